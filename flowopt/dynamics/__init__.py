@@ -1,0 +1,1 @@
+"""The flow, the schemes and their trajectories."""

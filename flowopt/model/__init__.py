@@ -1,0 +1,1 @@
+"""Potentials, metrics, objectives, constraints and problems."""

@@ -1,0 +1,1 @@
+"""Compiled roots, linear solves and projections, built on kernels."""

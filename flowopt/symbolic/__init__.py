@@ -1,0 +1,1 @@
+"""Formulas: reading, differentiating, inverting and rewriting them. Nothing here is compiled."""
