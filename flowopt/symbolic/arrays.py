@@ -52,10 +52,21 @@ class Matrix(_ArraySymbol):
     __slots__ = ()
 
 
-class Total(sp.Function):
-    """`Total(body, axis)`: the sum of `body` along `axis`."""
+class Reduction(sp.Function):
+    """A scalar made from all elements of `body` along `axis`."""
 
     is_real = True
+
+    @property
+    def operand(self) -> sp.Expr:
+        return self.args[0]
+
+    def with_operand(self, operand: sp.Expr) -> sp.Expr:
+        return self.func(operand, self.args[1])
+
+
+class Total(Reduction):
+    """`Total(body, axis)`: the sum."""
 
     @classmethod
     def eval(cls, body: sp.Expr, axis: Axis) -> sp.Expr | None:
@@ -64,15 +75,12 @@ class Total(sp.Function):
             return scalar * axis
         return None if scalar == 1 else scalar * cls(varying, axis)
 
-    @property
-    def operand(self) -> sp.Expr:
-        return self.args[0]
-
-    def with_operand(self, operand: sp.Expr) -> sp.Expr:
-        return Total(operand, self.args[1])
-
     def _sympystr(self, printer: Any) -> str:
         return f"sum({printer._print(self.operand)})"
+
+
+class Largest(Reduction):
+    """`Largest(body, axis)`: the maximum. It scales sums against overflow, and is never differentiated."""
 
 
 class _Product(sp.Function):
@@ -109,8 +117,8 @@ class ApplyTransposed(_Product):
         return f"({self.matrix}.T @ {printer.parenthesize(self.operand, 100)})"
 
 
-# The nodes that look across elements. Each is linear in its `.operand`.
-CONTRACTIONS = (Total, Apply, ApplyTransposed)
+# The nodes that look across elements. All but Largest are linear in their `.operand`.
+CONTRACTIONS = (Reduction, Apply, ApplyTransposed)
 
 
 @lru_cache(maxsize=4096)
@@ -118,7 +126,7 @@ def axis_of(expression: sp.Basic) -> Axis | None:
     """The axis along which an expression varies, or None for a scalar."""
     if isinstance(expression, Vector):
         return expression.axis
-    if isinstance(expression, Total):
+    if isinstance(expression, Reduction):
         return None
     if isinstance(expression, _Product):
         return expression.matrix.axes[isinstance(expression, ApplyTransposed)]
@@ -127,7 +135,7 @@ def axis_of(expression: sp.Basic) -> Axis | None:
 
 def operand_axis(contraction: sp.Expr) -> Axis:
     """The axis that a contraction sums over."""
-    if isinstance(contraction, Total):
+    if isinstance(contraction, Reduction):
         return contraction.args[1]
     return contraction.matrix.axes[isinstance(contraction, Apply)]
 
