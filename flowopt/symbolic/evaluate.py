@@ -1,0 +1,150 @@
+"""The value of an expression, found by walking its tree. This serves checks; runs use compiled kernels.
+
+A symbol's value may have leading batch axes, which broadcast: (...) for a Symbol and (..., length) for a Vector.
+A result has the shape (...) if its expression is a scalar, and (..., length) if it varies along an axis.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import sympy as sp
+
+from flowopt.errors import FormulaError
+from flowopt.symbolic.arithmetic import Float64, Precise, precise
+from flowopt.symbolic.arrays import (
+    CONTRACTIONS,
+    Apply,
+    Axis,
+    Matrix,
+    Reduction,
+    Total,
+    Vector,
+    axis_of,
+    operand_axis,
+)
+from flowopt.symbolic.formula import Values
+
+_OPERATORS: dict[str, Callable[..., Any]] = {
+    "Add": lambda *terms: reduce(operator.add, terms),
+    "Mul": lambda *factors: reduce(operator.mul, factors),
+    "StrictLessThan": operator.lt,
+    "LessThan": operator.le,
+    "StrictGreaterThan": operator.gt,
+    "GreaterThan": operator.ge,
+    "Equality": operator.eq,
+    "Unequality": operator.ne,
+    "And": lambda *truths: reduce(np.logical_and, truths),
+    "Or": lambda *truths: reduce(np.logical_or, truths),
+    "Not": np.logical_not,
+    "ITE": np.where,
+}
+# f(x) = 1/g(x), and f(x) = g(1/x).
+_RECIPROCALS = {"cot": "tan", "sec": "cos", "csc": "sin", "coth": "tanh", "sech": "cosh", "csch": "sinh"}
+_OF_RECIPROCALS = {f"a{name}": f"a{other}" for name, other in _RECIPROCALS.items()}
+
+
+def evaluate(expression: sp.Basic, values: Values) -> np.ndarray:
+    """An expression in float64 over a batch of points, quietly NaN where it is not real."""
+    return Evaluator(values)(expression)
+
+
+def evaluate_precisely(expression: sp.Basic, values: Values, digits: int = 50) -> Any:
+    """An expression in mpmath: one number, or an object array. Values may be floats or mpmath numbers.
+
+    Further arithmetic on the result keeps `digits` digits, whatever mpmath's global precision is.
+    """
+    return Evaluator(values, digits)(expression)
+
+
+def axis_lengths(values: Values) -> dict[Axis, int]:
+    """The length of each axis that the values fix."""
+    lengths = {symbol: int(value) for symbol, value in values.items() if isinstance(symbol, Axis)}
+    for symbol, value in values.items():
+        if isinstance(symbol, Vector | Matrix):
+            lengths.update(zip(reversed(symbol.axes), reversed(np.shape(value)), strict=False))
+    return lengths
+
+
+class Evaluator:
+    """Evaluates any number of expressions at the same values, sharing their common parts.
+
+    It works in float64, or in mpmath if `digits` is given.
+    """
+
+    def __init__(self, values: Values, digits: int | None = None) -> None:
+        self._arithmetic: Float64 | Precise = Float64() if digits is None else precise(digits)
+        self._values = values
+        self._lengths = axis_lengths(values)
+        shapes = {
+            np.shape(value)[: -1 if isinstance(symbol, Vector) else None]
+            for symbol, value in values.items()
+            if not isinstance(symbol, Matrix)
+        }
+        self._batch = np.broadcast_shapes(*shapes)
+        # Every entry has a last axis for the elements, of length 1 for a scalar.
+        self._known: dict[sp.Basic, np.ndarray] = {}
+
+    def __call__(self, expression: sp.Basic) -> Any:
+        with np.errstate(all="ignore"):
+            value = self._walk(expression)
+        axis = axis_of(expression)
+        shape = (*self._batch, 1 if axis is None else self._lengths[axis])
+        value = np.array(np.broadcast_to(value, shape))
+        return value[..., 0][()] if axis is None else value
+
+    def _walk(self, node: sp.Basic) -> np.ndarray:
+        value = self._known.get(node)
+        if value is None:
+            value = self._known[node] = self._leaf(node) if node.is_Atom else self._branch(node)
+        return value
+
+    def _leaf(self, node: sp.Basic) -> np.ndarray:
+        if node is sp.true or node is sp.false:
+            return np.array([bool(node)])
+        if not node.is_Symbol:
+            return np.array([self._arithmetic.number(node)])
+        value = self._arithmetic.array(self._lengths[node] if node in self._lengths else self._values[node])
+        return value if isinstance(node, Vector) else value[..., None]
+
+    def _branch(self, node: sp.Basic) -> np.ndarray:
+        if isinstance(node, CONTRACTIONS):
+            return self._contract(node)
+        if isinstance(node, sp.Piecewise):
+            value = np.array([self._arithmetic.nan])
+            for piece, condition in reversed(node.args):
+                value = np.where(self._walk(condition), self._walk(piece), value)
+            return value
+        name = type(node).__name__
+        if name in _RECIPROCALS:
+            return self._reciprocal(self._call(_RECIPROCALS[name], self._walk(node.args[0])))
+        if name in _OF_RECIPROCALS:
+            return self._call(_OF_RECIPROCALS[name], self._reciprocal(self._walk(node.args[0])))
+        if hasattr(node, "plain"):
+            return self._walk(node.plain())
+        return self._call(name, *map(self._walk, node.args))
+
+    def _call(self, name: str, *arguments: np.ndarray) -> np.ndarray:
+        function = _OPERATORS.get(name) or self._arithmetic.function(name)
+        if function is None:
+            raise FormulaError(f"The function {name} is not supported. Write it with elementary functions.")
+        return function(*arguments)
+
+    def _reciprocal(self, value: np.ndarray) -> np.ndarray:
+        return self._call("Pow", value, self._walk(sp.S.NegativeOne))
+
+    def _contract(self, node: sp.Expr) -> np.ndarray:
+        operand = self._walk(node.operand)
+        batch, length = operand.shape[:-1], self._lengths[operand_axis(node)]
+        operand = np.broadcast_to(operand, (*batch, length))
+        if isinstance(node, Reduction):
+            return (np.sum if isinstance(node, Total) else np.max)(operand, axis=-1, keepdims=True)
+        matrix = self._values[node.matrix]
+        rows = self._arithmetic.product(
+            matrix if isinstance(node, Apply) else matrix.T, operand.reshape(-1, length)
+        )
+        return rows.reshape(*batch, rows.shape[-1])
