@@ -1,0 +1,179 @@
+"""Routines: compiled closures that all share one signature, so that they combine at run time.
+
+A routine is machine code bound to a frame, which holds its settings, its scratch memory and the routines
+that it calls. Kernels made from formulas are routines, and so are the hand-written loops above them. A loop
+therefore compiles once, and only if it is used, whatever formulas and solvers it is later given.
+
+A routine works in its own scratch memory, so each thread binds its own.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import inspect
+import struct
+import types as python_types
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numba import types
+from numba.extending import is_jitted
+
+from flowopt.kernels.cache import machine_code
+from flowopt.kernels.jit import inlined
+from flowopt.kernels.pointers import BLOCKS
+
+_C_FUNCTION = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, *[ctypes.c_void_p] * BLOCKS)
+
+# The annotations that a setting may have: its type in Numba and, for an array, its type in NumPy.
+KINDS: dict[str, tuple[Any, Any]] = {
+    "int": (types.int64, None),
+    "bool": (types.int64, None),
+    "float": (types.float64, None),
+    "Floats": (types.CPointer(types.float64), np.float64),
+    "Ints": (types.CPointer(types.int64), np.int64),
+    "Routine": (types.int64, None),
+    "Routine | None": (types.int64, None),
+}
+
+
+def signature(kinds: Sequence[str]) -> Any:
+    """The C signature of a routine whose frame holds settings of these kinds."""
+    frame = types.Tuple([types.int64, *(KINDS[kind][0] for kind in kinds)])
+    return types.void(types.CPointer(frame), types.int64, *[KINDS["Floats"][0]] * BLOCKS)
+
+
+def address_of(array: np.ndarray) -> int:
+    return array.__array_interface__["data"][0]
+
+
+class Routine:
+    """Machine code with its frame. Compiled code runs it with `call`, and Python by calling it."""
+
+    def __init__(self, code: int, kinds: Sequence[str], settings: Sequence[Any]) -> None:
+        self._settings = settings  # The frame points into these.
+        self._function = _C_FUNCTION(code)
+        # The count of numbers that it touches, as a rough measure of the work in one call.
+        self.size = 1
+        # Whether it comes back to Python, which then need not be safe on several threads.
+        self.callbacks: tuple[Callback, ...] = ()
+        slots: list[Any] = [code]
+        for kind, setting in zip(kinds, settings, strict=True):
+            if isinstance(setting, Routine):
+                slots.append(setting.frame)
+                self.size += setting.size
+                self.callbacks += setting.callbacks
+            elif (dtype := KINDS[kind][1]) is not None:
+                if setting.dtype != dtype or not setting.flags.c_contiguous:
+                    raise TypeError(f"A setting of kind {kind} must be a contiguous array of {dtype}.")
+                slots.append(address_of(setting))
+                self.size += setting.size
+            else:
+                slots.append(setting or 0)
+        layout = "q" + "".join("d" if kind == "float" else "q" for kind in kinds)
+        self._frame = (ctypes.c_int64 * len(slots))()
+        struct.pack_into(layout, self._frame, 0, *slots)
+        self.frame = ctypes.addressof(self._frame)
+
+    def __call__(self, n: int, *blocks: np.ndarray) -> None:
+        """Run on contiguous blocks, without the interpreter lock."""
+        self.prepared(n, *blocks)()
+        self.raise_pending()
+
+    def prepared(self, n: int, *blocks: np.ndarray) -> Callable[[], None]:
+        """The same call, made cheap to repeat. The caller keeps this routine and the blocks alive."""
+        pointers = [*map(address_of, blocks), *[0] * (BLOCKS - len(blocks))]
+        return partial(self._function, self.frame, n, *pointers)
+
+    def raise_pending(self) -> None:
+        """Raise what a Python function raised while compiled code was calling it."""
+        for callback in self.callbacks:
+            if (error := callback.error) is not None:
+                callback.error = None
+                raise error
+
+
+class Callback(Routine):
+    """A Python function `out = function(*inputs)` of vectors, as a routine for one lane.
+
+    An exception cannot cross compiled code. It is kept for `raise_pending`, and NaN ends the loop meanwhile.
+    """
+
+    def __init__(self, function: Callable[..., Any], out_length: int, input_lengths: Sequence[int]) -> None:
+        self.error: BaseException | None = None
+
+        def view(address: int, length: int) -> np.ndarray:
+            return np.frombuffer((ctypes.c_double * length).from_address(address))
+
+        def enter(_frame: int, _n: int, out: int, *inputs: int) -> None:
+            result = view(out, out_length)
+            try:
+                points = [view(*pair).copy() for pair in zip(inputs, input_lengths, strict=False)]
+                usable = self.error is None and all(np.isfinite(point).all() for point in points)
+                result[:] = function(*points) if usable else np.nan
+            except BaseException as error:
+                self.error = error
+                result[:] = np.nan
+
+        self._entry = _C_FUNCTION(enter)
+        super().__init__(ctypes.cast(self._entry, ctypes.c_void_p).value or 0, (), ())
+        self.callbacks = (self,)
+
+
+class routine:
+    """Decorate `function(n, *blocks, *, **settings)`. Calling the result with the settings binds a Routine.
+
+    The blocks are `Floats`. Each setting is annotated with one of `KINDS`; an absent routine is false.
+    """
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        self._function = function
+        self.__doc__ = function.__doc__
+        self._names = [*inspect.getfullargspec(function).kwonlyargs]
+        self._kinds = [function.__annotations__[name] for name in self._names]
+
+    def __call__(self, **settings: Any) -> Routine:
+        if len(settings) != len(self._names):
+            raise TypeError(f"{self._function.__name__} takes the settings {self._names}.")
+        return Routine(self._code, self._kinds, [settings[name] for name in self._names])
+
+    @cached_property
+    def _code(self) -> int:
+        sources = _sources(self._function.__globals__, {})
+        return machine_code(self._function.__name__ + "".join(sources.values()), self._define)
+
+    def _define(self, key: str) -> tuple[Callable[..., None], Any]:
+        code = self._function.__code__
+        # Numba calls by position only.
+        positional = code.replace(co_argcount=code.co_argcount + code.co_kwonlyargcount, co_kwonlyargcount=0)
+        body = python_types.FunctionType(positional, self._function.__globals__)
+        blocks = [f"block{k}" for k in range(BLOCKS)]
+        arguments = ["n", *blocks[: code.co_argcount - 1], *self._names]
+        source = (
+            f"def {self._function.__name__}(frame, n, {', '.join(blocks)}):\n"
+            f"    _, {''.join(name + ', ' for name in self._names)} = frame[0]\n"
+            f"    _body({', '.join(arguments)})\n"
+        )
+        return define(source, key, {"_body": inlined(body)}), signature(self._kinds)
+
+
+def _sources(module: dict[str, Any], found: dict[str, str]) -> dict[str, str]:
+    """By file: the text and the constants of a module, and of the modules whose functions it inlines."""
+    if (file := module["__file__"]) not in found:
+        constants = [value for value in module.values() if isinstance(value, int | float)]
+        found[file] = Path(file).read_text(encoding="utf-8") + repr(constants)
+        for value in module.values():
+            if is_jitted(value):
+                _sources(value.py_func.__globals__, found)
+    return found
+
+
+def define(source: str, key: str, names: dict[str, Any]) -> Callable[..., None]:
+    """The one function in generated source. Its module is named by `key`, so linker symbols never clash."""
+    defined: dict[str, Any] = {}
+    exec(compile(source, f"<flowopt {key}>", "exec"), {"__name__": f"flowopt_{key}", **names}, defined)
+    (function,) = defined.values()
+    return function

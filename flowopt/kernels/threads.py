@@ -1,0 +1,64 @@
+"""Running a compiled loop on plain threads, which unlike Numba's own survive forks and concurrent calls.
+
+The workers share a `control` array, through which they claim work, report progress and are told to stop.
+"""
+
+import threading
+from collections.abc import Callable
+
+import numba
+import numpy as np
+
+from flowopt.kernels.routine import Routine
+from flowopt.progress import progress
+
+NEXT_BLOCK, STOP, DONE = range(3)
+
+# Work that touches fewer numbers than this is over before a thread has started.
+QUICK = 2_000_000
+_POLL_SECONDS = 0.05
+
+
+def new_control() -> np.ndarray:
+    return np.zeros(3, np.int64)
+
+
+def thread_count() -> int:
+    return int(numba.config.NUMBA_NUM_THREADS)
+
+
+def run_workers(
+    bind: Callable[[np.ndarray], Routine],
+    *,
+    blocks: int,
+    work: Callable[[Routine], float],
+    description: str,
+    total: float,
+) -> None:
+    """Run `bind(control)` on as many threads as are of use, until all `blocks` are claimed and done.
+
+    `work(worker)` estimates how many numbers the whole job touches. The workers count `DONE` up to `total`.
+    """
+    control = new_control()
+    workers = [bind(control)]
+    if work(workers[0]) < QUICK and not workers[0].callbacks:
+        workers[0](0)
+        return
+    if not workers[0].callbacks:
+        workers += [bind(control) for _ in range(min(thread_count(), blocks) - 1)]
+    # This thread stays in Python, where it can see Ctrl-C and draw the bar.
+    threads = [threading.Thread(target=worker.prepared(0)) for worker in workers]
+    try:
+        with progress(description, total) as report:
+            for thread in threads:
+                thread.start()
+            for thread in threads:
+                while thread.is_alive():
+                    thread.join(_POLL_SECONDS)
+                    report(control[DONE])
+    finally:
+        control[STOP] = 1
+        for thread in threads:
+            if thread.is_alive():
+                thread.join()
+    workers[0].raise_pending()
