@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 import mpmath
 import sympy as sp
@@ -32,3 +33,31 @@ class WrightOmega(sp.Function):
     def _latex(self, printer: Any, exp: str | None = None) -> str:
         power = "" if exp is None else f"^{{{exp}}}"
         return rf"\omega{power}\left({printer._print(self.args[0])}\right)"
+
+
+class Stable(sp.Function):
+    """A function that kernels compute more accurately than its definition. SymPy leaves it as it stands."""
+
+    # The same value in SymPy's own functions.
+    definition: ClassVar[Callable[..., sp.Expr]]
+
+    def _eval_evalf(self, prec: int) -> sp.Expr:
+        return type(self).definition(*self.args)._eval_evalf(prec)
+
+
+def _stable(name: str, definition: Callable[..., sp.Expr]) -> Any:
+    return type(Stable)(name, (Stable,), {"definition": staticmethod(definition), "__module__": __name__})
+
+
+Log1p = _stable("Log1p", lambda x: sp.log(1 + x))
+Expm1 = _stable("Expm1", lambda x: sp.exp(x) - 1)
+ExpRemainder = _stable("ExpRemainder", lambda x: sp.exp(x) - 1 - x)
+# The third argument is a - b, in a form that does not cancel.
+LogRatio = _stable("LogRatio", lambda a, b, difference: sp.log(a) - sp.log(b))
+Softplus = _stable("Softplus", lambda x: sp.log(1 + sp.exp(x)))
+Sigmoid = _stable("Sigmoid", lambda x: 1 / (1 + sp.exp(-x)))
+Hypot = _stable("Hypot", lambda a, b: sp.sqrt(a**2 + b**2))
+# A product that is 0 wherever its first factor is, even if the other is infinite or NaN.
+Times = _stable("Times", lambda factor, other: factor if factor.is_zero else factor * other)
+# Brackets that SymPy cannot open.
+Group = _stable("Group", lambda x: x)
