@@ -1,0 +1,93 @@
+"""Ordinary SymPy for what users see: indexed sums for the vector form, and symbols that clash with nothing."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+
+import sympy as sp
+
+from flowopt.symbolic.arrays import Apply, ApplyTransposed, Axis, Matrix, Total, Vector, operand_axis
+
+
+def conventional(expression: sp.Expr, taken: Iterable[object] = ()) -> sp.Expr:
+    """An expression with `Indexed` and `Sum` in place of the vector form's nodes.
+
+    A vector becomes its element i. Indices and lengths avoid the expression's names and those in `taken`.
+    An expression in named variables comes back unchanged.
+    """
+    symbols = expression.atoms(sp.Symbol)
+    if not any(isinstance(symbol, Vector | Matrix | Axis) for symbol in symbols):
+        return expression
+    names = _names(taken) | {symbol.name for symbol in symbols if not isinstance(symbol, Axis)}
+    axes = sorted((symbol for symbol in symbols if isinstance(symbol, Axis)), key=str)
+    arrays = [symbol for symbol in symbols if isinstance(symbol, Vector | Matrix)]
+    axes += sorted({axis for array in arrays for axis in array.axes}.difference(axes), key=str)
+    lengths = {axis: sp.Symbol(_claim(axis.name, names), integer=True, positive=True) for axis in axes}
+    indices: list[sp.Symbol] = []
+    unused = (name for name in _index_names() if name not in names)
+
+    def index(level: int) -> sp.Symbol:
+        while len(indices) <= level:
+            indices.append(sp.Symbol(next(unused), integer=True))
+        return indices[level]
+
+    def element(array: sp.Symbol, *levels: int) -> sp.Expr:
+        return sp.IndexedBase(array.name, real=True)[tuple(map(index, levels))]
+
+    def convert(node: sp.Basic, level: int) -> sp.Basic:
+        if isinstance(node, Vector):
+            return element(node, level)
+        if isinstance(node, Total | Apply | ApplyTransposed):
+            body = convert(node.operand, level + 1)
+            if not isinstance(node, Total):
+                levels = (level, level + 1) if isinstance(node, Apply) else (level + 1, level)
+                body *= element(node.matrix, *levels)
+            return sp.Sum(body, (index(level + 1), 0, lengths[operand_axis(node)] - 1))
+        if not node.args:
+            return lengths.get(node, node)
+        return rebuilt(node, [convert(arg, level) for arg in node.args])
+
+    return convert(expression, 0)
+
+
+def rebuilt(node: sp.Basic, args: Sequence[sp.Basic]) -> sp.Basic:
+    """A node with new arguments. Functions stay as written, since SymPy would bring in re() and im()."""
+    is_held = isinstance(node, sp.Function | sp.Max | sp.Min | sp.Rel)
+    return node.func(*args, evaluate=False) if is_held else node.func(*args)
+
+
+def fresh_symbols(
+    stem: str, variables: Sequence[sp.Symbol], taken: Iterable[object]
+) -> tuple[sp.Symbol, ...]:
+    """A new symbol like each variable: `theta` for one or for a Vector, `theta_x`, `theta_y` for several.
+
+    No name is that of a variable, or among `taken`, which holds names or symbols.
+    """
+    names = _names([*taken, *variables])
+    suffixes = [""] if len(variables) == 1 else [f"_{variable.name}" for variable in variables]
+    stem = next(s for s in _variants(stem) if names.isdisjoint(s + suffix for suffix in suffixes))
+    return tuple(
+        Vector(stem, variable.axis) if isinstance(variable, Vector) else sp.Symbol(stem + suffix, real=True)
+        for variable, suffix in zip(variables, suffixes, strict=True)
+    )
+
+
+def _names(items: Iterable[object]) -> set[str]:
+    return {str(getattr(item, "name", item)) for item in items if not isinstance(item, Axis)}
+
+
+def _variants(stem: str) -> Iterator[str]:
+    # SymPy typesets the ending "prime" as a prime.
+    return (stem + "prime" * count for count in itertools.count())
+
+
+def _claim(stem: str, names: set[str]) -> str:
+    name = next(name for name in _variants(stem) if name not in names)
+    names.add(name)
+    return name
+
+
+def _index_names() -> Iterator[str]:
+    yield from "ijkl"
+    yield from (f"i{number}" for number in itertools.count(1))
