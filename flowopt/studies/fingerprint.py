@@ -16,7 +16,7 @@ import weakref
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from enum import Enum
-from functools import partial, reduce
+from functools import partial
 from types import CellType, CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
 
@@ -26,7 +26,7 @@ from flowopt.studies.references import definitions, is_library, references
 
 _ATOMS = (type(None), bool, int, float, complex, str, bytes)
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
-_VIEWS = (type({}.keys()), type({}.values()), type({}.items()))
+_VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()))
 _FILES = (io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.FileIO)
 _IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE, which marks a class written in C
 
@@ -121,10 +121,10 @@ def _is_exported(value: Any) -> bool:
     """Whether a library offers this very function or class under its own name."""
     if not _library_namespace(value.__module__):
         return False
-    path = value.__qualname__.split(".")
-    return (
-        reduce(lambda owner, name: getattr(owner, name, None), path, sys.modules[value.__module__]) is value
-    )
+    found: Any = sys.modules[value.__module__]
+    for name in value.__qualname__.split("."):
+        found = getattr(found, name, None)
+    return found is value
 
 
 def _function_parts(function: FunctionType) -> Iterable[Any]:

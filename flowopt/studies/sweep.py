@@ -6,12 +6,9 @@ import inspect
 import itertools
 import math
 import os
-import pickle
-import traceback
 import warnings
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
-from dataclasses import dataclass
 from functools import partial
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
@@ -19,9 +16,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from flowopt.errors import RunWarning
-from flowopt.progress import no_progress, progress
-from flowopt.studies.checkpoint import Checkpoint, serialize
+from flowopt.progress import progress
+from flowopt.studies.checkpoint import Checkpoint
 from flowopt.studies.fingerprint import OpaqueValueError
+from flowopt.studies.workers import Outcome, describe, run_calls
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -85,17 +83,20 @@ def sweep(
     outcomes = {}
     for index in range(len(cells)):
         if store and (result := store.load(index)) is not None:
-            outcomes[index] = _Outcome(result)
+            outcomes[index] = Outcome(result)
     calls = {index: partial(function, **cell) for index, cell in enumerate(cells) if index not in outcomes}
     unsaved = {}
-    with progress("sweep", len(calls)) as report, closing(_run(calls, n_jobs, store is not None)) as finished:
+    with (
+        progress("sweep", len(calls)) as report,
+        closing(run_calls(calls, n_jobs, store is not None)) as finished,
+    ):
         for done, (index, outcome) in enumerate(finished, 1):
             outcomes[index] = outcome
             if store and outcome.error is None:
                 try:
                     store.save(index, outcome.result)
                 except Exception as error:  # a full disk or an unpicklable entry must not cost the result
-                    unsaved[index] = _describe(error)
+                    unsaved[index] = describe(error)
             report(done)
 
     failed = {index: outcome.error for index, outcome in outcomes.items() if outcome.error is not None}
@@ -130,61 +131,6 @@ def _check_function(function: Callable[..., Any], cell: Cell) -> None:
         pass
 
 
-@dataclass
-class _Outcome:
-    result: dict[Any, Any]
-    error: str | None = None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Leave a worker as bytes, so that a result that cannot travel fails its own cell and no other."""
-        try:
-            return _arrive, (serialize(self.result), self.error)
-        except Exception as error:
-            return _Outcome, ({}, f"the result cannot be sent from the worker: {_describe(error)}")
-
-
-def _arrive(result: bytes, error: str | None) -> _Outcome:
-    try:
-        return _Outcome(pickle.loads(result), error)
-    except Exception as unreadable:
-        return _Outcome({}, f"the worker's result cannot be read: {_describe(unreadable)}")
-
-
-def _describe(error: Exception) -> str:
-    return "".join(traceback.format_exception_only(error)).strip()
-
-
-def _evaluate(index: int, call: Callable[[], Any]) -> tuple[int, _Outcome]:
-    try:
-        with no_progress():
-            result = call()
-        if not isinstance(result, Mapping):
-            raise TypeError(
-                f"function must return a dict, such as {{'value': x}}, not {type(result).__name__}"
-            )
-        return index, _Outcome(dict(result))
-    except Exception as error:
-        return index, _Outcome({}, _describe(error))
-
-
-def _run(calls: Mapping[int, Any], n_jobs: int, kept: bool) -> Generator[tuple[int, _Outcome], None, None]:
-    """Outcomes as they finish. `kept` says that they go into a checkpoint."""
-    from joblib import Parallel, delayed, effective_n_jobs
-    from joblib.externals.loky import get_reusable_executor
-
-    workers = None if n_jobs == 1 else n_jobs  # None defers to parallel_config
-    if kept and calls and effective_n_jobs(workers) > 1:
-        # Workers left from an earlier call would still run the user's modules as they were before an edit.
-        get_reusable_executor(reuse=True).shutdown()
-    parallel = Parallel(
-        n_jobs=workers,
-        return_as="generator_unordered",
-        batch_size=1 if kept else "auto",  # in a batch, a finished cell waits unsaved for the others
-        mmap_mode="c",  # large arrays stay writable, as they are in a serial sweep
-    )
-    return parallel(delayed(_evaluate)(index, call) for index, call in calls.items())
-
-
 def _warn(what: str, errors: Mapping[int, str], cells: list[Cell]) -> None:
     if errors:
         first = min(errors)
@@ -193,7 +139,7 @@ def _warn(what: str, errors: Mapping[int, str], cells: list[Cell]) -> None:
         warnings.warn(message, RunWarning, stacklevel=3)
 
 
-def _table(cells: list[Cell], outcomes: list[_Outcome]) -> pd.DataFrame:
+def _table(cells: list[Cell], outcomes: list[Outcome]) -> pd.DataFrame:
     import pandas as pd
 
     returned = dict.fromkeys(name for outcome in outcomes for name in outcome.result)

@@ -79,7 +79,7 @@ def test_workers_take_large_arrays_and_survive_a_result_that_cannot_travel():
         w[0] = 1
         return {"sum": w.sum(), "pid": os.getpid(), "lock": lock and threading.Lock()}
 
-    with joblib.parallel_config(n_jobs=2), pytest.warns(RunWarning, match="cannot be sent"):
+    with joblib.parallel_config(n_jobs=2), pytest.warns(RunWarning, match="cannot pickle"):
         table = sweep(run, {"w": [np.zeros(200_000)], "lock": [True, False]})
     assert table["sum"][1] == 1 and table.pid[1] != os.getpid()
 
@@ -104,26 +104,43 @@ def test_bad_arguments_are_refused(arguments, message):
         sweep(**{"function": lambda x: {}, "grid": {"x": [1]}} | arguments)
 
 
-def test_a_dask_cluster_gives_the_serial_table(tmp_path):
+@pytest.fixture(scope="module")
+def cluster():
     from distributed import Client, LocalCluster
 
+    no_dashboard = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
+    with (
+        LocalCluster(
+            n_workers=2, threads_per_worker=1, host="127.0.0.1", scheduler_kwargs=no_dashboard
+        ) as local,
+        Client(local) as client,
+    ):
+        yield client
+
+
+def test_a_dask_cluster_gives_the_serial_table(cluster, tmp_path):
     def run(seed, n):
         return {"error": np.random.default_rng(seed).normal() / n, "pid": os.getpid()}
 
     grid = {"seed": range(4), "n": [1, 0, 3]}
     with pytest.warns(RunWarning, match="4 of 12"):
         serial = sweep(run, grid)
-    with (
-        LocalCluster(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None) as cluster,
-        Client(cluster) as client,
-        joblib.parallel_config(backend="dask"),
-        pytest.warns(RunWarning, match="4 of 12"),
-    ):
-        table = sweep(run, grid, checkpoint=tmp_path)
-        assert set(table.pid.dropna()) <= set(client.run(os.getpid).values())
+        with joblib.parallel_config(backend="dask"):
+            table = sweep(run, grid, checkpoint=tmp_path)
+        resumed = sweep(run, grid, checkpoint=tmp_path)
+    assert set(table.pid.dropna()) <= set(cluster.run(os.getpid).values())
     pd.testing.assert_frame_equal(table.drop(columns="pid"), serial.drop(columns="pid"))
-    with pytest.warns(RunWarning, match="4 of 12"):
-        pd.testing.assert_frame_equal(sweep(run, grid, checkpoint=tmp_path), table)
+    pd.testing.assert_frame_equal(resumed, table)
+
+
+def test_what_cannot_reach_the_cluster_fails_its_own_cell(cluster, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "only_here.py").write_text("def helper(): pass")
+    tools = [importlib.import_module("only_here").helper, threading.Lock(), None]
+    with joblib.parallel_config(backend="dask"), pytest.warns(RunWarning, match="2 of 3"):
+        table = sweep(lambda tool: {}, {"tool": tools})
+    assert "No module named 'only_here'" in table.error[0]
+    assert "cannot pickle" in table.error[1] and table.error[2] is None
 
 
 def test_only_new_failed_and_damaged_cells_are_computed(tmp_path):
