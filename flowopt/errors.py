@@ -11,3 +11,7 @@ class DomainError(ValueError):
 
 class RunWarning(UserWarning):
     """A run broke down. Its trajectory says where and why."""
+
+
+class TooLargeError(MemoryError, ValueError):
+    """The arguments ask for a result that would not fit in memory."""

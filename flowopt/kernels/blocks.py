@@ -17,6 +17,9 @@ from flowopt.kernels.routine import address_of
 LANES = 64
 # The floats in a cache line, and in the widest vector register.
 VECTOR = 8
+_FEWEST_IN_LANES = 4
+_LONGEST_IN_LANES = 64
+_LONGEST_WITH_MATRICES = 10_000
 
 
 class Layout(NamedTuple):
@@ -24,6 +27,12 @@ class Layout(NamedTuple):
 
     d: int
     stride: int = 1
+
+    @classmethod
+    def suited_to(cls, count: int, d: int, in_lanes: bool, *, has_matrices: bool = False) -> "Layout":
+        """The faster layout for `count` points. Long vectors gain from lanes only by sharing a matrix."""
+        longest = _LONGEST_WITH_MATRICES if has_matrices else _LONGEST_IN_LANES
+        return cls(d, LANES if in_lanes and count >= _FEWEST_IN_LANES and d <= longest else 1)
 
     def block(self, count: int = 1) -> np.ndarray:
         """Zeroed memory for `count` blocks, one after another."""

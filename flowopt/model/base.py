@@ -1,0 +1,169 @@
+"""What all models share: their coordinates and parameters, and evaluation with errors that name the cause."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+import sympy as sp
+
+from flowopt.errors import DomainError
+from flowopt.kernels.batch import Binder, apply
+from flowopt.kernels.blocks import Layout
+from flowopt.kernels.routine import Routine
+from flowopt.memory import require_memory
+from flowopt.model.kernels import FormulaKernels
+from flowopt.model.points import Coordinates, Points, first_broken
+from flowopt.model.routines import MetricRoutines, Smooth, hessians
+from flowopt.model.typeset import summary, typeset, typeset_settings
+from flowopt.symbolic.arrays import Matrix, axis_of
+from flowopt.symbolic.domain import Domain
+from flowopt.symbolic.evaluate import Evaluator
+from flowopt.symbolic.formula import DIMENSION, Formula, Values
+
+Routines = TypeVar("Routines", bound=Smooth | MetricRoutines, covariant=True)
+
+# Fewer points than this do not repay compiling a kernel for lanes.
+_FEWEST_FOR_LANES = 256
+
+
+class Model(Generic[Routines]):
+    """A formula with values for its parameters."""
+
+    formula: Formula
+    values: Values
+    domain: Domain
+    kernels: FormulaKernels
+    routines: Routines
+
+    @property
+    def variables(self) -> tuple[sp.Symbol, ...]:
+        """The variables, in the order of a point's coordinates."""
+        return self.formula.variables
+
+    @property
+    def params(self) -> dict[str, Any]:
+        """The values of the parameters, by name."""
+        return {symbol.name: self.values[symbol] for symbol in self.formula.parameters}
+
+    @cached_property
+    def coordinates(self) -> Coordinates:
+        is_vector = self.formula.is_vector
+        dimension = self.values.get(DIMENSION) if is_vector else len(self.variables)
+        return Coordinates([variable.name for variable in self.variables], is_vector, dimension)
+
+    @property
+    def has_matrices(self) -> bool:
+        return any(isinstance(symbol, Matrix) for symbol in self.values)
+
+    def describe(self) -> list[str]:
+        """The model's formulas, for typesetting."""
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({summary(self.formula.expression, self.coordinates, self.params)})"
+
+    def _repr_latex_(self) -> str:
+        return typeset([*self.describe(), *typeset_settings(self.domain, self.params)])
+
+    def evaluate(self, bind: Binder, length: int, *rows: np.ndarray) -> np.ndarray:
+        """One of `routines` on arrays (count, d), giving (count, length), with NaN outside the domain."""
+        count, d = rows[0].shape
+        in_lanes = self.routines.in_lanes and count >= _FEWEST_FOR_LANES
+        return apply(bind, Layout.suited_to(count, d, in_lanes, has_matrices=self.has_matrices), length, *rows)
+
+    def require_inside(self, points: Points, results: np.ndarray, what: str) -> np.ndarray:
+        """The results at some points, if they are finite or have merely overflowed."""
+        if first_broken(results) is None:
+            return results
+        flat = results.reshape(len(results), -1)
+        suspects = np.flatnonzero(~np.isfinite(flat).all(axis=1))
+        rows = points.rows[suspects]
+        overflowed = self._is_interior(rows) & np.isfinite(rows).all(axis=1) & ~np.isnan(flat[suspects]).any(axis=1)
+        if not overflowed.all():
+            raise self.outside(points, int(suspects[overflowed.argmin()]), what)
+        return results
+
+    def require_closure(self, points: Points) -> None:
+        """Raise unless all points are in the domain or on its edge."""
+        if self.domain.conditions:
+            inside = self.evaluate(self._inside, points.d, points.rows)
+            if broken := first_broken(inside):
+                raise self.outside(points, broken[0], "the formula")
+
+    def _inside(self, layout: Layout) -> Routine:
+        return self.kernels.inside.bind(self.values, layout)
+
+    def outside(self, points: Points, row: int, what: str) -> DomainError:
+        """The error for a point at which `what` is not finite."""
+        point = points.rows[row]
+        if broken := first_broken(point[None]):
+            return DomainError(f"{points.describe(row, broken[1])}. Every coordinate must be a finite number.")
+        owner = f"the {type(self).__name__.lower()}'s domain ({self.domain})"
+        margins = list(zip(self.domain.conditions, self._margins(point[None]), strict=True))
+        for fails, verdict in (
+            (np.less, f"which is outside {owner}"),
+            (np.less_equal, f"on the edge of {owner}, where {what} is not finite"),
+        ):
+            for condition, margin in margins:
+                if (failing := fails(margin[0], 0)).any():
+                    involved = [i for i, variable in enumerate(self.variables) if condition.has(variable)]
+                    if self.formula.is_vector:
+                        involved = [*(np.flatnonzero(failing) if axis_of(condition) == DIMENSION else range(points.d))]
+                    return DomainError(f"{points.describe(row, involved)}, {verdict}. Give a point inside it.")
+        return DomainError(f"{points.describe(row)}, where {what} is not finite. Give another point.")
+
+    def _margins(self, rows: np.ndarray) -> list[np.ndarray]:
+        """For each condition of the domain, its values (count, any) at some points."""
+        columns = [rows] if self.formula.is_vector else rows.T
+        evaluator = Evaluator({**self.values, **dict(zip(self.variables, columns, strict=True))})
+        return [np.reshape(evaluator(condition), (len(rows), -1)) for condition in self.domain.conditions]
+
+    def _is_interior(self, rows: np.ndarray) -> np.ndarray:
+        interior = np.ones(len(rows), bool)
+        for margin in self._margins(rows):
+            interior &= (margin > 0).all(axis=1)
+        return interior
+
+    def _at(self, w: Any, bind: Binder, what: str, *, is_scalar: bool = False) -> Any:
+        points = Points(w, self.coordinates, "w")
+        results = self.evaluate(bind, 1 if is_scalar else points.d, points.rows)
+        return points.restore(self.require_inside(points, results[:, 0] if is_scalar else results, what))
+
+    def _matrices_at(self, w: Any, what: str) -> Any:
+        points = Points(w, self.coordinates, "w")
+        count, d = points.rows.shape
+        require_memory(4 * count * d * d, f"{count:,} dense {d:,} by {d:,} matrices", "Ask for fewer or smaller.")
+        self.require_closure(points)
+        if self.routines.separable:
+            matrices = np.zeros((count, d, d))
+            matrices[:, range(d), range(d)] = self.evaluate(self.routines.product, d, points.rows, np.ones((count, d)))
+        else:
+            in_lanes = self.routines.in_lanes and count * d >= _FEWEST_FOR_LANES
+            matrices = hessians(self.routines.product, points.rows, in_lanes=in_lanes)
+        return points.restore(self.require_inside(points, matrices, what))
+
+
+class ScalarModel(Model[Routines]):
+    """A model with a value and derivatives. A point has shape (..., d), and leading axes are a batch."""
+
+    routines: Any
+
+    def __call__(self, w: Any) -> Any:
+        """The value at `w`, of shape (...)."""
+        return self._at(w, self.routines.value, "the value", is_scalar=True)
+
+    def gradient(self, w: Any) -> Any:
+        """The gradient at `w`, of shape (..., d)."""
+        return self._at(w, self.routines.gradient, "the gradient")
+
+    def hessian(self, w: Any) -> Any:
+        """The Hessian at `w`, of shape (..., d, d)."""
+        return self._matrices_at(w, "the Hessian")
+
+    def contains(self, w: Any) -> Any:
+        """Whether `w` is in the domain, as booleans of shape (...). An edge counts if the value is finite."""
+        points = Points(w, self.coordinates, "w")
+        finite = np.isfinite(self.evaluate(self.routines.value, 1, points.rows)[:, 0])
+        return points.restore((finite | self._is_interior(points.rows)) & np.isfinite(points.rows).all(axis=1))

@@ -1,0 +1,216 @@
+"""The kernels of each kind of formula. They depend on no parameter's value, so copies of a model share them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+
+import sympy as sp
+
+from flowopt.kernels.kernel import Kernel
+from flowopt.symbolic import calculus
+from flowopt.symbolic.arrays import Apply, Matrix, Total, Vector, axis_of, outer_contractions
+from flowopt.symbolic.derivation import Derivation
+from flowopt.symbolic.display import fresh_symbols
+from flowopt.symbolic.divergence import stable_divergence
+from flowopt.symbolic.domain import Domain
+from flowopt.symbolic.elimination import Solution, solve_low_rank, solve_symmetric
+from flowopt.symbolic.formula import DIMENSION, Formula
+from flowopt.symbolic.functions import Group
+from flowopt.symbolic.stabilize import stabilize
+
+# The parameters of the kernels below: a constant Hessian's inverse, and the gradient at the origin.
+INVERSE_MATRIX = Matrix("inverse", DIMENSION, DIMENSION)
+OFFSET = Vector("offset", DIMENSION)
+
+_W, _U = Vector("w", DIMENSION), Vector("u", DIMENSION)
+CONSTANT_SOLVE = Kernel("solve", [[_W], [_U]], [Apply(INVERSE_MATRIX, _U)], along=DIMENSION)
+AFFINE_INVERSE = Kernel("inverse_gradient", [[_U]], [Apply(INVERSE_MATRIX, _U - OFFSET)], along=DIMENSION)
+
+
+class FormulaKernels:
+    """What the kernels of any formula share: their variables, their domain and their rewriting."""
+
+    def __init__(self, formula: Formula, domain: Domain, positive: frozenset[sp.Symbol] = frozenset()) -> None:
+        self.formula = formula
+        self.domain = domain
+        self.variables = formula.variables
+        self.along = DIMENSION if formula.is_vector else None
+        self.positive = positive | {margin for margin in domain.conditions if margin.is_Symbol}
+
+    def stable(self, expression: sp.Expr) -> sp.Expr:
+        return stabilize(expression, self.positive)
+
+    def symbols(self, stem: str) -> tuple[sp.Symbol, ...]:
+        """Symbols for another point like the variables."""
+        formula = self.formula
+        taken = {symbol.name for symbol in (*self.variables, *formula.parameters, *formula.columns)}
+        return fresh_symbols(stem, self.variables, taken)
+
+    @cached_property
+    def direction(self) -> tuple[sp.Symbol, ...]:
+        return self.symbols("v")
+
+    @cached_property
+    def margins(self) -> list[sp.Expr]:
+        return [self.stable(margin) for margin in self.domain.conditions]
+
+    @cached_property
+    def inside(self) -> Kernel:
+        """The point itself, or NaN outside the closure of the domain."""
+        return self.vector_kernel("inside", self.variables, margins=self.margins)
+
+    def vector_kernel(self, name: str, outputs: Sequence[sp.Expr], *others: Sequence[sp.Symbol], **options: object) -> Kernel:
+        """A kernel with a result for each coordinate, from the point and from other blocks."""
+        return Kernel(name, [self.variables, *others], outputs, along=self.along, **options)  # type: ignore[arg-type]
+
+
+class SmoothKernels(FormulaKernels):
+    """The value and the derivatives of a scalar formula."""
+
+    @cached_property
+    def slopes(self) -> tuple[sp.Expr, ...]:
+        return calculus.gradient(self.formula.expression, self.variables)
+
+    @cached_property
+    def hessian(self) -> Mapping[tuple[int, int], sp.Expr]:
+        """The non-zeros of the lower triangle, for named variables."""
+        return calculus.jacobian(self.slopes, self.variables, lower=True)
+
+    @cached_property
+    def rates(self) -> Sequence[sp.Expr]:
+        """The Hessian times `direction`."""
+        motion = dict(zip(self.variables, self.direction, strict=True))
+        return [calculus.directional(slope, motion) for slope in self.slopes]
+
+    @cached_property
+    def value(self) -> Kernel:
+        return Kernel("value", [self.variables], [self.stable(self.formula.expression)], margins=self.margins)
+
+    @cached_property
+    def gradient(self) -> Kernel:
+        return self.vector_kernel("gradient", [*map(self.stable, self.slopes)], margins=self.margins)
+
+    @cached_property
+    def product(self) -> Kernel:
+        return self.vector_kernel("hessian_product", [*map(self.stable, self.rates)], self.direction)
+
+    @cached_property
+    def separable(self) -> bool:
+        if self.formula.is_vector:
+            return not any(node.has(*self.variables) for node in outer_contractions(self.slopes[0]))
+        variables = set(self.variables)
+        return all(slope.free_symbols & variables <= {own} for slope, own in zip(self.slopes, self.variables, strict=True))
+
+    @cached_property
+    def has_kinks(self) -> bool:
+        return any(slope.has(sp.sign, sp.Piecewise) for slope in self.slopes)
+
+
+class PotentialKernels(SmoothKernels):
+    def __init__(self, derivation: Derivation) -> None:
+        super().__init__(derivation.formula, derivation.domain, derivation.positive)
+        self.derivation = derivation
+        self.slopes = derivation.gradient
+
+    @cached_property
+    def hessian(self) -> Mapping[tuple[int, int], sp.Expr]:
+        return self.derivation.hessian
+
+    @cached_property
+    def inverse(self) -> Kernel | None:
+        if (inverse := self.derivation.inverse) is None:
+            return None
+        points = {w: self.stable(image) for w, image in zip(self.variables, inverse.expressions, strict=True)}
+        return Kernel(
+            "inverse_gradient",
+            [self.derivation.dual_variables],
+            self.variables,
+            along=self.along,
+            margins=[*map(self.stable, inverse.conditions), *self.margins],
+            definitions=points,
+        )
+
+    @cached_property
+    def solve(self) -> Kernel | None:
+        if self.formula.is_vector:
+            return _solve_kernel(self, solve_low_rank(self.rates[0], self.direction[0], self.stable))
+        return _solve_kernel(self, solve_symmetric(self.hessian, self.direction, self.stable))
+
+    @cached_property
+    def preconditioner(self) -> Kernel | None:
+        """Division by the part of the Hessian that is plainly diagonal."""
+        if not self.formula.is_vector or (own := calculus.partial(self.slopes[0], self.variables[0])) == 0:
+            return None
+        scaled = sp.Piecewise((self.stable(1 / own), self.stable(own) > 0), (1, True), evaluate=False)
+        return self.vector_kernel("precondition", [self.direction[0] * scaled], self.direction)
+
+    @cached_property
+    def interior(self) -> Kernel:
+        if self.formula.is_vector:
+            return _interior_kernel(self, {self.variables[0]: self.rates[0].xreplace({self.direction[0]: 1})})
+        return _interior_kernel(self, {w: self.hessian[i, i] for i, w in enumerate(self.variables)})
+
+    @cached_property
+    def conjugate(self) -> Kernel | None:
+        if (conjugate := self.derivation.conjugate) is None:
+            return None
+        return Kernel("conjugate", [self.derivation.dual_variables], [self.stable(conjugate)])
+
+    @cached_property
+    def divergence(self) -> Kernel:
+        base = self.symbols("u")
+        at_base = [margin.xreplace(dict(zip(self.variables, base, strict=True))) for margin in self.domain.conditions]
+        return Kernel(
+            "divergence",
+            [self.variables, base],
+            [stable_divergence(self.formula, base, self.positive)],
+            margins=[*self.margins, *map(self.stable, at_base)],
+        )
+
+    @cached_property
+    def is_quadratic(self) -> bool:
+        return not (self.has_kinks or any(rate.has(*self.variables) for rate in self.rates))
+
+
+class MetricKernels(FormulaKernels):
+    def __init__(self, formula: Formula, domain: Domain, matrix: sp.ImmutableMatrix) -> None:
+        super().__init__(formula, domain)
+        self.matrix = matrix
+        self.lower = {(i, j): entry for (i, j), entry in matrix.todok().items() if j <= i}
+        variables = set(self.variables)
+        self.separable = all(
+            i == j and entry.free_symbols & variables <= {self.variables[i]} for (i, j), entry in self.lower.items()
+        )
+
+    @cached_property
+    def product(self) -> Kernel:
+        rates = self.matrix.applyfunc(self.stable) * sp.Matrix(self.direction)
+        return self.vector_kernel("metric_product", list(rates), self.direction, margins=self.margins)
+
+    @cached_property
+    def solve(self) -> Kernel | None:
+        return _solve_kernel(self, solve_symmetric(self.lower, self.direction, self.stable))
+
+    @cached_property
+    def interior(self) -> Kernel:
+        return _interior_kernel(self, {w: self.matrix[i, i] for i, w in enumerate(self.variables)})
+
+
+def _solve_kernel(kernels: FormulaKernels, solution: Solution | None) -> Kernel | None:
+    if solution is None:
+        return None
+    return kernels.vector_kernel("solve", solution.expressions, kernels.direction, definitions=solution.definitions)
+
+
+def _interior_kernel(kernels: FormulaKernels, curvatures: Mapping[sp.Symbol, sp.Expr]) -> Kernel:
+    """The point itself, or NaN outside the domain and on those of its edges where the metric is infinite."""
+    margins = []
+    for condition, margin in zip(kernels.domain.conditions, kernels.margins, strict=True):
+        curvature = kernels.stable(sp.Add(*(entry for w, entry in curvatures.items() if condition.has(w))))
+        if axis_of(curvature) not in (None, axis_of(margin)):
+            curvature = Total(curvature, DIMENSION)
+        # On the edge this is 0 or, if the curvature is infinite, NaN.
+        on_edge = Group(margin) * (1 + sp.Abs(curvature, evaluate=False))
+        margins.append(sp.Piecewise((1, sp.Gt(margin, 0, evaluate=False)), (on_edge, True), evaluate=False))
+    return kernels.vector_kernel("interior", kernels.variables, margins=margins)

@@ -1,0 +1,145 @@
+"""Objectives: the functions to be minimized."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import cached_property, lru_cache
+from typing import Any
+
+import sympy as sp
+
+from flowopt.errors import FormulaError
+from flowopt.model.base import ScalarModel
+from flowopt.model.kernels import SmoothKernels
+from flowopt.model.routines import CallableRoutines, FormulaRoutines, Smooth
+from flowopt.model.symbolic import SymbolicObjective
+from flowopt.model.typeset import equation
+from flowopt.symbolic.arrays import Vector
+from flowopt.symbolic.domain import Domain, read_domain
+from flowopt.symbolic.formula import DIMENSION, Formula, Values
+from flowopt.symbolic.reader import read, rebind
+
+
+class Objective(ScalarModel[Smooth]):
+    """A function to minimize, with its gradient and Hessian.
+
+    Parameters
+    ----------
+    formula : str or SymPy expression
+        In named variables or in one vector. With `data`, it is the loss of one row.
+    variables : str or sequence, optional
+        The order of the coordinates. In a `Problem`, the geometry's order holds.
+    params : mapping, optional
+        Numbers, vectors and matrices by name. They are run-time arguments: see `with_params`.
+    data : mapping or DataFrame, optional
+        Columns of shape (m,) or (m, k), dense or sparse. The objective is the mean of the loss over the rows.
+
+    Examples
+    --------
+    >>> Objective("(1 - x)^2 + a*y^2", params={"a": 5}).gradient([0, 1])
+    array([-2., 10.])
+    """
+
+    kernels: SmoothKernels
+    routines: Smooth
+
+    def __init__(
+        self, formula: Any, *, variables: Any = None, params: Mapping[str, Any] | None = None, data: Any = None
+    ) -> None:
+        self.__setstate__(read(formula, variables=variables, params=params, data=data))
+
+    @staticmethod
+    def from_functions(
+        value: Callable[..., Any], gradient: Callable[..., Any], hessian: Callable[..., Any] | None = None
+    ) -> Objective:
+        """An objective from Python or Numba functions of one point, an array of shape (d,).
+
+        They return a number, shape (d,) and shape (d, d). Without `hessian`, differences of `gradient` serve.
+        """
+        return _CallableObjective(value, gradient, hessian)
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self.formula, self.values
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.formula, self.values = state
+        self.domain = read_domain(self.formula, self.values)
+        self.kernels = _kernels(self.formula, self.domain)
+        self.routines = FormulaRoutines(self.kernels, self.values)
+
+    def with_params(self, /, **params: Any) -> Objective:
+        """A copy with other values for some parameters. It shares the compiled code."""
+        return _restore(self.formula, rebind(self.formula, self.values, params=params))
+
+    def with_data(self, /, **columns: Any) -> Objective:
+        """The same loss on other rows, such as a held-out set."""
+        return _restore(self.formula, rebind(self.formula, self.values, data=columns))
+
+    def over(self, variables: tuple[sp.Symbol, ...]) -> Objective:
+        """This objective in named variables, as a function of a geometry's variables."""
+        if variables == self.variables:
+            return self
+        names = ", ".join(variable.name for variable in variables)
+        used = self.formula.expression.free_symbols
+        for name in (variable.name for variable in self.variables if variable in used - set(variables)):
+            raise FormulaError(
+                f"The objective uses {name!r}, which is not a variable of the geometry ({names}). "
+                f"If it is a constant, give params={{{name!r}: ...}}."
+            )
+        for name in (symbol.name for symbol in self.values if symbol in variables):
+            raise FormulaError(f"{name!r} is a variable of the geometry but has a value in the objective. Rename one.")
+        assumed = tuple(margin for margin in self.formula.assumed if margin.free_symbols <= used | set(variables))
+        return _restore(replace(self.formula, variables=variables, assumed=assumed), self.values)
+
+    @cached_property
+    def symbolic(self) -> SymbolicObjective | None:
+        """The value, gradient and Hessian in SymPy: with data, those of one row's loss."""
+        return SymbolicObjective(self.kernels)
+
+    def describe(self) -> list[str]:
+        symbolic = self.symbolic
+        assert symbolic is not None
+        name, element = "f" if self.formula.columns else "F", "_i" if self.formula.is_vector else ""
+        return [
+            equation(name, symbolic.variables, symbolic.value),
+            equation(rf"\nabla {name}", symbolic.variables, symbolic.gradient, element),
+        ]
+
+
+class _CallableObjective(Objective):
+    symbolic = None
+
+    def __init__(self, *functions: Callable[..., Any] | None) -> None:
+        for name, function in zip(("value", "gradient", "hessian"), functions, strict=True):
+            if not callable(function) and (name, function) != ("hessian", None):
+                raise TypeError(f"{name} must be a function of one point, not a {type(function).__name__}.")
+        self.__setstate__(functions)
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self._functions
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self._functions = state
+        w = Vector("w", DIMENSION)
+        self.formula, self.values, self.domain = Formula(sp.Function("F")(w), (w,)), {}, Domain(())
+        self.routines = CallableRoutines(*state)
+
+    def with_params(self, /, **params: Any) -> Objective:
+        raise ValueError("An objective made from functions has no parameters or data. Make a new one instead.")
+
+    with_data = with_params
+
+    def describe(self) -> list[str]:
+        return [equation("F", self.variables, None)]
+
+
+def _restore(formula: Formula, values: Values) -> Objective:
+    objective = object.__new__(Objective)
+    objective.__setstate__((formula, values))
+    return objective
+
+
+@lru_cache(maxsize=64)
+def _kernels(formula: Formula, domain: Domain) -> SmoothKernels:
+    return SmoothKernels(formula, domain)

@@ -1,0 +1,170 @@
+"""Potentials: the strictly convex functions that define a mirror geometry."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property, lru_cache
+from typing import Any
+
+import numpy as np
+import sympy as sp
+
+from flowopt.errors import DomainError, FormulaError
+from flowopt.model.base import ScalarModel
+from flowopt.model.kernels import PotentialKernels
+from flowopt.model.points import Points, first_broken
+from flowopt.model.routines import PotentialRoutines
+from flowopt.model.symbolic import SymbolicPotential
+from flowopt.model.typeset import equation
+from flowopt.symbolic.derivation import Derivation, derive, dual_variables
+from flowopt.symbolic.formula import Formula, Values
+from flowopt.symbolic.reader import read, read_all, rebind
+
+
+class Potential(ScalarModel[PotentialRoutines]):
+    """A strictly convex potential, with its gradient, Hessian, inverse gradient, conjugate and divergence.
+
+    Parameters
+    ----------
+    formula : str or SymPy expression
+        In named variables, as ``"x*log(x) + y^2/2"``, or in one vector, as ``"sum(w*log(w))"``.
+    variables : str or sequence, optional
+        The order of the coordinates. By default, the natural order of their names.
+    params : mapping, optional
+        Numbers, vectors and matrices by name. They are run-time arguments: see `with_params`.
+    domain : (low, high) or {name: (low, high)}, optional
+        Narrows the domain that is read from the formula.
+    inverse_gradient : formula or sequence of formulas, optional
+        Your own inverse, in ``theta`` or in ``theta_x``, ``theta_y`` and so on. It is verified before use.
+
+    Examples
+    --------
+    >>> psi = Potential("x*log(x) - x")
+    >>> psi.symbolic.inverse_gradient[0]
+    exp(theta)
+    >>> float(psi.inverse_gradient(0))
+    1.0
+    """
+
+    kernels: PotentialKernels
+    routines: PotentialRoutines
+
+    def __init__(
+        self,
+        formula: Any,
+        *,
+        variables: Any = None,
+        params: Mapping[str, Any] | None = None,
+        domain: Any = None,
+        inverse_gradient: Any = None,
+    ) -> None:
+        parsed, values = read(formula, variables=variables, params=params)
+        if not parsed.variables:
+            raise FormulaError(f"The potential {parsed.expression} has no variable. Write one, as in 'w^2/2'.")
+        inverse = None if inverse_gradient is None else _read_inverse(inverse_gradient, parsed, values)
+        self.__setstate__((parsed, values, domain, inverse))
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self.formula, self.values, *self._options
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.formula, self.values, *self._options = state
+        derivation = derive(*state)
+        self.domain = derivation.domain
+        self.kernels = _kernels(derivation)
+        self.routines = PotentialRoutines(self.kernels, self.values)
+
+    def with_params(self, /, **params: Any) -> Potential:
+        """A copy with other values for some parameters. It is checked again, and shares the compiled code."""
+        copy = object.__new__(Potential)
+        copy.__setstate__((self.formula, rebind(self.formula, self.values, params=params), *self._options))
+        return copy
+
+    @cached_property
+    def symbolic(self) -> SymbolicPotential:
+        """The derived formulas in SymPy. `inverse_gradient` and `conjugate` are None without a closed form."""
+        return SymbolicPotential(self.kernels)
+
+    def inverse_gradient(self, theta: Any) -> Any:
+        """The point at which the gradient is `theta`, of shape (..., d)."""
+        points = Points(theta, self.coordinates, "theta")
+        return points.restore(self._to_primal(points))
+
+    def conjugate(self, theta: Any) -> Any:
+        """The convex conjugate at `theta`, of shape (...)."""
+        points = Points(theta, self.coordinates, "theta")
+        w = self._to_primal(points)
+        if (kernel := self.kernels.conjugate) is not None:
+            results = self.evaluate(lambda layout: kernel.bind(self.values, layout), 1, points.rows)[:, 0]
+        else:
+            results = (points.rows * w).sum(axis=1) - self.evaluate(self.routines.value, 1, w)[:, 0]
+        return points.restore(results)
+
+    def divergence(self, a: Any, b: Any) -> Any:
+        """The Bregman divergence D(a, b) = psi(a) - psi(b) - <gradient(b), a - b>. Batches broadcast."""
+        first, second = Points(a, self.coordinates, "a"), Points(b, self.coordinates, "b")
+        if first.d != second.d:
+            raise ValueError(f"a has {first.d} coordinates and b has {second.d}. They must have as many.")
+        pair = np.broadcast_arrays(*(points.rows.reshape(*points.batch, -1) for points in (first, second)))
+        results = self.divergences(*(rows.reshape(-1, first.d) for rows in pair))
+        if first_broken(results):
+            self.require_inside(first, self.evaluate(self.routines.value, 1, first.rows), "the value")
+            self.require_inside(second, self.evaluate(self.routines.gradient, second.d, second.rows), "the gradient")
+        return results[0] if first.is_bare and second.is_bare else results.reshape(pair[0].shape[:-1])[()]
+
+    def divergences(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        """`divergence` for two arrays (count, d), with NaN outside the domain."""
+        kernel = self.kernels.divergence
+        return self.evaluate(lambda layout: kernel.bind(self.values, layout), 1, a, b)[:, 0]
+
+    def to_dual(self, points: Points) -> np.ndarray:
+        """The gradients (count, d) at some points, which must all be finite."""
+        theta = self.evaluate(self.routines.gradient, points.d, points.rows)
+        if broken := first_broken(theta) or first_broken(points.rows):
+            raise self.outside(points, broken[0], "the gradient")
+        return theta
+
+    def _to_primal(self, points: Points) -> np.ndarray:
+        w = self.evaluate(self.routines.inverse, points.d, points.rows)
+        if broken := first_broken(points.rows) or first_broken(w):
+            raise DomainError(
+                f"{points.describe(*broken)}, which is outside the range of the potential's gradient: "
+                "no finite point of the domain has this gradient."
+            )
+        return w
+
+    def describe(self) -> list[str]:
+        symbolic = self.symbolic
+        w, theta = symbolic.variables, symbolic.dual_variables
+        element = "_i" if self.formula.is_vector else ""
+        hessian = [] if self.formula.is_vector else [equation(r"\nabla^2\Psi", w, symbolic.hessian)]
+        return [
+            equation(r"\Psi", w, symbolic.value),
+            equation(r"\nabla\Psi", w, symbolic.gradient, element),
+            *hessian,
+            equation(r"(\nabla\Psi)^{-1}", theta, symbolic.inverse_gradient, element),
+        ]
+
+
+@lru_cache(maxsize=64)
+def _kernels(derivation: Derivation) -> PotentialKernels:
+    return PotentialKernels(derivation)
+
+
+def _read_inverse(given: Any, formula: Formula, values: Values) -> tuple[sp.Expr, ...]:
+    """A user's inverse in the dual variables. Named ones may be called anything, as it is verified anyway."""
+    sources = list(given) if isinstance(given, Sequence | sp.MatrixBase) and not isinstance(given, str) else [given]
+    params = {symbol.name: values[symbol] for symbol in formula.parameters}
+    duals = dual_variables(formula)
+    variables = duals if formula.is_vector else None
+    formulas, _ = read_all(sources, variables=variables, params=params, elementwise=True)
+    used = formulas[0].variables
+    if len(sources) == len(used) == 1:
+        return tuple(formulas[0].expression.xreplace({used[0]: theta}) for theta in duals)
+    if len(sources) != len(duals) or len(used) != len(duals):
+        raise FormulaError(
+            f"inverse_gradient= needs a formula for each of {', '.join(map(str, formula.variables))}, "
+            f"in the dual variables {', '.join(map(str, duals))}."
+        )
+    order = next((own for own in (duals, formula.variables) if set(own) == set(used)), used)
+    return tuple(parsed.expression.xreplace(dict(zip(order, duals, strict=True))) for parsed in formulas)

@@ -1,0 +1,149 @@
+"""Problems: an objective to minimize, in a geometry, within a constraint."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import sympy as sp
+
+from flowopt.errors import DomainError, FormulaError
+from flowopt.kernels.batch import apply
+from flowopt.kernels.blocks import Layout
+from flowopt.model.field import symbolic_field, velocity
+from flowopt.model.metric import Metric
+from flowopt.model.objective import Objective
+from flowopt.model.points import Coordinates, Points, first_broken
+from flowopt.model.potential import Potential
+from flowopt.model.space import Space
+from flowopt.model.typeset import equation, typeset, typeset_settings
+
+
+class Problem:
+    """Minimize an objective in a geometry, optionally within a constraint.
+
+    Parameters
+    ----------
+    geometry : Potential, Metric or formula
+    objective : Objective or formula
+        It may use only some of the geometry's variables. A side in the vector form takes the other's.
+    constraint : a set, or a list of an `Affine` and a `Box`, optional
+    params : mapping, optional
+        The parameters of whichever of the two are given as formulas.
+
+    Examples
+    --------
+    >>> Problem("x*log(x) + y*log(y)", "x + 2*y").field([1, 3])
+    array([-1., -6.])
+    """
+
+    def __init__(
+        self, geometry: Any, objective: Any, constraint: Any = None, *, params: Mapping[str, Any] | None = None
+    ) -> None:
+        if isinstance(geometry, Objective) or isinstance(objective, Potential | Metric):
+            raise TypeError("Problem takes the geometry (a Potential or a Metric) first, and then the Objective.")
+        if not isinstance(geometry, Potential | Metric):
+            geometry = Potential(geometry, params=params)
+        if not isinstance(objective, Objective):
+            objective = Objective(objective, params=params)
+        if not objective.variables and geometry.formula.is_vector:
+            objective = objective.over(geometry.variables)
+        elif not (geometry.formula.is_vector or objective.formula.is_vector):
+            objective = objective.over(geometry.variables)
+        self.geometry: Potential | Metric = geometry
+        self.objective: Objective = objective
+        self.constraint = constraint
+        self.coordinates = _shared(geometry.coordinates, objective.coordinates)
+        self.space = Space(geometry)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Problem, (self.geometry, self.objective, self.constraint)
+
+    @property
+    def variables(self) -> tuple[sp.Symbol, ...]:
+        """The variables, in the order of a point's coordinates."""
+        is_named = not self.objective.formula.is_vector
+        return (self.objective if is_named else self.geometry).variables
+
+    @property
+    def params(self) -> dict[str, Any]:
+        """The values of the geometry's and the objective's parameters, by name."""
+        return self.geometry.params | self.objective.params
+
+    def with_params(self, /, **params: Any) -> Problem:
+        """A copy with other values for some parameters, on whichever sides have them."""
+        for name in params.keys() - self.params.keys():
+            raise FormulaError(f"The problem has no parameter {name!r}. It has {', '.join(self.params) or 'none'}.")
+        parts = []
+        for part in (self.geometry, self.objective):
+            own = {name: value for name, value in params.items() if name in part.params}
+            parts.append(part.with_params(**own) if own else part)
+        return Problem(parts[0], parts[1], self.constraint)
+
+    def field(self, w: Any) -> Any:
+        """The velocity of the flow at `w`, of shape (..., d)."""
+        self.space.require_flow()
+        points = self.starts(w, "w")
+        count, d = points.rows.shape
+        layout = self.layout(count, d)
+        results = apply(lambda _: velocity(self.space, self.objective.routines, layout), layout, d, points.rows)
+        if broken := first_broken(results):
+            raise DomainError(
+                f"{points.describe(broken[0])}, where the metric is singular or the objective's gradient infinite."
+            )
+        return points.restore(results)
+
+    @cached_property
+    def symbolic(self) -> SymbolicProblem:
+        return SymbolicProblem(self)
+
+    def starts(self, w0: Any, name: str = "w0") -> Points:
+        """Points from which a run can start: in both domains and in the constraint."""
+        points = Points(w0, self.coordinates, name)
+        if broken := first_broken(points.rows):
+            raise self.geometry.outside(points, broken[0], "the point")
+        self.geometry.require_closure(points)
+        self.objective.require_closure(points)
+        self.space.require_feasible(points)
+        return points
+
+    def layout(self, count: int, d: int) -> Layout:
+        """The faster layout for this many runs."""
+        in_lanes = self.space.in_lanes and self.objective.routines.in_lanes if count > 1 else False
+        has_matrices = self.geometry.has_matrices or self.objective.has_matrices
+        return Layout.suited_to(count, d, in_lanes, has_matrices=has_matrices)
+
+    def __repr__(self) -> str:
+        parts = [self.geometry, self.objective, *([] if self.constraint is None else [self.constraint])]
+        return "Problem(\n" + "".join(f"    {part!r},\n" for part in parts) + ")"
+
+    def _repr_latex_(self) -> str:
+        lines = [self.geometry.describe()[0], self.objective.describe()[0]]
+        if self.constraint is not None:
+            lines.append(rf"\text{{within}} &: \text{{{self.constraint}}}")
+        elif not self.coordinates.is_vector and len(self.variables) <= 4 and self.symbolic.field is not None:
+            lines.append(equation("v", self.variables, self.symbolic.field))
+        return typeset([*lines, *typeset_settings(self.geometry.domain, self.params)])
+
+
+class SymbolicProblem:
+    def __init__(self, problem: Problem) -> None:
+        self._problem = problem
+        self.variables = (problem.geometry if problem.coordinates.is_vector else problem).variables
+
+    @cached_property
+    def field(self) -> Any:
+        """The flow's velocity as a SymPy matrix, or None where it has no closed form."""
+        return symbolic_field(self._problem.space, self._problem.objective, self._problem.coordinates)
+
+
+def _shared(geometry: Coordinates, objective: Coordinates) -> Coordinates:
+    dimensions = {geometry.dimension, objective.dimension} - {None}
+    if len(dimensions) > 1:
+        raise FormulaError(
+            f"The geometry has {geometry.dimension} coordinates ({geometry}), but the objective has "
+            f"{objective.dimension} ({objective}). If a name is a constant, give it in params=."
+        )
+    named = objective if geometry.is_vector and not objective.is_vector else geometry
+    return named._replace(dimension=next(iter(dimensions), None))

@@ -1,0 +1,236 @@
+"""Each model as compiled code sees it: its kernels bound to its values, and solvers where it has no kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, Protocol
+
+import numpy as np
+
+from flowopt.kernels.batch import apply
+from flowopt.kernels.blocks import Layout
+from flowopt.kernels.routine import Callback, Routine
+from flowopt.model.kernels import (
+    AFFINE_INVERSE,
+    CONSTANT_SOLVE,
+    INVERSE_MATRIX,
+    OFFSET,
+    MetricKernels,
+    PotentialKernels,
+    SmoothKernels,
+)
+from flowopt.solvers.convex import Convex, Curvature, Extent
+from flowopt.solvers.linear import SparseFactors
+from flowopt.symbolic.elimination import sparse_matrix
+from flowopt.symbolic.evaluate import evaluate
+from flowopt.symbolic.formula import DIMENSION, Values
+from flowopt.symbolic.sampling import sample_points
+
+# A constant Hessian is inverted as a dense matrix up to the first size, or the second if it is sparse.
+_LARGEST_INVERTED = 5000
+_LARGEST_INVERTED_SPARSE = 64
+
+
+class Smooth(Protocol):
+    """A function with derivatives. Each method binds a new routine, which gives NaN outside the domain."""
+
+    @property
+    def in_lanes(self) -> bool:
+        """Whether the routines take a stride above 1."""
+
+    @property
+    def has_kinks(self) -> bool:
+        """Whether the gradient may jump."""
+
+    @property
+    def separable(self) -> bool:
+        """Whether it is a sum of functions of one coordinate each."""
+
+    def value(self, layout: Layout) -> Routine:
+        """`routine(out, w)`"""
+
+    def gradient(self, layout: Layout) -> Routine:
+        """`routine(g, w)`"""
+
+    def product(self, layout: Layout) -> Routine:
+        """`routine(out, w, u)`: the Hessian at `w` times `u`."""
+
+    def inside(self, layout: Layout) -> Routine | None:
+        """`routine(out, w)`: the point itself if it is in the domain. None if every point is."""
+
+
+class FormulaRoutines:
+    """A `Smooth` function given by a formula."""
+
+    def __init__(self, kernels: SmoothKernels, values: Values) -> None:
+        self.kernels = kernels
+        self.values = values
+
+    @property
+    def in_lanes(self) -> bool:
+        return True
+
+    @property
+    def has_kinks(self) -> bool:
+        return self.kernels.has_kinks
+
+    @property
+    def separable(self) -> bool:
+        return self.kernels.separable
+
+    def value(self, layout: Layout) -> Routine:
+        return self.kernels.value.bind(self.values, layout)
+
+    def gradient(self, layout: Layout) -> Routine:
+        return self.kernels.gradient.bind(self.values, layout)
+
+    def product(self, layout: Layout) -> Routine:
+        return self.kernels.product.bind(self.values, layout)
+
+    def inside(self, layout: Layout) -> Routine | None:
+        return self.kernels.inside.bind(self.values, layout) if self.kernels.margins else None
+
+
+class CallableRoutines:
+    """A `Smooth` function given by Python callables of one point."""
+
+    in_lanes = False
+    has_kinks = True
+    separable = False
+
+    def __init__(
+        self, value: Callable[..., Any], gradient: Callable[..., Any], hessian: Callable[..., Any] | None
+    ) -> None:
+        self._value, self._gradient, self._hessian = value, gradient, hessian
+
+    def value(self, layout: Layout) -> Routine:
+        return Callback(lambda w: _shaped(self._value(w), (1,), "value"), 1, [layout.d])
+
+    def gradient(self, layout: Layout) -> Routine:
+        return Callback(self._slope, layout.d, [layout.d])
+
+    def product(self, layout: Layout) -> Routine:
+        return Callback(self._rate, layout.d, [layout.d] * 2)
+
+    def inside(self, layout: Layout) -> None:
+        return None
+
+    def _slope(self, w: np.ndarray) -> np.ndarray:
+        return _shaped(self._gradient(w), w.shape, "gradient")
+
+    def _rate(self, w: np.ndarray, u: np.ndarray) -> np.ndarray:
+        if self._hessian is not None:
+            return _shaped(self._hessian(w), w.shape * 2, "hessian") @ u
+        if not u.any():
+            return u
+        # A central difference, as long as a millionth or so of the coordinates that it moves.
+        length = 6e-6 * (np.abs(w) @ np.abs(u) / (u @ u) or 1 / np.abs(u).max())
+        return (self._slope(w + length * u) - self._slope(w - length * u)) / (2 * length)
+
+
+def _shaped(result: Any, shape: tuple[int, ...], name: str) -> np.ndarray:
+    array = np.array(result, dtype=float)
+    if result is None or array.size != np.prod(shape):
+        found = "None" if result is None else f"shape {array.shape}"
+        wanted = "one number" if name == "value" else f"shape {shape}"
+        raise ValueError(f"The {name} function returned {found}. For one point it must return {wanted}.")
+    return array.reshape(shape)
+
+
+class PotentialRoutines(FormulaRoutines, Convex):
+    kernels: PotentialKernels
+
+    def __init__(self, kernels: PotentialKernels, values: Values) -> None:
+        super().__init__(kernels, values)
+        self._extents: dict[int, Extent] = {}
+        self._factors: dict[int, Values | SparseFactors | None] = {}
+
+    @property
+    def in_lanes(self) -> bool:
+        kernels = self.kernels
+        return self.separable or (kernels.inverse is not None and kernels.solve is not None)
+
+    def interior(self, layout: Layout) -> Routine | None:
+        """`routine(out, w)`: the point itself if NGD may stand on it. None if it may stand anywhere."""
+        return self.kernels.interior.bind(self.values, layout) if self.kernels.margins else None
+
+    def preconditioner(self, layout: Layout) -> Routine | None:
+        return self.kernels.preconditioner and self.kernels.preconditioner.bind(self.values, layout)
+
+    def solve(self, layout: Layout) -> Routine:
+        if self.kernels.solve is not None:
+            return self.kernels.solve.bind(self.values, layout)
+        factors = self._constant_factors(layout.d)
+        if isinstance(factors, SparseFactors):
+            return factors.solve()
+        return super().solve(layout) if factors is None else CONSTANT_SOLVE.bind(factors, layout)
+
+    def inverse(self, layout: Layout) -> Routine:
+        if self.kernels.inverse is not None:
+            return self.kernels.inverse.bind(self.values, layout)
+        factors = None if self.kernels.margins else self._constant_factors(layout.d)
+        return AFFINE_INVERSE.bind(factors, layout) if isinstance(factors, dict) else super().inverse(layout)
+
+    def extent(self, d: int) -> Extent:
+        if d not in self._extents:
+            formula, domain, values = self.kernels.formula, self.kernels.domain, {**self.values, DIMENSION: d}
+            bounds = zip(*map(domain.bounds, formula.variables), strict=True)
+            low, high = (np.resize([evaluate(bound, values) for bound in side], d) for side in bounds)
+            centre = sample_points(formula, self.values, domain, 1, dimension=d)[0]
+            self._extents[d] = Extent(low, high, np.ascontiguousarray(centre))
+        return self._extents[d]
+
+    def _constant_factors(self, d: int) -> Values | SparseFactors | None:
+        """If the Hessian is constant: its sparse factors, or the values for the kernels that invert it."""
+        if d not in self._factors:
+            self._factors[d] = self._factor(d) if self.kernels.is_quadratic else None
+        return self._factors[d]
+
+    def _factor(self, d: int) -> Values | SparseFactors | None:
+        from scipy.linalg import cho_factor, cho_solve
+
+        kernels = self.kernels
+        if kernels.formula.is_vector and d > _LARGEST_INVERTED_SPARSE:
+            matrix = sparse_matrix(kernels.rates[0], kernels.direction[0], {**self.values, DIMENSION: d})
+            if matrix is not None:
+                return SparseFactors(matrix)
+        if d > _LARGEST_INVERTED:
+            return None
+        origin = np.zeros((1, d))
+        hessian = hessians(self.product, origin, in_lanes=True)[0]
+        return {
+            INVERSE_MATRIX: np.ascontiguousarray(cho_solve(cho_factor(hessian), np.eye(d))),
+            OFFSET: apply(self.gradient, Layout(d), d, origin)[0],
+        }
+
+
+class MetricRoutines(Curvature):
+    def __init__(self, kernels: MetricKernels, values: Values) -> None:
+        self.kernels = kernels
+        self.values = values
+
+    @property
+    def separable(self) -> bool:
+        return self.kernels.separable
+
+    @cached_property
+    def in_lanes(self) -> bool:
+        return self.kernels.solve is not None
+
+    def product(self, layout: Layout) -> Routine:
+        return self.kernels.product.bind(self.values, layout)
+
+    def solve(self, layout: Layout) -> Routine:
+        kernel = self.kernels.solve
+        return super().solve(layout) if kernel is None else kernel.bind(self.values, layout)
+
+    def interior(self, layout: Layout) -> Routine | None:
+        return self.kernels.interior.bind(self.values, layout) if self.kernels.margins else None
+
+
+def hessians(product: Callable[[Layout], Routine], points: np.ndarray, *, in_lanes: bool) -> np.ndarray:
+    """The matrices (count, d, d) at some points (count, d), from their products with the unit vectors."""
+    count, d = points.shape
+    layout = Layout.suited_to(count * d, d, in_lanes)
+    return apply(product, layout, d, points.repeat(d, axis=0), np.tile(np.eye(d), (count, 1))).reshape(-1, d, d)

@@ -1,0 +1,62 @@
+"""Where runs move: a geometry, within a constraint or not. This is all that the flow and the schemes see."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from flowopt.kernels.blocks import Layout
+from flowopt.kernels.routine import Routine
+from flowopt.model.metric import Metric
+from flowopt.model.points import Points
+from flowopt.model.potential import Potential
+
+
+class Space:
+    """A geometry with no constraint. Each method binds a new routine, or gives None if there is no work."""
+
+    has_constraint = False
+    # Whether the constraint has faces that a path can reach, slide along and leave.
+    has_inequalities = False
+
+    def __init__(self, geometry: Potential | Metric) -> None:
+        self.geometry = geometry
+
+    @property
+    def in_lanes(self) -> bool:
+        """Whether all the routines take a stride above 1."""
+        return self.geometry.routines.in_lanes
+
+    def require_feasible(self, points: Points) -> None:
+        """Raise unless every point meets the constraint, up to rounding."""
+
+    def require_flow(self) -> None:
+        """Raise, naming the case, if the flow is not supported."""
+
+    def mirror(self, layout: Layout) -> Routine:
+        """`routine(w, theta)`: the Bregman projection of the point whose gradient is `theta`.
+
+        What `w` holds on entry is a guess, or NaN. `theta` becomes the gradient at `w`, by the removal of the
+        multipliers and not by way of `w`, which may have underflowed. For a potential only.
+        """
+        assert isinstance(self.geometry, Potential)
+        return self.geometry.routines.inverse(layout)
+
+    def project_step(self, layout: Layout) -> Routine | None:
+        """`routine(u, w)`: `u` becomes its projection in the metric at `w`."""
+        return None
+
+    def reduce(self, layout: Layout, held: np.ndarray) -> Routine | None:
+        """`routine(g, w)`: add multipliers to `g`, so that -H^-1 g is the flow's velocity at `w`.
+
+        They are those of the equalities, and of the inequalities that are held and would otherwise be broken.
+        `held` is `layout.rows(d + 1)`, zero at first, and is written by `hold` alone.
+        """
+        return None
+
+    def hold(self, layout: Layout, held: np.ndarray) -> Routine | None:
+        """`routine(w, g)`: mark in `held` the inequalities that bind at `w`, where the gradient is `g`.
+
+        These are the ones that `w` lies on, and those already held that `g` still presses against. Since
+        they change only between an integrator's steps, the field is continuous within each step.
+        """
+        return None

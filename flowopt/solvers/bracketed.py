@@ -1,0 +1,149 @@
+"""The inverse of a separable gradient: Newton's method inside a bracket, for a whole block at once."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from flowopt.kernels.blocks import Layout
+from flowopt.kernels.jit import inlined
+from flowopt.kernels.pointers import Floats, call
+from flowopt.kernels.routine import Routine, routine
+
+_EPSILON = 2.0**-52
+_HUGE = 1e308
+# Bisection over the bit pattern needs 64 at most, and Newton's steps can take turns with it.
+_ITERATIONS = 400
+# In place of the last move: this element is solved.
+_SOLVED = -1.0
+
+
+def bracketed_inverse(
+    gradient: Routine, solve: Routine, low: np.ndarray, high: np.ndarray, centre: np.ndarray, layout: Layout
+) -> Routine:
+    """`routine(w, theta)`. A jump in the gradient is no obstacle: the bracket closes on the kink."""
+    return _invert(
+        gradient=gradient,
+        solve=solve,
+        low=low,
+        high=high,
+        centre=centre,
+        below=layout.block(),
+        above=layout.block(),
+        residual=layout.block(),
+        correction=layout.block(),
+        last_move=layout.block(),
+        d=layout.d,
+        stride=layout.stride,
+    )
+
+
+@inlined
+def _rank(x: float) -> int:
+    """The position of a float among all floats."""
+    bits = np.float64(abs(x)).view(np.int64)
+    return -bits if x < 0 else bits
+
+
+@inlined
+def _unrank(rank: int) -> float:
+    return math.copysign(np.int64(abs(rank)).view(np.float64), rank)
+
+
+@inlined
+def between(below: float, above: float) -> float:
+    """The float that halves the count of floats in an interval."""
+    if below < 0.0 < above:
+        return 0.0
+    return _unrank(_rank(below) + (_rank(above) - _rank(below)) // 2)
+
+
+@inlined
+def _next_trial(x: float, correction: float, below: float, above: float, last_move: float) -> float:
+    """Newton's point if it is making progress, and otherwise a safe one. `x` is an end of the bracket."""
+    upward = x == below
+    # The bracket grows gradually, since far out a formula's rounding can give the wrong sign.
+    reach = min((2.0 + abs(x)) * math.sqrt(2.0 + abs(x)), _HUGE - abs(x))
+    limit = min(above, x + reach) if upward else max(below, x - reach)
+    trial = x - correction
+    if trial == x:
+        trial = _unrank(_rank(x) + (1 if upward else -1))
+    if min(x, limit) < trial < max(x, limit) and abs(trial - x) <= 0.8 * last_move:
+        return trial
+    return between(below, above) if limit in (below, above) else limit
+
+
+@routine
+def _invert(
+    n: int,
+    w: Floats,
+    theta: Floats,
+    *,
+    gradient: Routine,
+    solve: Routine,
+    low: Floats,
+    high: Floats,
+    centre: Floats,
+    below: Floats,
+    above: Floats,
+    residual: Floats,
+    correction: Floats,
+    last_move: Floats,
+    d: int,
+    stride: int,
+) -> None:
+    for i in range(d):
+        for k in range(i * stride, i * stride + n):
+            below[k], above[k], last_move[k] = low[i], high[i], math.inf
+            if not low[i] < w[k] < high[i]:
+                w[k] = centre[i]
+            if theta[k] != theta[k]:
+                w[k], last_move[k] = math.nan, _SOLVED
+
+    for _ in range(_ITERATIONS):
+        call(gradient, n, residual, w)
+        for k in range(d * stride):
+            residual[k] -= theta[k]
+        call(solve, n, correction, w, residual)
+        unsolved = 0
+        for i in range(d):
+            for k in range(i * stride, i * stride + n):
+                x, error, move = w[k], residual[k], last_move[k]
+                if move == _SOLVED:
+                    continue
+                last_move[k] = _SOLVED
+                if x == low[i] or x == high[i]:
+                    # The bracket closed on an edge. Beyond a finite slope there, theta is out of range.
+                    if (error if x == low[i] else -error) > 4 * _EPSILON * abs(theta[k]):
+                        w[k] = math.nan
+                    continue
+                room = min(abs(x), x - low[i], high[i] - x)
+                converging = 0.0 < abs(correction[k]) < min(1e-11 * room, 1e-3 * move) and move < math.inf
+                if converging or abs(error) <= _EPSILON * abs(theta[k]) < math.inf:
+                    w[k] = x - correction[k] if converging else x
+                    continue
+                # Where the gradient cannot be evaluated, the way back is towards the centre.
+                if error > 0.0 or (error != error and x > centre[i]):
+                    above[k] = x
+                else:
+                    below[k] = x
+                if _rank(above[k]) > _rank(below[k]) + 1:
+                    w[k] = _next_trial(x, correction[k], below[k], above[k], move)
+                elif below[k] == low[i] or above[k] == high[i]:
+                    w[k] = low[i] if below[k] == low[i] else high[i]
+                else:
+                    w[k] = 0.0 if below[k] == 0.0 or above[k] == 0.0 else x
+                    if error != error:
+                        w[k] = math.nan
+                    continue
+                if abs(w[k]) >= _HUGE:
+                    w[k] = math.nan
+                else:
+                    last_move[k] = abs(w[k] - x)
+                    unsolved += 1
+        if not unsolved:
+            return
+    for k in range(d * stride):
+        if last_move[k] != _SOLVED:
+            w[k] = math.nan

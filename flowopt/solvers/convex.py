@@ -1,0 +1,67 @@
+"""What the solvers need of a strictly convex function, and what they can supply in return."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+import numpy as np
+
+from flowopt.kernels.blocks import Layout
+from flowopt.kernels.routine import Routine
+from flowopt.solvers import linear
+from flowopt.solvers.bracketed import bracketed_inverse
+from flowopt.solvers.newton import newton_inverse
+
+
+class Extent(NamedTuple):
+    """The box around a domain, and a point well inside the domain. Each has the shape (d,)."""
+
+    low: np.ndarray
+    high: np.ndarray
+    centre: np.ndarray
+
+
+class Curvature(ABC):
+    """A positive definite matrix at each point. Each method binds a new routine, which gives NaN if it fails.
+
+    A subclass gives the products, and overrides the numerical `solve` if it knows better.
+    """
+
+    @property
+    def separable(self) -> bool:
+        """Whether the matrix is diagonal, with entries that depend on their own coordinate alone."""
+        return False
+
+    @abstractmethod
+    def product(self, layout: Layout) -> Routine:
+        """`routine(out, w, u)`: the matrix at `w` times `u`."""
+
+    def preconditioner(self, layout: Layout) -> Routine | None:
+        """`routine(out, w, g)`: a cheap, positive definite stand-in for `solve`, if there is one."""
+        return None
+
+    def solve(self, layout: Layout) -> Routine:
+        """`routine(out, w, g)`: the inverse of the matrix at `w`, times `g`. Coupled, it takes one lane."""
+        if self.separable:
+            return linear.diagonal(self.product(layout), layout)
+        if layout.d <= linear.LARGEST_DENSE:
+            return linear.cholesky(self.product(layout), layout.d)
+        return linear.conjugate_gradients(self.product(layout), self.preconditioner(layout), layout.d)
+
+
+class Convex(Curvature):
+    """A strictly convex function, whose curvature is its Hessian."""
+
+    @abstractmethod
+    def gradient(self, layout: Layout) -> Routine:
+        """`routine(theta, w)`. If the function is separable, a NaN stays in its own coordinate."""
+
+    @abstractmethod
+    def extent(self, d: int) -> Extent:
+        """Where the domain lies."""
+
+    def inverse(self, layout: Layout) -> Routine:
+        """`routine(w, theta)`: the point with this gradient. What `w` holds on entry is the first guess."""
+        invert = bracketed_inverse if self.separable else newton_inverse
+        return invert(self.gradient(layout), self.solve(layout), *self.extent(layout.d), layout)

@@ -1,0 +1,175 @@
+"""Solving with a Hessian that is known only by its products: each gives `routine(out, w, g)`."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from flowopt.kernels.blocks import Layout, copy, count_broken, dot, fill
+from flowopt.kernels.matrices import fortran_address, fortran_integers
+from flowopt.kernels.pointers import Floats, Ints, at, call, call_fortran
+from flowopt.kernels.routine import Routine, routine
+
+# Beyond this dimension, forming and factoring a matrix costs more than iterating.
+LARGEST_DENSE = 600
+_RESIDUAL = 1e-14
+
+
+def diagonal(product: Routine, layout: Layout) -> Routine:
+    ones = layout.block()
+    ones[:] = 1
+    return _diagonal(product=product, ones=ones, size=len(ones))
+
+
+def cholesky(product: Routine, d: int) -> Routine:
+    """For one lane. The factor is kept for as long as the point stays the same."""
+    return _cholesky(
+        product=product,
+        factorize=fortran_address("lapack", "dpotrf"),
+        substitute=fortran_address("lapack", "dpotrs"),
+        arguments=fortran_integers("L", d, 1, 0),
+        factor=np.zeros(d * d),
+        factored_at=np.full(d, np.nan),
+        unit=np.zeros(d),
+        d=d,
+    )
+
+
+def conjugate_gradients(product: Routine, preconditioner: Routine | None, d: int) -> Routine:
+    """For one lane, in memory proportional to d."""
+    return _conjugate_gradients(product=product, preconditioner=preconditioner, work=np.zeros(4 * d), d=d)
+
+
+class SparseFactors:
+    """A constant sparse positive definite matrix, factored once."""
+
+    def __init__(self, matrix: Any) -> None:
+        from scipy.sparse import tril
+        from scipy.sparse.linalg import splu
+
+        # Without pivoting, U is D L' and rows and columns share one permutation.
+        factors = splu(matrix.tocsc(), "MMD_AT_PLUS_A", diag_pivot_thresh=0, options={"SymmetricMode": True})
+        lower = tril(factors.L, -1, format="csr")
+        self._settings = {
+            "starts": lower.indptr.astype(np.int64),
+            "indices": lower.indices.astype(np.int64),
+            "entries": lower.data,
+            "pivots": factors.U.diagonal(),
+            "position": factors.perm_c.astype(np.int64),
+            "d": matrix.shape[0],
+        }
+
+    def solve(self) -> Routine:
+        return _substitute(work=np.zeros(self._settings["d"]), **self._settings)
+
+
+@routine
+def _diagonal(n: int, out: Floats, w: Floats, g: Floats, *, product: Routine, ones: Floats, size: int) -> None:
+    call(product, n, out, w, ones)
+    for k in range(size):
+        out[k] = g[k] / out[k]
+
+
+@routine
+def _cholesky(
+    _: int,
+    out: Floats,
+    w: Floats,
+    g: Floats,
+    *,
+    product: Routine,
+    factorize: int,
+    substitute: int,
+    arguments: Ints,
+    factor: Floats,
+    factored_at: Floats,
+    unit: Floats,
+    d: int,
+) -> None:
+    triangle, order, one, failure = arguments, at(arguments, 1), at(arguments, 2), at(arguments, 3)
+    moved = 0
+    for i in range(d):
+        moved += w[i] != factored_at[i]
+    if moved:
+        for i in range(d):
+            unit[i] = 1.0
+            call(product, 1, at(factor, i * d), w, unit)
+            unit[i] = 0.0
+        call_fortran(factorize, triangle, order, factor, order, failure)
+        if failure[0] or count_broken(factor, 1, d * d, 1):
+            factored_at[0] = math.nan
+            fill(out, math.nan, d)
+            return
+        copy(factored_at, w, d)
+    copy(out, g, d)
+    call_fortran(substitute, triangle, order, one, factor, order, out, order, failure)
+
+
+@routine
+def _conjugate_gradients(
+    _: int,
+    out: Floats,
+    w: Floats,
+    g: Floats,
+    *,
+    product: Routine,
+    preconditioner: Routine | None,
+    work: Floats,
+    d: int,
+) -> None:
+    residual, direction, image = work, at(work, d), at(work, 2 * d)
+    scaled = at(work, 3 * d) if preconditioner else residual
+    fill(out, 0.0, d)
+    fill(direction, 0.0, d)
+    copy(residual, g, d)
+    first = previous = math.inf
+    for iteration in range(20 * d):
+        if preconditioner:
+            call(preconditioner, 1, scaled, w, residual)
+        size = dot(residual, scaled, d)
+        if iteration == 0:
+            first = size
+        if size <= _RESIDUAL**2 * first < math.inf:
+            return
+        for i in range(d):
+            direction[i] = scaled[i] + size / previous * direction[i]
+        call(product, 1, image, w, direction)
+        length = size / dot(direction, image, d)
+        if not 0.0 < length < math.inf:
+            break
+        for i in range(d):
+            out[i] += length * direction[i]
+            residual[i] -= length * image[i]
+        previous = size
+    fill(out, math.nan, d)
+
+
+@routine
+def _substitute(
+    _: int,
+    out: Floats,
+    w: Floats,
+    g: Floats,
+    *,
+    starts: Ints,
+    indices: Ints,
+    entries: Floats,
+    pivots: Floats,
+    position: Ints,
+    work: Floats,
+    d: int,
+) -> None:
+    for i in range(d):
+        work[position[i]] = g[i]
+    for i in range(d):
+        for k in range(starts[i], starts[i + 1]):
+            work[i] -= entries[k] * work[indices[k]]
+    for i in range(d):
+        work[i] /= pivots[i]
+    for i in range(d - 1, -1, -1):
+        for k in range(starts[i], starts[i + 1]):
+            work[indices[k]] -= entries[k] * work[i]
+    for i in range(d):
+        out[i] = work[position[i]]

@@ -1,0 +1,101 @@
+"""Linear systems in a Hessian or a metric, solved in formulas where their structure keeps those short."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import sympy as sp
+
+from flowopt.symbolic.arrays import Apply, Total, Vector, outer_contractions
+from flowopt.symbolic.calculus import gradient, partial
+from flowopt.symbolic.evaluate import evaluate
+from flowopt.symbolic.formula import Values
+
+# Past these, a numerical factorization is the better choice.
+_MOST_ELIMINATIONS = 200
+_HIGHEST_RANK = 3
+
+Rewrite = Callable[[sp.Expr], sp.Expr]
+
+
+class Solution(NamedTuple):
+    expressions: Sequence[sp.Expr]
+    # The meanings of the intermediate symbols that they use.
+    definitions: dict[sp.Symbol, sp.Expr]
+
+
+def solve_symmetric(
+    lower: Mapping[tuple[int, int], sp.Expr], right: Sequence[sp.Expr], rewrite: Rewrite
+) -> Solution | None:
+    """Sparse elimination, given the non-zeros of the lower triangle. `rewrite` is applied to each entry."""
+    if all(i == j for i, j in lower):
+        return Solution([g * rewrite(1 / lower[i, i]) for i, g in enumerate(right)], {})
+    definitions: dict[sp.Symbol, sp.Expr] = {}
+
+    def name(expression: sp.Expr) -> sp.Expr:
+        if expression.is_Atom:
+            return expression
+        symbol = sp.Symbol(f"[{len(definitions)}]")
+        definitions[symbol] = expression
+        return symbol
+
+    columns: list[dict[int, sp.Expr]] = [{} for _ in right]
+    for (i, j), entry in lower.items():
+        columns[j][i] = name(rewrite(entry))
+    solution, work = list(right), 0
+    for j, column in enumerate(columns):
+        reciprocal = name(1 / column.pop(j))
+        work += len(column) * (len(column) + 1) // 2
+        if work > _MOST_ELIMINATIONS:
+            return None
+        ratios = {i: name(entry * reciprocal) for i, entry in column.items()}
+        for i, ratio in ratios.items():
+            solution[i] = name(solution[i] - ratio * solution[j])
+            for k in (k for k in column if k <= i):
+                columns[k][i] = name(columns[k].get(i, 0) - ratio * column[k])
+        solution[j] *= reciprocal
+        columns[j] = ratios
+    for j in reversed(range(len(right))):
+        solution[j] = name(solution[j] - sum(ratio * solution[i] for i, ratio in columns[j].items()))
+    return Solution(solution, definitions)
+
+
+def solve_low_rank(product: sp.Expr, u: Vector, rewrite: Rewrite) -> Solution | None:
+    """Woodbury's formula for H^-1 u, where `product` is H u and H is diagonal plus low rank."""
+    diagonal = partial(product, u)
+    sums = [node for node in outer_contractions(product) if node.has(u)]
+    if diagonal == 0 or len(sums) > _HIGHEST_RANK or not all(isinstance(node, Total) for node in sums):
+        return None
+    # H = diag(diagonal) + sum of left[k] right[k]'.
+    scaled = u * rewrite(1 / diagonal)
+    left = [rewrite(partial(product, node) / diagonal) for node in sums]
+    right = [rewrite(gradient(node, [u])[0]) for node in sums]
+    capacitance = sp.Matrix(len(sums), len(sums), lambda i, j: sp.Symbol(f"[{i}, {j}]"))
+    definitions = {
+        capacitance[i, j]: int(i == j) + Total(right[i] * left[j], u.axis)
+        for i in range(len(sums))
+        for j in range(len(sums))
+    }
+    moments = [Total(vector * scaled, u.axis) for vector in right]
+    weights = capacitance.adjugate() * sp.Matrix(moments) / capacitance.det() if sums else []
+    return Solution([scaled - sum(a * weight for a, weight in zip(left, weights, strict=True))], definitions)
+
+
+def sparse_matrix(product: sp.Expr, u: Vector, values: Values) -> Any | None:
+    """The constant matrix H of `product = H u`, if it is made of sparse matrices and diagonals alone."""
+    from scipy.sparse import diags_array, issparse
+
+    def scaling(factor: sp.Expr, length: int) -> Any:
+        return diags_array(np.broadcast_to(evaluate(factor, values), length), format="csr")
+
+    terms = [scaling(own, values[u.axis])] if (own := partial(product, u)) != 0 else []
+    for node in (node for node in outer_contractions(product) if node.has(u)):
+        if isinstance(node, Total) or not issparse(matrix := values[node.matrix]):
+            return None
+        if (inner := sparse_matrix(node.operand, u, values)) is None:
+            return None
+        image = (matrix if isinstance(node, Apply) else matrix.T) @ inner
+        terms.append(scaling(partial(product, node), image.shape[0]) @ image)
+    return sum(terms[1:], terms[0])
