@@ -110,9 +110,9 @@ def softplus(x: Real) -> Real:
 
 @traced
 def sigmoid(x: Real) -> Real:
-    """1/(1 + exp(-x)). It shares its exponential with sigmoid(-x) and softplus(x)."""
+    """1/(1 + exp(-x)). It shares its exponential and its division with sigmoid(-x)."""
     small = exp(-abs(x))
-    return where(x < 0, small, 1) / (1 + small)
+    return where(x < 0, small, 1) * (1 / (1 + small))
 
 
 @traced
@@ -183,7 +183,7 @@ def _economized(term: Callable[[int], float], low: float, high: float, count: in
     """The polynomial of `count` terms that meets a power series at the Chebyshev points of [low, high]."""
     points = low + (high - low) * (1 + np.polynomial.chebyshev.chebpts1(count)) / 2
     series = np.polynomial.Polynomial([term(n) for n in range(2 * count)])
-    return (series % np.polynomial.Polynomial.fromroots(points)).coef.tolist()
+    return [float(c) for c in series % np.polynomial.Polynomial.fromroots(points)]
 
 
 def _exp_term(n: int) -> float:
@@ -195,7 +195,7 @@ def _atanh_term(n: int) -> float:
 
 
 def _exp_parts(x: Real, low: Real | None = None) -> tuple[Real, Real, Real]:
-    """exp(x + low) as (1 + excess) times two powers of 2, which are normal even where their product is not."""
+    """exp(x + low) as (1 + excess) times two powers of 2, each normal even if their product is not."""
     x = at_least(at_most(x, _EXP_LIMIT), -_EXP_LIMIT)
     # Adding this rounds to an integer, and leaves it in the last bits with the biases of both powers.
     rounder = 1.5 * 2**_MANTISSA + 2 * _BIAS

@@ -60,6 +60,11 @@ def times(factor: Real, other: Real) -> Real:
 
 
 @traced
+def if_positive(test: Real, chosen: Real, otherwise: Real) -> Real:
+    return where(test > 0, chosen, otherwise)
+
+
+@traced
 def identity(x: Real) -> Real:
     return x
 
@@ -98,6 +103,7 @@ _FUNCTIONS: dict[type, Callable[..., object]] = {
     heads.Sigmoid: sigmoid,
     heads.Hypot: hypot,
     heads.Times: times,
+    heads.IfPositive: if_positive,
     heads.Group: identity,
 }
 

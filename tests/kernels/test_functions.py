@@ -175,7 +175,8 @@ def test_polygamma(order):
 @pytest.mark.parametrize("head", f.NAMES, ids=lambda head: head.__name__)
 def test_each_name_computes_its_head(head):
     two = (sp.Pow, sp.Max, sp.Min, sp.polygamma, heads.Hypot, heads.Times)
-    point = [2, 0.75] if head in two else {heads.LogRatio: [2, 0.75, 1.25], sp.acosh: [2]}.get(head, [0.75])
+    others = {heads.LogRatio: [2, 0.75, 1.25], heads.IfPositive: [-1, 2, 3], sp.acosh: [2]}
+    point = [2, 0.75] if head in two else others.get(head, [0.75])
     assert compute(f.NAMES[head], *point) == pytest.approx(float(head(*map(sp.Rational, point))), rel=1e-14)
 
 

@@ -1,0 +1,1 @@
+"""The passes of `stabilize`. Each keeps the exact value of an expression and changes how it rounds."""

@@ -1,0 +1,191 @@
+"""Whatever is rational in 1 + exp(z), written with sigmoid(z) and sigmoid(-z).
+
+Both lie in [0, 1] and keep their relative accuracy. They sum to 1, so a polynomial in them can be made
+homogeneous, and in that form (Bernstein's) its cancellations at either end happen in the coefficients.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from math import comb
+
+import sympy as sp
+
+from flowopt.symbolic.functions import Expm1, Group, IfPositive, Sigmoid, Softplus
+from flowopt.symbolic.rewrites.terms import (
+    coefficient,
+    distributed,
+    exp,
+    log,
+    magnitude,
+    multiply,
+    powers,
+    rebuild,
+    remembered,
+)
+
+# Longer sums are not searched for the terms that cancel a sigmoid or a softplus.
+_SEARCHED_TERMS = 12
+
+
+@remembered
+def use_sigmoids(node: sp.Expr) -> sp.Expr:
+    """Rewrite ratios and logarithms of 1 ± exp(z), from the leaves up."""
+    if node.is_Atom:
+        return node
+    node = rebuild(node, use_sigmoids)
+    if node.is_Pow:
+        return _reciprocal(node)
+    if node.is_Mul:
+        return _absorb_exponentials(_tangents(node))
+    if node.is_Add:
+        return _cancel_asymptotes(_homogenize(node))
+    return _logarithm(node) if isinstance(node, sp.log) else node
+
+
+def _binomial(node: sp.Expr) -> tuple[sp.Expr, int, sp.Expr] | None:
+    """(c, sign, z) where the node is c*(exp(z) + sign)."""
+    if node.is_Add and len(node.args) == 2:
+        for constant, other in (node.args, node.args[::-1]):
+            growth = [factor for factor in sp.Mul.make_args(other) if isinstance(factor, sp.exp)]
+            scale = sp.Mul(*(f for f in sp.Mul.make_args(other) if f not in growth)) if growth else None
+            if growth and scale in (constant, -constant):
+                return scale, 1 if scale == constant else -1, sp.Add(*(f.args[0] for f in growth))
+    return None
+
+
+def _reciprocal(node: sp.Pow) -> sp.Expr:
+    if node.exp.is_Integer and node.exp < 0 and (found := _binomial(node.base)):
+        scale, sign, z = found
+        return scale**node.exp * (Sigmoid(-z) ** -node.exp if sign > 0 else Expm1(z) ** node.exp)
+    return node
+
+
+def _logarithm(node: sp.log) -> sp.Expr:
+    (argument,) = node.args
+    if (found := _binomial(argument)) and found[0].is_Rational and found[0] > 0:
+        scale, sign, z = found
+        return log(scale) + Softplus(z) if sign > 0 else z + log(scale - scale * exp(-z))
+    factors = powers(argument)
+    sigmoids = [base for base in factors if isinstance(base, Sigmoid)]
+    taken = [-factors.pop(base) * Softplus(-base.args[0]) for base in sigmoids]
+    return sp.Add(*taken, log(coefficient(argument) * multiply(factors))) if taken else node
+
+
+def _tangents(node: sp.Expr) -> sp.Expr:
+    """sinh/cosh as tanh."""
+    factors = powers(node)
+    for base, exponent in factors.items():
+        if isinstance(base, sp.sinh) and exponent.is_Integer:
+            partner = sp.cosh(*base.args, evaluate=False)
+            if (factors.get(partner, sp.S.Zero) * exponent).is_negative:
+                node *= (sp.tanh(*base.args, evaluate=False) * partner / base) ** exponent
+    return node
+
+
+def _absorb_exponentials(node: sp.Expr) -> sp.Expr:
+    """Spend the exponentials of a product on its denominators."""
+    for base, exponent in powers(node).items():
+        if isinstance(base, Sigmoid):
+            node = _in_sigmoids(node, base.args[0])
+        elif isinstance(base, Expm1) and exponent.is_Integer:
+            z = base.args[0]
+            count, rest = _split_exponential(node, z)
+            if 0 < count <= -exponent:
+                node = rest * (-base / Expm1(-z)) ** count
+    return node
+
+
+def _split_exponential(term: sp.Expr, z: sp.Expr) -> tuple[int, sp.Expr]:
+    """(k, rest) with term = exp(k*z)*rest, where k is an integer, and 0 unless it frees the rest of z."""
+    growth, others = sp.sift(sp.Mul.make_args(term), lambda f: isinstance(f, sp.exp), binary=True)
+    if growth:
+        exponent = sp.Add(*(factor.args[0] for factor in growth))
+        have = exponent.as_coefficients_dict()
+        counts = {sp.S(have.get(part, 0)) / c for part, c in z.as_coefficients_dict().items() if part != 1}
+        if len(counts) == 1 and (count := counts.pop()).is_Integer and count != 0:
+            return int(count), sp.Mul(*others, exp(exponent - count * z))
+    return 0, term
+
+
+def _in_sigmoids(term: sp.Expr, z: sp.Expr) -> sp.Expr:
+    """A product with sigmoid(z)/sigmoid(-z) for exp(z), also in the sums among its factors."""
+    count, rest = _split_exponential(term, z)
+    factors = {}
+    for base, exponent in powers(rest).items():
+        if base.is_Add and exponent.is_Integer:
+            changed = sp.Add(*(_in_sigmoids(part, z) for part in base.args))
+            if changed != base:
+                base = _bernstein(sp.Add.make_args(changed), z)
+        factors[base] = factors.get(base, 0) + exponent
+    if count == 0 and factors == powers(rest):
+        return term
+    return sp.Mul(coefficient(rest), multiply(factors), (Sigmoid(z) / Sigmoid(-z)) ** count)
+
+
+def _homogenize(node: sp.Add) -> sp.Expr:
+    groups, free = defaultdict(list), []
+    for term in node.args:
+        found = [base.args[0] for base in powers(term) if isinstance(base, Sigmoid)]
+        arguments = {-z if z.could_extract_minus_sign() else z for z in found}
+        (groups[arguments.pop()] if len(arguments) == 1 else free).append(term)
+    if not groups:
+        return node
+    if len(node.args) <= _SEARCHED_TERMS:
+        for terms in groups.values():
+            opposed, free = sp.sift(free, lambda f, terms=terms: any(_opposes(f, t) for t in terms), binary=True)
+            terms += opposed
+    return sp.Add(*free, *(_bernstein(terms, z) for z, terms in groups.items()))
+
+
+def _opposes(free: sp.Expr, term: sp.Expr) -> bool:
+    """Whether a term without sigmoids looks like minus the limit of one with them."""
+    cofactors = {base for base in powers(term) if not isinstance(base, Sigmoid)}
+    return bool(coefficient(free) * coefficient(term) < 0) and cofactors <= powers(free).keys()
+
+
+def _bernstein(terms: list[sp.Expr] | tuple[sp.Expr, ...], z: sp.Expr) -> sp.Expr:
+    rising, falling = Sigmoid(z), Sigmoid(-z)
+    monomials = []
+    for term in terms:
+        factors = powers(term)
+        a, b = factors.pop(rising, sp.S.Zero), factors.pop(falling, sp.S.Zero)
+        if len(terms) == 1 or not (a.is_Integer and b.is_Integer and abs(a) + abs(b) <= 16):
+            return sp.Add(*terms)
+        monomials.append((int(a), int(b), coefficient(term) * multiply(factors)))
+    low_a, low_b = min(a for a, _, _ in monomials), min(b for _, b, _ in monomials)
+    degree = max(a + b for a, b, _ in monomials) - low_a - low_b
+    weights = [sp.S.Zero] * (degree + 1)
+    for a, b, weight in monomials:
+        missing = degree - (a - low_a) - (b - low_b)
+        for k in range(missing + 1):
+            weights[a - low_a + k] += comb(missing, k) * weight
+    kept = {k: weight for k, weight in enumerate(weights) if distributed(weight) != 0}
+    if not kept:
+        return sp.S.Zero
+    first, last = min(kept), max(kept)
+    if last == first + 1 and kept[first] + kept[last] == 0:
+        core = kept[last] * sp.tanh(z / 2, evaluate=False)
+    else:
+        core = sp.Add(*(weight * rising ** (k - first) * falling ** (last - k) for k, weight in kept.items()))
+    return core * rising ** (low_a + first) * falling ** (low_b + degree - last)
+
+
+def _cancel_asymptotes(node: sp.Expr) -> sp.Expr:
+    """softplus(z) - y*z: take the multiples of z together, before the small remainder is added."""
+    terms = sp.Add.make_args(node)
+    for term in terms if len(terms) <= _SEARCHED_TERMS else ():
+        for base, exponent in powers(term).items():
+            if isinstance(base, Softplus) and exponent == 1:
+                z, weight = base.args[0], term / base
+                linear, others = sp.sift(set(terms) - {term}, lambda t, z=z: _is_multiple(t, z), binary=True)
+                if linear:
+                    below = sp.Add(*linear)
+                    asymptote = IfPositive(z, sp.factor_terms(below + weight * z), below)
+                    return sp.Add(*others, asymptote, weight * Group(Softplus(-magnitude(z))))
+    return node
+
+
+def _is_multiple(term: sp.Expr, z: sp.Expr) -> bool:
+    factors = powers(term).items()
+    return any(powers(part) and powers(part).items() <= factors for part in (z, -z, *sp.Add.make_args(z)))

@@ -1,0 +1,161 @@
+"""Products that are finite although their factors are not: norms, and zero times infinity."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import sympy as sp
+
+from flowopt.symbolic.arrays import CONTRACTIONS, Largest, Total, axis_of
+from flowopt.symbolic.functions import Group, Hypot, IfPositive, Log1p, LogRatio, Times
+from flowopt.symbolic.rewrites.terms import (
+    coefficient,
+    greatest,
+    magnitude,
+    multiply,
+    powers,
+    rebuild,
+    remembered,
+    symbols_of,
+)
+
+
+@dataclass(frozen=True)
+class _Norm:
+    """A sum of powers, as size**degree * rest with a rest of moderate size."""
+
+    size: sp.Expr
+    degree: sp.Expr
+    rest: sp.Expr
+    # The size, or 1 at the origin.
+    divisor: sp.Expr
+    # The bases that grow with the size.
+    bases: frozenset[sp.Expr]
+
+
+@remembered
+def balance_products(node: sp.Expr) -> sp.Expr:
+    """Rewrite from the leaves up, but see the powers of a product together."""
+    if node.is_Atom:
+        return node
+    if not (node.is_Mul or node.is_Pow):
+        return rebuild(node, balance_products)
+    factors = [
+        rebuild(factor, balance_products) if factor.is_Pow else balance_products(factor)
+        for factor in sp.Mul.make_args(node)
+    ]
+    if tuple(factors) != sp.Mul.make_args(node):
+        node = sp.Mul(*factors)
+    return _vanish(_scale_norms(_merge_magnitudes(node)))
+
+
+def _merge_magnitudes(node: sp.Expr) -> sp.Expr:
+    """u*|u|^p as sign(u)*|u|^(p + 1)."""
+    factors = powers(node)
+    for base, exponent in factors.items():
+        count = factors.get(base.args[0]) if isinstance(base, sp.Abs) else None
+        if count is not None and count.is_Integer and not (exponent.is_Rational and exponent * count > 0):
+            (u,) = base.args
+            node = node / u**count / base**exponent * base ** (exponent + count)
+            node *= sp.sign(u, evaluate=False) ** (count % 2)
+    return node
+
+
+def _scale_norms(node: sp.Expr) -> sp.Expr:
+    for base, exponent in powers(node).items():
+        if not exponent.is_Integer and (norm := _norm(base)):
+            others, degree = node / base**exponent, sp.S.Zero
+            if not (exponent.is_Rational and exponent > 0):
+                others, degree = _scaled(others, norm)
+            degree += norm.degree * exponent
+            node = others * norm.rest**exponent * norm.size ** (degree if degree.is_Atom else sp.cancel(degree))
+    return node
+
+
+def _scaled(term: sp.Expr, norm: _Norm) -> tuple[sp.Expr, sp.Expr]:
+    """(scaled, degree) with term = scaled * size**degree."""
+    factors, degree = [coefficient(term)], sp.S.Zero
+    for base, exponent in powers(term).items():
+        if _unsigned(base) in norm.bases and not exponent.is_negative:
+            base, degree = Group(base / norm.divisor), degree + exponent
+        elif isinstance(base, CONTRACTIONS) and exponent.is_Integer and axis_of(norm.size) is None:
+            operand, inner = _scaled(base.operand, norm) if not isinstance(base, Largest) else (base.operand, 0)
+            base, degree = base.with_operand(operand), degree + exponent * inner
+        factors.append(base**exponent)
+    return sp.Mul(*factors), degree
+
+
+def _unsigned(base: sp.Expr) -> sp.Expr:
+    return base.args[0] if isinstance(base, sp.Abs) else base
+
+
+@remembered
+def _norm(radicand: sp.Expr) -> _Norm | None:
+    """Read a sum, also over an axis, as weighted powers of one degree plus constants."""
+    terms = sp.Add.make_args(radicand)
+    if not (radicand.is_Add or isinstance(radicand, Total)) or any(coefficient(t) < 0 for t in terms):
+        return None
+    totals = [next((f for f in sp.Mul.make_args(term) if isinstance(f, Total)), None) for term in terms]
+    bodies = [term if total is None else total.operand for term, total in zip(terms, totals, strict=True)]
+    exponents = (e for body in bodies for b, e in powers(body).items() if not b.is_number)
+    degree = next((e for e in exponents if not (e.is_Rational and e <= 1)), None)
+    if degree is None:
+        return None
+    entries = [_entry(body, degree) for body in bodies]
+    bases = frozenset(_unsigned(b) for entry in entries for b, e in powers(entry).items() if e > 0)
+    constants = [term for term, entry in zip(terms, entries, strict=True) if entry == 1]
+    if any(symbols_of(term) & symbols_of(entry) for term in constants for entry in entries):
+        return None
+    weights = [body / entry**degree for body, entry in zip(bodies, entries, strict=True)]
+    is_hypot = degree == 2 and totals == [None, None] and all(weight.is_Rational for weight in weights)
+    if is_hypot:
+        size = Hypot(*(sp.sqrt(weight) * entry for weight, entry in zip(weights, entries, strict=True)))
+    else:
+        sizes = zip(map(magnitude, entries), totals, strict=True)
+        size = greatest(*(s if total is None or s == 1 else Largest(s, total.args[1]) for s, total in sizes))
+    divisor = size if constants else IfPositive(size, size, 1)
+    if is_hypot:
+        return _Norm(size, degree, sp.S.One, divisor, bases)
+    parts = [weight * Group(entry / divisor) ** degree for weight, entry in zip(weights, entries, strict=True)]
+    rest = sp.Add(
+        *(
+            part if total is None else term / total * total.with_operand(part)
+            for part, term, total in zip(parts, terms, totals, strict=True)
+        )
+    )
+    return _Norm(size, degree, rest if constants else IfPositive(size, rest, 1), divisor, bases)
+
+
+def _entry(term: sp.Expr, degree: sp.Expr) -> sp.Expr:
+    """The u in term = weight * u**degree, or 1."""
+    factors = {base: exponent / degree for base, exponent in powers(term).items() if not base.is_number}
+    if degree.is_Integer:
+        return multiply({base: count for base, count in factors.items() if count.is_Integer})
+    return next((base for base, count in factors.items() if count == 1), sp.S.One)
+
+
+def _vanish(node: sp.Expr) -> sp.Expr:
+    """u*log(v) and sign(u)*|u|^p are 0 where u is."""
+    factors = powers(node)
+    singular = {base: e for base, e in factors.items() if e.is_Integer and e > 0 and _is_logarithmic(base)}
+    zeros = {b: e for b, e in factors.items() if b not in singular and not (e.is_negative or b.is_number)}
+    if singular and zeros:
+        others = {base: e for base, e in factors.items() if base not in singular and base not in zeros}
+        return coefficient(node) * multiply(others) * Times(multiply(zeros), multiply(singular))
+    for base, exponent in factors.items():
+        if isinstance(base, sp.Abs) and not (exponent.is_Rational and exponent > 0):
+            sign = sp.sign(*base.args, evaluate=False)
+            if factors.get(sign) == 1:
+                node = node / sign / base**exponent * Times(sign, base**exponent)
+    return node
+
+
+def _is_logarithmic(node: sp.Expr) -> bool:
+    """Whether a factor can be infinite, but only as slowly as a logarithm."""
+    if node.is_Add:
+        factors = [item for term in node.args for item in powers(term).items()]
+        tame = all(exponent.is_Integer and exponent > 0 for _, exponent in factors)
+        return tame and any(_is_logarithmic(base) for base, _ in factors)
+    if isinstance(node, Group):
+        return _is_logarithmic(node.args[0])
+    return isinstance(node, sp.log | Log1p | LogRatio | sp.atanh) and bool(symbols_of(node))

@@ -1,0 +1,74 @@
+"""Sums of exponentials, with the largest exponent taken out before a logarithm or a division."""
+
+from __future__ import annotations
+
+import sympy as sp
+
+from flowopt.symbolic.arrays import CONTRACTIONS, Largest, Total, axis_of, operand_axis
+from flowopt.symbolic.functions import Expm1, Log1p
+from flowopt.symbolic.rewrites.terms import coefficient, exp, greatest, grouped, log, rebuild, remembered
+
+
+@remembered
+def shift_exponentials(node: sp.Expr) -> sp.Expr:
+    """Rewrite log-sum-exp, softmax and their like."""
+    if node.is_Atom:
+        return node
+    if isinstance(node, sp.log):
+        factors = sp.Mul.make_args(node.args[0])
+        if any(_is_positive_sum(factor.base if factor.is_Pow else factor) for factor in factors):
+            shift, rest = _split(node.args[0])
+            return shift + _log_of_rest(rest, shift)
+    elif node.is_Mul or node.is_Pow:
+        growing = [factor for factor in sp.Mul.make_args(node) if _grows(factor)]
+        sums = [f.exp for f in growing if f.is_Pow and _is_positive_sum(f.base)]
+        # A root or a quotient can be finite although its parts overflow.
+        if any(not power.is_Integer or (power < 0 and len(growing) > 1) for power in sums):
+            shift, rest = _split(node)
+            return rest * exp(shift)
+    return rebuild(node, shift_exponentials)
+
+
+def _log_of_rest(rest: sp.Expr, shift: sp.Expr) -> sp.Expr:
+    one = exp(-shift)
+    return Log1p(rest - one + Expm1(-shift)) if rest.is_Add and one in rest.args else log(rest)
+
+
+@remembered
+def _grows(node: sp.Expr) -> bool:
+    """Whether a node is built from exponentials by sums, products and powers."""
+    if node.is_Add or node.is_Mul:
+        return any(map(_grows, node.args))
+    if isinstance(node, CONTRACTIONS):
+        return not isinstance(node, Largest) and _grows(node.operand)
+    return _grows(node.base) if node.is_Pow else isinstance(node, sp.exp) and not node.is_number
+
+
+def _is_positive_sum(node: sp.Expr) -> bool:
+    is_sum = isinstance(node, Total) or (node.is_Add and all(coefficient(term) > 0 for term in node.args))
+    return is_sum and _grows(node)
+
+
+@remembered
+def _split(node: sp.Expr) -> tuple[sp.Expr, sp.Expr]:
+    """(shift, rest) with node = exp(shift)*rest, where no exponential in the rest exceeds 1."""
+    if not _grows(node):
+        return sp.S.Zero, shift_exponentials(node)
+    if isinstance(node, sp.exp):
+        factor, exponent = shift_exponentials(node.args[0]).as_content_primitive()
+        return factor * (grouped(exponent) if exponent.is_Add else exponent), sp.S.One
+    if node.is_Pow:
+        shift, rest = _split(node.base)
+        power = shift_exponentials(node.exp)
+        return power * shift, rest**power
+    if isinstance(node, CONTRACTIONS):
+        shift, rest = _split(node.operand)
+        top = shift if axis_of(shift) is None else Largest(shift, operand_axis(node))
+        return top, node.with_operand(rest * exp(shift - top))
+    shifts, rests = zip(*map(_split, node.args), strict=True)
+    if node.is_Mul:
+        return sp.Add(*shifts), sp.Mul(*rests)
+    top = greatest(*shifts)
+    # Of two opposed terms, one is exp(0), and expm1 keeps their difference.
+    scaled = Expm1 if len(rests) == 2 and rests[0] == -rests[1] else exp
+    return top, sp.Add(*(rest * scaled(shift - top) for shift, rest in zip(shifts, rests, strict=True)))

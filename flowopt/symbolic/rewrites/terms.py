@@ -1,0 +1,83 @@
+"""Cheap ways to take expressions apart and put them together, without SymPy's assumptions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import lru_cache
+from itertools import product
+
+import sympy as sp
+
+from flowopt.symbolic.arrays import CONTRACTIONS
+from flowopt.symbolic.functions import Group
+
+# The entries of a gradient or a Hessian share most of their parts, so results outlive a call.
+remembered = lru_cache(maxsize=2**15)
+
+
+def rebuild(node: sp.Expr, rewrite: Callable[[sp.Expr], sp.Expr]) -> sp.Expr:
+    """A node with its arguments rewritten. Conditions stay as they were typed."""
+    if isinstance(node, sp.Piecewise):
+        return sp.Piecewise(*((rewrite(piece), condition) for piece, condition in node.args), evaluate=False)
+    arguments = tuple(map(rewrite, node.args))
+    if arguments == node.args:
+        return node
+    if node.is_Add or node.is_Mul or node.is_Pow or isinstance(node, CONTRACTIONS):
+        return node.func(*arguments)
+    return node.func(*arguments, evaluate=False)
+
+
+@remembered
+def symbols_of(node: sp.Basic) -> frozenset[sp.Symbol]:
+    return frozenset([node]) if node.is_Symbol else frozenset().union(*map(symbols_of, node.args))
+
+
+def powers(term: sp.Expr) -> dict[sp.Expr, sp.Expr]:
+    """A product as {base: exponent}, without its rational coefficient. exp(u) is a base."""
+    factors = sp.Mul.make_args(term)
+    return dict(f.args if f.is_Pow else (f, sp.S.One) for f in factors if not f.is_Rational)
+
+
+def multiply(factors: dict[sp.Expr, sp.Expr]) -> sp.Expr:
+    return sp.Mul(*(base**exponent for base, exponent in factors.items()))
+
+
+def coefficient(term: sp.Expr) -> sp.Rational:
+    return term.as_coeff_Mul()[0]
+
+
+def distributed(expression: sp.Expr) -> sp.Expr:
+    """Each term multiplied out by one level, where that gives only a few terms."""
+    return sp.Add(*map(_distributed_term, sp.Add.make_args(expression)))
+
+
+def _distributed_term(term: sp.Expr) -> sp.Expr:
+    choices, count = [], 1
+    for factor in sp.Mul.make_args(term):
+        squared = factor.is_Pow and factor.base.is_Add and factor.exp == 2
+        for part in [factor.base] * 2 if squared else [factor]:
+            choices.append(sp.Add.make_args(part))
+            count *= len(choices[-1])
+    return sp.Add(*(sp.Mul(*choice) for choice in product(*choices))) if 1 < count <= 16 else term
+
+
+def grouped(expression: sp.Expr) -> sp.Expr:
+    """An expression that will be computed as a whole, whatever it is then added to or multiplied by."""
+    return Group(expression) if expression.is_Add or expression.is_Mul else expression
+
+
+def magnitude(expression: sp.Expr) -> sp.Expr:
+    return sp.Abs(expression, evaluate=expression.is_Number or isinstance(expression, sp.Abs))
+
+
+def greatest(*candidates: sp.Expr) -> sp.Expr:
+    distinct = dict.fromkeys(candidates)
+    return sp.Max(*distinct, evaluate=False) if len(distinct) > 1 else candidates[0]
+
+
+def exp(argument: sp.Expr) -> sp.Expr:
+    return sp.S.One if argument == 0 else sp.exp(argument, evaluate=False)
+
+
+def log(argument: sp.Expr) -> sp.Expr:
+    return sp.S.Zero if argument == 1 else sp.log(argument, evaluate=False)

@@ -1,0 +1,30 @@
+"""Rewrite an expression so that float64 keeps its relative accuracy."""
+
+from __future__ import annotations
+
+import sympy as sp
+
+from flowopt.symbolic.rewrites.cancellation import avoid_cancellation
+from flowopt.symbolic.rewrites.logistic import use_sigmoids
+from flowopt.symbolic.rewrites.products import balance_products
+from flowopt.symbolic.rewrites.shifts import shift_exponentials
+
+
+def stabilize(expression: sp.Expr, positive: frozenset[sp.Symbol] = frozenset()) -> sp.Expr:
+    """The same value, in a form that neither cancels nor overflows where a general rule can prevent it.
+
+    Parameters
+    ----------
+    expression
+        In the named or the vector form.
+    positive
+        Symbols that are known to be at least 0.
+
+    Returns
+    -------
+    sympy.Expr
+        For printing only: it may hold `Largest` and the `Stable` functions, which have no derivatives.
+        Removable singularities such as `w*log(w)` at 0 take their limits.
+    """
+    bounded = shift_exponentials(use_sigmoids(expression))
+    return balance_products(avoid_cancellation(bounded, positive))
