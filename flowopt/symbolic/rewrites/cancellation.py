@@ -127,8 +127,6 @@ def _divide_branches(node: sp.Mul) -> sp.Expr:
 def _logarithm(argument: sp.Expr, positive: Positive) -> sp.Expr | None:
     if argument.is_Atom:
         return None
-    if (merged := argument.is_Add and _sum(argument, positive)) and isinstance(merged, sp.cosh):
-        argument = merged
     if isinstance(argument, sp.cosh):
         # Past 20, log(cosh(u)) is linear to rounding.
         size = magnitude(argument.args[0])

@@ -7,6 +7,7 @@ homogeneous, and in that form (Bernstein's) its cancellations at either end happ
 from __future__ import annotations
 
 from collections import defaultdict
+from functools import partial
 from math import comb
 
 import sympy as sp
@@ -22,6 +23,7 @@ from flowopt.symbolic.rewrites.terms import (
     powers,
     rebuild,
     remembered,
+    without,
 )
 
 # Longer sums are not searched for the terms that cancel a sigmoid or a softplus.
@@ -37,7 +39,7 @@ def use_sigmoids(node: sp.Expr) -> sp.Expr:
     if node.is_Pow:
         return _reciprocal(node)
     if node.is_Mul:
-        return _absorb_exponentials(_tangents(node))
+        return absorb_exponentials(_tangents(node))
     if node.is_Add:
         return _cancel_asymptotes(_homogenize(node))
     return _logarithm(node) if isinstance(node, sp.log) else node
@@ -66,6 +68,10 @@ def _logarithm(node: sp.log) -> sp.Expr:
     if (found := _binomial(argument)) and found[0].is_Rational and found[0] > 0:
         scale, sign, z = found
         return log(scale) + Softplus(z) if sign > 0 else z + log(scale - scale * exp(-z))
+    if argument.is_Add and len(argument.args) == 2:
+        (scale, rising), (other, falling) = (term.as_coeff_Mul() for term in argument.args)
+        if scale == other > 0 and isinstance(rising, sp.exp) and falling == exp(-rising.args[0]):
+            return log(2 * scale) + log(sp.cosh(*rising.args))
     factors = powers(argument)
     sigmoids = [base for base in factors if isinstance(base, Sigmoid)]
     taken = [-factors.pop(base) * Softplus(-base.args[0]) for base in sigmoids]
@@ -83,7 +89,7 @@ def _tangents(node: sp.Expr) -> sp.Expr:
     return node
 
 
-def _absorb_exponentials(node: sp.Expr) -> sp.Expr:
+def absorb_exponentials(node: sp.Expr) -> sp.Expr:
     """Spend the exponentials of a product on its denominators."""
     for base, exponent in powers(node).items():
         if isinstance(base, Sigmoid):
@@ -133,15 +139,18 @@ def _homogenize(node: sp.Add) -> sp.Expr:
         return node
     if len(node.args) <= _SEARCHED_TERMS:
         for terms in groups.values():
-            opposed, free = sp.sift(free, lambda f, terms=terms: any(_opposes(f, t) for t in terms), binary=True)
+            opposed, free = sp.sift(free, partial(_opposes, terms), binary=True)
             terms += opposed
     return sp.Add(*free, *(_bernstein(terms, z) for z, terms in groups.items()))
 
 
-def _opposes(free: sp.Expr, term: sp.Expr) -> bool:
+def _opposes(terms: list[sp.Expr], free: sp.Expr) -> bool:
     """Whether a term without sigmoids looks like minus the limit of one with them."""
-    cofactors = {base for base in powers(term) if not isinstance(base, Sigmoid)}
-    return bool(coefficient(free) * coefficient(term) < 0) and cofactors <= powers(free).keys()
+    return any(
+        coefficient(free) * coefficient(term) < 0
+        and all(isinstance(base, Sigmoid) or base in powers(free) for base in powers(term))
+        for term in terms
+    )
 
 
 def _bernstein(terms: list[sp.Expr] | tuple[sp.Expr, ...], z: sp.Expr) -> sp.Expr:
@@ -178,14 +187,25 @@ def _cancel_asymptotes(node: sp.Expr) -> sp.Expr:
         for base, exponent in powers(term).items():
             if isinstance(base, Softplus) and exponent == 1:
                 z, weight = base.args[0], term / base
-                linear, others = sp.sift(set(terms) - {term}, lambda t, z=z: _is_multiple(t, z), binary=True)
+                linear, others = sp.sift([t for t in terms if t != term], partial(_is_multiple, z), binary=True)
                 if linear:
-                    below = sp.Add(*linear)
-                    asymptote = IfPositive(z, sp.factor_terms(below + weight * z), below)
+                    asymptote = IfPositive(z, _collected(linear, weight, z), sp.Add(*linear))
                     return sp.Add(*others, asymptote, weight * Group(Softplus(-magnitude(z))))
     return node
 
 
-def _is_multiple(term: sp.Expr, z: sp.Expr) -> bool:
+def _collected(terms: list[sp.Expr], weight: sp.Expr, z: sp.Expr) -> sp.Expr:
+    """sum(terms) + weight*z, with z as a factor only once."""
+    rest = []
+    for term in terms:
+        sign = next((s for s in (1, -1) if powers(s * z).items() <= powers(term).items()), 0)
+        if sign:
+            weight += sign * without(term, *powers(sign * z)) / coefficient(sign * z)
+        else:
+            rest.append(term)
+    return sp.Add(weight * z, *rest)
+
+
+def _is_multiple(z: sp.Expr, term: sp.Expr) -> bool:
     factors = powers(term).items()
     return any(powers(part) and powers(part).items() <= factors for part in (z, -z, *sp.Add.make_args(z)))

@@ -7,6 +7,7 @@ from collections.abc import Callable
 import sympy as sp
 
 from flowopt.symbolic.functions import Expm1, ExpRemainder, Group, IfPositive, LogRatio, Sigmoid, Times
+from flowopt.symbolic.rewrites.logistic import absorb_exponentials
 from flowopt.symbolic.rewrites.terms import (
     coefficient,
     distributed,
@@ -18,6 +19,7 @@ from flowopt.symbolic.rewrites.terms import (
     multiply,
     powers,
     symbols_of,
+    without,
 )
 
 Positive = frozenset[sp.Symbol]
@@ -39,7 +41,7 @@ def merge(a: sp.Expr, b: sp.Expr, positive: Positive) -> sp.Expr | None:
         scale = coefficient(first)
         merged = _function_and_partner(first / scale, second / scale, positive)
         if merged is not None:
-            return sp.Mul(common, scale, merged)
+            return absorb_exponentials(sp.Mul(common, scale, merged))
     if (merged := _collapsed(x, y)) is not None:
         return common * merged
     return _logarithms(a, b) or _powers_of_one_base(a, b, positive) or rationalized(a, b) or rationalized(b, a)
@@ -100,10 +102,10 @@ def _function_and_partner(f: sp.Expr, partner: sp.Expr, positive: Positive) -> s
     u = f.args[0]
     if partner == 1 and isinstance(f, sp.tanh | sp.erf):
         return -_LESS_ONE[type(f)](-u)
-    if isinstance(f, sp.exp) and partner in (exp(-u), -exp(-u)):
-        return 2 * (sp.cosh if partner == exp(-u) else sp.sinh)(u)
-    if isinstance(f, Expm1) and partner == -u:
-        return ExpRemainder(u)
+    if isinstance(f, sp.exp) and partner == -exp(-u):
+        return 2 * sp.sinh(u)
+    if isinstance(f, Expm1) and partner in (1, -u):
+        return exp(u) if partner == 1 else ExpRemainder(u)
     if isinstance(f, sp.log) and u.is_Add and partner == 1 - u:
         return -ExpRemainder(f)
     return None
@@ -115,7 +117,7 @@ def _collapsed(x: sp.Expr, y: sp.Expr) -> sp.Expr | None:
     if not lengths:
         return None
     total = distributed(x) + distributed(y)
-    return total if len(sp.Add.make_args(total)) < max(lengths) and total != x + y else None
+    return total if len(sp.Add.make_args(total)) < max(lengths) else None
 
 
 def _logarithms(a: sp.Expr, b: sp.Expr) -> sp.Expr | None:
@@ -142,8 +144,7 @@ def _powers_of_one_base(a: sp.Expr, b: sp.Expr, positive: Positive) -> sp.Expr |
         p, q = left.get(base, sp.S.Zero), right.get(base, sp.S.Zero)
         if not symbols_of(p - q) or not is_nonnegative(base, positive):
             continue
-        c, k = a / base**p, -b / base**q
-        shared, c, k = _common_factor(c, k)
+        shared, c, k = _common_factor(without(a, base), -without(b, base))
         if not ((c - k) / (p - q)).is_Rational and c - k not in (p - q, q - p):
             continue
         rate = Times(p - q, log(base))

@@ -17,6 +17,7 @@ from flowopt.symbolic.rewrites.terms import (
     rebuild,
     remembered,
     symbols_of,
+    without,
 )
 
 
@@ -56,15 +57,17 @@ def _merge_magnitudes(node: sp.Expr) -> sp.Expr:
         count = factors.get(base.args[0]) if isinstance(base, sp.Abs) else None
         if count is not None and count.is_Integer and not (exponent.is_Rational and exponent * count > 0):
             (u,) = base.args
-            node = node / u**count / base**exponent * base ** (exponent + count)
-            node *= sp.sign(u, evaluate=False) ** (count % 2)
+            sign = sp.sign(u, evaluate=False) ** (count % 2)
+            node = without(node, u, base) * sign * base ** (exponent + count)
     return node
 
 
 def _scale_norms(node: sp.Expr) -> sp.Expr:
-    for base, exponent in powers(node).items():
+    for base in powers(node):
+        # An earlier norm may have scaled this one away.
+        exponent = powers(node).get(base, sp.S.Zero)
         if not exponent.is_Integer and (norm := _norm(base)):
-            others, degree = node / base**exponent, sp.S.Zero
+            others, degree = without(node, base), sp.S.Zero
             if not (exponent.is_Rational and exponent > 0):
                 others, degree = _scaled(others, norm)
             degree += norm.degree * exponent
@@ -101,12 +104,11 @@ def _norm(radicand: sp.Expr) -> _Norm | None:
     degree = next((e for e in exponents if not (e.is_Rational and e <= 1)), None)
     if degree is None:
         return None
-    entries = [_entry(body, degree) for body in bodies]
+    weights, entries = zip(*(_weighted_power(body, degree) for body in bodies), strict=True)
     bases = frozenset(_unsigned(b) for entry in entries for b, e in powers(entry).items() if e > 0)
     constants = [term for term, entry in zip(terms, entries, strict=True) if entry == 1]
     if any(symbols_of(term) & symbols_of(entry) for term in constants for entry in entries):
         return None
-    weights = [body / entry**degree for body, entry in zip(bodies, entries, strict=True)]
     is_hypot = degree == 2 and totals == [None, None] and all(weight.is_Rational for weight in weights)
     if is_hypot:
         size = Hypot(*(sp.sqrt(weight) * entry for weight, entry in zip(weights, entries, strict=True)))
@@ -126,12 +128,15 @@ def _norm(radicand: sp.Expr) -> _Norm | None:
     return _Norm(size, degree, rest if constants else IfPositive(size, rest, 1), divisor, bases)
 
 
-def _entry(term: sp.Expr, degree: sp.Expr) -> sp.Expr:
-    """The u in term = weight * u**degree, or 1."""
-    factors = {base: exponent / degree for base, exponent in powers(term).items() if not base.is_number}
+def _weighted_power(term: sp.Expr, degree: sp.Expr) -> tuple[sp.Expr, sp.Expr]:
+    """(weight, u) with term = weight * u**degree."""
+    counts = {base: exponent / degree for base, exponent in powers(term).items() if not base.is_number}
     if degree.is_Integer:
-        return multiply({base: count for base, count in factors.items() if count.is_Integer})
-    return next((base for base, count in factors.items() if count == 1), sp.S.One)
+        counts = {base: count for base, count in counts.items() if count.is_Integer}
+    else:
+        # Only whole powers of a product are sure to split.
+        counts = dict([(base, count) for base, count in counts.items() if count == 1][:1])
+    return without(term, *counts), multiply(counts)
 
 
 def _vanish(node: sp.Expr) -> sp.Expr:
@@ -146,7 +151,7 @@ def _vanish(node: sp.Expr) -> sp.Expr:
         if isinstance(base, sp.Abs) and not (exponent.is_Rational and exponent > 0):
             sign = sp.sign(*base.args, evaluate=False)
             if factors.get(sign) == 1:
-                node = node / sign / base**exponent * Times(sign, base**exponent)
+                node = without(node, sign, base) * Times(sign, base**exponent)
     return node
 
 

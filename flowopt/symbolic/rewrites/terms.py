@@ -34,8 +34,17 @@ def symbols_of(node: sp.Basic) -> frozenset[sp.Symbol]:
 
 def powers(term: sp.Expr) -> dict[sp.Expr, sp.Expr]:
     """A product as {base: exponent}, without its rational coefficient. exp(u) is a base."""
-    factors = sp.Mul.make_args(term)
-    return dict(f.args if f.is_Pow else (f, sp.S.One) for f in factors if not f.is_Rational)
+    factors: dict[sp.Expr, sp.Expr] = {}
+    for factor in sp.Mul.make_args(term):
+        if not factor.is_Rational:
+            base, exponent = factor.args if factor.is_Pow else (factor, sp.S.One)
+            factors[base] = factors[base] + exponent if base in factors else exponent
+    return factors
+
+
+def without(term: sp.Expr, *bases: sp.Expr) -> sp.Expr:
+    """A product without the powers of some bases. Dividing would not cancel symbolic exponents."""
+    return coefficient(term) * multiply({b: e for b, e in powers(term).items() if b not in bases})
 
 
 def multiply(factors: dict[sp.Expr, sp.Expr]) -> sp.Expr:
@@ -43,7 +52,7 @@ def multiply(factors: dict[sp.Expr, sp.Expr]) -> sp.Expr:
 
 
 def coefficient(term: sp.Expr) -> sp.Rational:
-    return term.as_coeff_Mul()[0]
+    return term.as_coeff_Mul(rational=True)[0]
 
 
 def distributed(expression: sp.Expr) -> sp.Expr:

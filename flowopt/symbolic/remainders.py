@@ -1,0 +1,271 @@
+"""How far an expression moves between two points, and how far it leaves its tangent, without cancellation.
+
+Each node gets both quantities from those of its arguments, by sum, product and chain rules. They are built
+from the exact difference of the two points, so they keep their relative accuracy however close these are.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache, partial
+from typing import NamedTuple
+
+import numpy as np
+import sympy as sp
+
+from flowopt.symbolic import calculus
+from flowopt.symbolic.arrays import CONTRACTIONS, Total, outer_contractions
+from flowopt.symbolic.functions import Expm1, ExpRemainder, Group, IfPositive, Log1p, LogRatio, Times
+from flowopt.symbolic.rewrites.terms import coefficient, exp, grouped, log, magnitude, rebuild, symbols_of
+from flowopt.symbolic.stabilize import stabilize
+
+_QUADRATURE_POINTS = 8
+# A bound on the rounding error of a few operations, relative to their operands.
+_ROUNDING = sp.Rational(1, 2**46)
+
+
+class Change(NamedTuple):
+    """f(w) - f(base), and the same less the tangent at the base."""
+
+    increment: sp.Expr
+    remainder: sp.Expr
+
+
+class _Member(NamedTuple):
+    """A term `add_up(weight * g(argument))` of a sum, for a known g. A constant has no argument."""
+
+    weight: sp.Expr
+    argument: sp.Expr | None
+    add_up: Callable[[sp.Expr], sp.Expr]
+
+
+class Remainders:
+    """The `Change` of any expression in `variables`, from `base_variables` to them, ready to print."""
+
+    def __init__(
+        self, variables: Sequence[sp.Symbol], base_variables: Sequence[sp.Symbol], positive: frozenset[sp.Symbol]
+    ) -> None:
+        self._steps = {w: Group(w - base) for w, base in zip(variables, base_variables, strict=True)}
+        self._moved = _substitution(dict(zip(variables, base_variables, strict=True)), kept=self._steps.values())
+        self._here = partial(stabilize, positive=positive)
+        self.change = cache(self._change)
+
+    def _base(self, node: sp.Expr) -> sp.Expr:
+        return self._moved(self._here(node))
+
+    def _varies(self, node: sp.Basic) -> bool:
+        return not self._steps.keys().isdisjoint(symbols_of(node))
+
+    def _change(self, node: sp.Expr) -> Change:
+        if not self._varies(node):
+            return Change(sp.S.Zero, sp.S.Zero)
+        if node.is_Symbol:
+            return Change(self._steps[node], sp.S.Zero)
+        if node.is_Add:
+            return Change(*(sp.Add(*parts) for parts in zip(*map(self.change, node.args), strict=True)))
+        if isinstance(node, CONTRACTIONS):
+            return Change(*map(node.with_operand, self.change(node.operand)))
+        if node.is_Mul:
+            return self._product(node)
+        if node.is_Pow and self._varies(node.exp):
+            return self.change(exp(node.exp * log(node.base)))
+        if isinstance(node, sp.Piecewise | sp.Abs | sp.Max | sp.Min | sp.sign):
+            return self._branches(node)
+        return self._log_sum_exp(node) or self._length(node) or self._chain(node)
+
+    def _plain(self, node: sp.Expr) -> tuple[list[sp.Expr], list[sp.Expr]]:
+        """The terms of the increment and of the remainder as they are defined, which serve distant points."""
+        moving = {symbol: self._steps[symbol] for symbol in symbols_of(node) if symbol in self._steps}
+        if len(moving) == 1 and not outer_contractions(node):
+            ((w, step),) = moving.items()
+            tangent = Times(step, self._base(calculus.partial(node, w)))
+        else:
+            tangent = self._base(calculus.directional(node, moving))
+        ends = [grouped(self._here(node)), -grouped(self._base(node))]
+        return ends, [*ends, -grouped(tangent)]
+
+    def _safest(self, node: sp.Expr, increment: list[sp.Expr], remainder: list[sp.Expr]) -> Change:
+        return Change(*map(_better_sum, (increment, remainder), self._plain(node)))
+
+    def _product(self, node: sp.Mul) -> Change:
+        varying, constant = sp.sift(node.args, self._varies, binary=True)
+        if constant:
+            scale = self._here(sp.Mul(*constant))
+            return Change(*(scale * grouped(part) for part in self.change(sp.Mul(*varying))))
+        u, v = sp.Mul(*varying[: len(varying) // 2]), sp.Mul(*varying[len(varying) // 2 :])
+        (du, ru), (dv, rv) = self.change(u), self.change(v)
+        increment = [du * self._here(v), self._base(u) * dv]
+        if ru == rv == 0:
+            return Change(sp.Add(*increment), du * dv)
+        return self._safest(node, increment, [ru * self._base(v), self._base(u) * rv, du * dv])
+
+    def _branches(self, node: sp.Expr) -> Change:
+        """Follow the branch that holds at both points, if one does."""
+        plain = [sp.Add(*terms) for terms in self._plain(node)]
+        if not (branches := _pieces(node)):
+            return Change(*plain)
+        pieces, conditions = zip(*branches, strict=True)
+
+        def choose(options: Sequence[sp.Expr | int]) -> sp.Expr:
+            return sp.Piecewise(*zip(options, conditions, strict=True), evaluate=False)
+
+        index = choose(range(len(pieces)))
+        same = sp.S.Half - magnitude(index - self._moved(index))
+        followed = map(choose, zip(*map(self.change, pieces), strict=True))
+        return Change(*(IfPositive(same, *forms) for forms in zip(followed, plain, strict=True)))
+
+    def _chain(self, node: sp.Expr) -> Change:
+        (u,) = filter(self._varies, node.args)
+        step, inner = self.change(u)
+        here, base, step = self._here(u), self._base(u), grouped(step)
+        if node.is_Pow and node.exp == 2:
+            return Change(step * (here + base), step**2 + 2 * base * inner)
+        x = sp.Dummy(real=True)
+        slope = calculus.partial(node.func(*(x if part == u else part for part in node.args)), x)
+        base_slope = _substitution({x: base})(self._here(slope))
+        new, old, tangent = grouped(self._here(node)), grouped(self._base(node)), Times(step, base_slope)
+        increment = new - old
+        if isinstance(node, sp.exp):
+            test, near = 1 - magnitude(step), Change(old * Expm1(step), old * ExpRemainder(step))
+        elif isinstance(node, sp.log):
+            increment = LogRatio(here, base, step)
+            test, near = 1 - magnitude(increment), Change(increment, -ExpRemainder(increment))
+        elif node.is_Pow:
+            test, near = _power(here, base, step, self._here(node.exp), old)
+        else:
+            curvature = self._here(calculus.partial(slope, x))
+            own = _quadrature(lambda t: _substitution({x: base + t * step})(curvature)) * step**2
+            # The quadrature is trusted where it agrees with the plain form to that form's own rounding.
+            noise = _ROUNDING * _size([new, old, tangent, base_slope * base])
+            test, near = noise - magnitude(own - Group(increment - tangent)), Change(tangent + own, own)
+        own = IfPositive(test, near.remainder, grouped(increment) - tangent)
+        increment = IfPositive(test, near.increment, increment)
+        if inner == 0:
+            return Change(increment, own)
+        return self._safest(node, [increment], [own, Times(inner, base_slope)])
+
+    def _members(self, total: sp.Expr, argument_of: Callable[[sp.Expr], sp.Expr | None]) -> list[_Member]:
+        """The terms of a positive sum, if all that vary are constant multiples of one kind of function."""
+        members = []
+        for term in sp.Add.make_args(total):
+            varying, constant = sp.sift(sp.Mul.make_args(term), self._varies, binary=True)
+            add_up: Callable[[sp.Expr], sp.Expr] = sp.Add
+            if len(varying) == 1 and isinstance(varying[0], Total):
+                add_up = varying[0].with_operand
+                varying, inside = sp.sift(sp.Mul.make_args(varying[0].operand), self._varies, binary=True)
+                constant += inside
+            argument = argument_of(varying[0]) if len(varying) == 1 else None
+            if coefficient(term) < 0 or (varying and argument is None):
+                return []
+            members.append(_Member(self._here(sp.Mul(*constant)), argument, add_up))
+        return members
+
+    def _log_sum_exp(self, node: sp.Expr) -> Change | None:
+        """Its remainder is the cumulant function of the exponents' increments, under the softmax at the base."""
+        if not isinstance(node, sp.log):
+            return None
+        (total,) = node.args
+        if isinstance(total, sp.cosh):
+            total = (exp(total.args[0]) + exp(-total.args[0])) / 2
+        members = self._members(total, lambda f: f.args[0] if isinstance(f, sp.exp) else None)
+        if not members:
+            return None
+        exponents = [sp.S.Zero if member.argument is None else member.argument for member in members]
+        levels = [grouped(self._base(u)) - grouped(self._base(node)) for u in exponents]
+        steps, inner = zip(*map(self.change, exponents), strict=True)
+
+        def mean(values: Sequence[sp.Expr]) -> sp.Expr:
+            return _weighted(members, [exp(level) * v for level, v in zip(levels, values, strict=True)])
+
+        drift = mean(steps)
+        gaps = [Group(grouped(step) - drift) for step in steps]
+        # A weight that underflows at the base may still dominate at the other point.
+        spread = [
+            IfPositive(gap - 40, exp(grouped(level) + gap), exp(level) * ExpRemainder(gap))
+            for level, gap in zip(levels, gaps, strict=True)
+        ]
+        own = Log1p(_weighted(members, spread))
+        return self._safest(node, [drift, own], [own, mean(inner)])
+
+    def _length(self, node: sp.Expr) -> Change | None:
+        """The root of a sum of squares leaves its tangent by the part of the step that turns the vector."""
+        if not (node.is_Pow and node.exp == sp.S.Half):
+            return None
+        members = self._members(node.base, lambda f: f.base if f.is_Pow and f.exp == 2 else None)
+        if not members:
+            return None
+        entries = [sp.S.One if member.argument is None else member.argument for member in members]
+        new, old = grouped(self._here(node)), grouped(self._base(node))
+        steps, inner = zip(*map(self.change, entries), strict=True)
+        middles = [Group((self._here(u) + self._base(u)) / (new + old)) for u in entries]
+        directions = [Group(self._base(u) / old) for u in entries]
+        growth = _weighted(members, [step * middle for step, middle in zip(steps, middles, strict=True)])
+        turns = [Group(step - along * growth) for step, along in zip(steps, directions, strict=True)]
+        own = _weighted(members, [turn * Group(turn / new) for turn in turns]) / 2
+        carried = _weighted(members, [along * r for along, r in zip(directions, inner, strict=True)])
+        return self._safest(node, [growth], [own, carried])
+
+
+def _weighted(members: list[_Member], values: Sequence[sp.Expr]) -> sp.Expr:
+    return Group(sp.Add(*(m.add_up(m.weight * value) for m, value in zip(members, values, strict=True))))
+
+
+def _pieces(node: sp.Expr) -> list[tuple[sp.Expr, sp.Basic]]:
+    """The smooth pieces of a node and where each holds. None holds at a tie."""
+    if isinstance(node, sp.Piecewise):
+        return [tuple(pair) for pair in node.args]
+    if isinstance(node, sp.sign):
+        return []
+    options = (node.args[0], -node.args[0]) if isinstance(node, sp.Abs) else node.args
+    beats = sp.Lt if isinstance(node, sp.Min) else sp.Gt
+    return [(u, sp.And(*(beats(u, v, evaluate=False) for v in options if v != u))) for u in options]
+
+
+def _power(here: sp.Expr, base: sp.Expr, step: sp.Expr, p: sp.Expr, old: sp.Expr) -> tuple[sp.Expr, Change]:
+    """The change of u**p from the logarithm of u's ratio, and a test that is positive where that is accurate."""
+    sign = sp.sign(base, evaluate=False)
+    rate = LogRatio(sign * here, magnitude(base), sign * step)
+    # Each form cancels as p nears one of 0 and 1.
+    near_one = exp(rate) * (ExpRemainder((p - 1) * rate) + (p - 1) * ExpRemainder(-rate))
+    near_zero = ExpRemainder(p * rate) - p * ExpRemainder(rate)
+    if p.is_Number:
+        shape = near_one if 2 * p > 1 else near_zero
+    else:
+        shape = IfPositive(2 * p - 1, near_one, near_zero)
+    return 64 - (1 + magnitude(p)) * magnitude(rate), Change(old * Expm1(p * rate), old * shape)
+
+
+def _quadrature(integrand: Callable[[sp.Expr], sp.Expr]) -> sp.Expr:
+    """The integral of (1 - t)*integrand(t) over [0, 1], by Gauss's rule."""
+    rule = zip(*np.polynomial.legendre.leggauss(_QUADRATURE_POINTS), strict=True)
+    terms = (sp.Rational(weight * (1 - x) / 4) * grouped(integrand(sp.Rational((1 + x) / 2))) for x, weight in rule)
+    return Group(sp.Add(*terms))
+
+
+def _size(terms: Sequence[sp.Expr]) -> sp.Expr:
+    return Group(sp.Add(*map(magnitude, terms)))
+
+
+def _better_sum(derived: list[sp.Expr], plain: list[sp.Expr]) -> sp.Expr:
+    """The sum of the derived terms, unless they are not finite, or cancel and are larger than the plain ones."""
+    total, size = sp.Add(*map(grouped, derived)), _size(derived)
+    otherwise = IfPositive(_size(plain) - size, total, sp.Add(*plain))
+    return IfPositive(magnitude(total) - size / 16, total, otherwise)
+
+
+def _substitution(
+    replacements: dict[sp.Expr, sp.Expr], kept: Iterable[sp.Expr] = ()
+) -> Callable[[sp.Expr], sp.Expr]:
+    """`xreplace` that visits shared parts once, and leaves stable forms as they stand."""
+    known = {**replacements, **{node: node for node in kept}}
+
+    def substitute(node: sp.Expr) -> sp.Expr:
+        if node not in known:
+            if isinstance(node, sp.Piecewise):
+                pairs = ((substitute(piece), substitute(condition)) for piece, condition in node.args)
+                known[node] = sp.Piecewise(*pairs, evaluate=False)
+            else:
+                known[node] = rebuild(node, substitute)
+        return known[node]
+
+    return substitute
