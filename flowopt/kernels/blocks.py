@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from flowopt.kernels.jit import inlined
-from flowopt.kernels.pointers import Floats, add_to
+from flowopt.kernels.pointers import Floats, add_to, larger
 from flowopt.kernels.routine import address_of
 
 LANES = 64
@@ -125,3 +125,18 @@ def take_lane(point: Floats, block: Floats, lane: int, d: int, stride: int) -> N
     else:
         for i in range(d):
             point[i] = block[i * LANES + lane]
+
+
+@inlined
+def lane_maxima(out: Floats, block: Floats, n: int, d: int, stride: int) -> None:
+    """The largest coordinate of each lane, or NaN if any is."""
+    if stride == 1:
+        largest = block[0]
+        for i in range(1, d):
+            largest = larger(largest, block[i])
+        out[0] = largest
+    else:
+        copy(out, block, n)
+        for i in range(1, d):
+            for lane in range(n):
+                out[lane] = larger(out[lane], block[i * LANES + lane])

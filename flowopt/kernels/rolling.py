@@ -42,7 +42,9 @@ def roll(
     rolled_margins = [roller.vector_of(tuple(margins))] if margins else []
     if roller.shapes * _COST_OF_A_SHAPE > len(nodes):
         return program, margins, {}
-    rolled = Program(program.name, [[block] for block in roller.blocks], [output], output.axis, roller.definitions)
+    rolled = Program(
+        program.name, [[block] for block in roller.blocks], [output], output.axis, roller.definitions
+    )
     return rolled, rolled_margins, roller.values
 
 
@@ -116,7 +118,9 @@ class _Roller:
             return node.func(*arguments)
         return node.func(*arguments, evaluate=False) if arguments else node
 
-    def _column(self, leaves: Sequence[sp.Expr], axis: Axis, places: dict[sp.Expr, tuple[Vector, int]]) -> sp.Expr:
+    def _column(
+        self, leaves: Sequence[sp.Expr], axis: Axis, places: dict[sp.Expr, tuple[Vector, int]]
+    ) -> sp.Expr:
         """The vector of the leaves that the terms of a group have in one position."""
         if not leaves[0].is_Number:
             source = places[leaves[0]][0]

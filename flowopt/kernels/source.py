@@ -171,7 +171,9 @@ class Source:
     ) -> None:
         roots = _roots(contractions, outputs)
         rows: Iterable[str | int] = range(len(outputs)) if axis is None else ["i"]
-        statements = [(f"out[{self._index(row)}] = {{}}", node) for row, node in zip(rows, outputs, strict=False)]
+        statements = [
+            (f"out[{self._index(row)}] = {{}}", node) for row, node in zip(rows, outputs, strict=False)
+        ]
         if axis is None:
             self._write_statements(None, statements)
             return
@@ -215,7 +217,9 @@ class Source:
         printer = Printer(self._places, self._program.definitions, self._counter)
         sources = printer.compute([node for _, node in statements])
         # All that is read is read before anything is stored, as LLVM cannot tell that they do not overlap.
-        body = printer.lines + [form.format(source) for (form, _), source in zip(statements, sources, strict=True)]
+        body = printer.lines + [
+            form.format(source) for (form, _), source in zip(statements, sources, strict=True)
+        ]
         loops = [f"for i in range({self._length(axis)}):"] if axis is not None else []
         loops += ["for lane in range(n):"] if self._stride > 1 else []
         self._lines += ["    " * depth + loop for depth, loop in enumerate(loops)]

@@ -59,7 +59,14 @@ def _velocity(
 
 def symbolic_field(space: Space, objective: Objective, coordinates: Coordinates) -> Any:
     geometry = space.geometry.symbolic
-    if objective.symbolic is None or space.has_constraint or objective.formula.is_vector or space.geometry.formula.is_vector:
+    if (
+        objective.symbolic is None
+        or space.has_constraint
+        or objective.formula.is_vector
+        or space.geometry.formula.is_vector
+    ):
         return None
     matrix = getattr(geometry, "hessian", geometry.value)
-    return sp.ImmutableMatrix(-matrix.LUsolve(objective.symbolic.gradient)).applyfunc(lambda e: tidy(e, frozenset()))
+    return sp.ImmutableMatrix(-matrix.LUsolve(objective.symbolic.gradient)).applyfunc(
+        lambda e: tidy(e, frozenset())
+    )

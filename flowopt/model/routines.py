@@ -233,4 +233,6 @@ def hessians(product: Callable[[Layout], Routine], points: np.ndarray, *, in_lan
     """The matrices (count, d, d) at some points (count, d), from their products with the unit vectors."""
     count, d = points.shape
     layout = Layout.suited_to(count * d, d, in_lanes)
-    return apply(product, layout, d, points.repeat(d, axis=0), np.tile(np.eye(d), (count, 1))).reshape(-1, d, d)
+    return apply(product, layout, d, points.repeat(d, axis=0), np.tile(np.eye(d), (count, 1))).reshape(
+        -1, d, d
+    )

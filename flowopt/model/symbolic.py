@@ -48,10 +48,14 @@ class SymbolicObjective(_Symbolic):
         """In the vector form: the entry (i, i) if the Hessian is diagonal, else entry i of its product with v."""
         kernels = self._kernels
         if kernels.formula.is_vector:
-            return self._scalar(partial(kernels.rates[0], kernels.direction[0]) if kernels.separable else kernels.rates[0])
+            return self._scalar(
+                partial(kernels.rates[0], kernels.direction[0]) if kernels.separable else kernels.rates[0]
+            )
         d = len(self.variables)
         entries = {**kernels.hessian, **{(j, i): entry for (i, j), entry in kernels.hessian.items()}}
-        return sp.ImmutableMatrix(sp.SparseMatrix(d, d, {at: self._scalar(entry) for at, entry in entries.items()}))
+        return sp.ImmutableMatrix(
+            sp.SparseMatrix(d, d, {at: self._scalar(entry) for at, entry in entries.items()})
+        )
 
 
 class SymbolicPotential(SymbolicObjective):

@@ -1,0 +1,215 @@
+"""One step of Dormand and Prince's method of order 8 on a block, with a step size for each lane."""
+
+from __future__ import annotations
+
+import math
+from functools import cache
+
+import numpy as np
+
+from flowopt.dynamics.system import System
+from flowopt.kernels.blocks import Layout, copy, fill, lane_maxima
+from flowopt.kernels.jit import inlined
+from flowopt.kernels.pointers import Floats, Ints, at, call, where
+from flowopt.kernels.routine import Routine, routine
+
+_STAGES, _DENSE_STAGES = 12, 16
+# The rows of the table after those that lead to the stages. Row 12 leads to the new state.
+_ERROR_5, _ERROR_3, _DENSE = 16, 17, 18
+_WIDTH = 16
+
+
+class Stepper:
+    """The blocks and routines of one thread."""
+
+    def __init__(self, system: System, layout: Layout, rtol: float, atol: float, *, dense: bool) -> None:
+        self.state, self.new_state, self.new_w, self.peak = (layout.block() for _ in range(4))
+        weights, stages = _table()
+        rate, view = system.rate(layout, layout.rows(layout.d + 1)), system.view(layout)
+        shared = {
+            "rate": rate,
+            "weights": weights,
+            "stages": stages,
+            "state": self.state,
+            "new_state": self.new_state,
+            "slopes": layout.block(_DENSE_STAGES if dense else _STAGES),
+            "work": layout.block(5),
+            "d": layout.d,
+            "stride": layout.stride,
+        }
+        # `attempt(step, left, error)`: try a step of at most `left` from `state`. An error of 1 is just
+        # acceptable. A step of 0 is replaced by a first guess.
+        self.attempt = _attempt(view=view, new_w=self.new_w, peak=self.peak, rtol=rtol, atol=atol, **shared)
+        # After an attempt, `extend()` lets `interpolate(w, state, fraction)` give points within the step.
+        self.extend = self.interpolate = None
+        if dense:
+            terms = layout.block(7)
+            self.extend = _extend(terms=terms, **shared)
+            self.interpolate = _interpolate(
+                view=view, terms=terms, base=self.state, d=layout.d, stride=layout.stride
+            )
+
+
+@cache
+def _table() -> tuple[np.ndarray, np.ndarray]:
+    """SciPy's coefficients without their zeros: for each row, the weights and the stages that they apply to."""
+    from scipy.integrate import DOP853
+
+    rows = [*DOP853.A, DOP853.B, *DOP853.A_EXTRA, DOP853.E5, DOP853.E3, *DOP853.D]
+    weights, stages = np.zeros((len(rows), _WIDTH)), np.zeros((len(rows), _WIDTH), np.int64)
+    for k, row in enumerate(rows):
+        (used,) = np.nonzero(row)
+        weights[k, : len(used)], stages[k, : len(used)] = row[used], used
+    return weights, stages
+
+
+@inlined
+def _descend(
+    out: Floats, steps: Floats, slopes: Floats, weights: Floats, stages: Ints, row: int, size: int
+) -> None:
+    """`out -= step * (a row's combination of the slopes)`, four slopes to a pass over memory."""
+    for j in range(row * _WIDTH, (row + 1) * _WIDTH, 4):
+        a, b, c, e = weights[j], weights[j + 1], weights[j + 2], weights[j + 3]
+        if a == 0.0:
+            return
+        p, q = at(slopes, stages[j] * size), at(slopes, stages[j + 1] * size)
+        r, s = at(slopes, stages[j + 2] * size), at(slopes, stages[j + 3] * size)
+        for k in range(size):
+            out[k] -= steps[k] * (a * p[k] + b * q[k] + c * r[k] + e * s[k])
+
+
+@routine
+def _attempt(
+    n: int,
+    step: Floats,
+    left: Floats,
+    error: Floats,
+    *,
+    rate: Routine,
+    view: Routine,
+    weights: Floats,
+    stages: Ints,
+    state: Floats,
+    new_state: Floats,
+    new_w: Floats,
+    peak: Floats,
+    slopes: Floats,
+    work: Floats,
+    rtol: float,
+    atol: float,
+    d: int,
+    stride: int,
+) -> None:
+    size = d * stride
+    steps, trial, w, high, low = (
+        work,
+        at(work, size),
+        at(work, 2 * size),
+        at(work, 3 * size),
+        at(work, 4 * size),
+    )
+    # The first stage is not carried over from the last step, so that any lane can take up a new run.
+    copy(w, new_w, size)
+    call(rate, n, slopes, state, w)
+    for lane in range(n):
+        if step[lane] == 0.0:
+            step[lane] = math.inf
+            for k in range(lane, size, stride):
+                step[lane] = min(step[lane], 0.1 * (abs(state[k]) + 0.1) / abs(slopes[k]))
+    for lane in range(n):
+        step[lane] = min(step[lane], left[lane])
+    for i in range(d):
+        copy(at(steps, i * stride), step, stride)
+
+    for row in range(1, _STAGES + 3):
+        is_stage = row <= _STAGES
+        out = trial if row < _STAGES else new_state if is_stage else high if row == _STAGES + 1 else low
+        for k in range(size):
+            out[k] = where(is_stage, state[k], 0.0)
+        _descend(out, steps, slopes, weights, stages, row if is_stage else row - _STAGES - 1 + _ERROR_5, size)
+        if row < _STAGES:
+            call(rate, n, at(slopes, row * size), trial, w)
+
+    # The tolerances are on w, so the estimate is carried there through the view. The state is held to a
+    # tolerance too, since w may have underflowed or be resting at a kink.
+    for k in range(size):
+        trial[k] = new_state[k] + high[k]
+    call(view, n, w, trial)
+    copy(new_w, w, size)
+    call(view, n, new_w, new_state)
+    for k in range(size):
+        w[k] = abs(w[k] - new_w[k]) / (atol + rtol * abs(new_w[k]))
+    for k in range(size):
+        peak[k] = max(peak[k], abs(state[k]))
+    for k in range(size):
+        scale = 1.0 / (atol + rtol * (1.0 + 0.1 * peak[k]))
+        high[k], low[k] = abs(high[k]) * scale, abs(low[k]) * scale
+    lane_maxima(error, w, n, d, stride)
+    lane_maxima(trial, high, n, d, stride)
+    lane_maxima(high, low, n, d, stride)
+    for lane in range(n):
+        fifth, third = trial[lane], high[lane]
+        # Hairer's extrapolation from the estimates of orders 5 and 3. A NaN in any of them comes through.
+        damping = (fifth + 1e-150) / math.sqrt(fifth * fifth + 0.01 * third * third + 1e-300)
+        error[lane] = where(fifth > error[lane], fifth + 0.0 * error[lane], error[lane]) * where(
+            third > 1e100, 1.0, damping
+        )
+
+
+@routine
+def _extend(
+    n: int,
+    *,
+    rate: Routine,
+    weights: Floats,
+    stages: Ints,
+    state: Floats,
+    new_state: Floats,
+    slopes: Floats,
+    terms: Floats,
+    work: Floats,
+    d: int,
+    stride: int,
+) -> None:
+    size = d * stride
+    steps, trial, w = work, at(work, size), at(work, 2 * size)
+    fill(w, math.nan, size)
+    fill(terms, 0.0, 7 * size)
+    for row in range(_STAGES, _DENSE_STAGES + 4):
+        is_stage = row < _DENSE_STAGES
+        out = trial if is_stage else at(terms, (row - _DENSE_STAGES + 3) * size)
+        if is_stage:
+            copy(out, state, size)
+        _descend(out, steps, slopes, weights, stages, row if is_stage else row - _DENSE_STAGES + _DENSE, size)
+        if is_stage:
+            call(rate, n, at(slopes, row * size), trial, w)
+    for k in range(size):
+        change, first, last = (
+            new_state[k] - state[k],
+            -steps[k] * slopes[k],
+            -steps[k] * slopes[_STAGES * size + k],
+        )
+        terms[k], terms[size + k], terms[2 * size + k] = change, first - change, 2.0 * change - first - last
+
+
+@routine
+def _interpolate(
+    n: int,
+    w: Floats,
+    state: Floats,
+    fraction: Floats,
+    *,
+    view: Routine,
+    terms: Floats,
+    base: Floats,
+    d: int,
+    stride: int,
+) -> None:
+    size = d * stride
+    for i in range(d):
+        for lane in range(n):
+            k, x = i * stride + lane, fraction[lane]
+            tail = terms[4 * size + k] + (1.0 - x) * (terms[5 * size + k] + x * terms[6 * size + k])
+            tail = terms[2 * size + k] + (1.0 - x) * (terms[3 * size + k] + x * tail)
+            state[k] = base[k] + x * (terms[k] + (1.0 - x) * (terms[size + k] + x * tail))
+    call(view, n, w, state)

@@ -1,0 +1,252 @@
+"""The one loop under every scheme. It owns the step sizes, saving, averaging and the statuses.
+
+A scheme supplies `advance(state, w, total, step)`, which moves the lanes by one step and adds to `total` the
+points where it took gradients, times the step. It leaves a lane that it cannot move not finite. The state is
+theta or, for a scheme in primal coordinates, the new point before it is checked.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from flowopt.dynamics.arguments import LAST_ONLY, SAVE_LESS
+from flowopt.dynamics.status import DIVERGED, LEFT_DOMAIN, MAX_STEPS
+from flowopt.dynamics.steps import Plan
+from flowopt.dynamics.trajectory import Record
+from flowopt.kernels import threads
+from flowopt.kernels.blocks import Layout, count_broken, fill, lane_magnitude, padded, put_lane, take_lane
+from flowopt.kernels.pointers import Floats, Ints, advance_counter, at, call
+from flowopt.kernels.routine import Routine, routine
+from flowopt.kernels.threads import NEXT_BLOCK, STOP
+from flowopt.memory import require_memory
+from flowopt.model.problem import Problem
+
+_PROGRESS = threads.DONE
+# A run that breaks down this far out has overflowed, whatever the immediate cause.
+_FAR = 1e100
+
+
+class Lanes:
+    """What the driver shares with the routines of one thread."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+        # The run in each lane, and the count of steps that they have all taken.
+        self.run = np.zeros(layout.stride, np.int64)
+        self.clock = np.zeros(1, np.int64)
+        # Why a lane is not finite, if `advance` knows better than the driver.
+        self.status = np.zeros(layout.stride, np.int64)
+
+
+@dataclass
+class Job:
+    """A batch of runs."""
+
+    name: str
+    problem: Problem
+    bind_advance: Callable[[Lanes], Routine]
+    layout: Layout
+    plan: Plan
+    every: int
+    # The distinct starts (any, d), their mirror images if those are the state, and the start of each run.
+    w0: np.ndarray
+    theta0: np.ndarray | None
+    origin: np.ndarray
+
+
+def drive(job: Job) -> Record:
+    plan, layout, every = job.plan, job.layout, job.every
+    runs, d = len(job.origin), layout.d
+    length = np.ones(runs, np.int64) if every == LAST_ONLY else -(-plan.count // every) + 1
+    slots = int(length.max(initial=1))
+    is_dual = job.theta0 is not None
+    what = f"A history of {runs:,} by {slots:,} points in {d:,} coordinates"
+    require_memory(runs * (slots * ((1 + is_dual) * d + 2.0) + 2.0 * d), what, SAVE_LESS)
+
+    w = np.empty((runs, slots, d))
+    theta = np.empty((runs, slots, d)) if is_dual else None
+    totals, status, taken = np.empty((runs, d)), np.zeros(runs, np.int64), np.zeros(runs, np.int64)
+    # With the longest runs first, the lanes of a block end together, and those that do not are at its front.
+    order = np.argsort(-plan.count, kind="stable")
+
+    def bind(control: np.ndarray) -> Routine:
+        lanes = Lanes(layout)
+        return _drive(
+            advance=job.bind_advance(lanes),
+            inside=job.problem.objective.routines.inside(layout),
+            schedule=plan.schedule and plan.schedule.bind(),
+            control=control,
+            order=order,
+            origin=job.origin,
+            w0=job.w0,
+            state0=job.w0 if job.theta0 is None else job.theta0,
+            scales=plan.scale,
+            counts=plan.count,
+            lasts=plan.last,
+            limit=plan.limit,
+            every=every,
+            slots=slots,
+            saved_w=w,
+            saved_state=w if theta is None else theta,
+            is_dual=is_dual,
+            totals=totals,
+            statuses=status,
+            taken=taken,
+            run=lanes.run,
+            clock=lanes.clock,
+            status=lanes.status,
+            live=np.zeros(layout.stride, np.int64),
+            blocks=layout.block(4),
+            rows=layout.rows(4),
+            runs=runs,
+            d=d,
+            stride=layout.stride,
+        )
+
+    blocks, total = -(-runs // layout.stride), float(plan.count.sum(dtype=float))
+    own = 3 * w.size + 16 * runs
+    threads.run_workers(
+        bind,
+        blocks=blocks,
+        work=lambda worker: (
+            max(worker.size - own, 8 * d * layout.stride) * float(plan.count.max(initial=0)) * blocks
+        ),
+        description=job.name,
+        total=total,
+    )
+    saved = plan.count[:, None] if every == LAST_ONLY else np.arange(slots)[None] * every
+    start = job.w0[job.origin]
+    return Record(
+        t=plan.times(saved),
+        w=w,
+        theta=theta,
+        length=length,
+        status=status,
+        stopped_at=plan.times(taken[:, None])[:, 0],
+        steps=taken,
+        start=start,
+        step=None if plan.schedule else plan.scale,
+        average=totals / plan.end[:, None] if plan.count.all() else start,
+    )
+
+
+@routine
+def _drive(
+    _: int,
+    *,
+    advance: Routine,
+    inside: Routine | None,
+    schedule: Routine | None,
+    control: Ints,
+    order: Ints,
+    origin: Ints,
+    w0: Floats,
+    state0: Floats,
+    scales: Floats,
+    counts: Ints,
+    lasts: Floats,
+    limit: int,
+    every: int,
+    slots: int,
+    saved_w: Floats,
+    saved_state: Floats,
+    is_dual: bool,
+    totals: Floats,
+    statuses: Ints,
+    taken: Ints,
+    run: Ints,
+    clock: Ints,
+    status: Ints,
+    live: Ints,
+    blocks: Floats,
+    rows: Floats,
+    runs: int,
+    d: int,
+    stride: int,
+) -> None:
+    size = d * stride
+    state, w, total = blocks, at(blocks, size), at(blocks, 2 * size)
+    checked = at(blocks, 3 * size) if inside else w
+    step, scale, factor, number = rows, at(rows, stride), at(rows, 2 * stride), at(rows, 3 * stride)
+    burst = max(1, min(4096, 2**20 // size))
+
+    while True:
+        first = advance_counter(at(control, NEXT_BLOCK), stride)
+        if first >= runs:
+            return
+        n = min(stride, runs - first)
+        fill(total, 0.0, size)
+        for lane in range(padded(n, stride)):
+            run[lane] = order[first + min(lane, n - 1)]
+            live[lane], status[lane] = lane < n, 0
+            step[lane] = scale[lane] = scales[run[lane]]
+            put_lane(w, lane, at(w0, origin[run[lane]] * d), d, stride)
+            put_lane(state, lane, at(state0, origin[run[lane]] * d), d, stride)
+
+        k, broken = 0, 0
+        while n:
+            # Attend to the lanes: save points, retire runs, shorten last steps, and see when to do so again.
+            pause = min(limit, k + burst if every == LAST_ONLY else min(k + burst, (k // every + 1) * every))
+            slot = 0 if every == LAST_ONLY else (k + every - 1) // every
+            is_due = every != LAST_ONLY and slot * every == k
+            width, n, is_last = padded(n, stride), 0, False
+            for lane in range(width):
+                index = run[lane]
+                has_broken = broken and not lane_magnitude(checked, lane, d, stride) < math.inf
+                if live[lane]:
+                    outcome, ends = 0, k == counts[index]
+                    if has_broken:
+                        reach = lane_magnitude(state, lane, d, stride)
+                        far = reach > _FAR or lane_magnitude(w, lane, d, stride) == math.inf
+                        outcome = status[lane] or (DIVERGED if far else LEFT_DOMAIN)
+                    elif k == limit and not ends:
+                        outcome = MAX_STEPS
+                    unsaved = slot
+                    if not has_broken and (is_due or ends):
+                        # A run that has ended repeats its last point to the end of the history.
+                        unsaved = slots if ends else slot + 1
+                        for place in range(index * slots + slot, index * slots + unsaved):
+                            take_lane(at(saved_w, place * d), w, lane, d, stride)
+                            if is_dual:
+                                take_lane(at(saved_state, place * d), state, lane, d, stride)
+                    if outcome:
+                        for place in range((index * slots + unsaved) * d, (index + 1) * slots * d):
+                            saved_w[place] = saved_state[place] = math.nan
+                        fill(at(totals, index * d), math.nan, d)
+                    elif ends:
+                        take_lane(at(totals, index * d), total, lane, d, stride)
+                    if outcome or ends:
+                        live[lane], statuses[index], taken[index] = 0, outcome, k - has_broken
+                    else:
+                        n = lane + 1
+                        pause = min(pause, max(k + 1, counts[index] - 1))
+                        if k + 1 == counts[index]:
+                            step[lane], is_last = lasts[index], True
+                if not live[lane]:
+                    # An idle lane stands still at a good point, where it raises no alarm.
+                    step[lane] = scale[lane] = 0.0
+                    if has_broken:
+                        put_lane(w, lane, at(w0, origin[index] * d), d, stride)
+                        put_lane(state, lane, at(state0, origin[index] * d), d, stride)
+
+            begin, width, broken = k, padded(n, stride), 0
+            while n and k < pause and not broken:
+                if control[STOP]:
+                    return
+                if schedule and not is_last:
+                    number[0] = k + 1
+                    call(schedule, 1, factor, number)
+                    for lane in range(width):
+                        step[lane] = scale[lane] * factor[0]
+                clock[0] = k
+                call(advance, width, state, w, total, step)
+                if inside:
+                    call(inside, width, checked, w)
+                broken = count_broken(checked, width, d, stride)
+                k += 1
+            if k - begin > 1 or d > 64 or k % 64 == 0:
+                advance_counter(at(control, _PROGRESS), n * (k - begin if k - begin > 1 or d > 64 else 64))

@@ -1,0 +1,234 @@
+"""The gradient flow."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from flowopt.dynamics.arguments import LAST_ONLY, SAVE_LESS, require_problem, save_interval, whole_number
+from flowopt.dynamics.integrate import integrate, points_of
+from flowopt.dynamics.rest import integrate_to_rest
+from flowopt.dynamics.segment import Options, Request, Segment
+from flowopt.dynamics.status import DONE, warn_of_breakdown
+from flowopt.dynamics.system import GradientFlow, System
+from flowopt.dynamics.trajectory import Record, Trajectory
+from flowopt.memory import require_memory
+from flowopt.model.points import Points, as_floats
+from flowopt.model.problem import Problem
+
+_SOLVERS = ("RK23", "RK45", "DOP853", "Radau", "BDF", "LSODA")
+_TIGHTEST_RTOL = 1e-15
+_NODES, _WEIGHTS = np.polynomial.legendre.leggauss(8)
+
+
+def flow(
+    problem: Problem,
+    w0: Any,
+    t: Any,
+    *,
+    method: Any = "auto",
+    rtol: float = 1e-9,
+    atol: float = 1e-12,
+    save: Any = "all",
+    max_steps: int = 100_000,
+) -> Trajectory:
+    """Follow the gradient flow w' = -H(w)^-1 grad F(w).
+
+    Parameters
+    ----------
+    problem : Problem
+    w0 : array-like (..., d)
+        The start, or a batch of starts.
+    t : float, increasing array of floats, or inf
+        The horizon, or the times at which points are wanted. With inf, the flow runs until it is at rest.
+    method : str or class
+        "auto" gives one start to SciPy and a batch to the compiled stepper, and copes with stiffness in
+        both. "compiled" always begins with that stepper. Any name or class that `solve_ivp` takes will do too.
+    rtol, atol : float
+        The tolerances on w.
+    save : "all", "last" or int
+        Which points to keep: with n, every n-th and the last.
+    max_steps : int
+        The most steps that one run may take.
+
+    Examples
+    --------
+    >>> flow(Problem("w*log(w)", "w"), 1.0, t=[1, 2]).w.round(6)
+    array([[0.367879],
+           [0.135335]])
+    """
+    system = GradientFlow(require_problem(problem))
+    problem.space.require_flow()
+    options = flow_options(method, rtol, atol, max_steps)
+    return warn_of_breakdown(follow(system, problem.starts(w0), t, options, save))
+
+
+def flow_options(
+    method: Any = "auto", rtol: float = 1e-9, atol: float = 1e-12, max_steps: int = 100_000
+) -> Options:
+    if method not in ("auto", "compiled"):
+        from scipy import integrate as solvers
+
+        names = {name.lower(): name for name in _SOLVERS}
+        if isinstance(method, str) and method.lower() in names:
+            method = getattr(solvers, names[method.lower()])
+        if not (isinstance(method, type) and issubclass(method, solvers.OdeSolver)):
+            raise ValueError(
+                f"method must be 'auto', 'compiled', one of {', '.join(_SOLVERS)}, or an OdeSolver class, "
+                f"not {method!r}."
+            )
+    for name, tolerance, least in (("rtol", rtol, _TIGHTEST_RTOL), ("atol", atol, 0)):
+        if np.ndim(tolerance) or not least <= as_floats(tolerance, name) < np.inf:
+            raise ValueError(f"{name} must be one finite number of at least {least}, not {tolerance!r}.")
+    return Options(method, float(rtol), max(float(atol), 1e-290), whole_number(max_steps, "max_steps"))
+
+
+def follow(
+    system: System, starts: Points, t: Any, options: Options, save: Any = "all", name: str = "flow"
+) -> Trajectory:
+    """`flow` for any system, without the warning."""
+    every, times = save_interval(save), _times(t)
+    states = np.ascontiguousarray(system.initial_state(starts))
+    if times.ndim:
+        times = times[-1:] if every == LAST_ONLY else np.append(times[:-1:every], times[-1])
+        record = _at_times(system, starts.rows, states, times, options)
+    else:
+        if times == np.inf:
+            segment = integrate_to_rest(system, states, every != LAST_ONLY, options)
+        else:
+            segment = _integrate(
+                system, states, Request(float(times), every_step=every != LAST_ONLY), options
+            )
+        record = _at_steps(system, starts.rows, states, segment, float(times), every)
+    return Trajectory(_Flow(name, system, options), record, starts.batch)
+
+
+def _times(t: Any) -> np.ndarray:
+    times = as_floats(t, "t")
+    if times.ndim > 1 or not times.size or not times.min() >= 0:
+        raise ValueError(
+            f"t must be a time, a list of times or inf, and the flow starts at 0. It cannot be {t!r}."
+        )
+    if times.ndim and not (times[-1] < np.inf and (times[1:] >= times[:-1]).all()):
+        raise ValueError(
+            "The times in t must be finite and in increasing order. To run until rest, pass t=inf."
+        )
+    return times
+
+
+def _integrate(system: System, states: np.ndarray, request: Request, options: Options) -> Segment:
+    if request.end > 0 and len(states):
+        return integrate(system, states, request, options)
+    segment = Segment.empty(len(states), 0, states.shape[1])
+    segment.last_state[:], segment.last_w[:] = states, points_of(system, states)
+    return segment
+
+
+def _at_times(
+    system: System, w0: np.ndarray, states: np.ndarray, times: np.ndarray, options: Options
+) -> Record:
+    runs, d = w0.shape
+    require_memory(3.0 * runs * len(times) * d, f"{runs:,} flows at {len(times):,} times", SAVE_LESS)
+    segment = _integrate(system, states, Request(float(times[-1]), times), options)
+    w, theta = segment.w, segment.state
+    if w.shape[1] != len(times) or segment.count.min(initial=len(times)) < len(times):
+        w, theta = np.full((2, runs, len(times), d), np.nan)
+        kept = np.nonzero(np.arange(segment.t.shape[1]) < segment.count[:, None])
+        w[kept], theta[kept] = segment.w[kept], segment.state[kept]
+    at_start = times.searchsorted(0, "right")
+    w[:, :at_start], theta[:, :at_start] = w0[:, None], states[:, None]
+    return _record(system, segment, np.tile(times, (runs, 1)), w, theta, np.full(runs, len(times)), w0)
+
+
+def _at_steps(
+    system: System, w0: np.ndarray, states: np.ndarray, segment: Segment, end: float, every: int
+) -> Record:
+    """The start, every n-th step and the last, and after a breakdown one more point, which is NaN."""
+    runs = len(w0)
+    is_broken = segment.outcome != DONE
+    if every == LAST_ONLY:
+        t, w, theta = segment.last_t[:, None].copy(), segment.last_w[:, None], segment.last_state[:, None]
+        length = np.ones(runs, np.int64)
+    else:
+        length = -(-segment.count // every) + 1 + is_broken
+        taken = np.minimum(np.arange(length.max(initial=1)) * every, segment.count[:, None])
+        t, w, theta = (
+            _after(first, kept, taken)
+            for first, kept in ((np.zeros(runs), segment.t), (w0, segment.w), (states, segment.state))
+        )
+    if is_broken.any():
+        is_lost = is_broken[:, None] & (np.arange(t.shape[1]) >= length[:, None] - 1)
+        w[is_lost] = theta[is_lost] = np.nan
+        t[is_lost] = end
+    return _record(system, segment, t, w, theta, length, w0)
+
+
+def _after(first: np.ndarray, kept: np.ndarray, taken: np.ndarray) -> np.ndarray:
+    """What each run had after some numbers of steps (runs, n)."""
+    if not kept.shape[1]:
+        return first[:, None].repeat(taken.shape[1], axis=1)
+    rows = np.arange(len(kept))[:, None] * kept.shape[1]
+    picked = kept.reshape(-1, *kept.shape[2:]).take(rows + taken - 1, axis=0)
+    runs, places = np.nonzero(taken == 0)
+    picked[runs, places] = first[runs]
+    return picked
+
+
+def _record(
+    system: System,
+    segment: Segment,
+    t: np.ndarray,
+    w: np.ndarray,
+    theta: np.ndarray,
+    length: np.ndarray,
+    w0: np.ndarray,
+) -> Record:
+    return Record(
+        t,
+        w,
+        theta if system.is_dual else None,
+        length,
+        segment.outcome,
+        segment.last_t,
+        segment.steps,
+        w0.copy(),
+    )
+
+
+@dataclass
+class _Flow:
+    """Between its saved points a flow is integrated again, which is as accurate and needs nothing kept."""
+
+    name: str
+    system: System
+    options: Options
+    schedule = None
+
+    @property
+    def problem(self) -> Problem:
+        return self.system.problem
+
+    def between(self, record: Record, times: np.ndarray) -> np.ndarray:
+        if not times.size:
+            return np.empty((len(record.t), 0, record.w.shape[-1]))
+        times = np.minimum(times, np.finfo(float).max)
+        return self._again(record.start, times, "all").w
+
+    def average(self, record: Record) -> np.ndarray:
+        means = np.full_like(record.start, np.nan)
+        for run in np.flatnonzero(record.status == DONE):
+            start, end = record.start[run], record.stopped_at[run]
+            # Gauss's rule on each of the integrator's own steps.
+            ends = self._again(start, end, "all").t
+            if end == 0:
+                means[run] = start
+                continue
+            halves = np.diff(ends)[:, None] / 2
+            times = ends[:-1, None] + halves * (1 + _NODES)
+            means[run] = (halves * _WEIGHTS).ravel() @ self._again(start, times.ravel(), "all").w / end
+        return means
+
+    def _again(self, w0: np.ndarray, t: Any, save: str) -> Trajectory:
+        return follow(self.system, Points(w0, self.problem.coordinates, "w0"), t, self.options, save)

@@ -1,0 +1,150 @@
+"""Running a scheme."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from flowopt.dynamics.arguments import require_problem, save_interval
+from flowopt.dynamics.driver import Job, Lanes, drive
+from flowopt.dynamics.schemes import Scheme, as_scheme
+from flowopt.dynamics.status import warn_of_breakdown
+from flowopt.dynamics.steps import Schedule, plan_steps
+from flowopt.dynamics.trajectory import Record, Trajectory
+from flowopt.kernels.batch import apply
+from flowopt.kernels.routine import Routine
+from flowopt.model.points import Points
+from flowopt.model.potential import Potential
+from flowopt.model.problem import Problem
+
+
+def run(
+    problem: Problem,
+    scheme: Any,
+    w0: Any,
+    step: Any,
+    *,
+    steps: int | None = None,
+    t: float | None = None,
+    save: Any = "all",
+    max_steps: int | None = None,
+) -> Trajectory:
+    """Run a scheme.
+
+    Parameters
+    ----------
+    problem : Problem
+    scheme : str or scheme object
+        "mirror_descent", "natural_gradient", "mirror_prox", "proximal_point", "dual_averaging", a
+        `RungeKutta` or a `SteepestDescent`.
+    w0 : array-like (..., d)
+        The start, or a batch of starts.
+    step : float, array, str or Schedule
+        An array is a batch, and broadcasts with the leading axes of `w0`. A formula in k = 1, 2, ... such as
+        ``"0.5/sqrt(k)"`` is a schedule.
+    steps, t
+        The number of steps, or the time to reach: give one. To end at `t`, the last step is shortened.
+    save : "all", "last" or int
+        Which points to keep: with n, every n-th and the last.
+    max_steps : int, optional
+        The most steps that one run may take. Only a formula with `t` has a default, of a million.
+
+    Examples
+    --------
+    >>> run(Problem("w^2/2", "w^2/2"), "mirror_descent", 8, step=0.5, steps=3).w.ravel()
+    array([8., 4., 2., 1.])
+    """
+    starts = require_problem(problem).starts(w0)
+    return warn_of_breakdown(
+        run_quietly(
+            problem, as_scheme(scheme), starts, step, steps=steps, t=t, save=save, max_steps=max_steps
+        )
+    )
+
+
+def mirror_descent(problem: Problem, w0: Any, step: Any, **options: Any) -> Trajectory:
+    """Mirror descent: the flow with the gradient frozen for each step. The arguments are those of `run`."""
+    return run(problem, "mirror_descent", w0, step, **options)
+
+
+def natural_gradient(problem: Problem, w0: Any, step: Any, **options: Any) -> Trajectory:
+    """Natural gradient descent: the flow with the gradient and the metric frozen. See `run`."""
+    return run(problem, "natural_gradient", w0, step, **options)
+
+
+def run_quietly(
+    problem: Problem,
+    scheme: Scheme,
+    starts: Points,
+    step: Any,
+    *,
+    steps: int | None = None,
+    t: float | None = None,
+    save: Any = "all",
+    max_steps: int | None = None,
+) -> Trajectory:
+    """`run` from checked starts, without the warning: for studies, to which a breakdown is a finding."""
+    scheme.require_defined(problem)
+    every = save_interval(save)
+    plan = plan_steps(step, steps, t, max_steps, one_start=not starts.batch)
+    try:
+        batch = np.broadcast_shapes(starts.batch, plan.scale.shape)
+    except ValueError:
+        raise ValueError(
+            f"The starts have the batch shape {starts.batch} and the steps {plan.scale.shape}, which do not "
+            "broadcast. To run every step from every start, pass w0[:, None]."
+        ) from None
+    origin = np.full(batch, np.arange(len(starts.rows)).reshape(starts.batch)).ravel()
+    geometry, theta0 = problem.geometry, None
+    if scheme.is_dual(problem):
+        assert isinstance(geometry, Potential)
+        theta0 = geometry.to_dual(starts)
+    else:
+        geometry.require_interior(starts)
+
+    def bind_advance(lanes: Lanes) -> Routine:
+        return scheme.bind(problem, problem.objective.routines.gradient(lanes.layout), lanes)
+
+    layout = problem.layout(len(origin) if scheme.in_lanes else 1, starts.d)
+    w0 = np.ascontiguousarray(starts.rows)
+    record = drive(
+        Job(scheme.name, problem, bind_advance, layout, plan.flatten(batch), every, w0, theta0, origin)
+    )
+    return Trajectory(_Steps(scheme.name, problem, plan.schedule, every == 1), record, batch)
+
+
+@dataclass
+class _Steps:
+    """Between its points, a scheme moves in a straight line in its own coordinates."""
+
+    name: str
+    problem: Problem
+    schedule: Schedule | None
+    is_complete: bool
+
+    def between(self, record: Record, times: np.ndarray) -> np.ndarray:
+        if not self.is_complete:
+            raise ValueError("Points between a scheme's steps need all of the steps. Run it with save='all'.")
+        states = record.w if record.theta is None else record.theta
+        runs, _, d = states.shape
+        after = np.array([t.searchsorted(times * (1 - 1e-14)) for t in record.t]).reshape(runs, len(times))
+        is_over = after >= record.length[:, None]
+        row, after = np.arange(runs)[:, None], np.minimum(after, record.length[:, None] - 1)
+        before = np.maximum(after - 1, 0)
+        start, stop = record.t[row, before], record.t[row, after]
+        remaining = np.divide(stop - times, stop - start, out=np.zeros(after.shape), where=stop > times)[
+            ..., None
+        ]
+        points = states[row, after] + remaining * (states[row, before] - states[row, after])
+        if record.theta is not None:
+            layout = self.problem.layout(points.size // (256 * d), d)
+            points = apply(self.problem.space.mirror, layout, d, points.reshape(-1, d)).reshape(points.shape)
+        points = np.where(remaining == 0, record.w[row, after], points)
+        points[is_over] = np.nan
+        return points
+
+    def average(self, record: Record) -> np.ndarray:
+        assert record.average is not None
+        return record.average

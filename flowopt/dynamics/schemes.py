@@ -1,0 +1,159 @@
+"""The schemes: what each is called, its order, its coordinates, and which step it takes."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+
+from flowopt.dynamics.driver import Lanes
+from flowopt.dynamics.frozen import frozen_gradient_step
+from flowopt.dynamics.tableau import Tableau, dual_step, primal_step
+from flowopt.kernels.routine import Routine
+from flowopt.model.metric import Metric
+from flowopt.model.points import as_floats
+from flowopt.model.problem import Problem
+
+_TABLEAUX = {
+    "euler": ([[0]], [1]),
+    "midpoint": ([[0, 0], [1 / 2, 0]], [0, 1]),
+    "heun": ([[0, 0], [1, 0]], [1 / 2, 1 / 2]),
+    "rk4": ([[0, 0, 0, 0], [1 / 2, 0, 0, 0], [0, 1 / 2, 0, 0], [0, 0, 1, 0]], [1 / 6, 1 / 3, 1 / 3, 1 / 6]),
+}
+
+
+class Scheme(ABC):
+    """A rule for taking one step."""
+
+    name: str
+    # Gradients of the objective in one step. None if that varies.
+    gradients: int | None = 1
+    # Whether its step takes a stride above 1 when the problem does.
+    in_lanes = True
+
+    @abstractmethod
+    def is_dual(self, problem: Problem) -> bool:
+        """Whether its state is theta, and not the point."""
+
+    @abstractmethod
+    def require_defined(self, problem: Problem) -> None:
+        """Raise, with the reason, if it is not defined for this problem."""
+
+    @abstractmethod
+    def bind(self, problem: Problem, gradient: Routine, lanes: Lanes) -> Routine:
+        """The driver's `advance`, which takes the objective's gradient, or a sample's, from `gradient`."""
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.name!r})"
+
+
+class RungeKutta(Scheme):
+    """An explicit Runge-Kutta method for the flow, in primal or in dual coordinates.
+
+    Parameters
+    ----------
+    tableau : "euler", "midpoint", "heun", "rk4" or (A, b)
+        A is strictly lower triangular, of shape (s, s), and b has shape (s,) and the sum 1.
+    coordinates : "dual" or "primal"
+        Euler's method is mirror descent in the first, and natural gradient descent in the second.
+    name : str, optional
+    """
+
+    # Whether it is the same as projected or not, and so defined under inequalities, whatever its stages.
+    _projects_stages = False
+
+    def __init__(self, tableau: Any = "euler", coordinates: str = "dual", *, name: str | None = None) -> None:
+        if coordinates not in ("dual", "primal"):
+            raise ValueError(f"coordinates must be 'dual' or 'primal', not {coordinates!r}.")
+        self.tableau = _read_tableau(tableau)
+        self.coordinates = coordinates
+        self.gradients = len(self.tableau.b)
+        self.name = name or f"{tableau.lower() if isinstance(tableau, str) else 'runge_kutta'}_{coordinates}"
+
+    def is_dual(self, problem: Problem) -> bool:
+        return self.coordinates == "dual" and not isinstance(problem.geometry, Metric)
+
+    def require_defined(self, problem: Problem) -> None:
+        is_frozen = self.coordinates == "dual" and isinstance(problem.geometry, Metric)
+        if is_frozen and (self.gradients != 1 or problem.space.has_inequalities):
+            raise ValueError(
+                f"{self.name} needs dual coordinates here, and a Metric has none. "
+                "Use a Potential, or a scheme in primal coordinates such as natural_gradient."
+            )
+        if problem.space.has_inequalities and self.gradients != 1 and not self._projects_stages:
+            raise ValueError(
+                f"{self.name} is not defined under inequalities: its stages need a smooth field, and the flow's "
+                "jumps at a face. Use mirror_descent, natural_gradient, mirror_prox or proximal_point."
+            )
+
+    def bind(self, problem: Problem, gradient: Routine, lanes: Lanes) -> Routine:
+        if self.is_dual(problem):
+            return dual_step(self.tableau, problem.space, gradient, lanes)
+        if self.coordinates == "dual":
+            return frozen_gradient_step(problem, gradient, lanes)
+        return primal_step(self.tableau, problem.space, gradient, lanes)
+
+
+class _MirrorProx(RungeKutta):
+    _projects_stages = True
+
+    def __init__(self) -> None:
+        super().__init__(([[0, 0], [1, 0]], [0, 1]), name="mirror_prox")
+
+
+class _DualAveraging(RungeKutta):
+    def __init__(self) -> None:
+        super().__init__(name="dual_averaging")
+
+    def bind(self, problem: Problem, gradient: Routine, lanes: Lanes) -> Routine:
+        # Equalities make no difference between the two, and MD's theta does not drift along their normals.
+        if not problem.space.has_inequalities:
+            return super().bind(problem, gradient, lanes)
+        return dual_step(self.tableau, problem.space, gradient, lanes, lazy=True)
+
+
+def _read_tableau(given: Any) -> Tableau:
+    if isinstance(given, str):
+        if given.lower() not in _TABLEAUX:
+            raise ValueError(
+                f"There is no tableau {given!r}. Choose from {', '.join(_TABLEAUX)}, or give (A, b)."
+            )
+        given = _TABLEAUX[given.lower()]
+    if not np.iterable(given) or len(given) != 2:
+        raise ValueError("A tableau is a name or a pair (A, b).")
+    a, b = as_floats(given[0], "A").copy(), as_floats(given[1], "b").ravel().copy()
+    if a.shape != b.shape * 2 or not np.isfinite(a).all():
+        raise ValueError(f"A must be a finite square matrix with a row for each of b's {b.size} weights.")
+    if np.triu(a).any():
+        raise ValueError(
+            "A must be strictly lower triangular: tableaux are explicit. For implicit Euler, use 'proximal_point'."
+        )
+    if not abs(b.sum() - 1) <= 1e-12:
+        raise ValueError(
+            f"The weights b must sum to 1, not {b.sum():.15g}, or the scheme would follow another flow."
+        )
+    return Tableau(a, b)
+
+
+NAMED: dict[str, Scheme] = {
+    scheme.name: scheme
+    for scheme in (
+        RungeKutta("euler", "dual", name="mirror_descent"),
+        RungeKutta("euler", "primal", name="natural_gradient"),
+        _MirrorProx(),
+        _DualAveraging(),
+        *(RungeKutta(tableau, coordinates) for tableau in _TABLEAUX for coordinates in ("dual", "primal")),
+    )
+}
+
+
+def as_scheme(given: Any) -> Scheme:
+    if isinstance(given, Scheme):
+        return given
+    name = given.strip().lower().replace("-", "_").replace(" ", "_") if isinstance(given, str) else None
+    if name not in NAMED:
+        raise ValueError(
+            f"There is no scheme {given!r}. Choose from {', '.join(NAMED)}, or give a scheme object."
+        )
+    return NAMED[name]

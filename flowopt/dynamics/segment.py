@@ -1,0 +1,78 @@
+"""What an integrator is asked for, and what it gives back."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from flowopt.dynamics.status import NAMES
+
+# Outcomes beside the statuses: the steps shrank to nothing, or there would be too many of them.
+STUCK, STIFF = len(NAMES), len(NAMES) + 1
+
+
+class Options(NamedTuple):
+    # "auto", "compiled", or a solver class of SciPy's.
+    method: Any
+    rtol: float
+    atol: float
+    max_steps: int
+
+
+class Request(NamedTuple):
+    """Integrate from 0 to `end`, and keep the points at `times`, or else every step, or else nothing."""
+
+    end: float
+    times: np.ndarray | None = None
+    every_step: bool = False
+
+
+@dataclass
+class Segment:
+    """Some integrated runs. The first axis of each array counts them."""
+
+    # The points kept: of each run, the first `count`.
+    t: np.ndarray
+    w: np.ndarray
+    state: np.ndarray
+    count: np.ndarray
+    # The last good point.
+    last_t: np.ndarray
+    last_w: np.ndarray
+    last_state: np.ndarray
+    outcome: np.ndarray
+    steps: np.ndarray
+
+    @classmethod
+    def empty(cls, runs: int, capacity: int, d: int) -> Segment:
+        count, outcome, steps = np.zeros((3, runs), np.int64)
+        points, last = (runs, capacity, d), (runs, d)
+        t, last_t = np.empty((runs, capacity)), np.zeros(runs)
+        return cls(
+            t,
+            np.empty(points),
+            np.empty(points),
+            count,
+            last_t,
+            np.empty(last),
+            np.empty(last),
+            outcome,
+            steps,
+        )
+
+    def put(self, runs: np.ndarray, other: Segment, after: np.ndarray | int = 0) -> None:
+        """Take over another segment as these runs, keeping the first `after` of their points."""
+        after = np.broadcast_to(after, len(runs))
+        self.count[runs] = after + other.count
+        if (needed := self.count.max()) > (capacity := self.t.shape[1]):
+            for name in ("t", "w", "state"):
+                old = getattr(self, name)
+                setattr(self, name, np.empty((len(old), max(needed, capacity * 3 // 2), *old.shape[2:])))
+                getattr(self, name)[:, :capacity] = old
+        row, place = np.nonzero(np.arange(other.t.shape[1]) < other.count[:, None])
+        for name in ("t", "w", "state"):
+            getattr(self, name)[runs[row], after[row] + place] = getattr(other, name)[row, place]
+        for name in ("last_t", "last_w", "last_state", "outcome", "steps"):
+            getattr(self, name)[runs] = getattr(other, name)

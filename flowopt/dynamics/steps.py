@@ -1,0 +1,198 @@
+"""Step sizes: constant, by a formula or from a list, and how many of them reach a horizon."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import sympy as sp
+
+from flowopt.dynamics.arguments import whole_number
+from flowopt.kernels.blocks import Layout
+from flowopt.kernels.kernel import Kernel
+from flowopt.kernels.pointers import Floats
+from flowopt.kernels.routine import Routine, routine
+from flowopt.model.points import as_floats
+from flowopt.symbolic.evaluate import evaluate
+from flowopt.symbolic.reader import read
+
+# A schedule's sum may never reach the horizon, so it needs a limit. Constant steps need none.
+MAX_SCHEDULED_STEPS = 1_000_000
+# A horizon this close to a whole number of steps is that many steps: 0.3 / 0.1 is not quite 3.
+_SLACK = 1e-12
+_CHUNK = 2**16
+
+
+class Schedule:
+    """Step sizes that are listed one by one, as in ``Schedule([0.5, 0.25, 0.125])``."""
+
+    def __init__(self, values: Any) -> None:
+        self.values = as_floats(values, "A schedule").copy()
+        if self.values.ndim != 1 or not self.values.size:
+            raise ValueError(f"A schedule is a list of step sizes, but this has shape {self.values.shape}.")
+        _require_positive(self.values, "Each step of a schedule")
+
+    def __repr__(self) -> str:
+        return f"Schedule({np.array2string(self.values, separator=', ', threshold=6)})"
+
+    @property
+    def most(self) -> float:
+        return len(self.values)
+
+    def sizes(self, start: int, stop: int) -> np.ndarray:
+        """The sizes of the steps k = start + 1, ..., stop."""
+        return self.values[start:stop]
+
+    def bind(self) -> Routine:
+        """`routine(size, k)`"""
+        return _look_up(values=self.values)
+
+    def running_sums(self, stop: int) -> Iterator[tuple[int, np.ndarray]]:
+        """In chunks, so that memory does not grow: (start, the times after steps start, start + 1, ...)."""
+        elapsed = np.longdouble(0)
+        for start in range(0, stop, _CHUNK):
+            sums = np.cumsum(np.append(elapsed, self.sizes(start, min(start + _CHUNK, stop))))
+            elapsed = sums[-1]
+            yield start, sums.astype(float)
+
+
+class _FormulaSchedule(Schedule):
+    most = np.inf
+
+    def __init__(self, source: Any) -> None:
+        formula, _ = read(source, variables="k")
+        self.expression, (self.k,) = formula.expression, formula.variables
+
+    def __repr__(self) -> str:
+        return repr(str(self.expression))
+
+    def sizes(self, start: int, stop: int) -> np.ndarray:
+        return np.broadcast_to(
+            evaluate(self.expression, {self.k: np.arange(start + 1.0, stop + 1)}), stop - start
+        )
+
+    def bind(self) -> Routine:
+        return _schedule_kernel(self.expression, self.k).bind({}, Layout(1))
+
+
+@lru_cache(maxsize=64)
+def _schedule_kernel(expression: sp.Expr, k: sp.Symbol) -> Kernel:
+    return Kernel("step", [[k]], [expression])
+
+
+@routine
+def _look_up(_: int, size: Floats, k: Floats, *, values: Floats) -> None:
+    size[0] = values[int(k[0]) - 1]
+
+
+@dataclass
+class Plan:
+    """The steps of a batch of runs. The arrays have the batch's shape until `flatten`."""
+
+    # The constant step, or the factor 1 on the schedule.
+    scale: np.ndarray
+    schedule: Schedule | None
+    count: np.ndarray
+    # The size of the last step, and the time after it.
+    last: np.ndarray
+    end: np.ndarray
+    # Runs stop after this many steps, even short of their count.
+    limit: int
+
+    def flatten(self, batch: tuple[int, ...]) -> Plan:
+        scale, count, last, end = (
+            np.full(batch, array).ravel() for array in (self.scale, self.count, self.last, self.end)
+        )
+        return Plan(scale, self.schedule, count, last, end, self.limit)
+
+    def times(self, taken: np.ndarray) -> np.ndarray:
+        """The times after some numbers of steps, of shape (runs, any) or broadcasting to it."""
+        elapsed = taken * 1.0
+        if self.schedule is not None:
+            for start, sums in self.schedule.running_sums(min(int(taken.max()), int(self.count.max()) - 1)):
+                inside = (start <= taken) & (taken < start + len(sums))
+                elapsed[inside] = sums[taken[inside] - start]
+        return np.where(taken >= self.count[:, None], self.end[:, None], elapsed * self.scale[:, None])
+
+
+def plan_steps(step: Any, steps: Any, t: Any, max_steps: Any, *, one_start: bool) -> Plan:
+    """Check a run's `step`, `steps`, `t` and `max_steps`."""
+    if steps is None and t is None and isinstance(step, Schedule):
+        steps = step.most
+    if (steps is None) == (t is None):
+        raise ValueError("Give either steps=, the number of steps, or t=, the time to reach, and not both.")
+    count = None if steps is None else whole_number(steps, "steps", least=0)
+    horizon = None if t is None else _horizon(t)
+    limit = None if max_steps is None else whole_number(max_steps, "max_steps")
+    if isinstance(step, str | Schedule) or (isinstance(step, sp.Basic) and step.free_symbols):
+        return _scheduled(
+            step if isinstance(step, Schedule) else _FormulaSchedule(step), count, horizon, limit
+        )
+
+    size = as_floats(step, "step")
+    _require_positive(size, "step")
+    if one_start and size.shape == (count,):
+        raise ValueError(
+            f"step has {count} entries and steps={count}, which could mean two things. For one run with these "
+            "steps in turn, pass step=Schedule(values). For a batch with one run each, pass w0=[w0]."
+        )
+    limit = limit or 2**62
+    if horizon is None:
+        return Plan(size, None, np.array(min(count or 0, limit + 1)), size, size * count, limit)
+    with np.errstate(over="ignore"):
+        exact = horizon / size
+    counts = np.minimum(np.ceil(exact * (1 - _SLACK)), limit + 1)
+    last = np.where(abs(counts - exact) <= _SLACK * exact, size, horizon - (counts - 1) * size)
+    return Plan(size, None, counts.astype(np.int64), last, np.array(horizon), limit)
+
+
+def _scheduled(schedule: Schedule, count: int | None, horizon: float | None, limit: int | None) -> Plan:
+    limit = limit or int(min(schedule.most, MAX_SCHEDULED_STEPS if count is None else 2**62))
+    if isinstance(schedule.most, int):
+        if (count or 0) > schedule.most or (horizon or 0) * (1 - _SLACK) > schedule.values.sum():
+            raise ValueError(
+                f"The schedule has only {schedule.most} steps, which reach t = {schedule.values.sum():.6g}. "
+                "Give a longer one, or ask for less."
+            )
+    target = np.inf if horizon is None else horizon * (1 - _SLACK)
+    taken, before, after = 0, 0.0, 0.0
+    for start, sums in schedule.running_sums(
+        int(min(schedule.most, limit if count is None else min(count, limit)))
+    ):
+        reached = int(np.append(sums >= target, True).argmax())
+        used = min(reached, len(sums) - 1)
+        sizes = schedule.sizes(start, start + used)
+        for k in np.flatnonzero(~((sizes >= 0) & (sizes < np.inf)) | (sums[1 : used + 1] <= 0))[:1]:
+            raise ValueError(
+                f"The step {schedule!r} is {sizes[k]:g} at k = {start + k + 1}. It must be positive."
+            )
+        taken, before, after = start + used, sums[max(used - 1, 0)], sums[used]
+        if after >= target:
+            break
+    last = float(schedule.sizes(taken - 1, taken)[0]) if taken else 0.0
+    if horizon is not None and after * (1 - _SLACK) > horizon:
+        last = horizon - before
+    is_cut_short = after < target if count is None else taken < count
+    end = after if horizon is None else horizon
+    return Plan(np.array(1.0), schedule, np.array(taken + is_cut_short), np.array(last), np.array(end), limit)
+
+
+def _horizon(t: Any) -> float:
+    horizon = as_floats(t, "t")
+    if horizon.ndim or not 0 <= horizon < np.inf:
+        raise ValueError(
+            f"For a scheme, t must be one finite time that is not negative, not {t!r}. "
+            "For points at other times, call the trajectory with them."
+        )
+    return float(horizon)
+
+
+def _require_positive(sizes: np.ndarray, name: str) -> None:
+    if not sizes.size:
+        raise ValueError("step is empty. Give at least one step size.")
+    if not (sizes.min() > 0 and sizes.max() < np.inf):
+        bad = sizes[~((sizes > 0) & (sizes < np.inf))].flat[0]
+        raise ValueError(f"{name} must be positive and finite, not {bad:g}.")

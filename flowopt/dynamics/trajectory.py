@@ -1,0 +1,167 @@
+"""The result of every run."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Any, Protocol
+
+import numpy as np
+
+from flowopt.dynamics import status as statuses
+from flowopt.model.points import as_floats
+from flowopt.model.potential import Potential
+from flowopt.model.problem import Problem
+
+
+@dataclass
+class Record:
+    """What was saved of some runs. The first axis of each array counts the runs."""
+
+    t: np.ndarray  # (runs, n)
+    w: np.ndarray  # (runs, n, d)
+    theta: np.ndarray | None  # (runs, n, d), if it was the state that moved
+    length: np.ndarray
+    status: np.ndarray
+    stopped_at: np.ndarray
+    steps: np.ndarray
+    start: np.ndarray  # (runs, d)
+    step: np.ndarray | None = None  # for constant steps
+    average: np.ndarray | None = None  # (runs, d), if it was kept along the way
+
+    def select(self, runs: np.ndarray) -> Record:
+        """Some of the runs, without the padding that only the others needed."""
+        n = self.length[runs].max(initial=1)
+        arrays = {field.name: getattr(self, field.name) for field in fields(self)}
+        for name, array in arrays.items():
+            if array is not None:
+                arrays[name] = array[runs, :n] if name in ("t", "w", "theta") else array[runs]
+        return Record(**arrays)
+
+
+class Motion(Protocol):
+    """What made a record, and can say what happened between its points."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def problem(self) -> Problem: ...
+
+    @property
+    def schedule(self) -> Any:
+        """The schedule of steps, if there was one."""
+
+    def between(self, record: Record, times: np.ndarray) -> np.ndarray:
+        """The points (runs, len(times), d) at increasing times."""
+
+    def average(self, record: Record) -> np.ndarray:
+        """The mean points (runs, d)."""
+
+
+class Trajectory:
+    """A run of the flow or of a scheme, or a batch of runs. Shapes begin with the batch's, written `...`.
+
+    Runs that are shorter than the longest repeat their last time and point. After a breakdown, points are NaN.
+    Index a batch to get one run without the padding, and call a trajectory to get points at other times.
+
+    Attributes
+    ----------
+    t : (..., n)
+        The times. For a scheme, these are the sums of its steps.
+    w : (..., n, d)
+        The points.
+    final : (..., d)
+        The last point.
+    length : (...)
+        How many of the n points are the run's own.
+    stopped_at : (...)
+        The time of the last good point.
+    steps : (...)
+        How many steps were completed.
+    name : str
+        "flow", or the name of the scheme.
+    problem : Problem
+    """
+
+    def __init__(self, motion: Motion, record: Record, batch: tuple[int, ...]) -> None:
+        self._motion, self._record = motion, record
+        self.batch = batch
+        self.name, self.problem = motion.name, motion.problem
+        self.t, self.w = self._shaped(record.t), self._shaped(record.w)
+        self.final = self.w[..., -1, :]
+        self.length, self.steps = self._shaped(record.length), self._shaped(record.steps)
+        self.stopped_at = self._shaped(record.stopped_at)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Trajectory, (self._motion, self._record, self.batch)
+
+    @property
+    def ok(self) -> Any:
+        """Whether each run reached its end, of shape (...)."""
+        return self._shaped(self._record.status == statuses.DONE)
+
+    @property
+    def status(self) -> Any:
+        """ "done", "left_domain", "diverged", "singular", "max_steps" or "failed", of shape (...)."""
+        names = self._shaped(statuses.NAMES[self._record.status])
+        return names if self.batch else str(names)
+
+    @property
+    def step(self) -> Any:
+        """The step size, of shape (...), or the schedule. None for a flow."""
+        return self._motion.schedule if self._record.step is None else self._shaped(self._record.step)
+
+    @cached_property
+    def dual(self) -> np.ndarray | None:
+        """The mirror images of the points, of shape (..., n, d). None under a `Metric`."""
+        if self._record.theta is not None:
+            return self._shaped(self._record.theta)
+        if not isinstance(geometry := self.problem.geometry, Potential):
+            return None
+        d = self.w.shape[-1]
+        return geometry.evaluate(geometry.routines.gradient, d, self.w.reshape(-1, d)).reshape(self.w.shape)
+
+    @cached_property
+    def value(self) -> np.ndarray:
+        """The objective at the points, of shape (..., n)."""
+        objective, points = self.problem.objective, self.w.reshape(-1, self.w.shape[-1])
+        values = objective.evaluate(objective.routines.value, 1, points)[:, 0]
+        return np.where(np.isnan(points[:, 0]), np.nan, values).reshape(self.t.shape)
+
+    @cached_property
+    def average(self) -> np.ndarray:
+        """The mean point, of shape (..., d): over time for a flow; for a scheme, weighted by step, over the
+        points where its gradients were taken."""
+        return self._shaped(self._motion.average(self._record))
+
+    def __call__(self, times: Any) -> np.ndarray:
+        """The points at other times, of shape (..., len(times), d). They are NaN after a run's end."""
+        wanted = as_floats(times, "times")
+        end = self._record.t.max(initial=0)
+        if not np.all((wanted >= 0) & (wanted <= end * (1 + 1e-12))):
+            raise ValueError(f"The times must lie between 0 and {end:.15g}, where this trajectory ends.")
+        distinct, position = np.unique(np.minimum(wanted, end), return_inverse=True)
+        points = self._motion.between(self._record, distinct)
+        return self._shaped(points[:, position.reshape(wanted.shape)])
+
+    def __getitem__(self, index: Any) -> Trajectory:
+        if not self.batch:
+            raise TypeError("This trajectory is one run, not a batch. For its points, index .w.")
+        runs = np.arange(len(self._record.t)).reshape(self.batch)[index]
+        return Trajectory(self._motion, self._record.select(runs.ravel()), runs.shape)
+
+    def __repr__(self) -> str:
+        head = f"Trajectory({self.name} in {self.problem.coordinates}"
+        if self.batch:
+            names, counts = np.unique(self.status, return_counts=True)
+            outcome = ", ".join(f"{count:,} {name}" for name, count in zip(names, counts, strict=True))
+            return f"{head}; batch {self.batch}: {outcome})"
+        final = np.array2string(self.final, precision=6, threshold=12)
+        return (
+            f"{head}; {self.status} at t = {self.stopped_at:.6g} after {self.steps:,} steps; final {final})"
+        )
+
+    def _shaped(self, array: np.ndarray) -> Any:
+        shaped = array.reshape(self.batch + array.shape[1:])
+        return shaped if shaped.ndim else shaped.item()
