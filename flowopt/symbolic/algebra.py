@@ -55,6 +55,12 @@ class Algebra:
         return rounded(expression) if is_constant and size > 2 * _SMALL else expression
 
     def add(self, *terms: sp.Expr) -> sp.Expr:
+        pairs = [part.as_coeff_Mul() for term in terms for part in sp.Add.make_args(term)]
+        denominators: dict[sp.Expr, set[int]] = {}
+        for number, rest in pairs:
+            denominators.setdefault(rest, set()).add(number.q)
+        if any(sum(map(int.bit_length, like)) > MAX_BITS for like in denominators.values()):
+            terms = tuple(rounded(number) * rest for number, rest in pairs)
         return self.checked(sp.Add(*terms))
 
     def multiply(self, *factors: sp.Expr) -> sp.Expr:
@@ -70,9 +76,6 @@ class Algebra:
 
     def divide(self, numerator: sp.Expr, denominator: sp.Expr) -> sp.Expr:
         return self.multiply(numerator, self.power(denominator, sp.S.NegativeOne))
-
-    def negate(self, expression: sp.Expr) -> sp.Expr:
-        return self.checked(-expression)
 
     def power(self, base: sp.Expr, exponent: sp.Expr) -> sp.Expr:
         if base is sp.E:
@@ -178,7 +181,7 @@ class Algebra:
         if lost:
             shown = {bound.primitive()[1] for bound in shown}
         bounds = [bound.primitive()[1] for bound in lost if not self.is_constant(bound)]
-        return [bound for bound in bounds if bound not in shown and not bound.is_nonnegative]
+        return [bound for bound in bounds if bound not in shown and not _is_evidently_nonnegative(bound)]
 
     def _constant_call(self, held: sp.Expr) -> sp.Expr:
         estimate(held)
@@ -220,6 +223,20 @@ def _requirements(node: sp.Basic) -> tuple[sp.Expr, ...]:
     if isinstance(node, sp.acosh):
         return (node.args[0] - 1,)
     return ()
+
+
+def _is_evidently_nonnegative(expression: sp.Expr) -> bool:
+    if isinstance(expression, Total):
+        return _is_evidently_nonnegative(expression.operand)
+    if expression.is_Add or expression.is_Mul:
+        return all(map(_is_evidently_nonnegative, expression.args))
+    if expression.is_Pow:
+        return bool(expression.exp.is_Integer and expression.exp.is_even) or _is_evidently_nonnegative(
+            expression.base
+        )
+    if expression.is_Atom:
+        return bool(expression.is_nonnegative)
+    return isinstance(expression, sp.Abs | sp.exp | sp.cosh)
 
 
 def _is_radical(factor: sp.Expr) -> bool:

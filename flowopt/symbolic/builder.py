@@ -9,7 +9,7 @@ import sympy as sp
 from flowopt.errors import FormulaError
 from flowopt.symbolic.algebra import Algebra
 from flowopt.symbolic.arrays import Apply, ApplyTransposed, Total
-from flowopt.symbolic.functions import FUNCTIONS
+from flowopt.symbolic.callables import FUNCTIONS
 from flowopt.symbolic.parser import RELATIONS
 from flowopt.symbolic.shapes import Shapes
 from flowopt.symbolic.syntax import Node
@@ -59,7 +59,7 @@ class _Builder:
             case "number":
                 return node.value
             case "+":
-                return sp.Add(*args)
+                return self.algebra.add(*args)
             case "negative":
                 return -args[0]
             case "*":

@@ -1,4 +1,4 @@
-"""Ordinary SymPy for what users see: indexed sums for the vector form, and symbols that clash with nothing."""
+"""Ordinary SymPy for users to see: indexed sums for the vector form, and symbols that never clash."""
 
 from __future__ import annotations
 
@@ -46,12 +46,12 @@ def conventional(expression: sp.Expr, taken: Iterable[object] = ()) -> sp.Expr:
             return sp.Sum(body, (index(level + 1), 0, lengths[operand_axis(node)] - 1))
         if not node.args:
             return lengths.get(node, node)
-        return rebuilt(node, [convert(arg, level) for arg in node.args])
+        return _rebuilt(node, [convert(arg, level) for arg in node.args])
 
     return convert(expression, 0)
 
 
-def rebuilt(node: sp.Basic, args: Sequence[sp.Basic]) -> sp.Basic:
+def _rebuilt(node: sp.Basic, args: Sequence[sp.Basic]) -> sp.Basic:
     """A node with new arguments. Functions stay as written, since SymPy would bring in re() and im()."""
     is_held = isinstance(node, sp.Function | sp.Max | sp.Min | sp.Rel)
     return node.func(*args, evaluate=False) if is_held else node.func(*args)

@@ -50,7 +50,8 @@ def read_all(
     ----------
     sources : sequence of str, SymPy expressions or numbers
     variables : str, or sequence of str or Symbol, optional
-        The variables in order. By default, all other names in natural order. A `Vector` forces the vector form.
+        The variables in order. By default, all other names in natural order.
+        A `Vector` forces the vector form.
     params : mapping, optional
         Numbers, vectors of shape (n,), and dense or sparse matrices of shape (n, k). Unused ones are ignored.
     data : mapping or DataFrame, optional

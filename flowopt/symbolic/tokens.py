@@ -41,7 +41,7 @@ _WORDS = ("and", "or", "not")
 _ADVICE = {
     "\\": "LaTeX is not read. Write log(w) for \\log w, a/b for \\frac{a}{b} and beta for \\beta.",
     "$": "LaTeX is not read. Write the formula as in w*log(w) - w.",
-    "[": "Use round brackets to group. For coordinates, write w1, w2, ... or the vector form, as in sum(w^2).",
+    "[": "Use round brackets to group. For coordinates, write w1, w2, or the vector form: sum(w^2).",
     "{": "Use round brackets, as in w^(p - 1).",
     ".": "A name has no attributes other than .T. Write functions as in sum(w) or dot(u, v).",
     "=": "Give only the right-hand side of a formula. To compare, write ==.",

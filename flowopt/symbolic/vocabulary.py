@@ -10,7 +10,7 @@ from functools import cache
 
 import sympy as sp
 
-from flowopt.symbolic.functions import ALIASES, FUNCTIONS
+from flowopt.symbolic.callables import ALIASES, FUNCTIONS
 from flowopt.symbolic.syntax import Node
 
 _CONSTANTS = {"pi": sp.pi, "E": sp.E}
@@ -30,7 +30,7 @@ _NO_LARGEST = (
 
 
 def resolve(tree: Node, declared: Collection[str]) -> Node:
-    """The tree with calls under their plain names and with pi, E and e as numbers, unless they are declared."""
+    """The tree with calls under their plain names, and with undeclared pi, E and e as numbers."""
     # gamma(x - 1) beside a parameter gamma that is used nowhere else is probably a product.
     ambiguous = set(declared) - tree.names()
 

@@ -1,0 +1,132 @@
+"""Write a formula with arrays out in named variables and exact numbers."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any
+
+import sympy as sp
+
+from flowopt.errors import FormulaError
+from flowopt.symbolic.algebra import Algebra
+from flowopt.symbolic.arrays import CONTRACTIONS, Apply, Axis, Matrix, Total, Vector, axis_of, operand_axis
+from flowopt.symbolic.constants import exact
+from flowopt.symbolic.formula import DIMENSION, Formula, Values
+from flowopt.symbolic.reader import ROWS
+
+# Names, numbers and operations of the formula once it is written out.
+MAX_EXPANDED = 50_000
+
+
+def expand(formula: Formula, values: Values, dimension: int) -> tuple[Formula, dict[sp.Symbol, Any]]:
+    """The formula in variables w1, ..., wd, with the values of the scalar parameters that remain.
+
+    Entries of arrays become exact numbers. With data, the result is the mean over the rows. A formula in named
+    variables keeps them.
+    """
+    known = values.get(DIMENSION, dimension) if formula.is_vector else len(formula.variables)
+    if known != dimension or dimension < 1:
+        raise FormulaError(
+            f"The formula cannot be written out in {dimension} variables. Check the dimension."
+        )
+    values = {**values, DIMENSION: dimension}
+    rows = range(values.get(ROWS, 1))
+    if (size := len(rows) * _size(formula.expression, values)) > MAX_EXPANDED:
+        raise FormulaError(
+            f"Written out, the formula would have {size:,} names, numbers and operations, and the limit is "
+            f"{MAX_EXPANDED:,}. Use a smaller dimension, smaller arrays or fewer rows of data."
+        )
+    scalars = tuple(symbol for symbol in formula.parameters if not isinstance(symbol, Vector | Matrix))
+    variables = _coordinates(formula, dimension) if formula.is_vector else formula.variables
+    algebra = Algebra()
+    writers = [_Writer(formula, values, variables, row, algebra) for row in rows]
+    total = algebra.add(*(writer.write(formula.expression, 0) for writer in writers))
+    expression = total / len(rows)
+    assumed = [
+        writer.write(bound, index)
+        for bound in formula.assumed
+        for writer in writers
+        for index in range(values.get(axis_of(bound), 1))
+    ]
+    bounds = [bound for bound in dict.fromkeys(assumed + algebra.forgotten(expression)) if bound.free_symbols]
+    return Formula(expression, variables, scalars, (), tuple(bounds)), {
+        name: values[name] for name in scalars
+    }
+
+
+def _coordinates(formula: Formula, dimension: int) -> tuple[sp.Symbol, ...]:
+    stem, taken = formula.variables[0].name, {symbol.name for symbol in formula.parameters}
+    while taken.intersection(names := [f"{stem}{i + 1}" for i in range(dimension)]):
+        stem += "_"
+    return tuple(sp.Symbol(name, real=True) for name in names)
+
+
+def _size(node: sp.Basic, values: Values) -> int:
+    inner = sum(_size(arg, values) for arg in node.args)
+    return 1 + inner * (values[operand_axis(node)] if isinstance(node, CONTRACTIONS) else 1)
+
+
+class _Writer:
+    """Writes out the elements of expressions, for one row of data."""
+
+    def __init__(
+        self, formula: Formula, values: Values, variables: tuple[sp.Symbol, ...], row: int, algebra: Algebra
+    ) -> None:
+        self.formula, self.values, self.variables, self.row = formula, values, variables, row
+        self.algebra = algebra
+        self._element = cache(self._compute)
+
+    def write(self, node: sp.Basic, index: int) -> sp.Basic:
+        return self._element(node, 0 if axis_of(node) is None else index)
+
+    def _compute(self, node: sp.Basic, index: int) -> sp.Basic:
+        if node.is_Atom:
+            return self._atom(node, index)
+        if isinstance(node, CONTRACTIONS):
+            return self._contraction(node, index)
+        if isinstance(node, sp.Piecewise):
+            return self._piecewise(node, index)
+        # As in the kernels, y*log(y) is 0 at y = 0.
+        if node.is_Mul and any(arg.is_Atom and self.write(arg, index) == 0 for arg in node.args):
+            return sp.S.Zero
+        args = [self.write(arg, index) for arg in node.args]
+        if node.is_Add:
+            return self.algebra.add(*args)
+        if node.is_Mul:
+            return self.algebra.multiply(*args)
+        if node.is_Pow:
+            return self.algebra.power(*args)
+        if node.is_Relational:
+            return self.algebra.compare(node.rel_op, *args)
+        if isinstance(node, sp.Max | sp.Min):
+            return self.algebra.extremum(node.func, *args)
+        return node.func(*args) if node.is_Boolean else self.algebra.apply(node.func, *args)
+
+    def _atom(self, atom: sp.Basic, index: int) -> sp.Basic:
+        if isinstance(atom, Axis):
+            return sp.Integer(self.values[atom])
+        if atom in self.formula.columns:
+            return exact(self.values[atom][(self.row, index) if isinstance(atom, Vector) else self.row])
+        if isinstance(atom, Vector):
+            return (
+                self.variables[index] if atom in self.formula.variables else exact(self.values[atom][index])
+            )
+        return atom
+
+    def _contraction(self, node: sp.Expr, index: int) -> sp.Expr:
+        terms = [self.write(node.operand, k) for k in range(self.values[operand_axis(node)])]
+        if not isinstance(node, Total):
+            matrix = self.values[node.matrix]
+            for k, term in enumerate(terms):
+                terms[k] = exact(matrix[(index, k) if isinstance(node, Apply) else (k, index)]) * term
+        return self.algebra.add(*terms)
+
+    def _piecewise(self, node: sp.Piecewise, index: int) -> sp.Expr:
+        # Lazily, since a branch that the numbers rule out may have no value.
+        conditions = ((piece, self.write(condition, index)) for piece, condition in node.args)
+        with self.algebra.branch():
+            return self.algebra.piecewise(
+                (self.write(piece, index), condition)
+                for piece, condition in conditions
+                if condition is not sp.false
+            )
