@@ -91,7 +91,9 @@ class Evaluator:
 
     def __call__(self, expression: sp.Basic) -> Any:
         with np.errstate(all="ignore"):
-            value = self._walk(expression)
+            return self._shaped(self._walk(expression), expression)
+
+    def _shaped(self, value: np.ndarray, expression: sp.Basic) -> Any:
         axis = axis_of(expression)
         shape = (*self._batch, 1 if axis is None else self._lengths[axis])
         value = np.array(np.broadcast_to(value, shape))
@@ -113,12 +115,9 @@ class Evaluator:
 
     def _branch(self, node: sp.Basic) -> np.ndarray:
         if isinstance(node, CONTRACTIONS):
-            return self._contract(node)
+            return self._contract(node, self._walk(node.operand), self._values.get(node.args[0]))
         if isinstance(node, sp.Piecewise):
-            value = np.array([self._arithmetic.nan])
-            for piece, condition in reversed(node.args):
-                value = np.where(self._walk(condition), self._walk(piece), value)
-            return value
+            return self._select(node, self._walk)
         name = type(node).__name__
         if name in _RECIPROCALS:
             return self._reciprocal(self._call(_RECIPROCALS[name], self._walk(node.args[0])))
@@ -137,13 +136,17 @@ class Evaluator:
     def _reciprocal(self, value: np.ndarray) -> np.ndarray:
         return self._call("Pow", value, self._walk(sp.S.NegativeOne))
 
-    def _contract(self, node: sp.Expr) -> np.ndarray:
-        operand = self._walk(node.operand)
+    def _select(self, node: sp.Piecewise, of_piece: Callable[[sp.Expr], np.ndarray]) -> np.ndarray:
+        value = np.array([self._arithmetic.nan])
+        for piece, condition in reversed(node.args):
+            value = np.where(self._walk(condition), of_piece(piece), value)
+        return value
+
+    def _contract(self, node: sp.Expr, operand: np.ndarray, matrix: Any) -> np.ndarray:
         batch, length = operand.shape[:-1], self._lengths[operand_axis(node)]
         operand = np.broadcast_to(operand, (*batch, length))
         if isinstance(node, Reduction):
             return (np.sum if isinstance(node, Total) else np.max)(operand, axis=-1, keepdims=True)
-        matrix = self._values[node.matrix]
         rows = self._arithmetic.product(
             matrix if isinstance(node, Apply) else matrix.T, operand.reshape(-1, length)
         )

@@ -1,0 +1,112 @@
+"""Expressions as functions of arrays of points, the same way for both forms."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import sympy as sp
+
+from flowopt.symbolic.arrays import Total, Vector, axis_of
+from flowopt.symbolic.calculus import gradient, jacobian
+from flowopt.symbolic.evaluate import Evaluator, axis_lengths
+from flowopt.symbolic.formula import Values
+
+_NEWTON_STEPS = 40
+_SHOWN_COORDINATES = 6
+
+
+class Chart:
+    """Variables and the values of everything else. Points have the shape (n, d)."""
+
+    def __init__(
+        self, variables: tuple[sp.Symbol, ...], values: Values, dimension: int | None = None
+    ) -> None:
+        self.variables = variables
+        self.is_vector = isinstance(variables[0], Vector)
+        self.lengths = axis_lengths(values)
+        if self.is_vector and variables[0].axis not in self.lengths:
+            if dimension is None:
+                raise ValueError("No array fixes the dimension of this formula, so it must be given.")
+            self.lengths[variables[0].axis] = dimension
+        self.dimension = self.lengths[variables[0].axis] if self.is_vector else len(variables)
+        self.values = {**values, **self.lengths}
+        # The most elements that an expression has at one point.
+        self.width = max([self.dimension, *self.lengths.values()])
+
+    def bind(self, points: np.ndarray, symbols: Sequence[sp.Symbol] = ()) -> dict[sp.Symbol, Any]:
+        """The coordinates as values of the variables, or of other symbols like them."""
+        coordinates = [points] if self.is_vector else np.moveaxis(points, -1, 0)
+        return dict(zip(symbols or self.variables, coordinates, strict=True))
+
+    def at(self, points: np.ndarray, digits: int | None = None) -> Evaluator:
+        return Evaluator(self.values | self.bind(points), digits)
+
+    def table(self, expressions: Iterable[sp.Expr], points: np.ndarray) -> np.ndarray:
+        """All elements of all the expressions, side by side: (n, k)."""
+        at = self.at(points)
+        return np.column_stack([np.empty((len(points), 0)), *map(at, expressions)])
+
+    def satisfies(self, conditions: Iterable[sp.Expr], points: np.ndarray) -> np.ndarray:
+        """Whether all conditions are strictly positive: (n,)."""
+        return (self.table(conditions, points) > 0).all(axis=1)
+
+    def gradient(self, expression: sp.Expr, points: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """The gradient (n, d) of the sum of an expression's k elements under the weights (n, k)."""
+        weight, entries = _weighted_gradient(expression, self.variables)
+        weighting = {weight: weights if isinstance(weight, Vector) else weights[:, 0]}
+        at = Evaluator(self.values | self.bind(points) | weighting)
+        result = np.zeros(points.shape)
+        for column, entry in entries:
+            value = at(entry)
+            result[:, column] = value[:, None] if self.is_vector and value.ndim == 1 else value
+        return result
+
+    def nearest_zeros(self, expression: sp.Expr, points: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Where Newton's method from each point comes closest to a zero of one element of the expression."""
+        axis = axis_of(expression)
+        chosen = np.zeros((len(points), self.lengths.get(axis, 1)), dtype=bool)
+        chosen[np.arange(len(points)), rng.integers(chosen.shape[1], size=len(points))] = True
+        best, least = points.copy(), np.full(len(points), np.inf)
+        damping = np.ones(len(points))
+        for _ in range(_NEWTON_STEPS):
+            residual = self.table([expression], points)[chosen]
+            better = abs(residual) < abs(least)
+            best[better], least[better] = points[better], residual[better]
+            damping = np.where(better, 1.0, damping / 4)
+            slope = self.gradient(expression, best, chosen)
+            points = best - np.nan_to_num(
+                (damping * least / (slope**2).sum(axis=1))[:, None] * slope, posinf=0, neginf=0
+            )
+            if np.all((abs(points - best) <= 1e-14 * abs(best)).all(axis=1) | (damping < 1e-3)):
+                break
+        return best
+
+    def describe(self, point: np.ndarray) -> str:
+        """A point as a message shows it."""
+        if self.is_vector:
+            return f"{self.variables[0]} = {show(point)}"
+        if self.dimension > _SHOWN_COORDINATES:
+            return f"({self.variables[0]}, ..., {self.variables[-1]}) = {show(point)}"
+        return ", ".join(f"{variable} = {x:.10g}" for variable, x in zip(self.variables, point, strict=True))
+
+
+def show(vector: np.ndarray, digits: int = 10) -> str:
+    shown = [f"{x + 0.0:.{digits}g}" for x in vector[:_SHOWN_COORDINATES]]
+    return f"({', '.join(shown)}{', ...' if len(vector) > _SHOWN_COORDINATES else ''})"
+
+
+@lru_cache(maxsize=1024)
+def _weighted_gradient(
+    expression: sp.Expr, variables: tuple[sp.Symbol, ...]
+) -> tuple[sp.Symbol, list[tuple[int | slice, sp.Expr]]]:
+    axis = axis_of(expression)
+    weight = sp.Dummy("weight", real=True) if axis is None else Vector("<weight>", axis)
+    if isinstance(variables[0], Vector):
+        total = weight * expression if axis is None else Total(weight * expression, axis)
+        return weight, [(slice(None), gradient(total, variables)[0])]
+    total = expression if axis is None else Total(weight * expression, axis)
+    scale = weight if axis is None else sp.S.One
+    return weight, [(j, scale * entry) for (_, j), entry in jacobian([total], variables).items()]
