@@ -86,6 +86,14 @@ class Algebra:
                     "A negative number has only whole powers. For a real cube root, write cbrt()."
                 )
             self._required.append(base)
+        pieces, others = sp.sift(sp.Mul.make_args(base), lambda factor: factor.is_Piecewise, binary=True)
+        if len(pieces) == 1:
+            # SymPy would raise each piece itself, with none of the guards below.
+            with self.branch():
+                bases = [(self.multiply(piece, *others), condition) for piece, condition in pieces[0].args]
+                return self.piecewise((self.power(part, exponent), condition) for part, condition in bases)
+        if pieces and exponent.is_Integer:
+            return self.multiply(*(self.power(factor, exponent) for factor in base.args))
         if isinstance(base, sp.exp):
             return self.exp(self.multiply(base.exp, exponent))
         if base.is_Pow and self.is_constant(base.base) and base.base > 0:

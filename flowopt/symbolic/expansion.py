@@ -21,8 +21,8 @@ MAX_EXPANDED = 50_000
 def expand(formula: Formula, values: Values, dimension: int) -> tuple[Formula, dict[sp.Symbol, Any]]:
     """The formula in variables w1, ..., wd, with the values of the scalar parameters that remain.
 
-    Entries of arrays become exact numbers. With data, the result is the mean over the rows. A formula in named
-    variables keeps them.
+    Entries of arrays become exact numbers. With data, the result is the mean over the rows. A formula in
+    named variables keeps them.
     """
     known = values.get(DIMENSION, dimension) if formula.is_vector else len(formula.variables)
     if known != dimension or dimension < 1:

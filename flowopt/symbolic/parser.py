@@ -108,7 +108,7 @@ class _Parser:
             return self.number(token)
         if token := self.take("name"):
             if opening := self.take("("):
-                return self.node("call", token, *self.bracketed(opening), value=token.text)
+                return self.node("call", token, *self.bracketed(opening, token.text), value=token.text)
             return self.node("true" if token.text == "True" else "name", token, value=token.text)
         if token := self.take("("):
             items = self.bracketed(token)
@@ -118,14 +118,14 @@ class _Parser:
         found = "The formula ends" if self.next.kind == "end" else f"Found {self.next.text!r}"
         raise self.error(self.next, f"{found} where a name, a number or '(' should come.")
 
-    def bracketed(self, opening: Token) -> list[Node]:
+    def bracketed(self, opening: Token, callee: str = "") -> list[Node]:
         items = [self.nested(self.disjunction)]
         while comma := self.take(","):
             if self.next.kind == ")":
                 break
             before = self.tokens[self.position - 2]
             # In log(0,5*w) the comma would silently make a second argument. max(0,5*w) means what it says.
-            if self.is_decimal_comma(before, comma) and self.callee(opening) in ("log", "ln"):
+            if callee.lower() in ("log", "ln") and self.is_decimal_comma(before, comma):
                 raise self.error(comma, f"{_COMMA} For a base, put a space after the comma.")
             items.append(self.nested(self.disjunction))
         if self.next.kind == "end":
@@ -136,9 +136,6 @@ class _Parser:
 
     def is_decimal_comma(self, before: Token, comma: Token) -> bool:
         return before.kind == self.next.kind == "number" and self.next.offset == comma.offset + 1
-
-    def callee(self, opening: Token) -> str:
-        return self.tokens[self.tokens.index(opening) - 1].text.lower()
 
     def number(self, token: Token) -> Node:
         try:

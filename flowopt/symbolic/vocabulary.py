@@ -32,7 +32,7 @@ _NO_LARGEST = (
 def resolve(tree: Node, declared: Collection[str]) -> Node:
     """The tree with calls under their plain names, and with undeclared pi, E and e as numbers."""
     # gamma(x - 1) beside a parameter gamma that is used nowhere else is probably a product.
-    ambiguous = set(declared) - tree.names()
+    ambiguous = {"gamma", "Gamma"}.intersection(declared) - tree.names()
 
     def visit(node: Node) -> Node:
         if node.op == "name":
@@ -83,7 +83,7 @@ def _function_name(call: Node, ambiguous: Collection[str]) -> str:
     if call.place and spelling in ambiguous:
         raise call.error(
             f"{spelling!r} is both a function and one of your names. Write {spelling}*(...) for a product, "
-            f"or {spelling.swapcase()}(...) for the function."
+            f"or {spelling[0].swapcase() + spelling[1:]}(...) for the function."
         )
     fewest, most = _FORMS.get(name) or _argument_counts(name)
     if len(call.args) == 1 and name in ("max", "min"):
