@@ -16,6 +16,7 @@ import sympy as sp
 from flowopt.errors import FormulaError
 from flowopt.symbolic.arrays import Apply, ApplyTransposed, Total
 from flowopt.symbolic.constants import MAX_BITS, NOT_REAL, bits, estimate, rounded
+from flowopt.symbolic.masks import Masks
 from flowopt.symbolic.syntax import MAX_SIZE, TOO_LARGE
 
 ELEMENTARY = (
@@ -45,6 +46,7 @@ class Algebra:
     def __init__(self) -> None:
         self._facts: dict[sp.Basic, _Facts] = {}
         self._required: list[sp.Expr] = []
+        self._masks = Masks()
 
     def is_constant(self, expression: sp.Basic) -> bool:
         return self._inspect(expression).is_constant
@@ -137,6 +139,11 @@ class Algebra:
             return operand.exp
         if head is sp.Abs and operand.could_extract_minus_sign():
             held = sp.Abs(-operand, evaluate=False)
+        if head in (sp.sinh, sp.cosh, sp.tanh):
+            # Asked for their sign, SymPy expands the argument into real and imaginary parts, without limit.
+            mask = self._masks.hide(held, **({"positive": True} if head is sp.cosh else {}))
+            self._facts[mask] = self._inspect(held)
+            return mask
         return self.checked(held)
 
     def extremum(self, head: type[sp.Max | sp.Min], *arguments: sp.Expr) -> sp.Expr:
@@ -147,7 +154,7 @@ class Algebra:
         return others[0] if len(others) == 1 else self.checked(head(*others, evaluate=False))
 
     def compare(self, relation: str, left: sp.Expr, right: sp.Expr) -> sp.Basic:
-        if left.has(sp.Piecewise) or right.has(sp.Piecewise):
+        if any(self._masks.reveal(side).has(sp.Piecewise) for side in (left, right)):
             raise FormulaError(
                 "A condition cannot hold a piecewise expression. Join conditions with 'and', 'or'."
             )
@@ -177,6 +184,10 @@ class Algebra:
         yield
         del self._required[count:]
 
+    def finished(self, expression: sp.Expr) -> sp.Expr:
+        """An expression of this algebra in the form that may leave it."""
+        return self._masks.reveal(expression)
+
     def forgotten(self, expression: sp.Expr) -> list[sp.Expr]:
         """What had to be non-negative on the way, and no longer shows in the finished expression."""
         shown: set[sp.Expr] = set()
@@ -185,7 +196,7 @@ class Algebra:
             shown.update(_requirements(node))
             if isinstance(node, sp.Piecewise):
                 nodes.skip()
-        lost = [bound for bound in dict.fromkeys(self._required) if bound not in shown]
+        lost = [bound for bound in map(self.finished, dict.fromkeys(self._required)) if bound not in shown]
         if lost:
             shown = {bound.primitive()[1] for bound in shown}
         bounds = [bound.primitive()[1] for bound in lost if not self.is_constant(bound)]

@@ -21,7 +21,7 @@ def build(tree: Node, symbols: Mapping[str, sp.Symbol], shapes: Shapes) -> tuple
     """The expression, and what must be non-negative although the expression no longer shows it."""
     builder = _Builder(symbols, shapes)
     try:
-        expression = builder.value(tree)
+        expression = builder.algebra.finished(builder.value(tree))
     except FormulaError as error:
         raise builder.current.error(str(error)) from None
     return expression, builder.algebra.forgotten(expression)

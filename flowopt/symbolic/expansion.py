@@ -41,9 +41,9 @@ def expand(formula: Formula, values: Values, dimension: int) -> tuple[Formula, d
     algebra = Algebra()
     writers = [_Writer(formula, values, variables, row, algebra) for row in rows]
     total = algebra.add(*(writer.write(formula.expression, 0) for writer in writers))
-    expression = total / len(rows)
+    expression = algebra.finished(total / len(rows))
     assumed = [
-        writer.write(bound, index)
+        algebra.finished(writer.write(bound, index))
         for bound in formula.assumed
         for writer in writers
         for index in range(values.get(axis_of(bound), 1))

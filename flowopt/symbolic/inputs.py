@@ -59,7 +59,7 @@ def _float_array(subject: str, value: Any, *position_words: tuple[str, ...]) -> 
     is_sparse = hasattr(value, "tocsr")
     if is_sparse and value.ndim != 2:
         value, is_sparse = value.toarray(), False
-    array = _sparse(subject, value) if is_sparse else _dense(subject, value)
+    array: Any = _sparse(subject, value) if is_sparse else _dense(subject, value)
     if array.ndim > 2:
         raise FormulaError(f"{subject} has shape {array.shape}. Give at most two dimensions.")
     if 0 in array.shape:

@@ -79,7 +79,8 @@ class Shapes:
 
 def needs_vector(tree: Node, ranks: Mapping[str, int], variables: Iterable[str]) -> Node | None:
     """An operand that must be a vector, and can be one only if a variable is."""
-    unknown, found = set(variables), []
+    unknown = set(variables)
+    found: list[Node] = []
 
     def rank(node: Node) -> int:
         if node.op == "name":

@@ -36,6 +36,12 @@ def test_spellings(text, plain):
     assert expression(text) == expression(plain)
 
 
+def test_hyperbolic_functions_come_out_as_sympy_writes_them():
+    inner = 2 * x * sp.tanh(y) * sp.sinh(x) + sp.cosh(w) ** 2 + y + 1
+    assert expression("log(cosh(1 + y + cosh(w)^2 + sinh(x)*tanh(y)*2*x))") == sp.log(sp.cosh(inner))
+    assert not expression("exp(-cosh((x + y + log(x))^30))").atoms(sp.Symbol) - {x, y}
+
+
 def test_precedence():
     assert expression("-w^2") == -(w**2)
     assert expression("2^3^2*w") == 512 * w
@@ -110,6 +116,10 @@ def test_constants_keep_every_bit():
         ("exp(0.123456789*log(12*w))", lambda t: (12 * t) ** mp.mpf("0.123456789")),
         ("w*(1 + 1e-9)^1e9", lambda t: t * (1 + mp.mpf("1e-9")) ** 10**9),
         ("(w*where(w < 1, 12, w))^0.123456789", lambda t: (12 * t) ** mp.mpf("0.123456789")),
+        (
+            "cbrt(cosh(sqrt(10)*w^0.123456789))",
+            lambda t: mp.cbrt(mp.cosh(mp.sqrt(10) * t ** mp.mpf("0.123456789"))),
+        ),
         ("w*loggamma(1e9)", lambda t: t * mp.loggamma(10**9)),
         (
             "12^(1/97)*12^(1/89)*12^(1/83)*12^(1/79)*w",

@@ -75,6 +75,7 @@ def test_restrictions_that_simplifying_erases_are_kept(source, assumed):
         ("sum((S @ w - b)^2) + (A.T @ b) @ w", lambda w: np.sum((A @ w - b) ** 2) + b @ A @ w),
         ("q @ (A.T @ A @ Q - 2*Q.T) @ w", lambda w: q @ (A.T @ A @ Q - 2 * Q.T) @ w),
         ("mean((w - mean(w))^2)*len(b)", lambda w: 4 * w.var()),
+        ("sum(cosh(A @ tanh(w))*sinh(mean(w)))", lambda w: np.cosh(A @ np.tanh(w)).sum() * np.sinh(w.mean())),
         ("logsumexp(A @ w)", lambda w: np.logaddexp.reduce(A @ w)),
         (
             "sum(where(q > 1, w*log(q - 1), max(w, q)))",
