@@ -1,89 +1,202 @@
-"""Everything that follows from a potential's formula: its gradient, the gradient's inverse, its conjugate."""
+"""All that follows from a potential's formula: its gradient, the gradient's inverse, and its conjugate."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
 import sympy as sp
 
+from flowopt.errors import FormulaError
 from flowopt.symbolic import calculus
+from flowopt.symbolic.arrays import Axis, Matrix
+from flowopt.symbolic.chart import Chart
 from flowopt.symbolic.convexity import potential_domain
 from flowopt.symbolic.display import fresh_symbols
-from flowopt.symbolic.domain import Domain
-from flowopt.symbolic.arrays import CONTRACTIONS, Axis, Matrix
+from flowopt.symbolic.domain import Domain, EmptyDomainError
 from flowopt.symbolic.formula import Formula, Values
-from flowopt.symbolic.tidy import tidy
+from flowopt.symbolic.inverse.block import Block, Family, Inverse, blocks_of, families
+from flowopt.symbolic.inverse.conjugate import find_conjugate
+from flowopt.symbolic.inverse.given import accept_inverse
+from flowopt.symbolic.inverse.points import FEW_ELEMENTS, few_elements
+from flowopt.symbolic.inverse.search import find_inverse
+from flowopt.symbolic.inverse.verification import Trial
+from flowopt.symbolic.sampling import sample_points
+from flowopt.symbolic.tidy import tidy_all
+from flowopt.symbolic.tidying.signs import Signs
 
+__all__ = ["Derivation", "Inverse", "derive", "dual_variables"]
 
-@dataclass(frozen=True)
-class Inverse:
-    expressions: tuple[sp.Expr, ...]
-    conditions: tuple[sp.Expr, ...]
+_SAMPLES = 40
 
 
 @dataclass(frozen=True)
 class Derivation:
+    """The expressions of a potential. Two are equal if they can share their kernels."""
+
     formula: Formula
     domain: Domain
+    # The parameters whose present values are all positive, which the expressions may rely on.
     positive: frozenset[sp.Symbol]
     dual_variables: tuple[sp.Symbol, ...]
     gradient: tuple[sp.Expr, ...]
+    # None where no closed form was found and verified.
     inverse: Inverse | None
-    conjugate: sp.Expr | None = None
-
-    @property
-    def shown_inverse(self) -> tuple[sp.Expr, ...] | None:
-        return self.inverse and self.inverse.expressions
+    # Other expressions in the parameters that are relied on to be non-negative.
+    assumed: frozenset[sp.Expr]
+    _trials: _Trials = field(compare=False, repr=False)
 
     @cached_property
     def hessian(self) -> dict[tuple[int, int], sp.Expr]:
-        return calculus.jacobian(self.gradient, self.formula.variables, lower=True)
+        """The non-zero entries of the lower triangle by (row, column), for named variables."""
+        entries = calculus.jacobian(self.gradient, self.formula.variables, lower=True)
+        tidied = zip(entries, tidy_all(entries.values(), self.positive, self.domain), strict=True)
+        return {position: entry for position, entry in tidied if entry != 0}
+
+    @cached_property
+    def conjugate(self) -> sp.Expr | None:
+        """The convex conjugate in the dual variables, valid where `inverse` is."""
+        if self.inverse is None:
+            return None
+        primal = dict(zip(self.formula.variables, self.inverse.expressions, strict=True))
+        blocks = _blocks(self.formula, self.gradient, self.domain.conditions)
+        terms = []
+        for family in families(blocks, lambda block: [block.potential, *map(primal.get, block.variables)]):
+            block = family.first
+            signs = Signs([*self.positive, *self.assumed, *block.conditions, *self.inverse.conditions])
+            conjugate = find_conjugate(
+                self._trials.of(block), tuple(primal[w] for w in block.variables), signs
+            )
+            if conjugate is None:
+                return None
+            terms += [term for _, (term,) in family.copies([conjugate])]
+        return sp.Add(*terms)
 
 
 def dual_variables(formula: Formula) -> tuple[sp.Symbol, ...]:
+    """The symbols of the dual point, which clash with none of the formula's."""
     return fresh_symbols("theta", formula.variables, formula.parameters)
 
 
 def derive(
     formula: Formula, values: Values, narrow: Any = None, inverse: Sequence[sp.Expr] | None = None
 ) -> Derivation:
+    """Derives a potential's expressions. For new values it returns the same ones, if they still hold.
+
+    Parameters
+    ----------
+    formula, values
+        The potential and the values of its parameters.
+    narrow
+        The user's `domain=`.
+    inverse : sequence of sympy.Expr, optional
+        The user's own inverse gradient, in `dual_variables(formula)`.
+
+    Raises
+    ------
+    FormulaError
+        If the potential is not strictly convex, or `inverse` is wrong.
+    """
     domain = potential_domain(formula, values, narrow)
     positive = frozenset(
-        p
-        for p in formula.parameters
-        if not isinstance(p, Matrix | Axis) and np.all(np.asarray(values[p]) > 0)
+        p for p in formula.parameters if not isinstance(p, Matrix | Axis) and np.all(np.greater(values[p], 0))
     )
-    gradient = tuple(
-        tidy(g, positive, domain) for g in calculus.gradient(formula.expression, formula.variables)
-    )
-    duals = dual_variables(formula)
-    roots = [
-        None
-        if g.has(*CONTRACTIONS) or len(g.free_symbols & set(formula.variables)) > 1
-        else _peel(g, w, theta)
-        for g, w, theta in zip(gradient, formula.variables, duals, strict=True)
-    ]
-    return Derivation(
-        formula, domain, positive, duals, gradient, None if None in roots else Inverse(tuple(roots), ())
-    )
+    gradient = _gradient(formula, positive, domain.conditions)
+    trials = _Trials(formula, values, domain)
+    if inverse is None:
+        found, assumed = _derived(formula, _families(formula, gradient, domain.conditions), trials, values)
+    else:
+        found, assumed = _given(formula, gradient, tuple(inverse), trials, values), frozenset()
+    return Derivation(formula, domain, positive, dual_variables(formula), gradient, found, assumed, trials)
 
 
-def _peel(left: sp.Expr, w: sp.Symbol, right: sp.Expr) -> sp.Expr | None:
-    inverses = {sp.log: sp.exp, sp.exp: sp.log, sp.sinh: sp.asinh, sp.asinh: sp.sinh}
-    while left != w:
-        if sum(argument.has(w) for argument in left.args) != 1:
-            return None
-        if left.is_Add or left.is_Mul:
-            constant, inner = left.as_independent(w)
-            left, right = inner, right - constant if left.is_Add else right / constant
-        elif left.is_Pow and left.exp == -1:
-            left, right = left.base, 1 / right
-        elif left.func in inverses:
-            left, right = left.args[0], inverses[left.func](right)
-        else:
-            return None
-    return right
+class _Trials:
+    """Sample points of the whole domain, from which each block takes its own coordinates."""
+
+    def __init__(self, formula: Formula, values: Values, domain: Domain) -> None:
+        self.formula, self.values, self.domain = formula, few_elements(values), domain
+
+    @cached_property
+    def _points(self) -> np.ndarray:
+        return sample_points(self.formula, self.values, self.domain, _SAMPLES, FEW_ELEMENTS)
+
+    def of(self, block: Block) -> Trial:
+        columns = (
+            slice(None) if self.formula.is_vector else [*map(self.formula.variables.index, block.variables)]
+        )
+        return Trial(block, Chart(block.variables, self.values, FEW_ELEMENTS), self._points[:, columns])
+
+
+@lru_cache(maxsize=256)
+def _gradient(
+    formula: Formula, positive: frozenset[sp.Symbol], conditions: tuple[sp.Expr, ...]
+) -> tuple[sp.Expr, ...]:
+    return tidy_all(calculus.gradient(formula.expression, formula.variables), positive, Domain(conditions))
+
+
+def _blocks(formula: Formula, gradient: tuple[sp.Expr, ...], conditions: tuple[sp.Expr, ...]) -> list[Block]:
+    return blocks_of(formula, dual_variables(formula), gradient, conditions)
+
+
+@lru_cache(maxsize=256)
+def _families(
+    formula: Formula, gradient: tuple[sp.Expr, ...], conditions: tuple[sp.Expr, ...]
+) -> list[Family]:
+    return families(_blocks(formula, gradient, conditions), lambda block: block.gradient)
+
+
+def _derived(
+    formula: Formula, shapes: list[Family], trials: _Trials, values: Values
+) -> tuple[Inverse | None, frozenset[sp.Expr]]:
+    """The inverse, and the signs that it relies on."""
+    # A constant matrix is factored, not inverted in a formula.
+    if any(isinstance(parameter, Matrix) for parameter in formula.parameters):
+        return None, frozenset()
+    found, assumed = [], set()
+    for family in shapes:
+        try:
+            inverse, facts = find_inverse(trials.of(family.first), values)
+        except EmptyDomainError:
+            # With only a few elements of its arrays, a coupled domain can be empty.
+            inverse = None
+        if inverse is None:
+            return None, frozenset()
+        found.append((family, inverse))
+        assumed |= {sign * expression for expression, sign in facts.items() if sign}
+    return _assembled(formula, found), frozenset(assumed)
+
+
+def _given(
+    formula: Formula,
+    gradient: tuple[sp.Expr, ...],
+    expressions: tuple[sp.Expr, ...],
+    trials: _Trials,
+    values: Values,
+) -> Inverse:
+    if len(expressions) != len(formula.variables):
+        raise FormulaError(
+            f"inverse_gradient= needs one formula for each of {', '.join(map(str, formula.variables))}, "
+            f"but has {len(expressions)}."
+        )
+    primal, duals = dict(zip(formula.variables, expressions, strict=True)), dual_variables(formula)
+    blocks = _blocks(formula, gradient, trials.domain.conditions)
+    if any(primal[w].free_symbols & {*duals} - {*block.duals} for block in blocks for w in block.variables):
+        blocks = [Block(formula.variables, duals, gradient, trials.domain.conditions, formula.expression)]
+    found = []
+    for family in families(blocks, lambda block: [*block.gradient, *map(primal.get, block.variables)]):
+        own = tuple(primal[w] for w in family.first.variables)
+        found.append((family, accept_inverse(own, trials.of(family.first), trials.domain, values)))
+    return _assembled(formula, found)
+
+
+def _assembled(formula: Formula, found: list[tuple[Family, Inverse]]) -> Inverse:
+    primal: dict[sp.Symbol, sp.Expr] = {}
+    conditions: list[sp.Expr] = []
+    for family, inverse in found:
+        for block, parts in family.copies((*inverse.expressions, *inverse.conditions)):
+            primal.update(zip(block.variables, parts, strict=False))
+            conditions += parts[len(block.variables) :]
+    return Inverse(tuple(primal[variable] for variable in formula.variables), tuple(conditions))

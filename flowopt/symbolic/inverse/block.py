@@ -1,0 +1,77 @@
+"""The independent parts of a potential. Parts that differ only in their variables' names share one solution."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import sympy as sp
+
+from flowopt.symbolic.blocks import independent_blocks
+from flowopt.symbolic.formula import Formula
+from flowopt.symbolic.inverse.terms import renamed
+
+
+@dataclass(frozen=True)
+class Inverse:
+    """The primal point as a function of the dual one.
+
+    It is valid exactly where all `conditions` are non-negative and the result is finite and in the domain.
+    """
+
+    # One for each named variable, or the typical element in the vector form.
+    expressions: tuple[sp.Expr, ...]
+    conditions: tuple[sp.Expr, ...] = ()
+
+
+@dataclass(frozen=True)
+class Block:
+    variables: tuple[sp.Symbol, ...]
+    duals: tuple[sp.Symbol, ...]
+    gradient: tuple[sp.Expr, ...]
+    # Those of the domain.
+    conditions: tuple[sp.Expr, ...]
+    potential: sp.Expr = field(compare=False)
+
+
+class Family(NamedTuple):
+    """Blocks of one shape."""
+
+    first: Block
+    members: list[Block]
+
+    def copies(self, expressions: Sequence[sp.Expr]) -> Iterator[tuple[Block, tuple[sp.Expr, ...]]]:
+        """Each member, with its own version of expressions in the first one's dual variables."""
+        for member in self.members:
+            yield member, renamed(expressions, dict(zip(self.first.duals, member.duals, strict=True)))
+
+
+def blocks_of(
+    formula: Formula, duals: Sequence[sp.Symbol], gradient: Sequence[sp.Expr], conditions: tuple[sp.Expr, ...]
+) -> list[Block]:
+    position = {variable: k for k, variable in enumerate(formula.variables)}
+    symbols_of = {condition: condition.free_symbols for condition in conditions}
+    return [
+        Block(
+            variables,
+            tuple(duals[position[variable]] for variable in variables),
+            tuple(gradient[position[variable]] for variable in variables),
+            tuple(c for c, symbols in symbols_of.items() if not symbols.isdisjoint(variables)),
+            part,
+        )
+        for part, variables in independent_blocks(formula.expression, formula.variables, conditions)
+    ]
+
+
+def families(blocks: Sequence[Block], parts: Callable[[Block], Sequence[sp.Expr]]) -> list[Family]:
+    """Groups the blocks whose domains and `parts` are alike."""
+    if len(blocks) == 1:
+        return [Family(blocks[0], list(blocks))]
+    found: dict[tuple[sp.Expr, ...], Family] = {}
+    for block in blocks:
+        symbols = (*block.variables, *block.duals)
+        names = {symbol: sp.Symbol(f"[{k}]", real=True) for k, symbol in enumerate(symbols)}
+        shape = renamed((*parts(block), *block.conditions), names)
+        found.setdefault(shape, Family(block, [])).members.append(block)
+    return list(found.values())

@@ -1,0 +1,84 @@
+"""The convex conjugate, from a verified inverse."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import sympy as sp
+
+from flowopt.symbolic.arrays import Total, Vector
+from flowopt.symbolic.inverse.points import between
+from flowopt.symbolic.inverse.verification import Trial
+from flowopt.symbolic.tidy import Tidier
+from flowopt.symbolic.tidying.fractions import common_factor, size
+from flowopt.symbolic.tidying.signs import Signs
+
+_DIGITS = 100
+_MOST_TERMS = 60
+_MOST_ELEMENTS = 300
+
+
+def find_conjugate(trial: Trial, inverse: tuple[sp.Expr, ...], signs: Signs) -> sp.Expr | None:
+    """The shortest form of <theta, w> - potential(w) that has its values."""
+    block = trial.block
+    thetas = between(trial.thetas)
+    thetas = thetas[:: 1 + thetas.size // _MOST_ELEMENTS]
+    digits = None if trial.is_rough else _DIGITS
+    points = trial.table(inverse, block.duals, thetas, digits)
+    potential = trial.table([block.potential], block.variables, points, digits)[:, 0]
+    with np.errstate(all="ignore"):
+        wanted = (thetas * points).sum(axis=1) - potential
+        known = (abs(wanted) < np.inf).astype(bool)
+        for form in sorted(dict.fromkeys(_forms(trial, inverse, signs)), key=size):
+            error = abs(trial.table([form], block.duals, thetas, digits)[:, 0] - wanted)
+            if known.any() and np.all((error <= 1e-9 * (abs(wanted) + abs(potential)) + 1e-40)[known]):
+                return form
+    return None
+
+
+def _forms(trial: Trial, inverse: tuple[sp.Expr, ...], signs: Signs) -> Iterator[sp.Expr]:
+    block = trial.block
+    tidy, put = Tidier(signs), Tidier(signs, dict(zip(block.variables, inverse, strict=True)))
+    # With the gradient for theta, terms often cancel before the inverse is put in.
+    for slopes in (block.gradient, block.duals):
+        pairing = sp.Add(*(w * slope for w, slope in zip(block.variables, slopes, strict=True)))
+        if isinstance(w := block.variables[0], Vector):
+            pairing = Total(pairing, w.axis)
+        plain = put(_simplest(pairing - block.potential, tidy))
+        yield _simplest(plain, tidy)
+    yield put(pairing - block.potential)
+
+
+def _simplest(expression: sp.Expr, tidy: Tidier) -> sp.Expr:
+    expanded = tidy(sp.Add(*_terms(expression, tidy)))
+    return min(tidy(_gathered(expanded)), tidy(expression), key=size)
+
+
+def _terms(node: sp.Expr, tidy: Tidier) -> list[sp.Expr]:
+    """The terms after multiplying out, with each in a Total of its own."""
+    if node.is_Add:
+        return [term for argument in node.args for term in _terms(argument, tidy)]
+    if isinstance(node, Total):
+        return [node.with_operand(term) for term in _terms(node.operand, tidy)]
+    if node.is_Mul or (node.is_Pow and node.exp == 2):
+        factors = [_terms(factor, tidy) for factor in (node.args if node.is_Mul else [node.base] * 2)]
+        if math.prod(map(len, factors)) <= _MOST_TERMS:
+            return [tidy(sp.Mul(*choice)) for choice in itertools.product(*factors)]
+    return [node]
+
+
+def _gathered(expression: sp.Expr) -> sp.Expr:
+    """With one Total for all that are added, and shared factors taken out."""
+    operands: dict[sp.Expr, list[sp.Expr]] = {}
+    others = []
+    for term in sp.Add.make_args(expression):
+        totals = [factor for factor in sp.Mul.make_args(term) if isinstance(factor, Total)]
+        if len(totals) == 1 and not (weight := term / totals[0]).has(Total):
+            operands.setdefault(totals[0].args[1], []).append(weight * totals[0].operand)
+        else:
+            others.append(term)
+    merged = sp.Add(*others, *(Total(sp.Add(*parts), axis) for axis, parts in operands.items()))
+    return min(merged, sp.Mul(*common_factor(merged)), key=size)

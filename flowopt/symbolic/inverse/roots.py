@@ -1,0 +1,111 @@
+"""The wanted root of a polynomial of degree three or less, in a form that float64 can evaluate."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import sympy as sp
+
+from flowopt.symbolic.inverse.witness import NoClosedForm, Witness
+from flowopt.symbolic.tidying.fractions import Fraction, common_factor, lowest_terms, size
+from flowopt.symbolic.tidying.powers import power
+
+
+def root(coefficients: Sequence[sp.Expr], target: sp.Expr, witness: Witness) -> sp.Expr:
+    """The root that is `target` at the witness. The coefficients start with the highest degree."""
+    if len(coefficients) == 2:
+        return -coefficients[1] / coefficients[0]
+    if len(coefficients) == 3:
+        return _quadratic(*coefficients, target, witness)
+    if len(coefficients) == 4:
+        return _cubic(*coefficients, target, witness)
+    raise NoClosedForm
+
+
+def square_root(square: sp.Expr, witness: Witness) -> sp.Expr:
+    """A root that is smooth: a square factor comes out with its sign, so one branch serves on both sides."""
+    if (fraction := Fraction.of(square)) is None:
+        return sp.sqrt(square)
+    outside, inside = sp.S.One, sp.S.One
+    for polynomial, side in ((fraction.numerator, 1), (fraction.denominator, -1)):
+        content, factors = polynomial.sqf_list()
+        inside *= sp.QQ.to_sympy(content) ** side
+        for factor, count in factors:
+            scale, primitive = factor.primitive()
+            inside *= sp.QQ.to_sympy(scale) ** (side * count)
+            outside *= fraction.expression(primitive) ** (side * (count // 2))
+            inside = sp.Mul(inside, fraction.expression(primitive) ** (side * (count % 2)))
+    # Multiplied out, (theta - c)**2 + 1 would cancel for large c.
+    if outside == 1 and size(square) < size(inside) + 3:
+        inside = square
+    content, inside = inside.as_content_primitive()
+    return outside * power(content, sp.S.Half, witness) * power(inside, sp.S.Half, witness)
+
+
+def _quadratic(a: sp.Expr, b: sp.Expr, c: sp.Expr, target: sp.Expr, witness: Witness) -> sp.Expr:
+    if b == 0:
+        radical = square_root(-c / a, witness)
+        return witness.matching(target, [radical, -radical])
+    radical = square_root(b**2 - 4 * a * c, witness)
+    radical = witness.matching(2 * a * target + b, [radical, -radical])
+    # The first cancels, and is 0/0 at a = 0, where b and the radical have one sign; the second, where not.
+    usual, inverted = _quotient(radical - b, 2 * a), _quotient(2 * c, -b - radical)
+    if agreement := witness.sign(b * radical):
+        return inverted if agreement == 1 else usual
+    if witness.is_constant(a) or witness.is_constant(c):
+        return usual if witness.is_constant(a) else inverted
+    agree = sp.Gt(b * (witness.sign(radical) or radical), 0, evaluate=False)
+    return sp.Piecewise((inverted, agree), (usual, True), evaluate=False)
+
+
+def _quotient(numerator: sp.Expr, denominator: sp.Expr) -> sp.Expr:
+    """With the numbers and the signs that the two have in common cancelled."""
+    scale, parts = sp.S.One, []
+    for part, side in ((numerator, 1), (denominator, -1)):
+        content, part = part.as_content_primitive()
+        if all(term.could_extract_minus_sign() for term in sp.Add.make_args(part)):
+            content, part = -content, -part
+        scale *= content**side
+        parts += [factor**side for factor in common_factor(part)]
+    return sp.Mul(scale, *parts)
+
+
+def _cubic(a: sp.Expr, b: sp.Expr, c: sp.Expr, d: sp.Expr, target: sp.Expr, witness: Witness) -> sp.Expr:
+    if not witness.is_constant(a):
+        if not witness.is_constant(d):
+            raise NoClosedForm
+        return 1 / _cubic(d, c, b, a, 1 / target, witness)
+    # With t = s - shift, the equation is s**3 + p s = q.
+    shift = lowest_terms(b / (3 * a))
+    p = lowest_terms(c / a - 3 * shift**2)
+    q = lowest_terms(shift * c / a - 2 * shift**3) - d / a
+    if not witness.is_constant(p):
+        raise NoClosedForm
+    value = witness.matching(target + shift, _depressed_roots(p, q, witness)) - shift
+    if shift == 0:
+        return value
+    # Taking the shift off cancels for a small root, which the product of all three roots then gives instead.
+    if witness.sign(4 * a * c - b**2) == 1 or witness.sign(a * c) == witness.sign(a * b * target) == 1:
+        return -d / (a * value**2 + b * value + c)
+    return value
+
+
+def _depressed_roots(p: sp.Expr, q: sp.Expr, witness: Witness) -> Iterator[sp.Expr]:
+    sign = witness.sign(p)
+    if sign is None:
+        return
+    if sign == 0:
+        yield sp.sign(q) * sp.Abs(q) ** sp.Rational(1, 3)
+        return
+    radius = power(sign * p / 3, sp.S.Half, witness)
+    ratio = lowest_terms(q / (2 * radius**3))
+    if sign == 1:
+        yield 2 * radius * sp.sinh(sp.asinh(ratio) / 3)
+        return
+    for side in (1, -1):
+        level = side * ratio
+        far, near = sp.cosh(sp.acosh(level) / 3), sp.cos(sp.acos(level) / 3)
+        if witness.sign(lowest_terms(level - 1)) != 1:
+            far = sp.Piecewise((far, sp.Gt(level, 1, evaluate=False)), (near, True), evaluate=False)
+        yield 2 * side * radius * far
+    yield -2 * radius * sp.sin(sp.asin(ratio) / 3)

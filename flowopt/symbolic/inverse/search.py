@@ -1,0 +1,89 @@
+"""The search for a block's inverse, and the memory of earlier searches."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+import sympy as sp
+
+from flowopt.symbolic.arrays import Axis, Matrix
+from flowopt.symbolic.formula import Values
+from flowopt.symbolic.inverse.block import Block, Inverse
+from flowopt.symbolic.inverse.conditions import needed
+from flowopt.symbolic.inverse.system import solve_system
+from flowopt.symbolic.inverse.verification import Trial
+from flowopt.symbolic.inverse.witness import DIGITS, Equation, NoClosedForm, Witness, constant_sign
+from flowopt.symbolic.tidy import Tidier
+
+_REMEMBERED = 16
+
+
+class Outcome(NamedTuple):
+    inverse: Inverse | None
+    # The signs of expressions in the parameters that led to it.
+    facts: Mapping[sp.Expr, int | None]
+
+
+def find_inverse(trial: Trial, values: Values) -> Outcome:
+    """A verified inverse, if the rules find one. An earlier one comes first, so that nothing recompiles."""
+    earlier = _outcomes(trial.block)
+    fitting = [o for o in earlier if all(constant_sign(e, values) == sign for e, sign in o.facts.items())]
+    for outcome in fitting:
+        if outcome.inverse is not None and trial.fault(outcome.inverse) is None:
+            return outcome
+    if any(outcome.inverse is None for outcome in fitting):
+        return Outcome(None, {})
+    outcomes = []
+    for outcome in _searches(trial, values):
+        if outcome.inverse is not None and trial.fault(outcome.inverse) is None:
+            earlier[_REMEMBERED - 1 :] = [outcome]
+            return outcome
+        outcomes.append(outcome)
+    # A failed test may be due to these very values, so only a failure of the rules is remembered.
+    if all(outcome.inverse is None for outcome in outcomes):
+        earlier[_REMEMBERED - 1 :] = [Outcome(None, {e: s for o in outcomes for e, s in o.facts.items()})]
+    return Outcome(None, {})
+
+
+@lru_cache(maxsize=1024)
+def _outcomes(block: Block) -> list[Outcome]:
+    return []
+
+
+def _searches(trial: Trial, values: Values) -> Iterator[Outcome]:
+    """First with all parameters as symbols, and then without those that are zero."""
+    symbols = set().union(*(entry.free_symbols for entry in trial.block.gradient))
+    if any(isinstance(symbol, Matrix) for symbol in symbols):
+        return
+    yield _search(trial, values, {})
+    signs = {symbol: constant_sign(symbol, values) for symbol in symbols & values.keys()}
+    zeros = {symbol: sp.S.Zero for symbol, sign in signs.items() if sign == 0}
+    outcome = _search(trial, values, zeros) if zeros else Outcome(None, {})
+    yield Outcome(outcome.inverse, {**outcome.facts, **signs})
+
+
+def _search(trial: Trial, values: Values, zeros: Mapping[sp.Symbol, sp.Expr]) -> Outcome:
+    block = trial.block
+    axes = [symbol for symbol in trial.chart.values if isinstance(symbol, Axis)]
+    witness = Witness(_generic_point(trial), values, [*block.conditions, *axes])
+    with suppress(NoClosedForm, OverflowError), np.errstate(all="ignore"):
+        lefts = map(Tidier(witness, zeros), block.gradient)
+        solution = solve_system(list(map(Equation, lefts, block.duals)), block.variables, witness)
+        expressions = tuple(map(Tidier(witness), (solution.values[x] for x in block.variables)))
+        return Outcome(Inverse(expressions, needed(solution.conditions, expressions, witness)), witness.facts)
+    return Outcome(None, witness.facts)
+
+
+def _generic_point(trial: Trial) -> Values:
+    """Both coordinates of a point near the center. It avoids round numbers, where branches tend to meet."""
+    chart, block = trial.chart, trial.block
+    nearby = trial.points[0] + np.outer(
+        [0.0137, 1.37e-5, 0], np.clip(trial.points[1] - trial.points[0], -1, 1)
+    )
+    point = nearby[chart.satisfies(block.conditions, nearby).argmax()]
+    theta = trial.table(block.gradient, block.variables, point[None], DIGITS)[0]
+    return chart.values | chart.bind(point) | chart.bind(theta, block.duals)

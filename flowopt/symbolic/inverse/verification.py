@@ -1,0 +1,164 @@
+"""The test that every inverse must pass: round trips from both sides, and silence outside the range.
+
+A point that float64 confirms needs nothing more. Any other is judged in high precision.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import sympy as sp
+
+from flowopt.symbolic.arrays import Matrix
+from flowopt.symbolic.chart import Chart, show
+from flowopt.symbolic.evaluate import Evaluator
+from flowopt.symbolic.inverse.block import Block, Inverse
+from flowopt.symbolic.inverse.points import anywhere, around_corners, between
+
+_DIGITS = 100
+_TOLERANCE = 1e-11
+# An inverse with a matrix rests on a second matrix, which is its inverse only to rounding.
+_MATRIX_TOLERANCE = 1e-7
+_LARGEST_DUAL = 1e30
+# Far below float64's resolution, and far above that of `_DIGITS`.
+_TINY = 1e-40
+# High precision takes this many elements in all, from the points that float64 leaves open.
+_MOST_ELEMENTS = 1000
+_MOST_DIRECTIONS = 12
+
+
+class Trial:
+    """A block's gradient at sample points, of which the first is central."""
+
+    def __init__(self, block: Block, chart: Chart, points: np.ndarray) -> None:
+        self.block, self.chart = block, chart
+        self.is_rough = any(isinstance(s, Matrix) for entry in block.gradient for s in entry.free_symbols)
+        special = np.vstack(
+            [
+                np.outer([0.0, 1.0, -1.0], np.ones(chart.dimension)),
+                around_corners(block.gradient, block.variables, chart, points[0]),
+            ]
+        )
+        points = np.vstack([points, special[chart.satisfies(block.conditions, special)]])
+        thetas = self.table(block.gradient, block.variables, points)
+        usable = (abs(thetas) < _LARGEST_DUAL * np.fmax(1, abs(thetas[0]))).all(axis=1)
+        self.points, self.thetas = points[usable], thetas[usable]
+
+    def fault(self, inverse: Inverse) -> str | None:
+        """What shows the inverse to be wrong, or None."""
+        return self.fault_inside(inverse) or self.fault_outside(inverse)
+
+    @np.errstate(all="ignore")
+    def fault_inside(self, inverse: Inverse) -> str | None:
+        """The same, within the gradient's range."""
+        points = self.points[~self._returns(inverse, self.points, None)[0]]
+        if len(points):
+            points = self._affordable(points)
+            returned, thetas = self._returns(inverse, points, None if self.is_rough else _DIGITS)
+            points, thetas = points[~returned], thetas[~returned]
+        if len(points):
+            # Where the gradient has saturated, no precision brings the point back. A little way in, it must.
+            nudged = thetas + _TINY * (self.thetas[0] - thetas)
+            solves = self._solves(inverse, nudged, None if self.is_rough else _DIGITS)[0]
+            if not solves.all():
+                k = int(solves.argmin())
+                return f"at {self.chart.describe(points[k])}, {self._outcome(inverse, thetas[k])}"
+        # A narrowed domain's image need not be convex, so there a result may lie outside the domain.
+        unsolved = self._unsolved(inverse, between(self.thetas), excuse_domain=self.chart.dimension > 1)
+        return self._outcome(inverse, unsolved[0]) + ", whose gradient is not that" if len(unsolved) else None
+
+    @np.errstate(all="ignore")
+    def fault_outside(self, inverse: Inverse) -> str | None:
+        """The same, for any dual point: a result that is not caught must be right."""
+        corners = around_corners(
+            (*inverse.expressions, *inverse.conditions), self.block.duals, self.chart, self.thetas[0]
+        )
+        unsolved = self._unsolved(inverse, np.vstack([anywhere(self.thetas), corners]), excuse_all=True)
+        return self._outcome(inverse, unsolved[0]) + ", whose gradient is not that" if len(unsolved) else None
+
+    def table(
+        self,
+        expressions: Sequence[sp.Expr],
+        symbols: Sequence[sp.Symbol],
+        rows: np.ndarray,
+        digits: int | None = None,
+    ) -> np.ndarray:
+        """All elements of the expressions, with the rows as values of the variables or the duals: (n, k)."""
+        at = Evaluator(self.chart.values | self.chart.bind(rows, symbols), digits)
+        return np.column_stack([np.empty((len(rows), 0)), *map(at, expressions)])
+
+    def _returns(
+        self, inverse: Inverse, points: np.ndarray, digits: int | None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Whether each point comes back, and its gradient."""
+        thetas = self.table(self.block.gradient, self.block.variables, points, digits)
+        back, allowed = self._apply(inverse, thetas, digits)
+        return allowed & self._agree(back, points, _TINY if digits else 0), thetas
+
+    def _apply(
+        self, inverse: Inverse, thetas: np.ndarray, digits: int | None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The primal points, and whether each is finite and meets the inverse's conditions."""
+        values = self.table((*inverse.expressions, *inverse.conditions), self.block.duals, thetas, digits)
+        points, conditions = np.split(values, [self.chart.dimension], axis=1)
+        return points, _all(abs(points) < np.inf) & _all(conditions >= 0)
+
+    def _solves(self, inverse: Inverse, thetas: np.ndarray, digits: int | None) -> tuple[np.ndarray, ...]:
+        """Whether each dual point's result is right, is allowed by the inverse, and is in the domain."""
+        points, allowed = self._apply(inverse, thetas, digits)
+        values = self.table(
+            (*self.block.gradient, *self.block.conditions), self.block.variables, points, digits
+        )
+        slopes, gaps = np.split(values, [self.chart.dimension], axis=1)
+        inside = _all(gaps >= 0)
+        right = self._agree(slopes, thetas, 1e-3 * _TOLERANCE * abs(self.thetas[0]))
+        if digits:
+            # On the edge to all digits, the gradient tells nothing.
+            right |= ~_all(abs(gaps) > _TINY**2)
+            if (unclear := allowed & inside & ~right).any():
+                right[unclear] = self._is_subgradient(points[unclear], thetas[unclear])
+        return allowed & inside & right, allowed, inside
+
+    def _unsolved(
+        self, inverse: Inverse, thetas: np.ndarray, *, excuse_domain: bool = False, excuse_all: bool = False
+    ) -> np.ndarray:
+        for digits in (None,) if self.is_rough else (None, _DIGITS):
+            if len(thetas := self._affordable(thetas) if digits else thetas):
+                right, allowed, inside = self._solves(inverse, thetas, digits)
+                excused = ~(allowed & inside) if excuse_all else allowed & ~inside & excuse_domain
+                thetas = thetas[~(right | excused)]
+        return thetas
+
+    def _is_subgradient(self, points: np.ndarray, thetas: np.ndarray) -> np.ndarray:
+        """Whether theta lies between the slopes just below and just above each point, as it may at a kink."""
+        dimension = self.chart.dimension
+        directions = np.eye(dimension) if dimension <= _MOST_DIRECTIONS else np.ones((1, dimension))
+        reach = _TINY * np.where(points == 0, 1, abs(points))
+        between_slopes = np.ones(len(points), dtype=bool)
+        for direction in (*directions, *-directions):
+            slopes = self.table(
+                self.block.gradient, self.block.variables, points + reach * direction, _DIGITS
+            )
+            between_slopes &= _all(~((thetas - slopes) * direction > _TOLERANCE * abs(thetas)))
+        return between_slopes
+
+    def _agree(self, found: np.ndarray, wanted: np.ndarray, floor: Any) -> np.ndarray:
+        if self.is_rough:
+            return _all(
+                abs(found - wanted) <= _MATRIX_TOLERANCE * (1 + abs(wanted).max(axis=1, keepdims=True))
+            )
+        return _all(abs(found - wanted) <= _TOLERANCE * abs(wanted) + floor)
+
+    def _affordable(self, rows: np.ndarray) -> np.ndarray:
+        return rows[:: 1 + rows.size // _MOST_ELEMENTS]
+
+    def _outcome(self, inverse: Inverse, theta: np.ndarray) -> str:
+        theta = theta.astype(float)
+        point = self.table(inverse.expressions, self.block.duals, theta[None])[0]
+        return f"for the dual point {show(theta)} it gives {show(point)}"
+
+
+def _all(truths: np.ndarray) -> np.ndarray:
+    return truths.astype(bool).all(axis=1)
