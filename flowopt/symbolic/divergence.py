@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import combinations
 
 import sympy as sp
@@ -76,7 +76,7 @@ def _tidy(plain: sp.Expr, to_base: Mapping[sp.Symbol, sp.Symbol]) -> sp.Expr:
 def _opened(part: sp.Expr, to_base: Mapping[sp.Symbol, sp.Symbol]) -> sp.Expr:
     opened = distributed(distributed(part))
     if opened.atoms(sp.Function) or not all(power.exp.is_Integer for power in opened.atoms(sp.Pow)):
-        return _merge_logarithms(opened)
+        return _merge_logarithms(opened, to_base)
     if any(power.exp < 0 and power.has(*to_base) for power in opened.atoms(sp.Pow)):
         return opened
     # A quadratic's divergence is a form in the differences alone.
@@ -85,7 +85,7 @@ def _opened(part: sp.Expr, to_base: Mapping[sp.Symbol, sp.Symbol]) -> sp.Expr:
     return form if distributed(form) == opened else opened
 
 
-def _merge_logarithms(total: sp.Expr) -> sp.Expr:
+def _merge_logarithms(total: sp.Expr, variables: Iterable[sp.Symbol]) -> sp.Expr:
     """c*log(u) - c*log(v) as c*log(u/v), once the terms of each logarithm are collected."""
     weights: dict[sp.Expr, sp.Expr] = defaultdict(lambda: sp.S.Zero)
     for term in sp.Add.make_args(total):
@@ -94,7 +94,7 @@ def _merge_logarithms(total: sp.Expr) -> sp.Expr:
     merged = []
     for a, b in combinations([factor for factor in weights if factor != 1], 2):
         if a in weights and b in weights and weights[a] == -weights[b]:
-            a, b = (b, a) if weights[a].could_extract_minus_sign() else (a, b)
+            a, b = (b, a) if symbols_of(a).isdisjoint(variables) else (a, b)
             merged.append(weights.pop(a) * sp.log(a.args[0] / b.args[0]))
             del weights[b]
     return sp.Add(*merged, *(weight * factor for factor, weight in weights.items()))

@@ -6,6 +6,7 @@ from the exact difference of the two points, so they keep their relative accurac
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
 from typing import NamedTuple
@@ -19,7 +20,7 @@ from flowopt.symbolic.functions import Expm1, ExpRemainder, Group, IfPositive, L
 from flowopt.symbolic.rewrites.terms import coefficient, exp, grouped, log, magnitude, rebuild, symbols_of
 from flowopt.symbolic.stabilize import stabilize
 
-_QUADRATURE_POINTS = 8
+_QUADRATURE_POINTS = 10
 # A bound on the rounding error of a few operations, relative to their operands.
 _ROUNDING = sp.Rational(1, 2**46)
 
@@ -43,10 +44,15 @@ class Remainders:
     """The `Change` of any expression in `variables`, from `base_variables` to them, ready to print."""
 
     def __init__(
-        self, variables: Sequence[sp.Symbol], base_variables: Sequence[sp.Symbol], positive: frozenset[sp.Symbol]
+        self,
+        variables: Sequence[sp.Symbol],
+        base_variables: Sequence[sp.Symbol],
+        positive: frozenset[sp.Symbol],
     ) -> None:
         self._steps = {w: Group(w - base) for w, base in zip(variables, base_variables, strict=True)}
-        self._moved = _substitution(dict(zip(variables, base_variables, strict=True)), kept=self._steps.values())
+        self._moved = _substitution(
+            dict(zip(variables, base_variables, strict=True)), kept=self._steps.values()
+        )
         self._here = partial(stabilize, positive=positive)
         self.change = cache(self._change)
 
@@ -62,7 +68,7 @@ class Remainders:
         if node.is_Symbol:
             return Change(self._steps[node], sp.S.Zero)
         if node.is_Add:
-            return Change(*(sp.Add(*parts) for parts in zip(*map(self.change, node.args), strict=True)))
+            return self._sum(node)
         if isinstance(node, CONTRACTIONS):
             return Change(*map(node.with_operand, self.change(node.operand)))
         if node.is_Mul:
@@ -86,6 +92,39 @@ class Remainders:
 
     def _safest(self, node: sp.Expr, increment: list[sp.Expr], remainder: list[sp.Expr]) -> Change:
         return Change(*map(_better_sum, (increment, remainder), self._plain(node)))
+
+    def _sum(self, node: sp.Add) -> Change:
+        groups = defaultdict(list)
+        for term in node.args:
+            groups[symbols_of(term).intersection(self._steps)].append(term)
+        remainders = []
+        for symbols, terms in groups.items():
+            curved = [term for term in terms if self.change(term).remainder != 0]
+            parts = [self.change(term).remainder for term in curved]
+            if len(symbols) == 1 and self._curvatures_cancel(total := sp.Add(*curved), *symbols):
+                (w,), plain = symbols, self._plain(total)[1]
+                known, estimate = _better_sum(parts, plain), self._quadrature(total, w)
+                size = _least(_size(plain), _size(parts))
+                parts = [IfPositive(_improves(estimate, known, size), estimate, known)]
+            remainders += parts
+        return Change(sp.Add(*(self.change(term).increment for term in node.args)), sp.Add(*remainders))
+
+    def _curvatures_cancel(self, total: sp.Expr, w: sp.Symbol) -> bool:
+        """Whether terms of both signs have a curvature that `stabilize` can write as one term."""
+        if len({coefficient(term) > 0 for term in sp.Add.make_args(total)}) == 1 or outer_contractions(total):
+            return False
+        curvature = _curvature(total, w)
+        return curvature.is_Add and not self._here(curvature).is_Add
+
+    def _quadrature(self, node: sp.Expr, u: sp.Expr) -> sp.Expr:
+        """The remainder of a function of u alone, from its curvature between the two values of u."""
+        x, base, step = sp.Dummy(real=True), self._base(u), grouped(self.change(u).increment)
+        curvature = self._here(_curvature(node.xreplace({u: x}), x))
+        terms = []
+        for t, weight in zip(*np.polynomial.legendre.leggauss(_QUADRATURE_POINTS), strict=True):
+            value = _substitution({x: base + sp.Rational((1 + t) / 2) * step})(curvature)
+            terms.append(sp.Rational(weight * (1 - t) / 4) * grouped(value))
+        return Group(Group(sp.Add(*terms)) * step) * step
 
     def _product(self, node: sp.Mul) -> Change:
         varying, constant = sp.sift(node.args, self._varies, binary=True)
@@ -133,11 +172,8 @@ class Remainders:
         elif node.is_Pow:
             test, near = _power(here, base, step, self._here(node.exp), old)
         else:
-            curvature = self._here(calculus.partial(slope, x))
-            own = _quadrature(lambda t: _substitution({x: base + t * step})(curvature)) * step**2
-            # The quadrature is trusted where it agrees with the plain form to that form's own rounding.
-            noise = _ROUNDING * _size([new, old, tangent, base_slope * base])
-            test, near = noise - magnitude(own - Group(increment - tangent)), Change(tangent + own, own)
+            own, size = self._quadrature(node, u), _size([new, old, tangent, base_slope * base])
+            test, near = _improves(own, Group(increment - tangent), size), Change(tangent + own, own)
         own = IfPositive(test, near.remainder, grouped(increment) - tangent)
         increment = IfPositive(test, near.increment, increment)
         if inner == 0:
@@ -174,10 +210,11 @@ class Remainders:
         levels = [grouped(self._base(u)) - grouped(self._base(node)) for u in exponents]
         steps, inner = zip(*map(self.change, exponents), strict=True)
 
-        def mean(values: Sequence[sp.Expr]) -> sp.Expr:
-            return _weighted(members, [exp(level) * v for level, v in zip(levels, values, strict=True)])
-
-        drift = mean(steps)
+        # Normalized once more, so that a dominant share is exactly 1.
+        mass = _weighted(members, [exp(level) for level in levels])
+        pairs = zip(members, levels, strict=True)
+        shares = [m._replace(weight=Group(Group(m.weight * exp(level)) / mass)) for m, level in pairs]
+        drift = _weighted(shares, steps)
         gaps = [Group(grouped(step) - drift) for step in steps]
         # A weight that underflows at the base may still dominate at the other point.
         spread = [
@@ -185,7 +222,7 @@ class Remainders:
             for level, gap in zip(levels, gaps, strict=True)
         ]
         own = Log1p(_weighted(members, spread))
-        return self._safest(node, [drift, own], [own, mean(inner)])
+        return self._safest(node, [drift, own], [own, _weighted(shares, inner)])
 
     def _length(self, node: sp.Expr) -> Change | None:
         """The root of a sum of squares leaves its tangent by the part of the step that turns the vector."""
@@ -200,7 +237,10 @@ class Remainders:
         middles = [Group((self._here(u) + self._base(u)) / (new + old)) for u in entries]
         directions = [Group(self._base(u) / old) for u in entries]
         growth = _weighted(members, [step * middle for step, middle in zip(steps, middles, strict=True)])
-        turns = [Group(step - along * growth) for step, along in zip(steps, directions, strict=True)]
+        turns = [
+            IfPositive(magnitude(here) - magnitude(step), step - along * growth, here - along * new)
+            for here, step, along in zip(map(self._here, entries), steps, directions, strict=True)
+        ]
         own = _weighted(members, [turn * Group(turn / new) for turn in turns]) / 2
         carried = _weighted(members, [along * r for along, r in zip(directions, inner, strict=True)])
         return self._safest(node, [growth], [own, carried])
@@ -232,14 +272,23 @@ def _power(here: sp.Expr, base: sp.Expr, step: sp.Expr, p: sp.Expr, old: sp.Expr
         shape = near_one if 2 * p > 1 else near_zero
     else:
         shape = IfPositive(2 * p - 1, near_one, near_zero)
-    return 64 - (1 + magnitude(p)) * magnitude(rate), Change(old * Expm1(p * rate), old * shape)
+    # The plain form is accurate once both p*rate and (p - 1)*rate are large, and it overflows later.
+    reach = _least(magnitude(p), magnitude(p - 1)) + sp.Rational(1, 300)
+    return 2 - reach * magnitude(rate), Change(old * Expm1(p * rate), old * shape)
 
 
-def _quadrature(integrand: Callable[[sp.Expr], sp.Expr]) -> sp.Expr:
-    """The integral of (1 - t)*integrand(t) over [0, 1], by Gauss's rule."""
-    rule = zip(*np.polynomial.legendre.leggauss(_QUADRATURE_POINTS), strict=True)
-    terms = (sp.Rational(weight * (1 - x) / 4) * grouped(integrand(sp.Rational((1 + x) / 2))) for x, weight in rule)
-    return Group(sp.Add(*terms))
+def _curvature(node: sp.Expr, x: sp.Symbol) -> sp.Expr:
+    return calculus.partial(calculus.partial(node, x), x)
+
+
+def _improves(estimate: sp.Expr, known: sp.Expr, size: sp.Expr) -> sp.Expr:
+    """Positive where `known`, a sum of terms of that size, has cancelled, and `estimate` is within its rounding."""
+    return _least(_ROUNDING * size - magnitude(estimate - known), size / 256 - magnitude(known))
+
+
+def _least(a: sp.Expr, b: sp.Expr) -> sp.Expr:
+    """The smaller, or `a` if either is NaN. SymPy's Min would walk through all of both."""
+    return IfPositive(grouped(a) - grouped(b), b, a)
 
 
 def _size(terms: Sequence[sp.Expr]) -> sp.Expr:

@@ -13,6 +13,7 @@ from flowopt.symbolic.rewrites.pairs import Positive
 from flowopt.symbolic.rewrites.terms import (
     coefficient,
     distributed,
+    exp,
     greatest,
     log,
     magnitude,
@@ -37,6 +38,8 @@ def avoid_cancellation(node: sp.Expr, positive: Positive) -> sp.Expr:
         better = _sum(node, positive)
     elif isinstance(node, sp.log):
         better = _logarithm(node.args[0], positive)
+    elif node.is_Pow and not node.exp.is_Rational:
+        better = _compound_growth(*node.args)
     if better is not None:
         return avoid_cancellation(better, positive)
     node = rebuild(node, lambda part: avoid_cancellation(part, positive))
@@ -122,6 +125,19 @@ def _divide_branches(node: sp.Mul) -> sp.Expr:
                 divisor = multiply(shared)
                 return node / (factor * divisor) * IfPositive(test, chosen * divisor, otherwise * divisor)
     return node
+
+
+def _compound_growth(base: sp.Expr, exponent: sp.Expr) -> sp.Expr | None:
+    """(1 + r*u)^(1/r), where a small r would magnify the rounding of the base."""
+    rates = {rate for rate, power in powers(exponent).items() if power == -1}
+    if not rates or base.is_Atom or sp.count_ops(base) > 12 or not base.is_rational_function():
+        return None
+    excess = sp.factor(base - 1)
+    if not any(rate in powers(excess) or -rate in powers(excess) for rate in rates):
+        return None
+    # Grouping the exponent keeps this rule from applying again.
+    near = exp(exponent * Log1p(excess))
+    return IfPositive(sp.S.Half - magnitude(excess), near, base ** Group(exponent))
 
 
 def _logarithm(argument: sp.Expr, positive: Positive) -> sp.Expr | None:

@@ -14,6 +14,7 @@ import sympy as sp
 
 from flowopt.symbolic.functions import Expm1, Group, IfPositive, Sigmoid, Softplus
 from flowopt.symbolic.rewrites.terms import (
+    SEARCHED_TERMS,
     coefficient,
     distributed,
     exp,
@@ -25,9 +26,6 @@ from flowopt.symbolic.rewrites.terms import (
     remembered,
     without,
 )
-
-# Longer sums are not searched for the terms that cancel a sigmoid or a softplus.
-_SEARCHED_TERMS = 12
 
 
 @remembered
@@ -41,7 +39,7 @@ def use_sigmoids(node: sp.Expr) -> sp.Expr:
     if node.is_Mul:
         return absorb_exponentials(_tangents(node))
     if node.is_Add:
-        return _cancel_asymptotes(_homogenize(node))
+        return _hyperbolic(node) or _cancel_asymptotes(_homogenize(node))
     return _logarithm(node) if isinstance(node, sp.log) else node
 
 
@@ -68,14 +66,22 @@ def _logarithm(node: sp.log) -> sp.Expr:
     if (found := _binomial(argument)) and found[0].is_Rational and found[0] > 0:
         scale, sign, z = found
         return log(scale) + Softplus(z) if sign > 0 else z + log(scale - scale * exp(-z))
-    if argument.is_Add and len(argument.args) == 2:
-        (scale, rising), (other, falling) = (term.as_coeff_Mul() for term in argument.args)
-        if scale == other > 0 and isinstance(rising, sp.exp) and falling == exp(-rising.args[0]):
-            return log(2 * scale) + log(sp.cosh(*rising.args))
+    scale, rest = argument.as_coeff_Mul()
+    if scale > 0 and isinstance(rest, sp.cosh):
+        return log(scale) + log(rest)
     factors = powers(argument)
     sigmoids = [base for base in factors if isinstance(base, Sigmoid)]
     taken = [-factors.pop(base) * Softplus(-base.args[0]) for base in sigmoids]
     return sp.Add(*taken, log(coefficient(argument) * multiply(factors))) if taken else node
+
+
+def _hyperbolic(node: sp.Add) -> sp.Expr | None:
+    """exp(u) ± exp(-u) as cosh or sinh."""
+    if len(node.args) == 2:
+        (scale, rising), (other, falling) = (term.as_coeff_Mul() for term in node.args)
+        if abs(scale) == abs(other) and isinstance(rising, sp.exp) and falling == exp(-rising.args[0]):
+            return 2 * scale * (sp.cosh if scale == other else sp.sinh)(*rising.args)
+    return None
 
 
 def _tangents(node: sp.Expr) -> sp.Expr:
@@ -132,16 +138,31 @@ def _in_sigmoids(term: sp.Expr, z: sp.Expr) -> sp.Expr:
 def _homogenize(node: sp.Add) -> sp.Expr:
     groups, free = defaultdict(list), []
     for term in node.args:
-        found = [base.args[0] for base in powers(term) if isinstance(base, Sigmoid)]
-        arguments = {-z if z.could_extract_minus_sign() else z for z in found}
+        arguments = _sigmoid_arguments(term)
         (groups[arguments.pop()] if len(arguments) == 1 else free).append(term)
     if not groups:
         return node
-    if len(node.args) <= _SEARCHED_TERMS:
+    for terms in groups.values():
+        if len(terms) > 1:
+            terms[:] = [part for term in terms for part in _opened(term)]
+    if len(node.args) <= SEARCHED_TERMS:
         for terms in groups.values():
             opposed, free = sp.sift(free, partial(_opposes, terms), binary=True)
             terms += opposed
     return sp.Add(*free, *(_bernstein(terms, z) for z, terms in groups.items()))
+
+
+def _sigmoid_arguments(term: sp.Expr) -> set[sp.Expr]:
+    found = [base.args[0] for base in powers(term) if isinstance(base, Sigmoid)]
+    return {-z if z.could_extract_minus_sign() else z for z in found}
+
+
+def _opened(term: sp.Expr) -> list[sp.Expr]:
+    """A term multiplied out over a sum of sigmoids among its factors."""
+    for base, exponent in powers(term).items():
+        if base.is_Add and exponent == 1 and all(map(_sigmoid_arguments, base.args)):
+            return [without(term, base) * part for part in base.args]
+    return [term]
 
 
 def _opposes(terms: list[sp.Expr], free: sp.Expr) -> bool:
@@ -183,11 +204,13 @@ def _bernstein(terms: list[sp.Expr] | tuple[sp.Expr, ...], z: sp.Expr) -> sp.Exp
 def _cancel_asymptotes(node: sp.Expr) -> sp.Expr:
     """softplus(z) - y*z: take the multiples of z together, before the small remainder is added."""
     terms = sp.Add.make_args(node)
-    for term in terms if len(terms) <= _SEARCHED_TERMS else ():
+    for term in terms if len(terms) <= SEARCHED_TERMS else ():
         for base, exponent in powers(term).items():
             if isinstance(base, Softplus) and exponent == 1:
                 z, weight = base.args[0], term / base
-                linear, others = sp.sift([t for t in terms if t != term], partial(_is_multiple, z), binary=True)
+                linear, others = sp.sift(
+                    [t for t in terms if t != term], partial(_is_multiple, z), binary=True
+                )
                 if linear:
                     asymptote = IfPositive(z, _collected(linear, weight, z), sp.Add(*linear))
                     return sp.Add(*others, asymptote, weight * Group(Softplus(-magnitude(z))))

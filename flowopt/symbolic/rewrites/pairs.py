@@ -44,7 +44,9 @@ def merge(a: sp.Expr, b: sp.Expr, positive: Positive) -> sp.Expr | None:
             return absorb_exponentials(sp.Mul(common, scale, merged))
     if (merged := _collapsed(x, y)) is not None:
         return common * merged
-    return _logarithms(a, b) or _powers_of_one_base(a, b, positive) or rationalized(a, b) or rationalized(b, a)
+    return (
+        _logarithms(a, b) or _powers_of_one_base(a, b, positive) or rationalized(a, b) or rationalized(b, a)
+    )
 
 
 def factored(a: sp.Expr, b: sp.Expr) -> sp.Expr | None:
@@ -102,8 +104,6 @@ def _function_and_partner(f: sp.Expr, partner: sp.Expr, positive: Positive) -> s
     u = f.args[0]
     if partner == 1 and isinstance(f, sp.tanh | sp.erf):
         return -_LESS_ONE[type(f)](-u)
-    if isinstance(f, sp.exp) and partner == -exp(-u):
-        return 2 * sp.sinh(u)
     if isinstance(f, Expm1) and partner in (1, -u):
         return exp(u) if partner == 1 else ExpRemainder(u)
     if isinstance(f, sp.log) and u.is_Add and partner == 1 - u:
@@ -121,12 +121,18 @@ def _collapsed(x: sp.Expr, y: sp.Expr) -> sp.Expr | None:
 
 
 def _logarithms(a: sp.Expr, b: sp.Expr) -> sp.Expr | None:
-    """p*log(u) - q*log(v), where u - v is short, and p - q is 0 or as constant as u - v."""
+    """p*log(u) - q*log(v), where u and v are close at large values or on both sides of 1."""
     logs = [[f for f in sp.Mul.make_args(term) if isinstance(f, sp.log)] for term in (a, b)]
     if len(logs[0]) != 1 or len(logs[1]) != 1:
         return None
     (p, u), (q, v) = ((term / f, f.args[0]) for term, (f,) in zip((a, b), logs, strict=True))
     gap, excess = u - v, p + q
+    if u + v == 2 and excess != 0:
+        # The even part of log(1 + t) is of second order.
+        t = u - 1
+        even = excess / 2 * log(1 - t**2)
+        near = even + (p - q) * sp.atanh(t, evaluate=False)
+        return even if p == q else IfPositive(sp.S.Half - magnitude(t), near, Group(a) + Group(b))
     if not (symbols_of(u) & symbols_of(v) and len(sp.Add.make_args(gap)) <= 2 and (u.is_Add or v.is_Add)):
         return None
     if excess == 0:
@@ -177,6 +183,10 @@ def conjugate_parts(term: sp.Expr, rest: sp.Expr) -> tuple[sp.Expr, sp.Expr, sp.
 
 def rationalized(term: sp.Expr, rest: sp.Expr) -> sp.Expr | None:
     """sqrt(r^2 + n) + r, which is n/(sqrt(r^2 + n) - r) where r is negative."""
+    for base, exponent in powers(term).items():
+        if base.is_Add and exponent == -sp.S.Half and not rest.is_Add and base not in powers(rest):
+            numerator = rationalized(rest * sp.sqrt(base), without(term, base))
+            return numerator and numerator * base**exponent
     parts = conjugate_parts(term, rest)
     if parts is None or (parts[2].is_Number and parts[2] > 0):
         return None

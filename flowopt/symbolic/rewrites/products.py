@@ -35,19 +35,21 @@ class _Norm:
 
 
 @remembered
-def balance_products(node: sp.Expr) -> sp.Expr:
-    """Rewrite from the leaves up, but see the powers of a product together."""
-    if node.is_Atom:
-        return node
+def scale_norms(node: sp.Expr) -> sp.Expr:
+    """Take the largest entry out of each root of a sum of powers, and out of the factors that it divides."""
     if not (node.is_Mul or node.is_Pow):
-        return rebuild(node, balance_products)
-    factors = [
-        rebuild(factor, balance_products) if factor.is_Pow else balance_products(factor)
-        for factor in sp.Mul.make_args(node)
-    ]
-    if tuple(factors) != sp.Mul.make_args(node):
-        node = sp.Mul(*factors)
-    return _vanish(_scale_norms(_merge_magnitudes(node)))
+        return rebuild(node, scale_norms)
+    # The powers of a product must be seen together.
+    old = sp.Mul.make_args(node)
+    new = tuple(rebuild(factor, scale_norms) if factor.is_Pow else scale_norms(factor) for factor in old)
+    return _scale_product(_merge_magnitudes(node if new == old else sp.Mul(*new)))
+
+
+@remembered
+def take_limits(node: sp.Expr) -> sp.Expr:
+    """Make u*log(v) and sign(u)*|u|^p vanish where u does."""
+    node = rebuild(node, take_limits)
+    return _vanish(node) if node.is_Mul else node
 
 
 def _merge_magnitudes(node: sp.Expr) -> sp.Expr:
@@ -62,7 +64,7 @@ def _merge_magnitudes(node: sp.Expr) -> sp.Expr:
     return node
 
 
-def _scale_norms(node: sp.Expr) -> sp.Expr:
+def _scale_product(node: sp.Expr) -> sp.Expr:
     for base in powers(node):
         # An earlier norm may have scaled this one away.
         exponent = powers(node).get(base, sp.S.Zero)
@@ -71,7 +73,9 @@ def _scale_norms(node: sp.Expr) -> sp.Expr:
             if not (exponent.is_Rational and exponent > 0):
                 others, degree = _scaled(others, norm)
             degree += norm.degree * exponent
-            node = others * norm.rest**exponent * norm.size ** (degree if degree.is_Atom else sp.cancel(degree))
+            node = (
+                others * norm.rest**exponent * norm.size ** (degree if degree.is_Atom else sp.cancel(degree))
+            )
     return node
 
 
@@ -81,11 +85,23 @@ def _scaled(term: sp.Expr, norm: _Norm) -> tuple[sp.Expr, sp.Expr]:
     for base, exponent in powers(term).items():
         if _unsigned(base) in norm.bases and not exponent.is_negative:
             base, degree = Group(base / norm.divisor), degree + exponent
-        elif isinstance(base, CONTRACTIONS) and exponent.is_Integer and axis_of(norm.size) is None:
-            operand, inner = _scaled(base.operand, norm) if not isinstance(base, Largest) else (base.operand, 0)
-            base, degree = base.with_operand(operand), degree + exponent * inner
+        elif exponent.is_Integer and exponent > 0:
+            base, inner = _scaled_sum(base, norm)
+            degree += exponent * inner
         factors.append(base**exponent)
     return sp.Mul(*factors), degree
+
+
+def _scaled_sum(node: sp.Expr, norm: _Norm) -> tuple[sp.Expr, sp.Expr]:
+    """`_scaled` for a sum whose terms have one degree, or a sum over an axis."""
+    if node.is_Add:
+        terms, degrees = zip(*(_scaled(term, norm) for term in node.args), strict=True)
+        if len(set(degrees)) == 1 and degrees[0] != 0:
+            return sp.Add(*terms), degrees[0]
+    if isinstance(node, CONTRACTIONS) and not isinstance(node, Largest) and axis_of(norm.size) is None:
+        operand, degree = _scaled(node.operand, norm)
+        return node.with_operand(operand), degree
+    return node, sp.S.Zero
 
 
 def _unsigned(base: sp.Expr) -> sp.Expr:
@@ -100,7 +116,7 @@ def _norm(radicand: sp.Expr) -> _Norm | None:
         return None
     totals = [next((f for f in sp.Mul.make_args(term) if isinstance(f, Total)), None) for term in terms]
     bodies = [term if total is None else total.operand for term, total in zip(terms, totals, strict=True)]
-    exponents = (e for body in bodies for b, e in powers(body).items() if not b.is_number)
+    exponents = (e for body in bodies for e in _folded_powers(body).values())
     degree = next((e for e in exponents if not (e.is_Rational and e <= 1)), None)
     if degree is None:
         return None
@@ -118,7 +134,9 @@ def _norm(radicand: sp.Expr) -> _Norm | None:
     divisor = size if constants else IfPositive(size, size, 1)
     if is_hypot:
         return _Norm(size, degree, sp.S.One, divisor, bases)
-    parts = [weight * Group(entry / divisor) ** degree for weight, entry in zip(weights, entries, strict=True)]
+    parts = [
+        weight * Group(entry / divisor) ** degree for weight, entry in zip(weights, entries, strict=True)
+    ]
     rest = sp.Add(
         *(
             part if total is None else term / total * total.with_operand(part)
@@ -130,17 +148,26 @@ def _norm(radicand: sp.Expr) -> _Norm | None:
 
 def _weighted_power(term: sp.Expr, degree: sp.Expr) -> tuple[sp.Expr, sp.Expr]:
     """(weight, u) with term = weight * u**degree."""
-    counts = {base: exponent / degree for base, exponent in powers(term).items() if not base.is_number}
+    counts = {base: exponent / degree for base, exponent in _folded_powers(term).items()}
     if degree.is_Integer:
         counts = {base: count for base, count in counts.items() if count.is_Integer}
     else:
         # Only whole powers of a product are sure to split.
         counts = dict([(base, count) for base, count in counts.items() if count == 1][:1])
-    return without(term, *counts), multiply(counts)
+    taken = {*counts, *(_unsigned(base) for base in counts if _unsigned(base) not in _folded_powers(term))}
+    return without(term, *taken), multiply(counts)
+
+
+def _folded_powers(term: sp.Expr) -> dict[sp.Expr, sp.Expr]:
+    """The powers of a term that are not numbers, with |u|^3 where SymPy writes u^2*|u|."""
+    factors = {base: exponent for base, exponent in powers(term).items() if not base.is_number}
+    for base in list(factors):
+        if isinstance(base, sp.Abs) and factors.get(base.args[0], sp.S.One).is_even:
+            factors[base] += factors.pop(base.args[0])
+    return factors
 
 
 def _vanish(node: sp.Expr) -> sp.Expr:
-    """u*log(v) and sign(u)*|u|^p are 0 where u is."""
     factors = powers(node)
     singular = {base: e for base, e in factors.items() if e.is_Integer and e > 0 and _is_logarithmic(base)}
     zeros = {b: e for b, e in factors.items() if b not in singular and not (e.is_negative or b.is_number)}

@@ -6,7 +6,19 @@ import sympy as sp
 
 from flowopt.symbolic.arrays import CONTRACTIONS, Largest, Total, axis_of, operand_axis
 from flowopt.symbolic.functions import Expm1, Log1p
-from flowopt.symbolic.rewrites.terms import coefficient, exp, greatest, grouped, log, rebuild, remembered
+from flowopt.symbolic.rewrites.terms import (
+    SEARCHED_TERMS,
+    coefficient,
+    exp,
+    greatest,
+    grouped,
+    log,
+    magnitude,
+    rebuild,
+    remembered,
+)
+
+_GROWING = (sp.exp, sp.cosh, sp.sinh)
 
 
 @remembered
@@ -21,12 +33,27 @@ def shift_exponentials(node: sp.Expr) -> sp.Expr:
             return shift + _log_of_rest(rest, shift)
     elif node.is_Mul or node.is_Pow:
         growing = [factor for factor in sp.Mul.make_args(node) if _grows(factor)]
-        sums = [f.exp for f in growing if f.is_Pow and _is_positive_sum(f.base)]
+        sums = [f.exp for f in growing if f.is_Pow and (_is_positive_sum(f.base) or f.base.func == sp.cosh)]
         # A root or a quotient can be finite although its parts overflow.
         if any(not power.is_Integer or (power < 0 and len(growing) > 1) for power in sums):
             shift, rest = _split(node)
             return rest * exp(shift)
+    elif node.is_Add and len(node.args) <= SEARCHED_TERMS and (relative := _relative_to_a_term(node)):
+        return shift_exponentials(relative)
     return rebuild(node, shift_exponentials)
+
+
+def _relative_to_a_term(node: sp.Add) -> sp.Expr | None:
+    """log(exp(u) + exp(v)) - u as log(1 + exp(v - u))."""
+    for term in node.args:
+        for factor in sp.Mul.make_args(term):
+            if isinstance(factor, sp.log) and (total := factor.args[0]).is_Add and _is_positive_sum(total):
+                weight = term / factor
+                for u in (part.args[0] for part in total.args if isinstance(part, sp.exp)):
+                    if set(sp.Add.make_args(-weight * u)) <= set(node.args):
+                        ratio = sp.Add(*(sp.powsimp(part * exp(-u)) for part in total.args))
+                        return node - term + weight * u + weight * log(ratio)
+    return None
 
 
 def _log_of_rest(rest: sp.Expr, shift: sp.Expr) -> sp.Expr:
@@ -41,7 +68,7 @@ def _grows(node: sp.Expr) -> bool:
         return any(map(_grows, node.args))
     if isinstance(node, CONTRACTIONS):
         return not isinstance(node, Largest) and _grows(node.operand)
-    return _grows(node.base) if node.is_Pow else isinstance(node, sp.exp) and not node.is_number
+    return _grows(node.base) if node.is_Pow else isinstance(node, _GROWING) and not node.is_number
 
 
 def _is_positive_sum(node: sp.Expr) -> bool:
@@ -57,6 +84,11 @@ def _split(node: sp.Expr) -> tuple[sp.Expr, sp.Expr]:
     if isinstance(node, sp.exp):
         factor, exponent = shift_exponentials(node.args[0]).as_content_primitive()
         return factor * (grouped(exponent) if exponent.is_Add else exponent), sp.S.One
+    if isinstance(node, sp.cosh | sp.sinh):
+        u = shift_exponentials(node.args[0])
+        size = magnitude(u)
+        odd = -sp.sign(u, evaluate=False) * Expm1(-2 * size)
+        return size, (odd if isinstance(node, sp.sinh) else 1 + exp(-2 * size)) / 2
     if node.is_Pow:
         shift, rest = _split(node.base)
         power = shift_exponentials(node.exp)

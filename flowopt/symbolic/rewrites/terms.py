@@ -13,6 +13,8 @@ from flowopt.symbolic.functions import Group
 
 # The entries of a gradient or a Hessian share most of their parts, so results outlive a call.
 remembered = lru_cache(maxsize=2**15)
+# Longer sums are not searched for the terms that cancel a sigmoid or a logarithm's asymptote.
+SEARCHED_TERMS = 12
 
 
 def rebuild(node: sp.Expr, rewrite: Callable[[sp.Expr], sp.Expr]) -> sp.Expr:
