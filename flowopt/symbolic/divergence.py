@@ -10,7 +10,7 @@ import sympy as sp
 
 from flowopt.symbolic.arrays import Total, outer_contractions
 from flowopt.symbolic.formula import DIMENSION, Formula
-from flowopt.symbolic.functions import IfPositive
+from flowopt.symbolic.functions import Group, IfPositive
 from flowopt.symbolic.remainders import Remainders
 from flowopt.symbolic.rewrites.terms import distributed, symbols_of
 
@@ -33,12 +33,11 @@ def divergence(formula: Formula, gradient: Sequence[sp.Expr], base_variables: Se
         return _tidy(rise - tangent, to_base)
     summands, others = [], []
     for term in sp.Add.make_args(distributed(rise)):
-        totals = outer_contractions(term)
-        if len(totals) == 1 and isinstance(totals[0], Total) and totals[0].args[1] == DIMENSION:
-            if not (weight := term / totals[0]).has(totals[0]):
-                summands.append(weight * totals[0].operand)
-                continue
-        others.append(term)
+        total = next((f for f in sp.Mul.make_args(term) if isinstance(f, Total)), None)
+        if total is not None and total.args[1] == DIMENSION and not outer_contractions(term / total):
+            summands.append(term / total * total.operand)
+        else:
+            others.append(term)
     if not summands:
         return rise - Total(tangent, DIMENSION)
     return sp.Add(*others) + Total(_tidy(sp.Add(*summands) - tangent, to_base), DIMENSION)
@@ -59,7 +58,7 @@ def stable_divergence(
         Symbols that are known to be at least 0.
     """
     remainder = Remainders(formula.variables, base_variables, positive).change(formula.expression).remainder
-    return IfPositive(-remainder, 0, remainder)
+    return IfPositive(-Group(remainder), 0, remainder)
 
 
 def _tidy(plain: sp.Expr, to_base: Mapping[sp.Symbol, sp.Symbol]) -> sp.Expr:

@@ -7,7 +7,7 @@ from the exact difference of the two points, so they keep their relative accurac
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import NamedTuple
 
@@ -17,12 +17,19 @@ import sympy as sp
 from flowopt.symbolic import calculus
 from flowopt.symbolic.arrays import CONTRACTIONS, Total, outer_contractions
 from flowopt.symbolic.functions import Expm1, ExpRemainder, Group, IfPositive, Log1p, LogRatio, Times
-from flowopt.symbolic.rewrites.terms import coefficient, exp, grouped, log, magnitude, rebuild, symbols_of
+from flowopt.symbolic.rewrites.choices import better_sum, improves, least, total_size
+from flowopt.symbolic.rewrites.terms import (
+    coefficient,
+    exp,
+    grouped,
+    log,
+    magnitude,
+    substitution,
+    symbols_of,
+)
 from flowopt.symbolic.stabilize import stabilize
 
 _QUADRATURE_POINTS = 10
-# A bound on the rounding error of a few operations, relative to their operands.
-_ROUNDING = sp.Rational(1, 2**46)
 
 
 class Change(NamedTuple):
@@ -50,7 +57,7 @@ class Remainders:
         positive: frozenset[sp.Symbol],
     ) -> None:
         self._steps = {w: Group(w - base) for w, base in zip(variables, base_variables, strict=True)}
-        self._moved = _substitution(
+        self._moved = substitution(
             dict(zip(variables, base_variables, strict=True)), kept=self._steps.values()
         )
         self._here = partial(stabilize, positive=positive)
@@ -103,9 +110,9 @@ class Remainders:
             parts = [self.change(term).remainder for term in curved]
             if len(symbols) == 1 and self._curvatures_cancel(total := sp.Add(*curved), *symbols):
                 (w,), plain = symbols, self._plain(total)[1]
-                known, estimate = _better_sum(parts, plain), self._quadrature(total, w)
-                size = _least(_size(plain), _size(parts))
-                parts = [IfPositive(_improves(estimate, known, size), estimate, known)]
+                known, estimate = better_sum(parts, plain), self._quadrature(total, w)
+                size = least(total_size(plain), total_size(parts))
+                parts = [IfPositive(improves(estimate, known, size), estimate, known)]
             remainders += parts
         return Change(sp.Add(*(self.change(term).increment for term in node.args)), sp.Add(*remainders))
 
@@ -122,7 +129,7 @@ class Remainders:
         curvature = self._here(_curvature(node.xreplace({u: x}), x))
         terms = []
         for t, weight in zip(*np.polynomial.legendre.leggauss(_QUADRATURE_POINTS), strict=True):
-            value = _substitution({x: base + sp.Rational((1 + t) / 2) * step})(curvature)
+            value = substitution({x: base + sp.Rational((1 + t) / 2) * step})(curvature)
             terms.append(sp.Rational(weight * (1 - t) / 4) * grouped(value))
         return Group(Group(sp.Add(*terms)) * step) * step
 
@@ -161,7 +168,7 @@ class Remainders:
             return Change(step * (here + base), step**2 + 2 * base * inner)
         x = sp.Dummy(real=True)
         slope = calculus.partial(node.func(*(x if part == u else part for part in node.args)), x)
-        base_slope = _substitution({x: base})(self._here(slope))
+        base_slope = substitution({x: base})(self._here(slope))
         new, old, tangent = grouped(self._here(node)), grouped(self._base(node)), Times(step, base_slope)
         increment = new - old
         if isinstance(node, sp.exp):
@@ -172,8 +179,8 @@ class Remainders:
         elif node.is_Pow:
             test, near = _power(here, base, step, self._here(node.exp), old)
         else:
-            own, size = self._quadrature(node, u), _size([new, old, tangent, base_slope * base])
-            test, near = _improves(own, Group(increment - tangent), size), Change(tangent + own, own)
+            own, size = self._quadrature(node, u), total_size([new, old, tangent, base_slope * base])
+            test, near = improves(own, Group(increment - tangent), size), Change(tangent + own, own)
         own = IfPositive(test, near.remainder, grouped(increment) - tangent)
         increment = IfPositive(test, near.increment, increment)
         if inner == 0:
@@ -197,7 +204,7 @@ class Remainders:
         return members
 
     def _log_sum_exp(self, node: sp.Expr) -> Change | None:
-        """Its remainder is the cumulant function of the exponents' increments, under the softmax at the base."""
+        """Its remainder is a cumulant of the exponents' increments, under the softmax at the base."""
         if not isinstance(node, sp.log):
             return None
         (total,) = node.args
@@ -262,7 +269,7 @@ def _pieces(node: sp.Expr) -> list[tuple[sp.Expr, sp.Basic]]:
 
 
 def _power(here: sp.Expr, base: sp.Expr, step: sp.Expr, p: sp.Expr, old: sp.Expr) -> tuple[sp.Expr, Change]:
-    """The change of u**p from the logarithm of u's ratio, and a test that is positive where that is accurate."""
+    """The change of u**p from the logarithm of u's ratio, after a test that is positive where it serves."""
     sign = sp.sign(base, evaluate=False)
     rate = LogRatio(sign * here, magnitude(base), sign * step)
     # Each form cancels as p nears one of 0 and 1.
@@ -273,48 +280,9 @@ def _power(here: sp.Expr, base: sp.Expr, step: sp.Expr, p: sp.Expr, old: sp.Expr
     else:
         shape = IfPositive(2 * p - 1, near_one, near_zero)
     # The plain form is accurate once both p*rate and (p - 1)*rate are large, and it overflows later.
-    reach = _least(magnitude(p), magnitude(p - 1)) + sp.Rational(1, 300)
+    reach = least(magnitude(p), magnitude(p - 1)) + sp.Rational(1, 300)
     return 2 - reach * magnitude(rate), Change(old * Expm1(p * rate), old * shape)
 
 
 def _curvature(node: sp.Expr, x: sp.Symbol) -> sp.Expr:
     return calculus.partial(calculus.partial(node, x), x)
-
-
-def _improves(estimate: sp.Expr, known: sp.Expr, size: sp.Expr) -> sp.Expr:
-    """Positive where `known`, a sum of terms of that size, has cancelled, and `estimate` is within its rounding."""
-    return _least(_ROUNDING * size - magnitude(estimate - known), size / 256 - magnitude(known))
-
-
-def _least(a: sp.Expr, b: sp.Expr) -> sp.Expr:
-    """The smaller, or `a` if either is NaN. SymPy's Min would walk through all of both."""
-    return IfPositive(grouped(a) - grouped(b), b, a)
-
-
-def _size(terms: Sequence[sp.Expr]) -> sp.Expr:
-    return Group(sp.Add(*map(magnitude, terms)))
-
-
-def _better_sum(derived: list[sp.Expr], plain: list[sp.Expr]) -> sp.Expr:
-    """The sum of the derived terms, unless they are not finite, or cancel and are larger than the plain ones."""
-    total, size = sp.Add(*map(grouped, derived)), _size(derived)
-    otherwise = IfPositive(_size(plain) - size, total, sp.Add(*plain))
-    return IfPositive(magnitude(total) - size / 16, total, otherwise)
-
-
-def _substitution(
-    replacements: dict[sp.Expr, sp.Expr], kept: Iterable[sp.Expr] = ()
-) -> Callable[[sp.Expr], sp.Expr]:
-    """`xreplace` that visits shared parts once, and leaves stable forms as they stand."""
-    known = {**replacements, **{node: node for node in kept}}
-
-    def substitute(node: sp.Expr) -> sp.Expr:
-        if node not in known:
-            if isinstance(node, sp.Piecewise):
-                pairs = ((substitute(piece), substitute(condition)) for piece, condition in node.args)
-                known[node] = sp.Piecewise(*pairs, evaluate=False)
-            else:
-                known[node] = rebuild(node, substitute)
-        return known[node]
-
-    return substitute

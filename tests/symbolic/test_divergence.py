@@ -71,7 +71,7 @@ def check(text, points, rtol=2e-12, **params):
         ("w^2/2 + abs(w)", LINE, {}),
         ("max(w, 0)^2 + max(w, 2*w, -w) + w^2", [-2.0, -1e-9, 0.3, 1e5], {}),
         ("sqrt(1 + w^2)", LINE, {}),
-        ("w*asinh(w/b) - sqrt(w^2 + b^2)", LINE, {"b": 1e-3}),
+        ("sum(w*asinh(w/b) - sqrt(w^2 + b^2))", LINE, {"b": 1e-3}),
         ("w*log(w) - w", ABOVE_ZERO, {}),
         ("w*log(w/q)", ABOVE_ZERO, {"q": 0.3}),
         ("-log(w)", ABOVE_ZERO, {}),

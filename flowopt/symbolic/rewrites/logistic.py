@@ -7,6 +7,7 @@ homogeneous, and in that form (Bernstein's) its cancellations at either end happ
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Sequence
 from functools import partial
 from math import comb
 
@@ -123,7 +124,7 @@ def _split_exponential(term: sp.Expr, z: sp.Expr) -> tuple[int, sp.Expr]:
 def _in_sigmoids(term: sp.Expr, z: sp.Expr) -> sp.Expr:
     """A product with sigmoid(z)/sigmoid(-z) for exp(z), also in the sums among its factors."""
     count, rest = _split_exponential(term, z)
-    factors = {}
+    factors: dict[sp.Expr, sp.Expr] = {}
     for base, exponent in powers(rest).items():
         if base.is_Add and exponent.is_Integer:
             changed = sp.Add(*(_in_sigmoids(part, z) for part in base.args))
@@ -136,7 +137,8 @@ def _in_sigmoids(term: sp.Expr, z: sp.Expr) -> sp.Expr:
 
 
 def _homogenize(node: sp.Add) -> sp.Expr:
-    groups, free = defaultdict(list), []
+    groups: dict[sp.Expr, list[sp.Expr]] = defaultdict(list)
+    free: list[sp.Expr] = []
     for term in node.args:
         arguments = _sigmoid_arguments(term)
         (groups[arguments.pop()] if len(arguments) == 1 else free).append(term)
@@ -174,7 +176,7 @@ def _opposes(terms: list[sp.Expr], free: sp.Expr) -> bool:
     )
 
 
-def _bernstein(terms: list[sp.Expr] | tuple[sp.Expr, ...], z: sp.Expr) -> sp.Expr:
+def _bernstein(terms: Sequence[sp.Expr], z: sp.Expr) -> sp.Expr:
     rising, falling = Sigmoid(z), Sigmoid(-z)
     monomials = []
     for term in terms:

@@ -112,7 +112,7 @@ def _function_and_partner(f: sp.Expr, partner: sp.Expr, positive: Positive) -> s
 
 
 def _collapsed(x: sp.Expr, y: sp.Expr) -> sp.Expr | None:
-    """A sum of two products multiplied out, if most of it then cancels: 1/w - 1/(1 + w) has the numerator 1."""
+    """Two products multiplied out, if most of that cancels: 1/w - 1/(1 + w) has the numerator 1."""
     lengths = [len(base.args) for term in (x, y) for base in powers(term) if base.is_Add]
     if not lengths:
         return None
@@ -168,7 +168,7 @@ def _square_root(term: sp.Expr) -> sp.Expr | None:
 
 
 def conjugate_parts(term: sp.Expr, rest: sp.Expr) -> tuple[sp.Expr, sp.Expr, sp.Expr, sp.Expr] | None:
-    """(k, root, r, n) with term + rest = k*(root + r) and n = root^2 - r^2, if that is shorter than root^2."""
+    """(k, root, r, n): term + rest = k*(root + r) and n = root^2 - r^2, if n is shorter than root^2."""
     for root in sp.Mul.make_args(term):
         if root.is_Pow and root.exp == sp.S.Half and root.base.is_Add:
             weight = term / root

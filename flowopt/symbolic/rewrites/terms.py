@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 from itertools import product
 
@@ -27,6 +27,24 @@ def rebuild(node: sp.Expr, rewrite: Callable[[sp.Expr], sp.Expr]) -> sp.Expr:
     if node.is_Add or node.is_Mul or node.is_Pow or isinstance(node, CONTRACTIONS):
         return node.func(*arguments)
     return node.func(*arguments, evaluate=False)
+
+
+def substitution(
+    replacements: dict[sp.Expr, sp.Expr], kept: Iterable[sp.Expr] = ()
+) -> Callable[[sp.Expr], sp.Expr]:
+    """`xreplace` that visits shared parts once, and leaves stable forms as they stand."""
+    known = {**replacements, **{node: node for node in kept}}
+
+    def substitute(node: sp.Expr) -> sp.Expr:
+        if node not in known:
+            if isinstance(node, sp.Piecewise):
+                pairs = ((substitute(piece), substitute(condition)) for piece, condition in node.args)
+                known[node] = sp.Piecewise(*pairs, evaluate=False)
+            else:
+                known[node] = rebuild(node, substitute)
+        return known[node]
+
+    return substitute
 
 
 @remembered

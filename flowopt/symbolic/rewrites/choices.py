@@ -1,0 +1,34 @@
+"""Choices at run time between two forms of one quantity, by how much each of them cancels."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import sympy as sp
+
+from flowopt.symbolic.functions import Group, IfPositive
+from flowopt.symbolic.rewrites.terms import grouped, magnitude
+
+# A bound on the rounding error of a few operations, relative to their operands.
+_ROUNDING = sp.Rational(1, 2**46)
+
+
+def improves(estimate: sp.Expr, known: sp.Expr, size: sp.Expr) -> sp.Expr:
+    """Positive where `known`, from terms of that size, has cancelled, and `estimate` fits its rounding."""
+    return least(_ROUNDING * size - magnitude(estimate - known), size / 256 - magnitude(known))
+
+
+def least(a: sp.Expr, b: sp.Expr) -> sp.Expr:
+    """The smaller, or `a` if either is NaN. SymPy's Min would walk through all of both."""
+    return IfPositive(grouped(a) - grouped(b), b, a)
+
+
+def total_size(terms: Sequence[sp.Expr]) -> sp.Expr:
+    return Group(sp.Add(*map(magnitude, terms)))
+
+
+def better_sum(derived: list[sp.Expr], plain: list[sp.Expr]) -> sp.Expr:
+    """The sum of the derived terms, unless they are not finite, or cancel and exceed the plain ones."""
+    total, size = sp.Add(*map(grouped, derived)), total_size(derived)
+    otherwise = IfPositive(total_size(plain) - size, total, sp.Add(*plain))
+    return IfPositive(magnitude(total) - size / 16, total, otherwise)
