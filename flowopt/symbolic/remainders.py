@@ -98,7 +98,7 @@ class Remainders:
         return ends, [*ends, -grouped(tangent)]
 
     def _safest(self, node: sp.Expr, increment: list[sp.Expr], remainder: list[sp.Expr]) -> Change:
-        return Change(*map(_better_sum, (increment, remainder), self._plain(node)))
+        return Change(*map(better_sum, (increment, remainder), self._plain(node)))
 
     def _sum(self, node: sp.Add) -> Change:
         groups = defaultdict(list)
