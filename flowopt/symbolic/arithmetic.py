@@ -14,7 +14,7 @@ import sympy as sp
 # Both libraries walk up from a negative argument of polygamma in steps of one.
 _LOWEST_POLYGAMMA = -1000
 # The time of these grows with the size of the argument, so past the range of float64 it counts as infinite.
-_SLOW_WHEN_HUGE = {"exp", "sinh", "cosh", "tanh", "sin", "cos", "tan", "gamma", "erf", "erfc"}
+_SLOW_WHEN_HUGE = {"exp", "sinh", "cosh", "tanh", "sin", "cos", "tan", "gamma", "erf"}
 _HUGE_BITS = 1024
 
 _NUMPY: dict[str, Callable[..., Any]] = {
@@ -74,11 +74,10 @@ class Precise:
         self.context = context = mpmath.mp.clone()
         context.dps = digits
         self.nan = context.nan
-        names = (
-            "exp log sign sin cos tan sinh cosh tanh asin acos atan atan2 asinh acosh atanh erf erfc erfinv"
-        )
+        names = "exp log sign sin cos tan sinh cosh tanh asin acos atan atan2 asinh acosh atanh erf erfinv"
         self._functions: dict[str, Callable[..., Any]] = {
             **{name: getattr(context, name) for name in names.split()},
+            "erfc": lambda x: context.erfc(x if abs(x) < 1e100 else x * context.inf),
             "Abs": abs,
             "Pow": self._power,
             "Max": max,

@@ -13,6 +13,9 @@ from flowopt.symbolic.domain import is_elementwise
 from flowopt.symbolic.ranges import Ranges
 from flowopt.symbolic.requirements import vanishing_factors
 
+# Each argument of a long max or min is compared with this many others.
+_RIVALS = 8
+
 
 @lru_cache(maxsize=256)
 def independent_blocks(
@@ -68,10 +71,10 @@ def switches(expression: sp.Expr, variables: tuple[sp.Symbol, ...]) -> tuple[sp.
         elif isinstance(node, sp.Rel):
             found.append(node.lhs - node.rhs)
         elif isinstance(node, sp.Max | sp.Min):
-            found += [a - b for k, a in enumerate(node.args) for b in node.args[:k]]
+            found += [a - b for k, a in enumerate(node.args) for b in node.args[max(0, k - _RIVALS) : k]]
         elif node.is_Pow and not node.exp.is_Integer:
             # A root of a square has a corner.
-            found += [] if node.base.is_Add or node.base.is_Symbol else [node.base]
+            found += [] if outer_contractions(node.base) else [node.base]
         elif isinstance(node, sp.asin | sp.acos) and node.has(sp.sin, sp.cos):
             found.append(1 - node.args[0] ** 2)
     return _varying([factor for switch in found for factor in vanishing_factors(switch)], variables)

@@ -68,7 +68,7 @@ def _walls(formula: Formula, domain: Domain) -> list[sp.Expr]:
     for need in requirements(formula):
         if need.relation != ">=" or (need.exponent is not None and ranges(need.exponent)[0] < 0):
             found += vanishing_factors(need.expression)
-    known = {sign * condition for condition in domain.conditions for sign in (1, -1)}
+    known = _edges(domain)
     ranges = _ranges(domain)
     walls: dict[sp.Expr, None] = {}
     for wall in found:
@@ -78,6 +78,12 @@ def _walls(formula: Formula, domain: Domain) -> list[sp.Expr]:
         if is_new and not ranges.is_nonzero(wall):
             walls[wall] = None
     return list(walls)
+
+
+def _edges(domain: Domain) -> set[sp.Expr]:
+    """Expressions that are known not to vanish inside the domain."""
+    varying = [c.as_independent(*domain.variables)[1] for c in domain.conditions if c.is_Mul]
+    return {sign * edge for edge in (*domain.conditions, *varying) for sign in (1, -1)}
 
 
 def _ranges(domain: Domain) -> Ranges:
@@ -93,7 +99,7 @@ def _convex_piece(expression: sp.Expr, domain: Domain, walls: list[sp.Expr]) -> 
     if not expression.has(first):
         raise FormulaError(
             f"The potential is not strictly convex: it does not depend on {first}. "
-            f"Add a term such as {'sum' if isinstance(first, Vector) else ''}({first}^2)/2, or take it out of variables=."
+            f"Add a strictly convex term in {first}, or take it out of variables=."
         )
     is_free = isinstance(first, Vector) and DIMENSION not in axis_lengths(domain.values)
     chart, *others = (Chart(domain.variables, domain.values, d) for d in _TRIAL_DIMENSIONS[: 1 + is_free])
@@ -113,8 +119,9 @@ def _convex_piece(expression: sp.Expr, domain: Domain, walls: list[sp.Expr]) -> 
     if first_flaw is None:
         raise EmptyDomainError(domain)
     raise FormulaError(
-        f"The potential is not strictly convex: {first_flaw}. Check its signs and parameters, add a strictly convex "
-        f'term, or keep to a part where it is convex, with domain=(low, high) or domain={{"{first}": (low, high)}}.'
+        f"The potential is not strictly convex: {first_flaw}. Check its signs and parameters, "
+        "add a strictly convex term, or keep to a part where it is convex, "
+        f'with domain=(low, high) or domain={{"{first}": (low, high)}}.'
     )
 
 
@@ -124,7 +131,7 @@ def _flaws(expression: sp.Expr, region: Region, seams: Sequence[sp.Expr]) -> Ite
         yield f"its domain is not convex, since it leaves out {chart.describe(point)}"
     variable = chart.variables[0]
     ranges = _ranges(domain)
-    edges = {sign * condition for condition in domain.conditions for sign in (1, -1)}
+    edges = _edges(domain)
     kinks = [
         s
         for s in (*switches(expression, chart.variables), *seams)
@@ -155,8 +162,9 @@ def _flaws_of_elements(single: sp.Expr, region: Region, seams: Sequence[sp.Expr]
     numbers = {c: at(c) for c in constants if _is_plain(c)}
     arrays = [number for number in numbers.values() if np.ndim(number)]
     if arrays:
-        points = np.vstack([region.center, region.spread(2, decades=1)])
-        arrays += [at(single), *chart.at(points)(_second_derivative(single, variable)).reshape(3, -1)]
+        points = np.vstack([region.center, region.spread(1, decades=1)])
+        bend = _second_derivative(single, variable)
+        arrays += [at(single), *(chart.at(point)(bend) for point in points)]
     elements = {int(extreme(array)) for array in arrays for extreme in (np.argmin, np.argmax)}
     names = {constant: sp.Symbol(f"<{k}>", real=True) for k, constant in enumerate(numbers)}
     for i in sorted(elements) or [0]:

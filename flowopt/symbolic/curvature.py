@@ -58,7 +58,7 @@ class Curvature:
         return direction / direction[abs(direction).argmax()]
 
     def least_precisely(self, point: np.ndarray, digits: int) -> Any:
-        """The least pivot of the scaled Hessian in mpmath, or the first that is zero to `0.7 * digits` digits."""
+        """A number with the sign of the least eigenvalue: zero if 70% of the digits cancel."""
         matrix = self._scaled_hessians(point[None], digits)[0][0]
         least = np.inf
         while len(matrix):

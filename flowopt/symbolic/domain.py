@@ -49,9 +49,10 @@ class Domain:
 
     @cached_property
     def beyond_bounds(self) -> tuple[sp.Expr, ...]:
-        """The conditions that the bounds do not already express."""
+        """The conditions that neither the bounds express nor the parameters' values make true."""
         expressed = {c for v, solved in self._solved.items() if len(self.intervals(v)) == 1 for c in solved}
-        return tuple(condition for condition in self.conditions if condition not in expressed)
+        ranges = Ranges(self.values)
+        return tuple(c for c in self.conditions if c not in expressed and ranges.sign(c) <= 0)
 
     def as_sympy(self) -> sp.Basic:
         """The domain as a Boolean, for typesetting."""
@@ -104,7 +105,7 @@ class Domain:
                 chains.append([links[0].reversed])
         for condition in self.beyond_bounds:
             negative, positive = sp.sift(
-                sp.Add.make_args(condition), sp.Expr.could_extract_minus_sign, binary=True
+                sp.Add.make_args(condition), lambda t: t.could_extract_minus_sign(), binary=True
             )
             small, large = -sp.Add(*negative), sp.Add(*positive)
             relation = self._less([condition])(small, large, evaluate=False)
@@ -156,7 +157,7 @@ def read_domain(
         if need.relation == ">" or (need.exponent is not None and ranges(need.exponent)[0] < 0)
     }
     domain = pruned(Domain(tuple(conditions), formula.variables, frozenset(conditions) - strict, values))
-    if not all(map(domain.intervals, formula.variables)) or any(c.is_number for c in domain.conditions):
+    if not all(map(domain.intervals, formula.variables)) or any(ranges(c)[1] < 0 for c in domain.conditions):
         raise EmptyDomainError(domain)
     return domain
 
@@ -215,7 +216,7 @@ def _condition(need: Requirement, variables: tuple[sp.Symbol, ...], ranges: Rang
             sign *= known
         else:
             factors.append(factor)
-    condition = sign * sp.Mul(*factors)
+    condition = sign * sp.Mul(*factors) if factors or sign > 0 else need.expression
     if need.guard is not sp.true:
         condition = sp.Piecewise((condition, need.guard), (1, True), evaluate=False)
     symbols = condition.free_symbols

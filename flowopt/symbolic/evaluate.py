@@ -1,6 +1,6 @@
 """The value of an expression, found by walking its tree. This serves checks; runs use compiled kernels.
 
-A symbol's value may have leading batch axes, which broadcast: (...) for a Symbol and (..., length) for a Vector.
+Values may have leading batch axes, which broadcast: (...) for a Symbol and (..., length) for a Vector.
 A result has the shape (...) if its expression is a scalar, and (..., length) if it varies along an axis.
 """
 

@@ -20,12 +20,13 @@ from flowopt.symbolic.sampling import Region
 _CLEAR = 1e-10
 # Jumps below this share are the rounding of a formula's own decimal constants.
 _JUMP = 1e-12
-# mpmath decides points whose numbers are within this many decades, in this many variables, with this much data.
+# The limits within which mpmath decides: the numbers' distance from 1, the variables and the data.
 _DECADES = 60
 _PRECISE_DIMENSION = 10
 _PRECISE_ELEMENTS = 20_000
 _MOST_POINTS = 500
 _POINT_BUDGET = 2 * 10**6
+_MOST_SWITCHES = 256
 _MOST_LANDMARKS = 24
 _CONFIRMATIONS = 4
 
@@ -37,7 +38,8 @@ class Inspection:
         self._expression = expression
         self._region = region
         self._chart = chart = region.chart
-        self._count = min(_MOST_POINTS, max(2, _POINT_BUDGET // (chart.dimension * chart.width)))
+        fewest = 3 if chart.width < _POINT_BUDGET // 10 else 1
+        self._count = int(np.clip(_POINT_BUDGET // (chart.dimension * chart.width), fewest, _MOST_POINTS))
         # A matrix of floats that is singular up to rounding counts as singular.
         has_matrix = any(isinstance(symbol, Matrix) for symbol in chart.values)
         self._is_small = chart.width <= _PRECISE_DIMENSION and not has_matrix
@@ -48,11 +50,12 @@ class Inspection:
 
     @cached_property
     def _starts(self) -> np.ndarray:
-        return self._region.spread(min(24, max(2, _POINT_BUDGET // (10 * self._chart.width))), decades=3)
+        return self._region.spread(min(24, max(1, _POINT_BUDGET // (10 * self._chart.width))), decades=3)
 
     def flaws(self, switches: Sequence[sp.Expr], landmarks: Sequence[sp.Expr]) -> Iterator[str]:
-        """All kinds. Branches change at the zeros of `switches`; narrow features lie at those of `landmarks`."""
+        """All kinds. Branches change at the zeros of `switches`, and dents lie at those of `landmarks`."""
         yield from self._unreal()
+        switches = switches[:_MOST_SWITCHES]
         for switch in switches:
             yield from self._breaks(*self._crossings(switch))
         points = self._points([*switches, *landmarks][:_MOST_LANDMARKS])
@@ -65,9 +68,8 @@ class Inspection:
     def is_convex_across(self, wall: sp.Expr) -> bool:
         """Whether the zeros of `wall` are no obstacle, as at a removable singularity."""
         before, after = self._crossings(wall)
-        if not len(before) or np.isinf(self._chart.at((before + after) / 2)(self._expression)).all():
-            return False
-        return not any(self._breaks(before, after))
+        is_finite = np.isfinite(self._chart.at(np.stack([before, after]))(self._expression)).all(axis=0)
+        return is_finite.any() and not any(self._breaks(before, after))
 
     def _unreal(self) -> Iterator[str]:
         center = self._region.center
@@ -85,7 +87,8 @@ class Inspection:
         ways = zeros - self._starts
         lengths = abs(ways).max(axis=1, keepdims=True)
         scales = np.minimum(lengths, 1) + abs(zeros * (ways != 0)).max(axis=1, keepdims=True)
-        steps = np.multiply.outer([1e-10, 1e-7, 1e-4], ways / lengths * scales)
+        shares = [1e-10, 1e-7, 1e-4] if len(zeros) > 1 else [1e-7]
+        steps = np.multiply.outer(shares, ways / lengths * scales)
         before, after = ((zeros + sign * steps).reshape(-1, self._chart.dimension) for sign in (-1, 1))
         inside = self._region.contains(before) & self._region.contains(after)
         return before[inside], after[inside]
@@ -93,7 +96,7 @@ class Inspection:
     def _breaks(self, before: np.ndarray, after: np.ndarray) -> Iterator[str]:
         suspects = np.flatnonzero(np.any(self._chord_faults(before, after), axis=0))
         digits = 80 if self._curvature.elements <= _PRECISE_ELEMENTS else None
-        for k in suspects[:_CONFIRMATIONS]:
+        for k in suspects[_evenly(len(suspects), _CONFIRMATIONS)]:
             jumps, bends = self._chord_faults(before[[k]], after[[k]], digits)
             if jumps[0] or bends[0]:
                 place = self._chart.describe((before[k] + after[k]) / 2)
@@ -115,7 +118,10 @@ class Inspection:
         region, rng, count = self._region, self._region.rng, self._count
         if self._curvature.is_constant and not landmarks:
             return self._starts[:1]
-        groups = [region.spread(count - count // 5, decades=16), region.spread(count // 5, decades=100)]
+        groups = [
+            region.spread(count - count // 5, decades=16 if count > 10 else 3),
+            region.spread(count // 5, decades=100),
+        ]
         share = max(count // 2 // max(len(landmarks), 1), min(count // 4, 100) if self._is_small else 0)
         for landmark in landmarks if share else ():
             zeros = self._chart.nearest_zeros(landmark, self._starts, rng)
@@ -154,7 +160,7 @@ class Inspection:
         if len(suspects):
             decades = self._curvature.decades(suspects)
             # The most moderate make the best witnesses, but may all be due to one rounding fault.
-            order = decades.argsort(kind="stable")
+            order = _moderate_first(decades)
             for k in order[_evenly(len(order), 2 * _CONFIRMATIONS)]:
                 if self._curves_down(suspects[k], decades[k]):
                     yield self._witness("curves downward", suspects[k])
@@ -175,10 +181,11 @@ class Inspection:
 
     def _flats(self, points: np.ndarray, least: np.ndarray, switches: Sequence[sp.Expr]) -> Iterator[str]:
         """Between switches the formula is analytic, so it is singular either all over or almost nowhere."""
-        curved = least > _CLEAR
-        if curved.all():
+        if np.all(least > _CLEAR):
             return
         decades = self._curvature.decades(points)
+        # Far out, a term that underflows can fail to cancel another.
+        curved = (least > _CLEAR) & (decades < 2 * _DECADES)
         moderate = decades <= max(8, decades.min())
         if not self._is_small:
             curved |= moderate & (least > 4 * np.finfo(float).eps * min(self._chart.dimension, 1000))
@@ -186,7 +193,7 @@ class Inspection:
         cells = np.unique(signs, axis=0, return_inverse=True)[1].ravel()
         decidable = decades < _DECADES if self._is_small else moderate & (abs(least) <= _CLEAR)
         suspects = np.flatnonzero(decidable & ~np.isin(cells, cells[curved]))
-        suspects = suspects[decades[suspects].argsort(kind="stable")]
+        suspects = suspects[_moderate_first(decades[suspects])]
         for cell in list(dict.fromkeys(cells[suspects]))[:_CONFIRMATIONS]:
             tried = suspects[cells[suspects] == cell][:2]
             precise = (self._curvature.least_precisely(points[k], _digits(decades[k])) for k in tried)
@@ -203,6 +210,10 @@ class Inspection:
 def _digits(decades: float) -> int:
     # In steps of 50, since each precision has its own context and its own cached constants.
     return 50 * int(2 + 3 * min(decades, _DECADES) // 50)
+
+
+def _moderate_first(decades: np.ndarray) -> np.ndarray:
+    return np.floor(np.minimum(decades, 1e9) / 3).argsort(kind="stable")
 
 
 def _evenly(length: int, count: int) -> np.ndarray:

@@ -15,13 +15,14 @@ from flowopt.symbolic.requirements import sign_factors
 from flowopt.symbolic.sampling import Region
 
 _MOST_CHOICES = 64
+_RAYS = 200
 _SEGMENT = np.linspace(0, 1, 33)[:, None, None]
 
 
 def pieces(chart: Chart, domain: Domain, walls: Sequence[sp.Expr]) -> Iterator[Region]:
     """The pieces that are not empty, starting with that in which every wall is positive as it is written."""
     choices = (piece for side in _sides(domain, walls) for piece in _sides(side, _gaps(side)))
-    for choice in islice(choices, max(2, _MOST_CHOICES // len(chart.variables))):
+    for choice in islice(choices, max(2, _MOST_CHOICES // (1 + chart.width // 8))):
         try:
             yield _separated(_one_period(Region(chart, choice)))
         except EmptyDomainError:
@@ -95,13 +96,13 @@ def _separated(region: Region) -> Region:
     """Cuts off the parts that are not joined to the center, such as the other half of a double cone."""
     if hole(region) is None:
         return region
-    chart, points = region.chart, _scatter(region)
+    chart, points = region.chart, np.vstack([_scatter(region) for _ in range(8)])
     cuts, remaining = [], np.ones(len(points), dtype=bool)
     for candidate in _possible_cuts(region):
         cut = candidate if np.all(chart.at(region.center)(candidate) > 0) else -candidate
         kept = chart.satisfies([cut], points)
         is_useful = np.any(remaining & ~kept) and chart.satisfies([cut], region.center[None])[0]
-        if is_useful and not _reaches(region, cut, points[~kept]):
+        if is_useful and not _reaches(region, cut, points[~kept][:_RAYS]):
             cuts.append(cut)
             remaining &= kept
     return Region(chart, _with(region.domain, cuts)) if cuts else region

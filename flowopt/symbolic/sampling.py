@@ -84,7 +84,7 @@ class Region:
             return self._pulled_inside(points, 10 ** (-reach[:, 0] * rng.random(count)))
 
     def _pulled_inside(self, points: np.ndarray, gap: np.ndarray) -> np.ndarray:
-        """Moves points that are outside towards the center, until a share `gap` of the way to the edge is left."""
+        """Moves outside points towards the center, to a share `gap` of the way in from the edge."""
         outside = ~self.contains(points)
         if not outside.any():
             return points
@@ -160,7 +160,7 @@ class Region:
             point = point + distance * result.x
             if self.contains(point[None])[0]:
                 return point
-            # Shortfalls that dwarf the distance and no longer fall show that nothing is to be found from here.
+            # Shortfalls that dwarf the distance and no longer fall will not vanish.
             shortfall = result.fun * distance**2
             if not np.isfinite(shortfall) or (result.fun > 1e4 * self.chart.width and shortfall > 0.9 * last):
                 break
@@ -170,7 +170,7 @@ class Region:
     def _shortfall(
         self, start: np.ndarray, distance: float
     ) -> Callable[[np.ndarray], tuple[float, np.ndarray]]:
-        """The squared shortfall and its gradient, as a function of the move from `start` in units of `distance`."""
+        """The squared shortfall and its gradient, by the move from `start` in units of `distance`."""
         chart, conditions = self.chart, self.domain.conditions
         # How much each condition changes over that distance.
         nearby = chart.at(start + distance * self.rng.standard_normal((8, len(start))))
