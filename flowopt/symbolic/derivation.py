@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import sympy as sp
@@ -18,10 +18,12 @@ from flowopt.symbolic.convexity import potential_domain
 from flowopt.symbolic.display import fresh_symbols
 from flowopt.symbolic.domain import Domain, EmptyDomainError
 from flowopt.symbolic.formula import Formula, Values
+from flowopt.symbolic.inverse.accuracy import keeps_its_digits
 from flowopt.symbolic.inverse.block import Block, Family, Inverse, blocks_of, families
 from flowopt.symbolic.inverse.conjugate import find_conjugate
 from flowopt.symbolic.inverse.given import accept_inverse
 from flowopt.symbolic.inverse.points import FEW_ELEMENTS, few_elements
+from flowopt.symbolic.inverse.quadratic import Quadratic, in_matrices, is_symmetric
 from flowopt.symbolic.inverse.search import find_inverse
 from flowopt.symbolic.inverse.verification import Trial
 from flowopt.symbolic.sampling import sample_points
@@ -43,11 +45,38 @@ class Derivation:
     positive: frozenset[sp.Symbol]
     dual_variables: tuple[sp.Symbol, ...]
     gradient: tuple[sp.Expr, ...]
-    # None where no closed form was found and verified.
-    inverse: Inverse | None
+    # A verified closed form of the inverse gradient, or None.
+    closed_form: Inverse | None
+    # Whether float64 can evaluate it. If not, the numerical inverse does better.
+    is_accurate: bool
     # Other expressions in the parameters that are relied on to be non-negative.
     assumed: frozenset[sp.Expr]
+    symmetric: frozenset[Matrix]
     _trials: _Trials = field(compare=False, repr=False)
+
+    @property
+    def inverse(self) -> Inverse | None:
+        """The inverse gradient to compile, if there is one."""
+        return self.closed_form if self.is_accurate else None
+
+    @property
+    def conjugate(self) -> sp.Expr | None:
+        """The convex conjugate to compile, in the dual variables. It is valid where `inverse` is."""
+        return self._conjugate if self.is_accurate else None
+
+    @property
+    def shown_inverse(self) -> tuple[sp.Expr, ...] | sp.MatrixExpr | None:
+        """For display: the closed form's expressions, or for a quadratic form a SymPy matrix expression."""
+        if self.closed_form is not None:
+            return self.closed_form.expressions
+        return None if self._quadratic is None else self._quadratic.inverse
+
+    @property
+    def shown_conjugate(self) -> sp.Expr | None:
+        """For display, like `shown_inverse`."""
+        if self.closed_form is not None:
+            return self._conjugate
+        return None if self._quadratic is None else self._quadratic.conjugate
 
     @cached_property
     def hessian(self) -> dict[tuple[int, int], sp.Expr]:
@@ -57,18 +86,21 @@ class Derivation:
         return {position: entry for position, entry in tidied if entry != 0}
 
     @cached_property
-    def conjugate(self) -> sp.Expr | None:
-        """The convex conjugate in the dual variables, valid where `inverse` is."""
-        if self.inverse is None:
+    def _quadratic(self) -> Quadratic | None:
+        return in_matrices(self.formula, self.gradient[0], self.dual_variables[0], self.symmetric)
+
+    @cached_property
+    def _conjugate(self) -> sp.Expr | None:
+        if self.closed_form is None:
             return None
-        primal = dict(zip(self.formula.variables, self.inverse.expressions, strict=True))
+        primal = dict(zip(self.formula.variables, self.closed_form.expressions, strict=True))
         blocks = _blocks(self.formula, self.gradient, self.domain.conditions)
         terms = []
         for family in families(blocks, lambda block: [block.potential, *map(primal.get, block.variables)]):
             block = family.first
-            signs = Signs([*self.positive, *self.assumed, *block.conditions, *self.inverse.conditions])
+            signs = Signs([*self.positive, *self.assumed, *block.conditions, *self.closed_form.conditions])
             conjugate = find_conjugate(
-                self._trials.of(block), tuple(primal[w] for w in block.variables), signs
+                self._trials.of(block), tuple(primal[w] for w in block.variables), signs, self.positive
             )
             if conjugate is None:
                 return None
@@ -107,10 +139,17 @@ def derive(
     gradient = _gradient(formula, positive, domain.conditions)
     trials = _Trials(formula, values, domain)
     if inverse is None:
-        found, assumed = _derived(formula, _families(formula, gradient, domain.conditions), trials, values)
+        found = _derived(formula, _families(formula, gradient, domain.conditions), trials, values, positive)
     else:
-        found, assumed = _given(formula, gradient, tuple(inverse), trials, values), frozenset()
-    return Derivation(formula, domain, positive, dual_variables(formula), gradient, found, assumed, trials)
+        found = _Found(_given(formula, gradient, tuple(inverse), trials, values))
+    symmetric = frozenset(p for p in formula.parameters if isinstance(p, Matrix) and is_symmetric(values[p]))
+    return Derivation(formula, domain, positive, dual_variables(formula), gradient, *found, symmetric, trials)
+
+
+class _Found(NamedTuple):
+    closed_form: Inverse | None = None
+    is_accurate: bool = True
+    assumed: frozenset[sp.Expr] = frozenset()
 
 
 class _Trials:
@@ -149,24 +188,27 @@ def _families(
 
 
 def _derived(
-    formula: Formula, shapes: list[Family], trials: _Trials, values: Values
-) -> tuple[Inverse | None, frozenset[sp.Expr]]:
-    """The inverse, and the signs that it relies on."""
+    formula: Formula, shapes: list[Family], trials: _Trials, values: Values, positive: frozenset[sp.Symbol]
+) -> _Found:
     # A constant matrix is factored, not inverted in a formula.
     if any(isinstance(parameter, Matrix) for parameter in formula.parameters):
-        return None, frozenset()
-    found, assumed = [], set()
+        return _Found()
+    found, is_accurate, assumed = [], True, set()
     for family in shapes:
         try:
-            inverse, facts = find_inverse(trials.of(family.first), values)
+            trial = trials.of(family.first)
         except EmptyDomainError:
             # With only a few elements of its arrays, a coupled domain can be empty.
-            inverse = None
+            return _Found()
+        inverse, facts = find_inverse(trial, values)
         if inverse is None:
-            return None, frozenset()
+            return _Found()
         found.append((family, inverse))
+        is_accurate = is_accurate and keeps_its_digits(
+            inverse.expressions, trial, positive, near=trial.points
+        )
         assumed |= {sign * expression for expression, sign in facts.items() if sign}
-    return _assembled(formula, found), frozenset(assumed)
+    return _Found(_assembled(formula, found), is_accurate, frozenset(assumed))
 
 
 def _given(

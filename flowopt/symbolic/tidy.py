@@ -85,9 +85,14 @@ class Tidier:
     def _power(self, base: sp.Expr, exponent: sp.Expr) -> sp.Expr:
         exponent = lowest_terms(exponent)
         plain = power(base, exponent, self._signs)
-        if not base.is_Add or exponent.is_Integer or (parts := common_factor(base))[0] == 1:
+        if not base.is_Add or exponent.is_Integer:
             return plain
-        return min(plain, power(sp.Mul(*parts), exponent, self._signs), key=size)
+        content, primitive = base.primitive()
+        factor, rest = common_factor(primitive)
+        if content * factor == 1 or self._signs.sign(factor) != 1:
+            return plain
+        apart = [power(part, exponent, self._signs) for part in (content * factor, rest)]
+        return min(plain, product(apart, self._signs), key=size)
 
     def _sum(self, total: sp.Expr) -> sp.Expr:
         """Cancels among the terms that have the same functions as factors, and then among all."""

@@ -152,7 +152,8 @@ def square(equation: Equation, x: sp.Symbol, witness: Witness) -> Equation | Non
         sp.Add(*(c * radicand ** (k // 2) for k, c in in_radical.items() if k % 2 == j)) for j in (0, 1)
     )
     solved = rational(Equation(even**2 - odd**2 * radicand, sp.S.Zero), x, witness)
-    if solved is None:
+    # The squared equation is no longer one-to-one, so it cannot tell the sign of an even root.
+    if solved is None or (solved.left.is_Pow and not witness.sign(solved.left.base)):
         return None
     # Squaring lets in the solutions for the other sign of the radical.
     right, condition = (part.xreplace({y: equation.right}) for part in (solved.right, -even * odd))

@@ -4,39 +4,49 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 
 import numpy as np
 import sympy as sp
 
 from flowopt.symbolic.arrays import Total, Vector
+from flowopt.symbolic.inverse.accuracy import keeps_its_digits
 from flowopt.symbolic.inverse.points import between
-from flowopt.symbolic.inverse.verification import Trial
+from flowopt.symbolic.inverse.verification import DIGITS, Trial, affordable
 from flowopt.symbolic.tidy import Tidier
 from flowopt.symbolic.tidying.fractions import common_factor, size
 from flowopt.symbolic.tidying.signs import Signs
 
-_DIGITS = 100
 _MOST_TERMS = 60
-_MOST_ELEMENTS = 300
 
 
-def find_conjugate(trial: Trial, inverse: tuple[sp.Expr, ...], signs: Signs) -> sp.Expr | None:
-    """The shortest form of <theta, w> - potential(w) that has its values."""
+@np.errstate(all="ignore")
+def find_conjugate(
+    trial: Trial, inverse: tuple[sp.Expr, ...], signs: Signs, positive: Set[sp.Symbol]
+) -> sp.Expr | None:
+    """The shortest verified form of <theta, w> - potential(w), preferring one that float64 can evaluate."""
+    forms = _verified(sorted(dict.fromkeys(_forms(trial, inverse, signs)), key=size), trial, inverse)
+    if (shortest := next(forms, None)) is None or trial.is_rough:
+        return shortest
+    accurate = (
+        form for form in itertools.chain([shortest], forms) if keeps_its_digits([form], trial, positive)
+    )
+    return next(accurate, shortest)
+
+
+def _verified(forms: list[sp.Expr], trial: Trial, inverse: tuple[sp.Expr, ...]) -> Iterator[sp.Expr]:
     block = trial.block
     thetas = between(trial.thetas)
-    thetas = thetas[:: 1 + thetas.size // _MOST_ELEMENTS]
-    digits = None if trial.is_rough else _DIGITS
+    thetas = affordable(thetas, thetas.size)
+    digits = None if trial.is_rough else DIGITS
     points = trial.table(inverse, block.duals, thetas, digits)
     potential = trial.table([block.potential], block.variables, points, digits)[:, 0]
-    with np.errstate(all="ignore"):
-        wanted = (thetas * points).sum(axis=1) - potential
-        known = (abs(wanted) < np.inf).astype(bool)
-        for form in sorted(dict.fromkeys(_forms(trial, inverse, signs)), key=size):
-            error = abs(trial.table([form], block.duals, thetas, digits)[:, 0] - wanted)
-            if known.any() and np.all((error <= 1e-9 * (abs(wanted) + abs(potential)) + 1e-40)[known]):
-                return form
-    return None
+    wanted = (thetas * points).sum(axis=1) - potential
+    known = np.isfinite(wanted.astype(float))
+    for form in forms if known.any() else ():
+        error = abs(trial.table([form], block.duals, thetas[known], digits)[:, 0] - wanted[known])
+        if np.all(error <= 1e-9 * (abs(wanted) + abs(potential))[known] + 1e-40):
+            yield form
 
 
 def _forms(trial: Trial, inverse: tuple[sp.Expr, ...], signs: Signs) -> Iterator[sp.Expr]:

@@ -52,6 +52,16 @@ def solve_by_pieces(equation: Equation, x: sp.Symbol, witness: Witness, solve: S
     pieces = _smooth_pieces(Piece(equation.left, None, None, witness), x)
     if len(pieces) == 1:
         return equation.becomes(pieces[0].left, equation.right)
+    return _solved(equation, pieces, x, solve)
+
+
+def solve_by_halves(equation: Equation, x: sp.Symbol, witness: Witness, solve: Solver) -> Equation | None:
+    """Each side of 0 on its own, since more rules apply where x has one sign."""
+    halves = _cut(Piece(equation.left, None, None, witness), x, x)
+    return _solved(equation, halves, x, solve) if len(halves) == 2 and equation.right.free_symbols else None
+
+
+def _solved(equation: Equation, pieces: list[Piece], x: sp.Symbol, solve: Solver) -> Equation:
     directions = {piece.witness.sign_here(partial(piece.left, x)) for piece in pieces}
     if len(directions) > 1:
         raise NoClosedForm
@@ -180,13 +190,22 @@ def _odd(below: Piece, above: Piece, y: sp.Expr, x: sp.Symbol, solve: Solver) ->
     jump = lowest_terms(witness.tidy(up, {t: sp.S.Zero}) - center)
     if not witness.is_real_here(jump):
         raise NoClosedForm
+    # Measured from a corner away from 0, a solution that passes through 0 would cancel there.
+    if jump != 0 and corner != 0:
+        return None
     rise = lowest_terms(up - center - jump)
     excess = witness.name(rise, sign=1)
     solved = solve(Equation(rise, excess), t, witness)
+    solved = solved.becomes(t, solved.right, *_stays_on_its_side(solved.right, excess))
     size = sp.Abs(y - center)
     size = size if jump == 0 else sp.Max(size - jump, 0, evaluate=False)
     distance, *conditions = (part.xreplace({excess: size}) for part in (solved.right, *solved.conditions))
     return Equation(x, corner + sp.sign(y - center) * distance, tuple(conditions))
+
+
+def _stays_on_its_side(gap: sp.Expr, y: sp.Symbol) -> list[sp.Expr]:
+    """The condition on a solution's distance from its piece's end. Only past a pole could it change sign."""
+    return [gap] if find(gap, lambda node: node.is_Pow and node.exp.is_negative and node.has(y)) else []
 
 
 def _joined(pieces: list[Piece], y: sp.Expr, x: sp.Symbol, solve: Solver) -> Equation:
@@ -208,7 +227,10 @@ def _joined(pieces: list[Piece], y: sp.Expr, x: sp.Symbol, solve: Solver) -> Equ
         # Only the outer pieces can meet a value outside the range.
         if start is None or end is None:
             is_here = sp.Lt(y, end, evaluate=False) if start is None else sp.Gt(y, start, evaluate=False)
-            for condition in (c.xreplace({level: y}) for c in solved.conditions):
+            gap = high - solved.right if start is None else solved.right - low
+            for condition in (
+                c.xreplace({level: y}) for c in (*solved.conditions, *_stays_on_its_side(gap, level))
+            ):
                 if witness.moved({}, [is_here.gts - is_here.lts]).sign(condition) != 1:
                     conditions.append(sp.Piecewise((condition, is_here), (0, True), evaluate=False))
     return Equation(x, sp.Piecewise(*branches, evaluate=False), tuple(conditions))

@@ -55,6 +55,8 @@ def around_corners(
 
 def between(thetas: np.ndarray) -> np.ndarray:
     """Dual points well inside the convex hull of the given ones, of which the first is central."""
+    # Beside a far larger point, the center's share would be lost to rounding.
+    thetas = thetas[abs(thetas).max(axis=1) <= 1e9 * abs(thetas[0]).max() + 1e3]
     rows = [0.6 * thetas[1:] + 0.4 * thetas[0], 0.3 * thetas[1:-1] + 0.6 * thetas[2:] + 0.1 * thetas[0]]
     if thetas.shape[1] == 1:
         rows.append(

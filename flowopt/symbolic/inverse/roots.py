@@ -6,9 +6,12 @@ from collections.abc import Iterator, Sequence
 
 import sympy as sp
 
+from flowopt.symbolic.inverse.terms import collect, combine
 from flowopt.symbolic.inverse.witness import NoClosedForm, Witness
 from flowopt.symbolic.tidying.fractions import Fraction, common_factor, lowest_terms, size
 from flowopt.symbolic.tidying.powers import power
+
+_LARGEST_FACTORED = 40
 
 
 def root(coefficients: Sequence[sp.Expr], target: sp.Expr, witness: Witness) -> sp.Expr:
@@ -38,18 +41,37 @@ def square_root(square: sp.Expr, witness: Witness) -> sp.Expr:
     # Multiplied out, (theta - c)**2 + 1 would cancel for large c.
     if outside == 1 and size(square) < size(inside) + 3:
         inside = square
+    if not witness.sign(inside) and witness.sign(gathered := _gathered(inside, witness)):
+        inside = gathered
     content, inside = inside.as_content_primitive()
     return outside * power(content, sp.S.Half, witness) * power(inside, sp.S.Half, witness)
+
+
+def _gathered(polynomial: sp.Expr, witness: Witness) -> sp.Expr:
+    """By powers of what varies, with factored coefficients: multiplied out, (a - b)**2 would cancel."""
+    varying = [symbol for symbol in polynomial.free_symbols if not witness.is_constant(symbol)]
+    if len(varying) == len(polynomial.free_symbols) or (fraction := Fraction.of(polynomial)) is None:
+        return polynomial
+    terms = collect(fraction.expression(fraction.numerator), *varying)
+    factored = {
+        part: sp.factor(c) if size(c) < _LARGEST_FACTORED and c.is_polynomial() else c
+        for part, c in terms.items()
+    }
+    return combine(factored) / fraction.expression(fraction.denominator)
 
 
 def _quadratic(a: sp.Expr, b: sp.Expr, c: sp.Expr, target: sp.Expr, witness: Witness) -> sp.Expr:
     if b == 0:
         radical = square_root(-c / a, witness)
         return witness.matching(target, [radical, -radical])
+    a, b, c = (_gathered(coefficient, witness) for coefficient in (a, b, c))
     radical = square_root(b**2 - 4 * a * c, witness)
     radical = witness.matching(2 * a * target + b, [radical, -radical])
     # The first cancels, and is 0/0 at a = 0, where b and the radical have one sign; the second, where not.
     usual, inverted = _quotient(radical - b, 2 * a), _quotient(2 * c, -b - radical)
+    # Where c itself cancels at the small root, the longer form gains nothing.
+    if witness.is_constant(a) and c.is_Add and not c.has(sp.Function) and not witness.sign(c):
+        return usual
     if agreement := witness.sign(b * radical):
         return inverted if agreement == 1 else usual
     if witness.is_constant(a) or witness.is_constant(c):
@@ -82,7 +104,8 @@ def _cubic(a: sp.Expr, b: sp.Expr, c: sp.Expr, d: sp.Expr, target: sp.Expr, witn
     if not witness.is_constant(p):
         raise NoClosedForm
     value = witness.matching(target + shift, _depressed_roots(p, q, witness)) - shift
-    if shift == 0:
+    # Where d is a sum, a small root is ill-conditioned in any form.
+    if shift == 0 or d.is_Add:
         return value
     # Taking the shift off cancels for a small root, which the product of all three roots then gives instead.
     if witness.sign(4 * a * c - b**2) == 1 or witness.sign(a * c) == witness.sign(a * b * target) == 1:

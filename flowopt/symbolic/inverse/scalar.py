@@ -44,6 +44,7 @@ def solve(equation: Equation, x: sp.Symbol, witness: Witness, depth: int = 0) ->
         partial(_substituted, algebraic.in_a_power, deeper),
         algebraic.square,
         transcendental.merge_equal_logarithms,
+        partial(pieces.solve_by_halves, solve=deeper),
     ]
     for _ in range(_MOST_STEPS):
         if equation.left == x:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import sympy as sp
 
-from flowopt.symbolic.arrays import Axis, Matrix
+from flowopt.symbolic.arrays import Axis
 from flowopt.symbolic.formula import Values
 from flowopt.symbolic.inverse.block import Block, Inverse
 from flowopt.symbolic.inverse.conditions import needed
@@ -57,7 +57,7 @@ def _outcomes(block: Block) -> list[Outcome]:
 def _searches(trial: Trial, values: Values) -> Iterator[Outcome]:
     """First with all parameters as symbols, and then without those that are zero."""
     symbols = set().union(*(entry.free_symbols for entry in trial.block.gradient))
-    if any(isinstance(symbol, Matrix) for symbol in symbols):
+    if trial.is_rough:
         return
     yield _search(trial, values, {})
     signs = {symbol: constant_sign(symbol, values) for symbol in symbols & values.keys()}

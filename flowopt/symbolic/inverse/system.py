@@ -46,7 +46,7 @@ def solve_system(
     NoClosedForm
     """
     if depth <= _DEEPEST:
-        for rule in (_one_by_one, _linear_in_parts, _in_linear_forms, _through_shared_sums, _by_elimination):
+        for rule in (_one_by_one, _in_linear_forms, _linear_in_parts, _through_shared_sums, _by_elimination):
             with suppress(NoClosedForm):
                 if (solution := rule(equations, unknowns, witness, depth + 1)) is not None:
                     return solution
@@ -100,11 +100,22 @@ def _in_linear_forms(
     """The gradient of a potential that is separable in other coordinates u = A w. There, theta = A' eta."""
     if not 1 < len(unknowns) <= MOST_UNKNOWNS:
         return None
+    sides = [collect(equation.left, *unknowns) for equation in equations]
+    inner = [
+        form
+        for side in sides
+        for part in side
+        if part not in unknowns
+        for form in _linear_forms(part, unknowns)
+    ]
+    if not inner:
+        return None
+    # A squared form leaves no trace but its multiples in the gradient.
+    outer = [combine({x: side[x] for x in unknowns if x in side}) for side in sides if side.keys() & unknowns]
     forms: dict[tuple[sp.Expr, ...], sp.Expr] = {}
-    for part in dict.fromkeys(p for e in equations for p in collect(e.left, *unknowns) if p not in unknowns):
-        for form in _linear_forms(part, unknowns):
-            terms = collect(form, *unknowns)
-            row = [terms.get(x, sp.S.Zero) for x in unknowns]
+    for form in (*inner, *outer):
+        if len(forms) < len(unknowns):
+            row = [collect(form, *unknowns).get(x, sp.S.Zero) for x in unknowns]
             forms.setdefault(tuple(entry / next(c for c in row if c != 0) for entry in row), form)
     if len(forms) != len(unknowns) or all(
         len(form.free_symbols & {*unknowns}) == 1 for form in forms.values()

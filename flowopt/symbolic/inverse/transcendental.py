@@ -97,13 +97,17 @@ def lambert(equation: Equation, x: sp.Symbol, witness: Witness) -> Equation | No
         if t is None:
             continue
         others, right = left / factor, equation.right
-        if others.is_Pow and not others.exp.has(x) and witness.sign(others.base) == 1:
-            others, t, right = others.base, t / others.exp, right ** (1 / others.exp)
-            equation = equation.becomes(left, right, equation.right)
+        conditions = []
+        # A power of both sides may bring the other factor to the form of t.
+        base, exponent = others.as_base_exp()
+        if witness.sign(base) == 1 and not exponent.has(x) and (found := _power_of(t, base, x)) is not None:
+            if (ratio := found[1] / exponent) != 1:
+                others, t, right, conditions = found[0], t * ratio, right**ratio, [right]
         if (line := _affine_in(others, t, x)) is not None:
             a, b = line
             shift = lowest_terms(b / a)
-            return equation.becomes(t, _lambert(t + shift, right * sp.exp(shift) / a, witness) - shift)
+            value = _lambert(t + shift, right * sp.exp(shift) / a, witness)
+            return equation.becomes(t, value - shift, *conditions)
     return None
 
 

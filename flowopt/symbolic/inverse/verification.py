@@ -17,12 +17,12 @@ from flowopt.symbolic.evaluate import Evaluator
 from flowopt.symbolic.inverse.block import Block, Inverse
 from flowopt.symbolic.inverse.points import anywhere, around_corners, between
 
-_DIGITS = 100
+DIGITS = 100
 _TOLERANCE = 1e-11
 # An inverse with a matrix rests on a second matrix, which is its inverse only to rounding.
 _MATRIX_TOLERANCE = 1e-7
 _LARGEST_DUAL = 1e30
-# Far below float64's resolution, and far above that of `_DIGITS`.
+# Far below float64's resolution, and far above that of `DIGITS`.
 _TINY = 1e-40
 # High precision takes this many elements in all, from the points that float64 leaves open.
 _MOST_ELEMENTS = 1000
@@ -55,13 +55,13 @@ class Trial:
         """The same, within the gradient's range."""
         points = self.points[~self._returns(inverse, self.points, None)[0]]
         if len(points):
-            points = self._affordable(points)
-            returned, thetas = self._returns(inverse, points, None if self.is_rough else _DIGITS)
+            points = affordable(points, points.size)
+            returned, thetas = self._returns(inverse, points, None if self.is_rough else DIGITS)
             points, thetas = points[~returned], thetas[~returned]
         if len(points):
             # Where the gradient has saturated, no precision brings the point back. A little way in, it must.
             nudged = thetas + _TINY * (self.thetas[0] - thetas)
-            solves = self._solves(inverse, nudged, None if self.is_rough else _DIGITS)[0]
+            solves = self._solves(inverse, nudged, None if self.is_rough else DIGITS)[0]
             if not solves.all():
                 k = int(solves.argmin())
                 return f"at {self.chart.describe(points[k])}, {self._outcome(inverse, thetas[k])}"
@@ -124,8 +124,8 @@ class Trial:
     def _unsolved(
         self, inverse: Inverse, thetas: np.ndarray, *, excuse_domain: bool = False, excuse_all: bool = False
     ) -> np.ndarray:
-        for digits in (None,) if self.is_rough else (None, _DIGITS):
-            if len(thetas := self._affordable(thetas) if digits else thetas):
+        for digits in (None,) if self.is_rough else (None, DIGITS):
+            if len(thetas := affordable(thetas, thetas.size) if digits else thetas):
                 right, allowed, inside = self._solves(inverse, thetas, digits)
                 excused = ~(allowed & inside) if excuse_all else allowed & ~inside & excuse_domain
                 thetas = thetas[~(right | excused)]
@@ -138,9 +138,7 @@ class Trial:
         reach = _TINY * np.where(points == 0, 1, abs(points))
         between_slopes = np.ones(len(points), dtype=bool)
         for direction in (*directions, *-directions):
-            slopes = self.table(
-                self.block.gradient, self.block.variables, points + reach * direction, _DIGITS
-            )
+            slopes = self.table(self.block.gradient, self.block.variables, points + reach * direction, DIGITS)
             between_slopes &= _all(~((thetas - slopes) * direction > _TOLERANCE * abs(thetas)))
         return between_slopes
 
@@ -151,13 +149,15 @@ class Trial:
             )
         return _all(abs(found - wanted) <= _TOLERANCE * abs(wanted) + floor)
 
-    def _affordable(self, rows: np.ndarray) -> np.ndarray:
-        return rows[:: 1 + rows.size // _MOST_ELEMENTS]
-
     def _outcome(self, inverse: Inverse, theta: np.ndarray) -> str:
         theta = theta.astype(float)
         point = self.table(inverse.expressions, self.block.duals, theta[None])[0]
         return f"for the dual point {show(theta)} it gives {show(point)}"
+
+
+def affordable(rows: np.ndarray, elements: int) -> np.ndarray:
+    """As many of the rows as high precision has time for."""
+    return rows[:: 1 + elements // _MOST_ELEMENTS]
 
 
 def _all(truths: np.ndarray) -> np.ndarray:

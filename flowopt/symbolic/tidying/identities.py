@@ -42,6 +42,8 @@ def _logarithm(argument: sp.Expr, signs: Signs) -> sp.Expr:
         base, exponent = argument.args
         if (exponent.is_Rational and not exponent.is_even) or signs.sign(base) == 1:
             return exponent * _logarithm(base, signs)
+    if argument.is_Mul and (found := _inverse_hyperbolic_tangent(argument)) is not None:
+        return found
     # 1 + tanh(u) is exp(u)/cosh(u).
     for side in (1, -1) if argument.is_Add else ():
         if isinstance(tangent := side * (argument - 1), sp.tanh):
@@ -64,6 +66,14 @@ def _inverse_hyperbolic_sine(argument: sp.Expr, signs: Signs) -> sp.Expr | None:
             scale = power(gap, sp.S.Half, signs)
             return sp.asinh(lowest_terms(rest / scale)) + sp.log(scale)
     return None
+
+
+def _inverse_hyperbolic_tangent(argument: sp.Expr) -> sp.Expr | None:
+    """log((c + a)/(c - a)) is 2 atanh(a/c)."""
+    above, below = sp.fraction(argument)
+    if not (above.is_Add and below.is_Add and (above + below).is_number) or above + below == 0:
+        return None
+    return None if (above - below).as_coeff_Add()[0] else 2 * sp.atanh((above - below) / (above + below))
 
 
 def merge_terms(total: sp.Expr) -> sp.Expr:
@@ -92,6 +102,9 @@ def cancel(expression: sp.Expr, signs: Signs) -> sp.Expr:
     if size(expression) > 100 or (fraction := Fraction.of(_plain_radicals(expression, signs))) is None:
         return expression
     cancelled = product([fraction.factored()], signs)
+    # The square of a radical has only now turned into its radicand.
+    if any(generator.is_Pow for generator in fraction.generators) and (again := Fraction.of(cancelled)):
+        cancelled = min(cancelled, product([again.factored()], signs), key=size)
     return cancelled if size(cancelled) < 0.85 * size(expression) else expression
 
 

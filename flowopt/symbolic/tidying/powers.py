@@ -140,9 +140,10 @@ def absolute(argument: sp.Expr, signs: Signs) -> sp.Expr:
 
 def _vanishes_with(factor: sp.Expr, argument: sp.Expr, signs: Signs) -> bool:
     """Whether the factor is zero wherever the argument is."""
-    if isinstance(factor, sp.Max) and 0 in factor.args:
-        return all(signs.sign(a.xreplace({sp.Abs(argument): sp.S.Zero})) in (0, -1) for a in factor.args)
-    return factor in (argument, sp.Abs(argument))
+    if factor == argument or not factor.has(sp.Abs(argument)) or size(factor) > _MOST_TERMS:
+        return factor == argument
+    there = factor.xreplace({sp.Abs(argument): sp.S.Zero})
+    return there == 0 or (isinstance(there, sp.Max) and {*map(signs.sign, there.args)} == {0, -1})
 
 
 def signum(argument: sp.Expr, signs: Signs) -> sp.Expr:

@@ -44,6 +44,8 @@ class Signs:
 
     def _by_structure(self, node: sp.Expr) -> int | None:
         if node.is_Add:
+            if len(node.args) == 2 and node.args[0] == -1 and isinstance(node.args[1], sp.exp):
+                return self.sign(node.args[1].exp)
             return self._shared(node.args)
         if node.is_Mul:
             signs = [self.sign(factor) for factor in node.args]

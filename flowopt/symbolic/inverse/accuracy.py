@@ -1,0 +1,76 @@
+"""Whether a closed form keeps its digits in float64. One that does not is shown, but not compiled."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence, Set
+from functools import lru_cache
+
+import numpy as np
+import sympy as sp
+
+from flowopt.symbolic import functions
+from flowopt.symbolic.arrays import outer_contractions
+from flowopt.symbolic.evaluate import Evaluator
+from flowopt.symbolic.inverse.verification import DIGITS, Trial, affordable
+from flowopt.symbolic.stabilize import stabilize
+
+# In units of the result's size plus its change with theta's last digits.
+_TOLERANCE = 2e-12
+_UNDERFLOW = 1e-290
+_WOBBLE = 2.0**-46
+
+_KERNEL_FUNCTIONS: dict[type, Callable[..., np.ndarray]] = {
+    functions.Log1p: np.log1p,
+    functions.Expm1: np.expm1,
+    functions.Softplus: lambda x: np.logaddexp(0, x),
+    functions.Sigmoid: lambda x: np.exp(-np.logaddexp(0, -x)),
+    functions.Hypot: np.hypot,
+    functions.Times: lambda factor, other: np.where(factor == 0, 0, factor * other),
+    functions.LogRatio: lambda a, b, gap: np.where(
+        abs(gap) < b / 2, np.log1p(gap / b), np.log(a) - np.log(b)
+    ),
+}
+_stabilize = lru_cache(maxsize=1024)(stabilize)
+
+
+class _LikeKernels(Evaluator):
+    """Float64, with the accuracy that kernels have in flowopt's own functions."""
+
+    def _branch(self, node: sp.Basic) -> np.ndarray:
+        function = _KERNEL_FUNCTIONS.get(type(node))
+        return super()._branch(node) if function is None else function(*map(self._walk, node.args))
+
+
+@np.errstate(all="ignore")
+def keeps_its_digits(
+    expressions: Sequence[sp.Expr], trial: Trial, positive: Set[sp.Symbol], near: np.ndarray | None = None
+) -> bool:
+    """Whether expressions in the dual variables, once stabilized, are as accurate as their conditioning allows.
+
+    `near` holds values, one row for each of the trial's points, that need no second look if they come out.
+    """
+    block, thetas = trial.block, trial.thetas
+    at = _LikeKernels(trial.chart.values | trial.chart.bind(thetas, block.duals))
+    found = np.column_stack([at(_stabilize(expression, frozenset(positive))) for expression in expressions])
+    if near is not None:
+        unclear = ~(abs(found - near) <= _TOLERANCE * abs(near)).all(axis=1)
+        found, thetas = found[unclear], thetas[unclear]
+    if not len(thetas):
+        return True
+    kept = affordable(np.arange(len(thetas)), thetas.size)
+    found, thetas = found[kept], thetas[kept]
+    exact = trial.table(expressions, block.duals, thetas, DIGITS).astype(float)
+    # Past an overflow, or at the edge of the range, there is nothing to keep.
+    unclear = np.isfinite(exact).all(axis=1)
+    is_coupled = len(block.variables) > 1 or outer_contractions(sp.Tuple(*block.gradient))
+    for directions in (0, 1, -1, (-1) ** np.arange(thetas.shape[1])):
+        found, thetas, exact = found[unclear], thetas[unclear], exact[unclear]
+        moved = exact
+        if np.any(directions):
+            moved = trial.table(expressions, block.duals, thetas * (1 + _WOBBLE * directions), DIGITS)
+        size = abs(exact) + abs(moved - exact).astype(float) / _WOBBLE
+        size = size.max(axis=1, keepdims=True) if is_coupled else size
+        unclear = ~((abs(found - exact) <= _TOLERANCE * size + _UNDERFLOW) | ~np.isfinite(size)).all(axis=1)
+        if not unclear.any():
+            return True
+    return False
