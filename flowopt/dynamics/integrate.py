@@ -28,7 +28,11 @@ def integrate(system: System, states: np.ndarray, request: Request, options: Opt
         segment = compiled.integrate(
             system, states, request, options, patience + (not can_be_implicit) * 2**61
         )
-        (remaining,) = np.nonzero(segment.outcome == STIFF)
+        _explain_stuck(system, states, segment)
+        # Stiffness, too, can shrink explicit steps to nothing.
+        (remaining,) = np.nonzero(
+            (segment.outcome == STIFF) | ((segment.outcome == FAILED) & can_be_implicit)
+        )
     else:
         segment, remaining = Segment.empty(runs, 0, d), np.arange(runs)
 
@@ -45,8 +49,7 @@ def integrate(system: System, states: np.ndarray, request: Request, options: Opt
                 else:
                     segment.put(remaining[done : done + 1], part)
                 report(done + 1)
-    if len(stuck := np.flatnonzero(segment.outcome == STUCK)):
-        segment.outcome[stuck] = _diagnose(system, states[stuck], segment.last_state[stuck])
+        _explain_stuck(system, states, segment)
     return segment
 
 
@@ -60,18 +63,23 @@ def rates_at(system: System, states: np.ndarray) -> np.ndarray:
     return apply(system.isolated_rate, system.layout(count // 64, d), d, states)
 
 
-def _diagnose(system: System, starts: np.ndarray, states: np.ndarray) -> np.ndarray:
-    """The statuses of runs whose steps shrank to nothing at these states."""
+def _explain_stuck(system: System, starts: np.ndarray, segment: Segment) -> None:
+    """Give a status to the runs whose steps shrank to nothing."""
+    if not len(stuck := np.flatnonzero(segment.outcome == STUCK)):
+        return
+    starts, states = starts[stuck], segment.last_state[stuck]
     with np.errstate(all="ignore"):
         size, first_size = (np.abs(points_of(system, part)).max(axis=1) for part in (states, starts))
         rates = rates_at(system, states)
         speed, first_speed = (np.abs(part).max(axis=1) for part in (rates, rates_at(system, starts)))
         nudge = 1e-5 * np.maximum(np.abs(states), np.abs(starts)).max(axis=1, initial=1e-10) / speed
-        at_edge = np.isnan(rates_at(system, states - nudge[:, None] * rates)).any(axis=1)
+        ahead = states - nudge[:, None] * rates
+        at_edge = (np.isnan(points_of(system, ahead)) | np.isnan(rates_at(system, ahead))).any(axis=1)
         is_racing = ~(speed <= 1e4 * first_speed) | (speed == np.inf)
-    causes = {
-        DIVERGED: size > 1e6 * (1 + first_size),
-        LEFT_DOMAIN: at_edge & (speed < np.inf),
-        SINGULAR: is_racing & (size <= 2 * first_size) & (not system.is_dual),
-    }
-    return np.select([*causes.values(), is_racing & (size > 2 * first_size)], [*causes, DIVERGED], FAILED)
+    causes = [
+        (size > 1e6 * (1 + first_size), DIVERGED),
+        (at_edge & (speed < np.inf), LEFT_DOMAIN),
+        (is_racing & (size > 2 * first_size), DIVERGED),
+        (is_racing & (not system.is_dual), SINGULAR),
+    ]
+    segment.outcome[stuck] = np.select(*zip(*causes, strict=True), FAILED)

@@ -50,7 +50,7 @@ def warn_of_breakdown(trajectory: Trajectory) -> Trajectory:
     status = str(first.status)
     where = f"after t = {first.stopped_at:.6g}"
     if first.step is not None:
-        size = f"{first.step:.6g}" if np.isreal(first.step) else repr(first.step)
+        size = f"{first.step:.6g}" if isinstance(first.step, float) else repr(first.step)
         where = f"at step {first.steps + 1:,}, {where}, with step = {size}"
     remedy = (_FLOW_REMEDIES if first.step is None else _SCHEME_REMEDIES)[status]
     subject = trajectory.name

@@ -28,7 +28,7 @@ from flowopt.progress import progress
 
 _EPSILON = 2.0**-52
 # The error of a whole run is several times that of a step, and more so at low order.
-_SAFETY = {"DOP853": 0.1, "Radau": 0.1}
+_SAFETY = {"DOP853": 0.1, "Radau": 0.1, "BDF": 0.002}
 _USUAL_SAFETY = 0.01
 # A state that is this many tolerances outside the constraint has crossed a face.
 _CROSSED = 100
@@ -136,7 +136,7 @@ class _Run:
         if step is None:
             slope = np.abs(self._slope(0.0, self._state))
             self._fastest = float(slope.max())
-            step = 1e-3 * float(np.min((np.abs(self._state) + 0.1) / slope))
+            step = float(np.min(self._allowed / slope)) / math.sqrt(self._options.rtol)
         if _takes_jacobian(method):
             options = self._jacobian_options()
         # The solver keeps this very array as its tolerance, so it follows the changes that each step makes.

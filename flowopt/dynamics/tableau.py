@@ -113,6 +113,11 @@ def _dual_step(
         if lazy:
             copy(work, theta, size)
         call(mirror, n, w, moved)
+        if stage + 1 < stages and count_broken(w, n, d, stride):
+            # A gradient that does not depend on the point would hide this.
+            for lane in range(n):
+                if not lane_magnitude(w, lane, d, stride) < math.inf:
+                    theta[lane] = math.nan
 
 
 @routine
@@ -165,7 +170,12 @@ def _primal_step(
             if not lane_magnitude(w, lane, d, stride) < math.inf:
                 # A coordinate that converges to an edge must not land on it by rounding alone.
                 for k in range(lane, size, stride):
-                    if abs(state[k] - base[k]) <= max(_EPSILON * abs(base[k]), _UNDERFLOW):
+                    move, meant = state[k] - base[k], 0.0
+                    for j in range(stage + 1):
+                        meant -= step[lane] * weights[stage * stages + j] * slopes[j * size + k]
+                    if abs(move) + abs(base[k]) <= _UNDERFLOW:
                         state[k] = base[k]
+                    elif abs(meant) < abs(move) <= 1e-9 * abs(base[k]):
+                        state[k] -= math.copysign(0.6 * _EPSILON * base[k], move)
         if interior:
             call(interior, n, w, state)
