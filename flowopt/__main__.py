@@ -1,0 +1,3 @@
+from flowopt.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,101 @@
+"""The pictures of a comparison: its errors against the step size, against time, and against their cost."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from flowopt.plot import style
+
+
+class Curve(NamedTuple):
+    """One scheme's errors, with an entry for each step size."""
+
+    name: str
+    error: np.ndarray
+    standard_error: np.ndarray | None
+    order: float | None
+    exact: bool = False
+    predicted: np.ndarray | None = None
+    # Whether these are the errors of the mean of stochastic runs.
+    is_mean: bool = False
+
+
+def against_step(step: np.ndarray, curves: Sequence[Curve], label: str, ax: Axes | None) -> Axes:
+    ax = _logarithmic(ax, "step size", label)
+    order = np.argsort(step)
+    legend = {}
+    for position, curve in enumerate(curves):
+        color = style.color(curve.name)
+        verdict = (
+            "exact" if curve.exact else "no order" if curve.order is None else f"slope {curve.order:.2f}"
+        )
+        look = _look(curve.name, position, hollow=curve.is_mean) | {
+            "linestyle": ":" if curve.is_mean else "-"
+        }
+        text = f"{style.label(curve.name)}{', mean' * curve.is_mean}: {verdict}"
+        (legend[text],) = ax.plot(step[order], _positive(curve.error)[order], **look)
+        if curve.standard_error is not None:
+            ax.errorbar(step, curve.error, curve.standard_error, linestyle="none", color=color, capsize=2)
+        if curve.predicted is not None and not curve.exact and (curve.predicted > 0).any():
+            ax.plot(step[order], curve.predicted[order], color=color, linewidth=6, alpha=0.25, zorder=1)
+    if any(line.get_alpha() for line in ax.lines):
+        (legend["predicted"],) = ax.plot([], [], color="gray", linewidth=6, alpha=0.35)
+    for position, curve in enumerate(curves):
+        if len(broken := step[np.isnan(curve.error)]) and not curve.is_mean:
+            height = np.full(len(broken), 0.97 - 0.035 * position)
+            ax.plot(broken, height, "x", color=style.color(curve.name), transform=ax.get_xaxis_transform())
+            legend.pop("broke down", None)
+            (legend["broke down"],) = ax.plot([], [], "x", color="gray")
+    ax.set_xlim(step.min() / 1.3, step.max() * 1.3)
+    ax.legend(legend.values(), legend.keys())
+    return ax
+
+
+def against_cost(
+    costs: Mapping[str, np.ndarray], errors: Mapping[str, np.ndarray], unit: str, label: str, ax: Axes | None
+) -> Axes:
+    ax = _logarithmic(ax, "gradients in one run" if unit == "gradients" else unit, label)
+    for position, (name, error) in enumerate(errors.items()):
+        order = np.argsort(-error)
+        ax.plot(costs[name][order], _positive(error)[order], label=style.label(name), **_look(name, position))
+    ax.legend()
+    return ax
+
+
+def against_time(
+    step: float, times: np.ndarray, errors: Mapping[str, np.ndarray], label: str, ax: Axes | None
+) -> Axes:
+    ax = _logarithmic(ax, "time", label)
+    ax.set(xscale="linear", title=f"step {step:.3g}")
+    for name, error in errors.items():
+        ax.plot(times, _positive(error), color=style.color(name), label=style.label(name))
+    ax.legend()
+    return ax
+
+
+def _logarithmic(ax: Axes | None, xlabel: str, ylabel: str) -> Axes:
+    ax = style.axes(ax)
+    ax.set(xscale="log", yscale="log", xlabel=xlabel, ylabel=ylabel)
+    ax.grid(alpha=0.25)
+    return ax
+
+
+def _look(name: str, position: int, *, hollow: bool = False) -> dict[str, object]:
+    """Later markers are smaller, so that curves which coincide can both be seen."""
+    color = style.color(name)
+    face = "white" if hollow else color
+    return {
+        "color": color,
+        "marker": style.marker(name),
+        "markersize": max(7.5 - position, 4),
+        "markerfacecolor": face,
+    }
+
+
+def _positive(error: np.ndarray) -> np.ndarray:
+    """Errors that a logarithmic axis can show. If all are zero, they stand at the level of rounding."""
+    return np.where(error == 0, np.nan if (error > 0).any() else 1e-17, error)

@@ -1,0 +1,98 @@
+"""The ways in which a study can measure the distance from an iterate to the flow."""
+
+from __future__ import annotations
+
+import numbers
+from typing import Any
+
+import numpy as np
+
+from flowopt.model.potential import Potential
+from flowopt.model.problem import Problem
+
+
+class Norm:
+    """A p-norm of the difference. Points have shapes (..., d) that broadcast, and NaN comes through."""
+
+    # Whether the square of `size` is a quadratic form.
+    is_quadratic = True
+
+    def __init__(self, p: float) -> None:
+        self.p, self.is_quadratic = p, p == 2
+        self.label = f"distance to the flow ({p:g}-norm)"
+
+    def distance(self, flow: np.ndarray, w: np.ndarray) -> np.ndarray:
+        return self.size(flow, w - flow)
+
+    def size(self, flow: np.ndarray, offset: np.ndarray) -> np.ndarray:
+        """The distance from `flow` to `flow + offset`, to first order in the offset."""
+        if self.p == 2:
+            return np.sqrt(np.einsum("...i,...i->...", offset, offset))
+        largest = np.abs(offset).max(axis=-1)
+        if self.p == np.inf:
+            return largest
+        return largest * np.linalg.norm(offset / np.where(largest, largest, 1)[..., None], self.p, axis=-1)
+
+    def rounding(self, flow: np.ndarray) -> np.ndarray:
+        """The distance that one rounding of each coordinate can make."""
+        return self.size(flow, np.spacing(flow))
+
+
+class _Bregman(Norm):
+    def __init__(self, problem: Problem) -> None:
+        if not isinstance(problem.geometry, Potential):
+            raise ValueError(
+                "norm='bregman' needs a Potential, and a Metric has no divergence. Use a p-norm."
+            )
+        self.potential = problem.geometry
+        self.label = "distance to the flow (Bregman)"
+
+    def distance(self, flow: np.ndarray, w: np.ndarray) -> np.ndarray:
+        shape, rows = _rows(flow, w)
+        return np.sqrt(2 * self.potential.divergences(*rows)).reshape(shape[:-1])
+
+    def size(self, flow: np.ndarray, offset: np.ndarray) -> np.ndarray:
+        shape, (points, offsets) = _rows(flow, offset)
+        images = self.potential.evaluate(self.potential.routines.product, shape[-1], points, offsets)
+        # The curvature is infinite where a weight has underflowed, and the offset is nothing there.
+        terms = np.nan_to_num(images, posinf=0, neginf=0) * offsets
+        return np.sqrt(np.abs(terms.sum(axis=1))).reshape(shape[:-1])
+
+
+class _Gap(Norm):
+    def __init__(self, problem: Problem) -> None:
+        self.objective = problem.objective
+        self.label = "difference from the flow's objective"
+
+    def distance(self, flow: np.ndarray, w: np.ndarray) -> np.ndarray:
+        return np.abs(self._value(w) - self._value(flow))
+
+    def size(self, flow: np.ndarray, offset: np.ndarray) -> np.ndarray:
+        return np.abs((self._gradient(flow) * offset).sum(axis=-1))
+
+    def rounding(self, flow: np.ndarray) -> np.ndarray:
+        return np.abs(self._gradient(flow) * np.spacing(flow)).sum(axis=-1) + np.abs(
+            np.spacing(self._value(flow))
+        )
+
+    def _value(self, w: np.ndarray) -> np.ndarray:
+        rows = w.reshape(-1, w.shape[-1])
+        values = self.objective.evaluate(self.objective.routines.value, 1, rows)[:, 0]
+        return np.where(np.isnan(rows[:, 0]), np.nan, values).reshape(w.shape[:-1])
+
+    def _gradient(self, w: np.ndarray) -> np.ndarray:
+        d = w.shape[-1]
+        return self.objective.evaluate(self.objective.routines.gradient, d, w.reshape(-1, d)).reshape(w.shape)
+
+
+def read_norm(given: Any, problem: Problem) -> Norm:
+    if isinstance(given, str) and given in ("bregman", "objective", "inf"):
+        return Norm(np.inf) if given == "inf" else _Bregman(problem) if given == "bregman" else _Gap(problem)
+    if not (isinstance(given, numbers.Real) and float(given) >= 1):
+        raise ValueError(f"norm must be a number p >= 1, inf, 'bregman' or 'objective', not {given!r}.")
+    return Norm(float(given))
+
+
+def _rows(first: np.ndarray, second: np.ndarray) -> tuple[tuple[int, ...], list[np.ndarray]]:
+    pair = np.broadcast_arrays(first, second)
+    return pair[0].shape, [array.reshape(-1, array.shape[-1]) for array in pair]
