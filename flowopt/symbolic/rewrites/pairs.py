@@ -116,8 +116,10 @@ def _collapsed(x: sp.Expr, y: sp.Expr) -> sp.Expr | None:
     lengths = [len(base.args) for term in (x, y) for base in powers(term) if base.is_Add]
     if not lengths:
         return None
-    total = distributed(x) + distributed(y)
-    return total if len(sp.Add.make_args(total)) < max(lengths) else None
+    opened = [distributed(x), distributed(y)]
+    longest = max(len(sp.Add.make_args(part)) for part in opened)
+    total = sp.Add(*opened)
+    return total if len(sp.Add.make_args(total)) < min(max(lengths), longest) else None
 
 
 def _logarithms(a: sp.Expr, b: sp.Expr) -> sp.Expr | None:
