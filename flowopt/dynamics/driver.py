@@ -23,7 +23,6 @@ from flowopt.kernels.pointers import Floats, Ints, advance_counter, at, call
 from flowopt.kernels.routine import Routine, routine
 from flowopt.kernels.threads import NEXT_BLOCK, STOP
 from flowopt.memory import require_memory
-from flowopt.model.problem import Problem
 
 _PROGRESS = threads.DONE
 # A run that breaks down this far out has overflowed, whatever the immediate cause.
@@ -47,8 +46,9 @@ class Job:
     """A batch of runs."""
 
     name: str
-    problem: Problem
     bind_advance: Callable[[Lanes], Routine]
+    # The check of the objective's domain: see `Smooth.inside`.
+    bind_inside: Callable[[Layout], Routine | None]
     layout: Layout
     plan: Plan
     every: int
@@ -77,7 +77,7 @@ def drive(job: Job) -> Record:
         lanes = Lanes(layout)
         return _drive(
             advance=job.bind_advance(lanes),
-            inside=job.problem.objective.routines.inside(layout),
+            inside=job.bind_inside(layout),
             schedule=plan.schedule and plan.schedule.bind(),
             control=control,
             order=order,

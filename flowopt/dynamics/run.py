@@ -9,6 +9,8 @@ import numpy as np
 
 from flowopt.dynamics.arguments import require_problem, save_interval
 from flowopt.dynamics.driver import Job, Lanes, drive
+from flowopt.dynamics.oracle import Oracle
+from flowopt.dynamics.sampling import read_sampling
 from flowopt.dynamics.schemes import Scheme, as_scheme
 from flowopt.dynamics.status import warn_of_breakdown
 from flowopt.dynamics.steps import Schedule, plan_steps
@@ -30,6 +32,10 @@ def run(
     t: float | None = None,
     save: Any = "all",
     max_steps: int | None = None,
+    batch_size: int | None = None,
+    sampling: str = "uniform",
+    seed: Any = None,
+    repeats: int | None = None,
 ) -> Trajectory:
     """Run a scheme.
 
@@ -50,6 +56,15 @@ def run(
         Which points to keep: with n, every n-th and the last.
     max_steps : int, optional
         The most steps that one run may take. Only a formula with `t` has a default, of a million.
+    batch_size : int, optional
+        For an objective with data: each step sees the mean loss of this many rows, and not of all.
+    sampling : "uniform", "shuffle" or "one_pass"
+        Rows are drawn with replacement; in a new random order in each epoch; or in their own order, each once.
+        One pass needs neither `steps` nor `t`.
+    seed : int or numpy.random.Generator, optional
+        One seed gives the same samples to every scheme, start and step size. The default is fresh entropy.
+    repeats : int, optional
+        Adds a leading axis of this many runs with independent samples.
 
     Examples
     --------
@@ -57,11 +72,9 @@ def run(
     array([8., 4., 2., 1.])
     """
     starts = require_problem(problem).starts(w0)
-    return warn_of_breakdown(
-        run_quietly(
-            problem, as_scheme(scheme), starts, step, steps=steps, t=t, save=save, max_steps=max_steps
-        )
-    )
+    options: dict[str, Any] = {"steps": steps, "t": t, "save": save, "max_steps": max_steps}
+    options |= {"batch_size": batch_size, "sampling": sampling, "seed": seed, "repeats": repeats}
+    return warn_of_breakdown(run_quietly(problem, as_scheme(scheme), starts, step, **options))
 
 
 def mirror_descent(problem: Problem, w0: Any, step: Any, **options: Any) -> Trajectory:
@@ -84,10 +97,17 @@ def run_quietly(
     t: float | None = None,
     save: Any = "all",
     max_steps: int | None = None,
+    batch_size: int | None = None,
+    sampling: str = "uniform",
+    seed: Any = None,
+    repeats: int | None = None,
 ) -> Trajectory:
     """`run` from checked starts, without the warning: for studies, to which a breakdown is a finding."""
     scheme.require_defined(problem)
     every = save_interval(save)
+    samples = read_sampling(problem, batch_size, sampling, seed, repeats)
+    if samples and steps is None and t is None and not isinstance(step, Schedule):
+        steps = samples.default_steps
     plan = plan_steps(step, steps, t, max_steps, one_start=not starts.batch)
     try:
         batch = np.broadcast_shapes(starts.batch, plan.scale.shape)
@@ -96,6 +116,9 @@ def run_quietly(
             f"The starts have the batch shape {starts.batch} and the steps {plan.scale.shape}, which do not "
             "broadcast. To run every step from every start, pass w0[:, None]."
         ) from None
+    if samples:
+        samples.require_rows_for(plan)
+        batch = samples.shape + batch
     origin = np.full(batch, np.arange(len(starts.rows)).reshape(starts.batch)).ravel()
     geometry, theta0 = problem.geometry, None
     if scheme.is_dual(problem):
@@ -105,12 +128,15 @@ def run_quietly(
         geometry.require_interior(starts)
 
     def bind_advance(lanes: Lanes) -> Routine:
-        return scheme.bind(problem, problem.objective.routines.gradient(lanes.layout), lanes)
+        oracle = samples.oracle(lanes, len(origin)) if samples else Oracle(objective, lanes.layout)
+        return scheme.bind(problem, oracle, lanes)
 
-    layout = problem.layout(len(origin) if scheme.in_lanes else 1, starts.d)
+    objective, count = problem.objective.routines, len(origin) if scheme.in_lanes else 1
+    layout = samples.layout(problem, count, starts.d) if samples else problem.layout(count, starts.d)
+    inside = samples.data.inside_without_rows if samples else objective.inside
     w0 = np.ascontiguousarray(starts.rows)
     record = drive(
-        Job(scheme.name, problem, bind_advance, layout, plan.flatten(batch), every, w0, theta0, origin)
+        Job(scheme.name, bind_advance, inside, layout, plan.flatten(batch), every, w0, theta0, origin)
     )
     return Trajectory(_Steps(scheme.name, problem, plan.schedule, every == 1), record, batch)
 

@@ -9,11 +9,13 @@ import numpy as np
 
 from flowopt.dynamics.driver import Lanes
 from flowopt.dynamics.frozen import frozen_gradient_step
+from flowopt.dynamics.oracle import Oracle
 from flowopt.dynamics.tableau import Tableau, dual_step, primal_step
 from flowopt.kernels.routine import Routine
 from flowopt.model.metric import Metric
 from flowopt.model.points import as_floats
 from flowopt.model.problem import Problem
+from flowopt.symbolic.forests import order_of
 
 _TABLEAUX = {
     "euler": ([[0]], [1]),
@@ -31,6 +33,14 @@ class Scheme(ABC):
     gradients: int | None = 1
     # Whether its step takes a stride above 1 when the problem does.
     in_lanes = True
+    # If its step is a Runge-Kutta step for the flow: the tableau, which may be implicit, and the coordinates.
+    tableau: Tableau | None = None
+    coordinates = "dual"
+
+    @property
+    def order(self) -> int | None:
+        """The power of the step in its distance from a smooth flow. None if it follows another flow."""
+        return None if self.tableau is None else order_of(*self.tableau)
 
     @abstractmethod
     def is_dual(self, problem: Problem) -> bool:
@@ -41,8 +51,8 @@ class Scheme(ABC):
         """Raise, with the reason, if it is not defined for this problem."""
 
     @abstractmethod
-    def bind(self, problem: Problem, gradient: Routine, lanes: Lanes) -> Routine:
-        """The driver's `advance`, which takes the objective's gradient, or a sample's, from `gradient`."""
+    def bind(self, problem: Problem, oracle: Oracle, lanes: Lanes) -> Routine:
+        """The driver's `advance`, which sees the objective, or a sample of its rows, through `oracle`."""
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r})"
@@ -60,6 +70,7 @@ class RungeKutta(Scheme):
     name : str, optional
     """
 
+    tableau: Tableau
     # Whether it is the same as projected or not, and so defined under inequalities, whatever its stages.
     _projects_stages = False
 
@@ -87,12 +98,12 @@ class RungeKutta(Scheme):
                 "jumps at a face. Use mirror_descent, natural_gradient, mirror_prox or proximal_point."
             )
 
-    def bind(self, problem: Problem, gradient: Routine, lanes: Lanes) -> Routine:
+    def bind(self, problem: Problem, oracle: Oracle, lanes: Lanes) -> Routine:
         if self.is_dual(problem):
-            return dual_step(self.tableau, problem.space, gradient, lanes)
+            return dual_step(self.tableau, problem.space, oracle.gradient(), lanes)
         if self.coordinates == "dual":
-            return frozen_gradient_step(problem, gradient, lanes)
-        return primal_step(self.tableau, problem.space, gradient, lanes)
+            return frozen_gradient_step(problem, oracle.gradient(), lanes)
+        return primal_step(self.tableau, problem.space, oracle.gradient(), lanes)
 
 
 class _MirrorProx(RungeKutta):
@@ -106,11 +117,11 @@ class _DualAveraging(RungeKutta):
     def __init__(self) -> None:
         super().__init__(name="dual_averaging")
 
-    def bind(self, problem: Problem, gradient: Routine, lanes: Lanes) -> Routine:
+    def bind(self, problem: Problem, oracle: Oracle, lanes: Lanes) -> Routine:
         # Equalities make no difference between the two, and MD's theta does not drift along their normals.
         if not problem.space.has_inequalities:
-            return super().bind(problem, gradient, lanes)
-        return dual_step(self.tableau, problem.space, gradient, lanes, lazy=True)
+            return super().bind(problem, oracle, lanes)
+        return dual_step(self.tableau, problem.space, oracle.gradient(), lanes, lazy=True)
 
 
 def _read_tableau(given: Any) -> Tableau:

@@ -11,6 +11,7 @@ import sympy as sp
 
 from flowopt.errors import FormulaError
 from flowopt.model.base import ScalarModel
+from flowopt.model.data import DataKernels, DataRoutines
 from flowopt.model.kernels import SmoothKernels
 from flowopt.model.routines import CallableRoutines, FormulaRoutines, Smooth
 from flowopt.model.symbolic import SymbolicObjective
@@ -71,7 +72,13 @@ class Objective(ScalarModel[Smooth]):
         self.formula, self.values = state
         self.domain = read_domain(self.formula, self.values)
         self.kernels = _kernels(self.formula, self.domain)
-        self.routines = FormulaRoutines(self.kernels, self.values)
+        self.routines = (DataRoutines if self.formula.columns else FormulaRoutines)(self.kernels, self.values)
+
+    @property
+    def has_matrices(self) -> bool:
+        return super().has_matrices or (
+            isinstance(self.routines, DataRoutines) and self.routines.has_matrices
+        )
 
     def with_params(self, /, **params: Any) -> Objective:
         """A copy with other values for some parameters. It shares the compiled code."""
@@ -80,6 +87,16 @@ class Objective(ScalarModel[Smooth]):
     def with_data(self, /, **columns: Any) -> Objective:
         """The same loss on other rows, such as a held-out set."""
         return _restore(self.formula, rebind(self.formula, self.values, data=columns))
+
+    def on_rows(self, rows: Any) -> Objective:
+        """The same loss on some of its rows: a slice, which copies no dense data, indices, or a mask."""
+        if not isinstance(self.routines, DataRoutines):
+            raise ValueError("This objective has no rows. Give it data=.")
+        subset = object.__new__(Objective)
+        subset.routines = routines = self.routines.subset(rows)
+        subset.formula, subset.domain, subset.kernels = self.formula, self.domain, self.kernels
+        subset.values = routines.values
+        return subset
 
     def over(self, variables: tuple[sp.Symbol, ...]) -> Objective:
         """This objective in named variables, as a function of a geometry's variables."""
@@ -153,4 +170,4 @@ def _restore(formula: Formula, values: Values) -> Objective:
 
 @lru_cache(maxsize=64)
 def _kernels(formula: Formula, domain: Domain) -> SmoothKernels:
-    return SmoothKernels(formula, domain)
+    return (DataKernels if formula.columns else SmoothKernels)(formula, domain)

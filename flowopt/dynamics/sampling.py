@@ -1,0 +1,218 @@
+"""Which rows a stochastic run sees.
+
+The rows of a repeat form one stream, and step k takes the k-th `batch_size` of them. The row at any position
+is a hash of the repeat's key and of that position, so it depends on no scheme, thread or layout.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numba import int64, uint64
+
+from flowopt.dynamics.arguments import whole_number
+from flowopt.dynamics.driver import Lanes
+from flowopt.dynamics.oracle import SampledOracle
+from flowopt.dynamics.steps import Plan
+from flowopt.kernels.blocks import Layout, copy
+from flowopt.kernels.gather import Selection
+from flowopt.kernels.jit import inlined
+from flowopt.kernels.pointers import Ints, at, call
+from flowopt.kernels.routine import Routine, routine
+from flowopt.memory import require_memory
+from flowopt.model.data import DataRoutines
+from flowopt.model.problem import Problem
+
+_RULES = ("uniform", "shuffle", "one_pass")
+# Rows are drawn for this many positions at once, and so many more are known in time to prefetch them.
+_WINDOW, _AHEAD = 128, 4
+# A Feistel network mixes so few rows badly, and they are shuffled exactly.
+_FEW_ROWS = 32
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """The checked keywords of a stochastic run."""
+
+    data: DataRoutines
+    batch_size: int
+    rule: str
+    # The leading axis that `repeats` adds to the batch, if any, and a key for each repeat.
+    shape: tuple[int, ...]
+    keys: np.ndarray
+
+    @property
+    def default_steps(self) -> int | None:
+        """The steps of a whole pass. Rows that do not fill a last batch are left out."""
+        return max(self.data.count // self.batch_size, 1) if self.rule == "one_pass" else None
+
+    def require_rows_for(self, plan: Plan) -> None:
+        """Raise if one pass does not hold the rows that the steps need."""
+        steps, count = min(int(plan.count.max()), plan.limit), self.data.count
+        if self.rule == "one_pass" and steps * self.batch_size > count:
+            raise ValueError(
+                f"One pass of {steps:,} steps with batch_size={self.batch_size} needs "
+                f"{steps * self.batch_size:,} rows, but data column {self.data.kernels.formula.columns[0].name!r} "
+                f"has {count:,}, so row {count} is missing. Ask for less, or use sampling='shuffle'."
+            )
+
+    def layout(self, problem: Problem, runs: int, d: int) -> Layout:
+        """Lanes share no matrix of data, as each has its own rows, and they would make sparse rows dense."""
+        in_lanes = runs > 1 and not self.data.is_sparse and problem.space.in_lanes
+        return Layout.suited_to(runs, d, in_lanes, has_matrices=problem.geometry.has_matrices)
+
+    def oracle(self, lanes: Lanes, runs: int) -> SampledOracle:
+        """The sample of each lane at the current step, in a batch of this many runs in all."""
+        stride, count = lanes.layout.stride, self.data.count
+        rows, window = np.zeros(stride + 1, np.int64), np.zeros((_WINDOW + _AHEAD) * stride, np.int64)
+        keys = np.zeros(stride, np.int64)
+        shared = {"window": window, "count": count, "stride": stride}
+        if self.rule == "one_pass":
+            draw = _in_order(**shared)
+        elif self.rule == "uniform":
+            draw = _uniform(keys=keys, **shared)
+        else:
+            draw = _shuffled(keys=keys, bits=count.bit_length() // 2, **shared)
+        choose = _choose(
+            draw=draw,
+            window=window,
+            start=np.zeros(1, np.int64),
+            rows=rows,
+            keys=keys,
+            repeat_keys=self.keys,
+            runs_in_repeat=runs // len(self.keys),
+            run=lanes.run,
+            clock=lanes.clock,
+            batch_size=self.batch_size,
+            stride=stride,
+        )
+        return SampledOracle(self.data, lanes.layout, Selection(self.batch_size, choose, rows))
+
+
+def read_sampling(
+    problem: Problem, batch_size: Any, sampling: Any, seed: Any, repeats: Any
+) -> Sampling | None:
+    """Check the keywords of `run`. None stands for a run on the whole objective."""
+    if not isinstance(sampling, str) or sampling not in _RULES:
+        raise ValueError(f"sampling must be 'uniform', 'shuffle' or 'one_pass', not {sampling!r}.")
+    if batch_size is None:
+        given = {"sampling": sampling != "uniform", "seed": seed is not None, "repeats": repeats is not None}
+        for name in filter(given.get, given):
+            raise ValueError(
+                f"{name}= is for stochastic runs, and without batch_size= every step uses the whole objective. "
+                f"Give batch_size=, or leave out {name}=."
+            )
+        return None
+    if not isinstance(data := problem.objective.routines, DataRoutines):
+        raise ValueError(
+            "batch_size= samples rows of data, and this objective has none. "
+            "Write it as the loss of one row, as in Objective('(dot(x, w) - y)^2', data={'x': X, 'y': y})."
+        )
+    size = whole_number(batch_size, "batch_size")
+    shape = () if repeats is None else (whole_number(repeats, "repeats"),)
+    require_memory(8.0 * math.prod(shape), f"{math.prod(shape):,} repeats", "Ask for fewer.")
+    try:
+        root = np.random.default_rng(seed).integers(2**63)
+    except (TypeError, ValueError):
+        raise ValueError(
+            f"seed must be a whole number that is not negative, a NumPy Generator or None, not {seed!r}."
+        ) from None
+    # The first keys are the same however many follow.
+    keys = np.random.PCG64(root).random_raw(math.prod(shape)).view(np.int64)
+    return Sampling(data, size, sampling, shape, keys)
+
+
+@inlined
+def _hash(key: int, counter: int) -> int:
+    """The output of the SplitMix64 generator at any count."""
+    z = uint64(key) + uint64(counter) * uint64(0x9E3779B97F4A7C15)
+    z = (z ^ (z >> uint64(30))) * uint64(0xBF58476D1CE4E5B9)
+    z = (z ^ (z >> uint64(27))) * uint64(0x94D049BB133111EB)
+    return int64(z ^ (z >> uint64(31)))
+
+
+@inlined
+def _below(count: int, bits: int) -> int:
+    """One of 0, ..., count - 1, each with the same probability to within 2^-53."""
+    return int64(int64(uint64(bits) >> uint64(11)) * 2.0**-53 * count)
+
+
+@inlined
+def _permuted(place: int, key: int, count: int, bits: int) -> int:
+    """Where a random permutation, chosen by its key, sends a place."""
+    if count <= _FEW_ROWS:
+        # The swaps of Fisher and Yates, followed for one element.
+        for last in range(1, count):
+            other = _below(last + 1, _hash(key, last))
+            place = last if place == other else other if place == last else place
+        return place
+    # A Feistel network on a grid just larger than the count, repeated until it lands on a row.
+    mask, height = (1 << bits) - 1, ((count - 1) >> bits) + 1
+    while True:
+        high, low = place >> bits, place & mask
+        for turn in range(3 if bits > 5 else 5):
+            low ^= _hash(key, 16 * high + 2 * turn) & mask
+            high += _below(height, _hash(key, 16 * low + 2 * turn + 1))
+            high -= height * (high >= height)
+        place = high << bits | low
+        if place < count:
+            return place
+
+
+@routine
+def _choose(
+    j: int,
+    *,
+    draw: Routine,
+    window: Ints,
+    start: Ints,
+    rows: Ints,
+    keys: Ints,
+    repeat_keys: Ints,
+    runs_in_repeat: int,
+    run: Ints,
+    clock: Ints,
+    batch_size: int,
+    stride: int,
+) -> None:
+    position = clock[0] * batch_size + j
+    if position == 0:  # The lanes hold new runs.
+        for lane in range(stride):
+            keys[lane] = repeat_keys[run[lane] // runs_in_repeat]
+    if position == 0 or not 0 <= position - start[0] < _WINDOW:
+        start[0] = position
+        call(draw, position)
+    drawn = at(window, (position - start[0]) * stride)
+    if stride == 1:
+        rows[0] = drawn[0]
+    else:
+        copy(rows, drawn, stride)
+    rows[stride] = drawn[_AHEAD * stride]
+
+
+@routine
+def _in_order(start: int, *, window: Ints, count: int, stride: int) -> None:
+    for k in range(_WINDOW + _AHEAD):
+        for lane in range(stride):
+            window[k * stride + lane] = min(start + k, count - 1)
+
+
+@routine
+def _uniform(start: int, *, window: Ints, keys: Ints, count: int, stride: int) -> None:
+    for k in range(_WINDOW + _AHEAD):
+        for lane in range(stride):
+            window[k * stride + lane] = _below(count, _hash(keys[lane], start + k))
+
+
+@routine
+def _shuffled(start: int, *, window: Ints, keys: Ints, count: int, bits: int, stride: int) -> None:
+    for k in range(_WINDOW + _AHEAD):
+        epoch, place = divmod(start + k, count)
+        for lane in range(stride):
+            if lane and keys[lane] == keys[lane - 1]:
+                window[k * stride + lane] = window[k * stride + lane - 1]
+            else:
+                window[k * stride + lane] = _permuted(place, _hash(keys[lane], epoch), count, bits)

@@ -1,0 +1,167 @@
+"""Fetching chosen rows of data, dense or sparse, to where a kernel reads them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from flowopt.kernels.blocks import VECTOR, Layout, fill, put_lane
+from flowopt.kernels.jit import inlined
+from flowopt.kernels.pointers import Floats, Ints, at, call, prefetch
+from flowopt.kernels.routine import Routine, routine
+
+# The hardware follows a long row by itself, once it has been shown this many numbers.
+_MOST_PREFETCHED = 64
+
+
+class Selection(NamedTuple):
+    """`count` rows for each lane.
+
+    `choose(j)` writes the j-th row of each lane to `rows`, and after those a row that will soon be wanted.
+    """
+
+    count: int
+    choose: Routine
+    rows: np.ndarray
+
+    @classmethod
+    def listed(cls, chosen: np.ndarray, stride: int = 1) -> Selection:
+        """The same rows for all lanes."""
+        rows = np.zeros(stride + 1, np.int64)
+        return cls(len(chosen), _listed(chosen=chosen, rows=rows, stride=stride), rows)
+
+
+def csr_settings(matrix: Any) -> dict[str, np.ndarray]:
+    starts, indices = (np.asarray(part, np.int64) for part in (matrix.indptr, matrix.indices))
+    return {"starts": starts, "indices": indices, "entries": matrix.data}
+
+
+def gather_row(columns: Sequence[Any], rows: np.ndarray, stride: int) -> tuple[Routine, np.ndarray]:
+    """`routine(n)`, and the block that it fills with each lane's row: one column after another, all dense."""
+    widths = [int(np.prod(column.shape[1:])) for column in columns]
+    block = Layout(sum(widths), stride).block()
+    chain = None
+    for column, target in zip(columns, np.split(block, np.cumsum(widths) * stride), strict=False):
+        place = {"target": target, "rows": rows, "width": len(target) // stride, "stride": stride}
+        if isinstance(column, np.ndarray):
+            chain = _dense(source=column, slot=np.zeros(1, np.int64), following=chain, **place)
+        else:
+            chain = _scatter(following=chain, **csr_settings(column), **place)
+    assert chain is not None
+    return chain, block
+
+
+def gather_batch(columns: Sequence[Any], selection: Selection) -> tuple[Routine, list[Any]]:
+    """`routine(1)`, and the columns of `selection.count` rows that it fills. Sparse ones stay sparse."""
+    count, choose, rows = selection
+    slot, chain, batches = np.zeros(1, np.int64), None, []
+    for column in columns:
+        shape = (count, *column.shape[1:])
+        if isinstance(column, np.ndarray):
+            batch: Any = np.zeros(shape)
+            width = batch.size // count
+            chain = _dense(
+                source=column, target=batch, rows=rows, slot=slot, width=width, stride=1, following=chain
+            )
+        else:
+            room = count * int(np.diff(column.indptr).max())
+            batch = _SparseRows(
+                np.zeros(count + 1, np.int64), np.zeros(room, np.int64), np.zeros(room), shape
+            )
+            targets = {f"new_{name}": part for name, part in csr_settings(batch).items()}
+            chain = _append(rows=rows, slot=slot, following=chain, **csr_settings(column), **targets)
+        batches.append(batch)
+    return _each(choose=choose, gather=chain, slot=slot, count=count), batches
+
+
+class _SparseRows(NamedTuple):
+    """A CSR matrix with room to spare, which SciPy's would trim."""
+
+    indptr: np.ndarray
+    indices: np.ndarray
+    data: np.ndarray
+    shape: tuple[int, ...]
+
+
+@inlined
+def prefetch_span(start: Floats, length: int) -> None:
+    for k in range(0, min(length, _MOST_PREFETCHED), VECTOR):
+        prefetch(at(start, k))
+    prefetch(at(start, length - 1))
+
+
+@routine
+def _listed(j: int, *, chosen: Ints, rows: Ints, stride: int) -> None:
+    fill(rows, chosen[j], stride + 1)
+
+
+@routine
+def _each(_: int, *, choose: Routine, gather: Routine, slot: Ints, count: int) -> None:
+    for j in range(count):
+        slot[0] = j
+        call(choose, j)
+        call(gather, 1)
+
+
+@routine
+def _dense(
+    n: int,
+    *,
+    source: Floats,
+    target: Floats,
+    rows: Ints,
+    slot: Ints,
+    width: int,
+    stride: int,
+    following: Routine | None,
+) -> None:
+    prefetch_span(at(source, rows[stride] * width), width)
+    for lane in range(n):
+        put_lane(at(target, slot[0] * width), lane, at(source, rows[lane] * width), width, stride)
+    if following:
+        call(following, n)
+
+
+@routine
+def _scatter(
+    n: int,
+    *,
+    starts: Ints,
+    indices: Ints,
+    entries: Floats,
+    target: Floats,
+    rows: Ints,
+    width: int,
+    stride: int,
+    following: Routine | None,
+) -> None:
+    fill(target, 0.0, width * stride)
+    for lane in range(n):
+        for k in range(starts[rows[lane]], starts[rows[lane] + 1]):
+            target[indices[k] * stride + lane] = entries[k]
+    if following:
+        call(following, n)
+
+
+@routine
+def _append(
+    n: int,
+    *,
+    starts: Ints,
+    indices: Ints,
+    entries: Floats,
+    new_starts: Ints,
+    new_indices: Ints,
+    new_entries: Floats,
+    rows: Ints,
+    slot: Ints,
+    following: Routine | None,
+) -> None:
+    source, target, length = starts[rows[0]], new_starts[slot[0]], starts[rows[0] + 1] - starts[rows[0]]
+    for k in range(length):
+        new_indices[target + k], new_entries[target + k] = indices[source + k], entries[source + k]
+    new_starts[slot[0] + 1] = target + length
+    if following:
+        call(following, n)
