@@ -203,7 +203,8 @@ def _exp_parts(x: Real, low: Real | None = None) -> tuple[Real, Real, Real]:
     exponent = rounded - rounder
     r = x - exponent * _LN2_HIGH
     r = r - exponent * _LN2_LOW if low is None else r + (low - exponent * _LN2_LOW)
-    excess = r + r * r * polynomial(r, _economized(_exp_term, -LN2 / 2, LN2 / 2, 10))
+    # Adding -0.0 is the one addition that LLVM may drop.
+    excess = polynomial(r, [-0.0, 1.0, *_economized(_exp_term, -LN2 / 2, LN2 / 2, 10)])
     both = rounded.as_bits()
     half = both >> 1
     return excess, (half << _MANTISSA).as_real(), ((both - half) << _MANTISSA).as_real()

@@ -207,7 +207,9 @@ def test_outside_the_domain_is_nan(text):
     assert np.isnan(compiled(text, [-2, np.nan])[-1]).all()
 
 
-@pytest.mark.parametrize("text", ["(1 - x)^2 + 100*(y - x^2)^2", "exp(x) + log(y)", "x*y - sin(x)/y", "(x + y + z)^y - x"])
+@pytest.mark.parametrize(
+    "text", ["(1 - x)^2 + 100*(y - x^2)^2", "exp(x) + log(y)", "x*y - sin(x)/y", "(x + y + z)^y - x"]
+)
 def test_simple_expressions_stay_as_they_are(text):
     expression = read(text)[0].expression
     assert stabilize(expression) == expression
