@@ -51,7 +51,7 @@ class Chart:
 
     def satisfies(self, conditions: Iterable[sp.Expr], points: np.ndarray) -> np.ndarray:
         """Whether all conditions are strictly positive: (n,)."""
-        return (self.table(conditions, points) > 0).all(axis=1)
+        return np.asarray((self.table(conditions, points) > 0).all(axis=1))
 
     def gradient(self, expression: sp.Expr, points: np.ndarray, weights: np.ndarray) -> np.ndarray:
         """The gradient (n, d) of the sum of an expression's k elements under the weights (n, k)."""
@@ -67,8 +67,8 @@ class Chart:
     def nearest_zeros(self, expression: sp.Expr, points: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """Where Newton's method from each point comes closest to a zero of one element of the expression."""
         axis = axis_of(expression)
-        chosen = np.zeros((len(points), self.lengths.get(axis, 1)), dtype=bool)
-        chosen[np.arange(len(points)), rng.integers(chosen.shape[1], size=len(points))] = True
+        length = 1 if axis is None else self.lengths[axis]
+        chosen = np.arange(length) == rng.integers(length, size=(len(points), 1))
         best, least = points.copy(), np.full(len(points), np.inf)
         damping = np.ones(len(points))
         for _ in range(_NEWTON_STEPS):
@@ -90,7 +90,9 @@ class Chart:
             return f"{self.variables[0]} = {show(point)}"
         if self.dimension > _SHOWN_COORDINATES:
             return f"({self.variables[0]}, ..., {self.variables[-1]}) = {show(point)}"
-        return ", ".join(f"{variable} = {x:.10g}" for variable, x in zip(self.variables, point, strict=True))
+        return ", ".join(
+            f"{variable} = {x + 0.0:.10g}" for variable, x in zip(self.variables, point, strict=True)
+        )
 
 
 def show(vector: np.ndarray, digits: int = 10) -> str:

@@ -110,7 +110,7 @@ def _convex_piece(expression: sp.Expr, domain: Domain, walls: list[sp.Expr]) -> 
         barriers = [wall for wall in barriers if not whole.is_convex_across(wall)]
     seams = [wall for wall in walls if wall not in barriers]
     first_flaw = None
-    for region in pieces(chart, domain, barriers):
+    for region in pieces(expression, chart, domain, barriers):
         regions = (region, *(Region(other, region.domain) for other in others))
         flaw = next((flaw for each in regions for flaw in _flaws(expression, each, seams)), None)
         if flaw is None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -57,9 +58,13 @@ class Curvature:
             direction = self._search(point)[1]
         return direction / direction[abs(direction).argmax()]
 
-    def least_precisely(self, point: np.ndarray, digits: int) -> Any:
-        """A number with the sign of the least eigenvalue: zero if 70% of the digits cancel."""
-        matrix = self._scaled_hessians(point[None], digits)[0][0]
+    def least_precisely(self, point: np.ndarray, digits: int, fixed: Sequence[int] = ()) -> Any:
+        """A number with the sign of the least eigenvalue: zero if 70% of the digits cancel.
+
+        Directions that move the `fixed` coordinates do not count.
+        """
+        free = np.delete(np.arange(len(point)), list(fixed))
+        matrix = self._scaled_hessians(point[None], digits)[0][0][np.ix_(free, free)]
         least = np.inf
         while len(matrix):
             k = matrix.diagonal().argmax()

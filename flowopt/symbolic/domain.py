@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from numbers import Real
 from typing import Any
@@ -29,6 +29,10 @@ class Domain:
     closed: frozenset[sp.Expr] = field(default=frozenset(), compare=False)
     # The parameters' values, which settle signs and comparisons in `bounds`.
     values: Values = field(default_factory=dict, compare=False, repr=False)
+
+    def with_values(self, values: Values) -> Domain:
+        """The same conditions for other values of the parameters, which may give other bounds."""
+        return replace(self, values=values)
 
     def bounds(self, variable: sp.Symbol) -> Interval:
         """The least interval that holds what the conditions on this variable alone leave it.
@@ -61,8 +65,8 @@ class Domain:
     def __str__(self) -> str:
         texts = []
         for first, *rest in self._chains():
-            text = " ".join([str(first.lhs), *(f"{link.rel_op} {link.rhs}" for link in (first, *rest))])
-            texts.append(text.replace("**", "^"))
+            links = (f"{link.rel_op} {_text(link.rhs)}" for link in (first, *rest))
+            texts.append(" ".join([_text(first.lhs), *links]))
         if texts:
             return ", ".join(texts)
         if not self.variables or isinstance(self.variables[0], Vector):
@@ -176,12 +180,17 @@ def pruned(domain: Domain) -> Domain:
         others = {v: [c for c in on[v] if c != condition and c in kept] for v in kept[condition] & on.keys()}
         if _follows(condition, others):
             del kept[condition]
-    return Domain(tuple(kept), domain.variables, domain.closed, domain.values)
+    return replace(domain, conditions=tuple(kept))
 
 
 def is_elementwise(expression: sp.Expr, variable: sp.Symbol) -> bool:
     """Whether no sum or matrix product mixes the variable's elements."""
     return not any(contraction.has(variable) for contraction in outer_contractions(expression))
+
+
+def _text(expression: sp.Expr) -> str:
+    unwieldy = {n: sp.Float(n, 15) for n in expression.atoms(sp.Rational) if n.q > 100 or abs(n.p) > 10**9}
+    return sp.sstr(expression.xreplace(unwieldy), full_prec=False).replace("**", "^")
 
 
 def _follows(condition: sp.Expr, others: Mapping[sp.Symbol, list[sp.Expr]]) -> bool:

@@ -64,6 +64,8 @@ class Inspection:
             points, least = self._with_descents(points, least)
         yield from self._dents(points, least)
         yield from self._flats(points, least, switches)
+        if self._is_small and self._chart.dimension > 1:
+            yield from self._flat_planes()
 
     def is_convex_across(self, wall: sp.Expr) -> bool:
         """Whether the zeros of `wall` are no obstacle, as at a removable singularity."""
@@ -199,6 +201,18 @@ class Inspection:
             precise = (self._curvature.least_precisely(points[k], _digits(decades[k])) for k in tried)
             if not self._is_small or all(value == 0 for value in precise):
                 yield self._witness("has no curvature", points[tried[0]])
+
+    def _flat_planes(self) -> Iterator[str]:
+        """Flat directions that exist only where a coordinate is zero, as in x^2/y + x^2."""
+        planes = self._starts[:2] * (1 - np.eye(self._chart.dimension)[:, None])
+        points = planes.reshape(-1, self._chart.dimension)
+        is_suspect = self._region.contains(points) & (abs(self._curvature.least(points)) <= _CLEAR)
+        for j in np.flatnonzero(is_suspect.reshape(-1, 2).all(axis=1)).tolist():
+            if all(
+                decades < _DECADES and self._curvature.least_precisely(point, _digits(decades), [j]) == 0
+                for point, decades in zip(planes[j], self._curvature.decades(planes[j]), strict=True)
+            ):
+                yield self._witness("has no curvature", planes[j, 0])
 
     def _witness(self, fault: str, point: np.ndarray) -> str:
         text = f"it {fault} at {self._chart.describe(point)}"

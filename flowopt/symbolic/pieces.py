@@ -8,23 +8,26 @@ from itertools import chain, combinations, islice, pairwise
 import numpy as np
 import sympy as sp
 
+from flowopt.symbolic.arrays import outer_contractions
 from flowopt.symbolic.calculus import directional, jacobian
 from flowopt.symbolic.chart import Chart
+from flowopt.symbolic.curvature import Curvature
 from flowopt.symbolic.domain import Domain, EmptyDomainError, pruned
 from flowopt.symbolic.requirements import sign_factors
 from flowopt.symbolic.sampling import Region
 
 _MOST_CHOICES = 64
 _RAYS = 200
+_WIDEST_CUT = 1000
 _SEGMENT = np.linspace(0, 1, 33)[:, None, None]
 
 
-def pieces(chart: Chart, domain: Domain, walls: Sequence[sp.Expr]) -> Iterator[Region]:
+def pieces(potential: sp.Expr, chart: Chart, domain: Domain, walls: Sequence[sp.Expr]) -> Iterator[Region]:
     """The pieces that are not empty, starting with that in which every wall is positive as it is written."""
     choices = (piece for side in _sides(domain, walls) for piece in _sides(side, _gaps(side)))
     for choice in islice(choices, max(2, _MOST_CHOICES // (1 + chart.width // 8))):
         try:
-            yield _separated(_one_period(Region(chart, choice)))
+            yield _separated(potential, _one_period(Region(chart, choice)))
         except EmptyDomainError:
             continue
 
@@ -36,11 +39,9 @@ def hole(region: Region) -> np.ndarray | None:
     points = _scatter(region)
     middles = np.vstack([points + region.center, points + np.roll(points, 1, axis=0)]) / 2
     outside = (region.chart.table(region.domain.conditions, middles) < 0).any(axis=1)
-    # Rounding can put a middle just outside, but not with the points around it.
-    for middle in middles[outside]:
-        if not region.contains(middle + 1e-6 * (region.center - middle)[None]).any():
-            return middle
-    return None
+    # Rounding can put a middle just outside, but not a point a little nearer to the center.
+    outside &= ~region.contains(middles + 1e-6 * (region.center - middles))
+    return middles[outside][0] if outside.any() else None
 
 
 def _sides(domain: Domain, walls: Sequence[sp.Expr]) -> Iterator[Domain]:
@@ -92,11 +93,14 @@ def _one_period(region: Region) -> Region:
     return Region(region.chart, _with(region.domain, ends, without=waves))
 
 
-def _separated(region: Region) -> Region:
+def _separated(potential: sp.Expr, region: Region) -> Region:
     """Cuts off the parts that are not joined to the center, such as the other half of a double cone."""
-    if hole(region) is None:
+    if region.chart.width > _WIDEST_CUT or hole(region) is None:
         return region
     chart, points = region.chart, np.vstack([_scatter(region) for _ in range(8)])
+    # The part to keep is one where the potential curves upward.
+    trials = np.vstack([region.center, points[: 10**5 // chart.width**2]])
+    region.center = trials[np.argmax(Curvature(potential, chart).least(trials) > 1e-6)]
     cuts, remaining = [], np.ones(len(points), dtype=bool)
     for candidate in _possible_cuts(region):
         cut = candidate if np.all(chart.at(region.center)(candidate) > 0) else -candidate
@@ -111,11 +115,13 @@ def _separated(region: Region) -> Region:
 def _possible_cuts(region: Region) -> list[sp.Expr]:
     """Between two parts of a condition it has a minimum, where its derivatives vanish."""
     chart, conditions = region.chart, region.domain.beyond_bounds
-    cuts = list(chart.variables)
+    cuts: list[sp.Expr] = list(chart.variables)
     for wave in sp.ordered(sp.Tuple(*conditions).atoms(sp.sin, sp.cos)):
         quarter = int(np.ravel(chart.at(region.center)(wave.args[0]))[0] // (np.pi / 2))
         cuts += [wave.args[0] - (quarter + k) * sp.pi / 2 for k in (0, 1, -1, 2, -2, 3, -3, 4)]
-    if not chart.is_vector:
+    if chart.is_vector:
+        cuts += outer_contractions(sp.Tuple(*conditions))
+    else:
         cuts += [slope.as_content_primitive()[1] for slope in jacobian(conditions, chart.variables).values()]
     return list(dict.fromkeys(cuts))[:_MOST_CHOICES]
 
@@ -130,7 +136,9 @@ def _reaches(region: Region, cut: sp.Expr, ends: np.ndarray) -> bool:
         crossed = (~region.chart.satisfies([cut], flat)).reshape(points.shape[:2]).argmax(axis=0)
         clear = np.flatnonzero(np.logical_and.accumulate(inside)[crossed, np.arange(len(ends))])
         starts, ends = points[crossed[clear] - 1, clear], points[crossed[clear], clear]
-    return len(ends) > 0
+    # A closer look at the whole way, in case it stepped over a thin gap.
+    shares = np.linspace(0, 1, 4000)[:, None]
+    return any(region.contains(region.center + shares * (end - region.center)).all() for end in ends)
 
 
 def _scatter(region: Region) -> np.ndarray:

@@ -67,6 +67,17 @@ class Ranges:
         parts = [self(argument) for argument in node.args]
         if node.is_Mul or isinstance(node, Total):
             return reduce(_times, parts)
+        if node.is_Add and len(parts) == 2:
+            # A root such as sqrt(u^2 + 1) outweighs u.
+            for root, other in (node.args, node.args[::-1]):
+                if (
+                    root.is_Pow
+                    and root.exp == sp.S.Half
+                    and other**2 in root.base.args
+                    and root.base.is_Add
+                    and self.sign(root.base - other**2) > 0
+                ):
+                    return max(0.0, parts[0][0] + parts[1][0]), _INF
         if node.is_Add or isinstance(node, sp.Max | sp.Min):
             combine = sum if node.is_Add else max if isinstance(node, sp.Max) else min
             return combine(low for low, _ in parts), combine(high for _, high in parts)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 import sympy as sp
@@ -39,7 +40,7 @@ class Region:
 
     def __init__(self, chart: Chart, domain: Domain, formula: sp.Expr | None = None) -> None:
         self.chart = chart
-        self.domain = Domain(domain.conditions, chart.variables, domain.closed, chart.values)
+        self.domain = replace(domain, variables=chart.variables, values=chart.values)
         ends = zip(*map(self.domain.numeric_bounds, chart.variables), strict=True)
         self.low, self.high = (np.broadcast_to(np.ravel(end), chart.dimension) for end in ends)
         self.rng = np.random.default_rng(0)
@@ -136,7 +137,7 @@ class Region:
                 return points[np.where(self.contains(points), np.log(slack).sum(axis=1), -np.inf).argmax()]
         return None
 
-    def _pushed_inside(self, point: np.ndarray) -> np.ndarray | None:
+    def _pushed_inside(self, start: np.ndarray) -> np.ndarray | None:
         """Minimizes the shortfall from a distance to every edge, for less and less distance."""
         from scipy.optimize import minimize
 
@@ -148,7 +149,7 @@ class Region:
             "gtol": 0,
             "maxcor": 5 if effort < 100 else 20,
         }
-        distance, last = 1.0, np.inf
+        point, distance, last = start, 1.0, np.inf
         for _ in range(_HALVINGS // 2):
             result = minimize(
                 self._shortfall(point, distance),
@@ -159,13 +160,23 @@ class Region:
             )
             point = point + distance * result.x
             if self.contains(point[None])[0]:
-                return point
+                return self._drawn_back(point, start)
             # Shortfalls that dwarf the distance and no longer fall will not vanish.
             shortfall = result.fun * distance**2
             if not np.isfinite(shortfall) or (result.fun > 1e4 * self.chart.width and shortfall > 0.9 * last):
                 break
             distance, last = distance / 6, shortfall
         return None
+
+    def _drawn_back(self, point: np.ndarray, start: np.ndarray) -> np.ndarray:
+        """Undoes a push that went far for little gain, as under a condition that levels off."""
+        enough = self.chart.table(self.domain.conditions, point[None]) / 2
+        for _ in range(_HALVINGS):
+            nearer = (start + point) / 2
+            if not np.all(self.chart.table(self.domain.conditions, nearer[None]) > enough):
+                break
+            point = nearer
+        return point
 
     def _shortfall(
         self, start: np.ndarray, distance: float

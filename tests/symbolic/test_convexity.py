@@ -106,6 +106,7 @@ def test_accepted_everywhere(text):
         ("Piecewise((w^2/2, abs(w) < 1000), (1000*abs(w) - 5e5, True))", "no curvature"),
         *((text, "downward") for text in ("x^2 - y^2", "sin(w)", "x^4 + y^4 + x*y", "sum(w^2) - sum(w)^2/4")),
         ("x^2 + y^2 + 0.01*exp(-1000*((x - 3)^2 + (y - 2)^2))", "downward"),
+        ("x^2/y + x^2", "no curvature at x = 0"),
         ("w^2 - abs(w)", "slope drops at w = 0"),
         ("w^2 + min(w, 5)", "slope drops at w = 5"),
         ("w^2 - sqrt(w^2 - 2*w + 1)", "slope drops"),

@@ -27,6 +27,7 @@ def domain_of(source, narrow=None, **options):
         ("log(x - x^2)", "0 < x < 1"),
         ("atanh(x/2) + acosh(y)", "-2 < x < 2, y >= 1"),
         ("log(1 - x - y)", "x + y < 1"),
+        ("log(x - 1e-30)", "x > 1.0e-30"),
         ("x^x", "x > 0"),
         ("Piecewise((log(x), x < 1), (sqrt(x - 1), True))", "x > 0"),
         ("sum(log(w)) + log(1 - sum(w))", "w > 0, sum(w) < 1"),
@@ -41,6 +42,7 @@ def test_reads_and_shows(text, shown):
     [
         "log(1 + x^2) + log(1 + exp(x)) + log(cosh(x)) + 1/x",
         "sqrt(x^2 + y^2) + log(abs(x)) + log(x^2 + x + 1)",
+        "log(x + sqrt(x^2 + 1))",
         "sum(abs(w)^1.5)^(4/3) + log(1 + sum(exp(w)))",
         "Piecewise((x^2/2, x < 1), (x*log(x) + 1/2, True))",
         "Piecewise((x, x < 1), (1, x >= 1))",
@@ -59,7 +61,7 @@ def test_conditions_and_bounds_are_stated_in_parameters():
     domain, flipped = read_domain(formula, values), read_domain(formula, {a: -1.0, c: 3.0})
     assert set(domain.conditions) == set(flipped.conditions) == {1 - a * x, x + c}
     assert domain.bounds(x) == (-c, 1 / a)
-    assert flipped.bounds(x) == (1 / a, sp.oo)
+    assert flipped.bounds(x) == domain.with_values(flipped.values).bounds(x) == (1 / a, sp.oo)
     assert domain.as_sympy() == sp.Lt(-c, x) & (x < 1 / a)
 
 
@@ -153,6 +155,12 @@ def test_samples_cover_signs_and_scales_where_the_value_is_finite():
     x, y = sample_points(formula, values, read_domain(formula, values), 2000).T
     assert x.min() < -1e3 and x.max() > 1e3 and abs(x).min() < 1e-3
     assert y.min() >= 0
+
+
+def test_the_center_stays_near_where_a_condition_levels_off():
+    formula, values = read("log(1 - exp(x) - exp(y))")
+    (center,) = sample_points(formula, values, read_domain(formula, values), 1)
+    assert 0.01 < np.exp(center).sum() < 0.9
 
 
 def test_the_center_of_a_large_simplex():
