@@ -25,10 +25,12 @@ _NAMES = {
     "flowopt.model.potential": ["Potential"],
     "flowopt.model.problem": ["Problem"],
     "flowopt.dynamics.flow": ["flow"],
+    "flowopt.dynamics.modified": ["modified_field", "modified_flow"],
     "flowopt.dynamics.run": ["mirror_descent", "natural_gradient", "run"],
     "flowopt.dynamics.schemes": ["RungeKutta"],
     "flowopt.dynamics.steps": ["Schedule"],
     "flowopt.dynamics.trajectory": ["Trajectory"],
+    "flowopt.studies.bifurcation": ["bifurcation"],
     "flowopt.studies.compare": ["compare"],
     "flowopt.studies.sweep": ["sweep"],
 }

@@ -33,6 +33,8 @@ class Scheme(ABC):
     gradients: int | None = 1
     # Whether its step takes a stride above 1 when the problem does.
     in_lanes = True
+    # Whether it projects the sum of all its gradients, so that projections do not feed back into its state.
+    is_lazy = False
     # If its step is a Runge-Kutta step for the flow: the tableau, which may be implicit, and the coordinates.
     tableau: Tableau | None = None
     coordinates = "dual"
@@ -114,6 +116,8 @@ class _MirrorProx(RungeKutta):
 
 
 class _DualAveraging(RungeKutta):
+    is_lazy = True
+
     def __init__(self) -> None:
         super().__init__(name="dual_averaging")
 

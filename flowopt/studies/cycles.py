@@ -1,0 +1,195 @@
+"""The cycles of a scheme: which one an orbit tends to, and the step sizes at which they double.
+
+An orbit converges ever more slowly as a doubling comes near, so iterating cannot settle either question.
+Newton's method on the repeated map can, and its derivative gives the cycle's multipliers.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from flowopt.studies.stepmap import TAIL, StepMap, states_of
+
+LONGEST_PERIOD = TAIL // 2
+# Distances between states, relative to their size: the same; on the same cycle soon; near enough for Newton.
+_SAME, _SETTLING, _NEAR = 1e-9, 1e-3, 0.05
+_DIFFERENCE = 1e-6
+# In more dimensions than this, derivatives are taken within a Krylov space of this size.
+_DIRECTIONS = 32
+_NEWTON_STEPS = 12
+_PROBES = 16
+_SETTLING_STEPS = 5000
+
+
+class Cycles(NamedTuple):
+    """For each of n step sizes, a state on a cycle (n, d) and its largest multiplier. NaN if none was found."""
+
+    states: np.ndarray
+    multiplier: np.ndarray
+
+
+def fading(stepmap: StepMap, tails: np.ndarray) -> np.ndarray:
+    """Which coordinates (n, d) converge to an edge of the domain, while their theta drifts on for ever."""
+    n, length, d = tails.shape
+    result = np.zeros((n, d), bool)
+    if not stepmap.is_dual:
+        return result
+    early, late = tails[:, : (length + 2) // 3], tails[:, -((length + 2) // 3) :]
+    drift = (late.min(axis=1) > early.max(axis=1)) * 1.0 - (late.max(axis=1) < early.min(axis=1))
+    if len(rows := np.flatnonzero(drift.any(axis=1))):
+        last, drift = tails[rows, -1], drift[rows]
+        # Only those that drift away from the middle can be on their way to an edge.
+        drift *= drift * last > stepmap.floor
+        inverse = stepmap.problem.geometry.routines.inverse  # type: ignore[union-attr]
+        ahead = stepmap.evaluate(inverse, last + 100 * drift * np.abs(last))
+        remaining = np.abs(ahead - stepmap.evaluate(inverse, last))
+        result[rows] = (drift != 0) & (remaining <= _SETTLING * np.abs(stepmap.w0).max())
+    return result
+
+
+def periods(stepmap: StepMap, tails: np.ndarray, step: np.ndarray, free: np.ndarray) -> np.ndarray:
+    """The periods (n,) of the cycles that some orbits tend to in their `free` coordinates, or 0."""
+    last = tails[:, -1]
+    weight = free / (np.abs(last) + stepmap.floor)
+    longest = max(tails.shape[1] // 2, 1)
+    gaps = (np.abs(tails[:, -2 : -longest - 2 : -1] - last[:, None]) * weight[:, None]).max(axis=2)
+    is_open = (gaps <= _SETTLING).any(axis=1) & ~_is_stranded(stepmap, last, free)
+    period = np.zeros(len(step), np.int64)
+    for p in range(1, gaps.shape[1] + 1):
+        rows = np.flatnonzero(is_open & (gaps[:, p - 1] <= _NEAR))
+        if not len(rows):
+            continue
+        repeated = np.abs(tails[rows, p:] - tails[rows, :-p]) * weight[rows, None]
+        gap = repeated.max(axis=(1, 2))
+        # An oscillation that is dying out repeats itself sooner at twice the true period.
+        is_found = (gap <= _SAME) & (gaps[rows, : p - 1] > 1e3 * _SAME).all(axis=1)
+        if (unsure := ~is_found & (gap <= _NEAR)).any():
+            some = rows[unsure]
+            cycles = find_cycles(stepmap, last[some], step[some], p, free[some])
+            is_near = (np.abs(cycles.states - last[some]) * weight[some]).max(axis=1) <= 10 * _NEAR
+            is_found[unsure] = is_near & (np.abs(cycles.multiplier) <= 1 + 1e-8)
+        period[rows[is_found]] = p
+        is_open[rows[is_found]] = False
+    return period
+
+
+def _is_stranded(stepmap: StepMap, states: np.ndarray, free: np.ndarray) -> np.ndarray:
+    """Whether an orbit was thrown so far that its point has underflowed, and only seems to stand still."""
+    is_far = free & (np.abs(states) > 1e2 * stepmap.floor)
+    if not (stepmap.is_dual and is_far.any()):
+        return np.zeros(len(states), bool)
+    inverse = stepmap.problem.geometry.routines.inverse  # type: ignore[union-attr]
+    is_saturated = stepmap.evaluate(inverse, states) == stepmap.evaluate(inverse, states * (1 + is_far))
+    # A true cycle may pass that way too, but its theta is small enough to feel each step.
+    return np.asarray((is_far & is_saturated & (np.abs(states) > 1e5 * stepmap.floor)).any(axis=1))
+
+
+def find_cycles(
+    stepmap: StepMap, guesses: np.ndarray, step: np.ndarray, period: int, free: np.ndarray
+) -> Cycles:
+    """Solve for states that return after `period` steps, by Newton's method in the `free` coordinates."""
+    states, multiplier = guesses.copy(), np.full(len(step), np.nan, complex)
+    rows = np.arange(len(step))
+    for _ in range(_NEWTON_STEPS):
+        scale = np.abs(states[rows]) + stepmap.floor
+        residual = (stepmap.after(states[rows], step[rows], period) - states[rows]) * free[rows] / scale
+        basis, matrix = _derivative(stepmap, states[rows], step[rows], period, scale, free[rows], residual)
+        is_usable = np.isfinite(matrix).all(axis=(1, 2)) & (np.abs(residual).max(axis=1) < 1)
+        rows, scale, residual, basis, matrix = (a[is_usable] for a in (rows, scale, residual, basis, matrix))
+        # A multiplier of 1 belongs to a line of minimizers, along which there is nothing to solve for.
+        inverse = np.linalg.pinv(np.eye(basis.shape[1]) - matrix, rcond=1e-7)
+        states[rows] += (basis.mT @ (inverse @ (basis @ residual[..., None])))[..., 0] * scale
+        is_solved = np.abs(residual).max(axis=1) <= 1e-2 * _SAME
+        values = np.linalg.eigvals(matrix[is_solved])
+        values[np.abs(values - 1) < 1e-7] = 0
+        multiplier[rows[is_solved]] = values[np.arange(len(values)), np.abs(values).argmax(axis=1)]
+        if not len(rows := rows[~is_solved]):
+            break
+    return Cycles(states, multiplier)
+
+
+def _derivative(
+    stepmap: StepMap,
+    states: np.ndarray,
+    step: np.ndarray,
+    period: int,
+    scale: np.ndarray,
+    free: np.ndarray,
+    residual: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Orthonormal directions (n, k, d), and the repeated map's derivative (n, k, k) along them."""
+    n, d = states.shape
+
+    def images(directions: np.ndarray) -> np.ndarray:
+        offsets = _DIFFERENCE * directions * (scale * free)[:, None]
+        moved = np.stack([states[:, None] + offsets, states[:, None] - offsets])
+        sizes = np.broadcast_to(step[:, None], moved.shape[:-1]).ravel()
+        ahead, behind = stepmap.after(moved.reshape(-1, d), sizes, period).reshape(moved.shape)
+        return (ahead - behind) * (free / (2 * _DIFFERENCE * scale))[:, None]
+
+    if d <= _DIRECTIONS:
+        basis = np.broadcast_to(np.eye(d), (n, d, d))
+        return basis, images(basis).mT
+    basis, results = np.zeros((2, n, _DIRECTIONS, d))
+    noise, direction = np.random.default_rng(0), residual
+    for k in range(_DIRECTIONS):
+        # Noise leads out of a subspace that the map leaves in place.
+        direction = direction + 1e-13 * noise.standard_normal(d)
+        for _ in range(2):
+            direction = direction - (basis.mT @ (basis @ direction[..., None]))[..., 0]
+        basis[:, k] = direction / np.linalg.norm(direction, axis=1, keepdims=True)
+        direction = results[:, k] = images(basis[:, k, None])[:, 0]
+    return basis, basis @ results.mT
+
+
+def doublings(
+    stepmap: StepMap, states: np.ndarray, step: np.ndarray, period: np.ndarray, free: np.ndarray
+) -> np.ndarray:
+    """The step sizes at which periods double, on the branches through the cycles found on a grid."""
+    found, reached, top = [], 0.0, step.max()
+    for row in np.argsort(step):
+        branch: tuple[np.ndarray, float, int] | None = states[row], step[row], period[row]
+        while branch and branch[2] and reached < branch[1] < top and branch[2] < LONGEST_PERIOD:
+            state, end = _follow(stepmap, *branch, free[row], top)
+            before, reached = branch[2], end
+            branch = _beyond(stepmap, state, end, before, free[row]) if branch[1] < end < top else None
+            if branch and branch[2] == 2 * before:
+                found.append(end)
+                if branch[2] == LONGEST_PERIOD:
+                    reached = branch[1]
+    return np.array(found)
+
+
+def _follow(
+    stepmap: StepMap, state: np.ndarray, step: float, period: int, free: np.ndarray, top: float
+) -> tuple[np.ndarray, float]:
+    """Follow a cycle to larger steps for as long as it is stable. Gives its last state and step size."""
+    width = 0.5 * step / period**2
+    for _ in range(200):
+        sizes = np.minimum(step + width * np.arange(1, _PROBES + 1) / _PROBES, top)
+        guesses = np.tile(state, (_PROBES, 1))
+        cycles = find_cycles(stepmap, guesses, sizes, period, np.tile(free, (_PROBES, 1)))
+        good = int(np.append(np.abs(cycles.multiplier) < 1, False).argmin())
+        if good:
+            state, step = cycles.states[good - 1], sizes[good - 1]
+        width *= 4 if good == _PROBES else 1 / _PROBES
+        if step == top or width < 1e-11 * step:
+            break
+    return state, step
+
+
+def _beyond(
+    stepmap: StepMap, state: np.ndarray, step: float, period: int, free: np.ndarray
+) -> tuple[np.ndarray, float, int] | None:
+    """The cycle that takes over where one has ceased to be stable: its state, a step size and its period."""
+    sizes = step * (1 + np.geomspace(1e-7, 3e-2, 24))
+    noise = np.random.default_rng(0).standard_normal(len(state))
+    nudged = state + 1e-2 / period**2 * noise * free * np.minimum(np.abs(state) + 1e-2 * stepmap.floor, stepmap.floor)
+    tails = states_of(stepmap.tails(nudged[None], sizes, _SETTLING_STEPS * max(period // 4, 1)))
+    found = periods(stepmap, tails, sizes, np.tile(free, (len(sizes), 1)))
+    # Just beyond, the old cycle can pass for stable.
+    is_new = (found > 0) & ((found != period) | (sizes > step * (1 + 1e-4)))
+    row = int((found == 2 * period).argmax() if 2 * period in found else is_new.argmax())
+    return (tails[row, -1], sizes[row], found[row]) if is_new[row] else None

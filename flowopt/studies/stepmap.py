@@ -1,0 +1,114 @@
+"""A scheme with a constant step, as a map from one state to the next."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from flowopt.dynamics.arguments import LAST_ONLY
+from flowopt.dynamics.driver import Job, Lanes, drive
+from flowopt.dynamics.oracle import Oracle
+from flowopt.dynamics.schemes import Scheme
+from flowopt.dynamics.steps import plan_steps
+from flowopt.dynamics.trajectory import Record
+from flowopt.kernels.batch import Binder, apply
+from flowopt.kernels.routine import Routine
+from flowopt.model.points import Points
+from flowopt.model.potential import Potential
+from flowopt.model.problem import Problem
+
+# The count of points that are kept from the end of each orbit.
+TAIL = 129
+
+
+@dataclass(frozen=True)
+class StepMap:
+    """States are theta for a scheme in dual coordinates, and otherwise points. They have the shape (n, d)."""
+
+    problem: Problem
+    scheme: Scheme
+    w0: np.ndarray
+    state0: np.ndarray
+    # The size that a coordinate of the state is taken to have when it is near zero.
+    floor: float = 1.0
+
+    @classmethod
+    def starting_at(cls, problem: Problem, scheme: Scheme, start: Points) -> StepMap:
+        scheme.require_defined(problem)
+        w0 = np.array(start.rows)
+        if not scheme.is_dual(problem):
+            problem.geometry.require_interior(start)
+            return cls(problem, scheme, w0, w0)
+        assert isinstance(problem.geometry, Potential)
+        return cls(problem, scheme, w0, problem.geometry.to_dual(start))
+
+    @property
+    def is_dual(self) -> bool:
+        return self.scheme.is_dual(self.problem)
+
+    def scaled_for(self, states: np.ndarray) -> StepMap:
+        """A copy whose `floor` suits orbits that end at these states, even if that is at the origin."""
+        both = np.vstack([self.state0, states[np.isfinite(states).all(axis=1)]])
+        sizes = np.abs(both)
+        if self.is_dual:
+            # Theta's own origin is arbitrary. What counts is how far it moves when the point doubles.
+            w = self.points(both)
+            sizes = np.fmin(np.abs(self.evaluate(self.problem.geometry.routines.product, w, w)), 1 + sizes)
+        largest = sizes.max(axis=1)
+        return replace(self, floor=float(max(np.median(largest), 1e-4 * largest[0])) or 1.0)
+
+    def evaluate(self, bind: Binder, *rows: np.ndarray) -> np.ndarray:
+        count, d = rows[0].shape
+        return apply(bind, self.problem.layout(count, d), d, *rows)
+
+    def points(self, states: np.ndarray) -> np.ndarray:
+        return self.evaluate(self.problem.space.mirror, states) if self.is_dual else states
+
+    def bind(self, lanes: Lanes) -> Routine:
+        """The driver's `advance`."""
+        return self.scheme.bind(self.problem, Oracle(self.problem.objective.routines, lanes.layout), lanes)
+
+    def run(
+        self,
+        states: np.ndarray,
+        step: np.ndarray,
+        steps: int,
+        *,
+        every: int = LAST_ONLY,
+        bind: Callable[[Lanes], Routine] | None = None,
+    ) -> Record:
+        """A run for each step size (n,), from its own state or from a single one."""
+        count, states = len(step), np.ascontiguousarray(states)
+        return drive(
+            Job(
+                self.scheme.name,
+                bind or self.bind,
+                self.problem.objective.routines.inside,
+                self.problem.layout(count if self.scheme.in_lanes else 1, states.shape[1]),
+                plan_steps(step, steps, None, None, one_start=False).flatten((count,)),
+                every,
+                self.w0 if states is self.state0 else self.points(states),
+                states if self.is_dual else None,
+                np.arange(count) % len(states),
+            )
+        )
+
+    def after(self, states: np.ndarray, step: np.ndarray, steps: int) -> np.ndarray:
+        """The states after some steps, or NaN."""
+        return states_of(self.run(states, step, steps))[:, 0]
+
+    def tails(self, states: np.ndarray, step: np.ndarray, steps: int) -> Record:
+        """The ends of some orbits. Those that broke down earlier are NaN, and keep their status."""
+        kept = min(TAIL - 1, steps // 2)
+        lead = self.run(states, step, steps - kept)
+        is_broken = lead.status != 0
+        tail = self.run(np.where(is_broken[:, None], self.state0, states_of(lead)[:, 0]), step, kept, every=1)
+        tail.status[is_broken] = lead.status[is_broken]
+        tail.w[tail.status != 0] = states_of(tail)[tail.status != 0] = np.nan
+        return tail
+
+
+def states_of(record: Record) -> np.ndarray:
+    return record.w if record.theta is None else record.theta
