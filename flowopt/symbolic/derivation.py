@@ -207,7 +207,7 @@ def _derived(
         is_accurate = is_accurate and keeps_its_digits(
             inverse.expressions, trial, positive, near=trial.points
         )
-        assumed |= {sign * expression for expression, sign in facts.items() if sign}
+        assumed |= {span.sign * expression for expression, span in facts.items() if span.sign}
     return _Found(_assembled(formula, found), is_accurate, frozenset(assumed))
 
 

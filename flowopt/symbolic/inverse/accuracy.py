@@ -45,7 +45,7 @@ class _LikeKernels(Evaluator):
 def keeps_its_digits(
     expressions: Sequence[sp.Expr], trial: Trial, positive: Set[sp.Symbol], near: np.ndarray | None = None
 ) -> bool:
-    """Whether expressions in the dual variables, once stabilized, are as accurate as their conditioning allows.
+    """Whether stabilized expressions in the duals are as accurate as their conditioning allows.
 
     `near` holds values, one row for each of the trial's points, that need no second look if they come out.
     """

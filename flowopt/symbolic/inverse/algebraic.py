@@ -35,6 +35,8 @@ def coefficients(expression: sp.Expr, x: sp.Symbol) -> dict[int, sp.Expr] | None
 
 def rational(equation: Equation, x: sp.Symbol, witness: Witness) -> Equation | None:
     """A rational function of x that is of degree three or less in some power of x."""
+    if not equation.left.is_rational_function(x):
+        return None
     y = equation.right if witness.is_constant(equation.right) else witness.name(equation.right)
     for origin in _origins(equation.left, x):
         t = witness.name(x - origin)
@@ -49,7 +51,7 @@ def rational(equation: Equation, x: sp.Symbol, witness: Witness) -> Equation | N
     if (
         len(dense) == 2
         and y != equation.right
-        and (value := _logistic(*dense, y, equation.right, witness)) is not None
+        and (value := _logistic(dense[0], dense[1], y, equation.right, witness)) is not None
     ):
         return equation.becomes((x - origin) ** stride, value)
     if len(dense) == 2 and stride == 2:
@@ -127,7 +129,7 @@ def in_a_power(equation: Equation, x: sp.Symbol, witness: Witness) -> tuple[sp.E
     t = witness.name(base**unit, sign=1)
     a, b = affine(base, x)  # type: ignore[misc]
     rules = {node: t ** lowest_terms(node.exp / unit) for node in nodes}
-    return t, equation.left.xreplace({**rules, x: (t ** (1 / unit) - b) / a}), base**unit
+    return t, witness.tidy(equation.left, {**rules, x: (t ** (1 / unit) - b) / a}), base**unit
 
 
 def _common_unit(ratios: list[sp.Expr]) -> sp.Rational | None:

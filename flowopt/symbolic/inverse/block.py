@@ -1,4 +1,4 @@
-"""The independent parts of a potential. Parts that differ only in their variables' names share one solution."""
+"""The independent parts of a potential. Parts that differ only in their names share one solution."""
 
 from __future__ import annotations
 

@@ -9,9 +9,10 @@ import sympy as sp
 from flowopt.errors import FormulaError
 from flowopt.symbolic.domain import Domain
 from flowopt.symbolic.formula import Values
+from flowopt.symbolic.functions import Group
 from flowopt.symbolic.inverse.block import Inverse
 from flowopt.symbolic.inverse.search import find_inverse
-from flowopt.symbolic.inverse.terms import find
+from flowopt.symbolic.inverse.terms import find, renamed
 from flowopt.symbolic.inverse.verification import Trial
 
 _RESIDUAL = sp.Rational(1, 10**8)
@@ -46,8 +47,10 @@ def _fences(
         gaps = [theta - ends[0], ends[1] - theta]
         if finite := [gap for gap in gaps if not gap.has(sp.oo, -sp.oo, sp.zoo, sp.nan, sp.AccumBounds)]:
             yield tuple(finite)
-    primal = dict(zip(block.variables, expressions, strict=True))
+    # Held as they are, since simplifying would make the two sides equal.
+    held = {w: Group(expression) for w, expression in zip(block.variables, expressions, strict=True)}
+    slopes = renamed(block.gradient, held)
     yield tuple(
-        _RESIDUAL * (1 + sp.Abs(theta)) - sp.Abs(slope.xreplace(primal) - theta, evaluate=False)
-        for slope, theta in zip(block.gradient, block.duals, strict=True)
+        _RESIDUAL * (1 + sp.Abs(theta)) - sp.Abs(slope - theta, evaluate=False)
+        for slope, theta in zip(slopes, block.duals, strict=True)
     )

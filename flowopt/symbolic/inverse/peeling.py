@@ -11,11 +11,11 @@ from flowopt.symbolic.functions import WrightOmega
 from flowopt.symbolic.inverse.terms import collect, combine, split
 from flowopt.symbolic.inverse.witness import Equation, NoClosedForm, Witness
 from flowopt.symbolic.tidying.fractions import lowest_terms
-from flowopt.symbolic.tidying.powers import power
+from flowopt.symbolic.tidying.identities import exponential
+from flowopt.symbolic.tidying.powers import absolute, power, signum
 
 _INVERSES: dict[type, Callable[[sp.Expr], sp.Expr]] = {
     sp.exp: sp.log,
-    sp.log: sp.exp,
     sp.sinh: sp.asinh,
     sp.asinh: sp.sinh,
     sp.tanh: sp.atanh,
@@ -79,6 +79,8 @@ def preimages(
         return left.base, *_roots(left, right, witness)
     if left.is_Pow and not left.base.has(x):
         return left.exp, [sp.log(right) / sp.log(left.base)], []
+    if left.func is sp.log:
+        return left.args[0], [exponential(right, witness)], []
     if left.func not in _INVERSES:
         return None
     value = _INVERSES[left.func](right)
@@ -93,7 +95,7 @@ def _roots(left: sp.Pow, right: sp.Expr, witness: Witness) -> tuple[list[sp.Expr
     if left.exp == -1:
         return [1 / right], []
     if left.exp.is_odd and not (witness.sign(left.base) or witness.sign(right)):
-        return [witness.tidy(sp.sign(right) * sp.Abs(right) ** exponent)], []
+        return [signum(right, witness) * power(absolute(right, witness), exponent, witness)], []
     if left.exp.is_odd and (witness.sign(left.base) or witness.sign(right)) == -1:
         return [-power(-right, exponent, witness)], [-right]
     root = power(right, exponent, witness)

@@ -14,8 +14,8 @@ import numpy as np
 import sympy as sp
 from sympy.core.relational import Relational
 
-from flowopt.symbolic.arrays import outer_contractions
 from flowopt.symbolic.calculus import partial
+from flowopt.symbolic.domain import is_elementwise
 from flowopt.symbolic.inverse.algebraic import quadratic_zeros
 from flowopt.symbolic.inverse.peeling import preimages
 from flowopt.symbolic.inverse.terms import find
@@ -68,7 +68,7 @@ def _solved(equation: Equation, pieces: list[Piece], x: sp.Symbol, solve: Solver
     direction = directions.pop()
     pieces = [piece._replace(left=direction * piece.left) for piece in pieces]
     y = direction * equation.right
-    solved = _odd(*pieces, y, x, solve) if len(pieces) == 2 else None
+    solved = _odd(pieces[0], pieces[1], y, x, solve) if len(pieces) == 2 else None
     solved = solved or _joined(pieces, y, x, solve)
     return equation.becomes(x, solved.right, *solved.conditions)
 
@@ -124,7 +124,7 @@ def _replaced(node: sp.Basic, old: sp.Basic, new: sp.Basic) -> sp.Basic:
 def _cut(piece: Piece, level: sp.Expr, x: sp.Symbol) -> list[Piece]:
     """The parts of a piece between the zeros of `level`."""
     witness = piece.witness
-    if not all(witness.is_constant(symbol) for symbol in level.free_symbols - {x}):
+    if not _is_own(level, x, witness):
         raise NoClosedForm
 
     def compare(a: sp.Expr, b: sp.Expr) -> int:
@@ -153,15 +153,20 @@ def _zeros(left: sp.Expr, right: sp.Expr, x: sp.Symbol, witness: Witness) -> Ite
 
 def _is_inside(point: sp.Expr, x: sp.Symbol, witness: Witness) -> bool:
     """Whether a point lies strictly within the conditions on x alone."""
-    gaps = (c.xreplace({x: point}) for c in witness.conditions if c.has(x) and not _is_mixed(c, x))
-    signs = {witness.sign(lowest_terms(gap)) for gap in gaps if witness.is_constant(gap)}
+    gaps = (witness.tidy(c, {x: point}) for c in _limits(x, witness))
+    signs = {witness.sign(lowest_terms(gap)) for gap in gaps}
     if None in signs and signs <= {1, None}:
         raise NoClosedForm
     return signs <= {1}
 
 
-def _is_mixed(condition: sp.Expr, x: sp.Symbol) -> bool:
-    return any(node.has(x) for node in outer_contractions(condition))
+def _limits(x: sp.Symbol, witness: Witness) -> list[sp.Expr]:
+    """The known conditions on x alone."""
+    return [c for c in witness.conditions if c.has(x) and _is_own(c, x, witness)]
+
+
+def _is_own(expression: sp.Expr, x: sp.Symbol, witness: Witness) -> bool:
+    return is_elementwise(expression, x) and all(map(witness.is_constant, expression.free_symbols - {x}))
 
 
 def _piece(whole: Piece, low: sp.Expr | None, high: sp.Expr | None, x: sp.Symbol) -> Piece:
@@ -173,8 +178,7 @@ def _piece(whole: Piece, low: sp.Expr | None, high: sp.Expr | None, x: sp.Symbol
     start, stride = (high, -1) if low is None else (low, 1 if high is None else high - low)
     for count in range(1, 60):
         witness = whole.witness.moved({x: start + stride * share**count}, gaps)
-        limits = [c for c in witness.conditions if c.has(x) and not _is_mixed(c, x)]
-        if all(np.all(witness.value(c) > 0) for c in limits if witness.is_constant(c.xreplace({x: start}))):
+        if all(np.all(witness.value(limit) > 0) for limit in _limits(x, witness)):
             return Piece(whole.left, low, high, witness)
     raise NoClosedForm
 
@@ -199,7 +203,9 @@ def _odd(below: Piece, above: Piece, y: sp.Expr, x: sp.Symbol, solve: Solver) ->
     solved = solved.becomes(t, solved.right, *_stays_on_its_side(solved.right, excess))
     size = sp.Abs(y - center)
     size = size if jump == 0 else sp.Max(size - jump, 0, evaluate=False)
-    distance, *conditions = (part.xreplace({excess: size}) for part in (solved.right, *solved.conditions))
+    distance, *conditions = (
+        witness.tidy(part, {excess: size}) for part in (solved.right, *solved.conditions)
+    )
     return Equation(x, corner + sp.sign(y - center) * distance, tuple(conditions))
 
 
@@ -221,7 +227,10 @@ def _joined(pieces: list[Piece], y: sp.Expr, x: sp.Symbol, solve: Solver) -> Equ
         if start is not None and lowest_terms(start - previous) != 0:
             branches.append((low, sp.Le(y, start, evaluate=False)))
         branches.append(
-            (solved.right.xreplace({level: y}), sp.true if end is None else sp.Lt(y, end, evaluate=False))
+            (
+                witness.tidy(solved.right, {level: y}),
+                sp.true if end is None else sp.Lt(y, end, evaluate=False),
+            )
         )
         previous = end
         # Only the outer pieces can meet a value outside the range.
@@ -229,7 +238,7 @@ def _joined(pieces: list[Piece], y: sp.Expr, x: sp.Symbol, solve: Solver) -> Equ
             is_here = sp.Lt(y, end, evaluate=False) if start is None else sp.Gt(y, start, evaluate=False)
             gap = high - solved.right if start is None else solved.right - low
             for condition in (
-                c.xreplace({level: y}) for c in (*solved.conditions, *_stays_on_its_side(gap, level))
+                witness.tidy(c, {level: y}) for c in (*solved.conditions, *_stays_on_its_side(gap, level))
             ):
                 if witness.moved({}, [is_here.gts - is_here.lts]).sign(condition) != 1:
                     conditions.append(sp.Piecewise((condition, is_here), (0, True), evaluate=False))

@@ -1,4 +1,4 @@
-"""The inverse gradient and the conjugate of a quadratic form with a matrix, in matrix notation for display."""
+"""The inverse gradient and the conjugate of a quadratic form, in matrix notation for display."""
 
 from __future__ import annotations
 

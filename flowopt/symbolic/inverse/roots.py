@@ -19,9 +19,9 @@ def root(coefficients: Sequence[sp.Expr], target: sp.Expr, witness: Witness) -> 
     if len(coefficients) == 2:
         return -coefficients[1] / coefficients[0]
     if len(coefficients) == 3:
-        return _quadratic(*coefficients, target, witness)
+        return _quadratic(coefficients, target, witness)
     if len(coefficients) == 4:
-        return _cubic(*coefficients, target, witness)
+        return _cubic(coefficients, target, witness)
     raise NoClosedForm
 
 
@@ -60,11 +60,11 @@ def _gathered(polynomial: sp.Expr, witness: Witness) -> sp.Expr:
     return combine(factored) / fraction.expression(fraction.denominator)
 
 
-def _quadratic(a: sp.Expr, b: sp.Expr, c: sp.Expr, target: sp.Expr, witness: Witness) -> sp.Expr:
+def _quadratic(coefficients: Sequence[sp.Expr], target: sp.Expr, witness: Witness) -> sp.Expr:
+    a, b, c = (_gathered(coefficient, witness) for coefficient in coefficients)
     if b == 0:
         radical = square_root(-c / a, witness)
         return witness.matching(target, [radical, -radical])
-    a, b, c = (_gathered(coefficient, witness) for coefficient in (a, b, c))
     radical = square_root(b**2 - 4 * a * c, witness)
     radical = witness.matching(2 * a * target + b, [radical, -radical])
     # The first cancels, and is 0/0 at a = 0, where b and the radical have one sign; the second, where not.
@@ -92,11 +92,12 @@ def _quotient(numerator: sp.Expr, denominator: sp.Expr) -> sp.Expr:
     return sp.Mul(scale, *parts)
 
 
-def _cubic(a: sp.Expr, b: sp.Expr, c: sp.Expr, d: sp.Expr, target: sp.Expr, witness: Witness) -> sp.Expr:
+def _cubic(coefficients: Sequence[sp.Expr], target: sp.Expr, witness: Witness) -> sp.Expr:
+    a, b, c, d = coefficients
     if not witness.is_constant(a):
         if not witness.is_constant(d):
             raise NoClosedForm
-        return 1 / _cubic(d, c, b, a, 1 / target, witness)
+        return 1 / _cubic([d, c, b, a], 1 / target, witness)
     # With t = s - shift, the equation is s**3 + p s = q.
     shift = lowest_terms(b / (3 * a))
     p = lowest_terms(c / a - 3 * shift**2)

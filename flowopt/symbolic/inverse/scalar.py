@@ -10,7 +10,7 @@ import sympy as sp
 
 from flowopt.symbolic.inverse import algebraic, pieces, transcendental
 from flowopt.symbolic.inverse.peeling import peel
-from flowopt.symbolic.inverse.terms import find
+from flowopt.symbolic.inverse.terms import affine, find
 from flowopt.symbolic.inverse.witness import Equation, NoClosedForm, Witness
 from flowopt.symbolic.tidying.fractions import size
 
@@ -45,6 +45,7 @@ def solve(equation: Equation, x: sp.Symbol, witness: Witness, depth: int = 0) ->
         algebraic.square,
         transcendental.merge_equal_logarithms,
         partial(pieces.solve_by_halves, solve=deeper),
+        partial(_substituted, _in_linear_part, deeper),
     ]
     for _ in range(_MOST_STEPS):
         if equation.left == x:
@@ -83,3 +84,15 @@ def _in_common_part(equation: Equation, x: sp.Symbol, witness: Witness) -> tuple
             t = witness.name(part)
             return t, masked.xreplace({mask: t}), part
     return None
+
+
+def _in_linear_part(equation: Equation, x: sp.Symbol, witness: Witness) -> tuple[sp.Expr, ...] | None:
+    """The same for a shifted x inside a function or a power, if there is just one."""
+    holders = find(equation.left, lambda node: node.is_Function or node.is_Pow)
+    lines = {part: affine(part, x) for node in holders for part in node.args if part.is_Add}
+    shifted = [(part, line) for part, line in lines.items() if line is not None]
+    if len(shifted) != 1:
+        return None
+    ((part, (a, b)),) = shifted
+    t = witness.name(part)
+    return t, witness.tidy(equation.left, {part: t, x: (t - b) / a}), part

@@ -16,7 +16,7 @@ from flowopt.symbolic.inverse.block import Block, Inverse
 from flowopt.symbolic.inverse.conditions import needed
 from flowopt.symbolic.inverse.system import solve_system
 from flowopt.symbolic.inverse.verification import Trial
-from flowopt.symbolic.inverse.witness import DIGITS, Equation, NoClosedForm, Witness, constant_sign
+from flowopt.symbolic.inverse.witness import DIGITS, Equation, NoClosedForm, Span, Witness
 from flowopt.symbolic.tidy import Tidier
 
 _REMEMBERED = 16
@@ -25,13 +25,13 @@ _REMEMBERED = 16
 class Outcome(NamedTuple):
     inverse: Inverse | None
     # The signs of expressions in the parameters that led to it.
-    facts: Mapping[sp.Expr, int | None]
+    facts: Mapping[sp.Expr, Span]
 
 
 def find_inverse(trial: Trial, values: Values) -> Outcome:
     """A verified inverse, if the rules find one. An earlier one comes first, so that nothing recompiles."""
     earlier = _outcomes(trial.block)
-    fitting = [o for o in earlier if all(constant_sign(e, values) == sign for e, sign in o.facts.items())]
+    fitting = [o for o in earlier if all(Span.of(e, values) == span for e, span in o.facts.items())]
     for outcome in fitting:
         if outcome.inverse is not None and trial.fault(outcome.inverse) is None:
             return outcome
@@ -60,10 +60,10 @@ def _searches(trial: Trial, values: Values) -> Iterator[Outcome]:
     if trial.is_rough:
         return
     yield _search(trial, values, {})
-    signs = {symbol: constant_sign(symbol, values) for symbol in symbols & values.keys()}
-    zeros = {symbol: sp.S.Zero for symbol, sign in signs.items() if sign == 0}
+    spans = {symbol: Span.of(symbol, values) for symbol in symbols & values.keys()}
+    zeros = {symbol: sp.S.Zero for symbol, span in spans.items() if span.sign == 0}
     outcome = _search(trial, values, zeros) if zeros else Outcome(None, {})
-    yield Outcome(outcome.inverse, {**outcome.facts, **signs})
+    yield Outcome(outcome.inverse, {**outcome.facts, **spans})
 
 
 def _search(trial: Trial, values: Values, zeros: Mapping[sp.Symbol, sp.Expr]) -> Outcome:

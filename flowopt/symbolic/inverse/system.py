@@ -170,7 +170,9 @@ def _filled(
     """The two joined. A norm's kink leaves a hole in the gradient's range, where the norm stays at zero."""
     solution = elements.then(totals, witness)
     at_center = dict.fromkeys((name for name in meanings if witness.sign(name) == 1), sp.S.Zero)
-    rims = [c for c in totals.conditions if witness.sign(c.xreplace(at_center)) == -1 and not witness.sign(c)]
+    rims = [
+        c for c in totals.conditions if witness.sign(witness.tidy(c, at_center)) == -1 and not witness.sign(c)
+    ]
     if not rims:
         return solution
     if len(rims) > 1 or len(totals.values) > 1:

@@ -10,6 +10,8 @@ from flowopt.symbolic.functions import WrightOmega
 from flowopt.symbolic.inverse.terms import affine, collect, combine, find, split
 from flowopt.symbolic.inverse.witness import Equation, NoClosedForm, Witness
 from flowopt.symbolic.tidying.fractions import common_factor, lowest_terms
+from flowopt.symbolic.tidying.identities import exponential
+from flowopt.symbolic.tidying.powers import power
 
 _HIGHEST_POWER = 6
 
@@ -27,7 +29,7 @@ def merge_logarithms(equation: Equation, x: sp.Symbol, witness: Witness) -> Equa
     if max(map(abs, ratios)) * scale > _HIGHEST_POWER:
         return None
     merged = sp.Mul(*(part.args[0] ** (ratio * scale) for part, ratio in zip(terms, ratios, strict=True)))
-    return equation.becomes(merged, sp.exp(equation.right * scale / unit))
+    return equation.becomes(merged, exponential(equation.right * scale / unit, witness))
 
 
 def merge_equal_logarithms(equation: Equation, x: sp.Symbol, witness: Witness) -> Equation | None:
@@ -48,22 +50,21 @@ def omega(equation: Equation, x: sp.Symbol, witness: Witness) -> Equation | None
         return None
     for node, coefficient in terms.items():
         others = combine({part: c for part, c in terms.items() if part != node})
-        if (exponential := _exponential(node, x)) is not None:
-            z, logarithm = node, exponential
-            line = _affine_in(others, logarithm, x)
+        if (t := _exponent(node, x)) is not None:
+            z, line = node, _affine_in(others, t, x)
             if line is None:
                 continue
             a, (b, offset) = coefficient, line
-        elif isinstance(node, sp.log) and (found := _power_of(others, node.args[0], x)) is not None:
+        elif isinstance(node, sp.log) and (found := _power_of(others, node.args[0], x, witness)) is not None:
             z, exponent, a, offset = found
             b = coefficient / exponent
         else:
             continue
         ratio, y = lowest_terms(a / b), (equation.right - offset) / b
         scaled = _product_logarithm(ratio, y, z, witness)
-        if exponential is None:
+        if t is None:
             return equation.becomes(z, scaled / ratio)
-        return equation.becomes(exponential, _logarithm_of(scaled, ratio, y))
+        return equation.becomes(t, _logarithm_of(scaled, ratio, y))
     return None
 
 
@@ -71,11 +72,11 @@ def _product_logarithm(ratio: sp.Expr, y: sp.Expr, z: sp.Expr, witness: Witness)
     """The value of `ratio * z`, given ratio z + log(z) = y."""
     if witness.sign(ratio) == 1:
         return WrightOmega(y + sp.log(ratio))
-    return _lambert(ratio * z, ratio * sp.exp(y), witness)
+    return _lambert(ratio * z, ratio * exponential(y, witness), witness)
 
 
 def _logarithm_of(scaled: sp.Expr, ratio: sp.Expr, y: sp.Expr) -> sp.Expr:
-    """The value of log(z). The difference cancels where omega is large, and omega underflows where it is not."""
+    """The value of log(z). The difference cancels where omega is large, and a small omega underflows."""
     if not isinstance(scaled, WrightOmega):
         return y - scaled
     is_small = sp.Lt(scaled.args[0], 1, evaluate=False)
@@ -91,7 +92,7 @@ def lambert(equation: Equation, x: sp.Symbol, witness: Witness) -> Equation | No
         return None
     for factor in left.args:
         base, exponent = factor.as_base_exp()
-        t = _exponential(factor, x)
+        t = _exponent(factor, x)
         if t is None and not exponent.has(x) and left.has(sp.log(base)):
             t = exponent * sp.log(base)
         if t is None:
@@ -100,13 +101,13 @@ def lambert(equation: Equation, x: sp.Symbol, witness: Witness) -> Equation | No
         conditions = []
         # A power of both sides may bring the other factor to the form of t.
         base, exponent = others.as_base_exp()
-        if witness.sign(base) == 1 and not exponent.has(x) and (found := _power_of(t, base, x)) is not None:
-            if (ratio := found[1] / exponent) != 1:
-                others, t, right, conditions = found[0], t * ratio, right**ratio, [right]
+        found = _power_of(t, base, x, witness) if witness.sign(base) == 1 and not exponent.has(x) else None
+        if found is not None and (ratio := found[1] / exponent) != 1:
+            others, t, right, conditions = found[0], t * ratio, power(right, ratio, witness), [right]
         if (line := _affine_in(others, t, x)) is not None:
             a, b = line
             shift = lowest_terms(b / a)
-            value = _lambert(t + shift, right * sp.exp(shift) / a, witness)
+            value = _lambert(t + shift, right * exponential(shift, witness) / a, witness)
             return equation.becomes(t, value - shift, *conditions)
     return None
 
@@ -123,7 +124,7 @@ def _lambert(target: sp.Expr, argument: sp.Expr, witness: Witness) -> sp.Expr:
     return witness.matching(target, (sp.LambertW(argument, *branch) for branch in ((), (-1,))))
 
 
-def _exponential(node: sp.Expr, x: sp.Symbol) -> sp.Expr | None:
+def _exponent(node: sp.Expr, x: sp.Symbol) -> sp.Expr | None:
     """The t of a node that is exp(t)."""
     base, exponent = node.as_base_exp()
     return exponent * sp.log(base) if exponent.has(x) and not base.has(x) else None
@@ -140,7 +141,7 @@ def _affine_in(expression: sp.Expr, inner: sp.Expr, x: sp.Symbol) -> tuple[sp.Ex
 
 
 def _power_of(
-    expression: sp.Expr, base: sp.Expr, x: sp.Symbol
+    expression: sp.Expr, base: sp.Expr, x: sp.Symbol, witness: Witness
 ) -> tuple[sp.Expr, sp.Expr, sp.Expr, sp.Expr] | None:
     """The (z, k, a, b) of a*z + b, where z is base**k."""
     if (line := _affine_in(expression, base, x)) is not None:
@@ -151,5 +152,10 @@ def _power_of(
         if offset == 0 and not exponent.has(x) and (line := affine(expression, part)) is not None:
             if line[1].has(x):
                 raise NoClosedForm
-            return base**exponent, exponent, line[0] * scale**exponent, line[1]
+            return (
+                power(base, exponent, witness),
+                exponent,
+                line[0] * power(scale, exponent, witness),
+                line[1],
+            )
     return None

@@ -161,4 +161,4 @@ def affordable(rows: np.ndarray, elements: int) -> np.ndarray:
 
 
 def _all(truths: np.ndarray) -> np.ndarray:
-    return truths.astype(bool).all(axis=1)
+    return np.asarray(truths.astype(bool).all(axis=1))

@@ -35,11 +35,22 @@ class Equation(NamedTuple):
         return Equation(left, right, (*self.conditions, *conditions))
 
 
-def constant_sign(expression: sp.Expr, parameters: Values) -> int | None:
-    """The sign that all elements of an expression in the parameters share."""
-    value = evaluate(expression, parameters)
-    low, high = np.min(value), np.max(value)
-    return int(high > 0) if low >= 0 else -1 if high <= 0 else None
+class Span(NamedTuple):
+    """The signs of the least and the greatest element of an expression in the parameters."""
+
+    least: int
+    greatest: int
+
+    @classmethod
+    def of(cls, expression: sp.Expr, parameters: Values) -> Span:
+        value = evaluate(expression, parameters)
+        return (
+            cls(-1, 1) if np.isnan(value).any() else cls(int(np.sign(value.min())), int(np.sign(value.max())))
+        )
+
+    @property
+    def sign(self) -> int | None:
+        return None if self.least * self.greatest < 0 else self.least or self.greatest
 
 
 class Witness(Signs):
@@ -50,7 +61,7 @@ class Witness(Signs):
     """
 
     def __init__(self, point: Values, parameters: Values, conditions: Sequence[sp.Expr]) -> None:
-        self.facts: dict[sp.Expr, int | None] = {}
+        self.facts: dict[sp.Expr, Span] = {}
         self._parameters = parameters
         self._count = itertools.count()
         self._start(point, conditions)
@@ -102,7 +113,7 @@ class Witness(Signs):
         """The first option that has the target's value here."""
         wanted = self.value(target)
         for option in options:
-            if np.all(abs(self.value(option) - wanted) <= 1e-20 * abs(wanted)):
+            if np.all(abs(self.value(option) - wanted) <= 1e-18 * abs(wanted)):
                 return option
         raise NoClosedForm
 
@@ -114,5 +125,5 @@ class Witness(Signs):
         if node.is_number or not self.is_constant(node):
             return super()._deduce(node)
         if node not in self.facts:
-            self.facts[node] = constant_sign(node, self._parameters)
-        return self.facts[node]
+            self.facts[node] = Span.of(node, self._parameters)
+        return self.facts[node].sign

@@ -6,11 +6,13 @@ from collections.abc import Iterable
 
 import sympy as sp
 
+from flowopt.errors import FormulaError
+from flowopt.symbolic.constants import bits, rounded
 from flowopt.symbolic.tidying.fractions import lowest_terms, size
 from flowopt.symbolic.tidying.signs import Signs
 
 _QUOTIENTS = {sp.sinh: (sp.cosh, sp.tanh), sp.sin: (sp.cos, sp.tan)}
-# A whole power of a number is worked out exactly, which takes as long as the result is.
+# SymPy takes even a fractional power of a number by way of a whole one.
 _MOST_BITS = 4096
 _MOST_TERMS = 20
 
@@ -20,7 +22,8 @@ def power(base: sp.Expr, exponent: sp.Expr, signs: Signs) -> sp.Expr:
         return sp.S.Zero if signs.sign(exponent) == 1 else base**exponent
     if exponent.is_Integer and not base.is_Rational and not base.is_Mul and not base.is_Pow:
         return base**exponent
-    apart, together = [], []
+    apart: list[sp.Expr] = []
+    together: list[sp.Expr] = []
     for factor in sp.Mul.make_args(base):
         sign = 1 if exponent.is_Integer else signs.sign(factor)
         if sign == -1:
@@ -38,7 +41,7 @@ def power(base: sp.Expr, exponent: sp.Expr, signs: Signs) -> sp.Expr:
 
 def _power_of_factor(factor: sp.Expr, exponent: sp.Expr, signs: Signs) -> sp.Expr:
     if factor.is_Rational:
-        return _power_of_number(factor, exponent)
+        return _raised(factor, exponent)
     if factor.is_Mul:
         return sp.Mul(*(f**exponent for f in factor.args)) if exponent.is_Integer else factor**exponent
     if factor.is_Add and not exponent.is_Rational and not factor.has(sp.Function):
@@ -52,14 +55,20 @@ def _power_of_factor(factor: sp.Expr, exponent: sp.Expr, signs: Signs) -> sp.Exp
         base = -base if sign == -1 else sp.Abs(base)
     elif not inner.is_Rational and not exponent.is_Integer and signs.sign(base) != 1:
         return factor**exponent
-    return base ** lowest_terms(inner * exponent)
+    return _raised(base, lowest_terms(inner * exponent))
 
 
-def _power_of_number(number: sp.Rational, exponent: sp.Expr) -> sp.Expr:
-    bits = number.p.bit_length() + number.q.bit_length()
-    if exponent.is_Rational and abs(number) != 1 and bits * max(abs(exponent.p), exponent.q) > _MOST_BITS:
-        raise OverflowError("The exact power is too long.")
-    return number**exponent
+def _raised(base: sp.Expr, exponent: sp.Expr) -> sp.Expr:
+    """`base**exponent`, rounded far below float64's precision where exact numbers would take too long."""
+    if not (base.is_Rational and exponent.is_Rational) or base in (-1, 0, 1) or exponent in (1, -1):
+        return base**exponent
+    has_one_prime = bits(base) < 16 and len(sp.primefactors(base.p * base.q)) == 1
+    if bits(base) * (abs(exponent) if has_one_prime else max(abs(exponent.p), exponent.q)) <= _MOST_BITS:
+        return base**exponent
+    try:
+        return rounded(sp.Pow(base, exponent, evaluate=False))
+    except FormulaError as error:
+        raise OverflowError from error
 
 
 def product(factors: Iterable[sp.Expr], signs: Signs) -> sp.Expr:
@@ -78,7 +87,7 @@ def product(factors: Iterable[sp.Expr], signs: Signs) -> sp.Expr:
     changed = [_merge_special(base, exponents, signs) for base in list(exponents)]
     if len(numbers) + count == len(plain.args) and not any(changed):
         return plain
-    return sp.Mul(*numbers, *(base**exponent for base, exponent in exponents.items()))
+    return sp.Mul(*numbers, *map(_raised, exponents, exponents.values()))
 
 
 def _merge_special(base: sp.Expr, exponents: dict[sp.Expr, sp.Expr], signs: Signs) -> bool:
@@ -99,7 +108,10 @@ def _merge_special(base: sp.Expr, exponents: dict[sp.Expr, sp.Expr], signs: Sign
     inner = base.args[0]
     parts = inner, sp.sign(inner), sp.Abs(inner)
     before = whole, flips, length = [exponents.get(part, sp.S.Zero) for part in parts]
-    if not (whole.is_Integer and flips.is_Integer and flips >= 0 and isinstance(parts[2], sp.Abs)):
+    if (
+        not (whole.is_Integer and flips.is_Integer and flips >= 0 and isinstance(parts[2], sp.Abs))
+        or len({*parts}) < 3
+    ):
         return False
     others = (b for b, exponent in exponents.items() if b != parts[1] and signs.sign(exponent) != -1)
     if flips > 1 and any(_vanishes_with(other, inner, signs) for other in others):
