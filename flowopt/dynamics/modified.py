@@ -1,0 +1,218 @@
+"""Modified equations: the flows that a scheme follows more closely than it follows the gradient flow."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import sympy as sp
+
+from flowopt.dynamics.arguments import require_problem, whole_number
+from flowopt.dynamics.flow import flow_options, follow
+from flowopt.dynamics.schemes import Scheme, as_scheme
+from flowopt.dynamics.status import warn_of_breakdown
+from flowopt.dynamics.system import GradientFlow
+from flowopt.dynamics.trajectory import Trajectory
+from flowopt.errors import FormulaError
+from flowopt.kernels.blocks import Layout
+from flowopt.kernels.kernel import Kernel
+from flowopt.kernels.pointers import Floats, call
+from flowopt.kernels.routine import Routine, routine
+from flowopt.model.equations import written_out
+from flowopt.model.points import as_floats
+from flowopt.model.potential import Potential
+from flowopt.model.problem import Problem
+from flowopt.symbolic.differentials import Differentials, Equations
+from flowopt.symbolic.forests import Forest, modified_series, nodes
+from flowopt.symbolic.readable import written_in_full
+
+MAX_TERMS = 5
+
+# No parameter of a user's can have this name.
+_STEP = sp.Symbol("[step]", real=True)
+
+
+def modified_field(
+    problem: Problem, scheme: Any, terms: int = 1, symbol: Any = "eta", *, dimension: int | None = None
+) -> sp.ImmutableMatrix:
+    """The right-hand side v + eta d1 + ... + eta^terms d_terms of a scheme's modified equation.
+
+    Over a finite time, the iterates are within O(eta^(terms + 1)) of its solution.
+
+    Parameters
+    ----------
+    problem : Problem
+        With no constraint, or with equalities alone.
+    scheme : name or scheme object
+    terms : int
+        The highest power of the step, from 0 to 5. A scheme of order p has no terms below eta^p.
+    symbol : str or sympy.Symbol
+        The step.
+    dimension : int, optional
+        For a problem in the vector form that does not fix it. The coordinates of `w` are w1, w2 and so on.
+
+    Returns
+    -------
+    sympy.ImmutableMatrix of shape (d, 1)
+        In the variables, the scalar parameters and the step. Arrays are written out as numbers.
+
+    Examples
+    --------
+    >>> modified_field(Problem("w*log(w)", "w"), "natural_gradient")[0]
+    -eta*w/2 - w
+    """
+    scheme, terms = _checked(problem, scheme, terms)
+    equations, values = written_out(problem.space, problem.objective, _dimension(problem, dimension))
+    step = _step_symbol(symbol, [*problem.params, *map(str, [*equations.variables, *values])])
+    series = _series(problem, scheme, terms)
+    differentials = Differentials(equations, is_primal=scheme.coordinates == "primal")
+    field = sp.zeros(len(equations.variables), 1)
+    for power in range(terms + 1):
+        velocity = differentials.velocity({key: weight for key, weight in series if nodes(key) == power + 1})
+        entries = written_in_full(velocity, differentials.definitions, equations.facts)
+        field += sp.Matrix([step**power * entry for entry in entries])
+    return sp.ImmutableMatrix(field)
+
+
+def modified_flow(
+    problem: Problem,
+    scheme: Any,
+    w0: Any,
+    t: Any,
+    *,
+    step: Any,
+    terms: int = 1,
+    method: Any = "auto",
+    rtol: float = 1e-12,
+    atol: float = 1e-14,
+    save: Any = "all",
+    max_steps: int = 100_000,
+) -> Trajectory:
+    """Follow a scheme's modified equation, whose right-hand side is `modified_field`.
+
+    Parameters
+    ----------
+    problem, scheme, terms
+        As for `modified_field`.
+    step : float or array-like
+        The scheme's step size. An array is a batch, broadcast with the leading axes of `w0`.
+    w0, t, method, rtol, atol, save, max_steps
+        As for `flow`. The tolerances are tighter by default, as the distances of interest are so small.
+
+    Examples
+    --------
+    >>> modified_flow(Problem("w*log(w)", "w"), "natural_gradient", 1.0, t=1, step=0.1).final.round(6)
+    array([0.349938])
+    """
+    scheme, terms = _checked(problem, scheme, terms)
+    options, starts = flow_options(method, rtol, atol, max_steps), problem.starts(w0)
+    system = ModifiedFlow(problem, scheme, terms, float(as_floats(step, "step")))
+    return warn_of_breakdown(follow(system, starts, t, options, save, f"{scheme.name}_modified"))
+
+
+class ModifiedFlow(GradientFlow):
+    """The gradient flow, in its own coordinates and with its own guards, plus a scheme's terms."""
+
+    def __init__(self, problem: Problem, scheme: Scheme, terms: int, step: float) -> None:
+        super().__init__(problem)
+        self._scheme, self._terms, self._step = scheme, terms, step
+
+    def rate(self, layout: Layout, held: np.ndarray) -> Routine:
+        return _modified_rate(
+            flow=super().rate(layout, held),
+            correction=correction(self.problem, self._scheme, self._terms, self._step, layout),
+            work=layout.block(),
+            size=layout.d * layout.stride,
+        )
+
+    def jacobian(self, d: int) -> None:
+        return None
+
+
+@routine
+def _modified_rate(
+    n: int,
+    rate: Floats,
+    state: Floats,
+    w: Floats,
+    *,
+    flow: Routine,
+    correction: Routine,
+    work: Floats,
+    size: int,
+) -> None:
+    call(flow, n, rate, state, w)
+    call(correction, n, work, w)
+    for k in range(size):
+        rate[k] -= work[k]
+
+
+def correction(problem: Problem, scheme: Scheme, terms: int, step: float, layout: Layout) -> Routine:
+    """`routine(out, w)`: what a scheme's terms add to the velocity of the gradient flow's state."""
+    equations, values = written_out(problem.space, problem.objective, layout.d)
+    frame = scheme.coordinates == "primal", isinstance(problem.geometry, Potential)
+    kernel = _correction_kernel(equations, _series(problem, scheme, terms), *frame)
+    return kernel.bind({**values, _STEP: step}, layout)
+
+
+@lru_cache(maxsize=64)
+def _correction_kernel(
+    equations: Equations, series: tuple[tuple[Forest, sp.Rational], ...], is_primal: bool, is_dual_state: bool
+) -> Kernel:
+    differentials = Differentials(equations, is_primal=is_primal)
+    weights = {
+        forest: weight * _STEP ** (nodes(forest) - 1) for forest, weight in series if nodes(forest) > 1
+    }
+    outputs = (differentials.dual_velocity if is_dual_state else differentials.velocity)(weights)
+    return Kernel("correction", [equations.variables], outputs, definitions=differentials.definitions)
+
+
+def require_expansion(problem: Problem, scheme: Scheme) -> None:
+    """Raise, with the reason, unless the scheme's step is a series in the step size that begins with the flow."""
+    if scheme.tableau is None:
+        raise ValueError(
+            f"{scheme.name} has no modified equation: it does not discretize this problem's flow, and its "
+            "direction need not be smooth. Use a scheme such as mirror_descent or natural_gradient."
+        )
+    if problem.space.has_inequalities:
+        raise ValueError(
+            "There is no modified equation under inequalities that can bind, since the field jumps at a face. "
+            "For a path that touches no face, leave the inequalities out of the problem."
+        )
+    scheme.require_defined(problem)
+
+
+def _checked(problem: Problem, scheme: Any, terms: Any) -> tuple[Scheme, int]:
+    require_expansion(require_problem(problem), scheme := as_scheme(scheme))
+    if (count := whole_number(terms, "terms", 0)) > MAX_TERMS:
+        raise ValueError(f"terms must be at most {MAX_TERMS}, not {count}.")
+    return scheme, count
+
+
+def _series(problem: Problem, scheme: Scheme, terms: int) -> tuple[tuple[Forest, sp.Rational], ...]:
+    assert scheme.tableau is not None
+    # The frame commutes if it is that of some coordinates.
+    commuting = scheme.coordinates == "primal" or isinstance(problem.geometry, Potential)
+    return tuple(modified_series(*scheme.tableau, terms, commuting=commuting).items())
+
+
+def _dimension(problem: Problem, given: Any) -> int:
+    known = problem.coordinates.dimension
+    if given is None and known is None:
+        raise ValueError("This problem has any number of coordinates. Choose one, as in dimension=3.")
+    d = whole_number(known if given is None else given, "dimension")
+    if known not in (None, d):
+        raise ValueError(f"dimension is {d}, but the problem has {known} coordinates. Leave it out.")
+    return d
+
+
+def _step_symbol(given: Any, taken: Iterable[str]) -> sp.Symbol:
+    if not (isinstance(given, sp.Symbol) or (isinstance(given, str) and given.isidentifier())):
+        raise ValueError(f"symbol must be a name such as 'eta', or a SymPy symbol, not {given!r}.")
+    if str(given) in taken:
+        raise FormulaError(
+            f"The problem already uses the name {str(given)!r}. Give the step another, by symbol=."
+        )
+    return sp.Symbol(given, real=True) if isinstance(given, str) else given

@@ -1,0 +1,94 @@
+"""A problem written out in named variables, for the formulas that need every coordinate."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import sympy as sp
+
+from flowopt.errors import FormulaError, TooLargeError
+from flowopt.model.metric import Metric
+from flowopt.model.objective import Objective
+from flowopt.model.potential import Potential
+from flowopt.model.space import Space
+from flowopt.symbolic import calculus
+from flowopt.symbolic.constants import exact
+from flowopt.symbolic.differentials import Column, Equations
+from flowopt.symbolic.expansion import expand
+from flowopt.symbolic.formula import Formula, Values
+from flowopt.symbolic.tidy import tidy_all
+
+MAX_DIMENSION = 20
+
+
+def written_out(space: Space, objective: Objective, d: int) -> tuple[Equations, Values]:
+    """The flow's equations in d coordinates, without inequalities, and the values of their parameters."""
+    if objective.symbolic is None:
+        raise FormulaError(
+            "An objective made from functions has no formula to differentiate. Give a formula."
+        )
+    if d > MAX_DIMENSION:
+        raise TooLargeError(f"Equations are written out in at most {MAX_DIMENSION} variables, not in {d:,}.")
+    geometry = space.geometry
+    (psi, own), (loss, others) = (
+        expand(replace(model.formula, assumed=model.domain.conditions), model.values, d)
+        for model in (geometry, objective)
+    )
+    is_named = geometry.formula.is_vector and not objective.formula.is_vector
+    variables = (loss if is_named else psi).variables
+    values = {name: value for name, value in (own | others).items() if name not in variables}
+
+    def shared(formula: Formula, its_values: Values) -> dict[sp.Symbol, sp.Expr]:
+        """A parameter whose name means something else on the other side gives way to its value."""
+        clashes = {name: exact(value) for name, value in its_values.items() if values.get(name) != value}
+        return clashes | dict(zip(formula.variables, variables, strict=True))
+
+    in_psi, in_loss = shared(psi, own), shared(loss, others)
+    facts = (
+        *(name for name, value in values.items() if value > 0),
+        *(margin.xreplace(in_psi) for margin in psi.assumed),
+        *(margin.xreplace(in_loss) for margin in loss.assumed),
+    )
+    equations = Equations(
+        variables,
+        _metric(geometry, psi, facts).xreplace(in_psi),
+        _gradient(loss.expression.xreplace(in_loss), variables),
+        _normals(space, d),
+        facts,
+    )
+    return equations, values
+
+
+def _metric(geometry: Potential | Metric, psi: Formula, facts: Column) -> sp.ImmutableMatrix:
+    if isinstance(geometry, Potential):
+        return _hessian(psi, frozenset([*psi.assumed, *filter(psi.parameters.__contains__, facts)]))
+
+    def entry(expression: sp.Expr) -> sp.Expr:
+        formula = replace(geometry.formula, expression=expression)
+        return expand(formula, geometry.values, len(psi.variables))[0].expression
+
+    return geometry.kernels.matrix.applyfunc(entry)
+
+
+@lru_cache(maxsize=64)
+def _hessian(psi: Formula, facts: frozenset[sp.Expr]) -> sp.ImmutableMatrix:
+    d, slopes = len(psi.variables), tidy_all(calculus.gradient(psi.expression, psi.variables), facts)
+    lower = calculus.jacobian(slopes, psi.variables, lower=True)
+    entries = dict(zip(lower, tidy_all(lower.values(), facts), strict=True))
+    return sp.ImmutableMatrix(d, d, lambda i, j: entries.get((max(i, j), min(i, j)), 0))
+
+
+@lru_cache(maxsize=64)
+def _gradient(expression: sp.Expr, variables: tuple[sp.Symbol, ...]) -> Column:
+    return calculus.gradient(expression, variables)
+
+
+def _normals(space: Space, d: int) -> sp.ImmutableMatrix:
+    """Independent rows that span the normals of the equalities."""
+    if not space.has_constraint:
+        return sp.ImmutableMatrix.zeros(0, d)
+    given: Any = space.equalities(d)[0]  # type: ignore[attr-defined]
+    return sp.ImmutableMatrix(len(given), d, [*map(exact, np.ravel(given))])
