@@ -39,6 +39,10 @@ class Lanes:
         self.clock = np.zeros(1, np.int64)
         # Why a lane is not finite, if `advance` knows better than the driver.
         self.status = np.zeros(layout.stride, np.int64)
+        # An `advance` for one lane may put work off until `settle(state, w, total)`. The driver then looks
+        # at the point only to save it, or after `advance` has raised the alarm.
+        self.settle: Routine | None = None
+        self.alarm = np.zeros(1, np.int64)
 
 
 @dataclass
@@ -56,6 +60,8 @@ class Job:
     w0: np.ndarray
     theta0: np.ndarray | None
     origin: np.ndarray
+    # A quicker way to take many constant steps, given a layout and the cell for their count: see `euler_leap`.
+    bind_leap: Callable[[Layout, np.ndarray], Routine | None] = lambda *_: None
 
 
 def drive(job: Job) -> Record:
@@ -74,9 +80,13 @@ def drive(job: Job) -> Record:
     order = np.argsort(-plan.count, kind="stable")
 
     def bind(control: np.ndarray) -> Routine:
-        lanes = Lanes(layout)
+        lanes, number = Lanes(layout), np.zeros(1)
         return _drive(
             advance=job.bind_advance(lanes),
+            leap=job.bind_leap(layout, number),
+            number=number,
+            settle=lanes.settle,
+            alarm=lanes.alarm,
             inside=job.bind_inside(layout),
             schedule=plan.schedule and plan.schedule.bind(),
             control=control,
@@ -101,7 +111,7 @@ def drive(job: Job) -> Record:
             status=lanes.status,
             live=np.zeros(layout.stride, np.int64),
             blocks=layout.block(4),
-            rows=layout.rows(4),
+            rows=layout.rows(3),
             runs=runs,
             d=d,
             stride=layout.stride,
@@ -139,6 +149,10 @@ def _drive(
     _: int,
     *,
     advance: Routine,
+    leap: Routine | None,
+    number: Floats,
+    settle: Routine | None,
+    alarm: Ints,
     inside: Routine | None,
     schedule: Routine | None,
     control: Ints,
@@ -171,8 +185,8 @@ def _drive(
     size = d * stride
     state, w, total = blocks, at(blocks, size), at(blocks, 2 * size)
     checked = at(blocks, 3 * size) if inside else w
-    step, scale, factor, number = rows, at(rows, stride), at(rows, 2 * stride), at(rows, 3 * stride)
-    burst = max(1, min(4096, 2**20 // size))
+    step, scale, factor = rows, at(rows, stride), at(rows, 2 * stride)
+    burst = 4096 if settle else max(1, min(4096, (2**27 if leap else 2**20) // size))
 
     while True:
         first = advance_counter(at(control, NEXT_BLOCK), stride)
@@ -187,12 +201,14 @@ def _drive(
             put_lane(w, lane, at(w0, origin[run[lane]] * d), d, stride)
             put_lane(state, lane, at(state0, origin[run[lane]] * d), d, stride)
 
-        k, broken = 0, 0
+        k = broken = no_leap_before = 0
         while n:
             # Attend to the lanes: save points, retire runs, shorten last steps, and see when to do so again.
             pause = min(limit, k + burst if every == LAST_ONLY else min(k + burst, (k // every + 1) * every))
             slot = 0 if every == LAST_ONLY else (k + every - 1) // every
             is_due = every != LAST_ONLY and slot * every == k
+            if settle and (broken or is_due or k == min(limit, counts[run[0]])):
+                call(settle, 1, state, w, total)
             width, n, is_last = padded(n, stride), 0, False
             for lane in range(width):
                 index = run[lane]
@@ -234,9 +250,13 @@ def _drive(
                         put_lane(state, lane, at(state0, origin[index] * d), d, stride)
 
             begin, width, broken = k, padded(n, stride), 0
-            while n and k < pause and not broken:
-                if control[STOP]:
-                    return
+            if control[STOP]:
+                return
+            if leap and n and pause - k > 2 and k >= no_leap_before:
+                number[0] = pause - k
+                call(leap, width, state, w, total, step)
+                k, no_leap_before = k + int(number[0]), pause
+            while n and k < pause and not (broken or control[STOP]):
                 if schedule and not is_last:
                     number[0] = k + 1
                     call(schedule, 1, factor, number)
@@ -246,7 +266,7 @@ def _drive(
                 call(advance, width, state, w, total, step)
                 if inside:
                     call(inside, width, checked, w)
-                broken = count_broken(checked, width, d, stride)
+                broken = alarm[0] if settle else count_broken(checked, width, d, stride)
                 k += 1
             if k - begin > 1 or d > 64 or k % 64 == 0:
                 advance_counter(at(control, _PROGRESS), n * (k - begin if k - begin > 1 or d > 64 else 64))

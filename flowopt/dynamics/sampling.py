@@ -28,7 +28,7 @@ from flowopt.model.problem import Problem
 
 _RULES = ("uniform", "shuffle", "one_pass")
 # Rows are drawn for this many positions at once, and so many more are known in time to prefetch them.
-_WINDOW, _AHEAD = 128, 4
+_WINDOW, _AHEAD = 252, 4
 # A Feistel network mixes so few rows badly, and they are shuffled exactly.
 _FEW_ROWS = 32
 
@@ -75,7 +75,9 @@ class Sampling:
         elif self.rule == "uniform":
             draw = _uniform(keys=keys, **shared)
         else:
-            draw = _shuffled(keys=keys, bits=count.bit_length() // 2, **shared)
+            draw = _shuffled(
+                keys=keys, epoch_keys=np.zeros_like(window), bits=count.bit_length() // 2, **shared
+            )
         choose = _choose(
             draw=draw,
             window=window,
@@ -141,25 +143,24 @@ def _below(count: int, bits: int) -> int:
 
 
 @inlined
-def _permuted(place: int, key: int, count: int, bits: int) -> int:
-    """Where a random permutation, chosen by its key, sends a place."""
-    if count <= _FEW_ROWS:
-        # The swaps of Fisher and Yates, followed for one element.
-        for last in range(1, count):
-            other = _below(last + 1, _hash(key, last))
-            place = last if place == other else other if place == last else place
-        return place
-    # A Feistel network on a grid just larger than the count, repeated until it lands on a row.
+def _swap_about(places: Ints, keys: Ints, n: int, count: int) -> None:
+    """Follow each place through the swaps of Fisher and Yates that its key chooses."""
+    for last in range(1, count):
+        for k in range(n):
+            place, other = places[k], _below(last + 1, _hash(keys[k], last))
+            places[k] = place + (last - other) * (int(place == other) - int(place == last))
+
+
+@inlined
+def _scramble(places: Ints, keys: Ints, n: int, count: int, bits: int) -> None:
+    """Send each place through its key's Feistel network, on a grid of width 2^bits that just holds the rows."""
     mask, height = (1 << bits) - 1, ((count - 1) >> bits) + 1
-    while True:
-        high, low = place >> bits, place & mask
-        for turn in range(3 if bits > 5 else 5):
-            low ^= _hash(key, 16 * high + 2 * turn) & mask
-            high += _below(height, _hash(key, 16 * low + 2 * turn + 1))
-            high -= height * (high >= height)
-        place = high << bits | low
-        if place < count:
-            return place
+    for turn in range(3 if bits > 5 else 5):
+        for k in range(n):
+            high = places[k] >> bits
+            low = (places[k] ^ _hash(keys[k], 16 * high + 2 * turn)) & mask
+            high += _below(height, _hash(keys[k], 16 * low + 2 * turn + 1))
+            places[k] = (high - height * (high >= height)) << bits | low
 
 
 @routine
@@ -208,11 +209,19 @@ def _uniform(start: int, *, window: Ints, keys: Ints, count: int, stride: int) -
 
 
 @routine
-def _shuffled(start: int, *, window: Ints, keys: Ints, count: int, bits: int, stride: int) -> None:
-    for k in range(_WINDOW + _AHEAD):
-        epoch, place = divmod(start + k, count)
+def _shuffled(
+    start: int, *, window: Ints, keys: Ints, epoch_keys: Ints, count: int, bits: int, stride: int
+) -> None:
+    size = (_WINDOW + _AHEAD) * stride
+    epoch, place = divmod(start, count)
+    for first in range(0, size, stride):
         for lane in range(stride):
-            if lane and keys[lane] == keys[lane - 1]:
-                window[k * stride + lane] = window[k * stride + lane - 1]
-            else:
-                window[k * stride + lane] = _permuted(place, _hash(keys[lane], epoch), count, bits)
+            window[first + lane], epoch_keys[first + lane] = place, _hash(keys[lane], epoch)
+        epoch, place = (epoch + 1, 0) if place + 1 == count else (epoch, place + 1)
+    if count <= _FEW_ROWS:
+        _swap_about(window, epoch_keys, size, count)
+        return
+    _scramble(window, epoch_keys, size, count, bits)
+    for k in range(size):
+        while window[k] >= count:  # The cycle leads back to a row.
+            _scramble(at(window, k), at(epoch_keys, k), 1, count, bits)

@@ -10,6 +10,7 @@ import numpy as np
 from flowopt.dynamics.driver import Lanes
 from flowopt.dynamics.frozen import frozen_gradient_step
 from flowopt.dynamics.oracle import Oracle
+from flowopt.dynamics.sparse import sparse_step
 from flowopt.dynamics.tableau import Tableau, dual_step, primal_step
 from flowopt.kernels.routine import Routine
 from flowopt.model.metric import Metric
@@ -101,6 +102,10 @@ class RungeKutta(Scheme):
             )
 
     def bind(self, problem: Problem, oracle: Oracle, lanes: Lanes) -> Routine:
+        if self.gradients == 1 and (
+            step := sparse_step(problem, oracle, lanes, is_dual=self.is_dual(problem))
+        ):
+            return step
         if self.is_dual(problem):
             return dual_step(self.tableau, problem.space, oracle.gradient(), lanes)
         if self.coordinates == "dual":

@@ -21,6 +21,7 @@ from flowopt.symbolic.arrays import Matrix, axis_of
 from flowopt.symbolic.domain import Domain
 from flowopt.symbolic.evaluate import Evaluator
 from flowopt.symbolic.formula import DIMENSION, Formula, Values
+from flowopt.symbolic.rows import without_data
 
 Routines = TypeVar("Routines", bound=Smooth | MetricRoutines, covariant=True)
 
@@ -134,7 +135,8 @@ class Model(Generic[Routines]):
     def _margins(self, rows: np.ndarray) -> list[np.ndarray]:
         """For each condition of the domain, its values (count, any) at some points."""
         columns = [rows] if self.formula.is_vector else rows.T
-        evaluator = Evaluator({**self.values, **dict(zip(self.variables, columns, strict=True))})
+        values = without_data(self.formula, self.values)
+        evaluator = Evaluator({**values, **dict(zip(self.variables, columns, strict=True))})
         return [np.reshape(evaluator(condition), (len(rows), -1)) for condition in self.domain.conditions]
 
     def _is_interior(self, rows: np.ndarray) -> np.ndarray:

@@ -17,6 +17,7 @@ from flowopt.kernels.pointers import Floats, at, call
 from flowopt.kernels.routine import Routine, routine
 from flowopt.model.kernels import SmoothKernels
 from flowopt.model.routines import FormulaRoutines
+from flowopt.symbolic.calculus import partial
 from flowopt.symbolic.formula import Values
 from flowopt.symbolic.reader import ROWS
 from flowopt.symbolic.rows import LinearModel, along_rows, linear_model, mean_formula, row_conditions, stacked
@@ -40,6 +41,15 @@ class DataKernels(SmoothKernels):
     @cached_property
     def linear_model(self) -> LinearModel | None:
         return linear_model(self.formula)
+
+    @cached_property
+    def prediction_slope(self) -> Kernel:
+        """`routine(out, prediction, labels)`: the derivative of a linear model's loss."""
+        model = self.linear_model
+        assert model is not None
+        slope = self.stable(partial(model.loss, model.prediction))
+        margins = [*map(self.stable, model.conditions)]
+        return Kernel("slope", [[model.prediction], model.labels], [slope], margins=margins)
 
     @cached_property
     def mean(self) -> SmoothKernels | None:
@@ -82,6 +92,11 @@ class DataRoutines(FormulaRoutines):
     def columns(self) -> list[Any]:
         """The data, in the order of the formula's columns: arrays (m,) or (m, k), or CSR arrays (m, k)."""
         return [self.values[column] for column in self.kernels.formula.columns]
+
+    @cached_property
+    def labels(self) -> np.ndarray:
+        """The scalar columns side by side, of shape (m, any)."""
+        return np.column_stack([np.empty((self.count, 0)), *(c for c in self.columns if c.ndim == 1)])
 
     @property
     def is_sparse(self) -> bool:

@@ -61,6 +61,7 @@ def symbolic_field(space: Space, objective: Objective, coordinates: Coordinates)
     geometry = space.geometry.symbolic
     if (
         objective.symbolic is None
+        or objective.formula.columns
         or space.has_constraint
         or objective.formula.is_vector
         or space.geometry.formula.is_vector

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
+import numpy as np
 import sympy as sp
 
-from flowopt.errors import FormulaError
+from flowopt.errors import DomainError, FormulaError
 from flowopt.model.base import ScalarModel
 from flowopt.model.data import DataKernels, DataRoutines
 from flowopt.model.kernels import SmoothKernels
+from flowopt.model.points import Points, first_broken
 from flowopt.model.routines import CallableRoutines, FormulaRoutines, Smooth
 from flowopt.model.symbolic import SymbolicObjective
 from flowopt.model.typeset import equation
@@ -20,6 +22,7 @@ from flowopt.symbolic.arrays import Vector
 from flowopt.symbolic.domain import Domain, read_domain
 from flowopt.symbolic.formula import DIMENSION, Formula, Values
 from flowopt.symbolic.reader import read, rebind
+from flowopt.symbolic.rows import without_data
 
 
 class Objective(ScalarModel[Smooth]):
@@ -70,7 +73,7 @@ class Objective(ScalarModel[Smooth]):
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         self.formula, self.values = state
-        self.domain = read_domain(self.formula, self.values)
+        self.domain = read_domain(self.formula, without_data(self.formula, self.values))
         self.kernels = _kernels(self.formula, self.domain)
         self.routines = (DataRoutines if self.formula.columns else FormulaRoutines)(self.kernels, self.values)
 
@@ -117,6 +120,36 @@ class Objective(ScalarModel[Smooth]):
             margin for margin in self.formula.assumed if margin.free_symbols <= used | set(variables)
         )
         return _restore(replace(self.formula, variables=variables, assumed=assumed), self.values)
+
+    def require_closure(self, points: Points) -> None:
+        super().require_closure(points)
+        if data := self._restricting_data:
+            inside = self.evaluate(partial(data.mean, "inside"), points.d, points.rows)
+            if broken := first_broken(inside):
+                raise self.outside(points, broken[0], "the formula")
+
+    def outside(self, points: Points, row: int, what: str) -> DomainError:
+        point = points.rows[row : row + 1]
+        is_plausible = np.isfinite(point).all() and super()._is_interior(point).all()
+        if isinstance(self.routines, DataRoutines) and is_plausible:
+            for data_row in np.flatnonzero(~np.isfinite(self.routines.losses(point[0])))[:1]:
+                return DomainError(
+                    f"{points.describe(row)}, where the loss of data row {data_row} is not finite. "
+                    "Check that row, or give another point."
+                )
+        return super().outside(points, row, what)
+
+    def _is_interior(self, rows: np.ndarray) -> np.ndarray:
+        interior = super()._is_interior(rows)
+        if data := self._restricting_data:
+            interior &= np.isfinite(self.evaluate(data.value, 1, rows)[:, 0])
+        return interior
+
+    @property
+    def _restricting_data(self) -> DataRoutines | None:
+        """The data, if their rows narrow the domain."""
+        routines = self.routines
+        return routines if isinstance(routines, DataRoutines) and routines.kernels.conditions else None
 
     @cached_property
     def symbolic(self) -> SymbolicObjective | None:

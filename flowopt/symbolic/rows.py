@@ -7,10 +7,13 @@ from dataclasses import dataclass, replace
 import sympy as sp
 
 from flowopt.symbolic.arrays import Apply, Matrix, Total, Vector, outer_contractions
-from flowopt.symbolic.formula import Formula
+from flowopt.symbolic.formula import Formula, Values
 from flowopt.symbolic.ranges import Ranges
 from flowopt.symbolic.reader import ROWS
 from flowopt.symbolic.requirements import requirements
+
+# No name of a user's holds a bracket.
+_PREDICTION = sp.Symbol("dot(x, w)", real=True)
 
 
 def stacked(column: sp.Symbol) -> sp.Symbol:
@@ -18,6 +21,11 @@ def stacked(column: sp.Symbol) -> sp.Symbol:
     if isinstance(column, Vector):
         return Matrix(column.name, ROWS, column.axis)
     return Vector(column.name, ROWS)
+
+
+def without_data(formula: Formula, values: Values) -> Values:
+    """The values of the parameters and axes alone. An evaluator would take the rows for a batch."""
+    return {symbol: value for symbol, value in values.items() if symbol not in formula.columns}
 
 
 def row_conditions(formula: Formula) -> tuple[sp.Expr, ...]:
@@ -67,6 +75,8 @@ class LinearModel:
     labels: tuple[sp.Symbol, ...]
     # In the variable and the parameters.
     penalty: sp.Expr
+    # The `row_conditions`, in the symbols of `loss`.
+    conditions: tuple[sp.Expr, ...]
 
 
 def linear_model(formula: Formula) -> LinearModel | None:
@@ -74,10 +84,16 @@ def linear_model(formula: Formula) -> LinearModel | None:
     vectors, labels = sp.sift(formula.columns, lambda column: isinstance(column, Vector), binary=True)
     if not formula.is_vector or len(vectors) != 1:
         return None
-    (w,), (x,), prediction = formula.variables, vectors, sp.Dummy("z", real=True)
+    (w,), (x,), prediction = formula.variables, vectors, _PREDICTION
     loss, penalty = _split_penalty(formula)
-    loss = loss.xreplace({Total(x * w, w.axis): prediction})
-    return None if loss.has(w, x) else LinearModel(loss, prediction, x, tuple(labels), penalty)
+
+    def predicted(expression: sp.Expr) -> sp.Expr:
+        return expression.xreplace({Total(x * w, w.axis): prediction})
+
+    loss, *conditions = parts = [predicted(part) for part in (loss, *row_conditions(formula))]
+    if any(part.has(w, x) for part in parts):
+        return None
+    return LinearModel(loss, prediction, x, tuple(labels), penalty, tuple(conditions))
 
 
 def _split_penalty(formula: Formula) -> tuple[sp.Expr, sp.Expr]:
