@@ -51,7 +51,7 @@ def diagram(
         _mark(panel, step, doublings[:_MARKED], np.isnan(points[:, -1]))
         panel.margins(x=0.01)
     if top.get_legend_handles_labels()[0]:
-        top.legend(loc="upper left", fontsize="small")
+        top.legend(loc="lower left", fontsize="small")
     return drawn
 
 

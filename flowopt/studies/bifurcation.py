@@ -79,12 +79,11 @@ class Bifurcation:
         self.step, self.steps, self.points = step, steps, tails.w
         self.ok, self.status = tails.status == statuses.DONE, statuses.NAMES[tails.status]
 
-    @cached_property
+    @property
     def period(self) -> np.ndarray:
         """The period (n,) of the cycle that each orbit tends to, up to 64. It is 0 for chaos, for a breakdown
         and where the orbit is too short to tell."""
-        with np.errstate(all="ignore"):
-            return cycles.periods(self._map, self._tails, self.step, self._free)
+        return self._limits.period
 
     @cached_property
     def lyapunov(self) -> np.ndarray:
@@ -95,9 +94,12 @@ class Bifurcation:
 
     @cached_property
     def doublings(self) -> np.ndarray:
-        """The step sizes, in increasing order and within the range of `step`, at which a period doubles."""
+        """The step sizes at which the period doubles, to about eight digits however coarse `step` is.
+
+        They run from the smallest step size that has a cycle to the largest, or to the onset of chaos.
+        """
         with np.errstate(all="ignore"):
-            return cycles.doublings(self._map, self._tails[:, -1], self.step, self.period, self._free)
+            return cycles.doublings(self._map, self.step, self._limits, self._free)
 
     def plot(self, ax: Any = None, *, coordinate: int | str = 0, lyapunov: bool | None = None) -> Any:
         """Draw one coordinate of the last points against the step size.
@@ -143,3 +145,8 @@ class Bifurcation:
     @cached_property
     def _free(self) -> np.ndarray:
         return ~cycles.fading(self._map, self._tails)
+
+    @cached_property
+    def _limits(self) -> cycles.Limits:
+        with np.errstate(all="ignore"):
+            return cycles.limits(self._map, self._tails, self.step, self._free)

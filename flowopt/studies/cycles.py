@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from flowopt.studies.edges import nearest_edges
 from flowopt.studies.stepmap import TAIL, StepMap, states_of
 
 LONGEST_PERIOD = TAIL // 2
@@ -30,33 +31,33 @@ class Cycles(NamedTuple):
     multiplier: np.ndarray
 
 
+class Limits(NamedTuple):
+    """For each of n orbits, the period of the cycle that it tends to, or 0, and a state (n, d) on that."""
+
+    period: np.ndarray
+    states: np.ndarray
+
+
 def fading(stepmap: StepMap, tails: np.ndarray) -> np.ndarray:
-    """Which coordinates (n, d) converge to an edge of the domain, while their theta drifts on for ever."""
-    n, length, d = tails.shape
-    result = np.zeros((n, d), bool)
-    if not stepmap.is_dual:
-        return result
-    early, late = tails[:, : (length + 2) // 3], tails[:, -((length + 2) // 3) :]
+    """Which coordinates (n, d) converge to an edge of the domain. Their theta drifts on for ever."""
+    part, last = (tails.shape[1] + 2) // 3, tails[:, -1]
+    early, late = tails[:, :part], tails[:, -part:]
     drift = (late.min(axis=1) > early.max(axis=1)) * 1.0 - (late.max(axis=1) < early.min(axis=1))
-    if len(rows := np.flatnonzero(drift.any(axis=1))):
-        last, drift = tails[rows, -1], drift[rows]
-        # Only those that drift away from the middle can be on their way to an edge.
-        drift *= drift * last > stepmap.floor
-        inverse = stepmap.problem.geometry.routines.inverse  # type: ignore[union-attr]
-        ahead = stepmap.evaluate(inverse, last + 100 * drift * np.abs(last))
-        remaining = np.abs(ahead - stepmap.evaluate(inverse, last))
-        result[rows] = (drift != 0) & (remaining <= _SETTLING * np.abs(stepmap.w0).max())
-    return result
+    edge, inward = nearest_edges(stepmap.problem.geometry, stepmap.points(last))
+    remaining = np.abs(stepmap.points(last) - edge)
+    is_close = remaining <= _SETTLING * np.abs(stepmap.w0 - edge).clip(max=np.abs(stepmap.w0).max() or 1)
+    has_arrived = (drift == 0) & (remaining <= _SAME * np.abs(edge) + 1e-200) & (not stepmap.is_dual)
+    return np.asarray(np.isfinite(edge) & is_close & ((drift == -inward) | has_arrived))
 
 
-def periods(stepmap: StepMap, tails: np.ndarray, step: np.ndarray, free: np.ndarray) -> np.ndarray:
-    """The periods (n,) of the cycles that some orbits tend to in their `free` coordinates, or 0."""
+def limits(stepmap: StepMap, tails: np.ndarray, step: np.ndarray, free: np.ndarray) -> Limits:
+    """The cycles that some orbits tend to in their `free` coordinates."""
     last = tails[:, -1]
     weight = free / (np.abs(last) + stepmap.floor)
     longest = max(tails.shape[1] // 2, 1)
     gaps = (np.abs(tails[:, -2 : -longest - 2 : -1] - last[:, None]) * weight[:, None]).max(axis=2)
     is_open = (gaps <= _SETTLING).any(axis=1) & ~_is_stranded(stepmap, last, free)
-    period = np.zeros(len(step), np.int64)
+    period, states, guesses = np.zeros(len(step), np.int64), last.copy(), last.copy()
     for p in range(1, gaps.shape[1] + 1):
         rows = np.flatnonzero(is_open & (gaps[:, p - 1] <= _NEAR))
         if not len(rows):
@@ -67,23 +68,24 @@ def periods(stepmap: StepMap, tails: np.ndarray, step: np.ndarray, free: np.ndar
         is_found = (gap <= _SAME) & (gaps[rows, : p - 1] > 1e3 * _SAME).all(axis=1)
         if (unsure := ~is_found & (gap <= _NEAR)).any():
             some = rows[unsure]
-            cycles = find_cycles(stepmap, last[some], step[some], p, free[some])
-            is_near = (np.abs(cycles.states - last[some]) * weight[some]).max(axis=1) <= 10 * _NEAR
-            is_found[unsure] = is_near & (np.abs(cycles.multiplier) <= 1 + 1e-8)
+            cycles = find_cycles(stepmap, guesses[some], step[some], p, free[some])
+            offset = last[some] - cycles.states
+            distance = (np.abs(offset) * weight[some]).max(axis=1)
+            is_found[unsure] = (distance <= 10 * _NEAR) & (np.abs(cycles.multiplier) <= 1 + 1e-8)
+            states[some[is_found[unsure]]] = cycles.states[is_found[unsure]]
+            # An orbit that is slowly leaving this cycle has yet to come within reach of the doubled one.
+            is_leaving = (cycles.multiplier.real < -1) & (distance < _NEAR / p**2)
+            guesses[some[is_leaving]] += (offset * (_NEAR / p**2 / distance)[:, None])[is_leaving]
         period[rows[is_found]] = p
         is_open[rows[is_found]] = False
-    return period
+    return Limits(period, states)
 
 
 def _is_stranded(stepmap: StepMap, states: np.ndarray, free: np.ndarray) -> np.ndarray:
-    """Whether an orbit was thrown so far that its point has underflowed, and only seems to stand still."""
-    is_far = free & (np.abs(states) > 1e2 * stepmap.floor)
-    if not (stepmap.is_dual and is_far.any()):
-        return np.zeros(len(states), bool)
-    inverse = stepmap.problem.geometry.routines.inverse  # type: ignore[union-attr]
-    is_saturated = stepmap.evaluate(inverse, states) == stepmap.evaluate(inverse, states * (1 + is_far))
-    # A true cycle may pass that way too, but its theta is small enough to feel each step.
-    return np.asarray((is_far & is_saturated & (np.abs(states) > 1e5 * stepmap.floor)).any(axis=1))
+    """Whether an orbit was thrown so far past underflow that its way back looks like standing still."""
+    w = stepmap.points(states)
+    is_on_edge = w == nearest_edges(stepmap.problem.geometry, w)[0]
+    return np.asarray((free & is_on_edge & (np.abs(states) > 1e5 * stepmap.floor)).any(axis=1))
 
 
 def find_cycles(
@@ -144,21 +146,20 @@ def _derivative(
     return basis, basis @ results.mT
 
 
-def doublings(
-    stepmap: StepMap, states: np.ndarray, step: np.ndarray, period: np.ndarray, free: np.ndarray
-) -> np.ndarray:
-    """The step sizes at which periods double, on the branches through the cycles found on a grid."""
+def doublings(stepmap: StepMap, step: np.ndarray, known: Limits, free: np.ndarray) -> np.ndarray:
+    """The step sizes at which periods double, from the first cycle on a grid until that leads to chaos."""
     found, reached, top = [], 0.0, step.max()
+    period, states = known
     for row in np.argsort(step):
-        branch: tuple[np.ndarray, float, int] | None = states[row], step[row], period[row]
-        while branch and branch[2] and reached < branch[1] < top and branch[2] < LONGEST_PERIOD:
-            state, end = _follow(stepmap, *branch, free[row], top)
-            before, reached = branch[2], end
-            branch = _beyond(stepmap, state, end, before, free[row]) if branch[1] < end < top else None
-            if branch and branch[2] == 2 * before:
-                found.append(end)
-                if branch[2] == LONGEST_PERIOD:
-                    reached = branch[1]
+        branch = (states[row], step[row], period[row]) if period[row] and step[row] > reached else None
+        while branch:
+            state, size, length = branch
+            if length >= LONGEST_PERIOD:
+                return np.array(found)
+            state, reached = _follow(stepmap, state, size, length, free[row], top)
+            branch = _beyond(stepmap, state, reached, length, free[row]) if size < reached < top else None
+            if branch and branch[2] == 2 * length:
+                found.append(reached)
     return np.array(found)
 
 
@@ -168,14 +169,14 @@ def _follow(
     """Follow a cycle to larger steps for as long as it is stable. Gives its last state and step size."""
     width = 0.5 * step / period**2
     for _ in range(200):
-        sizes = np.minimum(step + width * np.arange(1, _PROBES + 1) / _PROBES, top)
+        sizes = np.minimum(step + width * np.arange(1, _PROBES + 1) / _PROBES, max(top, step))
         guesses = np.tile(state, (_PROBES, 1))
         cycles = find_cycles(stepmap, guesses, sizes, period, np.tile(free, (_PROBES, 1)))
         good = int(np.append(np.abs(cycles.multiplier) < 1, False).argmin())
         if good:
             state, step = cycles.states[good - 1], sizes[good - 1]
         width *= 4 if good == _PROBES else 1 / _PROBES
-        if step == top or width < 1e-11 * step:
+        if step >= top or width < 1e-11 * step:
             break
     return state, step
 
@@ -186,10 +187,10 @@ def _beyond(
     """The cycle that takes over where one has ceased to be stable: its state, a step size and its period."""
     sizes = step * (1 + np.geomspace(1e-7, 3e-2, 24))
     noise = np.random.default_rng(0).standard_normal(len(state))
-    nudged = state + 1e-2 / period**2 * noise * free * np.minimum(np.abs(state) + 1e-2 * stepmap.floor, stepmap.floor)
+    nudged = state + 1e-2 / period**2 * noise * free * np.clip(np.abs(state), 1e-2 * stepmap.floor, stepmap.floor)
     tails = states_of(stepmap.tails(nudged[None], sizes, _SETTLING_STEPS * max(period // 4, 1)))
-    found = periods(stepmap, tails, sizes, np.tile(free, (len(sizes), 1)))
+    found, states = limits(stepmap, tails, sizes, np.tile(free, (len(sizes), 1)))
     # Just beyond, the old cycle can pass for stable.
     is_new = (found > 0) & ((found != period) | (sizes > step * (1 + 1e-4)))
     row = int((found == 2 * period).argmax() if 2 * period in found else is_new.argmax())
-    return (tails[row, -1], sizes[row], found[row]) if is_new[row] else None
+    return (states[row], sizes[row], found[row]) if is_new[row] else None

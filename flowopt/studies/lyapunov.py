@@ -24,6 +24,7 @@ def exponents(
 ) -> np.ndarray:
     """The mean logarithmic growth per step (n,), over the second half of the orbits that end at `last`."""
     n, d = free.shape
+    free = free | (not stepmap.is_dual)
     sums, counts = np.zeros((2, n))
     noise = np.random.default_rng(0).standard_normal(d)
 

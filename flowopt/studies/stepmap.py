@@ -55,7 +55,8 @@ class StepMap:
         if self.is_dual:
             # Theta's own origin is arbitrary. What counts is how far it moves when the point doubles.
             w = self.points(both)
-            sizes = np.fmin(np.abs(self.evaluate(self.problem.geometry.routines.product, w, w)), 1 + sizes)
+            moves = np.nan_to_num(self.evaluate(self.problem.geometry.routines.product, w, w))
+            sizes = np.minimum(np.abs(moves), 1 + sizes[0].max())
         largest = sizes.max(axis=1)
         return replace(self, floor=float(max(np.median(largest), 1e-4 * largest[0])) or 1.0)
 
