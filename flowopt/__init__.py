@@ -28,6 +28,7 @@ _NAMES = {
     "flowopt.dynamics.modified": ["modified_field", "modified_flow"],
     "flowopt.dynamics.run": ["mirror_descent", "natural_gradient", "run"],
     "flowopt.dynamics.schemes": ["RungeKutta"],
+    "flowopt.dynamics.steepest": ["SteepestDescent"],
     "flowopt.dynamics.steps": ["Schedule"],
     "flowopt.dynamics.trajectory": ["Trajectory"],
     "flowopt.studies.bifurcation": ["bifurcation"],
