@@ -26,7 +26,9 @@ _OTHER_COLORS = ("#EE3377", "#33BBEE", "#663333", "#228833", "#CCBB44", "#6F4C9B
 _OTHER_MARKERS = "^vD<>Pph"
 _SPELLINGS = {"rk4": "RK4", "heun": "Heun", "euler": "Euler", "runge": "Runge", "kutta": "Kutta"}
 
-SIZE = (6.4, 4.8)
+STREAM, EDGE, OUTSIDE, CONSTRAINT = "#7C8793", "#555555", "#DDDDDD", "#5B3F8C"
+# Figures' sizes in inches: the usual one, with a legend below, and with two such panels.
+SIZE, TALL, WIDE = (6.4, 4.8), (6.4, 5.6), (11.0, 5.4)
 
 
 def color(name: str) -> str:

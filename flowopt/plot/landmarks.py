@@ -1,0 +1,98 @@
+"""What a window should hold: the paths, short of where they run away, or else the way to a minimizer."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from flowopt.dynamics.flow import flow_options, follow
+from flowopt.dynamics.system import GradientFlow
+from flowopt.dynamics.trajectory import Trajectory
+from flowopt.model.points import Points
+from flowopt.model.problem import Problem
+from flowopt.plot import sets
+from flowopt.plot.paths import Path, last_true
+from flowopt.symbolic.sampling import sample_points
+
+_SAMPLES = 400
+_MOST_SCOUTS = 8
+# A runaway is followed until it is this many times as far from its start as the start is from 0, or 1.
+_LEASH = 4
+
+
+def dimension(problem: Problem, trajectories: Sequence[Trajectory]) -> int:
+    """The dimension to draw. If nothing fixes it, that is whichever fills a plane."""
+    if trajectories:
+        return int(trajectories[0].w.shape[-1])
+    return problem.coordinates.dimension or 2 + sets.is_simplex(problem)
+
+
+def central_point(problem: Problem, d: int) -> np.ndarray:
+    """A point (d,) well inside the domain that meets the constraint."""
+    return (
+        np.full(d, 1 / d)
+        if sets.is_simplex(problem)
+        else sets.nearest_feasible(problem, samples(problem, d)[0])
+    )
+
+
+def samples(problem: Problem, d: int) -> np.ndarray:
+    """Points (count, d) of the domain, the central one first."""
+    models = [problem.geometry, *([problem.objective] if problem.objective.domain.conditions else [])]
+    count = max(_SAMPLES // d, 2)
+    found = np.vstack([sample_points(one.formula, one.values, one.domain, count, d) for one in models])
+    if not (is_inside := sets.in_domain(problem, found)).any():
+        raise ValueError("Found no point at which the geometry and the objective are both defined.")
+    return np.asarray(found[is_inside])
+
+
+def scout(problem: Problem, start: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Times (n,) and points (n, d) of the flow, until it is nearly at rest, runs away or meets a face."""
+    system, options = (
+        GradientFlow(sets.relaxed(problem, len(start))),
+        flow_options("compiled", 1e-4, 1e-9, 400),
+    )
+    flow = follow(system, Points(start, problem.coordinates, "w0"), np.inf, options)
+    is_kept = np.isfinite(flow.w).all(axis=1)
+    if flow.status == "diverged" or not np.abs(flow.w[is_kept]).max() < 1e8 * (1 + np.abs(start).max()):
+        is_kept &= _is_near(flow.w[None])[0]
+    is_kept[is_kept] = sets.meets_inequalities(problem, flow.w[is_kept])
+    w = flow.w[: max(np.logical_and.accumulate(is_kept).sum(), 1)]
+    left = np.abs(w - w[-1]).max(axis=1)
+    count = min(last_true(left[None] > 0.02 * left.max())[0] + 2, len(w))
+    return flow.t[:count], w[:count]
+
+
+def landmarks(problem: Problem, paths: Sequence[Path], is_dual: bool) -> tuple[np.ndarray, np.ndarray]:
+    """The states (count, d) of some paths that a window must show, and those that it may."""
+    wanted, optional, lost = [], [], []
+    for path in paths:
+        is_tame = _is_tame(path)
+        is_good = np.isfinite(path.w).all(axis=2)
+        is_wanted = is_tame[:, None] | (_is_near(path.w) if path.is_flow else np.arange(path.w.shape[1]) == 0)
+        states = path.states(problem, is_dual)[0]
+        wanted.append(states[is_good & is_wanted])
+        optional.append(states[is_good & ~is_wanted])
+        if not (is_tame.any() or path.is_flow):
+            lost.append(path.w[is_good[:, 0], 0])
+    if len(lost) == len(paths):
+        starts = [*np.unique(np.vstack(lost), axis=0)] or [central_point(problem, paths[0].w.shape[2])]
+        ways = np.vstack([scout(problem, start)[1] for start in starts[:_MOST_SCOUTS]])
+        wanted.append(sets.mirror_images(problem, ways) if is_dual else ways)
+    return np.vstack(wanted), np.vstack(optional)
+
+
+def _is_tame(path: Path) -> np.ndarray:
+    """Which runs are worth showing whole. One can run away and still end with finite numbers."""
+    if path.is_flow:
+        return np.asarray(path.status != "diverged")
+    values, w = path.saved("value"), path.saved("w")
+    has_descended = np.fmax.reduce(values, axis=1) <= values[:, 0]
+    stays_near = (_is_near(w) | np.isnan(w[..., 0])).all(axis=1)
+    return np.asarray((has_descended | stays_near) & (path.status != "diverged"))
+
+
+def _is_near(w: np.ndarray) -> np.ndarray:
+    """Which points of some runs (runs, n, d) are not far from their starts."""
+    return np.asarray(np.abs(w - w[:, :1]).max(axis=2) <= _LEASH * np.abs(w[:, :1]).max(axis=2, initial=1))

@@ -1,0 +1,64 @@
+"""The edges of sets that are known only by a test of membership."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from contourpy import contour_generator
+from matplotlib.path import Path
+
+from flowopt.plot.window import Window
+
+_GRID = 257
+_HALVINGS = 10
+
+Test = Callable[[np.ndarray], np.ndarray]
+
+
+class Outline(NamedTuple):
+    """What a window shows of a set."""
+
+    # Its edges, as lines (n, 2).
+    edges: list[np.ndarray]
+    # The rest of the window, or None if there is none.
+    outside: Path | None
+    is_empty: bool
+
+
+def outline(is_inside: Test, window: Window) -> Outline:
+    """Contour the test on a grid, and then move each vertex to the true edge by bisection."""
+    inside = is_inside(window.grid(_GRID)).reshape(_GRID, _GRID)
+    if inside.all() or not inside.any():
+        return Outline([], None, not inside.any())
+    contours = contour_generator(
+        z=inside.astype(float), line_type="ChunkCombinedOffset", fill_type="ChunkCombinedCode"
+    )
+    (line_cells,), (offsets,) = contours.lines(0.5)
+    (fill_cells,), (codes,) = contours.filled(-1, 0.5)
+    cells = np.vstack([line_cells, fill_cells])
+    # Each vertex is halfway between a node inside and one outside, unless it is a node on the window's side.
+    ends = np.floor(cells + 1e-6), np.ceil(cells - 1e-6)
+    first_is_inside = inside[tuple(ends[0].astype(int).T[::-1])][:, None]
+    good, bad = np.where(first_is_inside, ends, ends[::-1]) / (_GRID - 1)
+    found = window.from_unit(bisect(lambda unit: is_inside(window.from_unit(unit)), good, bad, _HALVINGS))
+    return Outline(
+        np.split(found[: len(line_cells)], offsets[1:-1]), Path(found[len(line_cells) :], codes), False
+    )
+
+
+def bisect(is_inside: Test, good: np.ndarray, bad: np.ndarray, halvings: int) -> np.ndarray:
+    """The last points (count, k) that pass the test on the ways from `good` ones to `bad` ones."""
+    for _ in range(halvings):
+        middle = (good + bad) / 2
+        passes = is_inside(middle)[:, None]
+        good, bad = np.where(passes, middle, good), np.where(passes, bad, middle)
+    return good
+
+
+def zero_set(residuals: np.ndarray, window: Window) -> list[np.ndarray]:
+    """The lines (n, 2) on which a function is zero, from its values on `window.grid`."""
+    side = round(np.sqrt(len(residuals)))
+    contours = contour_generator(z=residuals.reshape(side, side), line_type="Separate")
+    return [window.from_unit(line / (side - 1)) for line in contours.lines(0)]

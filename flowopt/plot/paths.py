@@ -1,0 +1,168 @@
+"""Trajectories as curves: with enough points between the saved ones to look smooth, and a label each."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from flowopt.dynamics.trajectory import Trajectory
+from flowopt.model.problem import Problem
+from flowopt.plot import sets, style
+
+# Points to a curve, and numbers to all the curves of a batch.
+_POINTS, _BUDGET = 400, 2_000_000
+# A flow gets more points until no piece of it is longer than this share of its extent.
+_LONGEST_PIECE = 0.02
+_ROUNDS, _SPLIT = 6, 8
+_MOST_CURVED_RUNS = 64
+_DASHES = ("-", "--", ":", "-.")
+
+Positions = Callable[[np.ndarray], np.ndarray]
+
+
+@dataclass
+class Path:
+    """A trajectory with its batch flattened. Points after a breakdown are NaN."""
+
+    trajectory: Trajectory
+    label: str
+    dashes: str
+    # The curve: times (runs, n) and points (runs, n, d).
+    t: np.ndarray
+    w: np.ndarray
+
+    @property
+    def color(self) -> str:
+        return style.color(self.trajectory.name)
+
+    @property
+    def is_flow(self) -> bool:
+        return self.trajectory.step is None
+
+    @property
+    def status(self) -> np.ndarray:
+        return np.ravel(self.trajectory.status)
+
+    def saved(self, member: str) -> np.ndarray:
+        """The trajectory's own `t`, `w`, `dual` or `value`, with one axis for the runs."""
+        array = getattr(self.trajectory, member)
+        return np.asarray(array.reshape(-1, *array.shape[len(self.trajectory.batch) :]))
+
+    def states(self, problem: Problem, is_dual: bool) -> tuple[np.ndarray, np.ndarray]:
+        """The curve (runs, n, d) and the saved points (runs, m, d), or their images in a problem's geometry."""
+        if not is_dual:
+            return self.w, self.saved("w")
+        theta = sets.mirror_images(problem, self.w)
+        if problem.geometry is not self.trajectory.problem.geometry:
+            return theta, sets.mirror_images(problem, self.saved("w"))
+        # A point that has rounded to an edge has lost its image, but the run itself kept it.
+        is_lost = ~np.isfinite(theta) & np.isfinite(self.w)
+        for run, i in np.argwhere(is_lost.any(axis=1)):
+            lost = is_lost[run, :, i]
+            theta[run, lost, i] = np.interp(
+                self.t[run, lost], self.saved("t")[run], self.saved("dual")[run, :, i]
+            )
+        return theta, self.saved("dual")
+
+
+def require_trajectories(trajectories: Sequence[Any], problem: Problem | None = None) -> None:
+    """Raise unless these are trajectories with runs, all in one dimension, which is the problem's."""
+    for given in trajectories:
+        if not isinstance(given, Trajectory):
+            remedy = "Unpack a list with *." if isinstance(given, list | tuple) else "Give options by name."
+            raise TypeError(f"Expected a Trajectory from flow or run, not a {type(given).__name__}. {remedy}")
+        if not given.w.size:
+            raise ValueError(f"The batch of {given.name} is empty, so there is nothing to draw.")
+    dimensions = {given.w.shape[-1] for given in trajectories}
+    if problem is not None and problem.coordinates.dimension is not None:
+        dimensions.add(problem.coordinates.dimension)
+    if len(dimensions) > 1:
+        raise ValueError(f"One picture cannot mix points of different dimensions: {sorted(dimensions)}.")
+
+
+def trace(trajectories: Sequence[Trajectory], positions: Positions = np.asarray) -> list[Path]:
+    """The paths of some trajectories, smooth in the `positions` at which points (..., d) will be drawn."""
+    paths = []
+    for trajectory, label, dashes in zip(trajectories, *labels(trajectories), strict=True):
+        t, w = _flow_curve(trajectory, positions) if trajectory.step is None else _scheme_curve(trajectory)
+        paths.append(Path(trajectory, label, dashes, t, w))
+    return paths
+
+
+def labels(trajectories: Sequence[Trajectory]) -> tuple[list[str], list[str]]:
+    """A label and a line style for each. Those that share a colour and differ in label differ in dashes."""
+    texts = [style.label(trajectory.name) + _step_text(trajectory.step) for trajectory in trajectories]
+    seen: Counter[str] = Counter()
+    dashes: dict[str, str] = {}
+    for trajectory, text in zip(trajectories, texts, strict=True):
+        if text not in dashes:
+            dashes[text] = _DASHES[seen[trajectory.name] % len(_DASHES)]
+            seen[trajectory.name] += 1
+    return texts, [dashes[text] for text in texts]
+
+
+def joined(curves: np.ndarray) -> np.ndarray:
+    """Curves (count, n, 2) as the x and the y of one line, with gaps between them."""
+    gaps = np.full((len(curves), 1, 2), np.nan)
+    return np.concatenate([curves, gaps], axis=1).reshape(-1, 2)[:-1].T
+
+
+def last_true(mask: np.ndarray) -> np.ndarray:
+    """The index of the last true entry in each row, or -1."""
+    return np.where(mask.any(axis=1), mask.shape[1] - 1 - mask[:, ::-1].argmax(axis=1), -1)
+
+
+def _step_text(step: Any) -> str:
+    if not isinstance(step, float | np.ndarray):
+        return ""
+    low, high = np.min(step), np.max(step)
+    return f", step {low:.3g}" if low == high else f", steps {low:.3g} to {high:.3g}"
+
+
+def _flow_curve(flow: Trajectory, positions: Positions) -> tuple[np.ndarray, np.ndarray]:
+    ends, d = np.ravel(flow.stopped_at), flow.w.shape[-1]
+    end = min(ends.max(), flow.t.max())
+    most = max(_BUDGET // (len(ends) * d), 16)
+    count = min(_POINTS, most) // 2
+    times = end * np.union1d(np.linspace(0, 1, count), np.geomspace(1e-6, 1, count))
+    # A flow may race into its breakdown.
+    lost = np.unique(ends[~np.ravel(flow.ok)])[:_MOST_CURVED_RUNS]
+    times = np.union1d(times, np.minimum(np.outer(lost, 1 - np.geomspace(1e-7, 0.1, 12)), end))
+    w = flow(times).reshape(len(ends), len(times), d)
+    for _ in range(_ROUNDS):
+        coarse = _coarse_pieces(positions(w))
+        if not len(coarse) or len(times) + _SPLIT * len(coarse) > min(most, 10 * _POINTS):
+            break
+        more = np.linspace(times[coarse], times[coarse + 1], _SPLIT + 1)[1:-1].T.ravel()
+        times, order = np.unique(np.append(times, more), return_index=True)
+        w = np.concatenate([w, flow(more).reshape(len(ends), len(more), d)], axis=1)[:, order]
+    return np.broadcast_to(times, w.shape[:2]), w
+
+
+def _coarse_pieces(curves: np.ndarray) -> np.ndarray:
+    curves = np.where(np.abs(curves) < 1e150, curves, np.nan)
+    extent = np.fmax.reduce(curves, axis=(0, 1)) - np.fmin.reduce(curves, axis=(0, 1))
+    noise = 1e-6 * np.fmax.reduce(np.abs(curves), axis=(0, 1))
+    return np.flatnonzero(
+        (np.abs(np.diff(curves, axis=1)) > _LONGEST_PIECE * extent + noise).any(axis=(0, 2))
+    )
+
+
+def _scheme_curve(run: Trajectory) -> tuple[np.ndarray, np.ndarray]:
+    n, d = run.w.shape[-2:]
+    t, w = run.t.reshape(-1, n), run.w.reshape(-1, n, d)
+    split = min(_POINTS, _BUDGET // (len(t) * d)) // n
+    is_complete = np.all(np.ravel(run.length) > np.ravel(run.steps)) and n > 1
+    if split < 2 or len(t) > _MOST_CURVED_RUNS or not is_complete:
+        return t, w
+    shares = np.arange(split) / split
+    fine = (t[:, :-1, None] + np.diff(t)[..., None] * shares).reshape(len(t), -1)
+    fine = np.column_stack([fine, t[:, -1]])
+    singles = [run[index] for index in np.ndindex(run.batch)] if run.batch else [run]
+    curves = np.array([single(times) for single, times in zip(singles, fine, strict=True)])
+    curves[:, ::split] = w
+    return fine, curves

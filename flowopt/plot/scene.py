@@ -1,0 +1,154 @@
+"""A plane on some axes, and the layers that the pictures of a plane are made of."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from matplotlib.collections import LineCollection
+from matplotlib.colors import LinearSegmentedColormap
+from matplotlib.patches import PathPatch
+
+from flowopt.plot import marks, sets, style
+from flowopt.plot.outline import Outline, outline, zero_set
+from flowopt.plot.panel import Panel
+from flowopt.plot.paths import Path
+from flowopt.plot.plane import CORNERS, Plane
+from flowopt.plot.streams import draw_streams, scatter, stream_lines
+
+_GRID = 161
+# Pale and warm, so that no scheme's colour is lost on it. The lowest ground is the darkest.
+_GROUND = LinearSegmentedColormap.from_list("ground", ["#F1DDA8", "#FAF1DA", "#FFFFFF"])
+_LEVEL_COLOR = "#D9C48E"
+_SEEDS_TRIED = 40_000
+
+
+@dataclass
+class Scene(Panel):
+    plane: Plane
+
+    def __post_init__(self) -> None:
+        ax, (x, y) = self.ax, self.window.limits
+        if not self.plane.is_slice and (self._feasible.is_empty or self._level_set == []):
+            raise ValueError(
+                f"The window ({x[0]:.6g} to {x[1]:.6g}, {y[0]:.6g} to {y[1]:.6g}) shows no point of the "
+                f"problem's domain{' and constraint' * (self.plane.problem.constraint is not None)}. "
+                "Move it, or leave window= out."
+            )
+        self.frame(*self.plane.labels)
+        if self.plane.is_triangle:
+            ax.set_aspect("equal")
+            if self.window.shows(CORNERS).all():
+                self._name_corners()
+            else:
+                x, y, z = map(self.plane.problem.coordinates.label, range(3))
+                ax.set(xlabel=f"{y} + {z}/2", ylabel=f"{z} √3/2")
+
+    def draw_ground(self, streams: int, levels: int) -> None:
+        self.draw_levels(levels)
+        self.draw_edges()
+        self.draw_streams(streams)
+
+    def draw_levels(self, count: int) -> None:
+        """Level sets of the objective, at heights that spread them over the window."""
+        if not count:
+            return
+        xy = self.window.grid(_GRID)
+        w = self.plane.lift(xy)
+        is_shown = sets.in_domain(self.plane.problem, w)
+        if self.plane.is_triangle:
+            is_shown &= (w >= 0).all(axis=1)
+        values = sets.values(self.plane.problem, np.where(is_shown[:, None], w, np.nan))
+        finite = values[np.abs(values) < 1e300]
+        if not len(finite) or np.ptp(finite) <= 1e-13 * np.abs(finite).max():
+            return
+        # Round a minimizer, the area within a level grows as the square of its radius.
+        levels = np.unique(np.quantile(finite, np.linspace(0, 1, count + 2) ** 1.7))
+        grid = (
+            *xy.T.reshape(2, _GRID, _GRID),
+            np.ma.masked_outside(values, -1e300, 1e300).reshape(_GRID, _GRID),
+        )
+        self.ax.contourf(*grid, levels, colors=_GROUND(np.linspace(0, 1, len(levels) - 1)), zorder=0.5)
+        if len(levels) > 2:
+            self.ax.contour(
+                *grid, levels[1:-1], colors=_LEVEL_COLOR, linewidths=0.7, linestyles="-", zorder=1.1
+            )
+        label = "level sets, in a slice" if self.plane.is_slice else "level sets"
+        marks.key(self.ax, label, facecolor=_GROUND(0.3), edgecolor=_LEVEL_COLOR)
+
+    def draw_edges(self) -> None:
+        """The domain's edge with the outside greyed out, and the constraint with the outside veiled."""
+        plane = self.plane
+        if plane.is_slice:
+            return
+        if plane.is_triangle:
+            self._draw_outline(self._feasible, "white", [], "", "")
+            self.ax.plot(*CORNERS[[0, 1, 2, 0]].T, color=style.EDGE, linewidth=1.5, zorder=2)
+            return
+        domain = self._feasible if plane.problem.constraint is None else outline(plane.in_domain, self.window)
+        if plane.problem.constraint is not None:
+            faces = [part for edge in self._feasible.edges for part in self._away_from(domain, edge)]
+            lines = [*faces, *(self._level_set or [])]
+            self._draw_outline(self._feasible, "#F0EDF5B0", lines, style.CONSTRAINT, "constraint")
+        label = "edge of the gradient's range" if plane.is_dual else "edge of the domain"
+        self._draw_outline(domain, style.OUTSIDE, domain.edges, style.EDGE, label)
+
+    def draw_streams(self, count: int) -> None:
+        if count and not self.plane.is_slice:
+            edges = [] if self._level_set else self._feasible.edges
+            lines = stream_lines(self.plane, self.window, self._seeds(count), count, edges)
+            draw_streams(self.ax, self.window, lines)
+
+    def positions(self, path: Path) -> tuple[np.ndarray, np.ndarray]:
+        """Where a path's curves (runs, n, 2) and its saved points (runs, m, 2) are drawn."""
+        curves, points = path.states(self.plane.problem, self.plane.is_dual)
+        return self.plane.project(curves), self.plane.project(points)
+
+    def _seeds(self, count: int) -> np.ndarray:
+        if self._level_set:
+            return np.vstack(self._level_set)
+        xy = self.window.from_unit(scatter(count if self._feasible.outside is None else _SEEDS_TRIED))
+        return xy[self.plane.is_feasible(xy)][:count]
+
+    @cached_property
+    def _feasible(self) -> Outline:
+        return outline(self.plane.is_feasible, self.window)
+
+    @cached_property
+    def _level_set(self) -> list[np.ndarray] | None:
+        """For two variables under an equality, the feasible parts of its line."""
+        a, b = sets.equalities(self.plane.problem, self.plane.d)
+        if self.plane.d > 2 or not a.any():
+            return None
+        row = np.abs(a).sum(axis=1).argmax()
+        lines = zero_set(self.plane.lift(self.window.grid(_GRID)) @ a[row] - b[row], self.window)
+        return [part for line in lines for part in _runs(line, self.plane.is_feasible(line))]
+
+    def _away_from(self, other: Outline, edge: np.ndarray) -> list[np.ndarray]:
+        """The parts of an edge that are not also another outline's."""
+        shared = np.vstack([np.empty((0, 2)), *other.edges]) @ [1, 1j]
+        return _runs(edge, ~np.isin(edge @ [1, 1j], shared))
+
+    def _draw_outline(self, shape: Outline, fill: str, edges: list[Any], color: str, label: str) -> None:
+        if shape.outside is not None:
+            self.ax.add_artist(PathPatch(shape.outside, facecolor=fill, linewidth=0, zorder=1.4))
+        if edges:
+            lines = LineCollection(edges, colors=color, linewidths=1.8, zorder=1.5, label=label)
+            self.ax.add_collection(lines, autolim=False)
+
+    def _name_corners(self) -> None:
+        self.ax.set_axis_off()
+        places = [((0, -6), "left", "top"), ((0, -6), "right", "top"), ((0, 6), "center", "bottom")]
+        for i, (offset, across, up) in enumerate(places):
+            text = f"{self.plane.problem.coordinates.label(i)} = 1"
+            self.ax.annotate(
+                text, CORNERS[i], offset, textcoords="offset points", ha=across, va=up, size="large"
+            )
+
+
+def _runs(line: np.ndarray, is_kept: np.ndarray) -> list[np.ndarray]:
+    """The unbroken stretches of a line's kept points."""
+    cuts = np.flatnonzero(np.diff(is_kept, prepend=False, append=False)).reshape(-1, 2)
+    return [line[start:stop] for start, stop in cuts if stop - start > 1]

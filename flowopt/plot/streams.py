@@ -1,0 +1,115 @@
+"""Stream lines: many integrated flows, of which the parts that keep apart are drawn."""
+
+from __future__ import annotations
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection, PolyCollection
+
+from flowopt.model.potential import Potential
+from flowopt.plot import sets, style
+from flowopt.plot.arclength import follow_lines
+from flowopt.plot.plane import Plane
+from flowopt.plot.window import Window
+
+# In the window's unit coordinates: how far a line goes each way from its seed, and the gap between its points.
+_REACH, _PIECE = 1.0, 0.008
+_CLEARANCE = 0.008
+# The window's cells lie in the middle of a larger board, so that no disc round one of them falls off it.
+_CELLS, _BOARD = 200, 600
+_ARROW_GAP, _ARROW_SIZE = 0.55, 0.017
+
+
+def stream_lines(
+    plane: Plane, window: Window, seeds: np.ndarray, count: int, edges: list[np.ndarray]
+) -> list[np.ndarray]:
+    """Lines (n, 2) that run with the flow from up to `count` feasible `seeds`, clear of each other and `edges`."""
+    seeds = seeds[np.unique(np.linspace(0, len(seeds) - 1, min(count, len(seeds))).astype(int))]
+    w = plane.lift(seeds)
+    states = sets.mirror_images(plane.problem, w) if isinstance(plane.problem.geometry, Potential) else w
+    is_usable = np.isfinite(states).all(axis=1)
+    w, states = w[is_usable], states[is_usable]
+    if not len(w):
+        return []
+    lengths = np.arange(_PIECE, _REACH, _PIECE)
+    before, after = (follow_lines(plane, window, states, lengths, sign) for sign in (-1.0, 1.0))
+    points = np.concatenate([before[:, ::-1], w[:, None], after], axis=1)
+    lines = plane.place(points)
+    is_shown = window.shows(lines)
+    is_shown[is_shown] = sets.meets_inequalities(plane.problem, points[is_shown])
+    unit = np.where(is_shown[..., None], window.to_unit(lines), np.nan)
+    obstacles = window.to_unit(np.vstack([np.empty((0, 2)), *edges]))
+    return [lines[line, part] for line, part in _spread(unit, obstacles, spacing=1.05 / np.sqrt(count))]
+
+
+def scatter(count: int) -> np.ndarray:
+    """Points (count, 2) in the unit square, of which any run is evenly spread: Roberts's sequence."""
+    plastic = 1.324717957244746
+    return np.asarray((0.5 + np.outer(np.arange(count), [1 / plastic, 1 / plastic**2])) % 1)
+
+
+def draw_streams(ax: Axes, window: Window, lines: list[np.ndarray]) -> None:
+    ax.add_collection(
+        LineCollection(lines, colors=style.STREAM, linewidths=0.75, zorder=1.6, label="stream lines"),
+        autolim=False,
+    )
+    pieces = [
+        line[np.linspace(0, len(line) - 2, 2 * arrows + 1)[1::2, None].astype(int) + np.arange(2)]
+        for line in lines
+        for arrows in [1 + int(len(line) * _PIECE / _ARROW_GAP)]
+    ]
+    if pieces:
+        heads = _arrowheads(window, np.concatenate(pieces), _aspect(ax, window))
+        ax.add_collection(
+            PolyCollection(heads, facecolors=style.STREAM, linewidths=0, zorder=1.6), autolim=False
+        )
+
+
+def _aspect(ax: Axes, window: Window) -> float:
+    """The width of the axes over their height, on the screen."""
+    return float(window.span[0] / window.span[1] if ax.get_aspect() == 1 else ax.bbox.width / ax.bbox.height)
+
+
+def _arrowheads(window: Window, pieces: np.ndarray, aspect: float) -> np.ndarray:
+    """Triangles (count, 3, 2) that point along some pieces of lines (count, 2, 2)."""
+    stretch = np.array([aspect, 1]) / np.sqrt(aspect)
+    tail, tip = (window.to_unit(pieces) * stretch).transpose(1, 0, 2) @ np.array([1, 1j])
+    along = np.exp(1j * np.angle(tip - tail))
+    corners = tip[:, None] + _ARROW_SIZE * along[:, None] * np.array([0.3, -0.7 + 0.36j, -0.7 - 0.36j])
+    return window.from_unit(np.stack([corners.real, corners.imag], axis=-1) / stretch)
+
+
+def _spread(lines: np.ndarray, obstacles: np.ndarray, spacing: float) -> list[tuple[int, slice]]:
+    """Which parts of some lines (count, n, 2), each with its seed in the middle, to draw.
+
+    After Jobard and Lefer: a line starts `spacing` away from all others, and ends when it comes near one.
+    """
+    middle, cells = lines.shape[1] // 2, _cells(lines)
+    crowded, blocked = np.zeros((2, _BOARD * _BOARD), bool)
+    for cell in 0, _cells(obstacles)[:, None] + _disc(_CLEARANCE):
+        crowded[cell] = blocked[cell] = True
+    wide, narrow = (_disc(min(share * spacing, 0.5)) for share in (0.8, 0.4))
+    chosen, waiting = [], np.arange(len(lines))
+    while len(waiting := waiting[~crowded[cells[waiting, middle]]]):
+        stops = np.pad(blocked[cells[waiting]], ((0, 0), (1, 1)), constant_values=True)
+        behind, ahead = stops[:, middle::-1].argmax(axis=1), stops[:, middle + 2 :].argmax(axis=1)
+        best = (behind + ahead).argmax()
+        if (behind + ahead)[best] * _PIECE < max(min(spacing, 0.1), 3 * _PIECE):
+            break
+        part = slice(middle - behind[best], middle + ahead[best] + 1)
+        chosen.append((int(waiting[best]), part))
+        covered = cells[waiting[best], part, None]
+        crowded[covered + wide] = blocked[covered + narrow] = True
+    return chosen
+
+
+def _cells(unit: np.ndarray) -> np.ndarray:
+    """The numbers of the board's cells in which some positions (..., 2) lie. Cell 0 stands for NaN."""
+    return np.nan_to_num(np.rint((1 + unit) * _CELLS) @ [_BOARD, 1]).astype(int)
+
+
+def _disc(radius: float) -> np.ndarray:
+    """The offsets of the cells within a radius."""
+    reach = int(radius * _CELLS)
+    rows, columns = np.mgrid[-reach : reach + 1, -reach : reach + 1]
+    return np.asarray((rows * _BOARD + columns)[np.hypot(rows, columns) <= radius * _CELLS])

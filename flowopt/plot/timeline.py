@@ -1,0 +1,182 @@
+"""Coordinates against time."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from matplotlib.collections import LineCollection
+
+from flowopt.dynamics.flow import flow_options, follow
+from flowopt.dynamics.system import GradientFlow
+from flowopt.dynamics.trajectory import Trajectory
+from flowopt.model.potential import Potential
+from flowopt.model.problem import Problem
+from flowopt.plot import sets, style
+from flowopt.plot.landmarks import landmarks, samples, scout
+from flowopt.plot.outline import bisect
+from flowopt.plot.panel import Panel
+from flowopt.plot.paths import Path, last_true, trace
+from flowopt.plot.plane import read_coordinate, wants_dual
+from flowopt.plot.window import Window, around
+
+_MOST_SHOWN, _MOST_NAMED = 40, 10
+_PROBES = 201
+# The least distance between two names, as a share of the height.
+_NAME_GAP = 0.055
+
+
+class Lines(NamedTuple):
+    """Which coordinates are drawn against time."""
+
+    problem: Problem
+    is_dual: bool
+    shown: np.ndarray
+    d: int
+
+    def heights(self, w: np.ndarray) -> np.ndarray:
+        return (sets.mirror_images(self.problem, w) if self.is_dual else w)[..., self.shown]
+
+    def name(self, i: int) -> str:
+        name = self.problem.coordinates.label(i)
+        return f"θ({name})" if self.is_dual else name
+
+
+def choose_lines(problem: Problem, paths: Sequence[Path], coordinates: str, only: Any) -> Lines:
+    """The coordinates named in `only`, or else those that move most."""
+    d, is_dual = paths[0].w.shape[2], wants_dual(problem, coordinates)
+    if only is None:
+        w = landmarks(problem, paths, is_dual=False)[0]
+        return Lines(problem, is_dual, np.sort(np.argsort(-np.ptp(w, axis=0), stable=True)[:_MOST_SHOWN]), d)
+    names = [problem.coordinates.label(i) for i in range(d)]
+    shown = [
+        read_coordinate(one, names)
+        for one in (only if np.iterable(only) and not isinstance(only, str) else [only])
+    ]
+    if not shown:
+        raise ValueError("only= names no coordinate, so there is nothing to draw.")
+    return Lines(problem, is_dual, np.array(shown), d)
+
+
+def time_window(lines: Lines, paths: Sequence[Path], log: np.ndarray) -> Window:
+    times = np.concatenate([path.t[np.isfinite(path.w[..., 0])] for path in paths] + [[0.0]])
+    if log[0]:
+        # A flow's curve begins far sooner than anything happens.
+        times = np.append(times[times >= 1e-4 * times.max()], times.max() or 1)
+    wanted, optional = (
+        part[:, lines.shown].reshape(-1, 1) for part in landmarks(lines.problem, paths, lines.is_dual)
+    )
+    across, up = around(times[:, None], times[:0, None], log[:1]), around(wanted, optional, log[1:])
+    is_named = 1 < len(lines.shown) <= _MOST_NAMED
+    window = Window(np.append(across.low, up.low), np.append(across.high, up.high), log)
+    room = 0.25 if lines.d == 1 else 0.06
+    return window.part(np.array([0, -room]), np.array([1.11 if is_named else 1.02, 1 + room]))
+
+
+def typical_flow(problem: Problem, d: int) -> list[Path]:
+    """For a picture with no trajectory: the flow from a central point that is not at rest."""
+    for point in samples(problem, d)[:8]:
+        start = sets.nearest_feasible(problem, point)
+        if (end := scout(problem, start)[0][-1]) > 0:
+            break
+    return trace([quiet_flow(problem, start, 1.3 * end or 1.0)])
+
+
+def quiet_flow(problem: Problem, w0: Any, t: Any, **options: Any) -> Trajectory:
+    """`flow` without the warning, since a picture marks a breakdown itself."""
+    problem.space.require_flow()
+    return follow(GradientFlow(problem), problem.starts(w0), t, flow_options(**options))
+
+
+@dataclass
+class Timeline(Panel):
+    lines: Lines
+
+    def __post_init__(self) -> None:
+        lines = self.lines
+        if len(lines.shown) == 1:
+            label = lines.name(lines.shown[0])
+        elif len(lines.shown) == _MOST_SHOWN < lines.d:
+            label = f"{_MOST_SHOWN} of the {lines.d:,} coordinates of {lines.problem.coordinates.names[0]}"
+        else:
+            label = f"{'dual ' * lines.is_dual}coordinates of {lines.problem.coordinates._replace(dimension=None)}"
+        if lines.d == 1 and not self._is_feasible(self._levels(_PROBES)).any():
+            low, high = self.window.limits[1]
+            raise ValueError(
+                f"The window's range ({low:.6g} to {high:.6g}) shows no point of the problem's domain. "
+                "Move it, or leave window= out."
+            )
+        self.frame("time", label)
+
+    def positions(self, path: Path) -> tuple[np.ndarray, np.ndarray]:
+        states = path.states(self.lines.problem, self.lines.is_dual)
+        curves, points = (
+            np.stack(np.broadcast_arrays(t[:, None], part[..., self.lines.shown].swapaxes(1, 2)), axis=-1)
+            for t, part in zip((path.t, path.saved("t")), states, strict=True)
+        )
+        return curves.reshape(-1, *curves.shape[2:]), points.reshape(-1, *points.shape[2:])
+
+    def draw_ground(self, streams: int, levels: int) -> None:
+        if self.lines.d > 1:
+            self.ax.grid(alpha=0.25)
+            return
+        self._draw_edges()
+        starts = self._levels(round(np.sqrt(streams)) + 2)[1:-1]
+        w0 = self._points(starts[self._is_feasible(starts)])
+        if len(w0):
+            times = np.maximum(self.window.from_unit(np.linspace([0, 0], [1, 1], _PROBES))[:, 0], 0)
+            heights = self.lines.heights(quiet_flow(self.lines.problem, w0, times, rtol=1e-6).w)[..., 0]
+            curves = np.stack(
+                np.broadcast_arrays(times, np.where(abs(heights) < 1e150, heights, np.nan)), axis=-1
+            )
+            lines = LineCollection(
+                list(curves), colors=style.STREAM, linewidths=0.75, label="other flows", zorder=1.6
+            )
+            self.ax.add_collection(lines, autolim=False)
+
+    def draw_paths(self, paths: Sequence[Path]) -> None:
+        super().draw_paths(paths)
+        if 1 < len(self.lines.shown) <= _MOST_NAMED:
+            self._name_curves(max(paths, key=lambda path: np.max(path.trajectory.stopped_at)))
+
+    def draw_starts(self, curves: np.ndarray) -> None:
+        """Every curve starts at the left, so no mark is needed."""
+
+    def _name_curves(self, path: Path) -> None:
+        """Write each coordinate's name at the end of its curve, pushing apart those that would overlap."""
+        from scipy.optimize import isotonic_regression
+
+        curves = self.positions(path)[0][: len(self.lines.shown)]
+        last = np.maximum(last_true(self.window.shows(curves)), 0)
+        ends = np.nan_to_num(self.window.to_unit(curves[np.arange(len(curves)), last])[:, 1]).clip(0, 1)
+        order, gaps = np.argsort(ends), _NAME_GAP * np.arange(len(ends))
+        heights = isotonic_regression(ends[order] - gaps).x.clip(0.03, 0.97 - gaps[-1]) + gaps
+        for i, height in zip(self.lines.shown[order], heights, strict=True):
+            self.ax.text(0.915, height, self.lines.name(i), transform=self.ax.transAxes, va="center")
+
+    def _draw_edges(self) -> None:
+        heights = self._levels(_PROBES)
+        inside = self._is_feasible(heights)
+        for k in np.flatnonzero(np.diff(inside)):
+            good, bad = heights[[k, k + 1] if inside[k] else [k + 1, k], None]
+            edge = bisect(self._is_feasible, good, bad, 30).item()
+            label = (
+                "edge of the domain" if self.lines.problem.constraint is None else "edge of the feasible set"
+            )
+            self.ax.axhline(edge, color=style.EDGE, linewidth=1.8, zorder=1.5, label=label)
+            self.ax.axhspan(edge, heights[-1 if inside[k] else 0].item(), color=style.OUTSIDE, zorder=1.4)
+
+    def _levels(self, count: int) -> np.ndarray:
+        """Evenly spaced heights (count, 1)."""
+        return self.window.from_unit(np.linspace([0, 0], [1, 1], count))[:, 1:]
+
+    def _points(self, heights: np.ndarray) -> np.ndarray:
+        geometry = self.lines.problem.geometry
+        if self.lines.is_dual and isinstance(geometry, Potential):
+            return geometry.evaluate(geometry.routines.inverse, 1, heights)
+        return heights
+
+    def _is_feasible(self, heights: np.ndarray) -> np.ndarray:
+        return sets.is_feasible(self.lines.problem, self._points(heights))
