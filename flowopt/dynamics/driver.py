@@ -207,7 +207,7 @@ def _drive(
             pause = min(limit, k + burst if every == LAST_ONLY else min(k + burst, (k // every + 1) * every))
             slot = 0 if every == LAST_ONLY else (k + every - 1) // every
             is_due = every != LAST_ONLY and slot * every == k
-            if settle and (broken or is_due or k == min(limit, counts[run[0]])):
+            if settle and k and (broken or is_due or k == min(limit, counts[run[0]])):
                 call(settle, 1, state, w, total)
             width, n, is_last = padded(n, stride), 0, False
             for lane in range(width):

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from flowopt.dynamics.arguments import require_problem, save_interval
 from flowopt.dynamics.driver import Job, Lanes, drive
+from flowopt.dynamics.leap import WORTH_FUSING, euler_leap, is_euler
 from flowopt.dynamics.oracle import Oracle
 from flowopt.dynamics.sampling import read_sampling
 from flowopt.dynamics.schemes import Scheme, as_scheme
@@ -135,9 +137,11 @@ def run_quietly(
     layout = samples.layout(problem, count, starts.d) if samples else problem.layout(count, starts.d)
     inside = samples.data.inside_without_rows if samples else objective.inside
     w0 = np.ascontiguousarray(starts.rows)
-    record = drive(
-        Job(scheme.name, bind_advance, inside, layout, plan.flatten(batch), every, w0, theta0, origin)
-    )
+    job = Job(scheme.name, bind_advance, inside, layout, plan.flatten(batch), every, w0, theta0, origin)
+    is_long = every != 1 and job.plan.count.sum(dtype=float) * starts.d >= WORTH_FUSING
+    if is_long and is_euler(scheme, problem) and not (samples or plan.schedule):
+        job.bind_leap = partial(euler_leap, problem, is_dual=theta0 is not None)
+    record = drive(job)
     return Trajectory(_Steps(scheme.name, problem, plan.schedule, every == 1), record, batch)
 
 

@@ -39,22 +39,21 @@ class Kernel:
         along: Axis | None = None,
         margins: Sequence[sp.Expr] = (),
         definitions: Mapping[sp.Symbol, sp.Expr] | None = None,
+        iterates: bool = False,
     ) -> None:
-        program = Program(name, inputs, outputs, along, definitions or {})
+        program = Program(name, inputs, outputs, along, definitions or {}, iterates)
         program, margins, self._constants = roll(program, margins)
-        if margins:
-            inside = NonNegative(*(_least(margin, program.along) for margin in margins))
-            program = replace(program, outputs=[Guarded(output, inside) for output in program.outputs])
-        self._program = program
+        self.program = replace(program, outputs=guarded(program.outputs, margins, program.along))
+        self.is_rolled = bool(self._constants)
         self._compiled: dict[int, tuple[int, Source]] = {}
 
     def source(self, stride: int = 1) -> str:
         """The Python source that Numba compiles."""
-        return Source(self._program, stride).text
+        return Source(self.program, stride).text
 
     def bind(self, values: Values, layout: Layout) -> Routine:
         if layout.stride not in self._compiled:
-            self._compiled[layout.stride] = self._compile(Source(self._program, layout.stride))
+            self._compiled[layout.stride] = self._compile(Source(self.program, layout.stride))
         code, source = self._compiled[layout.stride]
         known = {**values, **self._constants, DIMENSION: layout.d}
         return Routine(code, _kinds(source), [get(known) for _, get in source.settings.values()])
@@ -69,6 +68,12 @@ class Kernel:
 
 def _kinds(source: Source) -> list[str]:
     return [kind for kind, _ in source.settings.values()]
+
+
+def guarded(outputs: Sequence[sp.Expr], margins: Sequence[sp.Expr], along: Axis | None) -> Sequence[sp.Expr]:
+    """Outputs that are NaN wherever a margin is negative."""
+    inside = NonNegative(*(_least(margin, along) for margin in margins))
+    return [Guarded(output, inside) for output in outputs] if margins else outputs
 
 
 def _least(margin: sp.Expr, along: Axis | None) -> sp.Expr:

@@ -35,12 +35,12 @@ def roll(
             nodes.add(node)
             pending.extend(node.args)
     is_vector = program.along is not None or any(isinstance(node, (Vector, *CONTRACTIONS)) for node in nodes)
-    if len(nodes) < _LONG_FORMULA or is_vector:
+    if len(nodes) < _LONG_FORMULA or is_vector or program.iterates:
         return program, margins, {}
     roller = _Roller(program)
     output = roller.vector_of(tuple(program.outputs))
     rolled_margins = [roller.vector_of(tuple(margins))] if margins else []
-    if roller.shapes * _COST_OF_A_SHAPE > len(nodes):
+    if roller.cost > len(nodes):
         return program, margins, {}
     rolled = Program(
         program.name, [[block] for block in roller.blocks], [output], output.axis, roller.definitions
@@ -55,7 +55,7 @@ class _Roller:
         self._vectors: dict[tuple[sp.Expr, ...], Vector] = {}
         self.values: dict[sp.Symbol, Any] = {}
         self.definitions: dict[sp.Symbol, sp.Expr] = {}
-        self.shapes = 0
+        self.cost = 0
         self.blocks = [self._vector(self._axis(len(symbols))) for symbols in program.inputs]
         self._inputs = {
             symbol: (block, row)
@@ -72,7 +72,7 @@ class _Roller:
         for row, expression in enumerate(expressions):
             for term in sp.Add.make_args(self._meanings.get(expression, expression)):
                 leaves: list[sp.Expr] = []
-                groups.setdefault(self._shape(term, leaves), []).append((row, term, leaves))
+                groups.setdefault(self._shape(term, leaves, {}), []).append((row, term, leaves))
                 for leaf in filter(self._is_inner, leaves):
                     inner.setdefault(leaf, len(inner))
         places = dict(self._inputs)
@@ -86,9 +86,10 @@ class _Roller:
             axis = self._axis(len(rows))
             columns = (self._column(leaves, axis, places) for leaves in zip(*arguments, strict=True))
             body = self._vector(axis)
-            self.definitions[body] = self._rebuild(terms[0], columns)
+            built: dict[sp.Basic, sp.Basic] = {}
+            self.definitions[body] = self._rebuild(terms[0], columns, built)
+            self.cost += _COST_OF_A_SHAPE + 2 * len(built)
             parts.append(Apply(self._matrix(rows, range(len(rows)), results, axis), body))
-        self.shapes += len(groups)
         self._vectors[expressions] = self._vector(results)
         self.definitions[self._vectors[expressions]] = sp.Add(*parts)
         return self._vectors[expressions]
@@ -99,21 +100,36 @@ class _Roller:
     def _is_leaf(self, node: sp.Basic) -> bool:
         return node.is_Number or node in self._inputs or self._is_inner(node)
 
-    def _shape(self, node: sp.Basic, leaves: list[sp.Expr]) -> Any:
+    def _shape(self, node: sp.Basic, leaves: list[sp.Expr], seen: dict[sp.Basic, int]) -> Any:
         """What is left of a term without its leaves, which are appended to `leaves`."""
+        if node in seen:
+            return "again", seen[node]
+        if not node.is_Number:
+            seen[node] = len(seen)
         if self._is_leaf(node):
             leaves.append(node)
             return self._inputs[node][0] if node in self._inputs else bool(node.is_Number)
         if node.is_Pow and node.exp.is_Number:
-            return node.exp, self._shape(node.base, leaves)
-        return (node.func, *(self._shape(argument, leaves) for argument in node.args)) if node.args else node
+            return node.exp, self._shape(node.base, leaves, seen)
+        return (
+            (node.func, *(self._shape(argument, leaves, seen) for argument in node.args))
+            if node.args
+            else node
+        )
 
-    def _rebuild(self, node: sp.Basic, columns: Iterator[sp.Expr]) -> sp.Basic:
+    def _rebuild(
+        self, node: sp.Basic, columns: Iterator[sp.Expr], built: dict[sp.Basic, sp.Basic]
+    ) -> sp.Basic:
+        if node.is_Number or node not in built:
+            built[node] = self._build(node, columns, built)
+        return built[node]
+
+    def _build(self, node: sp.Basic, columns: Iterator[sp.Expr], built: dict[sp.Basic, sp.Basic]) -> sp.Basic:
         if self._is_leaf(node):
             return next(columns)
         if node.is_Pow and node.exp.is_Number:
-            return sp.Pow(self._rebuild(node.base, columns), node.exp, evaluate=False)
-        arguments = [self._rebuild(argument, columns) for argument in node.args]
+            return sp.Pow(self._rebuild(node.base, columns, built), node.exp, evaluate=False)
+        arguments = [self._rebuild(argument, columns, built) for argument in node.args]
         if isinstance(node, sp.Tuple):
             return node.func(*arguments)
         return node.func(*arguments, evaluate=False) if arguments else node

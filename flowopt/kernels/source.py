@@ -26,6 +26,8 @@ from flowopt.symbolic.arrays import (
 from flowopt.symbolic.formula import Values
 
 _BLOCK_NAMES = ("first", "second", "third")
+# Independent coordinates are iterated this many at a time, so that they stay in the fastest cache.
+_TILE = 512
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,9 @@ class Program:
     along: Axis | None = None
     # Symbols that stand for expressions, which may use one another.
     definitions: Mapping[sp.Symbol, sp.Expr] = field(default_factory=dict)
+    # If so, the kernel is `routine(block, count)`: `count[0]` times over, the outputs replace the leading
+    # symbols of the one input block.
+    iterates: bool = False
 
 
 class Source:
@@ -61,10 +66,19 @@ class Source:
         self._place_inputs()
         last = max(map(self._level, program.outputs))
         self._place_parameters()
+        self._is_tiled = program.iterates and program.along is not None and last == 0 and stride == 1
+        prologue = len(self._lines)
         loops = [loop for level in range(last + 1) for loop in self._loops(level, last)]
         for position, (axis, contractions, outputs) in enumerate(loops):
             later = [root for _, *parts in loops[position + 1 :] for root in _roots(*parts)]
             self._write_loop(axis, contractions, outputs, later)
+        if program.iterates:
+            outer = (
+                [f"for start in range(0, {self._length(program.along)}, {_TILE}):"] if self._is_tiled else []
+            )
+            self._lines[prologue:] = _nested(
+                [*outer, "for _turn in range(int(first[0])):"], self._lines[prologue:]
+            )
         header = [
             f"def {program.name}(frame, n, out, {', '.join(_BLOCK_NAMES)}):",
             *([f"    _, {', '.join(self.settings)} = frame[0]"] if self.settings else []),
@@ -115,10 +129,11 @@ class Source:
     def _index(self, row: str | int) -> str:
         if self._stride == 1:
             return str(row)
-        return f"{row * self._stride} + lane" if isinstance(row, int) else f"{row} * {self._stride} + lane"
+        return f"{row} * {self._stride} + lane" if row else "lane"
 
     def _place_inputs(self) -> None:
-        for block, symbols in zip(_BLOCK_NAMES, self._program.inputs, strict=False):
+        blocks = ["out"] if self._program.iterates else _BLOCK_NAMES
+        for block, symbols in zip(blocks, self._program.inputs, strict=False):
             row = 0
             for position, symbol in enumerate(symbols):
                 if not isinstance(symbol, Vector):
@@ -166,14 +181,16 @@ class Source:
                 else:
                     pending.extend(self._children(node))
 
+    def _destination(self, output: int) -> str:
+        if self._program.iterates:
+            return self._places[self._program.inputs[0][output]][0]
+        return f"out[{self._index(output if self._program.along is None else 'i')}]"
+
     def _write_loop(
         self, axis: Axis | None, contractions: list[sp.Expr], outputs: Sequence[sp.Expr], later: list[sp.Expr]
     ) -> None:
         roots = _roots(contractions, outputs)
-        rows: Iterable[str | int] = range(len(outputs)) if axis is None else ["i"]
-        statements = [
-            (f"out[{self._index(row)}] = {{}}", node) for row, node in zip(rows, outputs, strict=False)
-        ]
+        statements = [(f"{self._destination(row)} = {{}}", node) for row, node in enumerate(outputs)]
         if axis is None:
             self._write_statements(None, statements)
             return
@@ -220,10 +237,20 @@ class Source:
         body = printer.lines + [
             form.format(source) for (form, _), source in zip(statements, sources, strict=True)
         ]
-        loops = [f"for i in range({self._length(axis)}):"] if axis is not None else []
-        loops += ["for lane in range(n):"] if self._stride > 1 else []
-        self._lines += ["    " * depth + loop for depth, loop in enumerate(loops)]
-        self._lines += ["    " * len(loops) + line for line in body]
+        loops = []
+        if axis is not None:
+            length = self._length(axis)
+            loops.append(
+                f"for i in range({f'start, min(start + {_TILE}, {length})' if self._is_tiled else length}):"
+            )
+        if self._stride > 1:
+            loops.append("for lane in range(n):")
+        self._lines += _nested(loops, body)
+
+
+def _nested(loops: Sequence[str], body: Sequence[str]) -> list[str]:
+    heads = ["    " * depth + loop for depth, loop in enumerate(loops)]
+    return heads + ["    " * len(loops) + line for line in body]
 
 
 def _roots(contractions: Sequence[sp.Expr], outputs: Sequence[sp.Expr]) -> list[sp.Expr]:

@@ -137,7 +137,7 @@ class Model(Generic[Routines]):
         columns = [rows] if self.formula.is_vector else rows.T
         values = without_data(self.formula, self.values)
         evaluator = Evaluator({**values, **dict(zip(self.variables, columns, strict=True))})
-        return [np.reshape(evaluator(condition), (len(rows), -1)) for condition in self.domain.conditions]
+        return [np.atleast_2d(np.transpose(evaluator(condition))).T for condition in self.domain.conditions]
 
     def _is_interior(self, rows: np.ndarray) -> np.ndarray:
         interior = np.ones(len(rows), bool)

@@ -107,7 +107,9 @@ class Potential(ScalarModel[PotentialRoutines]):
         first, second = Points(a, self.coordinates, "a"), Points(b, self.coordinates, "b")
         if first.d != second.d:
             raise ValueError(f"a has {first.d} coordinates and b has {second.d}. They must have as many.")
-        pair = np.broadcast_arrays(*(points.rows.reshape(*points.batch, -1) for points in (first, second)))
+        pair = np.broadcast_arrays(
+            *(points.rows.reshape(*points.batch, first.d) for points in (first, second))
+        )
         results = self.divergences(*(rows.reshape(-1, first.d) for rows in pair))
         if first_broken(results):
             self.require_inside(first, self.evaluate(self.routines.value, 1, first.rows), "the value")

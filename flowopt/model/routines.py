@@ -23,7 +23,6 @@ from flowopt.model.kernels import (
 from flowopt.solvers.convex import Convex, Curvature, Extent
 from flowopt.solvers.linear import SparseFactors
 from flowopt.symbolic.elimination import sparse_matrix
-from flowopt.symbolic.evaluate import evaluate
 from flowopt.symbolic.formula import DIMENSION, Values
 from flowopt.symbolic.sampling import sample_points
 
@@ -174,9 +173,9 @@ class PotentialRoutines(FormulaRoutines, Convex):
 
     def extent(self, d: int) -> Extent:
         if d not in self._extents:
-            formula, domain, values = self.kernels.formula, self.kernels.domain, {**self.values, DIMENSION: d}
-            bounds = zip(*map(domain.bounds, formula.variables), strict=True)
-            low, high = (np.resize([evaluate(bound, values) for bound in side], d) for side in bounds)
+            formula, domain = self.kernels.formula, self.kernels.domain.with_values(self.values)
+            bounds = zip(*map(domain.numeric_bounds, formula.variables), strict=True)
+            low, high = (np.resize(np.array(side, float), d) for side in bounds)
             centre = sample_points(formula, self.values, domain, 1, dimension=d)[0]
             self._extents[d] = Extent(low, high, np.ascontiguousarray(centre))
         return self._extents[d]

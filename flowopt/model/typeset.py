@@ -31,7 +31,7 @@ def equation(name: str, variables: Sequence[sp.Basic], expression: Any, element:
     left = f"{name}({', '.join(names)}){element}"
     if expression is None or _is_long(expression):
         return left + rf"&\text{{ is {'computed numerically' if expression is None else 'too long to show'}}}"
-    is_single = getattr(expression, "shape", None) == (1, 1)
+    is_single = isinstance(expression, sp.MatrixBase) and expression.shape == (1, 1)
     return f"{left} &= {sp.latex(expression[0] if is_single else expression)}"
 
 

@@ -41,6 +41,17 @@ def solve_symmetric(
         definitions[symbol] = expression
         return symbol
 
+    if (split := _diagonal_plus_rank_one(lower, len(right))) is not None:
+        # Sherman and Morrison's formula.
+        diagonal, weight, vector = split
+        reciprocals = [name(rewrite(1 / entry)) for entry in diagonal]
+        vector = [name(rewrite(entry)) for entry in vector]
+        scaled = [name(a * reciprocal) for a, reciprocal in zip(vector, reciprocals, strict=True)]
+        moment, norm = (sp.Add(*map(sp.Mul, scaled, other)) for other in (right, vector))
+        share = name(moment / (name(rewrite(1 / weight)) + name(norm)))
+        parts = zip(right, vector, reciprocals, strict=True)
+        return Solution([name(g - share * a) * reciprocal for g, a, reciprocal in parts], definitions)
+
     columns: list[dict[int, sp.Expr]] = [{} for _ in right]
     for (i, j), entry in lower.items():
         columns[j][i] = name(rewrite(entry))
@@ -60,6 +71,26 @@ def solve_symmetric(
     for j in reversed(range(len(right))):
         solution[j] = name(solution[j] - sum(ratio * solution[i] for i, ratio in columns[j].items()))
     return Solution(solution, definitions)
+
+
+def _diagonal_plus_rank_one(
+    lower: Mapping[tuple[int, int], sp.Expr], d: int
+) -> tuple[list[sp.Expr], sp.Expr, list[sp.Expr]] | None:
+    """(diagonal, weight, a) if the entries plainly are diag(diagonal) + weight a a', as from a shared sum."""
+    if 2 * len(lower) < d * (d + 1):
+        return None
+    for weight in sp.Add.make_args(lower[0, 0]):
+        vector = [sp.S.One, *(lower[i, 0] / weight for i in range(1, d))]
+        if all(entry == weight * vector[i] * vector[j] for (i, j), entry in lower.items() if i > j):
+            diagonal = [lower[i, i] - weight * a**2 for i, a in enumerate(vector)]
+            if _never_vanishes(weight) and all(map(_never_vanishes, diagonal)):
+                return diagonal, weight, vector
+    return None
+
+
+def _never_vanishes(entry: sp.Expr) -> bool:
+    powers = (factor.as_base_exp() for factor in sp.Mul.make_args(entry.as_coeff_Mul()[1]))
+    return not entry.is_number and all(base == sp.E or exponent.is_negative for base, exponent in powers)
 
 
 def solve_low_rank(product: sp.Expr, u: Vector, rewrite: Rewrite) -> Solution | None:

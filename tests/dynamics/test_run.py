@@ -258,3 +258,28 @@ fo.mirror_descent(problem, 0, 1, steps=10**14, save="last")
         child.stdout.readline()
         child.send_signal(signal.SIGINT)
         assert b"KeyboardInterrupt" in child.communicate(timeout=30)[1]
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize(
+    ("potential", "objective", "shape"),
+    [
+        ("x*log(x) - log(y)", "(1 - x)^2 + (y - x^2)^2 - log(3 - x)", (2,)),
+        ("x*log(x) - log(y)", "(1 - x)^2 + (y - x^2)^2 - log(3 - x)", (70, 2)),
+        ("log(1 + exp(x) + exp(y))", "x^2 + v*theta_x*y^2", (70, 2)),
+        ("sum(w*log(w))", "sum((u - v)^4)", (1100,)),
+        ("sum(w*log(w))", "sum((u - v)^4)", (9, 3)),
+        ("sum(abs(w)^1.5)^(4/3)", "sum((w - v)^2) + sum(w)^2/100", (40,)),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::flowopt.RunWarning")
+def test_fused_steps_are_the_same_steps(scheme, potential, objective, shape, monkeypatch):
+    monkeypatch.setattr("flowopt.dynamics.run.WORTH_FUSING", 1)
+    problem = fo.Problem(potential, objective, params={"v": 0.5, "theta_x": 2})
+    random = np.random.default_rng(0)
+    w0, step = random.uniform(0.2, 1, shape), 0.01 * 200 ** random.uniform(0, len(shape) - 1, shape[:-1])
+    fused, single = (fo.run(problem, scheme, w0, step, steps=20, save=save) for save in (10, "all"))
+    np.testing.assert_array_equal(fused.status, single.status)
+    np.testing.assert_array_equal(fused.stopped_at, single.stopped_at)
+    np.testing.assert_allclose(fused.w, single.w[..., ::10, :], rtol=1e-9)
+    np.testing.assert_allclose(fused.average, single.average, rtol=1e-9)
