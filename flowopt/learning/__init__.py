@@ -1,0 +1,5 @@
+"""Learning as optimization: empirical risk minimization, online rules, and their guarantees."""
+
+from flowopt.learning import bounds
+
+__all__ = ["bounds"]
