@@ -18,7 +18,7 @@ from flowopt.dynamics.driver import Lanes
 from flowopt.dynamics.oracle import SampledOracle
 from flowopt.dynamics.steps import Plan
 from flowopt.kernels.blocks import Layout, copy
-from flowopt.kernels.gather import Selection
+from flowopt.kernels.gather import NEXT, SOON, Selection, new_rows
 from flowopt.kernels.jit import inlined
 from flowopt.kernels.pointers import Ints, at, call
 from flowopt.kernels.routine import Routine, routine
@@ -67,7 +67,7 @@ class Sampling:
     def oracle(self, lanes: Lanes, runs: int) -> SampledOracle:
         """The sample of each lane at the current step, in a batch of this many runs in all."""
         stride, count = lanes.layout.stride, self.data.count
-        rows, window = np.zeros(stride + 1, np.int64), np.zeros((_WINDOW + _AHEAD) * stride, np.int64)
+        rows, window = new_rows(stride), np.zeros((_WINDOW + _AHEAD) * stride, np.int64)
         keys = np.zeros(stride, np.int64)
         shared = {"window": window, "count": count, "stride": stride}
         if self.rule == "one_pass":
@@ -191,7 +191,7 @@ def _choose(
         rows[0] = drawn[0]
     else:
         copy(rows, drawn, stride)
-    rows[stride] = drawn[_AHEAD * stride]
+    rows[NEXT], rows[SOON] = drawn[stride], drawn[_AHEAD * stride]
 
 
 @routine

@@ -1,10 +1,10 @@
 """Stochastic MD on a linear model, at a cost in proportion to the entries of the sampled rows.
 
 The gradient of a row is a multiple of that row, so in a separable geometry no other coordinate moves. What
-would still touch them all is put off until the driver settles the lane. Until then:
+would still touch them all is put off until the driver settles the lane. The step keeps two vectors, v and u:
 
-- the point is `scale * w`, so that an l2 penalty only shrinks `scale`;
-- the sum for the average is `total + weight * w`, so that a change of `w` by u only takes `weight * u` off `total`.
+- the point is `scale * v`, so an l2 penalty only shrinks `scale`;
+- the sum for the average is `u + weight * v`, so a step only adds to `weight`, and corrects u where v moves.
 """
 
 from __future__ import annotations
@@ -17,11 +17,12 @@ import sympy as sp
 
 from flowopt.dynamics.driver import Lanes
 from flowopt.dynamics.oracle import Oracle, SampledOracle
-from flowopt.kernels.blocks import Layout, copy, dot
-from flowopt.kernels.gather import csr_settings, prefetch_span
+from flowopt.kernels.blocks import Layout, dot
+from flowopt.kernels.gather import NEXT, SOON, csr_settings, prefetch_span
 from flowopt.kernels.jit import inlined
-from flowopt.kernels.pointers import Floats, Ints, at, call, prefetch
+from flowopt.kernels.pointers import Floats, Ints, add_to, at, call, prefetch
 from flowopt.kernels.routine import Routine, routine
+from flowopt.model.data import DataRoutines
 from flowopt.model.potential import Potential
 from flowopt.model.problem import Problem
 from flowopt.symbolic.arrays import axis_of
@@ -30,8 +31,9 @@ from flowopt.symbolic.evaluate import evaluate
 from flowopt.symbolic.formula import DIMENSION
 from flowopt.symbolic.rows import without_data
 
-_SCALE, _WEIGHT = range(2)
-# Below this scale, `total` would lose digits by cancellation.
+# The scalars that a step keeps.
+_SCALE, _WEIGHT, _PREDICTION = range(3)
+# Below this scale, the sum for the average would lose digits by cancellation.
 _LEAST_SCALE = 1e-3
 # The coordinates that go through the mirror map together.
 _CHUNK = 16
@@ -39,44 +41,54 @@ _CHUNK = 16
 
 def sparse_step(problem: Problem, oracle: Oracle, lanes: Lanes, *, is_dual: bool) -> Routine | None:
     """Euler's step for a sample, if the problem has the structure for it. It gives `lanes` their `settle`."""
-    geometry = problem.geometry
-    if not isinstance(oracle, SampledOracle) or lanes.layout.stride > 1 or problem.space.has_constraint:
+    geometry, layout = problem.geometry, lanes.layout
+    if not isinstance(oracle, SampledOracle) or layout.stride > 1 or problem.space.has_constraint:
         return None
     data, (count, choose, rows) = oracle.objective, oracle.sample
-    model = data.linear_model
-    if model is None or data.kernels.domain.conditions or not _is_one_scalar_map(geometry):
+    model, decay = data.linear_model, _decay(data, layout.d)
+    if model is None or decay is None or data.kernels.domain.conditions or not _is_one_scalar_map(geometry):
         return None
-    (w,) = data.kernels.variables
-    shrinkage = sp.expand_mul(gradient(model.penalty, [w])[0] / w)
     is_euclidean = geometry.kernels.slopes == geometry.variables and not geometry.domain.conditions
-    if is_euclidean:
-        if axis_of(shrinkage) is not None or shrinkage.has(w):
-            return None
-    elif shrinkage != 0 or not is_dual or not data.is_sparse:
+    if not is_euclidean and (decay or not is_dual or not data.is_sparse):
         return None
 
-    d, features, pending = lanes.layout.d, data.values[model.features], np.array([1.0, 0.0])
-    lanes.settle = _settle(pending=pending, alarm=lanes.alarm, is_euclidean=is_euclidean, d=d)
-    shared: dict[str, Any] = {
+    # A sparse row jumps about, and finds both of a coordinate's numbers in one cache line.
+    memory, spacing = layout.block(2), 2 if data.is_sparse else 1
+    kept = {"v": memory, "u": memory[1 if data.is_sparse else layout.d :], "scalars": np.zeros(3)}
+    kept["alarm"] = lanes.alarm
+    lanes.settle = _settle(is_euclidean=is_euclidean, spacing=spacing, d=layout.d, **kept)
+    settings: dict[str, Any] = {
         "choose": choose,
         "count": count,
         "rows": rows,
-        "slope": data.kernels.prediction_slope.bind(data.values, lanes.layout),
+        "slope": data.kernels.prediction_slope.bind(data.values, layout),
         "labels": data.labels,
         "label_count": len(model.labels),
         "chosen": np.zeros(count, np.int64),
-        "slopes": np.zeros(count + 1),
-        "pending": pending,
-        "alarm": lanes.alarm,
-        "decay": float(
-            evaluate(shrinkage, {**without_data(data.kernels.formula, data.values), DIMENSION: d})
-        ),
-        "d": d,
+        "slopes": np.zeros(count),
+        "decay": decay,
+        "clock": lanes.clock,
+        "d": layout.d,
     }
+    features = data.values[model.features]
     if not data.is_sparse:
-        return _dense_step(features=features, **shared)
+        return _dense_step(features=features, **settings, **kept)
     mirror = None if is_euclidean else problem.space.mirror(Layout(_CHUNK))
-    return _sparse_step(mirror=mirror, chunks=Layout(_CHUNK).block(2), **csr_settings(features), **shared)
+    return _sparse_step(
+        mirror=mirror, chunks=Layout(_CHUNK).block(2), **csr_settings(features), **settings, **kept
+    )
+
+
+def _decay(data: DataRoutines, d: int) -> float | None:
+    """The number c, if the loss is a linear model whose penalty has the gradient c w."""
+    if data.linear_model is None:
+        return None
+    formula = data.kernels.formula
+    (w,) = formula.variables
+    ratio = sp.expand_mul(gradient(data.linear_model.penalty, [w])[0] / w)
+    if axis_of(ratio) is not None or ratio.has(w):
+        return None
+    return float(evaluate(ratio, {**without_data(formula, data.values), DIMENSION: d}))
 
 
 def _is_one_scalar_map(geometry: Any) -> bool:
@@ -90,25 +102,25 @@ def _is_one_scalar_map(geometry: Any) -> bool:
 
 
 @inlined
-def _flush(w: Floats, total: Floats, pending: Floats, d: int) -> None:
-    scale, weight = pending[_SCALE], pending[_WEIGHT]
+def _begin(w: Floats, v: Floats, u: Floats, scalars: Floats, spacing: int, d: int) -> None:
     for i in range(d):
-        total[i] += weight * w[i]
-        w[i] *= scale
-    pending[_SCALE], pending[_WEIGHT] = 1.0, 0.0
+        v[i * spacing], u[i * spacing] = w[i], 0.0
+    scalars[_SCALE], scalars[_WEIGHT], scalars[_PREDICTION] = 1.0, 0.0, math.nan
 
 
 @inlined
 def _shrink(
-    w: Floats, total: Floats, step: float, decay: float, pending: Floats, alarm: Ints, d: int
+    step: float, decay: float, v: Floats, u: Floats, scalars: Floats, alarm: Ints, spacing: int, d: int
 ) -> float:
-    """Count the point in the average and apply the penalty. The result is the step in the units of `w`."""
-    pending[_WEIGHT] += step * pending[_SCALE]
-    pending[_SCALE] *= 1 - step * decay
-    if not _LEAST_SCALE <= abs(pending[_SCALE]) <= 1:
-        _flush(w, total, pending, d)
-        alarm[0] = 1
-    return step / pending[_SCALE]
+    """Count the point in the average and apply the penalty. The result is the step in the units of v."""
+    scale, weight = scalars[_SCALE] * (1 - step * decay), scalars[_WEIGHT] + step * scalars[_SCALE]
+    if not _LEAST_SCALE <= abs(scale) <= 1:
+        for i in range(d):
+            u[i * spacing] += weight * v[i * spacing]
+            v[i * spacing] *= scale
+        scale, weight, alarm[0] = 1.0, 0.0, 1
+    scalars[_SCALE], scalars[_WEIGHT] = scale, weight
+    return step / scale
 
 
 @routine
@@ -118,14 +130,18 @@ def _settle(
     w: Floats,
     total: Floats,
     *,
-    pending: Floats,
+    v: Floats,
+    u: Floats,
+    scalars: Floats,
     alarm: Ints,
     is_euclidean: bool,
+    spacing: int,
     d: int,
 ) -> None:
-    _flush(w, total, pending, d)
-    if is_euclidean:
-        copy(state, w, d)
+    for i in range(d):
+        w[i], total[i] = scalars[_SCALE] * v[i * spacing], u[i * spacing] + scalars[_WEIGHT] * v[i * spacing]
+        if is_euclidean:
+            state[i] = w[i]
     alarm[0] = 0
 
 
@@ -134,7 +150,7 @@ def _dense_step(
     _: int,
     _state: Floats,
     w: Floats,
-    total: Floats,
+    _total: Floats,
     step: Floats,
     *,
     features: Floats,
@@ -146,28 +162,38 @@ def _dense_step(
     label_count: int,
     chosen: Ints,
     slopes: Floats,
-    pending: Floats,
-    alarm: Ints,
     decay: float,
+    v: Floats,
+    u: Floats,
+    scalars: Floats,
+    alarm: Ints,
+    clock: Ints,
     d: int,
 ) -> None:
-    prediction = at(slopes, count)
+    if clock[0] == 0:
+        _begin(w, v, u, scalars, 1, d)
+    prediction = at(scalars, _PREDICTION)
     for j in range(count):
         call(choose, j)
         row = chosen[j] = rows[0]
-        prefetch_span(at(features, rows[1] * d), d)
-        prefetch(at(labels, rows[1] * label_count))
-        prediction[0] = pending[_SCALE] * dot(at(features, row * d), w, d)
+        prefetch_span(at(features, rows[SOON] * d), d)
+        prefetch(at(labels, rows[SOON] * label_count))
+        if j or not abs(prediction[0]) < math.inf:
+            prediction[0] = scalars[_SCALE] * dot(at(features, row * d), v, d)
         call(slope, 1, at(slopes, j), prediction, at(labels, row * label_count))
-    length = _shrink(w, total, step[0], decay, pending, alarm, d) / count
-    weight, broken = pending[_WEIGHT], 0
+    length = _shrink(step[0], decay, v, u, scalars, alarm, 1, d) / count
+    weight, following, broken = scalars[_WEIGHT], at(features, rows[NEXT] * d), 0
     for j in range(count):
         x, factor = at(features, chosen[j] * d), length * slopes[j]
+        # The next prediction comes from two sums that need not wait for the slope, the slowest link.
+        before, overlap = 0.0, 0.0
         for i in range(d):
+            before, overlap = add_to(before, following[i] * v[i]), add_to(overlap, following[i] * x[i])
             move = factor * x[i]
-            moved, summed = w[i] - move, total[i] + weight * move
-            w[i], total[i] = moved, summed
+            moved = v[i] - move
+            v[i], u[i] = moved, u[i] + weight * move
             broken += not abs(moved) < math.inf
+        prediction[0] = scalars[_SCALE] * (before - factor * overlap)
     if broken:
         alarm[0] = 1
 
@@ -177,7 +203,7 @@ def _sparse_step(
     _: int,
     theta: Floats,
     w: Floats,
-    total: Floats,
+    _total: Floats,
     step: Floats,
     *,
     starts: Ints,
@@ -193,26 +219,31 @@ def _sparse_step(
     label_count: int,
     chosen: Ints,
     slopes: Floats,
-    pending: Floats,
-    alarm: Ints,
     decay: float,
+    v: Floats,
+    u: Floats,
+    scalars: Floats,
+    alarm: Ints,
+    clock: Ints,
     d: int,
 ) -> None:
-    prediction = at(slopes, count)
+    if clock[0] == 0:
+        _begin(w, v, u, scalars, 2, d)
+    prediction = at(scalars, _PREDICTION)
     for j in range(count):
         call(choose, j)
         row = chosen[j] = rows[0]
-        soon, size = starts[rows[1]], starts[rows[1] + 1] - starts[rows[1]]
+        soon, size = starts[rows[SOON]], starts[rows[SOON] + 1] - starts[rows[SOON]]
         prefetch_span(at(indices, soon), size)
         prefetch_span(at(entries, soon), size)
-        prefetch(at(labels, rows[1] * label_count))
+        prefetch(at(labels, rows[SOON] * label_count))
         product = 0.0
         for k in range(starts[row], starts[row + 1]):
-            product += entries[k] * w[indices[k]]
-        prediction[0] = pending[_SCALE] * product
+            product += entries[k] * v[2 * indices[k]]
+        prediction[0] = scalars[_SCALE] * product
         call(slope, 1, at(slopes, j), prediction, at(labels, row * label_count))
-    length = _shrink(w, total, step[0], decay, pending, alarm, d) / count
-    weight, broken = pending[_WEIGHT], 0
+    length = _shrink(step[0], decay, v, u, scalars, alarm, 2, d) / count
+    weight, broken = scalars[_WEIGHT], 0
     for j in range(count):
         factor = length * slopes[j]
         for k in range(starts[chosen[j]], starts[chosen[j] + 1]):
@@ -220,8 +251,8 @@ def _sparse_step(
             if mirror:
                 theta[i] -= move
             else:
-                moved = w[i] = w[i] - move
-                total[i] += weight * move
+                moved = v[2 * i] = v[2 * i] - move
+                u[2 * i] += weight * move
                 broken += not abs(moved) < math.inf
 
     points, duals = chunks, at(chunks, _CHUNK)
@@ -230,12 +261,12 @@ def _sparse_step(
         for first in range(starts[chosen[j]], stop, _CHUNK):
             for k in range(_CHUNK):
                 i = indices[min(first + k, stop - 1)]
-                points[k], duals[k] = w[i], theta[i]
+                points[k], duals[k] = v[2 * i], theta[i]
             call(mirror, 1, points, duals)
             for k in range(min(_CHUNK, stop - first)):
                 i = indices[first + k]
-                total[i] -= weight * (points[k] - w[i])
-                w[i] = points[k]
+                u[2 * i] -= weight * (points[k] - v[2 * i])
+                v[2 * i] = points[k]
                 broken += not abs(points[k]) < math.inf
     if broken:
         alarm[0] = 1

@@ -14,13 +14,12 @@ from flowopt.kernels.routine import Routine, routine
 
 # The hardware follows a long row by itself, once it has been shown this many numbers.
 _MOST_PREFETCHED = 64
+# The places before a selection's `rows` name the first lane's next row, and one that will soon follow.
+NEXT, SOON = -1, -2
 
 
 class Selection(NamedTuple):
-    """`count` rows for each lane.
-
-    `choose(j)` writes the j-th row of each lane to `rows`, and after those a row that will soon be wanted.
-    """
+    """`count` rows for each lane. `choose(j)` writes the j-th of each lane to `rows`."""
 
     count: int
     choose: Routine
@@ -29,8 +28,12 @@ class Selection(NamedTuple):
     @classmethod
     def listed(cls, chosen: np.ndarray, stride: int = 1) -> Selection:
         """The same rows for all lanes."""
-        rows = np.zeros(stride + 1, np.int64)
-        return cls(len(chosen), _listed(chosen=chosen, rows=rows, stride=stride), rows)
+        rows = new_rows(stride)
+        return cls(len(chosen), _listed(chosen=chosen, last=len(chosen) - 1, rows=rows, stride=stride), rows)
+
+
+def new_rows(stride: int) -> np.ndarray:
+    return np.zeros(stride - SOON, np.int64)[-SOON:]
 
 
 def csr_settings(matrix: Any) -> dict[str, np.ndarray]:
@@ -93,8 +96,9 @@ def prefetch_span(start: Floats, length: int) -> None:
 
 
 @routine
-def _listed(j: int, *, chosen: Ints, rows: Ints, stride: int) -> None:
-    fill(rows, chosen[j], stride + 1)
+def _listed(j: int, *, chosen: Ints, last: int, rows: Ints, stride: int) -> None:
+    fill(rows, chosen[j], stride)
+    rows[NEXT] = rows[SOON] = chosen[min(j + 1, last)]
 
 
 @routine
@@ -117,7 +121,7 @@ def _dense(
     stride: int,
     following: Routine | None,
 ) -> None:
-    prefetch_span(at(source, rows[stride] * width), width)
+    prefetch_span(at(source, rows[SOON] * width), width)
     for lane in range(n):
         put_lane(at(target, slot[0] * width), lane, at(source, rows[lane] * width), width, stride)
     if following:
