@@ -71,7 +71,7 @@ def _mark(ax: Axes, step: np.ndarray, doublings: np.ndarray, is_broken: np.ndarr
     across = ax.get_xaxis_transform()
     if len(doublings):
         text = "period doubles: " + ", ".join(f"{doubling:.4g}" for doubling in doublings)
-        ax.vlines(doublings, 0, 1, _GREY, ":", text, linewidth=0.8, transform=across)
+        ax.vlines(doublings, 0, 1, _GREY, ":", label=text, linewidth=0.8, transform=across)
     if is_broken.any():
         order = np.argsort(step)
         edges = np.interp(np.arange(len(step) + 1) - 0.5, np.arange(len(step)), step[order])

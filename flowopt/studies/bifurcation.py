@@ -10,14 +10,15 @@ import numpy as np
 
 from flowopt.dynamics import status as statuses
 from flowopt.dynamics.arguments import require_problem, whole_number
+from flowopt.dynamics.run import run_quietly
 from flowopt.dynamics.schemes import as_scheme
-from flowopt.dynamics.trajectory import Record
+from flowopt.dynamics.trajectory import Trajectory
 from flowopt.memory import require_memory
 from flowopt.model.points import as_floats
 from flowopt.model.problem import Problem
 from flowopt.studies import cycles
 from flowopt.studies.lyapunov import exponents
-from flowopt.studies.stepmap import TAIL, StepMap, states_of
+from flowopt.studies.stepmap import TAIL, StepMap
 
 _FEWEST_STEPS = 8
 
@@ -57,8 +58,12 @@ def bifurcation(problem: Problem, scheme: Any, w0: Any, step: Any, *, steps: int
         )
     what = f"The ends of {len(sizes):,} orbits in {start.d:,} coordinates"
     require_memory(5.0 * TAIL * len(sizes) * start.d, what, "Give fewer step sizes.")
-    stepmap = StepMap.starting_at(problem, scheme, start)
-    return Bifurcation(stepmap, sizes, steps, stepmap.tails(stepmap.state0, sizes, steps))
+    lead = run_quietly(problem, scheme, start, sizes[None], steps=steps - _kept(steps), save="last")
+    return Bifurcation(StepMap.starting_at(problem, scheme, start), sizes, steps, lead)
+
+
+def _kept(steps: int) -> int:
+    return min(TAIL, steps // 2)
 
 
 class Bifurcation:
@@ -67,17 +72,19 @@ class Bifurcation:
     Attributes
     ----------
     step : (n,)
-    points : (n, 129, d)
+    points : (n, 128, d)
         The last points of each orbit, or NaN if it broke down. An orbit of few steps has fewer.
     ok, status : (n,)
         As for a `Trajectory`.
     """
 
-    def __init__(self, stepmap: StepMap, step: np.ndarray, steps: int, tails: Record) -> None:
-        self._unscaled, self._tails = stepmap, states_of(tails)
-        self.problem, self.name = stepmap.problem, stepmap.scheme.name
-        self.step, self.steps, self.points = step, steps, tails.w
-        self.ok, self.status = tails.status == statuses.DONE, statuses.NAMES[tails.status]
+    def __init__(self, stepmap: StepMap, step: np.ndarray, steps: int, lead: Trajectory) -> None:
+        self._unscaled = stepmap
+        self._lead = np.reshape(lead.dual if stepmap.is_dual else lead.w, (len(step), -1))
+        self.problem, self.name, self.step, self.steps = lead.problem, lead.name, step, steps
+        self.points, status = stepmap.trace(self._lead, step, _kept(steps), as_points=True)
+        self.status = np.where(lead.ok, statuses.NAMES[status], lead.status).ravel()
+        self.ok = np.ravel(lead.ok) & (status == statuses.DONE)
 
     @property
     def period(self) -> np.ndarray:
@@ -137,6 +144,11 @@ class Bifurcation:
             if rows.any()
         ]
         return "\n    ".join(lines)
+
+    @cached_property
+    def _tails(self) -> np.ndarray:
+        """The states that go with `points`. Unlike those, they do not underflow."""
+        return np.ascontiguousarray(self._unscaled.trace(self._lead, self.step, _kept(self.steps))[0])
 
     @cached_property
     def _map(self) -> StepMap:

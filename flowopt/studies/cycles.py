@@ -11,9 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from flowopt.studies.edges import nearest_edges
-from flowopt.studies.stepmap import TAIL, StepMap, states_of
+from flowopt.studies.stepmap import TAIL, StepMap
 
-LONGEST_PERIOD = TAIL // 2
+_LONGEST_PERIOD = TAIL // 2
 # Distances between states, relative to their size: the same; on the same cycle soon; near enough for Newton.
 _SAME, _SETTLING, _NEAR = 1e-9, 1e-3, 0.05
 _DIFFERENCE = 1e-6
@@ -21,6 +21,7 @@ _DIFFERENCE = 1e-6
 _DIRECTIONS = 32
 _NEWTON_STEPS = 12
 _PROBES = 16
+_MOST_BRANCHES = 24
 _SETTLING_STEPS = 5000
 
 
@@ -148,18 +149,21 @@ def _derivative(
 
 def doublings(stepmap: StepMap, step: np.ndarray, known: Limits, free: np.ndarray) -> np.ndarray:
     """The step sizes at which periods double, from the first cycle on a grid until that leads to chaos."""
-    found, reached, top = [], 0.0, step.max()
+    found, reached, top, branch = [], 0.0, step.max(), None
     period, states = known
-    for row in np.argsort(step):
-        branch = (states[row], step[row], period[row]) if period[row] and step[row] > reached else None
-        while branch:
-            state, size, length = branch
-            if length >= LONGEST_PERIOD:
-                return np.array(found)
-            state, reached = _follow(stepmap, state, size, length, free[row], top)
-            branch = _beyond(stepmap, state, reached, length, free[row]) if size < reached < top else None
-            if branch and branch[2] == 2 * length:
-                found.append(reached)
+    for _ in range(_MOST_BRANCHES):
+        if branch is None:
+            if not len(rows := np.flatnonzero((period > 0) & (step > reached))):
+                break
+            row = rows[step[rows].argmin()]
+            branch = states[row], step[row], period[row]
+        state, size, length = branch
+        if length >= _LONGEST_PERIOD:
+            break
+        state, reached = _follow(stepmap, state, size, length, free[row], top)
+        branch = _beyond(stepmap, state, reached, length, free[row]) if reached < top else None
+        if branch and branch[2] == 2 * length:
+            found.append(reached)
     return np.array(found)
 
 
@@ -188,9 +192,14 @@ def _beyond(
     sizes = step * (1 + np.geomspace(1e-7, 3e-2, 24))
     noise = np.random.default_rng(0).standard_normal(len(state))
     nudged = state + 1e-2 / period**2 * noise * free * np.clip(np.abs(state), 1e-2 * stepmap.floor, stepmap.floor)
-    tails = states_of(stepmap.tails(nudged[None], sizes, _SETTLING_STEPS * max(period // 4, 1)))
+    settled = stepmap.after(nudged[None], sizes, _SETTLING_STEPS * max(period // 4, 1))
+    tails, _ = stepmap.trace(settled, sizes, TAIL)
     found, states = limits(stepmap, tails, sizes, np.tile(free, (len(sizes), 1)))
-    # Just beyond, the old cycle can pass for stable.
-    is_new = (found > 0) & ((found != period) | (sizes > step * (1 + 1e-4)))
-    row = int((found == 2 * period).argmax() if 2 * period in found else is_new.argmax())
-    return (states[row], sizes[row], found[row]) if is_new[row] else None
+    rows = np.flatnonzero(found == 2 * period)
+    if not len(rows):
+        rows = np.flatnonzero((found > 0) & ((found != period) | (sizes > step * (1 + 1e-4))))[:3]
+    if not len(rows):
+        return None
+    # Just beyond, the new cycle is hard to tell from the old one, and further on it may have ended.
+    row = rows[2 * len(rows) // 3]
+    return states[row], sizes[row], found[row]

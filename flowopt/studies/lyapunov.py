@@ -49,7 +49,7 @@ def exponents(
         )
 
     stepmap.run(stepmap.state0, step, steps, bind=bind)
-    return np.fmax(sums / counts, _edge_exponents(stepmap, step, last, free))
+    return np.maximum(sums / counts, _edge_exponents(stepmap, step, last, free))
 
 
 def _edge_exponents(stepmap: StepMap, step: np.ndarray, last: np.ndarray, free: np.ndarray) -> np.ndarray:

@@ -11,16 +11,19 @@ from flowopt.dynamics.arguments import LAST_ONLY
 from flowopt.dynamics.driver import Job, Lanes, drive
 from flowopt.dynamics.oracle import Oracle
 from flowopt.dynamics.schemes import Scheme
+from flowopt.dynamics.status import DONE
 from flowopt.dynamics.steps import plan_steps
 from flowopt.dynamics.trajectory import Record
 from flowopt.kernels.batch import Binder, apply
-from flowopt.kernels.routine import Routine
+from flowopt.kernels.blocks import LANES, copy
+from flowopt.kernels.pointers import Floats, Ints, at, call
+from flowopt.kernels.routine import Routine, routine
 from flowopt.model.points import Points
 from flowopt.model.potential import Potential
 from flowopt.model.problem import Problem
 
 # The count of points that are kept from the end of each orbit.
-TAIL = 129
+TAIL = 128
 
 
 @dataclass(frozen=True)
@@ -36,10 +39,8 @@ class StepMap:
 
     @classmethod
     def starting_at(cls, problem: Problem, scheme: Scheme, start: Points) -> StepMap:
-        scheme.require_defined(problem)
         w0 = np.array(start.rows)
         if not scheme.is_dual(problem):
-            problem.geometry.require_interior(start)
             return cls(problem, scheme, w0, w0)
         assert isinstance(problem.geometry, Potential)
         return cls(problem, scheme, w0, problem.geometry.to_dual(start))
@@ -76,8 +77,6 @@ class StepMap:
         states: np.ndarray,
         step: np.ndarray,
         steps: int,
-        *,
-        every: int = LAST_ONLY,
         bind: Callable[[Lanes], Routine] | None = None,
     ) -> Record:
         """A run for each step size (n,), from its own state or from a single one."""
@@ -89,7 +88,7 @@ class StepMap:
                 self.problem.objective.routines.inside,
                 self.problem.layout(count if self.scheme.in_lanes else 1, states.shape[1]),
                 plan_steps(step, steps, None, None, one_start=False).flatten((count,)),
-                every,
+                LAST_ONLY,
                 self.w0 if states is self.state0 else self.points(states),
                 states if self.is_dual else None,
                 np.arange(count) % len(states),
@@ -98,18 +97,54 @@ class StepMap:
 
     def after(self, states: np.ndarray, step: np.ndarray, steps: int) -> np.ndarray:
         """The states after some steps, or NaN."""
-        return states_of(self.run(states, step, steps))[:, 0]
+        record = self.run(states, step, steps)
+        return (record.w if record.theta is None else record.theta)[:, 0]
 
-    def tails(self, states: np.ndarray, step: np.ndarray, steps: int) -> Record:
-        """The ends of some orbits. Those that broke down earlier are NaN, and keep their status."""
-        kept = min(TAIL - 1, steps // 2)
-        lead = self.run(states, step, steps - kept)
-        is_broken = lead.status != 0
-        tail = self.run(np.where(is_broken[:, None], self.state0, states_of(lead)[:, 0]), step, kept, every=1)
-        tail.status[is_broken] = lead.status[is_broken]
-        tail.w[tail.status != 0] = states_of(tail)[tail.status != 0] = np.nan
-        return tail
+    def trace(
+        self, states: np.ndarray, step: np.ndarray, steps: int, *, as_points: bool = False
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The next states or points (n, steps, d), all NaN if the orbit breaks down, and the statuses (n,)."""
+        n, d = states.shape
+        # With the runs along the last axis, lanes are saved as whole vectors.
+        history = np.empty((steps, d, n + LANES))
+
+        def bind(lanes: Lanes) -> Routine:
+            return _traced(
+                advance=self.bind(lanes),
+                history=history,
+                as_points=as_points,
+                run=lanes.run,
+                clock=lanes.clock,
+                width=n + LANES,
+                d=d,
+                stride=lanes.layout.stride,
+            )
+
+        is_lost = np.isnan(states).any(axis=1)
+        status = self.run(np.where(is_lost[:, None], self.state0, states), step, steps, bind).status
+        orbits = history.transpose(2, 0, 1)[:n]
+        orbits[is_lost | (status != DONE)] = np.nan
+        return orbits, status
 
 
-def states_of(record: Record) -> np.ndarray:
-    return record.w if record.theta is None else record.theta
+@routine
+def _traced(
+    n: int,
+    state: Floats,
+    w: Floats,
+    total: Floats,
+    step: Floats,
+    *,
+    advance: Routine,
+    history: Floats,
+    as_points: bool,
+    run: Ints,
+    clock: Ints,
+    width: int,
+    d: int,
+    stride: int,
+) -> None:
+    call(advance, n, state, w, total, step)
+    # Runs of equal length fill the lanes in order.
+    for i in range(d):
+        copy(at(history, (clock[0] * d + i) * width + run[0]), at(w if as_points else state, i * stride), n)
