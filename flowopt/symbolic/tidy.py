@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 _FUNCTIONS = {sp.exp: exponential, sp.log: logarithm, sp.Abs: absolute, sp.sign: signum}
 # Each pass spends this many attempts on cancelling, at a millisecond or two each.
 _ATTEMPTS = 400
+_LARGEST_CANCELLED = 100
 
 
 def tidy(expression: sp.Expr, positive: Set[sp.Symbol], domain: Domain | None = None) -> sp.Expr:
@@ -104,7 +105,9 @@ class Tidier:
         return self._cancel(total)
 
     def _cancel(self, expression: sp.Expr) -> sp.Expr:
-        if not self._attempts or not (_repeats_a_symbol(expression) or _adds_a_fraction(expression)):
+        if not self._attempts or size(expression) > _LARGEST_CANCELLED:
+            return expression
+        if not (_repeats_a_symbol(expression) or _adds_a_fraction(expression)):
             return expression
         self._attempts -= 1
         return cancel(expression, self._signs)

@@ -99,7 +99,7 @@ def merge_terms(total: sp.Expr) -> sp.Expr:
 
 def cancel(expression: sp.Expr, signs: Signs) -> sp.Expr:
     """The expression over one denominator, if that is clearly shorter."""
-    if size(expression) > 100 or (fraction := Fraction.of(_plain_radicals(expression, signs))) is None:
+    if (fraction := Fraction.of(_plain_radicals(expression, signs))) is None:
         return expression
     cancelled = product([fraction.factored()], signs)
     # The square of a radical has only now turned into its radicand.

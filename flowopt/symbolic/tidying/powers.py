@@ -159,7 +159,7 @@ def _vanishes_with(factor: sp.Expr, argument: sp.Expr, signs: Signs) -> bool:
 
 
 def signum(argument: sp.Expr, signs: Signs) -> sp.Expr:
-    """The sign, which on the edge of a one-signed argument's domain takes its value from inside."""
+    """Where a one-signed argument touches 0, the sign keeps its value from nearby, as a slope should."""
     if argument.has(sp.Max, sp.Min, sp.Piecewise):
         return sp.sign(argument)
     known, unknown = _by_sign(argument, signs)
