@@ -214,21 +214,21 @@ class _Flow:
         if not times.size:
             return np.empty((len(record.t), 0, record.w.shape[-1]))
         times = np.minimum(times, np.finfo(float).max)
-        return self._again(record.start, times, "all").w
+        return self._again(record.start, times, self.options).w
 
     def average(self, record: Record) -> np.ndarray:
         means = np.full_like(record.start, np.nan)
         for run in np.flatnonzero(record.status == DONE):
             start, end = record.start[run], record.stopped_at[run]
             # Gauss's rule on each of the integrator's own steps.
-            ends = self._again(start, end, "all").t
+            ends = self._again(start, end, self.options._replace(method="compiled")).t
             if end == 0:
                 means[run] = start
                 continue
             halves = np.diff(ends)[:, None] / 2
             times = ends[:-1, None] + halves * (1 + _NODES)
-            means[run] = (halves * _WEIGHTS).ravel() @ self._again(start, times.ravel(), "all").w / end
+            means[run] = (halves * _WEIGHTS).ravel() @ self._again(start, times.ravel(), self.options).w / end
         return means
 
-    def _again(self, w0: np.ndarray, t: Any, save: str) -> Trajectory:
-        return follow(self.system, Points(w0, self.problem.coordinates, "w0"), t, self.options, save)
+    def _again(self, w0: np.ndarray, t: Any, options: Options) -> Trajectory:
+        return follow(self.system, Points(w0, self.problem.coordinates, "w0"), t, options)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from flowopt.dynamics import compiled, stepwise
+from flowopt.dynamics import compiled, stepwise, straight
 from flowopt.dynamics.segment import STIFF, STUCK, Options, Request, Segment
 from flowopt.dynamics.status import DIVERGED, FAILED, LEFT_DOMAIN, SINGULAR
 from flowopt.dynamics.system import System
@@ -23,6 +23,12 @@ def integrate(system: System, states: np.ndarray, request: Request, options: Opt
     method = options.method
     can_be_implicit = d <= _LARGEST_STIFF or system.separable
     is_single = method == "auto" and runs == 1 and d <= _LARGEST_FOR_SCIPY
+    if (
+        is_single
+        and not system.has_faces
+        and (quick := straight.integrate(system, states[0], request, options))
+    ):
+        return quick
     if isinstance(method, str) and not (is_single or system.has_faces):
         patience = min(_PATIENCE_IF_KEPT if request.every_step else _PATIENCE, options.max_steps)
         segment = compiled.integrate(

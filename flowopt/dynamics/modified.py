@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from functools import lru_cache
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -14,10 +15,10 @@ from flowopt.dynamics.flow import flow_options, follow
 from flowopt.dynamics.schemes import Scheme, as_scheme
 from flowopt.dynamics.status import warn_of_breakdown
 from flowopt.dynamics.system import GradientFlow
+from flowopt.dynamics.tape import Tape
 from flowopt.dynamics.trajectory import Trajectory
 from flowopt.errors import FormulaError
 from flowopt.kernels.blocks import Layout
-from flowopt.kernels.kernel import Kernel
 from flowopt.kernels.pointers import Floats, call
 from flowopt.kernels.routine import Routine, routine
 from flowopt.model.equations import written_out
@@ -68,12 +69,15 @@ def modified_field(
     step = _step_symbol(symbol, [*problem.params, *map(str, [*equations.variables, *values])])
     series = _series(problem, scheme, terms)
     differentials = Differentials(equations, is_primal=scheme.coordinates == "primal")
-    field = sp.zeros(len(equations.variables), 1)
-    for power in range(terms + 1):
-        velocity = differentials.velocity({key: weight for key, weight in series if nodes(key) == power + 1})
-        entries = written_in_full(velocity, differentials.definitions, equations.facts)
-        field += sp.Matrix([step**power * entry for entry in entries])
-    return sp.ImmutableMatrix(field)
+    columns = [
+        differentials.velocity({forest: weight for forest, weight in series if nodes(forest) == power + 1})
+        for power in range(terms + 1)
+    ]
+    entries = written_in_full([*chain(*columns)], differentials.definitions, equations.facts)
+    d = len(equations.variables)
+    return sp.ImmutableMatrix(
+        [sp.Add(*(step**power * entry for power, entry in enumerate(entries[i::d]))) for i in range(d)]
+    )
 
 
 def modified_flow(
@@ -117,6 +121,7 @@ class ModifiedFlow(GradientFlow):
 
     def __init__(self, problem: Problem, scheme: Scheme, terms: int, step: float) -> None:
         super().__init__(problem)
+        self.has_jacobian = False
         self._scheme, self._terms, self._step = scheme, terms, step
 
     def rate(self, layout: Layout, held: np.ndarray) -> Routine:
@@ -126,9 +131,6 @@ class ModifiedFlow(GradientFlow):
             work=layout.block(),
             size=layout.d * layout.stride,
         )
-
-    def jacobian(self, d: int) -> None:
-        return None
 
 
 @routine
@@ -153,20 +155,21 @@ def correction(problem: Problem, scheme: Scheme, terms: int, step: float, layout
     """`routine(out, w)`: what a scheme's terms add to the velocity of the gradient flow's state."""
     equations, values = written_out(problem.space, problem.objective, layout.d)
     frame = scheme.coordinates == "primal", isinstance(problem.geometry, Potential)
-    kernel = _correction_kernel(equations, _series(problem, scheme, terms), *frame)
-    return kernel.bind({**values, _STEP: step}, layout)
+    tape = _correction_tape(equations, _series(problem, scheme, terms), *frame)
+    return tape.bind({**values, _STEP: step}, layout)
 
 
 @lru_cache(maxsize=64)
-def _correction_kernel(
+def _correction_tape(
     equations: Equations, series: tuple[tuple[Forest, sp.Rational], ...], is_primal: bool, is_dual_state: bool
-) -> Kernel:
+) -> Tape:
     differentials = Differentials(equations, is_primal=is_primal)
     weights = {
         forest: weight * _STEP ** (nodes(forest) - 1) for forest, weight in series if nodes(forest) > 1
     }
     outputs = (differentials.dual_velocity if is_dual_state else differentials.velocity)(weights)
-    return Kernel("correction", [equations.variables], outputs, definitions=differentials.definitions)
+    positive = frozenset(fact for fact in equations.facts if fact.is_Symbol)
+    return Tape(equations.variables, outputs, differentials.definitions, positive)
 
 
 def require_expansion(problem: Problem, scheme: Scheme) -> None:

@@ -25,6 +25,8 @@ class System(ABC):
     has_faces = False
     # Whether each coordinate's rate depends on that coordinate alone.
     separable = False
+    # Without it, SciPy's implicit solvers take differences.
+    has_jacobian = False
 
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
@@ -61,9 +63,9 @@ class System(ABC):
             held=held, w=layout.block(), size=layout.d * layout.stride, stride=layout.stride, **parts
         )
 
-    def jacobian(self, d: int) -> Routine | None:
-        """`routine(out, w, u)`: the derivative of the rate along `u`. None leaves it to differences."""
-        return None
+    def jacobian(self, d: int) -> Routine:
+        """`routine(out, w, u)`: the derivative of the rate along `u`, if `has_jacobian`."""
+        raise NotImplementedError
 
 
 class GradientFlow(System):
@@ -73,6 +75,7 @@ class GradientFlow(System):
         super().__init__(problem)
         self.is_dual = isinstance(problem.geometry, Potential)
         self.has_faces = problem.space.has_inequalities
+        self.has_jacobian = not self.has_faces
 
     @property
     def separable(self) -> bool:  # type: ignore[override]
@@ -107,9 +110,7 @@ class GradientFlow(System):
             gradient=self.gradient(layout), hold=self.problem.space.hold(layout, held), g=layout.block()
         )
 
-    def jacobian(self, d: int) -> Routine | None:
-        if self.has_faces:
-            return None
+    def jacobian(self, d: int) -> Routine:
         layout, space, geometry = Layout(d), self.problem.space, self.problem.geometry
         parts = {
             "hessian": self.problem.objective.routines.product(layout),

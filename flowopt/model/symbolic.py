@@ -71,12 +71,12 @@ class SymbolicPotential(SymbolicObjective):
 
     @cached_property
     def inverse_gradient(self) -> Any:
-        inverse = self._kernels.derivation.inverse
-        return None if inverse is None else self._vector(inverse.expressions)
+        inverse = self._kernels.derivation.shown_inverse
+        return self._vector(inverse) if isinstance(inverse, tuple) else inverse
 
     @cached_property
     def conjugate(self) -> sp.Expr | None:
-        conjugate = self._kernels.derivation.conjugate
+        conjugate = self._kernels.derivation.shown_conjugate
         return None if conjugate is None else self._scalar(conjugate)
 
     @cached_property
