@@ -20,7 +20,7 @@ from flowopt.symbolic.forests import Forest
 from flowopt.symbolic.tidy import Tidier
 from flowopt.symbolic.tidying.signs import Signs
 
-MAX_OPERATIONS = 30_000
+MAX_PRODUCTS = 20_000
 
 Column: TypeAlias = tuple[sp.Expr, ...]
 Derivative: TypeAlias = Callable[[sp.Expr], sp.Expr]
@@ -51,7 +51,7 @@ class Differentials:
         self._names: dict[tuple[sp.Expr, object], sp.Symbol] = {}
         # For symbols that are held fixed: None, or the coordinate whose scale is held fixed with them.
         self._held: dict[sp.Symbol, int | None] = {}
-        self._operations = 0
+        self._products = 0
         self._along, self._slope = cache(self._derivative), cache(self._tree_slope)
         self._own_rate, self._support = cache(self._scaled_partial), cache(self._moving_symbols)
         self._direction = cache(self._held_direction)
@@ -121,12 +121,14 @@ class Differentials:
                 return sp.S.Zero if (i := self._held[node]) is None else -node * self._stretch(i, tree)
             if node in self.definitions:
                 return derive(self.definitions[node])
-            if not (support := self._support(node)):
-                return sp.S.Zero
-            if len(support) == 1 and (w := next(iter(support))) in self._index:
-                return self._own_rate(node, w, self._scales[self._index[w]]) * direction[self._index[w]]
-            parts = [piece for piece, _ in node.args] if isinstance(node, sp.Piecewise) else node.args
-            return self._name(directional(node, {part: derive(part) for part in parts}))
+            support = self._support(node)
+            is_formula = len(support) < 2 and support <= self._index.keys()
+            if is_formula or isinstance(node, sp.Piecewise | sp.Max | sp.Min):
+                moves = ((w, self._index[w]) for w in support)
+                return self._name(
+                    sp.Add(*(self._own_rate(node, w, self._scales[i]) * direction[i] for w, i in moves))
+                )
+            return self._name(directional(node, {part: derive(part) for part in node.args}))
 
         return derive
 
@@ -182,10 +184,10 @@ class Differentials:
 
     def _define(self, expression: sp.Expr, kind: object) -> sp.Symbol:
         if (expression, kind) not in self._names:
-            self._operations += sum(len(sp.Mul.make_args(term)) for term in sp.Add.make_args(expression))
-            if self._operations > MAX_OPERATIONS:
+            self._products += len(sp.Add.make_args(expression))
+            if self._products > MAX_PRODUCTS:
                 raise TooLargeError(
-                    f"Written out, these equations need more than {MAX_OPERATIONS:,} operations. "
+                    f"Written out, these equations need more than {MAX_PRODUCTS:,} products. "
                     "Use fewer terms, fewer variables or fewer rows of data."
                 )
             symbol = self._names[expression, kind] = sp.Symbol(f"[{len(self.definitions)}]", real=True)
