@@ -1,5 +1,23 @@
-"""Pictures. Each function takes `ax=` and returns what it drew on."""
+"""Pictures. Each function takes a problem first, takes `ax=`, and returns what it drew on."""
 
+from flowopt.plot.animation import animate
+from flowopt.plot.closer import closer
+from flowopt.plot.explorer import explore
+from flowopt.plot.geometry import balls, ellipses
 from flowopt.plot.portrait import history, portrait
+from flowopt.plot.series import distance, objective
+from flowopt.plot.steps import modified, step
 
-__all__ = ["history", "portrait"]
+__all__ = [
+    "animate",
+    "balls",
+    "closer",
+    "distance",
+    "ellipses",
+    "explore",
+    "history",
+    "modified",
+    "objective",
+    "portrait",
+    "step",
+]

@@ -17,7 +17,7 @@ from flowopt.plot.plane import Plane
 from flowopt.plot.window import Window
 
 # At a minimizer the direction jumps, and the steps shrink for ever. So a line ends after this many.
-_MOST_STEPS = 60
+_MOST_STEPS = 80
 _RTOL = 1e-5
 
 

@@ -68,13 +68,15 @@ def landmarks(problem: Problem, paths: Sequence[Path], is_dual: bool) -> tuple[n
     """The states (count, d) of some paths that a window must show, and those that it may."""
     wanted, optional, lost = [], [], []
     for path in paths:
-        is_tame = _is_tame(path)
+        is_whole = is_tame(path)
         is_good = np.isfinite(path.w).all(axis=2)
-        is_wanted = is_tame[:, None] | (_is_near(path.w) if path.is_flow else np.arange(path.w.shape[1]) == 0)
+        is_wanted = is_whole[:, None] | (
+            _is_near(path.w) if path.is_flow else np.arange(path.w.shape[1]) == 0
+        )
         states = path.states(problem, is_dual)[0]
         wanted.append(states[is_good & is_wanted])
         optional.append(states[is_good & ~is_wanted])
-        if not (is_tame.any() or path.is_flow):
+        if not (is_whole.any() or path.is_flow):
             lost.append(path.w[is_good[:, 0], 0])
     if len(lost) == len(paths):
         starts = [*np.unique(np.vstack(lost), axis=0)] or [central_point(problem, paths[0].w.shape[2])]
@@ -83,7 +85,7 @@ def landmarks(problem: Problem, paths: Sequence[Path], is_dual: bool) -> tuple[n
     return np.vstack(wanted), np.vstack(optional)
 
 
-def _is_tame(path: Path) -> np.ndarray:
+def is_tame(path: Path) -> np.ndarray:
     """Which runs are worth showing whole. One can run away and still end with finite numbers."""
     if path.is_flow:
         return np.asarray(path.status != "diverged")

@@ -36,7 +36,7 @@ def draw_path(ax: Axes, path: Path, curves: np.ndarray, points: np.ndarray | Non
     look = {
         "color": path.color,
         "linestyle": path.dashes,
-        "linewidth": (2.8 if path.is_flow else 1.6) * thinning,
+        "linewidth": (2.8 if path.trajectory.name == "flow" else 1.6) * thinning,
         "alpha": max(min(1, 1.3 * thinning), 0.15),
         "zorder": 2.5 if path.is_flow else 3,
     } | look

@@ -13,6 +13,9 @@ from flowopt.plot import marks
 from flowopt.plot.paths import Path
 from flowopt.plot.window import Window
 
+# In widths of the window, from its centre.
+_FAR = 2
+
 
 @dataclass
 class Panel(ABC):
@@ -29,16 +32,22 @@ class Panel(ABC):
 
     def draw_paths(self, paths: Sequence[Path]) -> None:
         for path in paths:
-            curves, points = self.positions(path)
+            curves, points = self.shown(path)
             marks.draw_path(self.ax, path, curves, points)
             self.draw_starts(curves)
             marks.draw_breakdowns(self.ax, path, curves, self.window.shows(curves))
 
+    def shown(self, path: Path) -> tuple[np.ndarray, np.ndarray]:
+        """`positions`, with each run that broke down ended once it is far away, as it would only scribble."""
+        curves, points = self.positions(path)
+        is_broken = (path.status != "done").repeat(len(curves) // len(path.status))[:, None]
+        ended = []
+        for part in curves, points:
+            is_far = (np.abs(self.window.to_unit(part) - 0.5) > _FAR).any(axis=2)
+            has_come = np.logical_or.accumulate(self.window.shows(part), axis=1)
+            is_gone = is_broken & ((is_far & has_come).cumsum(axis=1) > is_far)
+            ended.append(np.where(is_gone[..., None], np.nan, part))
+        return ended[0], ended[1]
+
     def draw_starts(self, curves: np.ndarray) -> None:
         marks.draw_starts(self.ax, curves[:, 0])
-
-    def frame(self, xlabel: str, ylabel: str) -> None:
-        xscale, yscale = np.where(self.window.log, "log", "linear").tolist()
-        x, y = self.window.limits
-        self.ax.set(xscale=xscale, yscale=yscale)
-        self.ax.set(xlim=x, ylim=y, xlabel=xlabel, ylabel=ylabel)

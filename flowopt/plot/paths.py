@@ -18,7 +18,7 @@ _POINTS, _BUDGET = 400, 2_000_000
 # A flow gets more points until no piece of it is longer than this share of its extent.
 _LONGEST_PIECE = 0.02
 _ROUNDS, _SPLIT = 6, 8
-_MOST_CURVED_RUNS = 64
+_MOST_CURVED_RUNS, _MOST_PIECES = 64, 48
 _DASHES = ("-", "--", ":", "-.")
 
 Positions = Callable[[np.ndarray], np.ndarray]
@@ -53,7 +53,7 @@ class Path:
         return np.asarray(array.reshape(-1, *array.shape[len(self.trajectory.batch) :]))
 
     def states(self, problem: Problem, is_dual: bool) -> tuple[np.ndarray, np.ndarray]:
-        """The curve (runs, n, d) and the saved points (runs, m, d), or their images in a problem's geometry."""
+        """The curve (runs, n, d) and the saved points (runs, m, d), or their mirror images."""
         if not is_dual:
             return self.w, self.saved("w")
         theta = sets.mirror_images(problem, self.w)
@@ -100,7 +100,8 @@ def labels(trajectories: Sequence[Trajectory]) -> tuple[list[str], list[str]]:
     dashes: dict[str, str] = {}
     for trajectory, text in zip(trajectories, texts, strict=True):
         if text not in dashes:
-            dashes[text] = _DASHES[seen[trajectory.name] % len(_DASHES)]
+            turn = seen[trajectory.name] + trajectory.name.endswith(style.MODIFIED)
+            dashes[text] = _DASHES[turn % len(_DASHES)]
             seen[trajectory.name] += 1
     return texts, [dashes[text] for text in texts]
 
@@ -155,7 +156,7 @@ def _coarse_pieces(curves: np.ndarray) -> np.ndarray:
 def _scheme_curve(run: Trajectory) -> tuple[np.ndarray, np.ndarray]:
     n, d = run.w.shape[-2:]
     t, w = run.t.reshape(-1, n), run.w.reshape(-1, n, d)
-    split = min(_POINTS, _BUDGET // (len(t) * d)) // n
+    split = min(min(10 * _POINTS, _BUDGET // (len(t) * d)) // n, _MOST_PIECES)
     is_complete = np.all(np.ravel(run.length) > np.ravel(run.steps)) and n > 1
     if split < 2 or len(t) > _MOST_CURVED_RUNS or not is_complete:
         return t, w

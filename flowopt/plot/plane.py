@@ -79,10 +79,15 @@ def freedom(problem: Problem, d: int) -> int:
     return d - int(np.linalg.matrix_rank(sets.equalities(problem, d)[0]))
 
 
+def is_planar(problem: Problem, d: int) -> bool:
+    """Whether a plane can show everything."""
+    return d == 2 or freedom(problem, d) == 2
+
+
 def choose_plane(
     problem: Problem, anchor: np.ndarray, coordinates: str = "primal", pair: Any = None
 ) -> Plane:
-    """The plane of a pair of coordinates. Where two do not settle the others, they are those of `anchor` (d,)."""
+    """The plane of a pair of coordinates. Any others that they do not settle are those of `anchor` (d,)."""
     d = len(anchor)
     is_dual = wants_dual(problem, coordinates)
     if d < 2:
@@ -114,7 +119,7 @@ def choose_plane(
 def wants_dual(problem: Problem, coordinates: str) -> bool:
     if coordinates not in ("primal", "dual"):
         raise ValueError(
-            f"coordinates must be 'primal' or 'dual', or 'both' for a portrait, not {coordinates!r}."
+            f"coordinates must be 'primal', 'dual' or, in a portrait, 'both', not {coordinates!r}."
         )
     if coordinates == "dual" and not isinstance(problem.geometry, Potential):
         raise ValueError("A Metric has no dual coordinates. Use coordinates='primal', or a Potential.")

@@ -37,7 +37,7 @@ class Scene(Panel):
                 f"problem's domain{' and constraint' * (self.plane.problem.constraint is not None)}. "
                 "Move it, or leave window= out."
             )
-        self.frame(*self.plane.labels)
+        self.window.show_on(ax, *self.plane.labels)
         if self.plane.is_triangle:
             ax.set_aspect("equal")
             if self.window.shows(CORNERS).all():

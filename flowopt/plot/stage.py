@@ -1,4 +1,4 @@
-"""From a picture's arguments to its scene: the plane, the paths and the window, checked before any drawing."""
+"""From a picture's arguments to its view, window and paths, which are checked before any drawing."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from flowopt.plot import style
 from flowopt.plot.landmarks import central_point, dimension, landmarks, scout
 from flowopt.plot.panel import Panel
 from flowopt.plot.paths import Path, require_trajectories, trace
-from flowopt.plot.plane import Plane, choose_plane, freedom
+from flowopt.plot.plane import Plane, choose_plane, is_planar
 from flowopt.plot.scene import Scene
 from flowopt.plot.timeline import Lines, Timeline, choose_lines, time_window, typical_flow
 from flowopt.plot.window import Window, choose_window, enclose, read_log, read_window, scaled
@@ -37,10 +37,10 @@ class Stage(NamedTuple):
 def set_stages(
     problem: Problem, trajectories: Sequence[Trajectory], coordinates: str, pair: Any, window: Any, log: Any
 ) -> list[Stage]:
-    """One stage, or two for "both" coordinates: in the plane if it can hold the problem, else against time."""
+    """A stage, or two for "both" coordinates: a plane if one can hold the problem, else a time line."""
     require_trajectories(trajectories, require_problem(problem))
     d = dimension(problem, trajectories)
-    make = plane_stage if pair is not None or d == 2 or freedom(problem, d) == 2 else time_stage
+    make = plane_stage if pair is not None or is_planar(problem, d) else time_stage
     if coordinates != "both":
         return [make(problem, trajectories, coordinates, pair, window, log)]
     return [
@@ -50,21 +50,32 @@ def set_stages(
 
 
 def plane_stage(
-    problem: Problem, trajectories: Sequence[Trajectory], coordinates: str, pair: Any, window: Any, log: Any
+    problem: Problem,
+    trajectories: Sequence[Trajectory],
+    coordinates: str,
+    pair: Any,
+    window: Any,
+    log: Any,
+    points: np.ndarray | None = None,
 ) -> Stage:
+    """The default window also holds the `points` (count, d)."""
     require_trajectories(trajectories, require_problem(problem))
     log = read_log(log)
     frame = None if window is None else read_window(window, log)
-    d = dimension(problem, trajectories)
+    d = dimension(problem, trajectories) if points is None else points.shape[1]
     # A slice goes through the end of the first run, which is where its level sets say the most.
     ends = [run.final.reshape(-1, d)[0] for run in trajectories if np.ravel(run.ok)[0]]
     plane = choose_plane(problem, ends[0] if ends else central_point(problem, d), coordinates, pair)
     if plane.is_triangle and log.any():
         raise ValueError("The triangle has no log axes. Choose two coordinates with pair=.")
     paths = trace(trajectories, lambda w: scaled(plane.place(w), log))
-    if frame is None and paths:
-        wanted, optional = landmarks(problem, paths, plane.is_dual)
-        frame = choose_window(plane, log, plane.project(wanted), plane.project(optional), room=0.12)
+    if frame is None and (paths or points is not None):
+        wanted, optional = map(
+            plane.project, landmarks(problem, paths, plane.is_dual) if paths else np.empty((2, 0, d))
+        )
+        if points is not None:
+            wanted = np.vstack([wanted, plane.place(points)])
+        frame = choose_window(plane, log, wanted, optional, room=0.12 if points is None else 0.25)
     return Stage(plane, frame or _overview(plane, log), paths)
 
 
@@ -75,7 +86,10 @@ def time_stage(
     log = read_log(log)
     paths = trace(trajectories) or typical_flow(problem, dimension(problem, trajectories))
     lines = choose_lines(problem, paths, coordinates, only)
-    return Stage(lines, time_window(lines, paths, log) if window is None else read_window(window, log), paths)
+    room = 0.06 if lines.d > 1 else 0.2 if trajectories else 1.2
+    frame = time_window(lines, paths, log, room) if window is None else read_window(window, log)
+    # One variable has the flows from many starts as its ground, and needs no typical one.
+    return Stage(lines, frame, paths if trajectories or lines.d > 1 else [])
 
 
 def open_panels(stages: Sequence[Stage], ax: Any) -> tuple[Any, list[Panel]]:
@@ -89,7 +103,7 @@ def open_panels(stages: Sequence[Stage], ax: Any) -> tuple[Any, list[Panel]]:
 
 
 def _overview(plane: Plane, log: np.ndarray) -> Window:
-    """A window with no path to go by: on the feasible set if it is bounded, else on the way to a minimizer."""
+    """With no path to go by: the feasible set if it is bounded, else the way to a minimizer."""
     way = plane.place(scout(plane.problem, central_point(plane.problem, plane.d))[1])
     with np.errstate(invalid="ignore"):
         way = np.where(log & (way <= 0), 1, way)

@@ -12,7 +12,7 @@ from flowopt.plot.arclength import follow_lines
 from flowopt.plot.plane import Plane
 from flowopt.plot.window import Window
 
-# In the window's unit coordinates: how far a line goes each way from its seed, and the gap between its points.
+# In unit coordinates: how far a line goes each way from its seed, and the gap between its points.
 _REACH, _PIECE = 1.0, 0.008
 _CLEARANCE = 0.008
 # The window's cells lie in the middle of a larger board, so that no disc round one of them falls off it.
@@ -23,7 +23,7 @@ _ARROW_GAP, _ARROW_SIZE = 0.55, 0.017
 def stream_lines(
     plane: Plane, window: Window, seeds: np.ndarray, count: int, edges: list[np.ndarray]
 ) -> list[np.ndarray]:
-    """Lines (n, 2) that run with the flow from up to `count` feasible `seeds`, clear of each other and `edges`."""
+    """Lines (n, 2) of the flow through up to `count` feasible `seeds`, clear of each other and `edges`."""
     seeds = seeds[np.unique(np.linspace(0, len(seeds) - 1, min(count, len(seeds))).astype(int))]
     w = plane.lift(seeds)
     states = sets.mirror_images(plane.problem, w) if isinstance(plane.problem.geometry, Potential) else w

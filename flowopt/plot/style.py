@@ -5,6 +5,9 @@ from __future__ import annotations
 from typing import Any
 from zlib import crc32
 
+import numpy as np
+from matplotlib.axes import Axes
+
 # Okabe and Ito's palette, and then Paul Tol's: colour-blind readers can tell their colours apart.
 _LOOKS = {
     "flow": ("#111111", "o"),
@@ -26,6 +29,8 @@ _OTHER_COLORS = ("#EE3377", "#33BBEE", "#663333", "#228833", "#CCBB44", "#6F4C9B
 _OTHER_MARKERS = "^vD<>Pph"
 _SPELLINGS = {"rk4": "RK4", "heun": "Heun", "euler": "Euler", "runge": "Runge", "kutta": "Kutta"}
 
+# How the name of a scheme's modified flow ends.
+MODIFIED = "_modified"
 STREAM, EDGE, OUTSIDE, CONSTRAINT = "#7C8793", "#555555", "#DDDDDD", "#5B3F8C"
 # Figures' sizes in inches: the usual one, with a legend below, and with two such panels.
 SIZE, TALL, WIDE = (6.4, 4.8), (6.4, 5.6), (11.0, 5.4)
@@ -43,6 +48,8 @@ def marker(name: str) -> str:
 
 def label(name: str) -> str:
     """A name as a legend shows it: "mirror descent" for "mirror_descent"."""
+    if name.endswith(MODIFIED):
+        return f"modified flow of {label(name.removesuffix(MODIFIED))}"
     words = [_SPELLINGS.get(word, word) for word in name.split("_") if word]
     if len(words) > 1 and words[-1] in ("dual", "primal"):
         words[-1] = f"({words[-1]})"
@@ -54,9 +61,6 @@ def axes(ax: Any = None, *, panels: int = 1, size: tuple[float, float] | None = 
 
     `size` is the figure's, in inches. The other options are those of `pyplot.subplots`.
     """
-    import numpy as np
-    from matplotlib.axes import Axes
-
     if ax is None:
         from matplotlib import pyplot
 
@@ -70,6 +74,7 @@ def axes(ax: Any = None, *, panels: int = 1, size: tuple[float, float] | None = 
 
 
 def _look(name: str) -> tuple[str, str]:
+    name = name.removesuffix(MODIFIED)
     if (known := _SAME.get(name, name)) in _LOOKS:
         return _LOOKS[known]
     # Python's own hash of a string differs from one process to the next.

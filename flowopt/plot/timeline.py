@@ -9,9 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from matplotlib.collections import LineCollection
 
-from flowopt.dynamics.flow import flow_options, follow
-from flowopt.dynamics.system import GradientFlow
-from flowopt.dynamics.trajectory import Trajectory
 from flowopt.model.potential import Potential
 from flowopt.model.problem import Problem
 from flowopt.plot import sets, style
@@ -20,7 +17,8 @@ from flowopt.plot.outline import bisect
 from flowopt.plot.panel import Panel
 from flowopt.plot.paths import Path, last_true, trace
 from flowopt.plot.plane import read_coordinate, wants_dual
-from flowopt.plot.window import Window, around
+from flowopt.plot.quiet import quiet_flow
+from flowopt.plot.window import MARGIN, Window, around
 
 _MOST_SHOWN, _MOST_NAMED = 40, 10
 _PROBES = 201
@@ -38,6 +36,23 @@ class Lines(NamedTuple):
 
     def heights(self, w: np.ndarray) -> np.ndarray:
         return (sets.mirror_images(self.problem, w) if self.is_dual else w)[..., self.shown]
+
+    def points(self, heights: np.ndarray) -> np.ndarray:
+        """For one variable, the points (count, 1) that are drawn at some heights (count, 1)."""
+        geometry = self.problem.geometry
+        if self.is_dual and isinstance(geometry, Potential):
+            return geometry.evaluate(geometry.routines.inverse, 1, heights)
+        return heights
+
+    def is_feasible(self, heights: np.ndarray) -> np.ndarray:
+        return sets.is_feasible(self.problem, self.points(heights))
+
+    @property
+    def label(self) -> str:
+        if len(self.shown) <= 4:
+            return ", ".join(map(self.name, self.shown))
+        share = f"{len(self.shown)} of the {self.d:,} " * (len(self.shown) < self.d)
+        return f"{share}{'dual ' * self.is_dual}coordinates ({self.problem.coordinates._replace(dimension=None)})"
 
     def name(self, i: int) -> str:
         name = self.problem.coordinates.label(i)
@@ -60,19 +75,23 @@ def choose_lines(problem: Problem, paths: Sequence[Path], coordinates: str, only
     return Lines(problem, is_dual, np.array(shown), d)
 
 
-def time_window(lines: Lines, paths: Sequence[Path], log: np.ndarray) -> Window:
-    times = np.concatenate([path.t[np.isfinite(path.w[..., 0])] for path in paths] + [[0.0]])
-    if log[0]:
-        # A flow's curve begins far sooner than anything happens.
-        times = np.append(times[times >= 1e-4 * times.max()], times.max() or 1)
+def time_window(lines: Lines, paths: Sequence[Path], log: np.ndarray, room: float) -> Window:
+    times = np.concatenate([path.t.ravel() for path in paths])
     wanted, optional = (
         part[:, lines.shown].reshape(-1, 1) for part in landmarks(lines.problem, paths, lines.is_dual)
     )
-    across, up = around(times[:, None], times[:0, None], log[:1]), around(wanted, optional, log[1:])
-    is_named = 1 < len(lines.shown) <= _MOST_NAMED
-    window = Window(np.append(across.low, up.low), np.append(across.high, up.high), log)
-    room = 0.25 if lines.d == 1 else 0.06
-    return window.part(np.array([0, -room]), np.array([1.11 if is_named else 1.02, 1 + room]))
+    window = Window.of_time(times, around(wanted, optional, log[1:]).part(-room, 1 + room), log[0])
+    if 1 < len(lines.shown) <= _MOST_NAMED:
+        return window.part(0, np.array([1.09, 1]))
+    if lines.d > 1 or not len(inside := np.flatnonzero(lines.is_feasible(_heights(window, _PROBES)))):
+        return window
+    low, high = np.clip(inside[[0, -1]] / (_PROBES - 1) + [-MARGIN, MARGIN], 0, 1)
+    return window.part(np.array([0, low]), np.array([1, high]))
+
+
+def _heights(window: Window, count: int) -> np.ndarray:
+    """Evenly spaced heights (count, 1), from the bottom to the top."""
+    return window.from_unit(np.linspace([0, 0], [1, 1], count))[:, 1:]
 
 
 def typical_flow(problem: Problem, d: int) -> list[Path]:
@@ -84,31 +103,19 @@ def typical_flow(problem: Problem, d: int) -> list[Path]:
     return trace([quiet_flow(problem, start, 1.3 * end or 1.0)])
 
 
-def quiet_flow(problem: Problem, w0: Any, t: Any, **options: Any) -> Trajectory:
-    """`flow` without the warning, since a picture marks a breakdown itself."""
-    problem.space.require_flow()
-    return follow(GradientFlow(problem), problem.starts(w0), t, flow_options(**options))
-
-
 @dataclass
 class Timeline(Panel):
     lines: Lines
 
     def __post_init__(self) -> None:
         lines = self.lines
-        if len(lines.shown) == 1:
-            label = lines.name(lines.shown[0])
-        elif len(lines.shown) == _MOST_SHOWN < lines.d:
-            label = f"{_MOST_SHOWN} of the {lines.d:,} coordinates of {lines.problem.coordinates.names[0]}"
-        else:
-            label = f"{'dual ' * lines.is_dual}coordinates of {lines.problem.coordinates._replace(dimension=None)}"
-        if lines.d == 1 and not self._is_feasible(self._levels(_PROBES)).any():
+        if lines.d == 1 and not self.lines.is_feasible(_heights(self.window, _PROBES)).any():
             low, high = self.window.limits[1]
             raise ValueError(
                 f"The window's range ({low:.6g} to {high:.6g}) shows no point of the problem's domain. "
                 "Move it, or leave window= out."
             )
-        self.frame("time", label)
+        self.window.show_on(self.ax, "time", lines.label)
 
     def positions(self, path: Path) -> tuple[np.ndarray, np.ndarray]:
         states = path.states(self.lines.problem, self.lines.is_dual)
@@ -123,8 +130,8 @@ class Timeline(Panel):
             self.ax.grid(alpha=0.25)
             return
         self._draw_edges()
-        starts = self._levels(round(np.sqrt(streams)) + 2)[1:-1]
-        w0 = self._points(starts[self._is_feasible(starts)])
+        starts = _heights(self.window, round(np.sqrt(streams)) + 2)[1:-1]
+        w0 = self.lines.points(starts[self.lines.is_feasible(starts)])
         if len(w0):
             times = np.maximum(self.window.from_unit(np.linspace([0, 0], [1, 1], _PROBES))[:, 0], 0)
             heights = self.lines.heights(quiet_flow(self.lines.problem, w0, times, rtol=1e-6).w)[..., 0]
@@ -138,7 +145,7 @@ class Timeline(Panel):
 
     def draw_paths(self, paths: Sequence[Path]) -> None:
         super().draw_paths(paths)
-        if 1 < len(self.lines.shown) <= _MOST_NAMED:
+        if paths and 1 < len(self.lines.shown) <= _MOST_NAMED:
             self._name_curves(max(paths, key=lambda path: np.max(path.trajectory.stopped_at)))
 
     def draw_starts(self, curves: np.ndarray) -> None:
@@ -157,26 +164,13 @@ class Timeline(Panel):
             self.ax.text(0.915, height, self.lines.name(i), transform=self.ax.transAxes, va="center")
 
     def _draw_edges(self) -> None:
-        heights = self._levels(_PROBES)
-        inside = self._is_feasible(heights)
+        heights = _heights(self.window, _PROBES)
+        inside = self.lines.is_feasible(heights)
         for k in np.flatnonzero(np.diff(inside)):
             good, bad = heights[[k, k + 1] if inside[k] else [k + 1, k], None]
-            edge = bisect(self._is_feasible, good, bad, 30).item()
+            edge = bisect(self.lines.is_feasible, good, bad, 30).item()
             label = (
                 "edge of the domain" if self.lines.problem.constraint is None else "edge of the feasible set"
             )
             self.ax.axhline(edge, color=style.EDGE, linewidth=1.8, zorder=1.5, label=label)
             self.ax.axhspan(edge, heights[-1 if inside[k] else 0].item(), color=style.OUTSIDE, zorder=1.4)
-
-    def _levels(self, count: int) -> np.ndarray:
-        """Evenly spaced heights (count, 1)."""
-        return self.window.from_unit(np.linspace([0, 0], [1, 1], count))[:, 1:]
-
-    def _points(self, heights: np.ndarray) -> np.ndarray:
-        geometry = self.lines.problem.geometry
-        if self.lines.is_dual and isinstance(geometry, Potential):
-            return geometry.evaluate(geometry.routines.inverse, 1, heights)
-        return heights
-
-    def _is_feasible(self, heights: np.ndarray) -> np.ndarray:
-        return sets.is_feasible(self.lines.problem, self._points(heights))

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 
 from flowopt.model.points import as_floats
 from flowopt.plot.plane import CORNERS, Plane
 
 _PROBES = 97
 # How much of the outside is shown beyond an edge, as a share of the window.
-_MARGIN = 0.035
+MARGIN = 0.035
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,25 @@ class Window:
     low: np.ndarray
     high: np.ndarray
     log: np.ndarray
+
+    @classmethod
+    def of_time(cls, times: np.ndarray, heights: Window, is_log: bool) -> Window:
+        """Some times across, and a window with one axis upwards."""
+        end, log = times[np.isfinite(times)].max(initial=0) or 1.0, np.array([is_log])
+        # A flow's curve begins far sooner than anything happens.
+        first = min(times[times >= 1e-5 * end].min(initial=end), end / 10) if is_log else 0.0
+        across = cls(scaled(np.array([first]), log), scaled(np.array([end]), log), log).part(0, 1.02)
+        return cls(
+            np.append(across.low, heights.low),
+            np.append(across.high, heights.high),
+            np.append(log, heights.log),
+        )
+
+    def show_on(self, ax: Axes, xlabel: str, ylabel: str) -> None:
+        xscale, yscale = np.where(self.log, "log", "linear").tolist()
+        x, y = self.limits
+        ax.set(xscale=xscale, yscale=yscale)
+        ax.set(xlim=x, ylim=y, xlabel=xlabel, ylabel=ylabel)
 
     @property
     def span(self) -> np.ndarray:
@@ -98,11 +118,7 @@ def choose_window(
         return window
     whole = enclose(plane, window, tries=1)
     is_worth_it = whole is not None and (whole.span < 2 * window.span).all()
-    return (
-        whole
-        if whole is not None and is_worth_it
-        else _reach_edges(plane, window, _finite(scaled(wanted, log)))
-    )
+    return whole if whole is not None and is_worth_it else _reach_edges(plane, window, wanted)
 
 
 def around(wanted: np.ndarray, optional: np.ndarray, log: np.ndarray) -> Window:
@@ -124,7 +140,7 @@ def enclose(plane: Plane, window: Window, tries: int) -> Window | None:
         low, high = _extent(plane, probe)
         if (low > 0).all() and (high < 1).all():
             low, high = _extent(plane, probe := probe.part(low, high))
-            return probe.part(low, high).part(-_MARGIN, 1 + _MARGIN)
+            return probe.part(low, high).part(-MARGIN, 1 + MARGIN)
     return None
 
 
@@ -147,9 +163,11 @@ def _reach_edges(plane: Plane, window: Window, wanted: np.ndarray) -> Window:
     probe = window.part(-0.35, 1.35)
     low, high = _extent(plane, probe)
     feasible = probe.part(low, high)
-    low = np.where(low > 0, np.minimum(feasible.low, wanted.min(axis=0)), window.low)
-    high = np.where(high < 1, np.maximum(feasible.high, wanted.max(axis=0)), window.high)
-    margin = (_MARGIN - 1 / _PROBES) * (high - low)
+    # The probes can miss a thin part of the set.
+    wanted = _finite(scaled(wanted[plane.is_feasible(wanted)], window.log))
+    low = np.where(low > 0, np.minimum(feasible.low, wanted.min(axis=0, initial=np.inf)), window.low)
+    high = np.where(high < 1, np.maximum(feasible.high, wanted.max(axis=0, initial=-np.inf)), window.high)
+    margin = (MARGIN - 1 / _PROBES) * (high - low)
     return Window(low - margin * (low != window.low), high + margin * (high != window.high), window.log)
 
 

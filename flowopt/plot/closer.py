@@ -1,0 +1,144 @@
+"""A map over starting points of which of two schemes keeps closer to the flow."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from contourpy import contour_generator
+from matplotlib.colors import LinearSegmentedColormap, LogNorm
+from matplotlib.patches import PathPatch
+from matplotlib.path import Path
+
+from flowopt.dynamics.arguments import whole_number
+from flowopt.dynamics.schemes import Scheme
+from flowopt.model.potential import Potential
+from flowopt.model.problem import Problem
+from flowopt.plot import marks, sets, style
+from flowopt.plot.plane import Plane, freedom
+from flowopt.plot.quiet import SCHEMES, positive, quiet_flow, quiet_run, read_schemes
+from flowopt.plot.scene import Scene
+from flowopt.plot.stage import plane_stage
+
+# Under inequalities the flows are integrated one by one.
+_RESOLUTION, _RESOLUTION_WITH_FACES = 120, 30
+_MOST_TIMES, _NUMBERS_AT_ONCE = 500, 2_000_000
+# Distances below this share of the points' size are the flow's own error, and count as equal.
+_NOISE = 1e-8
+
+
+def closer(
+    problem: Problem,
+    step: float,
+    t: float,
+    *,
+    schemes: Any = SCHEMES,
+    resolution: int | None = None,
+    coordinates: str = "primal",
+    pair: Any = None,
+    window: Any = None,
+    log: bool | str = False,
+    ax: Any = None,
+) -> Any:
+    """Colour each start by the scheme that keeps closer to the flow from it, and hatch where one breaks down.
+
+    The colour is the ratio of the two schemes' greatest Euclidean distances to the flow, up to the time `t`.
+
+    Parameters
+    ----------
+    problem, coordinates, pair, window, log, ax
+        As for `portrait`. If more than two coordinates are free, the starts lie in a slice through the domain.
+    step, t : float
+    schemes : two schemes
+    resolution : int, optional
+        The starts along each side: 120, or 30 under inequalities.
+    """
+    step, t, schemes = positive(step, "step"), positive(t, "t"), read_schemes(schemes)
+    if len(schemes) != 2:
+        raise ValueError(f"This map compares two schemes, not {len(schemes)}.")
+    plane, frame, _ = plane_stage(problem, [], coordinates, pair, window, log)
+    assert isinstance(plane, Plane)
+    if freedom(problem, plane.d) < plane.d and (plane.is_slice or plane.d == 2):
+        raise ValueError(
+            "Under equalities, this map needs exactly two free coordinates. Use compare instead."
+        )
+    default = _RESOLUTION_WITH_FACES if problem.space.has_inequalities else _RESOLUTION
+    side = default if resolution is None else whole_number(resolution, "resolution", 2)
+    scene = Scene(style.axes(ax, size=(7.2, 5.6)), frame, plane)
+
+    w = plane.lift(frame.part(0.5 / side, 1 - 0.5 / side).grid(side))
+    is_start = _can_start(problem, w)
+    if not is_start.any():
+        raise ValueError("No start of the grid is feasible. Raise resolution=, or narrow window=.")
+    errors, statuses = np.full((2, len(w)), np.nan), np.full((3, len(w)), "", object)
+    errors[:, is_start], statuses[:, is_start] = _race(problem, schemes, w[is_start], step, t)
+
+    _draw_ratio(scene, (errors[0] / errors[1]).reshape(side, side), schemes)
+    names = [*(scheme.name for scheme in schemes), "flow"]
+    for name, status, hatch in zip(names, statuses, ("\\\\\\\\", "////", ".."), strict=True):
+        _draw_breakdowns(scene, name, status.reshape(side, side), hatch)
+    scene.draw_edges()
+    scene.ax.set_title(
+        f"starts, for step {step:.3g} until t = {t:.3g}", pad=20 if plane.is_triangle else None
+    )
+    marks.legend(scene.ax)
+    return scene.ax
+
+
+def _can_start(problem: Problem, w: np.ndarray) -> np.ndarray:
+    can = sets.is_feasible(problem, w)
+    if isinstance(problem.geometry, Potential):
+        can &= np.isfinite(sets.mirror_images(problem, w)).all(axis=1)
+    return can
+
+
+def _race(
+    problem: Problem, schemes: Sequence[Scheme], starts: np.ndarray, step: float, t: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """The schemes' greatest distances to the flow (2, count), and their statuses and its own (3, count)."""
+    every = int(np.ceil(t / step / _MOST_TIMES))
+    parts = int(np.ceil(starts.size * min(t / step + 2, _MOST_TIMES) / _NUMBERS_AT_ONCE))
+    errors, statuses = [], []
+    for w0 in np.array_split(starts, min(parts, len(starts))):
+        runs = [quiet_run(problem, scheme, w0, step, t=t, save=every) for scheme in schemes]
+        flow = quiet_flow(problem, w0, max((run.t.max(axis=0) for run in runs), key=len))
+        with np.errstate(over="ignore"):
+            noise = _NOISE * np.fmax.reduce(np.abs(flow.w), axis=(1, 2)) + 1e-300
+            gaps = [np.linalg.norm(run.w - flow.w[:, : run.w.shape[1]], axis=2).max(axis=1) for run in runs]
+        errors.append(np.clip(gaps, noise, 1e100))
+        statuses.append([run.status for run in (*runs, flow)])
+    return np.hstack(errors), np.hstack(statuses)
+
+
+def _draw_ratio(scene: Scene, ratio: np.ndarray, schemes: Sequence[Scheme]) -> None:
+    ax, side = scene.ax, len(ratio)
+    known = np.abs(np.log(ratio[np.isfinite(ratio)]))
+    limit = max(np.exp(np.quantile(known, 0.95)) if len(known) else 0, 1.5)
+    first, second = (scheme.name for scheme in schemes)
+    colors = LinearSegmentedColormap.from_list("closer", [style.color(first), "#F7F7F7", style.color(second)])
+    x, y = scene.window.from_unit(np.linspace([0, 0], [1, 1], side + 1)).T
+    mesh = ax.pcolormesh(
+        x, y, ratio, cmap=colors, norm=LogNorm(1 / limit, limit), zorder=0.5, rasterized=True
+    )
+    bar = ax.figure.colorbar(mesh, ax=ax, extend="both", label="times closer to the flow")
+    factors = np.unique([float(f"{limit**share:.{1 + (limit < 4)}g}") for share in (0, 0.45, 0.85)])
+    ticks = np.union1d(1 / factors, factors)
+    bar.set_ticks(ticks.tolist(), labels=[f"{max(tick, 1 / tick):.3g}" for tick in ticks])
+    bar.minorticks_off()
+    for name in first, second:
+        marks.key(ax, f"{style.label(name)} is closer", color=style.color(name), zorder=2)
+
+
+def _draw_breakdowns(scene: Scene, name: str, status: np.ndarray, hatch: str) -> None:
+    is_broken = (status != "") & (status != "done")
+    if not is_broken.any():
+        return
+    # A border of cells lets the areas reach the window's sides.
+    (cells,), (codes,) = contour_generator(
+        z=np.pad(is_broken, 1, "edge").astype(float), fill_type="ChunkCombinedCode"
+    ).filled(0.5, 2)
+    area = Path(scene.window.from_unit((cells - 0.5) / len(status)), codes)
+    causes = " or ".join(marks.BREAKDOWNS[cause] for cause in np.unique(status[is_broken]))
+    look = {"fill": False, "hatch": hatch, "edgecolor": style.color(name), "zorder": 1.2}
+    scene.ax.add_artist(PathPatch(area, label=f"{style.label(name)} {causes}", **look))

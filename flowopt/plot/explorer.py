@@ -1,0 +1,244 @@
+"""A portrait with sliders, for notebooks."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import suppress
+from io import BytesIO
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from flowopt.dynamics.integrate import points_of, rates_at
+from flowopt.dynamics.schemes import Scheme
+from flowopt.dynamics.system import GradientFlow
+from flowopt.dynamics.trajectory import Trajectory
+from flowopt.model.points import as_floats
+from flowopt.model.problem import Problem
+from flowopt.plot import marks, sets, style
+from flowopt.plot.landmarks import landmarks
+from flowopt.plot.quiet import SCHEMES, one_start, positive, quiet_flow, quiet_run, read_schemes
+from flowopt.plot.stage import LEVELS, STREAMS, open_panels, set_stages
+
+_MOST_START_SLIDERS = 6
+_NOTCHES = 200
+
+
+def explore(
+    problem: Problem,
+    w0: Any,
+    step: float,
+    t: float,
+    *,
+    schemes: Any = SCHEMES,
+    ranges: Mapping[str, Any] | None = None,
+    coordinates: str = "primal",
+    pair: Any = None,
+    window: Any = None,
+    log: bool | str = False,
+    ax: Any = None,
+) -> Explorer:
+    """A `portrait` of the flow and some schemes, with sliders for the step size, the start and the parameters.
+
+    Make it the last line of a notebook's cell. It needs ipywidgets, which the extra "widgets" installs.
+
+    Parameters
+    ----------
+    problem, coordinates, pair, window, log, ax
+        As for `portrait`. The window stays where it begins.
+    w0 : array-like (d,)
+        Its first six coordinates get sliders. A start outside the constraint is projected on it.
+    step, t : float
+    schemes : a scheme or a list of them
+    ranges : {name: (low, high)}, optional
+        For "step", a coordinate or a parameter. A positive range of over two decades is logarithmic.
+    """
+    try:
+        import ipywidgets  # noqa: F401
+    except ImportError as error:
+        raise ImportError(
+            "plot.explore needs ipywidgets. Install it with 'pip install ipywidgets', and restart the kernel."
+        ) from error
+    start, view = one_start(problem, w0), (coordinates, pair, window, log)
+    return Explorer(
+        problem,
+        start,
+        positive(step, "step"),
+        positive(t, "t"),
+        read_schemes(schemes),
+        ranges or {},
+        view,
+        ax,
+    )
+
+
+class Explorer:
+    """Sliders and the picture that they redraw. A notebook shows its `widget`.
+
+    Attributes
+    ----------
+    sliders : {name: slider}
+        Setting one's `value` redraws the picture.
+    problem, trajectories
+        What is drawn now.
+    message : ipywidgets.Label
+        Why the sliders' values were refused, or nothing.
+    ax : Axes, or an array of two
+    """
+
+    def __init__(
+        self,
+        problem: Problem,
+        start: np.ndarray,
+        step: float,
+        t: float,
+        schemes: list[Scheme],
+        ranges: Mapping[str, Any],
+        view: tuple[Any, ...],
+        ax: Any,
+    ) -> None:
+        import ipywidgets as widgets
+
+        self.problem, self._start, self._t, self._schemes, self._view = problem, start, t, schemes, view
+        self.trajectories = self._run(problem, start, step)
+        self._stages = set_stages(problem, self.trajectories, *view)
+        if ax is None:
+            # Not one of pyplot's figures, which a notebook would show a second time.
+            count = len(self._stages)
+            ax = Figure(style.TALL if count == 1 else style.WIDE, layout="constrained").subplots(1, count)
+        self.ax = ax
+        self._names = [problem.coordinates.label(i) for i in range(min(len(start), _MOST_START_SLIDERS))]
+        self._params = [name for name, value in problem.params.items() if np.ndim(value) == 0]
+        self.sliders = self._make_sliders(step, ranges)
+        self.message = widgets.Label(style={"text_color": "#B00020"})
+        self.message.layout.height = "auto"
+        self.image = widgets.Image(format="png")
+        controls = widgets.VBox([*self.sliders.values()], layout={"flex": "0 0 auto"})
+        self.widget = widgets.VBox(
+            [
+                widgets.HBox(
+                    [self.image, controls], layout={"flex_flow": "row wrap", "align_items": "flex-start"}
+                ),
+                self.message,
+            ]
+        )
+        _compile_rare_paths(problem, start)
+        self._draw(is_new_ground=True)
+        for slider in self.sliders.values():
+            slider.observe(self._update, "value")
+
+    def _repr_mimebundle_(self, **options: Any) -> Any:
+        # The picture is for wherever the notebook is read with no kernel behind it.
+        return {
+            **self.widget._repr_mimebundle_(**options),
+            "text/plain": "Explorer",
+            "image/png": bytes(self.image.value),
+        }
+
+    def _run(self, problem: Problem, start: np.ndarray, step: float) -> list[Trajectory]:
+        runs = [quiet_run(problem, scheme, start, step, t=self._t) for scheme in self._schemes]
+        return [quiet_flow(problem, start, self._t, rtol=1e-6), *runs]
+
+    def _make_sliders(self, step: float, ranges: Mapping[str, Any]) -> dict[str, Any]:
+        w = np.vstack([self._start, landmarks(self.problem, self._stages[0].paths, is_dual=False)[0]])
+        room = 0.25 * np.where(np.ptp(w, axis=0) > 0, np.ptp(w, axis=0), 1 + np.abs(self._start))
+        settings = {"step": (step, (step / 20, step * 20))}
+        for i, name in enumerate(self._names):
+            span = _feasible_span(
+                self.problem, self._start, i, w[:, i].min() - room[i], w[:, i].max() + room[i]
+            )
+            settings[name] = self._start[i], span
+        for name in self._params:
+            value = float(self.problem.params[name])
+            reach = 2 * (abs(value) or 0.5)
+            settings[name] = value, (value / 20, value * 20) if value > 0 else (value - reach, value + reach)
+        if "step" in (*self._names, *self._params):
+            raise ValueError("The problem has a name 'step', which the step size's slider needs. Rename it.")
+        for name in ranges.keys() - settings.keys():
+            raise ValueError(f"ranges has {name!r}, but the sliders are {', '.join(settings)}.")
+        return {
+            name: _slider(name, value, ranges.get(name, span)) for name, (value, span) in settings.items()
+        }
+
+    def _update(self, _change: Any) -> None:
+        values = {name: slider.value for name, slider in self.sliders.items()}
+        changed = {name: values[name] for name in self._params if values[name] != self.problem.params[name]}
+        start = np.concatenate([[values[name] for name in self._names], self._start[len(self._names) :]])
+        try:
+            problem = self.problem.with_params(**changed) if changed else self.problem
+            trajectories = self._run(problem, sets.nearest_feasible(problem, start), values["step"])
+            coordinates, pair, _, log = self._view
+            stages = set_stages(problem, trajectories, coordinates, pair, self._stages[0].window.limits, log)
+            # The dual window must follow a parameter, which changes the mirror map.
+            stages[1:] = (
+                stages[1:]
+                if changed
+                else [
+                    new._replace(window=old.window)
+                    for new, old in zip(stages[1:], self._stages[1:], strict=True)
+                ]
+            )
+            self.problem, self.trajectories, self._stages = problem, trajectories, stages
+            self._draw(is_new_ground=bool(changed) or bool(self.message.value))
+        except ValueError as refusal:
+            self.message.value = str(refusal)
+        else:
+            self.message.value = ""
+
+    def _draw(self, *, is_new_ground: bool) -> None:
+        axes = np.ravel(self.ax)
+        if is_new_ground or getattr(self._stages[0].view, "is_slice", False):
+            for ax in axes:
+                ax.clear()
+            self._panels = open_panels(self._stages, self.ax)[1]
+            for panel in self._panels:
+                panel.draw_ground(STREAMS, LEVELS)
+            self._ground = {artist for ax in axes for artist in (*ax.lines, *ax.texts)}
+        for panel, stage in zip(self._panels, self._stages, strict=True):
+            for artist in {*panel.ax.lines, *panel.ax.texts} - self._ground:
+                artist.remove()
+            panel.draw_paths(stage.paths)
+        marks.legend(*axes)
+        picture = BytesIO()
+        axes[0].figure.savefig(picture, format="png", pil_kwargs={"compress_level": 1})
+        self.image.value = picture.getvalue()
+
+
+def _slider(name: str, value: float, span: Any) -> Any:
+    import ipywidgets as widgets
+
+    ends = as_floats(span, f"ranges[{name!r}]")
+    if ends.shape != (2,) or not (np.isfinite(ends).all() and ends[0] <= value <= ends[1] > ends[0]):
+        raise ValueError(
+            f"ranges[{name!r}] must be (low, high), with the value {value:g} between, not {span!r}."
+        )
+    is_log = 0 < 100 * ends[0] < ends[1]
+    low, high = np.log10(ends) if is_log else ends
+    kind = widgets.FloatLogSlider if is_log else widgets.FloatSlider
+    look = {"description": name, "readout_format": ".3g", "continuous_update": False}
+    return kind(value=value, min=low, max=high, step=(high - low) / _NOTCHES, **look)
+
+
+def _feasible_span(
+    problem: Problem, start: np.ndarray, i: int, low: float, high: float
+) -> tuple[float, float]:
+    """The part of a range within which one coordinate of the start stays in the domain."""
+    if sets.is_simplex(problem):
+        return min(0.01, start[i]), max(1.0, start[i])
+    w = np.tile(start, (_NOTCHES, 1))
+    w[:, i] = np.linspace(low, high, _NOTCHES)
+    inside = np.append(w[sets.in_domain(problem, w), i], start[i])
+    return (inside.min(), inside.max()) if np.ptp(inside) else (low, high)
+
+
+def _compile_rare_paths(problem: Problem, start: np.ndarray) -> None:
+    """Compile now what a breakdown or a longer path would need, so that no slider ever waits for it."""
+    system = GradientFlow(problem)
+    for count in 1, 512:
+        w = np.tile(sets.nearest_feasible(problem, start), (count, 1))
+        states = system.initial_state(problem.starts(w))
+        rates_at(system, states), points_of(system, states)
+        sets.is_feasible(problem, w), sets.values(problem, w)
+    with suppress(ValueError):
+        problem.geometry.require_interior(problem.starts(start))

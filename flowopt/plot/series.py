@@ -1,0 +1,139 @@
+"""One number against time: the distance to the flow, or the objective. These part paths that overlap."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from flowopt.dynamics.arguments import require_problem
+from flowopt.dynamics.trajectory import Trajectory
+from flowopt.model.problem import Problem
+from flowopt.plot import marks, sets, style
+from flowopt.plot.landmarks import is_tame
+from flowopt.plot.paths import Path, require_trajectories, trace
+from flowopt.plot.quiet import quiet_flow
+from flowopt.plot.window import Window, around, read_log
+
+_MOST_TIMES = 4000
+# Distances that are this far below the greatest are of no interest, and would squash the rest.
+_DEPTH = 1e-12
+
+
+def distance(
+    problem: Problem, *trajectories: Trajectory, norm: float = 2, log: bool | str = "y", ax: Any = None
+) -> Any:
+    """Each run's distance to the flow from its own start, against time.
+
+    Parameters
+    ----------
+    problem, *trajectories, ax
+        As for `portrait`. The flow is integrated here, and one among the trajectories is passed over.
+    norm : float
+        p, from 1 to inf.
+    log : bool, "x" or "y"
+    """
+    require_trajectories(trajectories, require_problem(problem))
+    if not (isinstance(norm, Real) and float(norm) >= 1):
+        raise ValueError(f"norm must be a number from 1 to inf, not {norm!r}.")
+    paths = _paths([run for run in trajectories if run.name != "flow" or run.problem is not problem])
+    series = [_distances(problem, path, norm) for path in paths]
+    return _draw(paths, series, f"distance to the flow ({norm:g}-norm)", read_log(log), ax)
+
+
+def objective(
+    problem: Problem,
+    *trajectories: Trajectory,
+    minimum: float | None = None,
+    log: bool | str | None = None,
+    ax: Any = None,
+) -> Any:
+    """The objective along each run, against time.
+
+    Parameters
+    ----------
+    problem, *trajectories, ax
+        As for `portrait`. The objective is this problem's, so it may be on other data than the runs'.
+    minimum : float, optional
+        The least value, if it is known. The excess over it is drawn.
+    log : bool, "x" or "y", optional
+        By default the vertical axis is logarithmic if the values are positive and span a few decades.
+    """
+    require_trajectories(trajectories, require_problem(problem))
+    if minimum is not None and not (isinstance(minimum, Real) and np.isfinite(float(minimum))):
+        raise ValueError(f"minimum must be a finite number, not {minimum!r}.")
+    paths = _paths(trajectories)
+    series = [(t, sets.values(problem, w) - (minimum or 0)) for t, w in map(_points, paths)]
+    if log is None:
+        values = np.concatenate([values[np.isfinite(values)] for _, values in series])
+        is_positive = minimum is not None or values.min(initial=0) >= 0
+        log = "y" if is_positive and values.max(initial=0) > 300 * values.min(initial=np.inf) else False
+    label = "objective" if minimum is None else "objective − minimum"
+    return _draw(paths, series, label, read_log(log), ax)
+
+
+def _paths(trajectories: Sequence[Trajectory]) -> list[Path]:
+    if not trajectories:
+        raise ValueError("There is nothing to draw. Give a run, such as one of mirror_descent.")
+    for run in trajectories:
+        if run.step is not None and run.t.shape[-1] == 1:
+            raise ValueError(f"{run.name} has only one point. Run it with save='all', or save=n.")
+    return trace(trajectories)
+
+
+def _points(path: Path) -> tuple[np.ndarray, np.ndarray]:
+    """Times (runs, n) and points (runs, n, d): a flow's curve, or a scheme's own iterates."""
+    return (path.t, path.w) if path.is_flow else (path.saved("t"), path.saved("w"))
+
+
+def _distances(problem: Problem, path: Path, norm: float) -> tuple[np.ndarray, np.ndarray]:
+    t, w = _points(path)
+    if (n := t.shape[1]) > _MOST_TIMES:
+        spreads = np.linspace(0, n - 1, _MOST_TIMES // 2), np.geomspace(1, n - 1, _MOST_TIMES // 2)
+        kept = np.union1d(*(spread.astype(int) for spread in spreads))
+        t, w = t[:, kept], w[:, kept]
+    distances = np.empty(t.shape)
+    schedules, schedule_of = np.unique(t, axis=0, return_inverse=True)
+    for k, times in enumerate(schedules):
+        runs = schedule_of.ravel() == k
+        starts, start_of = np.unique(w[runs, 0], axis=0, return_inverse=True)
+        flow = quiet_flow(problem, starts, times, rtol=1e-12, atol=1e-14).w[start_of.ravel()]
+        with np.errstate(over="ignore"):
+            distances[runs] = np.linalg.norm(w[runs] - flow, norm, axis=2)
+    return t, distances
+
+
+def _draw(
+    paths: list[Path], series: list[tuple[np.ndarray, np.ndarray]], label: str, log: np.ndarray, ax: Any
+) -> Any:
+    curves = [np.stack(pair, axis=-1) for pair in series]
+    if log[1] and not any((curve[..., 1] > 0).any() for curve in curves):
+        log = log & [True, False]
+    curves = [np.where((log & (curve <= 0)).any(axis=2, keepdims=True), np.nan, curve) for curve in curves]
+    window = _window(paths, curves, log)
+    ax = style.axes(ax, size=style.TALL)
+    window.show_on(ax, "time", label)
+    ax.grid(alpha=0.25)
+    for path, curve in zip(paths, curves, strict=True):
+        marks.draw_path(ax, path, curve, curve)
+        # A run that broke down at its first step has no distance to show, and is marked at the foot.
+        foot = window.from_unit(np.zeros((len(curve), 1, 2)))
+        curve = np.concatenate([foot, curve], axis=1)
+        marks.draw_breakdowns(ax, path, curve, window.shows(curve))
+    marks.legend(ax)
+    return ax
+
+
+def _window(paths: list[Path], curves: list[np.ndarray], log: np.ndarray) -> Window:
+    """All of the time, and the values short of where a run ran away."""
+    wanted = []
+    for path, curve in zip(paths, curves, strict=True):
+        is_early = np.isfinite(curve[..., 1]).cumsum(axis=1) <= 2
+        wanted.append(curve[..., 1][is_tame(path)[:, None] | is_early])
+    values, every = np.concatenate(wanted), np.vstack([curve.reshape(-1, 2) for curve in curves])
+    if log[1]:
+        values = np.maximum(values, _DEPTH * np.fmax.reduce(values))
+    times = np.concatenate([path.t.ravel() for path in paths])
+    return Window.of_time(times, around(values[:, None], every[:, 1:], log[1:]).part(-0.05, 1.05), log[0])

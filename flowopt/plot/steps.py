@@ -1,0 +1,129 @@
+"""How schemes leave the flow: in one step, and along their modified flows."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from flowopt.dynamics.modified import modified_flow
+from flowopt.dynamics.schemes import Scheme
+from flowopt.model.problem import Problem
+from flowopt.plot import marks, style
+from flowopt.plot.paths import Path, trace
+from flowopt.plot.plane import choose_plane, is_planar
+from flowopt.plot.quiet import SCHEMES, one_start, positive, quiet_flow, quiet_run, read_schemes
+from flowopt.plot.stage import LEVELS, Stage, open_panels, set_stages
+from flowopt.plot.timeline import choose_lines, time_window
+from flowopt.plot.window import choose_window, read_window
+
+_SHARES = np.linspace(0, 1, 201)
+_LINEAR = np.zeros(2, bool)
+_STREAMS = 100
+
+
+def step(
+    problem: Problem,
+    w0: Any,
+    step: float,
+    *,
+    schemes: Any = SCHEMES,
+    coordinates: str = "primal",
+    pair: Any = None,
+    window: Any = None,
+    ax: Any = None,
+) -> Any:
+    """One step, magnified: the flow for that time, and where each scheme lands as its step grows from 0.
+
+    Natural gradient descent draws a straight line, and mirror descent a curve that is straight in dual
+    coordinates. The legend gives the distance by which each misses the flow.
+
+    Parameters
+    ----------
+    problem, coordinates, pair, window, ax
+        As for `portrait`.
+    w0 : array-like (d,)
+    step : float
+    schemes : a scheme or a list of them
+    """
+    w0, step = one_start(problem, w0), positive(step, "step")
+    (flow,) = trace([quiet_flow(problem, w0, step)])
+    paths = [flow, *(_growing_step(problem, scheme, flow, step) for scheme in read_schemes(schemes))]
+    sides = [("primal", window), ("dual", None)] if coordinates == "both" else [(coordinates, window)]
+    drawn, panels = open_panels([_close_up(problem, paths, pair, *side) for side in sides], ax)
+    for panel in panels:
+        panel.draw_ground(0, LEVELS)
+        panel.draw_paths(paths)
+        if flow.trajectory.ok:
+            panel.ax.plot(*panel.positions(flow)[0][:, -1].T, "o", color=flow.color, markersize=8, zorder=2.5)
+    if len(panels) == 1:
+        drawn.set_title(f"one step of {step:.3g}")
+    marks.legend(*(panel.ax for panel in panels))
+    return drawn
+
+
+def modified(
+    problem: Problem,
+    w0: Any,
+    step: float,
+    t: float,
+    *,
+    schemes: Any = SCHEMES,
+    terms: int = 1,
+    coordinates: str = "primal",
+    pair: Any = None,
+    window: Any = None,
+    log: bool | str = False,
+    ax: Any = None,
+) -> Any:
+    """Each scheme's iterates on its modified flow, which they follow more closely than the flow itself.
+
+    Parameters
+    ----------
+    problem, coordinates, pair, window, log, ax
+        As for `portrait`.
+    w0 : array-like (d,)
+    step, t : float
+    schemes : a scheme or a list of them
+    terms : int
+        As for `modified_flow`.
+    """
+    w0, step, t = one_start(problem, w0), positive(step, "step"), positive(t, "t")
+    runs = [quiet_flow(problem, w0, t)]
+    for scheme in read_schemes(schemes):
+        runs.append(quiet_run(problem, scheme, w0, step, t=t))
+        runs.append(modified_flow(problem, scheme, w0, t, step=step, terms=terms, rtol=1e-8))
+    stages = set_stages(problem, runs, coordinates, pair, window, log)
+    drawn, panels = open_panels(stages, ax)
+    for panel, stage in zip(panels, stages, strict=True):
+        panel.draw_ground(0, LEVELS)
+        panel.draw_paths([replace(path, dashes="-" if path.is_flow else "none") for path in stage.paths])
+    marks.legend(*(panel.ax for panel in panels))
+    return drawn
+
+
+def _growing_step(problem: Problem, scheme: Scheme, flow: Path, step: float) -> Path:
+    """The ends of single steps of all sizes up to `step`, as far as the first that breaks down."""
+    w0 = flow.w[0, 0]
+    whole = quiet_run(problem, scheme, w0, step, steps=1)
+    w = np.vstack([w0, quiet_run(problem, scheme, w0, step * _SHARES[1:], steps=1).final])
+    w[np.logical_or.accumulate(np.isnan(w[:, 0])) & (not whole.ok)] = np.nan
+    miss = np.linalg.norm(whole.final - flow.trajectory.final)
+    label = style.label(scheme.name) + (f", off by {miss:.2g}" if np.isfinite(miss) else "")
+    return Path(whole, label, "-", step * _SHARES[None], w[None])
+
+
+def _close_up(problem: Problem, paths: list[Path], pair: Any, coordinates: str, given: Any) -> Stage:
+    w0 = paths[0].w[0, 0]
+    window = None if given is None else read_window(given, _LINEAR)
+    if pair is None and not is_planar(problem, len(w0)):
+        lines = choose_lines(problem, paths, coordinates, None)
+        return Stage(lines, window or time_window(lines, paths, _LINEAR, room=0.1), paths)
+    plane = choose_plane(problem, w0, coordinates, pair)
+    # On the way out of the domain, a step can reach any distance.
+    whole, broken = (
+        plane.place(np.vstack([w0, *(path.w[0] for path in paths if path.trajectory.ok == ok)]))
+        for ok in (True, False)
+    )
+    return Stage(plane, window or choose_window(plane, _LINEAR, whole, broken, room=0.15), paths)
