@@ -142,6 +142,8 @@ def run_quietly(
     if is_long and is_euler(scheme, problem) and not (samples or plan.schedule):
         job.bind_leap = partial(euler_leap, problem, is_dual=theta0 is not None)
     record = drive(job)
+    if samples:
+        samples.check_ends(problem, record, job.plan)
     return Trajectory(_Steps(scheme.name, problem, plan.schedule, every == 1), record, batch)
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,9 @@ from numba import int64, uint64
 from flowopt.dynamics.arguments import whole_number
 from flowopt.dynamics.driver import Lanes
 from flowopt.dynamics.oracle import SampledOracle
+from flowopt.dynamics.status import DONE, LEFT_DOMAIN
 from flowopt.dynamics.steps import Plan
+from flowopt.dynamics.trajectory import Record
 from flowopt.kernels.blocks import Layout, copy
 from flowopt.kernels.gather import NEXT, SOON, Selection, new_rows
 from flowopt.kernels.jit import inlined
@@ -53,11 +56,28 @@ class Sampling:
         """Raise if one pass does not hold the rows that the steps need."""
         steps, count = min(int(plan.count.max()), plan.limit), self.data.count
         if self.rule == "one_pass" and steps * self.batch_size > count:
+            column = self.data.kernels.formula.columns[0].name
             raise ValueError(
                 f"One pass of {steps:,} steps with batch_size={self.batch_size} needs "
-                f"{steps * self.batch_size:,} rows, but data column {self.data.kernels.formula.columns[0].name!r} "
-                f"has {count:,}, so row {count} is missing. Ask for less, or use sampling='shuffle'."
+                f"{steps * self.batch_size:,} rows, but data column {column!r} has {count:,}, so row {count} "
+                "is missing. Ask for less, or use sampling='shuffle'."
             )
+
+    def check_ends(self, problem: Problem, record: Record, plan: Plan) -> None:
+        """Fail the runs that end outside the domain of any row. The steps looked only at their samples."""
+        if not self.data.kernels.conditions:
+            return
+        ends = problem.objective.evaluate(
+            partial(self.data.mean, "inside"), record.w.shape[2], record.w[:, -1]
+        )
+        is_outside = np.isnan(ends).any(axis=1) & (record.status == DONE)
+        is_end = is_outside[:, None] & (np.arange(record.w.shape[1]) >= record.length[:, None] - 1)
+        for array, where in ((record.w, is_end), (record.theta, is_end), (record.average, is_outside)):
+            if array is not None:
+                array[where] = np.nan
+        record.status[is_outside] = LEFT_DOMAIN
+        record.steps -= is_outside
+        record.stopped_at = plan.times(record.steps[:, None])[:, 0]
 
     def layout(self, problem: Problem, runs: int, d: int) -> Layout:
         """Lanes share no matrix of data, as each has its own rows, and they would make sparse rows dense."""
@@ -104,7 +124,7 @@ def read_sampling(
         given = {"sampling": sampling != "uniform", "seed": seed is not None, "repeats": repeats is not None}
         for name in filter(given.get, given):
             raise ValueError(
-                f"{name}= is for stochastic runs, and without batch_size= every step uses the whole objective. "
+                f"{name}= is for stochastic runs, and without batch_size= each step uses all rows. "
                 f"Give batch_size=, or leave out {name}=."
             )
         return None
@@ -114,6 +134,8 @@ def read_sampling(
             "Write it as the loss of one row, as in Objective('(dot(x, w) - y)^2', data={'x': X, 'y': y})."
         )
     size = whole_number(batch_size, "batch_size")
+    width = sum(column[0].size for column in data.columns if isinstance(column, np.ndarray))
+    require_memory(size * (4.0 + width), f"A sample of {size:,} rows", "Take a smaller batch_size.")
     shape = () if repeats is None else (whole_number(repeats, "repeats"),)
     require_memory(8.0 * math.prod(shape), f"{math.prod(shape):,} repeats", "Ask for fewer.")
     try:
@@ -153,7 +175,7 @@ def _swap_about(places: Ints, keys: Ints, n: int, count: int) -> None:
 
 @inlined
 def _scramble(places: Ints, keys: Ints, n: int, count: int, bits: int) -> None:
-    """Send each place through its key's Feistel network, on a grid of width 2^bits that just holds the rows."""
+    """Send each place through its key's Feistel network, on a grid 2^bits wide that holds the rows."""
     mask, height = (1 << bits) - 1, ((count - 1) >> bits) + 1
     for turn in range(3 if bits > 5 else 5):
         for k in range(n):

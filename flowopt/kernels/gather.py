@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flowopt.kernels.blocks import VECTOR, Layout, fill, put_lane
+from flowopt.kernels.blocks import LANES, VECTOR, Layout, copy, fill
 from flowopt.kernels.jit import inlined
 from flowopt.kernels.pointers import Floats, Ints, at, call, prefetch
 from flowopt.kernels.routine import Routine, routine
@@ -121,9 +121,17 @@ def _dense(
     stride: int,
     following: Routine | None,
 ) -> None:
-    prefetch_span(at(source, rows[SOON] * width), width)
-    for lane in range(n):
-        put_lane(at(target, slot[0] * width), lane, at(source, rows[lane] * width), width, stride)
+    if stride == 1:
+        prefetch_span(at(source, rows[SOON] * width), width)
+        copy(at(target, slot[0] * width), at(source, rows[0] * width), width)
+    else:
+        # Four lanes at a time, whose places in the target are neighbours.
+        for lane in range(0, n, 4):
+            a, b = at(source, rows[lane] * width), at(source, rows[lane + 1] * width)
+            c, e = at(source, rows[lane + 2] * width), at(source, rows[lane + 3] * width)
+            for i in range(width):
+                place = at(target, i * LANES + lane)
+                place[0], place[1], place[2], place[3] = a[i], b[i], c[i], e[i]
     if following:
         call(following, n)
 

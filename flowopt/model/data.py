@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal
 
 import numpy as np
 import sympy as sp
 
+from flowopt.kernels.batch import apply
 from flowopt.kernels.blocks import Layout, fill
 from flowopt.kernels.gather import Selection, gather_batch, gather_row
 from flowopt.kernels.kernel import Kernel
@@ -17,8 +18,8 @@ from flowopt.kernels.pointers import Floats, at, call
 from flowopt.kernels.routine import Routine, routine
 from flowopt.model.kernels import SmoothKernels
 from flowopt.model.routines import FormulaRoutines
-from flowopt.symbolic.calculus import partial
-from flowopt.symbolic.formula import Values
+from flowopt.symbolic import calculus
+from flowopt.symbolic.formula import DIMENSION, Values
 from flowopt.symbolic.reader import ROWS
 from flowopt.symbolic.rows import LinearModel, along_rows, linear_model, mean_formula, row_conditions, stacked
 
@@ -47,7 +48,7 @@ class DataKernels(SmoothKernels):
         """`routine(out, prediction, labels)`: the derivative of a linear model's loss."""
         model = self.linear_model
         assert model is not None
-        slope = self.stable(partial(model.loss, model.prediction))
+        slope = self.stable(calculus.partial(model.loss, model.prediction))
         margins = [*map(self.stable, model.conditions)]
         return Kernel("slope", [[model.prediction], model.labels], [slope], margins=margins)
 
@@ -58,6 +59,14 @@ class DataKernels(SmoothKernels):
         if formula is None or None in conditions:
             return None
         return SmoothKernels(formula, replace(self.domain, conditions=(*self.domain.conditions, *conditions)))
+
+    @cached_property
+    def losses(self) -> Kernel | None:
+        """`routine(out, w)`: the losses of all rows, if the mean has a vector form."""
+        if self.mean is None:
+            return None
+        losses = self.stable(along_rows(self.formula.expression, self.formula.columns))
+        return Kernel("losses", [self.variables], [losses], along=ROWS, margins=self.mean.margins)
 
     @cached_property
     def of_row(self) -> SmoothKernels:
@@ -153,6 +162,9 @@ class DataRoutines(FormulaRoutines):
 
     def losses(self, w: np.ndarray, rows: Any = None) -> np.ndarray:
         """The losses (n,) of n rows, by default of all: at one point (d,), or each at its own (n, d)."""
+        if rows is None and np.ndim(w) == 1 and (kernel := self.kernels.losses):
+            values = self._stacked(self.columns)
+            return apply(partial(kernel.bind, values), Layout(len(w)), self.count, self._points(w)[None])[0]
         return self._of_each_row("value", w, rows, 1)[:, 0]
 
     def gradients(self, w: np.ndarray, rows: Any = None) -> np.ndarray:
@@ -183,9 +195,16 @@ class DataRoutines(FormulaRoutines):
             "kernel": kernel,
         }
 
+    def _points(self, w: Any) -> np.ndarray:
+        points, formula = np.ascontiguousarray(w, float), self.kernels.formula
+        d = self.values.get(DIMENSION, points.shape[-1]) if formula.is_vector else len(formula.variables)
+        if points.shape[-1] != d:
+            raise ValueError(f"A point has {d} coordinates here, not {points.shape[-1]}.")
+        return points
+
     def _of_each_row(self, quantity: Quantity, w: np.ndarray, rows: Any, length: int) -> np.ndarray:
         chosen = np.array(np.arange(self.count)[slice(None) if rows is None else rows], ndmin=1)
-        points = np.ascontiguousarray(w, float)
+        points = self._points(w)
         d = points.shape[-1]
         if points.shape[:-1] not in ((), chosen.shape):
             raise ValueError(

@@ -1,0 +1,145 @@
+"""The covariance of stochastic iterates around the flow, to first order in the step."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from flowopt.dynamics.flow import flow_options, follow
+from flowopt.dynamics.sampling import read_sampling
+from flowopt.dynamics.system import GradientFlow
+from flowopt.errors import TooLargeError
+from flowopt.kernels.blocks import Layout
+from flowopt.model.data import DataRoutines
+from flowopt.model.points import as_floats
+from flowopt.model.problem import Problem
+
+# On a stiff problem, the solver factors a matrix with d^4 entries.
+MAX_COVARIANCE_DIMENSION = 50
+_RTOL = 1e-7
+_MAX_STEPS = 10_000
+
+
+def predicted_covariance(problem: Problem, w0: Any, times: Any, batch_size: int) -> np.ndarray:
+    """C(t), where iterates with independent samples and a small `step` have the covariance `step * C(t)`.
+
+    It solves C' = J C + C J' + H^-1 S H^-1 from C(0) = 0 along the flow, whose Jacobian is J. S is the
+    covariance of a sample's gradient, which must be continuous. Under equalities, H^-1 is reduced to them.
+
+    Parameters
+    ----------
+    problem : Problem
+        With data, without inequalities, and in at most 50 coordinates.
+    w0 : array-like (d,)
+    times : increasing array (n,)
+    batch_size : int
+
+    Returns
+    -------
+    array (n, d, d)
+        NaN from where the flow breaks down.
+    """
+    from scipy.integrate import LSODA
+
+    samples, start = read_sampling(problem, batch_size, "uniform", 0, None), problem.starts(w0)
+    if samples is None or start.batch or problem.space.has_inequalities:
+        raise ValueError(
+            "A covariance is predicted for one start, with a batch_size and without inequalities."
+        )
+    if (d := start.d) > MAX_COVARIANCE_DIMENSION:
+        raise TooLargeError(
+            f"A covariance is predicted in at most {MAX_COVARIANCE_DIMENSION} coordinates, not {d:,}. "
+            "Measure it with repeats=."
+        )
+    system, times = GradientFlow(problem), np.atleast_1d(as_floats(times, "times"))
+    flow = follow(system, start, times, flow_options())
+    reached = times[np.isfinite(flow.w).all(axis=1)]
+    covariances = np.full((len(times), d, d), np.nan)
+    covariances[times == 0] = 0
+    if not reached.any():
+        return covariances
+
+    equation = _Equation(system, samples.data, samples.batch_size, d)
+    state = system.initial_state(start)[0]
+    states = np.vstack([state, (flow.dual if system.is_dual else flow.w)[: len(reached)]])
+    atol = equation.tolerances(states[[0, len(states) // 2, -1]], reached[-1])
+    first = np.append(state, np.zeros(d * d))
+    solver = LSODA(equation.rate, 0, first, reached[-1], rtol=_RTOL, atol=atol, jac=equation.jacobian)
+    for _ in range(_MAX_STEPS):
+        if solver.status != "running" or solver.step() or not np.isfinite(solver.y).all():
+            break
+        for k in np.flatnonzero((solver.t_old < reached) & (reached <= solver.t)):
+            covariances[k] = equation.covariance(solver.dense_output()(reached[k]))
+    return covariances
+
+
+class _Equation:
+    """The flow's state, followed by that state's covariance. For a potential it is the dual point's."""
+
+    def __init__(self, system: GradientFlow, data: DataRoutines, batch_size: int, d: int) -> None:
+        layout, space = Layout(d), system.problem.space
+        self._data, self._batch_size, self._is_dual, self._d = data, batch_size, system.is_dual, d
+        self._rate = system.rate(layout, layout.rows(d + 1))
+        self._along = system.jacobian(d)
+        self._reduce = space.reduce(layout, layout.rows(d + 1))
+        self._solve = space.geometry.routines.solve(layout)
+
+    def rate(self, _: float, y: np.ndarray) -> np.ndarray:
+        w, rate = self._point(y)
+        damped = self._damping(w) @ self._matrix(y)
+        return np.append(-rate, self._noise(w) - damped - damped.T)
+
+    def jacobian(self, _: float, y: np.ndarray) -> np.ndarray:
+        """Without the pull of the state on the covariance, which only flows one way and so is never stiff."""
+        from scipy.linalg import block_diag
+
+        damping, identity = self._damping(self._point(y)[0]), np.eye(self._d)
+        return -block_diag(damping, np.kron(damping, identity) + np.kron(identity, damping))
+
+    def covariance(self, y: np.ndarray) -> np.ndarray:
+        """That of the point."""
+        to_point = self._inverse_metric(self._point(y)[0]) if self._is_dual else np.eye(self._d)
+        return to_point @ self._matrix(y) @ to_point.T
+
+    def tolerances(self, states: np.ndarray, t: float) -> np.ndarray:
+        """Absolute tolerances, far below the sizes that each entry has at some states of the flow."""
+        variances = np.array([self._noise(self._point(state)[0]).diagonal() for state in states])
+        size, spread = (
+            np.maximum(scale, 1e-4 * scale.max() or 1.0)
+            for scale in (np.abs(states).max(axis=0), np.sqrt(t * variances.max(axis=0)))
+        )
+        return np.append(1e-11 * size, 1e-13 * np.outer(spread, spread))
+
+    def _matrix(self, y: np.ndarray) -> np.ndarray:
+        matrix = y[self._d :].reshape(self._d, self._d)
+        return (matrix + matrix.T) / 2
+
+    def _point(self, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The point, and the rate at which the state falls."""
+        w, rate = np.full((2, self._d), np.nan)
+        self._rate(1, rate, y[: self._d].copy(), w)
+        return w, rate
+
+    def _damping(self, w: np.ndarray) -> np.ndarray:
+        assert self._along is not None
+        columns = np.empty((self._d, self._d))
+        for column, unit in zip(columns, np.eye(self._d), strict=True):
+            self._along(1, column, w, unit)
+        return columns.T
+
+    def _inverse_metric(self, w: np.ndarray) -> np.ndarray:
+        columns = np.zeros((self._d, self._d))
+        for column, unit in zip(columns, np.eye(self._d), strict=True):
+            if self._reduce:
+                self._reduce(1, unit, w)
+            self._solve(1, column, w, unit)
+        return columns.T
+
+    def _noise(self, w: np.ndarray) -> np.ndarray:
+        """The covariance that sampling adds to the state in unit time, over the step."""
+        kicks = self._data.gradients(w)
+        kicks -= kicks.mean(axis=0)
+        if not self._is_dual:
+            kicks = kicks @ self._inverse_metric(w).T
+        return kicks.T @ kicks / (len(kicks) * self._batch_size)
