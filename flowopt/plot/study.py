@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -50,6 +50,7 @@ def against_step(step: np.ndarray, curves: Sequence[Curve], label: str, ax: Axes
             ax.plot(broken, height, "x", color=style.color(curve.name), transform=ax.get_xaxis_transform())
             legend.pop("broke down", None)
             (legend["broke down"],) = ax.plot([], [], "x", color="gray")
+    _leave_out_explosions(ax, [curve.error for curve in curves])
     ax.set_xlim(step.min() / 1.3, step.max() * 1.3)
     ax.legend(legend.values(), legend.keys())
     return ax
@@ -60,8 +61,9 @@ def against_cost(
 ) -> Axes:
     ax = _logarithmic(ax, "gradients in one run" if unit == "gradients" else unit, label)
     for position, (name, error) in enumerate(errors.items()):
-        order = np.argsort(-error)
+        order = np.argsort(costs[name])
         ax.plot(costs[name][order], _positive(error)[order], label=style.label(name), **_look(name, position))
+    _leave_out_explosions(ax, errors.values())
     ax.legend()
     return ax
 
@@ -82,6 +84,13 @@ def _logarithmic(ax: Axes | None, xlabel: str, ylabel: str) -> Axes:
     ax.set(xscale="log", yscale="log", xlabel=xlabel, ylabel=ylabel)
     ax.grid(alpha=0.25)
     return ax
+
+
+def _leave_out_explosions(ax: Axes, errors: Iterable[np.ndarray]) -> None:
+    """An unstable run can end 1e15 away, which would flatten all the others."""
+    shown = [error[error > 0] for error in errors if (error > 0).any()]
+    if shown and ax.get_ylim()[1] > (top := 1e4 * max(np.median(error) for error in shown)):
+        ax.set_ylim(min(error.min() for error in shown) / 3, top)
 
 
 def _look(name: str, position: int, *, hollow: bool = False) -> dict[str, object]:

@@ -181,10 +181,12 @@ def _descend(experiment: Experiment, accuracy: Accuracy, step: float) -> Study:
             step /= 2
             first = _first_sound(outcomes)
             is_last = experiment.t / step > _MOST_STEPS or len(sizes) >= _MOST_LEVELS
-            if len(sizes) - first < _FEWEST_LEVELS and len(sizes) < 2 * _FEWEST_LEVELS and not is_last:
+            work = experiment.t / step * width
+            # Noise hides the bend in the errors, so stochastic studies go further if they can afford to.
+            fewest = _FEWEST_LEVELS + 3 * (bool(experiment.sampling) and work < _WORK_TO_FIND)
+            if len(sizes) - first < fewest and len(sizes) < 2 * _FEWEST_LEVELS and not is_last:
                 continue
             study = Study(experiment, accuracy, np.array(sizes[first:]), outcomes[first:])
-            work = experiment.t / step * width
             limits = [
                 _WORK_TO_SHARPEN if fit.order is not None else _WORK_TO_FIND
                 for fit in study.fits.values()

@@ -10,8 +10,9 @@ import numpy as np
 _ABOVE_FLOOR, _ABOVE_NOISE = 10, 4
 # How far local slopes may stray from the fit: in the asymptotic range, and where faces make errors ragged.
 _STRAIGHT, _RAGGED = 0.05, 0.25
-_MOST_POINTS, _RAGGED_POINTS = 4, 6
-_LEVEL = 0.15
+_POINTS, _RAGGED_POINTS = 3, 6
+# Slopes that agree this closely are within about 0.02 of their limit. One below _LEVEL is no convergence.
+_SHARP, _LEVEL = 0.005, 0.15
 
 
 class Fit(NamedTuple):
@@ -58,11 +59,14 @@ def fit_order(step: np.ndarray, error: np.ndarray, floor: np.ndarray, noise: np.
     if len(slopes) > 1 and not at_floor and (np.abs(slopes[-2:]) < _LEVEL).all():
         return Fit(is_settled=len(used) > 7)
 
-    for count in range(len(used) if is_noisy else min(len(used), _MOST_POINTS), 2, -1):
-        slope, standard_error = _line(x[-count:], y[-count:], spread[-count:])
+    # The smallest steps are the most asymptotic. More are taken only to average out noise.
+    lines = {count: _line(x[-count:], y[-count:], spread[-count:]) for count in range(_POINTS, len(used) + 1)}
+    enough = next((count for count, line in lines.items() if line[1] <= 3 * _SHARP), len(used))
+    for count in range(enough, _POINTS - 1, -1):
+        slope, standard_error = lines[count]
         deviation = np.abs(slopes[1 - count :] - slope) - slack[1 - count :]
         if slope > _LEVEL > standard_error and (deviation <= _STRAIGHT * max(1, slope / 2)).all():
-            is_settled = at_floor or (count >= _MOST_POINTS and deviation.max() <= 0.012 * max(1, slope))
+            is_settled = at_floor or deviation.max() <= _SHARP
             return Fit(slope, standard_error, tuple(used[-count:]), False, True, bool(is_settled))
     if len(used) == 2 and not is_noisy and round(slopes[0]) > 0 and abs(slopes[0] - round(slopes[0])) < 0.1:
         # One slope cannot show that it is asymptotic, except by being a whole number.

@@ -1,0 +1,178 @@
+import pickle
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pytest
+
+import flowopt as fo
+
+MD, NGD = "mirror_descent", "natural_gradient"
+ENTROPY = "w*log(w) - w"
+
+
+@pytest.fixture(scope="module")
+def valley():
+    return fo.Problem("x*log(x) + y*log(y)", "(1 - x)^2 + 5*(y - x^2)^2")
+
+
+@pytest.fixture(autouse=True)
+def _close_figures():
+    yield
+    plt.close("all")
+
+
+@pytest.mark.parametrize(
+    ("potential", "objective", "w0", "t"),
+    [
+        ("x*log(x) + y*log(y)", "(1 - x)^2 + 5*(y - x^2)^2", [0.2, 2], 5),
+        ("x*log(x) + y*log(y)", "(1 - x)^2 + 5*(y - x^2)^2", [0.2, 2], 1000),
+        ("x*log(x) + y*log(y)", "(1 - x)^2 + 5*(y - x^2)^2", [0.2, 2], 1e-3),
+        ("x*log(x) + y*log(y)", "1e6*((1 - x)^2 + (y - x)^2)", [0.2, 2], 1e-5),
+        ("(x^2 + y^2)/2", "(x^2 + 1e4*y^2)/2", [1, 1], 2),
+        ("-log(x) - log(y)", "(x - 1e-6)^2*1e12 + (y - 2e-6)^2*1e12", [3e-6, 1e-6], 3),
+        ("log(1 + exp(x) + exp(y))", "(x - 1)^2 + x*y + y^2", [0, 1], 1),
+        ("w*log(w) + (1 - w)*log(1 - w)", "(w - 0.9)^2", [1e-9], 30),
+        ("w^6 + w^2", "cos(w)", [0.3], 10),
+    ],
+)
+def test_first_order_with_steps_that_suit(potential, objective, w0, t):
+    study = fo.compare(fo.Problem(potential, objective), w0, t)
+    for name in (MD, NGD):
+        assert study.order[name] == pytest.approx(1, abs=0.05)
+        assert study.converges[name]
+        assert not study.exact[name]
+        assert np.isfinite(study.error[name]).all()
+        assert study.predicted[name][-1] == pytest.approx(study.error[name][-1], rel=0.02)
+
+
+@pytest.mark.parametrize("at", ["sup", "final"])
+@pytest.mark.parametrize(
+    ("norm", "distance"),
+    [
+        (1, lambda flow, w: abs(flow - w).sum(axis=1)),
+        (2, lambda flow, w: np.hypot(*(flow - w).T)),
+        (np.inf, lambda flow, w: abs(flow - w).max(axis=1)),
+        ("bregman", lambda flow, w: np.sqrt(2 * abs(flow * np.log(flow / w) - flow + w).sum(axis=1))),
+        ("objective", lambda flow, w: abs((flow - w) @ [1, 2])),
+    ],
+)
+def test_errors_are_taken_at_equal_times(norm, distance, at):
+    """The horizon is no multiple of the steps, and the steps do not halve."""
+    step, t, rates = np.array([0.03, 0.011, 0.007, 0.0009]), 2.5, np.array([1, 2])
+    study = fo.compare(fo.Problem("x*log(x) + y*log(y)", "x + 2*y"), [1, 1], t, step=step, norm=norm, at=at)
+    for size, error in zip(step, study.error[NGD], strict=True):
+        times = np.append(np.arange(0, t, size), t)
+        iterates = np.cumprod(1 - np.diff(times)[:, None] * rates, axis=0)
+        distances = distance(np.exp(-times[1:, None] * rates), iterates)
+        assert error == pytest.approx(distances.max() if at == "sup" else distances[-1], rel=1e-6)
+    assert study.order[NGD] == pytest.approx(1, abs=0.05)
+    assert study.predicted[NGD][-1] == pytest.approx(study.error[NGD][-1], rel=0.02)
+    assert (study.exact[MD], study.order[MD], study.converges[MD]) == (True, None, True)
+
+
+def test_points_near_the_reference_are_left_out(valley):
+    scheme = fo.RungeKutta("rk4", "primal")
+    study = fo.compare(valley, [0.2, 2], 1, schemes=scheme, step=2.0 ** -np.arange(6, 17))
+    assert study.error[scheme.name][-1] < 1e-11
+    assert study.order[scheme.name] == pytest.approx(4, abs=0.1)
+
+
+def test_coarse_steps_do_not_bend_the_fit(valley):
+    study = fo.compare(valley, [0.2, 2], 5, step=[0.5, 0.06, 0.04, 0.02, 0.001, 0.0007, 0.0003])
+    assert study.order == pytest.approx({MD: 1, NGD: 1}, abs=0.05)
+    assert np.isnan(study.error[NGD][0])
+    assert "broke down at step 0.06 (left_domain) and at 1 larger" in str(study)
+    assert fo.compare(valley, [0.2, 2], 5, step=[0.05, 0.04, 0.03], schemes=NGD).order == {NGD: None}
+
+
+def test_a_scheme_that_follows_another_flow():
+    problem = fo.Problem("(x^2 + y^2)/2", "-y", fo.Ball(1))
+    study = fo.compare(problem, [1, 0], 3, schemes=[MD, "dual_averaging"])
+    assert study.order == {MD: pytest.approx(1, abs=0.05), "dual_averaging": None}
+    assert study.converges == {MD: True, "dual_averaging": False}
+    assert "does not converge" in str(study)
+
+
+def test_a_start_at_rest():
+    study = fo.compare(fo.Problem(ENTROPY, "(w - 1)^2"), 1, 5)
+    assert study.exact == {MD: True, NGD: True}
+    study.plot().figure.canvas.draw()
+
+
+def test_a_batch_of_starts(valley):
+    w0 = np.random.default_rng(0).uniform(0.5, 1.5, (3, 4, 2))
+    study = pickle.loads(pickle.dumps(fo.compare(valley, w0, 1)))
+    alone = fo.compare(valley, w0[2, 1], 1, step=study.step)
+    assert study.error[MD].shape == study.predicted[MD].shape == (3, 4, len(study.step))
+    np.testing.assert_allclose(study.error[MD][2, 1], alone.error[MD], rtol=1e-6)
+    assert study[2, 1].order == pytest.approx(alone.order)
+    assert study.order == pytest.approx({MD: 1, NGD: 1}, abs=0.05)
+    assert len(study.table()) == 2 * 12 * len(study.step)
+
+
+def test_the_table_and_the_summary(valley):
+    study = fo.compare(valley, [0.2, 2], 1, step=[0.004, 0.002, 0.001], schemes=[MD, "heun_dual"])
+    table = study.table().set_index(["scheme", "step"])
+    assert list(table) == ["error", "slope", "status", "gradients", "seconds"]
+    assert table.loc[("heun_dual", 0.001), "gradients"] == 2000
+    assert table.loc[("heun_dual", 0.001), "slope"] == pytest.approx(2, abs=0.1)
+    factor = study.error[MD][-1] / study.error["heun_dual"][-1]
+    assert f"heun_dual is closer to the flow than mirror_descent, by a factor of {factor:.3g}" in str(study)
+
+
+@pytest.mark.parametrize("against", ["step", "time", "gradients", "seconds"])
+def test_pictures(valley, against):
+    study = fo.compare(valley, [0.2, 2], 5)
+    ax = plt.figure().add_subplot()
+    assert study.plot(against, ax=ax) is ax
+    assert against.rstrip("s") in ax.get_xlabel()
+    assert "distance" in ax.get_ylabel()
+    legend = [text.get_text() for text in ax.get_legend().get_texts()]
+    assert legend[0].startswith("mirror descent: slope 1.0" if against == "step" else "mirror descent")
+    assert np.nanmax(ax.lines[0].get_ydata()) == pytest.approx(study.error[MD][0])
+
+
+@pytest.fixture(scope="module")
+def noisy():
+    data = {"z": np.random.default_rng(0).normal(1, 0.3, 200)}
+    return fo.Problem(ENTROPY, fo.Objective("(w - z)^2/2", data=data))
+
+
+def test_stochastic_orders(noisy):
+    study = fo.compare(noisy, 0.2, 4, batch_size=1, repeats=20_000, seed=0, step=2.0 ** -np.arange(2, 9))
+    for name in (MD, NGD):
+        assert study.order[name] == pytest.approx(0.5, abs=0.05)
+        assert study.mean_order[name] == pytest.approx(1, abs=0.15)
+        assert study.spread[name][-1] == pytest.approx(study.predicted_spread[name][-1], rel=0.02)
+        assert abs(study.error[name][-1] - study.predicted[name][-1]) < 4 * study.standard_error[name][-1]
+    assert "mean_error" in study.table()
+    assert "mean" in study.plot().get_legend().get_texts()[1].get_text()
+
+
+def test_no_order_is_fitted_to_sampling_noise(noisy):
+    study = fo.compare(noisy, 1, 1, batch_size=1, repeats=50, seed=0, step=2.0 ** -np.arange(6, 11))
+    assert study.mean_order == {MD: None, NGD: None}
+
+
+def test_a_flow_that_blows_up_is_no_reference():
+    with pytest.raises(ValueError, match="ends at t = 1"):
+        fo.compare(fo.Problem("-log(w)", "-w"), 1, 2)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"t": np.inf}, "finite"),
+        ({"t": 0}, "positive"),
+        ({"step": [0.1, -1]}, "positive"),
+        ({"step": [0.1, 0.1]}, "differ"),
+        ({"norm": 0.5}, "bregman"),
+        ({"at": "end"}, "final"),
+        ({"schemes": [MD, MD]}, "name="),
+        ({"repeats": 10}, "batch_size"),
+        ({"batch_size": 1}, "data"),
+    ],
+)
+def test_bad_arguments(valley, options, message):
+    with pytest.raises(ValueError, match=message):
+        fo.compare(valley, **{"w0": [1, 2], "t": 1, **options})
