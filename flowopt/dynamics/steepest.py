@@ -23,6 +23,7 @@ from flowopt.kernels.routine import Routine, routine
 from flowopt.model.catalogue import euclidean, mahalanobis
 from flowopt.model.potential import Potential
 from flowopt.model.problem import Problem
+from flowopt.solvers.convex import Convex
 from flowopt.symbolic.arrays import Largest, Total, Vector
 from flowopt.symbolic.formula import DIMENSION
 
@@ -114,11 +115,10 @@ class SteepestDescent(Scheme):
             )
 
     def bind(self, problem: Problem, oracle: Oracle, lanes: Lanes) -> Routine:
-        layout = lanes.layout
+        layout, geometry = lanes.layout, problem.geometry
         if self.delta is not None:
             old = layout.block()
-            invert = self._read_delta(problem, layout.d).from_point(old).inverse(layout)
-            move = _by_delta(invert=invert, old=old, status=lanes.status, d=layout.d)
+            move = _by_delta(invert=self.cost(problem, old).inverse(layout), old=old, status=lanes.status, d=layout.d)
         else:
             move = _by_norm(
                 direction=self._direction(layout),
@@ -130,7 +130,7 @@ class SteepestDescent(Scheme):
         return _step(
             gradient=oracle.gradient(),
             move=move,
-            interior=problem.geometry.routines.interior(layout),
+            inside=geometry.kernels.inside.bind(geometry.values, layout) if geometry.kernels.margins else None,
             g=layout.block(),
             d=layout.d,
             stride=layout.stride,
@@ -140,10 +140,15 @@ class SteepestDescent(Scheme):
         setting = f"norm={self.norm!r}" if self.delta is None else f"delta={self.delta!r}"
         return f"SteepestDescent({setting}, name={self.name!r})"
 
-    def _read_delta(self, problem: Problem, d: int) -> Delta:
-        if (key := (*problem.coordinates.names, d)) not in self._deltas:
-            self._deltas[key] = read_delta(self.delta, self.params, problem, d)
-        return self._deltas[key]
+    def cost(self, problem: Problem, old: np.ndarray) -> Convex:
+        """`delta` as a function of the new point, from whatever point the array `old` (d,) holds."""
+        if (key := (*problem.coordinates.names, len(old))) not in self._deltas:
+            self._deltas[key] = read_delta(self.delta, self.params, problem, len(old))
+        return self._deltas[key].from_point(old)
+
+    def in_own_geometry(self, problem: Problem) -> Problem:
+        """The problem on which this scheme is NGD, for a norm that comes from an inner product."""
+        return Problem(self.quadratic, problem.objective, problem.constraint)
 
     def _direction(self, layout: Layout) -> Routine:
         """`routine(slope, w, g)`, where the step is -step * slope."""
@@ -160,7 +165,7 @@ class SteepestDescent(Scheme):
     def _projection(self, problem: Problem, layout: Layout) -> Routine | None:
         if not problem.space.has_constraint:
             return None
-        return Problem(self.quadratic, problem.objective, problem.constraint).space.project_step(layout)
+        return self.in_own_geometry(problem).space.project_step(layout)
 
 
 def _quadratic(matrix: Any) -> Potential:
@@ -180,7 +185,7 @@ def _step(
     *,
     gradient: Routine,
     move: Routine,
-    interior: Routine | None,
+    inside: Routine | None,
     g: Floats,
     d: int,
     stride: int,
@@ -188,8 +193,8 @@ def _step(
     call(gradient, n, g, w)
     add_scaled(total, 1.0, step, w, n, d, stride)
     call(move, n, state, w, g, step)
-    if interior:
-        call(interior, n, w, state)
+    if inside:
+        call(inside, n, w, state)
     else:
         copy(w, state, d * stride)
 

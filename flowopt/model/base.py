@@ -58,6 +58,12 @@ class Model(Generic[Routines]):
     def has_matrices(self) -> bool:
         return any(isinstance(symbol, Matrix) for symbol in self.values)
 
+    def bounds(self, d: int) -> tuple[np.ndarray, np.ndarray]:
+        """The lower and upper corners (d,) of the box around the domain."""
+        sides = zip(*map(self.domain.with_values(self.values).numeric_bounds, self.variables), strict=True)
+        low, high = (np.resize(np.array(side, float), d) for side in sides)
+        return low, high
+
     def describe(self) -> list[str]:
         """The model's formulas, for typesetting."""
         raise NotImplementedError

@@ -10,7 +10,6 @@ from flowopt.model.potential import Potential
 
 def nearest_edges(geometry: Potential | Metric, w: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For points (..., d): the nearer bound of each coordinate, or an infinity, and the sign that leads in."""
-    sides = zip(*map(geometry.domain.with_values(geometry.values).numeric_bounds, geometry.variables), strict=True)
-    low, high = (np.resize(np.array(side, float), w.shape[-1]) for side in sides)
+    low, high = geometry.bounds(w.shape[-1])
     is_low = w - low <= high - w
     return np.where(is_low, low, high), np.where(is_low, 1.0, -1.0)
