@@ -20,6 +20,7 @@ _MODULES = {
 _NAMES = {
     "flowopt.errors": ["DomainError", "FormulaError", "RunWarning", "TooLargeError"],
     "flowopt.kernels.cache": ["clear_cache"],
+    "flowopt.model.constraints": ["Affine", "Ball", "Box", "Simplex", "Sublevel"],
     "flowopt.model.metric": ["Metric"],
     "flowopt.model.objective": ["Objective"],
     "flowopt.model.potential": ["Potential"],
@@ -33,6 +34,7 @@ _NAMES = {
     "flowopt.dynamics.trajectory": ["Trajectory"],
     "flowopt.studies.bifurcation": ["bifurcation"],
     "flowopt.studies.compare": ["compare"],
+    "flowopt.studies.stability": ["critical_step"],
     "flowopt.studies.sweep": ["sweep"],
 }
 _HOMES = {name: module for module, names in _NAMES.items() for name in names}

@@ -9,6 +9,7 @@ import numpy as np
 
 from flowopt.dynamics.driver import Lanes
 from flowopt.dynamics.frozen import frozen_gradient_step
+from flowopt.dynamics.implicit import proximal_step
 from flowopt.dynamics.oracle import Oracle
 from flowopt.dynamics.sparse import sparse_step
 from flowopt.dynamics.tableau import Tableau, dual_step, primal_step
@@ -133,6 +134,23 @@ class _DualAveraging(RungeKutta):
         return dual_step(self.tableau, problem.space, oracle.gradient(), lanes, lazy=True)
 
 
+class _ProximalPoint(Scheme):
+    name, gradients, in_lanes = "proximal_point", None, False
+    tableau = Tableau(np.ones((1, 1)), np.ones(1))
+
+    def is_dual(self, problem: Problem) -> bool:
+        return True
+
+    def require_defined(self, problem: Problem) -> None:
+        if isinstance(problem.geometry, Metric):
+            raise ValueError(
+                f"{self.name} needs a divergence, and a Metric has none. Use a Potential, or natural_gradient."
+            )
+
+    def bind(self, problem: Problem, oracle: Oracle, lanes: Lanes) -> Routine:
+        return proximal_step(problem, oracle, lanes)
+
+
 def _read_tableau(given: Any) -> Tableau:
     if isinstance(given, str):
         if given.lower() not in _TABLEAUX:
@@ -162,6 +180,7 @@ NAMED: dict[str, Scheme] = {
         RungeKutta("euler", "dual", name="mirror_descent"),
         RungeKutta("euler", "primal", name="natural_gradient"),
         _MirrorProx(),
+        _ProximalPoint(),
         _DualAveraging(),
         *(RungeKutta(tableau, coordinates) for tableau in _TABLEAUX for coordinates in ("dual", "primal")),
     )

@@ -21,6 +21,7 @@ from flowopt.kernels.kernel import Kernel
 from flowopt.kernels.pointers import Floats, Ints, call, where
 from flowopt.kernels.routine import Routine, routine
 from flowopt.model.catalogue import euclidean, mahalanobis
+from flowopt.model.constraints import Sublevel, parts_of
 from flowopt.model.potential import Potential
 from flowopt.model.problem import Problem
 from flowopt.solvers.convex import Convex
@@ -108,7 +109,8 @@ class SteepestDescent(Scheme):
         return False
 
     def require_defined(self, problem: Problem) -> None:
-        if problem.space.has_constraint and (self.quadratic is None or type(problem.constraint).__name__ == "Sublevel"):
+        needs_potential = any(isinstance(part, Sublevel) for part in parts_of(problem.constraint))
+        if needs_potential or (problem.space.has_constraint and self.quadratic is None):
             raise ValueError(
                 f"{self.name} takes a constraint only if its step is a projection that has no need of the "
                 "potential: with norm=2 or a matrix, and with no Sublevel. Use one of those, or mirror_descent."

@@ -1,0 +1,121 @@
+"""The proximal point: the minimizer of psi + step * F - <theta, u>, which is implicit Euler for theta."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from flowopt.dynamics.driver import Lanes
+from flowopt.dynamics.oracle import Oracle
+from flowopt.dynamics.status import FAILED
+from flowopt.kernels.blocks import Layout, add_scaled, copy, count_broken
+from flowopt.kernels.pointers import Floats, Ints, at, call
+from flowopt.kernels.routine import Routine, routine
+from flowopt.model.potential import Potential
+from flowopt.model.problem import Problem
+from flowopt.solvers.convex import Convex, Extent
+from flowopt.solvers.functions import Penalized
+from flowopt.solvers.projection import projection
+
+_ROUNDING = 2.0**-50
+_UNDERFLOW = 1e-290
+
+
+class _Loss:
+    """The objective, or its sample, as a `Penalty`."""
+
+    def __init__(self, oracle: Oracle) -> None:
+        self._oracle, self.separable = oracle, oracle.objective.separable
+
+    def gradient(self, layout: Layout) -> Routine:
+        return self._oracle.gradient()
+
+    def product(self, layout: Layout) -> Routine:
+        return self._oracle.product()
+
+
+class _Subproblem(Penalized):
+    def __init__(self, psi: Convex, oracle: Oracle, extent: Extent) -> None:
+        self.weight, self.calls = np.zeros((2, 1))
+        super().__init__(psi, _Loss(oracle), self.weight, extent)
+
+    @property
+    def varying(self) -> tuple[np.ndarray, ...]:
+        # The sample can change with each call, so no factors may be kept from the last.
+        return (*super().varying, self.calls)
+
+
+def proximal_step(problem: Problem, oracle: Oracle, lanes: Lanes) -> Routine:
+    """The driver's `advance`, for one lane."""
+    assert isinstance(problem.geometry, Potential)
+    layout, psi = lanes.layout, problem.geometry.routines
+    subproblem = _Subproblem(psi, oracle, _common_extent(psi.extent(layout.d), problem))
+    return _step(
+        minimize=projection(subproblem, problem.space.region(layout.d), layout),
+        gradient=oracle.gradient(),
+        to_dual=psi.gradient(layout),
+        mirror=problem.space.mirror(layout),
+        weight=subproblem.weight,
+        calls=subproblem.calls,
+        work=layout.block(3),
+        status=lanes.status,
+        d=layout.d,
+    )
+
+
+def _common_extent(own: Extent, problem: Problem) -> Extent:
+    """The box around the potential's domain, narrowed to the objective's."""
+    if not problem.objective.domain.conditions:
+        return own
+    low, high = problem.objective.bounds(len(own.low))
+    low, high = np.maximum(low, own.low), np.minimum(high, own.high)
+    margin = np.minimum((high - low) / 2, 1)
+    is_inside = (low < own.centre) & (own.centre < high)
+    return Extent(low, high, np.where(is_inside, own.centre, own.centre.clip(low + margin, high - margin)))
+
+
+@routine
+def _step(
+    _: int,
+    theta: Floats,
+    w: Floats,
+    total: Floats,
+    step: Floats,
+    *,
+    minimize: Routine,
+    gradient: Routine,
+    to_dual: Routine,
+    mirror: Routine,
+    weight: Floats,
+    calls: Floats,
+    work: Floats,
+    status: Ints,
+    d: int,
+) -> None:
+    stepped, image, slope = work, at(work, d), at(work, 2 * d)
+    weight[0] = step[0]
+    calls[0] += 1.0
+    copy(stepped, theta, d)
+    call(minimize, 1, w, stepped)
+    if count_broken(w, 1, d, 1):
+        status[0] = FAILED
+        return
+
+    # The new theta is both psi's gradient and theta - step * grad F. The first is lost where a weight underflows
+    # or psi has a kink, and the second at a kink of F or to a huge step. So the second serves if it leads to w.
+    call(gradient, 1, slope, w)
+    for i in range(d):
+        stepped[i] = theta[i] - step[0] * slope[i]
+    copy(image, w, d)
+    call(mirror, 1, image, stepped)
+    call(to_dual, 1, theta, w)
+    for i in range(d):
+        agrees = abs(image[i] - w[i]) <= _ROUNDING * abs(w[i]) + _UNDERFLOW
+        if agrees or not abs(theta[i]) < math.inf:
+            theta[i] = stepped[i]
+        if agrees:
+            w[i] = image[i]
+    if count_broken(theta, 1, d, 1):
+        w[0], status[0] = math.nan, FAILED
+    add_scaled(total, 1.0, step, w, 1, d, 1)
