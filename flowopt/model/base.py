@@ -121,7 +121,7 @@ class Model(Generic[Routines]):
                 f"{points.describe(row, broken[1])}. Every coordinate must be a finite number."
             )
         owner = f"the {type(self).__name__.lower()}'s domain ({self.domain})"
-        margins = list(zip(self.domain.conditions, self._margins(point[None]), strict=True))
+        margins = list(zip(self.domain.conditions, self.margins(point[None]), strict=True))
         for fails, verdict in (
             (np.less, f"which is outside {owner}"),
             (np.less_equal, f"on the edge of {owner}, where {what} is not finite"),
@@ -138,7 +138,7 @@ class Model(Generic[Routines]):
                     )
         return DomainError(f"{points.describe(row)}, where {what} is not finite. Give another point.")
 
-    def _margins(self, rows: np.ndarray) -> list[np.ndarray]:
+    def margins(self, rows: np.ndarray) -> list[np.ndarray]:
         """For each condition of the domain, its values (count, any) at some points."""
         columns = [rows] if self.formula.is_vector else rows.T
         values = without_data(self.formula, self.values)
@@ -147,7 +147,7 @@ class Model(Generic[Routines]):
 
     def _is_interior(self, rows: np.ndarray) -> np.ndarray:
         interior = np.ones(len(rows), bool)
-        for margin in self._margins(rows):
+        for margin in self.margins(rows):
             interior &= (margin > 0).all(axis=1)
         return interior
 

@@ -11,6 +11,7 @@ import sympy as sp
 
 from flowopt.errors import DomainError, FormulaError
 from flowopt.model.base import ScalarModel
+from flowopt.model.constraints import parts_of
 from flowopt.model.kernels import PotentialKernels
 from flowopt.model.points import Points, first_broken
 from flowopt.model.routines import PotentialRoutines
@@ -117,6 +118,13 @@ class Potential(ScalarModel[PotentialRoutines]):
                 second, self.evaluate(self.routines.gradient, second.d, second.rows), "the gradient"
             )
         return results[0] if first.is_bare and second.is_bare else results.reshape(pair[0].shape[:-1])[()]
+
+    def project(self, w: Any, constraint: Any) -> Any:
+        """The point u of the constraint with the least D(u, w), of shape (..., d)."""
+        from flowopt.model.constrained import ConstrainedSpace
+
+        points = Points(w, self.coordinates, "w")
+        return points.restore(ConstrainedSpace(self, parts_of(constraint), points.d).project(points))
 
     def divergences(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         """`divergence` for two arrays (count, d), with NaN outside the domain."""

@@ -11,12 +11,12 @@ import sympy as sp
 from flowopt.errors import DomainError, FormulaError
 from flowopt.kernels.batch import apply
 from flowopt.kernels.blocks import Layout
+from flowopt.model.constrained import restrict
 from flowopt.model.field import symbolic_field, velocity
 from flowopt.model.metric import Metric
 from flowopt.model.objective import Objective
 from flowopt.model.points import Coordinates, Points, first_broken
 from flowopt.model.potential import Potential
-from flowopt.model.space import Space
 from flowopt.model.typeset import equation, typeset, typeset_settings
 
 
@@ -59,8 +59,9 @@ class Problem:
         self.geometry: Potential | Metric = geometry
         self.objective: Objective = objective
         self.constraint = constraint
-        self.coordinates = _shared(geometry.coordinates, objective.coordinates)
-        self.space = Space(geometry)
+        coordinates = _shared(geometry.coordinates, objective.coordinates)
+        self.space = restrict(geometry, constraint, coordinates.dimension)
+        self.coordinates = coordinates._replace(dimension=self.space.dimension)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Problem, (self.geometry, self.objective, self.constraint)

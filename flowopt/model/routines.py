@@ -16,6 +16,7 @@ from flowopt.model.kernels import (
     CONSTANT_SOLVE,
     INVERSE_MATRIX,
     OFFSET,
+    FormulaKernels,
     MetricKernels,
     PotentialKernels,
     SmoothKernels,
@@ -154,6 +155,14 @@ class PotentialRoutines(FormulaRoutines, Convex):
         """`routine(out, w)`: the point itself if NGD may stand on it. None if it may stand anywhere."""
         return self.kernels.interior.bind(self.values, layout) if self.kernels.margins else None
 
+    @property
+    def is_quadratic(self) -> bool:
+        return self.kernels.is_quadratic
+
+    @property
+    def has_closed_inverse(self) -> bool:
+        return self.kernels.inverse is not None or (self.is_quadratic and not self.kernels.margins)
+
     def preconditioner(self, layout: Layout) -> Routine | None:
         return self.kernels.preconditioner and self.kernels.preconditioner.bind(self.values, layout)
 
@@ -173,11 +182,7 @@ class PotentialRoutines(FormulaRoutines, Convex):
 
     def extent(self, d: int) -> Extent:
         if d not in self._extents:
-            formula, domain = self.kernels.formula, self.kernels.domain.with_values(self.values)
-            bounds = zip(*map(domain.numeric_bounds, formula.variables), strict=True)
-            low, high = (np.resize(np.array(side, float), d) for side in bounds)
-            centre = sample_points(formula, self.values, domain, 1, dimension=d)[0]
-            self._extents[d] = Extent(low, high, np.ascontiguousarray(centre))
+            self._extents[d] = domain_extent(self.kernels, self.values, d)
         return self._extents[d]
 
     def _constant_factors(self, d: int) -> Values | SparseFactors | None:
@@ -209,6 +214,9 @@ class MetricRoutines(Curvature):
         self.kernels = kernels
         self.values = values
 
+    def extent(self, d: int) -> Extent:
+        return domain_extent(self.kernels, self.values, d)
+
     @property
     def separable(self) -> bool:
         return self.kernels.separable
@@ -226,6 +234,13 @@ class MetricRoutines(Curvature):
 
     def interior(self, layout: Layout) -> Routine | None:
         return self.kernels.interior.bind(self.values, layout) if self.kernels.margins else None
+
+
+def domain_extent(kernels: FormulaKernels, values: Values, d: int) -> Extent:
+    formula, domain = kernels.formula, kernels.domain.with_values(values)
+    bounds = zip(*map(domain.numeric_bounds, formula.variables), strict=True)
+    low, high = (np.resize(np.array(side, float), d) for side in bounds)
+    return Extent(low, high, np.ascontiguousarray(sample_points(formula, values, domain, 1, dimension=d)[0]))
 
 
 def hessians(product: Callable[[Layout], Routine], points: np.ndarray, *, in_lanes: bool) -> np.ndarray:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from flowopt.kernels.blocks import Layout
@@ -9,6 +11,7 @@ from flowopt.kernels.routine import Routine
 from flowopt.model.metric import Metric
 from flowopt.model.points import Points
 from flowopt.model.potential import Potential
+from flowopt.solvers.projection import Region
 
 
 class Space:
@@ -18,8 +21,18 @@ class Space:
     # Whether the constraint has faces that a path can reach, slide along and leave.
     has_inequalities = False
 
-    def __init__(self, geometry: Potential | Metric) -> None:
+    def __init__(self, geometry: Potential | Metric, dimension: int | None = None) -> None:
         self.geometry = geometry
+        # The number of coordinates, if the models or the constraint fix it.
+        self.dimension = dimension
+
+    def region(self, d: int) -> Region:
+        """The constraint for the solvers, less the inequalities that the geometry's domain makes redundant."""
+        return Region()
+
+    def equalities(self, d: int) -> tuple[Any, np.ndarray]:
+        """`(A, b)` with independent rows, of shapes (m, d) and (m,). A is sparse if it was given so."""
+        return np.empty((0, d)), np.empty(0)
 
     @property
     def in_lanes(self) -> bool:

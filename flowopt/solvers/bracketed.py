@@ -10,9 +10,8 @@ from flowopt.kernels.blocks import Layout
 from flowopt.kernels.jit import inlined
 from flowopt.kernels.pointers import Floats, call
 from flowopt.kernels.routine import Routine, routine
+from flowopt.solvers.search import EPSILON, HUGE, between, rank, unrank
 
-_EPSILON = 2.0**-52
-_HUGE = 1e308
 # Bisection over the bit pattern needs 64 at most, and Newton's steps can take turns with it.
 _ITERATIONS = 400
 # In place of the last move: this element is solved.
@@ -40,36 +39,16 @@ def bracketed_inverse(
 
 
 @inlined
-def _rank(x: float) -> int:
-    """The position of a float among all floats."""
-    bits = np.float64(abs(x)).view(np.int64)
-    return -bits if x < 0 else bits
-
-
-@inlined
-def _unrank(rank: int) -> float:
-    return math.copysign(np.int64(abs(rank)).view(np.float64), rank)
-
-
-@inlined
-def between(below: float, above: float) -> float:
-    """The float that halves the count of floats in an interval."""
-    if below < 0.0 < above:
-        return 0.0
-    return _unrank(_rank(below) + (_rank(above) - _rank(below)) // 2)
-
-
-@inlined
 def _next_trial(x: float, correction: float, below: float, above: float, last_move: float) -> float:
     """Newton's point if it is making progress, and otherwise a safe one. `x` is an end of the bracket."""
     upward = x == below
     # The bracket grows gradually, since far out a formula's rounding can give the wrong sign.
-    reach = min((2.0 + abs(x)) * math.sqrt(2.0 + abs(x)), _HUGE - abs(x))
+    reach = min((2.0 + abs(x)) * math.sqrt(2.0 + abs(x)), HUGE - abs(x))
     limit = min(above, x + reach) if upward else max(below, x - reach)
     trial = x - correction
     if trial == x:
-        trial = _unrank(_rank(x) + (1 if upward else -1))
-    if min(x, limit) < trial < max(x, limit) and abs(trial - x) <= 0.8 * last_move:
+        trial = unrank(rank(x) + (1 if upward else -1))
+    if min(x, limit) < trial < max(x, limit) and abs(trial - x) < 0.8 * last_move:
         return trial
     return between(below, above) if limit in (below, above) else limit
 
@@ -115,12 +94,12 @@ def _invert(
                 last_move[k] = _SOLVED
                 if x == low[i] or x == high[i]:
                     # The bracket closed on an edge. Beyond a finite slope there, theta is out of range.
-                    if (error if x == low[i] else -error) > 4 * _EPSILON * abs(theta[k]):
+                    if (error if x == low[i] else -error) > 4 * EPSILON * abs(theta[k]):
                         w[k] = math.nan
                     continue
                 room = min(abs(x), x - low[i], high[i] - x)
                 converging = 0.0 < abs(correction[k]) < min(1e-11 * room, 1e-3 * move) and move < math.inf
-                if converging or abs(error) <= _EPSILON * abs(theta[k]) < math.inf:
+                if converging or abs(error) <= EPSILON * abs(theta[k]) < math.inf:
                     w[k] = x - correction[k] if converging else x
                     continue
                 # Where the gradient cannot be evaluated, the way back is towards the centre.
@@ -128,7 +107,7 @@ def _invert(
                     above[k] = x
                 else:
                     below[k] = x
-                if _rank(above[k]) > _rank(below[k]) + 1:
+                if rank(above[k]) > rank(below[k]) + 1:
                     w[k] = _next_trial(x, correction[k], below[k], above[k], move)
                 elif below[k] == low[i] or above[k] == high[i]:
                     w[k] = low[i] if below[k] == low[i] else high[i]
@@ -137,7 +116,7 @@ def _invert(
                     if error != error:
                         w[k] = math.nan
                     continue
-                if abs(w[k]) >= _HUGE:
+                if abs(w[k]) >= HUGE:
                     w[k] = math.nan
                 else:
                     last_move[k] = abs(w[k] - x)

@@ -33,25 +33,47 @@ class Curvature(ABC):
         """Whether the matrix is diagonal, with entries that depend on their own coordinate alone."""
         return False
 
+    @property
+    def is_quadratic(self) -> bool:
+        """Whether the matrix is the same at every point."""
+        return False
+
+    @property
+    def varying(self) -> tuple[np.ndarray, ...]:
+        """The arrays that the matrix depends on, beside the point, and that may change between calls."""
+        return ()
+
     @abstractmethod
     def product(self, layout: Layout) -> Routine:
         """`routine(out, w, u)`: the matrix at `w` times `u`."""
 
     def preconditioner(self, layout: Layout) -> Routine | None:
-        """`routine(out, w, g)`: a cheap, positive definite stand-in for `solve`, if there is one."""
+        """`routine(out, w, g)`: a cheap, positive diagonal stand-in for `solve`, if there is one."""
         return None
 
     def solve(self, layout: Layout) -> Routine:
         """`routine(out, w, g)`: the inverse of the matrix at `w`, times `g`. Coupled, it takes one lane."""
         if self.separable:
             return linear.diagonal(self.product(layout), layout)
-        if layout.d <= linear.LARGEST_DENSE:
-            return linear.cholesky(self.product(layout), layout.d)
-        return linear.conjugate_gradients(self.product(layout), self.preconditioner(layout), layout.d)
+        d, product = layout.d, self.product(layout)
+        preconditioner = self.preconditioner(layout) if d > linear.ALWAYS_DENSE else None
+        if d > linear.LARGEST_DENSE or preconditioner is not None:
+            return linear.conjugate_gradients(product, preconditioner, d)
+        return linear.cholesky(product, d, self.varying, is_constant=self.is_quadratic)
 
 
 class Convex(Curvature):
     """A strictly convex function, whose curvature is its Hessian."""
+
+    @property
+    def has_closed_inverse(self) -> bool:
+        """Whether `inverse` takes no search."""
+        return False
+
+    @property
+    def shifting(self) -> tuple[np.ndarray, ...]:
+        """The arrays beside `varying` that the gradient depends on, and that may change between calls."""
+        return ()
 
     @abstractmethod
     def gradient(self, layout: Layout) -> Routine:

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from flowopt.kernels.blocks import Layout, copy, count_broken, dot, fill
+from flowopt.kernels.blocks import Layout, copy, count_broken, dot, fill, lane_magnitude
 from flowopt.kernels.matrices import fortran_address, fortran_integers
-from flowopt.kernels.pointers import Floats, Ints, at, call, call_fortran
+from flowopt.kernels.pointers import Floats, Ints, at, call, call_fortran, where
 from flowopt.kernels.routine import Routine, routine
+from flowopt.solvers.search import HUGE
+from flowopt.solvers.watch import watch
 
-# Beyond this dimension, forming and factoring a matrix costs more than iterating.
+# Beyond these dimensions, with a preconditioner and without, factoring a matrix costs more than iterating.
+ALWAYS_DENSE = 100
 LARGEST_DENSE = 600
 _RESIDUAL = 1e-14
 
@@ -23,15 +27,18 @@ def diagonal(product: Routine, layout: Layout) -> Routine:
     return _diagonal(product=product, ones=ones, size=len(ones))
 
 
-def cholesky(product: Routine, d: int) -> Routine:
-    """For one lane. The factor is kept for as long as the point stays the same."""
+def cholesky(product: Routine, d: int, varying: Sequence[np.ndarray], *, is_constant: bool) -> Routine:
+    """For one lane. The factor is kept while the `varying` arrays stay the same, and the point if it matters."""
+    point = np.zeros(d)
     return _cholesky(
         product=product,
+        changed=watch([*varying, *([] if is_constant else [point])]),
+        stale=np.ones(1),
         factorize=fortran_address("lapack", "dpotrf"),
         substitute=fortran_address("lapack", "dpotrs"),
         arguments=fortran_integers("L", d, 1, 0),
         factor=np.zeros(d * d),
-        factored_at=np.full(d, np.nan),
+        point=point,
         unit=np.zeros(d),
         d=d,
     )
@@ -66,7 +73,9 @@ class SparseFactors:
 
 
 @routine
-def _diagonal(n: int, out: Floats, w: Floats, g: Floats, *, product: Routine, ones: Floats, size: int) -> None:
+def _diagonal(
+    n: int, out: Floats, w: Floats, g: Floats, *, product: Routine, ones: Floats, size: int
+) -> None:
     call(product, n, out, w, ones)
     for k in range(size):
         out[k] = g[k] / out[k]
@@ -80,29 +89,36 @@ def _cholesky(
     g: Floats,
     *,
     product: Routine,
+    changed: Routine | None,
+    stale: Floats,
     factorize: int,
     substitute: int,
     arguments: Ints,
     factor: Floats,
-    factored_at: Floats,
+    point: Floats,
     unit: Floats,
     d: int,
 ) -> None:
     triangle, order, one, failure = arguments, at(arguments, 1), at(arguments, 2), at(arguments, 3)
-    moved = 0
-    for i in range(d):
-        moved += w[i] != factored_at[i]
-    if moved:
+    if changed:
+        copy(point, w, d)
+        call(changed, 1, stale)
+    if stale[0]:
         for i in range(d):
             unit[i] = 1.0
             call(product, 1, at(factor, i * d), w, unit)
             unit[i] = 0.0
+        for i in range(d):
+            # A coordinate of infinite curvature does not move, whatever it is coupled to.
+            if factor[i * d + i] == math.inf:
+                for j in range(d):
+                    factor[i * d + j] = factor[j * d + i] = 0.0
+                factor[i * d + i] = HUGE
         call_fortran(factorize, triangle, order, factor, order, failure)
         if failure[0] or count_broken(factor, 1, d * d, 1):
-            factored_at[0] = math.nan
             fill(out, math.nan, d)
             return
-        copy(factored_at, w, d)
+        stale[0] = 0.0
     copy(out, g, d)
     call_fortran(substitute, triangle, order, one, factor, order, out, order, failure)
 
@@ -123,7 +139,10 @@ def _conjugate_gradients(
     scaled = at(work, 3 * d) if preconditioner else residual
     fill(out, 0.0, d)
     fill(direction, 0.0, d)
-    copy(residual, g, d)
+    # The squares of a very large or very small right side would be out of range.
+    unit = max(lane_magnitude(g, 0, d, 1), 1e-300)
+    for i in range(d):
+        residual[i] = g[i] / unit
     first = previous = math.inf
     for iteration in range(20 * d):
         if preconditioner:
@@ -136,11 +155,14 @@ def _conjugate_gradients(
         for i in range(d):
             direction[i] = scaled[i] + size / previous * direction[i]
         call(product, 1, image, w, direction)
+        for i in range(d):
+            # A coordinate of infinite curvature does not move, and its product is infinity times zero.
+            image[i] = where((direction[i] == 0.0) & (image[i] != image[i]), 0.0, image[i])
         length = size / dot(direction, image, d)
         if not 0.0 < length < math.inf:
             break
         for i in range(d):
-            out[i] += length * direction[i]
+            out[i] += length * direction[i] * unit
             residual[i] -= length * image[i]
         previous = size
     fill(out, math.nan, d)

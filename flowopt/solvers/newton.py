@@ -1,4 +1,8 @@
-"""The inverse of a coupled gradient: Newton's method, damped by a search on the slope alone."""
+"""The inverse of a coupled gradient: Newton's method, damped by a search on the slope alone.
+
+The domain's own edges (`low`, `high`) are approached and never reached. A constraint's bounds (`floor`,
+`ceiling`) can be, and then hold a coordinate for as long as it presses against them.
+"""
 
 from __future__ import annotations
 
@@ -6,53 +10,61 @@ import math
 
 import numpy as np
 
-from flowopt.kernels.blocks import Layout, copy, count_broken, dot, fill, lane_magnitude
+from flowopt.kernels.blocks import Layout, copy, count_broken, fill, lane_magnitude
 from flowopt.kernels.jit import inlined
-from flowopt.kernels.pointers import Floats, call
+from flowopt.kernels.pointers import Floats, at, call, where
 from flowopt.kernels.routine import Routine, routine
+from flowopt.solvers.search import EPSILON, HUGE, TRIALS, next_length
 
-_EPSILON = 2.0**-52
-# The closest that a coordinate comes to a bound at zero. Its reciprocal must not overflow.
+# The closest that a coordinate comes to an edge at zero. Its reciprocal must not overflow.
 _TINY = 1e-300
 _ITERATIONS = 1000
-_TRIALS = 200
 
 
 def newton_inverse(
-    gradient: Routine, solve: Routine, low: np.ndarray, high: np.ndarray, centre: np.ndarray, layout: Layout
+    gradient: Routine,
+    solve: Routine,
+    low: np.ndarray,
+    high: np.ndarray,
+    centre: np.ndarray,
+    layout: Layout,
+    bounds: tuple[np.ndarray, np.ndarray, np.ndarray] | None = None,
 ) -> Routine:
-    """`routine(w, theta)`, for one lane."""
-    scratch = {name: layout.block() for name in ("residual", "direction", "trial", "trial_residual")}
-    return _invert(gradient=gradient, solve=solve, low=low, high=high, centre=centre, d=layout.d, **scratch)
+    """`routine(w, theta)`, for one lane.
+
+    `bounds` is (floor, ceiling, free). The routine writes `free`, and `solve` must keep to those coordinates.
+    """
+    d = layout.d
+    floor, ceiling, free = bounds or (np.full(d, -np.inf), np.full(d, np.inf), np.ones(d))
+    shared = {"gradient": gradient, "low": low, "high": high, "floor": floor, "ceiling": ceiling, "d": d}
+    search = _search(work=layout.block(2), **shared)
+    return _invert(solve=solve, search=search, centre=centre, free=free, work=layout.block(3), **shared)
 
 
 @inlined
-def _gap(bound: float) -> float:
-    return max(_TINY, _EPSILON * abs(bound))
+def _gap(edge: float) -> float:
+    return max(_TINY, EPSILON * abs(edge))
 
 
 @inlined
-def _move(x: float, change: float, low: float, high: float) -> tuple[float, float]:
-    """A coordinate after a change that bends away from its bounds, and the share of its speed that is left.
+def _move(x: float, change: float, low: float, high: float, floor: float, ceiling: float) -> float:
+    """A coordinate after a change that stops at a bound, and bends away from an edge.
 
     A weight can then shrink by many orders of magnitude in one step, without holding the others back.
     """
-    bound = low if change < 0 else high
-    room = abs(x - bound)
-    if abs(change) <= 0.5 * room:
-        return x + change, 1.0
-    share = math.exp(1.0 - 2.0 * abs(change) / room)
-    left = 0.5 * room * share
-    if left <= _gap(bound):
-        return bound - math.copysign(_gap(bound), change), 0.0
-    return bound - math.copysign(left, change), share
+    edge, bound = (low, floor) if change < 0 else (high, ceiling)
+    room = abs(x - edge)
+    if abs(change) <= 0.5 * room or abs(bound) < math.inf:
+        return min(max(x + change, floor), ceiling)
+    left = 0.5 * room * math.exp(0.5 - abs(change) / room)
+    return edge - math.copysign(max(left, _gap(edge)), change)
 
 
 @inlined
 def _is_pinned(x: float, residual: float, low: float, high: float) -> bool:
-    """Whether a coordinate is as close to a bound as floats allow, and is pushed further."""
-    bound = low if residual > 0 else high
-    return abs(x - bound) <= 2 * _gap(bound) < math.inf
+    """Whether a coordinate is as close to an edge as floats allow, and is pushed further."""
+    edge = low if residual > 0 else high
+    return abs(x - edge) <= 2 * _gap(edge) < math.inf
 
 
 @inlined
@@ -71,85 +83,140 @@ def _invert(
     *,
     gradient: Routine,
     solve: Routine,
+    search: Routine,
     low: Floats,
     high: Floats,
+    floor: Floats,
+    ceiling: Floats,
     centre: Floats,
-    residual: Floats,
-    direction: Floats,
-    trial: Floats,
-    trial_residual: Floats,
+    free: Floats,
+    work: Floats,
     d: int,
 ) -> None:
-    if not _evaluate(gradient, residual, w, theta, d):
-        copy(w, centre, d)
-        if not _evaluate(gradient, residual, w, theta, d):
-            fill(w, math.nan, d)
-            return
+    residual, direction, before = work, at(work, d), at(work, 2 * d)
+    started = False
+    for guess in (w, centre):
+        if not started and not count_broken(guess, 1, d, 1):
+            for i in range(d):
+                x = guess[i]
+                if x <= low[i] or x >= high[i]:
+                    edge, inward = (low[i], 1.0) if x <= low[i] else (high[i], -1.0)
+                    x = edge if edge in (floor[i], ceiling[i]) else edge + inward * _gap(edge)
+                w[i] = min(max(x, floor[i]), ceiling[i])
+            started = _evaluate(gradient, residual, w, theta, d)
 
-    previous, solved = math.inf, False
-    for _ in range(_ITERATIONS):
-        unmet = 0
+    best, tolerance, idle, solved = math.inf, 1e-14, 0, False
+    for _ in range(_ITERATIONS + d if started else 0):
+        unmet, pull = 0, 0.0
         for i in range(d):
-            if _is_pinned(w[i], residual[i], low[i], high[i]):
+            is_held = w[i] == (floor[i] if residual[i] > 0.0 else ceiling[i])
+            free[i] = where(is_held, 0.0, 1.0)
+            if is_held or _is_pinned(w[i], residual[i], low[i], high[i]):
                 residual[i] = 0.0
-            unmet += abs(residual[i]) > _EPSILON * abs(theta[i])
+            else:
+                pull = max(pull, abs(theta[i]))
+            unmet += abs(residual[i]) > EPSILON * abs(theta[i])
         if not unmet:
             solved = True
             break
         call(solve, 1, direction, w, residual)
-        descent = dot(residual, direction, d)
-        if not 0.0 < descent < math.inf and lane_magnitude(residual, 0, d, 1) > 1e-150:
-            copy(direction, residual, d)  # The Hessian is singular or infinite just here.
-            descent = dot(residual, direction, d)
+        if count_broken(direction, 1, d, 1):
+            copy(direction, residual, d)  # The Hessian is singular just here.
 
-        # The step's size, relative to the point and to the room left before each bound.
-        size, scale = 0.0, lane_magnitude(w, 0, d, 1)
+        # The step's size, relative to the point and to the room left before each edge.
+        size, scale = 0.0, max(lane_magnitude(w, 0, d, 1), _TINY)
         for i in range(d):
-            room = max(min(scale, w[i] - low[i], high[i] - w[i]), 1e7 * _EPSILON * abs(w[i]))
+            if direction[i] == 0.0 and residual[i] != 0.0 and w[i] == 0.0:
+                direction[i] = math.copysign(_TINY, residual[i])  # Its curvature is infinite.
+            room = max(min(scale, w[i] - low[i], high[i] - w[i]), 1e7 * EPSILON * abs(w[i]), _TINY)
             size = max(size, abs(direction[i]) / room)
-        # Beside a barrier the steps are tiny too, but the residual is not.
-        close = lane_magnitude(residual, 0, d, 1) <= 1e-4 * lane_magnitude(theta, 0, d, 1) + 1e-12
-        if close and (size < 4 * _EPSILON or 0.5 * previous < size < 1e-7):
-            solved = True
-            break
-        previous = size
-
-        # Along the path the function is convex, so its slope says on which side the minimum lies.
-        length, short, long, accepted = 1.0, 0.0, math.inf, False
-        for _ in range(_TRIALS):
-            for i in range(d):
-                trial[i] = _move(w[i], -length * direction[i], low[i], high[i])[0]
-            slope = math.inf
-            if _evaluate(gradient, trial_residual, trial, theta, d):
-                slope = 0.0
-                for i in range(d):
-                    share = _move(w[i], -length * direction[i], low[i], high[i])[1]
-                    slope -= trial_residual[i] * direction[i] * share
-            settled = slope < math.inf and close and size < 1e-7
-            if settled or (slope <= 0.3 * descent and (slope >= -0.7 * descent or long <= 2 * length)):
-                accepted = True
+        # Beside a barrier or a cusp the steps are tiny too, so the residual must have stopped shrinking.
+        error = lane_magnitude(residual, 0, d, 1)
+        if size < 1e-7 or scale < 1e-7:
+            is_stalled = error > 0.9 * best
+            tolerance = min(tolerance * where(is_stalled, 10.0, 1.0), 1e-4)
+            if error <= tolerance * pull + where(is_stalled and tolerance > 1e-12, 1e-12, 0.0) and (
+                size < 1e-14 or (is_stalled and (size < 1e-7 or tolerance == 1e-4))
+            ):
+                solved = True
                 break
-            if slope < 0.0:
-                short = length
-            else:
-                long = length
-            if long == math.inf:
-                length *= 4.0
-            else:
-                length = 0.5 * (short + long) if short else long * min(0.5, max(long, 1e-3))
-        if not accepted:
-            solved = close and scale < 1e-7  # At the origin, rounding has no scale to be measured by.
+            best = min(best, error)
+        else:
+            best = math.inf
+        copy(before, w, d)
+        call(search, 1, w, theta, direction, residual)
+        moves = 0
+        for i in range(d):
+            moves += w[i] != before[i]
+        idle = 0 if moves else idle + 1
+        if idle > 15 or count_broken(w, 1, d, 1):
             break
-        copy(w, trial, d)
-        copy(residual, trial_residual, d)
 
-    # A pinned coordinate has underflowed if the slope at its bound is infinite. If not, theta is out of range.
+    # A pinned coordinate has underflowed if the slope at its edge is infinite. If not, theta is out of range.
     if solved and _evaluate(gradient, residual, w, theta, d):
         for i in range(d):
-            if _is_pinned(w[i], residual[i], low[i], high[i]) and abs(residual[i]) > 1e-9 * (1 + abs(theta[i])):
-                copy(trial, w, d)
-                trial[i] = low[i] if residual[i] > 0 else high[i]
-                solved = not _evaluate(gradient, trial_residual, trial, theta, d)
+            is_far = free[i] and abs(residual[i]) > 1e-9 * (1 + abs(theta[i]))
+            if is_far and _is_pinned(w[i], residual[i], low[i], high[i]):
+                copy(before, w, d)
+                before[i] = low[i] if residual[i] > 0 else high[i]
+                solved = not _evaluate(gradient, direction, before, theta, d)
                 break
     if not solved:
         fill(w, math.nan, d)
+
+
+@routine
+def _search(
+    _: int,
+    w: Floats,
+    theta: Floats,
+    direction: Floats,
+    residual: Floats,
+    *,
+    gradient: Routine,
+    low: Floats,
+    high: Floats,
+    floor: Floats,
+    ceiling: Floats,
+    work: Floats,
+    d: int,
+) -> None:
+    """Move `w` against `direction`, and update `residual`. On each chord, the slope says where the minimum is."""
+    trial, after = work, at(work, d)
+    reach, first_bound = lane_magnitude(direction, 0, d, 1), math.inf
+    for i in range(d):
+        distance = (w[i] - where(direction[i] > 0.0, floor[i], ceiling[i])) / direction[i]
+        if distance > 0.0:
+            first_bound = min(first_bound, distance * (1.0 + 1e-12))
+
+    length, short, long = 1.0, 0.0, math.inf
+    for _ in range(TRIALS):
+        for i in range(d):
+            trial[i] = _move(w[i], -length * direction[i], low[i], high[i], floor[i], ceiling[i])
+        is_finite = _evaluate(gradient, after, trial, theta, d)
+        descent, slope, speed = 0.0, 0.0, 0.0
+        for i in range(d):
+            # Moves at the level of rounding would drown those of the tiny coordinates.
+            if abs(trial[i] - w[i]) > 1e-14 * abs(w[i]):
+                chord = (trial[i] - w[i]) / length / reach
+                descent -= residual[i] * chord
+                slope += after[i] * chord
+                if chord * direction[i] < 0.0 and abs(chord) * reach > 0.5 * abs(direction[i]):
+                    speed += after[i] * chord
+        if length == short or (is_finite and descent == slope == 0.0 and long == math.inf):
+            break
+        if is_finite and descent >= 0.0 and slope <= 0.3 * descent:
+            if speed >= -0.3 * descent or long <= 2.0 * length or length == first_bound:
+                break
+            short = length
+        else:
+            long = length
+        length = next_length(short, long)
+        # A search that skipped the first bound would only ever creep up on it.
+        if short < first_bound < long < math.inf and length < first_bound:
+            length = first_bound
+    if length == HUGE or not is_finite:
+        w[0] = math.nan
+    else:
+        copy(w, trial, d)
+        copy(residual, after, d)

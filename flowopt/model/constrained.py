@@ -1,0 +1,193 @@
+"""A geometry within a constraint."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from flowopt.errors import DomainError
+from flowopt.kernels.batch import apply
+from flowopt.kernels.blocks import Layout
+from flowopt.kernels.routine import Routine
+from flowopt.model.constraints import TOLERANCE, Ball, Box, Constraint, Sublevel, parts_of
+from flowopt.model.metric import Metric
+from flowopt.model.points import Points, first_broken
+from flowopt.model.potential import Potential
+from flowopt.model.region import equalities_of, margins, missed, region_of
+from flowopt.model.space import Space
+from flowopt.model.symmetry import exponential_rate, is_isotropic
+from flowopt.solvers import cone, direct
+from flowopt.solvers.projection import Region, metric_projection, projection
+
+# Where nothing fixes the dimension, all coordinates are alike, and any dimension shows the structure.
+_ANY_DIMENSION = 3
+
+
+def restrict(geometry: Potential | Metric, constraint: Any, dimension: int | None) -> Space:
+    """The space of a geometry under a `constraint=` argument. `dimension` is None if the models leave it open."""
+    parts = parts_of(constraint)
+    return ConstrainedSpace(geometry, parts, dimension) if parts else Space(geometry, dimension)
+
+
+class ConstrainedSpace(Space):
+    """A geometry within some sets."""
+
+    has_constraint = True
+
+    def __init__(
+        self, geometry: Potential | Metric, parts: Sequence[Constraint], dimension: int | None
+    ) -> None:
+        for part in parts:
+            if dimension is not None and part.dimension not in (None, dimension):
+                raise ValueError(f"{part} is for {part.dimension} coordinates, but a point has {dimension}.")
+            dimension = dimension or part.dimension
+        super().__init__(geometry, dimension)
+        self.parts, self._name = parts, " and ".join(map(str, parts))
+        self._regions: dict[int, Region] = {}
+        self._d = dimension or _ANY_DIMENSION
+        region = self.region(self._d)
+        self.has_inequalities = region.bounds is not None or region.level is not None
+        if dimension is not None:
+            self._require_some_point(dimension)
+
+    def region(self, d: int) -> Region:
+        if d not in self._regions:
+            self._regions[d] = region_of(self.geometry, self.parts, d)
+        return self._regions[d]
+
+    def equalities(self, d: int) -> tuple[Any, np.ndarray]:
+        return equalities_of(self.parts, d)
+
+    @property
+    def in_lanes(self) -> bool:
+        region, routines = self.region(self._d), self.geometry.routines
+        if region.level is not None:
+            return self._round_radius is not None
+        if region.rows is not None:
+            return self._rate is not None or (
+                region.is_one_row and isinstance(self.geometry, Metric) and routines.in_lanes
+            )
+        return routines.in_lanes and (region.bounds is None or routines.separable)
+
+    def contains(self, rows: np.ndarray) -> np.ndarray:
+        """Whether each of some points (count, d) meets the constraint, up to rounding."""
+        inside = np.ones(len(rows), bool)
+        for part in self.parts:
+            if isinstance(part, Sublevel) and isinstance(psi := self.geometry, Potential):
+                slopes = np.nan_to_num(
+                    psi.evaluate(psi.routines.gradient, rows.shape[1], rows), posinf=0, neginf=0
+                )
+                slack = TOLERANCE * (abs(part.bound) + np.abs(slopes * rows).sum(axis=1))
+                inside &= psi.evaluate(psi.routines.value, 1, rows)[:, 0] <= part.bound + slack
+            else:
+                inside &= part.contains(rows)
+        return inside
+
+    def require_feasible(self, points: Points) -> None:
+        if not (inside := self.contains(points.rows)).all():
+            self._require_some_point(points.d)
+            row = int(inside.argmin())
+            raise DomainError(
+                f"{points.describe(row)}, which is outside the constraint {self._name}. "
+                f"Give a point in it, such as potential.project({points.name}, constraint)."
+            )
+
+    def require_flow(self) -> None:
+        region, geometry, first = self.region(self._d), self.geometry, self.parts[0]
+        is_diagonal = geometry.routines.separable or (
+            isinstance(geometry, Metric) and geometry.kernels.matrix.is_diagonal()
+        )
+        if isinstance(first, Ball) and first.p == 1:
+            case = f"in {first}, whose surface has corners"
+        elif region.bounds is not None and not is_diagonal:
+            case = f"in {self._name} when the Hessian or metric is not diagonal"
+        else:
+            return
+        raise ValueError(
+            f"The flow is not supported {case}. Under inequalities it takes a diagonal Hessian with Box or "
+            "Simplex, or one smooth inequality. Mirror descent with a small step follows the same path."
+        )
+
+    def mirror(self, layout: Layout) -> Routine:
+        assert isinstance(self.geometry, Potential)
+        d, routines = layout.d, self.geometry.routines
+        rows = self.region(d).rows
+        if self._rate is not None and rows is not None:
+            offset = apply(routines.gradient, Layout(d), d, np.ones((1, d)))[0]
+            total = rows.target[0] / rows.first[0]
+            return direct.normalize(routines.inverse(layout), self._rate, offset, total, layout)
+        if self._round_radius is not None:
+            return direct.shrink(routines.inverse(layout), self._round_radius, layout)
+        return projection(routines, self.region(d), layout)
+
+    def mirror_to_edges(self, layout: Layout) -> Routine:
+        """`mirror` for one lane, where an edge of the domain with a finite slope is a face too."""
+        assert isinstance(self.geometry, Potential)
+        if (region := self._region_with_edges(layout.d)).bounds is None:
+            return self.mirror(layout)
+        return projection(self.geometry.routines, region, layout)
+
+    def project(self, points: Points) -> np.ndarray:
+        """The Bregman projections (count, d) of some points."""
+        assert isinstance(self.geometry, Potential)
+        results = apply(self.mirror_to_edges, Layout(points.d), points.d, self.geometry.to_dual(points))
+        if broken := first_broken(results):
+            raise DomainError(
+                f"{points.describe(broken[0])}, and no projection of it on {self._name} was found."
+            )
+        return results
+
+    def project_step(self, layout: Layout) -> Routine | None:
+        if self._round_radius is not None:
+            return direct.shrink(None, self._round_radius, layout)
+        region = self.region(layout.d)
+        return metric_projection(self.geometry.routines, region, layout) if any(region) else None
+
+    def reduce(self, layout: Layout, held: np.ndarray) -> Routine | None:
+        return cone.reduce(self.geometry.routines, self.region(layout.d), layout, held)
+
+    def hold(self, layout: Layout, held: np.ndarray) -> Routine | None:
+        return cone.hold(self.geometry.routines, self.region(layout.d), layout, held)
+
+    @cached_property
+    def _rate(self) -> float | None:
+        """The rate of `exponential_rate`, if all that the constraint does is to fix a positive sum."""
+        region = self.region(self._d)
+        if region.rows is None or not region.is_one_row:
+            return None
+        row = region.rows.first
+        is_sum = (row == row[0]).all() and row[0] * region.rows.target[0] > 0
+        return exponential_rate(self.geometry, self._d) if is_sum else None
+
+    @cached_property
+    def _round_radius(self) -> float | None:
+        """The radius, if the constraint is a 2-norm ball in an isotropic geometry."""
+        for part in self.parts:
+            if isinstance(part, Ball) and part.p == 2 and is_isotropic(self.geometry, self._d):
+                return part.radius
+        return None
+
+    def _require_some_point(self, d: int) -> None:
+        """Raise unless the constraint meets the inside of the domain."""
+        geometry, region = self.geometry, self.region(d)
+        if region.rows is None and region.level is None:
+            return
+        routines = geometry.routines
+        centre = routines.extent(d).centre
+        easy = np.array([centre, np.full(d, 1 / d), np.zeros(d)])
+        if any(self.contains(point[None])[0] and (margins(geometry, point) > 0).all() for point in easy):
+            return
+        layout, found = Layout(d), centre.copy()
+        if isinstance(geometry, Potential):
+            theta = apply(geometry.routines.gradient, layout, d, centre[None])[0]
+            self.mirror_to_edges(layout)(1, found, theta)
+        else:
+            metric_projection(routines, self._region_with_edges(d), layout)(1, found, centre)
+        if not np.isfinite(found).all():
+            raise missed(geometry, self.parts)
+
+    def _region_with_edges(self, d: int) -> Region:
+        return region_of(self.geometry, [*self.parts, Box(-np.inf, np.inf)], d)

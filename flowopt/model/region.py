@@ -1,0 +1,120 @@
+"""A constraint as the solvers see it in one geometry: only the inequalities that its domain leaves to do."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from flowopt.kernels.batch import apply
+from flowopt.kernels.blocks import Layout
+from flowopt.model.constraints import Affine, Ball, Box, Constraint, Simplex, Sublevel
+from flowopt.model.metric import Metric
+from flowopt.model.potential import Potential
+from flowopt.solvers.bounds import Bounds
+from flowopt.solvers.level import Level
+from flowopt.solvers.norm import Norm
+from flowopt.solvers.projection import Region
+from flowopt.solvers.rows import Rows
+
+# Up to this dimension each edge of a coupled domain is probed alone, and beyond it half of them at once.
+_LARGEST_PROBED_SINGLY = 200
+
+
+def equalities_of(parts: Sequence[Constraint], d: int) -> tuple[Any, np.ndarray]:
+    """Independent rows `(A, b)`. A is sparse if it was given so."""
+    for part in parts:
+        if isinstance(part, Affine):
+            return part.independent
+    count = sum(isinstance(part, Simplex) for part in parts)
+    return np.ones((count, d)), np.ones(count)
+
+
+def box_of(parts: Sequence[Constraint]) -> Box | None:
+    """The bounds that the sets put on single coordinates."""
+    for part in parts:
+        if isinstance(part, Box):
+            return part
+        if isinstance(part, Simplex):
+            return Box(0, np.inf)
+        if isinstance(part, Ball) and part.p == np.inf:
+            return Box(-part.radius, part.radius)
+    return None
+
+
+def region_of(geometry: Potential | Metric, parts: Sequence[Constraint], d: int) -> Region:
+    matrix, target = equalities_of(parts, d)
+    level, box = None, box_of(parts)
+    for part in parts:
+        if isinstance(part, Ball) and part.p < np.inf:
+            level = Level(Norm(part.radius, part.p), 1.0)
+        if isinstance(part, Sublevel):
+            if not isinstance(geometry, Potential):
+                raise ValueError("Sublevel bounds the potential, and a Metric has none. Use another set.")
+            level = Level(geometry.routines, part.bound, geometry.routines.extent(d))
+    bounds = box and _bounds(geometry, parts, box, d)
+    return Region(Rows(matrix, target) if len(target) else None, bounds, level)
+
+
+def missed(geometry: Potential | Metric, parts: Sequence[Constraint]) -> ValueError:
+    """The error for sets that have no point in common with the inside of the domain."""
+    where = f" inside the geometry's domain ({geometry.domain})" if geometry.domain.conditions else ""
+    return ValueError(f"The constraint is empty: no point{where} lies in {' and '.join(map(str, parts))}.")
+
+
+def margins(geometry: Potential | Metric, w: np.ndarray) -> np.ndarray:
+    """The values at one point of the domain's conditions, which are all positive inside it."""
+    return np.nan_to_num(np.hstack([np.empty((1, 0)), *geometry.margins(w[None])])[0], nan=-1e10)
+
+
+def _bounds(geometry: Potential | Metric, parts: Sequence[Constraint], box: Box, d: int) -> Bounds | None:
+    low, high, centre = geometry.routines.extent(d)
+    floor, ceiling = np.maximum(low, box.low), np.minimum(high, box.high)
+    is_open_below = _is_open(geometry, centre, low, floor == low)
+    is_open_above = _is_open(geometry, centre, high, ceiling == high)
+    if ((floor > ceiling) | ((floor == ceiling) & (is_open_below | is_open_above))).any():
+        raise missed(geometry, parts)
+    start = None
+    if geometry.domain.beyond_bounds:
+        start = _inner_point(geometry, centre, floor, ceiling)
+        if start is None:
+            raise missed(geometry, parts)
+    floor[is_open_below], ceiling[is_open_above] = -np.inf, np.inf
+    return Bounds(floor, ceiling, start=start) if np.isfinite([floor, ceiling]).any() else None
+
+
+def _is_open(
+    geometry: Potential | Metric, centre: np.ndarray, edges: np.ndarray, asked: np.ndarray
+) -> np.ndarray:
+    """For the coordinates asked about, whether the gradient, or a Metric, is infinite at this edge."""
+    d, routines = len(centre), geometry.routines
+    asked = asked & np.isfinite(edges)
+    if not asked.any():
+        return asked
+    groups = np.arange(d) % (d if d <= _LARGEST_PROBED_SINGLY else 2)
+    points = np.where((groups == np.arange(groups.max() + 1)[:, None]) & asked, edges, centre)
+    probe = geometry.routines.gradient if isinstance(geometry, Potential) else routines.interior
+    return asked & ~np.isfinite(apply(probe, Layout(d), d, points)[groups, np.arange(d)])  # type: ignore[arg-type]
+
+
+def _inner_point(
+    geometry: Potential | Metric, centre: np.ndarray, floor: np.ndarray, ceiling: np.ndarray
+) -> np.ndarray | None:
+    """A point of a box that is inside a domain which is no box."""
+    start = np.clip(centre, floor, ceiling)
+    if margins(geometry, start).min() <= 0:
+        from scipy.optimize import minimize
+
+        # The last unknown is the least margin, in units of the centre's.
+        units = margins(geometry, centre)
+        found = minimize(
+            lambda x: -x[-1],
+            np.append(start, (margins(geometry, start) / units).min()),
+            jac=lambda x: -np.eye(1, len(x), len(x) - 1)[0],
+            method="SLSQP",
+            bounds=[*zip(floor, ceiling, strict=True), (None, 1)],
+            constraints={"type": "ineq", "fun": lambda x: margins(geometry, x[:-1]) / units - x[-1]},
+        )
+        start = np.clip(found.x[:-1], floor, ceiling)
+    return start if margins(geometry, start).min() > 0 else None

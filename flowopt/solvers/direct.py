@@ -1,0 +1,176 @@
+"""The projections that need no iteration. They work on all lanes at once."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from flowopt.kernels.blocks import LANES, Layout, add_scaled, dot, fill, lane_magnitude
+from flowopt.kernels.elementary import log
+from flowopt.kernels.jit import inlined
+from flowopt.kernels.pointers import Floats, add_to, at, call, larger, where
+from flowopt.kernels.routine import Routine, routine
+
+
+def normalize(inverse: Routine, rate: float, offset: np.ndarray, total: float, layout: Layout) -> Routine:
+    """`routine(w, theta)` under sum(w) = total, where the inverse is exp(rate * (theta - offset))."""
+    return _normalize(
+        inverse=inverse, rate=rate, offset=offset, total=total, work=layout.rows(2), **layout._asdict()
+    )
+
+
+def shrink(inverse: Routine | None, radius: float, layout: Layout) -> Routine:
+    """`routine(w, theta)` in a 2-norm ball, where theta is a multiple of w. With no inverse, `routine(w)`."""
+    return _shrink(inverse=inverse, radius=radius, factor=layout.rows(), **layout._asdict())
+
+
+def slide(solve: Routine, row: np.ndarray, target: float | None, layout: Layout) -> Routine:
+    """`routine(u, w)` projects on <row, u> = target in the metric at `w`. With no target it reduces a gradient."""
+    return _slide(
+        solve=solve,
+        row=row.repeat(layout.stride),
+        target=target or 0.0,
+        is_point=target is not None,
+        work=layout.rows(layout.d + 2),
+        **layout._asdict(),
+    )
+
+
+@inlined
+def lane_dots(out: Floats, first: Floats, second: Floats, n: int, d: int, stride: int) -> None:
+    if stride == 1:
+        out[0] = dot(first, second, d)
+    else:
+        fill(out, 0.0, n)
+        for i in range(d):
+            for lane in range(n):
+                out[lane] += first[i * LANES + lane] * second[i * LANES + lane]
+
+
+@inlined
+def _rescale(block: Floats, factor: Floats, n: int, d: int, stride: int) -> None:
+    if stride == 1:
+        scale = factor[0]
+        for i in range(d):
+            block[i] *= scale
+    else:
+        for i in range(d):
+            for lane in range(n):
+                block[i * LANES + lane] *= factor[lane]
+
+
+@routine
+def _normalize(
+    n: int,
+    w: Floats,
+    theta: Floats,
+    *,
+    inverse: Routine,
+    rate: float,
+    offset: Floats,
+    total: float,
+    work: Floats,
+    d: int,
+    stride: int,
+) -> None:
+    sums, shift = work, at(work, stride)
+    for attempt in range(3):
+        call(inverse, n, w, theta)
+        if stride == 1:
+            running = 0.0
+            for i in range(d):
+                running = add_to(running, w[i])
+            sums[0] = running
+        else:
+            fill(sums, 0.0, n)
+            for i in range(d):
+                for lane in range(n):
+                    sums[lane] += w[i * LANES + lane]
+        # The largest theta is looked for only in a lane whose weights are near overflow or underflow.
+        far = 0
+        for lane in range(n):
+            far += (sums[lane] < 1e-8 * total) | (sums[lane] > 1e8 * total)
+        if not far or attempt == 2:
+            break
+        for lane in range(n):
+            if not 1e-8 * total <= sums[lane] <= 1e8 * total:
+                top = -math.inf
+                for i in range(d):
+                    top = larger(top, theta[i * stride + lane] - offset[i])
+                for i in range(d):
+                    theta[i * stride + lane] -= top
+
+    for lane in range(n):
+        sums[lane] = total / sums[lane]
+        shift[lane] = log(sums[lane]) / rate
+    _rescale(w, sums, n, d, stride)
+    if stride == 1:
+        amount = shift[0]
+        for i in range(d):
+            theta[i] += amount
+    else:
+        for i in range(d):
+            for lane in range(n):
+                theta[i * LANES + lane] += shift[lane]
+
+
+@routine
+def _shrink(
+    n: int,
+    w: Floats,
+    theta: Floats,
+    *,
+    inverse: Routine | None,
+    radius: float,
+    factor: Floats,
+    d: int,
+    stride: int,
+) -> None:
+    if inverse:
+        call(inverse, n, w, theta)
+    lane_dots(factor, w, w, n, d, stride)
+    outside, extreme = 0, radius < 1e-140
+    for lane in range(n):
+        outside += not factor[lane] < radius * radius
+        extreme |= factor[lane] == math.inf
+    if not outside:
+        return
+    for lane in range(n):
+        factor[lane] = radius / math.sqrt(factor[lane])
+    for lane in range(n if extreme else 0):
+        if factor[lane] == 0.0 or radius < 1e-140:
+            largest, squares = max(lane_magnitude(w, lane, d, stride), radius), 0.0
+            for i in range(d):
+                squares += (w[i * stride + lane] / largest) ** 2
+            factor[lane] = radius / largest / math.sqrt(squares)
+    for lane in range(n):
+        factor[lane] = where(factor[lane] > 1.0, 1.0, factor[lane])
+    _rescale(w, factor, n, d, stride)
+    if inverse:
+        _rescale(theta, factor, n, d, stride)
+
+
+@routine
+def _slide(
+    n: int,
+    x: Floats,
+    w: Floats,
+    *,
+    solve: Routine,
+    row: Floats,
+    target: float,
+    is_point: bool,
+    work: Floats,
+    d: int,
+    stride: int,
+) -> None:
+    image, square, excess = work, at(work, d * stride), at(work, (d + 1) * stride)
+    call(solve, n, image, w, row)
+    lane_dots(square, row, image, n, d, stride)
+    # A second pass takes off the rounding that a long step leaves in a point.
+    for _ in range(1 + is_point):
+        lane_dots(excess, row if is_point else image, x, n, d, stride)
+        for lane in range(n):
+            excess[lane] = (excess[lane] - target) / square[lane]
+        add_scaled(x, -1.0, excess, image if is_point else row, n, d, stride)

@@ -1,0 +1,191 @@
+"""Convex functions that are made from others at run time. Each owns arrays, so each thread makes its own."""
+
+from __future__ import annotations
+
+import math
+from typing import Protocol
+
+import numpy as np
+
+from flowopt.kernels.blocks import Layout, add_scaled
+from flowopt.kernels.pointers import Floats, call, where
+from flowopt.kernels.routine import Routine, routine
+from flowopt.solvers.convex import Convex, Curvature, Extent
+
+
+class Penalty(Protocol):
+    """A convex function, which need not be strictly so."""
+
+    @property
+    def separable(self) -> bool:
+        """Whether it is a sum of functions of one coordinate each."""
+
+    def gradient(self, layout: Layout) -> Routine:
+        """`routine(g, w)`"""
+
+    def product(self, layout: Layout) -> Routine:
+        """`routine(out, w, u)`: the Hessian at `w` times `u`."""
+
+
+class Penalized(Convex):
+    """`function + weight * penalty`, where `weight` is `layout.rows()` and may change between calls.
+
+    Give `extent` if the penalty's domain is smaller than the function's.
+    """
+
+    def __init__(
+        self, function: Convex, penalty: Penalty, weight: np.ndarray, extent: Extent | None = None
+    ) -> None:
+        self._function, self._penalty, self._weight, self._extent = function, penalty, weight, extent
+
+    @property
+    def separable(self) -> bool:
+        return self._function.separable and self._penalty.separable
+
+    @property
+    def varying(self) -> tuple[np.ndarray, ...]:
+        return (*self._function.varying, self._weight)
+
+    @property
+    def shifting(self) -> tuple[np.ndarray, ...]:
+        return self._function.shifting
+
+    def extent(self, d: int) -> Extent:
+        return self._extent or self._function.extent(d)
+
+    def gradient(self, layout: Layout) -> Routine:
+        return self._sum(self._function.gradient(layout), self._penalty.gradient(layout), layout)
+
+    def product(self, layout: Layout) -> Routine:
+        return self._sum(self._function.product(layout), self._penalty.product(layout), layout)
+
+    def preconditioner(self, layout: Layout) -> Routine | None:
+        function = self._function
+        own = function.solve(layout) if function.separable else function.preconditioner(layout)
+        if own is None or not self._penalty.separable:
+            return own
+        return _precondition_sum(
+            own=own,
+            product=self._penalty.product(layout),
+            weight=self._weight,
+            ones=np.ones(layout.d),
+            added=layout.block(),
+            d=layout.d,
+        )
+
+    def _sum(self, first: Routine, second: Routine, layout: Layout) -> Routine:
+        return _sum(first=first, second=second, weight=self._weight, term=layout.block(), **layout._asdict())
+
+
+class Frozen(Convex):
+    """The quadratic whose Hessian is a curvature's at the block `base`, and whose minimum is at `origin`."""
+
+    def __init__(self, curvature: Curvature, base: np.ndarray, origin: np.ndarray) -> None:
+        self._curvature, self._base, self._origin = curvature, base, origin
+
+    @property
+    def separable(self) -> bool:
+        return self._curvature.separable
+
+    @property
+    def is_quadratic(self) -> bool:
+        return True
+
+    @property
+    def has_closed_inverse(self) -> bool:
+        return True
+
+    @property
+    def shifting(self) -> tuple[np.ndarray, ...]:
+        return (self._origin,)
+
+    @property
+    def varying(self) -> tuple[np.ndarray, ...]:
+        # A constant curvature does not look at the base, so its factors can be kept.
+        return () if self._curvature.is_quadratic else (self._base,)
+
+    def extent(self, d: int) -> Extent:
+        return Extent(np.full(d, -np.inf), np.full(d, np.inf), np.zeros(d))
+
+    def product(self, layout: Layout) -> Routine:
+        return _at_base(inner=self._curvature.product(layout), base=self._base)
+
+    def solve(self, layout: Layout) -> Routine:
+        return _at_base(inner=self._curvature.solve(layout), base=self._base)
+
+    def preconditioner(self, layout: Layout) -> Routine | None:
+        inner = self._curvature.preconditioner(layout)
+        return inner and _at_base(inner=inner, base=self._base)
+
+    def gradient(self, layout: Layout) -> Routine:
+        offset = layout.block()
+        return _frozen_gradient(
+            product=self.product(layout), origin=self._origin, offset=offset, size=len(offset)
+        )
+
+    def inverse(self, layout: Layout) -> Routine:
+        return _frozen_inverse(solve=self.solve(layout), origin=self._origin, size=len(self._origin))
+
+
+@routine
+def _sum(
+    n: int,
+    out: Floats,
+    w: Floats,
+    u: Floats,
+    *,
+    first: Routine,
+    second: Routine,
+    weight: Floats,
+    term: Floats,
+    d: int,
+    stride: int,
+) -> None:
+    call(first, n, out, w, u)
+    if stride > 1 or weight[0] != 0.0:
+        call(second, n, term, w, u)
+        add_scaled(out, 1.0, weight, term, n, d, stride)
+
+
+@routine
+def _precondition_sum(
+    _: int,
+    out: Floats,
+    w: Floats,
+    g: Floats,
+    *,
+    own: Routine,
+    product: Routine,
+    weight: Floats,
+    ones: Floats,
+    added: Floats,
+    d: int,
+) -> None:
+    call(own, 1, out, w, ones)
+    call(product, 1, added, w, ones)
+    for i in range(d):
+        out[i] = g[i] / (1.0 / out[i] + where(weight[0] != 0.0, weight[0] * added[i], 0.0))
+
+
+@routine
+def _at_base(n: int, out: Floats, _: Floats, u: Floats, *, inner: Routine, base: Floats) -> None:
+    call(inner, n, out, base, u)
+
+
+@routine
+def _frozen_gradient(
+    n: int, theta: Floats, u: Floats, *, product: Routine, origin: Floats, offset: Floats, size: int
+) -> None:
+    for k in range(size):
+        offset[k] = u[k] - origin[k]
+    call(product, n, theta, u, offset)
+    for k in range(size):
+        # A coordinate on an edge where the curvature is infinite does not move, and exerts no force.
+        theta[k] = where(abs(offset[k]) < 1e-290 and not abs(theta[k]) < math.inf, 0.0, theta[k])
+
+
+@routine
+def _frozen_inverse(n: int, u: Floats, theta: Floats, *, solve: Routine, origin: Floats, size: int) -> None:
+    call(solve, n, u, origin, theta)
+    for k in range(size):
+        u[k] += origin[k]

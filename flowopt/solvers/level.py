@@ -1,0 +1,186 @@
+"""Minimizing within one convex inequality: a scalar root for its multiplier, for one lane."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from flowopt.kernels.blocks import Layout, copy, count_broken, fill, lane_magnitude
+from flowopt.kernels.pointers import Floats, at, call, where
+from flowopt.kernels.routine import Routine, routine
+from flowopt.solvers.bounds import Bounded, Bounds
+from flowopt.solvers.convex import Convex, Extent
+from flowopt.solvers.functions import Penalized, Penalty
+from flowopt.solvers.norm import Norm, sparse_inverse
+from flowopt.solvers.search import EPSILON, HUGE, TRIALS, next_length
+
+# Where the multiplier is too large for a float to resolve, each round finds 16 more of its digits.
+_ROUNDS = 25
+
+
+class Measure(Penalty, Protocol):
+    def value(self, layout: Layout) -> Routine:
+        """`routine(out, w)`: the penalty, or any increasing function of it."""
+
+
+class Level(NamedTuple):
+    """The points at which a measure is at most `bound`."""
+
+    measure: Measure
+    bound: float
+    # The measure's domain, if it has one.
+    extent: Extent | None = None
+
+
+def within_level(function: Convex, level: Level, bounds: Bounds | None, layout: Layout) -> Routine:
+    """`routine(w, theta)`: the minimizer within the level and the bounds, and the gradient there."""
+    d, weight, measure = layout.d, layout.rows(), level.measure
+    plain = inner = Bounded(function, bounds, layout)
+    if measure is function:
+        relax = _scaled(inverse=inner.inverse, weight=weight, d=d)
+    elif isinstance(measure, Norm) and measure.p == 1:
+        inner, relax = sparse_inverse(function, measure, weight, bounds, layout)
+    else:
+        inner = Bounded(Penalized(function, measure, weight, level.extent), bounds, layout)
+        relax = _penalized(inverse=inner.inverse, gradient=measure.gradient(layout))
+    shared = {"value": measure.value(layout), "weight": weight, "bound": level.bound, "d": d}
+    return _within_level(
+        plain=plain.settled(plain.inverse),
+        root=_root(relax=relax, work=np.zeros(d + 1), **shared),
+        gradient=function.gradient(layout),
+        outward=measure.gradient(layout),
+        free=inner.free,
+        centre=inner.function.extent(d).centre,
+        work=np.zeros(4 * d + 1),
+        **shared,
+    )
+
+
+@routine
+def _scaled(
+    _: int, w: Floats, normal: Floats, theta: Floats, *, inverse: Routine, weight: Floats, d: int
+) -> None:
+    for i in range(d):
+        normal[i] = theta[i] / (1.0 + weight[0])
+    call(inverse, 1, w, normal)
+
+
+@routine
+def _penalized(
+    _: int, w: Floats, normal: Floats, theta: Floats, *, inverse: Routine, gradient: Routine
+) -> None:
+    call(inverse, 1, w, theta)
+    call(gradient, 1, normal, w)
+
+
+@routine
+def _within_level(
+    _: int,
+    w: Floats,
+    theta: Floats,
+    *,
+    plain: Routine,
+    root: Routine,
+    value: Routine,
+    gradient: Routine,
+    outward: Routine,
+    weight: Floats,
+    bound: float,
+    free: Floats,
+    centre: Floats,
+    work: Floats,
+    d: int,
+) -> None:
+    guess, given, normal, slope, excess = work, at(work, d), at(work, 2 * d), at(work, 3 * d), at(work, 4 * d)
+    copy(guess, w, d)
+    for _ in range(_ROUNDS):
+        if count_broken(theta, 1, d, 1):
+            break
+        copy(given, theta, d)
+        call(plain, 1, w, theta)
+        call(value, 1, excess, w)
+        if excess[0] <= bound:
+            return
+        excess[0] -= bound
+
+        # The multiplier that best explains theta at the last answer is the unit of the search.
+        if count_broken(guess, 1, d, 1):
+            copy(guess, centre if count_broken(w, 1, d, 1) else w, d)
+        call(gradient, 1, slope, guess)
+        call(outward, 1, normal, guess)
+        along, square = 0.0, 0.0
+        for i in range(d):
+            if abs(slope[i]) + abs(normal[i]) < math.inf:
+                along += normal[i] * (given[i] - slope[i])
+                square += normal[i] * normal[i]
+        scale = lane_magnitude(given, 0, d, 1) / lane_magnitude(normal, 0, d, 1)
+        weight[0] = along / square
+        if not 1e-14 * scale < weight[0] < HUGE:
+            weight[0] = where(1e-100 < scale < HUGE, scale, 1.0)
+        copy(w, guess, d)
+        call(root, 1, w, normal, given, excess)
+
+        call(gradient, 1, slope, w)
+        for i in range(d):
+            # The difference survives underflow, and the gradient survives cancellation.
+            rest = given[i] - weight[0] * normal[i]
+            agrees = abs(slope[i] - rest) <= 16 * EPSILON * abs(given[i])
+            theta[i] = where(agrees or free[i] == 0.0, slope[i], rest)
+        if excess[0] == 0.0:
+            return
+        fill(guess, math.nan, d)
+    fill(w, math.nan, d)
+
+
+@routine
+def _root(
+    _: int,
+    w: Floats,
+    normal: Floats,
+    theta: Floats,
+    excess: Floats,
+    *,
+    relax: Routine,
+    value: Routine,
+    weight: Floats,
+    bound: float,
+    work: Floats,
+    d: int,
+) -> None:
+    """Secants inside a bracket. `excess` comes in as that of weight 0, and goes out as 0 if all is well."""
+    guess, found = work, at(work, d)
+    copy(guess, w, d)
+    unit, length, short, long = weight[0], 1.0, 0.0, math.inf
+    last_length, last, best = 0.0, excess[0], math.inf
+    for _ in range(3 * TRIALS):
+        weight[0] = length * unit
+        call(relax, 1, w, normal, theta)
+        call(value, 1, found, w)
+        error, scale = found[0] - bound, abs(bound)
+        excess[0] = error
+        if count_broken(w, 1, d, 1):
+            if length != short:
+                copy(w, guess, d)
+        else:
+            copy(guess, w, d)
+            for i in range(d):
+                scale += where(w[i] != 0.0, abs(normal[i] * w[i]), 0.0)
+        is_stalled = not abs(error) < 0.5 * best
+        tolerance = 1e-11 if length == short else 1e-13 if is_stalled else EPSILON
+        if abs(error) <= tolerance * scale < math.inf:
+            excess[0] = 0.0
+            return
+        if length == short:
+            break
+        short, long = (short, length) if error < 0.0 else (length, long)
+        secant = length - error * (length - last_length) / (error - last)
+        last_length, last = length, error
+        best = min(best, abs(error))
+        length = secant if short < secant < long and not is_stalled else next_length(short, long)
+        if not length * unit < HUGE:
+            break
+    if long == math.inf or short == 0.0:
+        normal[0] = math.nan  # No multiplier serves, so another round would find none.
+        w[0] = math.nan

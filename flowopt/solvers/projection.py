@@ -1,0 +1,81 @@
+"""Minimizing a strictly convex function, less <theta, w>, over a region."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from flowopt.kernels.blocks import Layout, copy
+from flowopt.kernels.pointers import Floats, call, where
+from flowopt.kernels.routine import Routine, routine
+from flowopt.solvers.balance import balance
+from flowopt.solvers.bounds import Bounded, Bounds
+from flowopt.solvers.convex import Convex, Curvature
+from flowopt.solvers.direct import slide
+from flowopt.solvers.functions import Frozen
+from flowopt.solvers.level import Level, within_level
+from flowopt.solvers.rows import Rows
+
+
+class Region(NamedTuple):
+    """A convex set: bounds of shape (d,), with either equalities or a level. By default it is everything."""
+
+    rows: Rows | None = None
+    bounds: Bounds | None = None
+    level: Level | None = None
+
+    @property
+    def is_one_row(self) -> bool:
+        return self.rows is not None and self.rows.count == 1 and self.bounds is None
+
+
+def projection(function: Convex, region: Region, layout: Layout) -> Routine:
+    """`routine(w, theta)`: the minimizer of `function - <theta, w>` over the region, or NaN if there is none.
+
+    What `w` holds on entry is a guess, or NaN. `theta` becomes the function's gradient at `w`. The routine
+    takes one lane, unless the function is separable and the region has nothing but bounds.
+    """
+    bounds = region.bounds
+    if bounds is not None and not bounds.move:
+        floor, ceiling = (side.repeat(layout.stride) for side in bounds[:2])
+        bounds = bounds._replace(floor=floor, ceiling=ceiling)
+    if region.level is not None:
+        return within_level(function, region.level, bounds, layout)
+    inner = Bounded(function, bounds, layout)
+    return inner.settled(inner.inverse if region.rows is None else balance(inner, region.rows))
+
+
+def metric_projection(curvature: Curvature, region: Region, layout: Layout) -> Routine:
+    """`routine(u, w)`: `u` becomes its projection on the region, in the metric at `w`."""
+    if region.rows is not None and region.is_one_row:
+        return slide(curvature.solve(layout), region.rows.first, region.rows.target[0], layout)
+    if curvature.separable and region.bounds is not None and region.rows is region.level is None:
+        floor, ceiling = (side.repeat(layout.stride) for side in region.bounds[:2])
+        return _clamp(floor=floor, ceiling=ceiling, size=len(floor))
+    base = layout.block()
+    quadratic = Frozen(curvature, base, base)
+    return _from_base(
+        gradient=quadratic.gradient(layout),
+        project=projection(quadratic, region, layout),
+        base=base,
+        theta=layout.block(),
+        d=layout.d,
+    )
+
+
+@routine
+def _clamp(_: int, u: Floats, *, floor: Floats, ceiling: Floats, size: int) -> None:
+    for k in range(size):
+        # An infinite step is a breakdown, which no bound may hide.
+        x = where(abs(u[k]) < math.inf, u[k], math.nan)
+        u[k] = where(x < floor[k], floor[k], where(x > ceiling[k], ceiling[k], x))
+
+
+@routine
+def _from_base(
+    _: int, u: Floats, w: Floats, *, gradient: Routine, project: Routine, base: Floats, theta: Floats, d: int
+) -> None:
+    copy(base, w, d)
+    call(gradient, 1, theta, u)
+    copy(u, base, d)
+    call(project, 1, u, theta)

@@ -1,0 +1,195 @@
+"""Linear equalities A w = b, for one lane: how far a point is from them, and their multipliers."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from flowopt.kernels.blocks import Layout, copy, dot, fill
+from flowopt.kernels.matrices import multiply
+from flowopt.kernels.pointers import Floats, at, call, where
+from flowopt.kernels.routine import Routine, routine
+from flowopt.solvers.convex import Curvature
+from flowopt.solvers.search import EPSILON
+from flowopt.solvers.watch import watch
+
+# The share of its diagonal entry below which a pivot is only rounding.
+_LEAST_PIVOT = 1e-14
+
+
+class Rows:
+    """Independent equalities, from a dense or CSR matrix. Each is scaled, exactly, to entries of about 1."""
+
+    def __init__(self, matrix: Any, target: np.ndarray) -> None:
+        is_dense = isinstance(matrix, np.ndarray)
+        largest = abs(matrix).max(axis=1)
+        scale = np.ldexp(2.0, -np.frexp(largest if is_dense else largest.toarray().ravel())[1])
+        scaled = matrix * scale[:, None]
+        self.matrix = np.ascontiguousarray(scaled) if is_dense else scaled.tocsr()
+        self.target = target * scale
+        self.count, self.d = matrix.shape
+        self._absolute = abs(self.matrix)
+
+    @property
+    def first(self) -> np.ndarray:
+        """The first row, of shape (d,)."""
+        return self.matrix.T @ np.eye(1, self.count)[0]
+
+    def combine(self) -> Routine:
+        """`routine(out, y)`: A'y."""
+        return multiply(self.matrix, True, 1)
+
+    def excess(self) -> Routine:
+        """`routine(excess, scale, w)`: A w - b, or 0 where that is only rounding, and |A| |w| + |b|."""
+        return _excess(
+            apply=multiply(self.matrix, False, 1),
+            apply_absolute=multiply(self._absolute, False, 1),
+            target=self.target,
+            sizes=np.zeros(self.d),
+            m=self.count,
+            d=self.d,
+        )
+
+    def multipliers(self, curvature: Curvature, solve: Routine) -> Routine:
+        """`routine(y, w, r)` solves A H^-1 A' y = r. Where that is singular, y is long in its null space."""
+        m, d = self.count, self.d
+        point = np.zeros(d)
+        return _multipliers(
+            image=_image(
+                combine=self.combine(),
+                solve=solve,
+                apply=multiply(self.matrix, False, 1),
+                work=np.zeros(2 * d),
+                d=d,
+            ),
+            changed=watch([*curvature.varying, *([] if curvature.is_quadratic else [point])]),
+            stale=np.ones(1),
+            point=point,
+            factor=np.zeros(m * m),
+            unit=np.zeros(m),
+            m=m,
+            d=d,
+        )
+
+    def reduce(self, solve: Routine, multipliers: Routine) -> Routine:
+        """`routine(g, w)`: take from `g` the combination of rows that leaves A H^-1 g = 0."""
+        return _reduce(
+            solve=solve,
+            apply=multiply(self.matrix, False, 1),
+            multipliers=multipliers,
+            combine=self.combine(),
+            work=Layout(self.d + 2 * self.count).block(),
+            m=self.count,
+            d=self.d,
+        )
+
+
+@routine
+def _excess(
+    _: int,
+    excess: Floats,
+    scale: Floats,
+    w: Floats,
+    *,
+    apply: Routine,
+    apply_absolute: Routine,
+    target: Floats,
+    sizes: Floats,
+    m: int,
+    d: int,
+) -> None:
+    for i in range(d):
+        sizes[i] = abs(w[i])
+    call(apply, 1, excess, w)
+    call(apply_absolute, 1, scale, sizes)
+    for j in range(m):
+        scale[j] += abs(target[j])
+        gap = excess[j] - target[j]
+        excess[j] = where(abs(gap) < EPSILON * scale[j], 0.0, gap)
+
+
+@routine
+def _image(
+    _: int,
+    out: Floats,
+    w: Floats,
+    y: Floats,
+    *,
+    combine: Routine,
+    solve: Routine,
+    apply: Routine,
+    work: Floats,
+    d: int,
+) -> None:
+    call(combine, 1, work, y)
+    call(solve, 1, at(work, d), w, work)
+    call(apply, 1, out, at(work, d))
+
+
+@routine
+def _multipliers(
+    _: int,
+    y: Floats,
+    w: Floats,
+    r: Floats,
+    *,
+    image: Routine,
+    changed: Routine | None,
+    stale: Floats,
+    point: Floats,
+    factor: Floats,
+    unit: Floats,
+    m: int,
+    d: int,
+) -> None:
+    """Cholesky's method. Bounds and underflow can leave a row with no say, so pivots are kept positive."""
+    if changed:
+        copy(point, w, d)
+        call(changed, 1, stale)
+    if stale[0]:
+        stale[0], largest = 0.0, 0.0
+        for j in range(m):
+            fill(unit, 0.0, m)
+            unit[j] = 1.0
+            call(image, 1, at(factor, j * m), w, unit)
+            largest = max(largest, factor[j * m + j])
+        for j in range(m):
+            row = at(factor, j * m)
+            for k in range(j):
+                row[k] = (row[k] - dot(row, at(factor, k * m), k)) / factor[k * m + k]
+            pivot = row[j] - dot(row, row, j)
+            least = _LEAST_PIVOT * where(row[j] > 0.0, row[j], largest) if largest else 1.0
+            row[j] = math.sqrt(where(pivot < least, least, pivot))
+    for j in range(m):
+        y[j] = (r[j] - dot(at(factor, j * m), y, j)) / factor[j * m + j]
+    for j in range(m - 1, -1, -1):
+        y[j] /= factor[j * m + j]
+        for k in range(j):
+            y[k] -= factor[j * m + k] * y[j]
+
+
+@routine
+def _reduce(
+    _: int,
+    g: Floats,
+    w: Floats,
+    *,
+    solve: Routine,
+    apply: Routine,
+    multipliers: Routine,
+    combine: Routine,
+    work: Floats,
+    m: int,
+    d: int,
+) -> None:
+    drift, y = at(work, d), at(work, d + m)
+    # The second pass wins back the digits that the normal equations lose.
+    for _ in range(min(m, 2)):
+        call(solve, 1, work, w, g)
+        call(apply, 1, drift, work)
+        call(multipliers, 1, y, w, drift)
+        call(combine, 1, work, y)
+        for i in range(d):
+            g[i] -= work[i]
