@@ -2,6 +2,7 @@
 
 from flowopt.plot.animation import animate
 from flowopt.plot.closer import closer
+from flowopt.plot.cloud import cloud
 from flowopt.plot.explorer import explore
 from flowopt.plot.geometry import balls, ellipses
 from flowopt.plot.portrait import history, portrait
@@ -12,6 +13,7 @@ __all__ = [
     "animate",
     "balls",
     "closer",
+    "cloud",
     "distance",
     "ellipses",
     "explore",

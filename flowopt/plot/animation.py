@@ -19,7 +19,7 @@ from flowopt.plot.stage import LEVELS, STREAMS, open_panels, set_stages
 
 
 class Animation(FuncAnimation):
-    """Matplotlib's animation, which plays in a notebook. `ax` is what it draws on, and `times` are its frames'."""
+    """An animation that plays in a notebook. It draws on `ax`, and has a frame for each of its `times`."""
 
     ax: Any
     times: np.ndarray
@@ -74,7 +74,7 @@ def animate(
     marks.legend(*(panel.ax for panel in panels))
     first, times = panels[0].ax, _clock(movers, frames)
     heading = f"{first.get_title()}, " if first.get_title() else ""
-    title = first.set_title(" ", pad=None if first.axison else 20)
+    title = first.set_title(" ")
 
     def show(t: float) -> list[Any]:
         title.set_text(f"{heading}t = {t:.3g}")
@@ -114,7 +114,7 @@ class _Mover:
         count = len(ax.lines)
         curves = np.where((self.t <= t)[..., None], self.curves, np.nan)
         marks.draw_path(ax, path, curves, np.where((self._saved_t <= t)[..., None], self._points, np.nan))
-        heads = curves[np.arange(len(curves)), last_true(np.isfinite(curves).all(axis=2))]
+        heads = curves[np.arange(len(curves)), last_true(np.isfinite(curves.sum(axis=2)))]
         look = {"color": path.color, "markersize": 9 * max(len(heads) / 4, 1) ** -0.25, "zorder": 4.5}
         ax.plot(*heads.T, style.marker(path.trajectory.name), markeredgecolor="white", **look)
         is_shown = self._panel.window.shows(self.curves)

@@ -16,7 +16,7 @@ from flowopt.dynamics.schemes import Scheme
 from flowopt.model.potential import Potential
 from flowopt.model.problem import Problem
 from flowopt.plot import marks, sets, style
-from flowopt.plot.plane import Plane, freedom
+from flowopt.plot.plane import Plane
 from flowopt.plot.quiet import SCHEMES, positive, quiet_flow, quiet_run, read_schemes
 from flowopt.plot.scene import Scene
 from flowopt.plot.stage import plane_stage
@@ -48,7 +48,7 @@ def closer(
     Parameters
     ----------
     problem, coordinates, pair, window, log, ax
-        As for `portrait`. If more than two coordinates are free, the starts lie in a slice through the domain.
+        As for `portrait`. With more than two coordinates, the starts lie in a slice through the domain.
     step, t : float
     schemes : two schemes
     resolution : int, optional
@@ -59,7 +59,7 @@ def closer(
         raise ValueError(f"This map compares two schemes, not {len(schemes)}.")
     plane, frame, _ = plane_stage(problem, [], coordinates, pair, window, log)
     assert isinstance(plane, Plane)
-    if freedom(problem, plane.d) < plane.d and (plane.is_slice or plane.d == 2):
+    if sets.freedom(problem, plane.d) < plane.d and (plane.is_slice or plane.d == 2):
         raise ValueError(
             "Under equalities, this map needs exactly two free coordinates. Use compare instead."
         )
@@ -79,9 +79,7 @@ def closer(
     for name, status, hatch in zip(names, statuses, ("\\\\\\\\", "////", ".."), strict=True):
         _draw_breakdowns(scene, name, status.reshape(side, side), hatch)
     scene.draw_edges()
-    scene.ax.set_title(
-        f"starts, for step {step:.3g} until t = {t:.3g}", pad=20 if plane.is_triangle else None
-    )
+    scene.ax.set_title(f"starts, for step {step:.3g} until t = {t:.3g}")
     marks.legend(scene.ax)
     return scene.ax
 
@@ -102,7 +100,7 @@ def _race(
     errors, statuses = [], []
     for w0 in np.array_split(starts, min(parts, len(starts))):
         runs = [quiet_run(problem, scheme, w0, step, t=t, save=every) for scheme in schemes]
-        flow = quiet_flow(problem, w0, max((run.t.max(axis=0) for run in runs), key=len))
+        flow = quiet_flow(problem, w0, max((run.t.max(axis=0) for run in runs), key=lambda times: times[-1]))
         with np.errstate(over="ignore"):
             noise = _NOISE * np.fmax.reduce(np.abs(flow.w), axis=(1, 2)) + 1e-300
             gaps = [np.linalg.norm(run.w - flow.w[:, : run.w.shape[1]], axis=2).max(axis=1) for run in runs]
@@ -135,9 +133,8 @@ def _draw_breakdowns(scene: Scene, name: str, status: np.ndarray, hatch: str) ->
     if not is_broken.any():
         return
     # A border of cells lets the areas reach the window's sides.
-    (cells,), (codes,) = contour_generator(
-        z=np.pad(is_broken, 1, "edge").astype(float), fill_type="ChunkCombinedCode"
-    ).filled(0.5, 2)
+    contours: Any = contour_generator(z=np.pad(is_broken, 1, "edge") * 1.0, fill_type="ChunkCombinedCode")
+    (cells,), (codes,) = contours.filled(0.5, 2)
     area = Path(scene.window.from_unit((cells - 0.5) / len(status)), codes)
     causes = " or ".join(marks.BREAKDOWNS[cause] for cause in np.unique(status[is_broken]))
     look = {"fill": False, "hatch": hatch, "edgecolor": style.color(name), "zorder": 1.2}

@@ -39,7 +39,7 @@ def explore(
     log: bool | str = False,
     ax: Any = None,
 ) -> Explorer:
-    """A `portrait` of the flow and some schemes, with sliders for the step size, the start and the parameters.
+    """A `portrait` of the flow and some schemes, with sliders for the step, the start and the parameters.
 
     Make it the last line of a notebook's cell. It needs ipywidgets, which the extra "widgets" installs.
 

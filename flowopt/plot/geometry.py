@@ -18,10 +18,10 @@ from flowopt.plot.plane import CORNERS, Plane
 from flowopt.plot.quiet import positive
 from flowopt.plot.scene import Scene
 from flowopt.plot.stage import plane_stage
-from flowopt.plot.window import Window
+from flowopt.plot.window import Window, choose_window
 
 _ANGLES = np.linspace(0, 2 * np.pi, 120, endpoint=False)
-_CIRCLE = np.column_stack([np.cos(_ANGLES), np.sin(_ANGLES)])
+CIRCLE = np.column_stack([np.cos(_ANGLES), np.sin(_ANGLES)])
 _FACE, _EDGE = "#44AA9940", "#22776B"
 _HALVINGS = 30
 
@@ -50,17 +50,14 @@ def ellipses(
     radius : float, optional
         By default, about the largest at which they keep apart.
     """
-    scene, centres, radius = _begin(problem, trajectories, at, radius, (coordinates, pair, window, log), ax)
-    xy = scene.plane.place(centres)
-    offsets = radius * _CIRCLE @ _semiaxes(scene.plane, scene.window, centres).swapaxes(1, 2)
-    shapes = scene.window.from_unit(scene.window.to_unit(xy)[:, None] + offsets)
-    return _finish(scene, xy, shapes, f"steps of length {radius:.3g} in the metric")
+    view = coordinates, pair, window, log
+    return _draw(_ellipses, problem, trajectories, at, radius, view, ax)
 
 
 def balls(
     problem: Problem,
     *trajectories: Trajectory,
-    at: Any = 4,
+    at: Any = 3,
     radius: float | None = None,
     coordinates: str = "primal",
     pair: Any = None,
@@ -73,60 +70,83 @@ def balls(
     A step of mirror descent goes to the best point of such a ball. Small ones are the `ellipses` of the same
     radius, and the arguments are the same.
     """
-    if not isinstance(potential := require_problem(problem).geometry, Potential):
+    if not isinstance(require_problem(problem).geometry, Potential):
         raise ValueError("A Metric has no Bregman divergence. Draw plot.ellipses, or use a Potential.")
-    scene, centres, size = _begin(problem, trajectories, at, radius, (coordinates, pair, window, log), ax)
-    plane, around = scene.plane, centres.repeat(len(_CIRCLE), axis=0)
+    view = coordinates, pair, window, log
+    return _draw(_balls, problem, trajectories, at, radius, view, ax)
+
+
+def _ellipses(plane: Plane, window: Window, centres: np.ndarray, radius: float) -> tuple[np.ndarray, str]:
+    offsets = radius * CIRCLE @ _semiaxes(plane, window, centres).swapaxes(1, 2)
+    shapes = window.from_unit(window.to_unit(plane.place(centres))[:, None] + offsets)
+    return shapes, f"steps of length {radius:.3g} in the metric"
+
+
+def _balls(plane: Plane, _: Window, centres: np.ndarray, radius: float) -> tuple[np.ndarray, str]:
+    potential, level = plane.problem.geometry, radius**2 / 2
+    assert isinstance(potential, Potential)
+    origins = centres.repeat(len(CIRCLE), axis=0)
     # A ball is convex, so each ray from its centre leaves it once.
-    rays = (size * _CIRCLE @ _roots(np.linalg.inv(_metric(plane, centres))) @ plane.tangents).reshape(
-        around.shape
-    )
-    rim = _rim(lambda w: potential.divergences(w, around) <= size**2 / 2, around, rays)
-    shapes = plane.place(rim).reshape(len(centres), -1, 2)
-    return _finish(scene, plane.place(centres), shapes, f"D(·, centre) ≤ {size**2 / 2:.3g}")
+    rays = radius * CIRCLE @ roots(np.linalg.inv(_metric(plane, centres))) @ plane.tangents
+    rim = _rim(lambda w: potential.divergences(w, origins) <= level, origins, rays.reshape(origins.shape))
+    return plane.place(rim).reshape(len(centres), -1, 2), f"D(·, centre) ≤ {level:.3g}"
 
 
-def _begin(
-    problem: Problem, trajectories: Sequence[Trajectory], at: Any, radius: Any, view: tuple[Any, ...], ax: Any
-) -> tuple[Scene, np.ndarray, float]:
-    """Draw the paths and edges, and settle the centres (n, d) and the radius."""
+def _draw(
+    make: Callable[[Plane, Window, np.ndarray, float], tuple[np.ndarray, str]],
+    problem: Problem,
+    trajectories: Sequence[Trajectory],
+    at: Any,
+    radius: float | None,
+    view: tuple[Any, Any, Any, Any],
+    ax: Any,
+) -> Any:
+    """`make` gives the outlines (n, m, 2) round some centres (n, d), and their label."""
     given = require_problem(problem).starts(at, "at").rows if np.ndim(at) else None
-    count = whole_number(at, "at") if given is None else max(int(np.sqrt(len(given))), 4)
-    radius = None if radius is None else positive(radius, "radius")
+    count = whole_number(at, "at") if given is None else max(int(np.sqrt(len(given))), 3)
     plane, window, paths = plane_stage(problem, trajectories, *view, points=given)
     assert isinstance(plane, Plane)
-    scene = Scene(style.axes(ax, size=style.TALL), window, plane)
+    centres = _lattice(plane, window, count) if given is None else given
+    with np.errstate(invalid="ignore"):
+        volumes = np.linalg.det(_metric(plane, centres))
+    if not len(centres := centres[(volumes > 0) & (volumes < np.inf)]):
+        raise ValueError(
+            "The metric is singular or undefined at every centre. Give others in at=, or move window=."
+        )
+    radius = _fitting_radius(plane, window, centres, count) if radius is None else positive(radius, "radius")
+    shapes, label = make(plane, window, centres, radius)
+    if given is not None and view[2] is None:
+        shown = np.vstack([*shapes, window.part(0.1, 0.9).limits.T])
+        window = choose_window(plane, window.log, shown, shown[:0], room=0.05)
+
+    ax = style.axes(ax, size=style.TALL)
+    # Shapes are the point here, so both axes have one scale where that leaves a fair box.
+    if window.log[0] == window.log[1] and 0.4 < window.span[0] / window.span[1] < 2.5:
+        ax.set_aspect("equal")
+    scene = Scene(ax, window, plane)
     scene.draw_edges()
     scene.draw_paths(paths)
-    centres = _lattice(scene, count) if given is None else given
-    metric = _metric(plane, centres)
-    with np.errstate(invalid="ignore"):
-        centres = centres[np.isfinite(metric).all(axis=(1, 2)) & (np.linalg.det(metric) > 0)]
-    if not len(centres):
-        raise ValueError("The metric is singular, infinite or undefined at every centre. Give others in at=.")
+    # These lie below the greyed outside of the domain, which hides whatever crosses an edge.
+    drawn = PolyCollection(list(shapes), facecolors=_FACE, edgecolors=_EDGE, zorder=1.2, label=label)
+    ax.add_collection(drawn, autolim=False)
+    ax.plot(*plane.place(centres).T, ".", color=_EDGE, markersize=4, zorder=1.3)
+    marks.legend(ax)
+    return ax
+
+
+def _fitting_radius(plane: Plane, window: Window, centres: np.ndarray, count: int) -> float:
     reach = np.linalg.norm(_semiaxes(plane, window, centres), axis=2).max(axis=1)
     # A few may be far larger than the rest, as beside a point where the metric is singular.
-    largest = min(reach.max(), 1.5 * np.quantile(reach, 0.8))
-    return scene, centres, radius or float(f"{0.44 / count / largest:.2g}")
+    return float(f"{0.44 / count / min(reach.max(), 1.5 * np.quantile(reach, 0.8)):.2g}")
 
 
-def _finish(scene: Scene, centres: np.ndarray, shapes: np.ndarray, label: str) -> Any:
-    # Below the edges, whose greyed outside hides whatever crosses them.
-    drawn = PolyCollection(list(shapes), facecolors=_FACE, edgecolors=_EDGE, zorder=1.2, label=label)
-    scene.ax.add_collection(drawn, autolim=False)
-    scene.ax.plot(*centres.T, ".", color=_EDGE, markersize=4, zorder=1.3)
-    marks.legend(scene.ax)
-    return scene.ax
-
-
-def _lattice(scene: Scene, count: int) -> np.ndarray:
+def _lattice(plane: Plane, window: Window, count: int) -> np.ndarray:
     """Feasible points that are evenly spaced on the screen."""
-    plane = scene.plane
-    if plane.is_triangle and scene.window.shows(CORNERS).all():
+    if plane.is_triangle and window.shows(CORNERS).all():
         i, j = np.tril_indices(count)
         w = (np.column_stack([count - 1 - i, i - j, j]) + 0.5) / (count + 0.5)
     else:
-        w = plane.lift(scene.window.part(0.03 + 0.47 / count, 0.97 - 0.47 / count).grid(count))
+        w = plane.lift(window.part(0.03 + 0.47 / count, 0.97 - 0.47 / count).grid(count))
     return w[sets.in_domain(plane.problem, w) if plane.is_slice else sets.is_feasible(plane.problem, w)]
 
 
@@ -140,8 +160,8 @@ def _metric(plane: Plane, w: np.ndarray) -> np.ndarray:
         return np.asarray(images.reshape(len(w), 2, plane.d) @ plane.tangents.T)
 
 
-def _roots(matrices: np.ndarray) -> np.ndarray:
-    """The symmetric square roots of some positive definite matrices (n, 2, 2)."""
+def roots(matrices: np.ndarray) -> np.ndarray:
+    """The symmetric square roots of some positive semidefinite matrices (n, k, k)."""
     values, vectors = np.linalg.eigh(matrices)
     return np.asarray(vectors * np.sqrt(values.clip(0))[:, None] @ vectors.swapaxes(1, 2))
 
@@ -149,7 +169,7 @@ def _roots(matrices: np.ndarray) -> np.ndarray:
 def _semiaxes(plane: Plane, window: Window, w: np.ndarray) -> np.ndarray:
     """Matrices (n, 2, 2) that take the unit circle to the ellipses of radius 1, in unit coordinates."""
     metric = _metric(plane, w)
-    return window.rate(plane.place(w))[..., None] * _roots(metric if plane.is_dual else np.linalg.inv(metric))
+    return window.rate(plane.place(w))[..., None] * roots(metric if plane.is_dual else np.linalg.inv(metric))
 
 
 def _rim(is_inside: Callable[[np.ndarray], np.ndarray], centres: np.ndarray, rays: np.ndarray) -> np.ndarray:

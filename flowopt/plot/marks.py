@@ -27,7 +27,7 @@ _MOST_MARKED = 400
 # Matplotlib's renderer overflows on lines that end much further away.
 _FARTHEST = 1e150
 # The width of a legend's character and of its sample, in font sizes.
-_CHARACTER, _SAMPLE = 0.52, 4.0
+_CHARACTER, _SAMPLE = 0.5, 3.6
 
 
 def draw_path(ax: Axes, path: Path, curves: np.ndarray, points: np.ndarray | None, **look: Any) -> Line2D:
@@ -36,13 +36,17 @@ def draw_path(ax: Axes, path: Path, curves: np.ndarray, points: np.ndarray | Non
     look = {
         "color": path.color,
         "linestyle": path.dashes,
-        "linewidth": (2.8 if path.trajectory.name == "flow" else 1.6) * thinning,
+        "linewidth": (2.8 if path.trajectory.name == "flow" else 1.6 * path.weight) * thinning,
         "alpha": max(min(1, 1.3 * thinning), 0.15),
         "zorder": 2.5 if path.is_flow else 3,
     } | look
     if points is not None and not path.is_flow and points[..., 0].size <= _MOST_MARKED:
-        size = (5.5 if points.shape[1] <= 40 else 3.5) * thinning
-        dots = {"marker": style.marker(path.trajectory.name), "markersize": size, "markeredgewidth": 0}
+        size = (5.5 if points.shape[1] <= 40 else 3.5) * path.weight * thinning
+        dots: dict[str, Any] = {
+            "marker": style.marker(path.trajectory.name),
+            "markersize": size,
+            "markeredgewidth": 0,
+        }
         ax.plot(*joined(_within_reach(points)), **look | dots | {"linestyle": "none"})
         # The line shows the marker in the legend only.
         look |= dots | {"markevery": []}
@@ -100,9 +104,9 @@ def _placement(ax: Axes, labels: np.ndarray) -> dict[str, Any]:
     fitting = [
         count
         for count in range(1, min(len(labels), 4) + 1)
-        if sum(column.max() for column in np.array_split(lengths, count)) <= 1.15 * room
+        if sum(column.max() for column in np.array_split(lengths, count)) <= 1.18 * room
     ]
-    drop = rcParams["font.size"] * (3.4 if ax.axison else 1.6)
+    drop = rcParams["font.size"] * (3.4 if ax.axison else 0)
     return {
         "loc": "upper center",
         "bbox_to_anchor": (0.5, 0),

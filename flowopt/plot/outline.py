@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from contourpy import contour_generator
@@ -32,7 +32,7 @@ def outline(is_inside: Test, window: Window) -> Outline:
     inside = is_inside(window.grid(_GRID)).reshape(_GRID, _GRID)
     if inside.all() or not inside.any():
         return Outline([], None, not inside.any())
-    contours = contour_generator(
+    contours: Any = contour_generator(
         z=inside.astype(float), line_type="ChunkCombinedOffset", fill_type="ChunkCombinedCode"
     )
     (line_cells,), (offsets,) = contours.lines(0.5)

@@ -34,6 +34,8 @@ class Path:
     # The curve: times (runs, n) and points (runs, n, d).
     t: np.ndarray
     w: np.ndarray
+    # How thickly it is drawn. Later schemes are thinner, so that those which coincide can all be seen.
+    weight: float = 1.0
 
     @property
     def color(self) -> str:
@@ -87,9 +89,13 @@ def require_trajectories(trajectories: Sequence[Any], problem: Problem | None = 
 def trace(trajectories: Sequence[Trajectory], positions: Positions = np.asarray) -> list[Path]:
     """The paths of some trajectories, smooth in the `positions` at which points (..., d) will be drawn."""
     paths = []
+    schemes = list(dict.fromkeys(run.name for run in trajectories if run.step is not None))
+    weights = (
+        dict(zip(schemes, np.linspace(1.35, 0.8, len(schemes)), strict=True)) if len(schemes) > 1 else {}
+    )
     for trajectory, label, dashes in zip(trajectories, *labels(trajectories), strict=True):
         t, w = _flow_curve(trajectory, positions) if trajectory.step is None else _scheme_curve(trajectory)
-        paths.append(Path(trajectory, label, dashes, t, w))
+        paths.append(Path(trajectory, label, dashes, t, w, weights.get(trajectory.name, 1.0)))
     return paths
 
 

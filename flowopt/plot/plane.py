@@ -74,14 +74,9 @@ class Plane:
         return sets.is_feasible(self.problem, self.lift(xy))
 
 
-def freedom(problem: Problem, d: int) -> int:
-    """How many of the d coordinates the equalities leave free."""
-    return d - int(np.linalg.matrix_rank(sets.equalities(problem, d)[0]))
-
-
 def is_planar(problem: Problem, d: int) -> bool:
     """Whether a plane can show everything."""
-    return d == 2 or freedom(problem, d) == 2
+    return d == 2 or sets.freedom(problem, d) == 2
 
 
 def choose_plane(
@@ -95,9 +90,10 @@ def choose_plane(
     names = [problem.coordinates.label(i) for i in range(d)]
     if d == 3 and sets.is_simplex(problem) and pair is None and not is_dual:
         basis = np.linalg.inv(np.column_stack([CORNERS, np.ones(3)]))
-        return Plane(problem, False, CORNERS.T, basis[:2], basis[2], ("", ""), basis[:2], is_triangle=True)
+        labels = f"{names[1]} + {names[2]}/2", f"{names[2]} √3/2"
+        return Plane(problem, False, CORNERS.T, basis[:2], basis[2], labels, basis[:2], is_triangle=True)
 
-    free = _free_directions(problem, d) if d > 2 and freedom(problem, d) == 2 else None
+    free = _free_directions(problem, d) if d > 2 and sets.freedom(problem, d) == 2 else None
     chosen = _best_pair(free) if pair is None else [read_coordinate(one, names) for one in _two(pair)]
     if chosen[0] == chosen[1]:
         raise ValueError(f"pair must be two different coordinates, not {pair!r}.")
@@ -137,7 +133,7 @@ def read_coordinate(given: Any, names: list[str]) -> int:
 
 
 def _two(pair: Any) -> list[Any]:
-    if isinstance(pair, str) or not np.iterable(pair) or len(pair) != 2:
+    if np.shape(np.array(pair, object)) != (2,):
         raise ValueError(f"pair must be two coordinates, such as ('x', 'z') or (0, 2), not {pair!r}.")
     return list(pair)
 

@@ -31,20 +31,18 @@ class Scene(Panel):
 
     def __post_init__(self) -> None:
         ax, (x, y) = self.ax, self.window.limits
-        if not self.plane.is_slice and (self._feasible.is_empty or self._level_set == []):
+        if not self.plane.is_slice and (self._feasible.is_empty or self._equality == []):
             raise ValueError(
                 f"The window ({x[0]:.6g} to {x[1]:.6g}, {y[0]:.6g} to {y[1]:.6g}) shows no point of the "
                 f"problem's domain{' and constraint' * (self.plane.problem.constraint is not None)}. "
                 "Move it, or leave window= out."
             )
         self.window.show_on(ax, *self.plane.labels)
-        if self.plane.is_triangle:
+        is_square = not self.window.log.any() and np.isclose(*self.window.span, rtol=0.05, atol=0)
+        if self.plane.is_triangle or is_square:
             ax.set_aspect("equal")
-            if self.window.shows(CORNERS).all():
-                self._name_corners()
-            else:
-                x, y, z = map(self.plane.problem.coordinates.label, range(3))
-                ax.set(xlabel=f"{y} + {z}/2", ylabel=f"{z} √3/2")
+        if self.plane.is_triangle and self.window.shows(CORNERS).all():
+            self._name_corners()
 
     def draw_ground(self, streams: int, levels: int) -> None:
         self.draw_levels(levels)
@@ -90,16 +88,16 @@ class Scene(Panel):
         domain = self._feasible if plane.problem.constraint is None else outline(plane.in_domain, self.window)
         if plane.problem.constraint is not None:
             faces = [part for edge in self._feasible.edges for part in self._away_from(domain, edge)]
-            lines = [*faces, *(self._level_set or [])]
+            lines = [*faces, *(self._equality or [])]
             self._draw_outline(self._feasible, "#F0EDF5B0", lines, style.CONSTRAINT, "constraint")
         label = "edge of the gradient's range" if plane.is_dual else "edge of the domain"
         self._draw_outline(domain, style.OUTSIDE, domain.edges, style.EDGE, label)
 
     def draw_streams(self, count: int) -> None:
         if count and not self.plane.is_slice:
-            edges = [] if self._level_set else self._feasible.edges
+            edges = [] if self._equality else self._feasible.edges
             lines = stream_lines(self.plane, self.window, self._seeds(count), count, edges)
-            draw_streams(self.ax, self.window, lines)
+            draw_streams(self.ax, self.window, lines, arrow_size=0.035 if self._equality else 0.019)
 
     def positions(self, path: Path) -> tuple[np.ndarray, np.ndarray]:
         """Where a path's curves (runs, n, 2) and its saved points (runs, m, 2) are drawn."""
@@ -107,8 +105,8 @@ class Scene(Panel):
         return self.plane.project(curves), self.plane.project(points)
 
     def _seeds(self, count: int) -> np.ndarray:
-        if self._level_set:
-            return np.vstack(self._level_set)
+        if self._equality:
+            return np.vstack(self._equality)
         xy = self.window.from_unit(scatter(count if self._feasible.outside is None else _SEEDS_TRIED))
         return xy[self.plane.is_feasible(xy)][:count]
 
@@ -117,13 +115,12 @@ class Scene(Panel):
         return outline(self.plane.is_feasible, self.window)
 
     @cached_property
-    def _level_set(self) -> list[np.ndarray] | None:
+    def _equality(self) -> list[np.ndarray] | None:
         """For two variables under an equality, the feasible parts of its line."""
-        a, b = sets.equalities(self.plane.problem, self.plane.d)
-        if self.plane.d > 2 or not a.any():
+        if self.plane.d > 2 or sets.freedom(self.plane.problem, 2) != 1:
             return None
-        row = np.abs(a).sum(axis=1).argmax()
-        lines = zero_set(self.plane.lift(self.window.grid(_GRID)) @ a[row] - b[row], self.window)
+        a, b = sets.equalities(self.plane.problem, 2)
+        lines = zero_set(self.plane.lift(self.window.grid(_GRID)) @ a[0] - b[0], self.window)
         return [part for line in lines for part in _runs(line, self.plane.is_feasible(line))]
 
     def _away_from(self, other: Outline, edge: np.ndarray) -> list[np.ndarray]:

@@ -1,25 +1,42 @@
-"""Which points belong to a problem's domain and constraint. Nothing here raises for a point outside."""
+"""What a problem is at many points at once. Nothing here raises for a point that is outside its domain."""
 
 from __future__ import annotations
 
+from functools import lru_cache
+
 import numpy as np
 
+from flowopt.kernels.blocks import Layout
+from flowopt.model.constrained import ConstrainedSpace
+from flowopt.model.constraints import Affine, Simplex, parts_of
+from flowopt.model.points import Points
 from flowopt.model.potential import Potential
 from flowopt.model.problem import Problem
+from flowopt.model.region import box_of
 
 
 def is_simplex(problem: Problem) -> bool:
-    return type(problem.constraint).__name__ == "Simplex"
+    return parts_of(problem.constraint) == (Simplex(),)
+
+
+def freedom(problem: Problem, d: int) -> int:
+    """How many of the d coordinates the equalities leave free."""
+    return d - len(problem.space.equalities(d)[1])
 
 
 def equalities(problem: Problem, d: int) -> tuple[np.ndarray, np.ndarray]:
-    """The constraint's equalities A w = b, as A (k, d) and b (k,)."""
-    return np.empty((0, d)), np.empty(0)
+    """The constraint's independent equalities A w = b, as a dense A (k, d) and b (k,)."""
+    a, b = problem.space.equalities(d)
+    return a if isinstance(a, np.ndarray) else a.toarray(), b
 
 
+@lru_cache(maxsize=1)
 def relaxed(problem: Problem, d: int) -> Problem:
     """The problem without its inequalities. Until a flow meets one of them, it is the same in both."""
-    return problem
+    if not problem.space.has_inequalities:
+        return problem
+    a, b = problem.space.equalities(d)
+    return Problem(problem.geometry, problem.objective, Affine(a, b) if len(b) else None)
 
 
 def mirror_images(problem: Problem, w: np.ndarray) -> np.ndarray:
@@ -55,8 +72,22 @@ def is_feasible(problem: Problem, w: np.ndarray) -> np.ndarray:
 
 def meets_inequalities(problem: Problem, w: np.ndarray) -> np.ndarray:
     """Whether some points (count, d) of the domain meet the constraint, leaving aside its equalities."""
-    return np.ones(len(w), bool)
+    space = problem.space
+    if not isinstance(space, ConstrainedSpace):
+        return np.ones(len(w), bool)
+    if (box := box_of(space.parts)) is not None:
+        return np.asarray(box.contains(w))
+    return np.ones(len(w), bool) if isinstance(space.parts[0], Affine) else space.contains(w)
 
 
 def nearest_feasible(problem: Problem, w: np.ndarray) -> np.ndarray:
-    return w
+    """The projection of a point (d,) on the constraint, in the problem's own geometry."""
+    space, points = problem.space, Points(w, problem.coordinates, "the start")
+    if not isinstance(space, ConstrainedSpace) or space.contains(points.rows)[0]:
+        return w
+    if isinstance(problem.geometry, Potential):
+        return np.asarray(space.project(points)[0])
+    projected = w.copy()
+    if project := space.project_step(Layout(len(w))):
+        project(1, projected, w.copy())
+    return projected

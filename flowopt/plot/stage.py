@@ -75,19 +75,25 @@ def plane_stage(
         )
         if points is not None:
             wanted = np.vstack([wanted, plane.place(points)])
-        frame = choose_window(plane, log, wanted, optional, room=0.12 if points is None else 0.25)
+        frame = choose_window(plane, log, wanted, optional, room=0.12)
     return Stage(plane, frame or _overview(plane, log), paths)
 
 
 def time_stage(
-    problem: Problem, trajectories: Sequence[Trajectory], coordinates: str, only: Any, window: Any, log: Any
+    problem: Problem,
+    trajectories: Sequence[Trajectory],
+    coordinates: str,
+    only: Any,
+    window: Any,
+    log: Any,
+    points: np.ndarray | None = None,
 ) -> Stage:
     require_trajectories(trajectories, require_problem(problem))
     log = read_log(log)
     paths = trace(trajectories) or typical_flow(problem, dimension(problem, trajectories))
     lines = choose_lines(problem, paths, coordinates, only)
     room = 0.06 if lines.d > 1 else 0.2 if trajectories else 1.2
-    frame = time_window(lines, paths, log, room) if window is None else read_window(window, log)
+    frame = time_window(lines, paths, log, room, points) if window is None else read_window(window, log)
     # One variable has the flows from many starts as its ground, and needs no typical one.
     return Stage(lines, frame, paths if trajectories or lines.d > 1 else [])
 

@@ -16,11 +16,10 @@ from flowopt.plot.plane import choose_plane, is_planar
 from flowopt.plot.quiet import SCHEMES, one_start, positive, quiet_flow, quiet_run, read_schemes
 from flowopt.plot.stage import LEVELS, Stage, open_panels, set_stages
 from flowopt.plot.timeline import choose_lines, time_window
-from flowopt.plot.window import choose_window, read_window
+from flowopt.plot.window import Window, around, choose_window, read_window
 
 _SHARES = np.linspace(0, 1, 201)
 _LINEAR = np.zeros(2, bool)
-_STREAMS = 100
 
 
 def step(
@@ -111,7 +110,7 @@ def _growing_step(problem: Problem, scheme: Scheme, flow: Path, step: float) -> 
     w[np.logical_or.accumulate(np.isnan(w[:, 0])) & (not whole.ok)] = np.nan
     miss = np.linalg.norm(whole.final - flow.trajectory.final)
     label = style.label(scheme.name) + (f", off by {miss:.2g}" if np.isfinite(miss) else "")
-    return Path(whole, label, "-", step * _SHARES[None], w[None])
+    return Path(whole, label, "-", step * _SHARES[None], w[None], weight=1.4)
 
 
 def _close_up(problem: Problem, paths: list[Path], pair: Any, coordinates: str, given: Any) -> Stage:
@@ -126,4 +125,8 @@ def _close_up(problem: Problem, paths: list[Path], pair: Any, coordinates: str, 
         plane.place(np.vstack([w0, *(path.w[0] for path in paths if path.trajectory.ok == ok)]))
         for ok in (True, False)
     )
+    if window is None and plane.is_triangle:
+        box = around(whole, broken, _LINEAR)
+        centre, reach = box.from_unit(np.full(2, 0.5)), 0.65 * box.span.max()
+        window = Window(centre - reach, centre + reach, _LINEAR) if reach < 0.25 else None
     return Stage(plane, window or choose_window(plane, _LINEAR, whole, broken, room=0.15), paths)

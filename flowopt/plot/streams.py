@@ -17,7 +17,7 @@ _REACH, _PIECE = 1.0, 0.008
 _CLEARANCE = 0.008
 # The window's cells lie in the middle of a larger board, so that no disc round one of them falls off it.
 _CELLS, _BOARD = 200, 600
-_ARROW_GAP, _ARROW_SIZE = 0.55, 0.017
+_ARROW_GAP = 0.55
 
 
 def stream_lines(
@@ -48,7 +48,7 @@ def scatter(count: int) -> np.ndarray:
     return np.asarray((0.5 + np.outer(np.arange(count), [1 / plastic, 1 / plastic**2])) % 1)
 
 
-def draw_streams(ax: Axes, window: Window, lines: list[np.ndarray]) -> None:
+def draw_streams(ax: Axes, window: Window, lines: list[np.ndarray], arrow_size: float) -> None:
     ax.add_collection(
         LineCollection(lines, colors=style.STREAM, linewidths=0.75, zorder=1.6, label="stream lines"),
         autolim=False,
@@ -59,9 +59,9 @@ def draw_streams(ax: Axes, window: Window, lines: list[np.ndarray]) -> None:
         for arrows in [1 + int(len(line) * _PIECE / _ARROW_GAP)]
     ]
     if pieces:
-        heads = _arrowheads(window, np.concatenate(pieces), _aspect(ax, window))
+        heads = _arrowheads(window, np.concatenate(pieces), _aspect(ax, window), arrow_size)
         ax.add_collection(
-            PolyCollection(heads, facecolors=style.STREAM, linewidths=0, zorder=1.6), autolim=False
+            PolyCollection(list(heads), facecolors=style.STREAM, linewidths=0, zorder=1.6), autolim=False
         )
 
 
@@ -70,12 +70,12 @@ def _aspect(ax: Axes, window: Window) -> float:
     return float(window.span[0] / window.span[1] if ax.get_aspect() == 1 else ax.bbox.width / ax.bbox.height)
 
 
-def _arrowheads(window: Window, pieces: np.ndarray, aspect: float) -> np.ndarray:
+def _arrowheads(window: Window, pieces: np.ndarray, aspect: float, size: float) -> np.ndarray:
     """Triangles (count, 3, 2) that point along some pieces of lines (count, 2, 2)."""
     stretch = np.array([aspect, 1]) / np.sqrt(aspect)
     tail, tip = (window.to_unit(pieces) * stretch).transpose(1, 0, 2) @ np.array([1, 1j])
     along = np.exp(1j * np.angle(tip - tail))
-    corners = tip[:, None] + _ARROW_SIZE * along[:, None] * np.array([0.3, -0.7 + 0.36j, -0.7 - 0.36j])
+    corners = tip[:, None] + size * along[:, None] * np.array([0.3, -0.7 + 0.36j, -0.7 - 0.36j])
     return window.from_unit(np.stack([corners.real, corners.imag], axis=-1) / stretch)
 
 

@@ -52,7 +52,8 @@ class Lines(NamedTuple):
         if len(self.shown) <= 4:
             return ", ".join(map(self.name, self.shown))
         share = f"{len(self.shown)} of the {self.d:,} " * (len(self.shown) < self.d)
-        return f"{share}{'dual ' * self.is_dual}coordinates ({self.problem.coordinates._replace(dimension=None)})"
+        names = self.problem.coordinates._replace(dimension=None)
+        return f"{share}{'dual ' * self.is_dual}coordinates ({names})"
 
     def name(self, i: int) -> str:
         name = self.problem.coordinates.label(i)
@@ -75,11 +76,15 @@ def choose_lines(problem: Problem, paths: Sequence[Path], coordinates: str, only
     return Lines(problem, is_dual, np.array(shown), d)
 
 
-def time_window(lines: Lines, paths: Sequence[Path], log: np.ndarray, room: float) -> Window:
+def time_window(
+    lines: Lines, paths: Sequence[Path], log: np.ndarray, room: float, points: np.ndarray | None = None
+) -> Window:
     times = np.concatenate([path.t.ravel() for path in paths])
     wanted, optional = (
         part[:, lines.shown].reshape(-1, 1) for part in landmarks(lines.problem, paths, lines.is_dual)
     )
+    if points is not None:
+        wanted = np.vstack([wanted, lines.heights(points).reshape(-1, 1)])
     window = Window.of_time(times, around(wanted, optional, log[1:]).part(-room, 1 + room), log[0])
     if 1 < len(lines.shown) <= _MOST_NAMED:
         return window.part(0, np.array([1.09, 1]))

@@ -45,6 +45,10 @@ class Window:
         x, y = self.limits
         ax.set(xscale=xscale, yscale=yscale)
         ax.set(xlim=x, ylim=y, xlabel=xlabel, ylabel=ylabel)
+        for axis in np.array(["x", "y"])[~self.log].tolist():
+            # Long numbers would run into each other.
+            ax.ticklabel_format(axis=axis, scilimits=(-2, 5))
+            ax.locator_params(axis, nbins=6)
 
     @property
     def span(self) -> np.ndarray:
@@ -112,7 +116,8 @@ def choose_window(
     `room` is left on each side, as a share of the size of what is wanted.
     """
     if plane.is_triangle:
-        return Window(CORNERS.min(axis=0), CORNERS.max(axis=0), log).part(-0.02, 1.02)
+        # There is room above and below for the names of the corners.
+        return Window(CORNERS.min(axis=0) - [0.02, 0.08], CORNERS.max(axis=0) + np.array([0.02, 0.08]), log)
     window = around(wanted, optional, log).part(-room, 1 + room)
     if plane.is_slice:
         return window
@@ -139,7 +144,8 @@ def enclose(plane: Plane, window: Window, tries: int) -> Window | None:
         probe = window.part(-reach, 1 + reach)
         low, high = _extent(plane, probe)
         if (low > 0).all() and (high < 1).all():
-            low, high = _extent(plane, probe := probe.part(low, high))
+            for _ in range(2):
+                low, high = _extent(plane, probe := probe.part(low, high))
             return probe.part(low, high).part(-MARGIN, 1 + MARGIN)
     return None
 

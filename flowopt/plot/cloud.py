@@ -1,0 +1,155 @@
+"""Clouds of stochastic runs, with the spread that theory predicts for them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from matplotlib.patches import Polygon
+
+from flowopt.dynamics.arguments import whole_number
+from flowopt.dynamics.spread import MAX_COVARIANCE_DIMENSION, predicted_covariance
+from flowopt.dynamics.trajectory import Trajectory
+from flowopt.model.points import as_floats
+from flowopt.model.problem import Problem
+from flowopt.plot import marks, style
+from flowopt.plot.geometry import CIRCLE, roots
+from flowopt.plot.panel import Panel
+from flowopt.plot.plane import Plane
+from flowopt.plot.quiet import one_start, positive, quiet_flow, quiet_run, read_schemes
+from flowopt.plot.stage import LEVELS, open_panels, plane_stage, time_stage
+
+# How many standard deviations hold 95% of a normal distribution, on a line and in a plane.
+_HALF_WIDTH, _RADIUS = 1.959964, np.sqrt(-2 * np.log(0.05))
+_PREDICTED = "predicted to hold 95%"
+_SHARES_OF_PATH = (0.3, 0.65, 1.0)
+
+
+def cloud(
+    problem: Problem,
+    w0: Any,
+    step: float,
+    t: Any,
+    *,
+    batch_size: int = 1,
+    schemes: Any = "mirror_descent",
+    repeats: int = 300,
+    seed: Any = None,
+    coordinates: str = "primal",
+    pair: Any = None,
+    window: Any = None,
+    ax: Any = None,
+) -> Any:
+    """Where independent stochastic runs are at some times, and the ellipse predicted to hold 95% of them.
+
+    The prediction is for small steps. There is none under inequalities, or in over 50 coordinates.
+    One variable is drawn against time, with a band for the ellipses.
+
+    Parameters
+    ----------
+    problem : Problem
+        Its objective has data.
+    w0 : array-like (d,)
+    step : float
+    t : float or increasing array
+        The times of the clouds. One number gives three, spread along the flow's path up to that time.
+    batch_size, repeats, seed
+        As for `run`. The samples are drawn with replacement, and are the same for each scheme.
+    schemes : a scheme or a list of them
+    coordinates, pair, window, ax
+        As for `portrait`. The default pair is the first two coordinates.
+    """
+    w0, step = one_start(problem, w0), positive(step, "step")
+    flow = quiet_flow(problem, w0, t if np.ndim(t) else positive(t, "t"))
+    times = as_floats(t, "t") if np.ndim(t) else _spread_times(flow, step, float(t))
+    options = {"batch_size": batch_size, "repeats": whole_number(repeats, "repeats"), "save": "last"}
+    options["seed"] = (
+        np.random.default_rng(seed).integers(2**62)
+        if seed is None or isinstance(seed, np.random.Generator)
+        else seed
+    )
+    clouds = {
+        scheme.name: np.array([quiet_run(problem, scheme, w0, step, t=end, **options).final for end in times])
+        for scheme in read_schemes(schemes)
+    }
+    points = np.vstack([_core(part) for cloud in clouds.values() for part in cloud])
+    if len(w0) == 1:
+        stage = time_stage(problem, [flow], coordinates, None, window, False, points)
+    else:
+        stage = plane_stage(problem, [flow], coordinates, pair, window, False, points)
+    drawn, (panel,) = open_panels([stage], ax)
+    panel.draw_ground(0, LEVELS)
+    panel.draw_paths(stage.paths)
+    view = stage.view
+    for name, cloud in clouds.items():
+        if isinstance(view, Plane):
+            xy = view.place(cloud)
+        else:
+            xy = np.stack(np.broadcast_arrays(times[:, None], view.heights(cloud)[..., 0]), axis=-1)
+        _draw_cloud(panel, name, xy)
+    if not problem.space.has_inequalities and len(w0) <= MAX_COVARIANCE_DIMENSION:
+        at = times if isinstance(view, Plane) else np.linspace(0, times[-1], 200)
+        covariances = step * predicted_covariance(problem, w0, at, batch_size)
+        _draw_prediction(panel, view, at, quiet_flow(problem, w0, at).w, covariances)
+    shown = (
+        ", ".join(f"{time:.3g}" for time in times)
+        if len(times) <= 5
+        else f"{times[0]:.3g} to {times[-1]:.3g}"
+    )
+    drawn.set_title(f"step {step:.3g}, batches of {batch_size}, at t = {shown}")
+    marks.legend(drawn)
+    return drawn
+
+
+def _spread_times(flow: Trajectory, step: float, end: float) -> np.ndarray:
+    lengths = np.append(0, np.nancumsum(np.linalg.norm(np.diff(flow.w, axis=0), axis=1)))
+    times = np.interp(np.multiply(_SHARES_OF_PATH[:-1], lengths[-1]), lengths, flow.t)
+    return np.unique(np.append(np.minimum(np.maximum(np.round(times / step), 1) * step, end), end))
+
+
+def _core(points: np.ndarray) -> np.ndarray:
+    """A cloud (repeats, d) without the few that have strayed furthest, or broken down."""
+    points = points[np.isfinite(points).all(axis=1)]
+    if not len(points):
+        return points
+    strayed = np.abs(points - np.median(points, axis=0)).max(axis=1)
+    return np.asarray(points[strayed <= 5 * np.median(strayed)])
+
+
+def _draw_cloud(panel: Panel, name: str, xy: np.ndarray) -> None:
+    """`xy` is (times, repeats, 2)."""
+    lost = np.isnan(xy[-1]).any(axis=1).sum()
+    label = f"{style.label(name)}, {xy.shape[1]:,} runs" + (f" ({lost:,} broke down)" if lost else "")
+    look: dict[str, Any] = {
+        "color": style.color(name),
+        "markersize": 4,
+        "markeredgewidth": 0,
+        "alpha": 0.5,
+        "zorder": 2.2,
+    }
+    panel.ax.plot(*xy.reshape(-1, 2).T, style.marker(name), label=label, **look)
+
+
+def _draw_prediction(
+    panel: Panel, view: Any, times: np.ndarray, centres: np.ndarray, covariances: np.ndarray
+) -> None:
+    is_known = np.isfinite(covariances).all(axis=(1, 2))
+    times, centres, covariances = times[is_known], centres[is_known], covariances[is_known]
+    is_plane, geometry = isinstance(view, Plane), view.problem.geometry
+    rows = view.matrix if is_plane else np.ones((1, 1))
+    # How the position on the screen changes with the point.
+    rates = np.tile(rows, (len(centres), 1))
+    if view.is_dual:
+        rates = geometry.evaluate(geometry.routines.product, view.d, centres.repeat(len(rows), axis=0), rates)
+    rates = rates.reshape(len(centres), *rows.shape)
+    spreads = roots(rates @ covariances @ rates.swapaxes(1, 2))
+    if is_plane:
+        shapes = view.place(centres)[:, None] + _RADIUS * CIRCLE @ spreads
+    else:
+        sides = (view.heights(centres) + sign * _HALF_WIDTH * spreads[:, 0] for sign in (-1, 1))
+        lower, upper = (np.column_stack([times, side]) for side in sides)
+        shapes = [np.vstack([lower, upper[::-1]])]
+    for shape in shapes:
+        panel.ax.add_artist(
+            Polygon(shape, fill=False, linestyle="--", linewidth=1.5, zorder=3.5, label=_PREDICTED)
+        )
