@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import chain
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 import sympy as sp
 
 from flowopt.dynamics.arguments import require_problem, whole_number
+from flowopt.dynamics.family import Family
 from flowopt.dynamics.flow import flow_options, follow
 from flowopt.dynamics.schemes import Scheme, as_scheme
 from flowopt.dynamics.status import warn_of_breakdown
@@ -30,6 +31,8 @@ from flowopt.symbolic.forests import Forest, modified_series, nodes
 from flowopt.symbolic.readable import written_in_full
 
 MAX_TERMS = 5
+# Names, numbers and operations in a field. SymPy takes many seconds to print or to substitute in so many.
+MAX_SIZE = 2_000_000
 
 # No parameter of a user's can have this name.
 _STEP = sp.Symbol("[step]", real=True)
@@ -73,7 +76,7 @@ def modified_field(
         differentials.velocity({forest: weight for forest, weight in series if nodes(forest) == power + 1})
         for power in range(terms + 1)
     ]
-    entries = written_in_full([*chain(*columns)], differentials.definitions, equations.facts)
+    entries = written_in_full([*chain(*columns)], differentials.definitions, equations.facts, MAX_SIZE)
     d = len(equations.variables)
     return sp.ImmutableMatrix(
         [sp.Add(*(step**power * entry for power, entry in enumerate(entries[i::d]))) for i in range(d)]
@@ -112,8 +115,24 @@ def modified_flow(
     """
     scheme, terms = _checked(problem, scheme, terms)
     options, starts = flow_options(method, rtol, atol, max_steps), problem.starts(w0)
-    system = ModifiedFlow(problem, scheme, terms, float(as_floats(step, "step")))
-    return warn_of_breakdown(follow(system, starts, t, options, save, f"{scheme.name}_modified"))
+    steps, name = as_floats(step, "step"), f"{scheme.name}_modified"
+    if not (steps.size and np.all((steps >= 0) & (steps < np.inf))):
+        raise ValueError(f"step must be a finite number of at least 0, or an array of them, not {step!r}.")
+    try:
+        batch = np.broadcast_shapes(starts.batch, steps.shape)
+    except ValueError:
+        raise ValueError(
+            f"There are {starts.batch} starts and {steps.shape} steps. For all pairs, pass w0[:, None]."
+        ) from None
+    # What cannot be derived is refused before any work.
+    correction(problem, scheme, terms, 0.0, Layout(starts.d))
+    system = partial(ModifiedFlow, problem, scheme, terms)
+    if not (steps.ndim and starts.rows.size):
+        return warn_of_breakdown(follow(system(float(steps.flat[0])), starts, t, options, save, name))
+    family = Family(name, problem, system, options)
+    rows = np.broadcast_to(starts.rows.reshape(*starts.batch, -1), (*batch, starts.d)).reshape(-1, starts.d)
+    record = family.follow(rows, np.broadcast_to(steps, batch).ravel(), t, save)
+    return warn_of_breakdown(Trajectory(family, record, batch))
 
 
 class ModifiedFlow(GradientFlow):

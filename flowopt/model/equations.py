@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any
 
-import numpy as np
 import sympy as sp
 
 from flowopt.errors import FormulaError, TooLargeError
@@ -21,7 +19,8 @@ from flowopt.symbolic.expansion import expand
 from flowopt.symbolic.formula import Formula, Values
 from flowopt.symbolic.tidy import tidy_all
 
-MAX_DIMENSION = 20
+# For a geometry that couples its coordinates, and for a separable one.
+MAX_COUPLED, MAX_SEPARABLE = 20, 200
 
 
 def written_out(space: Space, objective: Objective, d: int) -> tuple[Equations, Values]:
@@ -30,9 +29,9 @@ def written_out(space: Space, objective: Objective, d: int) -> tuple[Equations, 
         raise FormulaError(
             "An objective made from functions has no formula to differentiate. Give a formula."
         )
-    if d > MAX_DIMENSION:
-        raise TooLargeError(f"Equations are written out in at most {MAX_DIMENSION} variables, not in {d:,}.")
     geometry = space.geometry
+    if d > (most := MAX_SEPARABLE if geometry.routines.separable else MAX_COUPLED):
+        raise TooLargeError(f"In this geometry, at most {most} variables are written out, and not {d:,}.")
     (psi, own), (loss, others) = (
         expand(replace(model.formula, assumed=model.domain.conditions), model.values, d)
         for model in (geometry, objective)
@@ -56,7 +55,7 @@ def written_out(space: Space, objective: Objective, d: int) -> tuple[Equations, 
         variables,
         _metric(geometry, psi, facts).xreplace(in_psi),
         _gradient(loss.expression.xreplace(in_loss), variables),
-        _normals(space, d),
+        *_equalities(space, d),
         facts,
     )
     return equations, values
@@ -86,9 +85,6 @@ def _gradient(expression: sp.Expr, variables: tuple[sp.Symbol, ...]) -> Column:
     return calculus.gradient(expression, variables)
 
 
-def _normals(space: Space, d: int) -> sp.ImmutableMatrix:
-    """Independent rows that span the normals of the equalities."""
-    if not space.has_constraint:
-        return sp.ImmutableMatrix.zeros(0, d)
-    given: Any = space.equalities(d)[0]  # type: ignore[attr-defined]
-    return sp.ImmutableMatrix(len(given), d, [*map(exact, np.ravel(given))])
+def _equalities(space: Space, d: int) -> tuple[sp.ImmutableMatrix, Column]:
+    a, b = space.equalities(d)
+    return sp.ImmutableMatrix(len(b), d, lambda k, i: exact(a[int(k), int(i)])), tuple(map(exact, b))

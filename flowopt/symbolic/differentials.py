@@ -33,8 +33,9 @@ class Equations:
     variables: tuple[sp.Symbol, ...]
     metric: sp.ImmutableMatrix
     gradient: Column
-    # Linearly independent rows.
+    # The equalities normals @ w = levels, which are linearly independent.
     normals: sp.ImmutableMatrix
+    levels: Column
     # Expressions that are known not to be negative.
     facts: tuple[sp.Expr, ...]
 
@@ -62,6 +63,8 @@ class Differentials:
             (i, j): self._tidy(sp.Add(*(term * self._scales[j] for term in sp.Add.make_args(entry))))
             for (i, j), entry in metric.todok().items()
         }
+        sides = equations.normals * sp.Matrix(equations.variables)
+        self._equalities = [*zip(sides, equations.levels, strict=True)]
         self._factors = self._factorize()
 
     def velocity(self, series: Mapping[Forest, sp.Expr]) -> Column:
@@ -149,12 +152,22 @@ class Differentials:
         for (k, i), entry in normals.todok().items():
             rows[i][d + k], rows[d + k][i] = entry, entry * self._scales[i]
         for k, pivot_row in enumerate(rows):
+            pivot_row.update({j: self._name(self._on_constraint(pivot_row[j])) for j in pivot_row if j >= k})
             pivot_row[k] = 1 / pivot_row[k]
             for row in (row for row in rows[k + 1 :] if k in row):
-                row[k] *= pivot_row[k]
+                row[k] = self._name(self._on_constraint(row[k])) * pivot_row[k]
                 for j in (j for j in pivot_row if j > k):
-                    row[j] = self._name(row.get(j, 0) - row[k] * pivot_row[j])
+                    row[j] = row.get(j, 0) - row[k] * pivot_row[j]
         return rows
+
+    def _on_constraint(self, expression: sp.Expr) -> sp.Expr:
+        """The value of an expression that an equality fixes, such as the sum of the weights. Others stay."""
+        for side, level in self._equalities:
+            weight, w = sp.Add.make_args(side)[0].as_coeff_Mul()
+            multiple = expression.as_coefficients_dict().get(w, 0) / weight
+            if expression == multiple * side:
+                return multiple * level
+        return expression
 
     def _solve(self, right: Column) -> Column:
         """The scaled velocity that a rate of theta causes."""

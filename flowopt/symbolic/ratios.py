@@ -17,8 +17,6 @@ from typing import Any, NamedTuple
 import sympy as sp
 from sympy.polys.rings import PolyRing
 
-# Products of two monomials, at about a third of a microsecond each.
-_BUDGET = 8_000_000
 _MOST_GENERATORS = 16
 _HIGHEST_POWER = 64
 # A sum with no more terms than this is tried as a factor of the others.
@@ -39,24 +37,28 @@ class _OverBudgetError(Exception):
 
 
 class Ratios:
-    """Converts some expressions and their parts, in which defined symbols stand for their definitions."""
+    """Converts some expressions and their parts, in which defined symbols stand for their definitions.
 
-    def __init__(self, expressions: Iterable[sp.Expr], definitions: Mapping[sp.Symbol, sp.Expr]) -> None:
+    The budget counts products of two monomials, which take about a third of a microsecond each.
+    """
+
+    def __init__(
+        self, expressions: Iterable[sp.Expr], definitions: Mapping[sp.Symbol, sp.Expr], budget: int
+    ) -> None:
         self._definitions = definitions
         parts = (part for root in [*definitions.values(), *expressions] for part in _generators(root))
         found = sorted({part for part in parts if part not in definitions}, key=sp.default_sort_key)
         self.generators = found[:_MOST_GENERATORS]
         self._ring = PolyRing([f"g{k}" for k in range(len(self.generators) or 1)], sp.ZZ)
-        self._budget = _BUDGET * (len(found) <= _MOST_GENERATORS)
+        self._budget = budget * (len(found) <= _MOST_GENERATORS)
         self._sums: dict[Any, None] = {}
         # None if there is no budget left for it.
         self.of = cache(self._convert)
-        # Each root as (its position, its degree, the polynomial that this power of it equals).
-        self._roots: list[tuple[int, int, Any]] = []
-        for position, generator in enumerate(self.generators):
-            if (root := _as_root(generator)) and (value := self.of(root[1])) and not value.below:
-                if value.number.denominator == 1:
-                    self._roots.append((position, root[0], value.numerator * value.number.numerator))
+        # By position: a power of a generator that is a polynomial in others, and that polynomial.
+        self._roots: dict[int, tuple[int, Ratio]] = {}
+        for position, root in enumerate(map(_as_root, self.generators)):
+            if root and (value := self.of(root[1])) and not value.below and value.number.denominator == 1:
+                self._roots[position] = root[0], value
 
     def factors(self, ratio: Ratio) -> Counter[Any]:
         """The powers of polynomials whose product is the ratio without its number. Some are negative."""
@@ -103,20 +105,8 @@ class Ratios:
 
     def _reduced(self, ratio: Ratio) -> Ratio:
         """With a numerator that leads with a plus, and shares no factor with the denominator."""
-        numerator, below = ratio.numerator, ratio.below.copy()
-        for position, degree, value in self._roots:
-            root = self._ring.gens[position]
-            # Roots are moved out of the denominator, and their high powers lowered.
-            if count := below.pop(root, 0):
-                numerator *= root ** (-count % degree)
-                for _ in range(-(-count // degree)):
-                    below += self._split(value * (1 if value.LC > 0 else -1) // value.content())
-                    ratio = ratio._replace(
-                        number=ratio.number / (value.content() * (1 if value.LC > 0 else -1))
-                    )
-            while high := self._ring({m: c for m, c in numerator.items() if m[position] >= degree}):
-                numerator += self._times(high.quo_term(((root**degree).LM, 1)), value) - high
-        if not numerator or not ratio.number:
+        number, numerator, below = self._with_simple_roots(ratio)
+        if not numerator or not number:
             return Ratio(Fraction(0), self._ring.one, Counter())
         content = math.gcd(*numerator.values()) * (1 if numerator.LC > 0 else -1)
         numerator = numerator.quo_ground(content)
@@ -126,7 +116,21 @@ class Ratios:
                 below[factor] -= 1
         if 1 < len(numerator) <= _SHORT and len(self._sums) < 50:
             self._sums.update(dict.fromkeys(factor for factor in self._split(numerator) if len(factor) > 1))
-        return Ratio(ratio.number * content, numerator, +below)
+        return Ratio(number * content, numerator, +below)
+
+    def _with_simple_roots(self, ratio: Ratio) -> Ratio:
+        """With no root as a factor of the denominator, and none raised as high as its degree."""
+        number, numerator, below = ratio.number, ratio.numerator, ratio.below.copy()
+        for position, (degree, value) in self._roots.items():
+            root = self._ring.gens[position]
+            count = below.pop(root, 0)
+            numerator *= root ** (-count % degree)
+            for _ in range(math.ceil(count / degree)):
+                number, below = number / value.number, below + self._split(value.numerator)
+            while high := self._ring({m: c for m, c in numerator.items() if m[position] >= degree}):
+                lowered = high.quo_term(((root**degree).LM, 1)) * value.number.numerator
+                numerator += self._times(lowered, value.numerator) - high
+        return Ratio(number, numerator, below)
 
     def _split(self, polynomial: Any) -> Counter[Any]:
         """A polynomial as powers of generators, of sums that were seen before, and of what is left."""
@@ -188,7 +192,7 @@ def _generators(node: sp.Expr) -> Iterator[sp.Expr]:
 
 
 def _parts(node: sp.Expr) -> list[tuple[sp.Expr, int]]:
-    """A sum's terms, or else simpler nodes with the whole powers whose product is the node. None for a generator."""
+    """A sum's terms, or else simpler nodes with the whole powers whose product is the node. Empty for a generator."""
     if node.is_Add or node.is_Mul:
         return [(argument, 1) for argument in node.args]
     if isinstance(node, sp.sign):

@@ -17,16 +17,22 @@ from flowopt.symbolic.tidy import Tidier
 from flowopt.symbolic.tidying.fractions import size
 from flowopt.symbolic.tidying.signs import Signs
 
-# Names, numbers and operations. SymPy takes some seconds to print or to substitute in so many.
-MAX_SIZE = 2_000_000
 _LARGEST_TIDIED = 150
+# Arrays of floats lead to fractions with hundreds of digits. Those are rounded.
+_LONGEST_EXACT = 10**15
 
 
 def written_in_full(
-    expressions: Sequence[sp.Expr], definitions: Mapping[sp.Symbol, sp.Expr], facts: Iterable[sp.Expr]
+    expressions: Sequence[sp.Expr],
+    definitions: Mapping[sp.Symbol, sp.Expr],
+    facts: Iterable[sp.Expr],
+    limit: int,
 ) -> list[sp.Expr]:
-    """The expressions without the defined symbols. `facts` are known not to be negative."""
-    ratios, tidy = Ratios(expressions, definitions), Tidier(Signs(facts))
+    """The expressions without the defined symbols. `facts` are known not to be negative.
+
+    `limit` bounds the count of names, numbers and operations in the results, and the work in proportion.
+    """
+    ratios, tidy = Ratios(expressions, definitions, 4 * limit), Tidier(Signs(facts))
     sizes = [size(generator) for generator in ratios.generators]
 
     def length_of(ratio: Ratio) -> int:
@@ -48,8 +54,14 @@ def written_in_full(
         return length, ratio
 
     def factored(ratio: Ratio) -> sp.Expr:
-        powers = (factor.as_expr(*ratios.generators) ** k for factor, k in ratios.factors(ratio).items())
-        return sp.Mul(sp.Rational(ratio.number), *powers)
+        number, factors = sp.Rational(ratio.number), []
+        for polynomial, power in ratios.factors(ratio).items():
+            factor = polynomial.as_expr(*ratios.generators)
+            if (largest := polynomial.max_norm()) > _LONGEST_EXACT:
+                factor = sp.Add(*(term * sp.Float(sp.Rational(1, largest)) for term in factor.args))
+                number *= sp.Integer(largest) ** power
+            factors.append(factor**power)
+        return sp.Mul(_shortened(number), *factors)
 
     @cache
     def write(node: sp.Expr) -> sp.Expr:
@@ -57,7 +69,7 @@ def written_in_full(
             return write(definitions[node])
         if (ratio := shortest(node)[1]) is not None:
             return factored(ratio)
-        return node.func(*map(write, node.args)) if _is_arithmetic(node) else node
+        return node.func(*map(write, node.args)) if _is_arithmetic(node) else _shortened(node)
 
     def polished(node: sp.Expr) -> sp.Expr:
         if shortest(node)[0] > _LARGEST_TIDIED:
@@ -65,17 +77,21 @@ def written_in_full(
         forms = [write(node)]
         if (ratio := ratios.of(node)) is not None and length_of(ratio) <= 4 * _LARGEST_TIDIED:
             forms.insert(0, factored(ratio))
-        return min([*forms, *map(tidy, forms)], key=size)
+        return min([*forms, *(tidy(form) for form in forms if not form.has(sp.Float))], key=size)
 
     # In this order, the recursion stays shallow.
     for symbol in definitions:
         shortest(symbol)
-    if (total := sum(shortest(expression)[0] for expression in expressions)) > MAX_SIZE:
+    if (total := sum(shortest(expression)[0] for expression in expressions)) > limit:
         raise TooLargeError(
             f"Written out, the formula would have about {total:,} names, numbers and operations, and the limit "
-            f"is {MAX_SIZE:,}. Use fewer terms or fewer variables, or modified_flow, which needs no formula."
+            f"is {limit:,}. Use fewer terms or fewer variables, or modified_flow, which needs no formula."
         )
     return [*map(polished, expressions)]
+
+
+def _shortened(node: sp.Expr) -> sp.Expr:
+    return sp.Float(node, 15) if node.is_Rational and max(abs(node.p), node.q) > _LONGEST_EXACT else node
 
 
 def _is_arithmetic(node: sp.Expr) -> bool:
