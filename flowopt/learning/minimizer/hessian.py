@@ -1,0 +1,105 @@
+"""A Hessian at one point, kept as the parts that it is a sum of."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.linalg import lapack
+
+# Beyond this dimension, no matrix is formed.
+LARGEST_DENSE = 3000
+# A share of the diagonal that keeps rounding from making a singular matrix indefinite.
+_SHIFT = 1e-14
+# Rows that weigh less than this share of the heaviest change nothing that a factorization can see.
+_NEGLIGIBLE = 1e-15
+_MANY_ENTRIES = 10_000
+
+
+class Hessian(NamedTuple):
+    """`diag(diagonal)`, plus `A' diag(weights) A` for each of `grams`, plus the linear maps in `others`."""
+
+    diagonal: np.ndarray
+    grams: tuple[tuple[Any, np.ndarray], ...] = ()
+    others: tuple[Callable[[np.ndarray], np.ndarray], ...] = ()
+
+    @staticmethod
+    def total(parts: Iterable[Hessian]) -> Hessian:
+        diagonals, grams, others = zip(*parts, strict=True)
+        return Hessian(sum(diagonals[1:], diagonals[0]), sum(grams, ()), sum(others, ()))
+
+    def times(self, u: np.ndarray) -> np.ndarray:
+        product = self.diagonal * u
+        for matrix, weights in self.grams:
+            product += (weights * (matrix @ u)) @ matrix
+        for other in self.others:
+            product += other(u)
+        return product
+
+    def norm(self, u: np.ndarray) -> float:
+        return float(np.sqrt(abs(u @ self.times(u))))
+
+    def dense(self) -> np.ndarray:
+        total = np.diag(self.diagonal)
+        for matrix, weights in self.grams:
+            total += _gram(matrix, weights)
+        for other in self.others:
+            total += [other(unit) for unit in np.eye(len(total))]
+        return total
+
+    def entries_on_diagonal(self) -> np.ndarray:
+        """The diagonal. In many dimensions, that of `others` is only estimated."""
+        d = len(self.diagonal)
+        total = self.diagonal + sum(weights @ (matrix * matrix) for matrix, weights in self.grams)
+        if not self.others:
+            return total
+        if d <= LARGEST_DENSE:
+            return total + Hessian(np.zeros(d), others=self.others).dense().diagonal()
+        signs = np.random.default_rng(0).choice([-1.0, 1.0], d)
+        return total + sum(signs @ other(signs) for other in self.others) / d
+
+    def descent(self, gradient: np.ndarray) -> np.ndarray:
+        """Newton's step. Where the curvature is negative, it still leads downhill and away from a saddle."""
+        if not self.grams and not self.others and (self.diagonal > 0).all():
+            return -gradient / self.diagonal
+        if len(gradient) > LARGEST_DENSE:
+            return self._iterated(gradient)
+        matrix, scale = equilibrated(self.dense())
+        if not np.isfinite(matrix).all():
+            return gradient * np.nan
+        matrix.flat[:: len(matrix) + 1] += _SHIFT
+        _, solution, failed = lapack.dposv(matrix, gradient * scale)
+        if failed:
+            curvatures, directions = np.linalg.eigh(matrix)
+            solution = directions @ ((gradient * scale) @ directions / np.maximum(abs(curvatures), _SHIFT))
+            if curvatures[0] < -1e-6:
+                away = directions[:, 0]
+                solution += away * np.copysign(1e-3, away @ solution)
+        return -solution * scale
+
+    def _iterated(self, gradient: np.ndarray) -> np.ndarray:
+        from scipy.sparse.linalg import LinearOperator, cg
+
+        diagonal, d = abs(self.entries_on_diagonal()), len(gradient)
+        scale = np.where(diagonal > 0, diagonal, 1) ** -0.5
+        scaled = LinearOperator((d, d), lambda u: scale * self.times(scale * u) + _SHIFT * u, dtype=float)
+        return -scale * cg(scaled, gradient * scale, rtol=1e-6, maxiter=2000)[0]
+
+
+def equilibrated(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`scale * matrix * scale` with a diagonal of size 1, and `scale`. The coordinates' units drop out."""
+    diagonal = abs(matrix.diagonal())
+    scale = np.where(diagonal > 0, diagonal, 1) ** -0.5
+    return matrix * scale * scale[:, None], scale
+
+
+def _gram(matrix: Any, weights: np.ndarray) -> np.ndarray:
+    if not isinstance(matrix, np.ndarray):
+        return (matrix.T @ (matrix * weights[:, None])).toarray()
+    if matrix.size < _MANY_ENTRIES or not weights.min() >= -_NEGLIGIBLE * weights.max():
+        return (matrix.T * weights) @ matrix
+    kept = weights > _NEGLIGIBLE * weights.max()
+    rows = matrix[kept]
+    rows *= np.sqrt(weights[kept])[:, None]
+    return rows.T @ rows

@@ -1,0 +1,85 @@
+"""A problem's constraint, taken apart for the walls, and the box that holds all of its points."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from flowopt.dynamics.arguments import require_problem
+from flowopt.kernels.batch import apply
+from flowopt.kernels.blocks import Layout
+from flowopt.model.constrained import ConstrainedSpace
+from flowopt.model.objective import Objective
+from flowopt.model.potential import Potential
+from flowopt.model.problem import Problem
+from flowopt.model.routines import Smooth
+from flowopt.solvers.norm import Norm
+from flowopt.solvers.projection import Region
+
+
+def require_potential(problem: Problem) -> Potential:
+    if not isinstance(psi := require_problem(problem).geometry, Potential):
+        raise TypeError("Learning rules are defined by a potential, and a Metric has none. Give a Potential.")
+    return psi
+
+
+def require_dimension(problem: Problem) -> int:
+    if (d := problem.coordinates.dimension) is None:
+        raise ValueError(
+            "No array fixes the problem's dimension. Name the variables, or give erm a point as w0=."
+        )
+    return d
+
+
+class Limits:
+    """Where the minimizers of a problem in d coordinates may lie.
+
+    Attributes
+    ----------
+    equalities : (matrix, target) or None
+    sides : (coordinate, sign, bound), each of shape (n,)
+        The finite bounds: `sign * (w[coordinate] - bound) >= 0`.
+    measure, bound
+        A function or None, and the most that it may be.
+    is_round : bool
+        Whether there is a measure, and it is strictly convex.
+    low, high, reach : (d,)
+        The box of the constraint and of the domains, and how much a coordinate can vary.
+    """
+
+    def __init__(self, problem: Problem, d: int) -> None:
+        self._psi, self._layout = require_potential(problem).routines, Layout(d)
+        self._space = space = problem.space
+        rows, bounds, level = space.region(d) if isinstance(space, ConstrainedSpace) else Region()
+        self.equalities = None if rows is None else (rows.matrix, rows.target)
+        floor, ceiling = (np.full(d, -np.inf), np.full(d, np.inf)) if bounds is None else bounds[:2]
+        ends = np.concatenate([floor, ceiling])
+        finite = np.flatnonzero(np.isfinite(ends))
+        self.sides = (finite % d, np.where(finite < d, 1.0, -1.0), ends[finite])
+
+        objective, extent = problem.objective, self._psi.extent(d)
+        own = zip(*map(objective.domain.numeric_bounds, objective.variables), strict=True)
+        low, high = (np.resize(np.array(side, float), d) for side in own)
+        self.low, self.high = np.max([floor, low, extent.low], 0), np.min([ceiling, high, extent.high], 0)
+        self.reach = np.where(self.low < self.high, self.high - self.low, np.inf)
+
+        self.measure: Smooth | None = None if level is None else self._psi
+        self.is_round = level is not None
+        self.bound = 1.0 if level is None else level.bound
+        if level is not None and isinstance(ball := level.measure, Norm):
+            formula = "sum(w^2)/radius^2" if ball.p == 2 else "sum(abs(w/radius)^p)"
+            self.measure = Objective(formula, params={"radius": ball.radius, "p": ball.p}).routines
+            self.reach, self.is_round = np.minimum(self.reach, ball.radius), ball.p > 1
+
+    def contains(self, w: np.ndarray) -> bool:
+        """Whether a point (d,) meets the constraint, up to rounding."""
+        return not isinstance(self._space, ConstrainedSpace) or bool(self._space.contains(w[None])[0])
+
+    def mirror(self, theta: np.ndarray) -> np.ndarray:
+        """The minimizers (count, d) of psi - <theta, w> over the constraint, with NaN where none is found."""
+        return apply(self._space.mirror, self._layout, self._layout.d, theta)
+
+    def project(self, w: np.ndarray) -> np.ndarray:
+        """The Bregman projections of some points (count, d), with NaN where none is found."""
+        if not self._space.has_constraint:
+            return w
+        return self.mirror(apply(self._psi.gradient, self._layout, self._layout.d, w))

@@ -1,0 +1,36 @@
+"""Linear objectives, whose minimizers are values of the compiled mirror map."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from flowopt.learning.minimizer.limits import Limits
+from flowopt.model.data import DataRoutines
+from flowopt.model.routines import FormulaRoutines, Smooth
+
+# Weights of the objective against psi that stand for no penalty at all.
+_HEAVY, _HEAVIER = 2.0**20, 2.0**27
+
+
+def is_linear(objective: Smooth) -> bool:
+    """Whether it is linear, with no edge to its domain."""
+    if not isinstance(objective, FormulaRoutines) or objective.kernels.domain.conditions:
+        return False
+    if isinstance(objective, DataRoutines) and objective.kernels.conditions:
+        return False
+    return not any(slope.has(*objective.kernels.variables) for slope in objective.kernels.slopes)
+
+
+def unpenalized(limits: Limits, slopes: np.ndarray) -> np.ndarray:
+    """The minimizers (count, d) of <slope, w> with the least psi, or NaN where the mirror map does not show them.
+
+    They are the limit of the mirror map along -slope, which it reaches, or nearly, at a finite distance.
+    """
+    largest = abs(slopes).max(axis=1, keepdims=True)
+    downhill = -slopes / np.where(largest, largest, 1)
+    near, far = (limits.mirror(weight * downhill) for weight in (_HEAVY, _HEAVIER))
+    with np.errstate(invalid="ignore"):
+        change = abs(far - near).max(axis=1, keepdims=True)
+    size = abs(near).max(axis=1, keepdims=True)
+    # Where both are at the limit, the nearer has less rounding.
+    return np.where(change < 1e-7 * size, near, np.where(change <= 1e-5 * size, far, np.nan))

@@ -1,0 +1,67 @@
+"""Minimizing one problem's objective, or its mean over some of the rows, again and again."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from flowopt.learning.errors import ConvergenceError
+from flowopt.learning.minimizer.finish import finish
+from flowopt.learning.minimizer.limits import Limits, require_dimension, require_potential
+from flowopt.learning.minimizer.linear import is_linear
+from flowopt.learning.minimizer.origin import find_origin
+from flowopt.learning.minimizer.path import follow
+from flowopt.learning.minimizer.probes import seems_convex
+from flowopt.learning.minimizer.relaxation import Relaxation
+from flowopt.learning.minimizer.terms import Compiled
+from flowopt.learning.minimizer.ties import break_ties
+from flowopt.model.problem import Problem
+from flowopt.model.routines import Smooth
+
+# The softness at which a path begins: from the origin, from the user's start on an objective that is not
+# convex, and from the minimizer of a similar problem with kinks or without.
+_COLD, _LOCAL, _WARM_KINKS, _WARM = 1.0, 1e-4, 1e-4, 1e-6
+
+
+class Minimizer:
+    """Checks a problem and measures its scales once, for penalties like this one."""
+
+    @np.errstate(all="ignore")
+    def __init__(self, problem: Problem, penalty: float, w0: Any = None) -> None:
+        psi, objective, start = require_potential(problem).routines, problem.objective.routines, None
+        if w0 is not None:
+            starts = problem.starts(w0)
+            if starts.batch:
+                raise ValueError(f"w0 must be one point, but has the batch shape {starts.batch}.")
+            start = starts.rows[0].copy()
+        limits = Limits(problem, require_dimension(problem) if start is None else len(start))
+        whole = Relaxation(objective, psi, penalty, limits, find_origin(objective, psi, limits, start))
+        self._whole = replace(whole, known=whole.scales)
+        self._is_convex = seems_convex(self._whole)
+        if not self._is_convex and w0 is None:
+            raise ValueError(
+                "The objective is not convex, so a search may end at a point that is only locally the least. "
+                "For such a point, give erm a start as w0=."
+            )
+
+    @np.errstate(all="ignore")
+    def __call__(self, objective: Smooth, penalty: float, near: np.ndarray | None = None) -> np.ndarray:
+        """The minimizer (d,) of `objective + penalty * psi`. `near` is that of a similar problem."""
+        relaxation = replace(self._whole, objective=objective, penalty=penalty)
+        origin, stops = relaxation.origin, None
+        if penalty and is_linear(objective):
+            w = relaxation.limits.mirror(-Compiled(objective, len(origin)).gradient(origin)[None] / penalty)[
+                0
+            ]
+            if np.isfinite(w).all():
+                return w
+        if near is not None:
+            softness = _WARM_KINKS if relaxation.has_kinks else _WARM
+            with suppress(ConvergenceError):  # The start may be outside the domain of a new row's loss.
+                stops = follow(relaxation, near + softness * (origin - near), softness)
+        stops = stops or follow(relaxation, origin, _COLD if self._is_convex else _LOCAL)
+        w = finish(relaxation, stops)
+        return break_ties(relaxation, stops[-1], w) if self._is_convex and not penalty else w
