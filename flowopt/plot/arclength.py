@@ -8,49 +8,72 @@ import numpy as np
 
 from flowopt.dynamics import compiled
 from flowopt.dynamics.segment import Options, Request
+from flowopt.dynamics.status import MAX_STEPS
 from flowopt.dynamics.system import GradientFlow
 from flowopt.kernels.blocks import Layout
 from flowopt.kernels.pointers import Floats, call
 from flowopt.kernels.routine import Routine, routine
+from flowopt.model.potential import Potential
 from flowopt.plot import sets
 from flowopt.plot.plane import Plane
 from flowopt.plot.window import Window
 
-# At a minimizer the direction jumps, and the steps shrink for ever. So a line ends after this many.
-_MOST_STEPS = 80
+# At a minimizer the direction jumps, and the steps shrink for ever. So lines are integrated in rounds of a
+# few steps, and one that gets nowhere in a round ends there.
+_ROUNDS, _STEPS = 8, 16
 _RTOL = 1e-5
 
 
 def follow_lines(
-    plane: Plane, window: Window, states: np.ndarray, lengths: np.ndarray, sign: float
-) -> np.ndarray:
-    """The points (count, len(lengths), d) at some distances along the flows from some states, or NaN.
+    plane: Plane, window: Window, seeds: np.ndarray, lengths: np.ndarray, sign: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Positions (count, n, 2) and points (count, n, d) along the flows from `seeds` (count, 2), and then NaN.
 
-    Distances are in the window's unit coordinates. With a `sign` of -1, they are against the flow.
+    They are about as far apart as the n `lengths`, in unit coordinates. A `sign` of -1 goes against the flow.
     """
-    system = _UnitSpeedFlow(plane, window, sign)
+    system, n = _UnitSpeedFlow(plane, window, sign), len(lengths)
+    if system.is_dual == plane.is_dual:
+        states = plane.origin + seeds @ plane.basis
+    else:
+        states = plane.lift(seeds) if plane.is_dual else sets.mirror_images(plane.problem, plane.lift(seeds))
     atol = 1e-12 if plane.is_dual or window.log.any() else 1e-3 * _RTOL * window.span.min()
-    options = Options("compiled", _RTOL * min(1, _magnification(window) ** -1), atol, _MOST_STEPS)
-    segment = compiled.integrate(system, states, Request(lengths[-1], lengths), options, patience=2**61)
-    return np.where(np.arange(len(lengths))[:, None] < segment.count[:, None, None], segment.w, np.nan)
+    options = Options("compiled", _RTOL / _magnification(window), atol, _STEPS)
+    w, theta = np.full((2, len(seeds), n, plane.d), np.nan)
+    moving, filled = np.arange(len(seeds)), np.zeros(len(seeds), int)
+    for _ in range(_ROUNDS):
+        part = compiled.integrate(system, states, Request(lengths[-1], lengths), options, patience=2**61)
+        line, place = np.nonzero(np.arange(n) < np.minimum(part.count, n - filled)[:, None])
+        at = moving[line], filled[line] + place
+        w[at], theta[at] = part.w[line, place], part.state[line, place]
+        goes_on = (part.outcome == MAX_STEPS) & (part.count > 0) & (filled + part.count < n)
+        moving, filled, states = moving[goes_on], (filled + part.count)[goes_on], part.last_state[goes_on]
+        if not len(moving):
+            break
+    # Where w has rounded to an edge, theta cannot be found from it.
+    return plane.project(theta) if plane.is_dual and system.is_dual else plane.place(w), w
 
 
 def _magnification(window: Window) -> float:
     """How many times larger the coordinates are than their changes across the window."""
     size = np.where(window.log, 1, np.maximum(np.abs(window.low), np.abs(window.high)))
-    return float((size / window.span).max())
+    return float((size / window.span).max(initial=1))
 
 
 class _UnitSpeedFlow(GradientFlow):
     def __init__(self, plane: Plane, window: Window, sign: float) -> None:
         super().__init__(sets.relaxed(plane.problem, plane.d))
         self._plane, self._window, self._sign = plane, window, sign
+        geometry = plane.problem.geometry
+        if isinstance(geometry, Potential) and geometry.kernels.inverse is None:
+            # A numerical inverse costs far more than a picture's accuracy needs.
+            self.is_dual = plane.is_dual and bool(window.log.any())
 
     def rate(self, layout: Layout, held: np.ndarray) -> Routine:
-        needs_solve = self.is_dual and not self._plane.is_dual
+        routines = self.problem.geometry.routines
+        convert = routines.solve if self.is_dual else routines.product
         return _unit_rate(
             inner=super().rate(layout, held),
-            solve=self.problem.geometry.routines.solve(layout) if needs_solve else None,
+            convert=None if self.is_dual == self._plane.is_dual else convert(layout),
             velocity=layout.block(),
             matrix=np.ascontiguousarray(self._plane.matrix),
             spans=self._window.span,
@@ -70,7 +93,7 @@ def _unit_rate(
     w: Floats,
     *,
     inner: Routine,
-    solve: Routine | None,
+    convert: Routine | None,
     velocity: Floats,
     matrix: Floats,
     spans: Floats,
@@ -80,10 +103,11 @@ def _unit_rate(
     d: int,
     stride: int,
 ) -> None:
+    """`convert` takes the state's rate to that of the coordinates that are drawn."""
     call(inner, n, rate, state, w)
-    if solve:
-        call(solve, n, velocity, w, rate)
-    moving, drawn = velocity if solve else rate, state if is_dual else w
+    if convert:
+        call(convert, n, velocity, w, rate)
+    moving, drawn = velocity if convert else rate, state if is_dual else w
     for lane in range(n):
         square = 0.0
         for axis in range(2):

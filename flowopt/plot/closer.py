@@ -13,7 +13,6 @@ from matplotlib.path import Path
 
 from flowopt.dynamics.arguments import whole_number
 from flowopt.dynamics.schemes import Scheme
-from flowopt.model.potential import Potential
 from flowopt.model.problem import Problem
 from flowopt.plot import marks, sets, style
 from flowopt.plot.plane import Plane
@@ -68,7 +67,7 @@ def closer(
     scene = Scene(style.axes(ax, size=(7.2, 5.6)), frame, plane)
 
     w = plane.lift(frame.part(0.5 / side, 1 - 0.5 / side).grid(side))
-    is_start = _can_start(problem, w)
+    is_start = sets.can_start(problem, w)
     if not is_start.any():
         raise ValueError("No start of the grid is feasible. Raise resolution=, or narrow window=.")
     errors, statuses = np.full((2, len(w)), np.nan), np.full((3, len(w)), "", object)
@@ -82,13 +81,6 @@ def closer(
     scene.ax.set_title(f"starts, for step {step:.3g} until t = {t:.3g}")
     marks.legend(scene.ax)
     return scene.ax
-
-
-def _can_start(problem: Problem, w: np.ndarray) -> np.ndarray:
-    can = sets.is_feasible(problem, w)
-    if isinstance(problem.geometry, Potential):
-        can &= np.isfinite(sets.mirror_images(problem, w)).all(axis=1)
-    return can
 
 
 def _race(

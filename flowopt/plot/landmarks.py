@@ -19,6 +19,7 @@ _SAMPLES = 400
 _MOST_SCOUTS = 8
 # A runaway is followed until it is this many times as far from its start as the start is from 0, or 1.
 _LEASH = 4
+_BOLT = 10
 
 
 def dimension(problem: Problem, trajectories: Sequence[Trajectory]) -> int:
@@ -92,7 +93,11 @@ def is_tame(path: Path) -> np.ndarray:
     values, w = path.saved("value"), path.saved("w")
     has_descended = np.fmax.reduce(values, axis=1) <= values[:, 0]
     stays_near = (_is_near(w) | np.isnan(w[..., 0])).all(axis=1)
-    return np.asarray((has_descended | stays_near) & (path.status != "diverged"))
+    # Down an endless slope, each step can be longer than all the earlier ones together.
+    with np.errstate(over="ignore", invalid="ignore"):
+        gone = np.nan_to_num(np.abs(w - w[:, :1]).max(axis=2))
+    is_bolting = ((gone[:, 2:] / _BOLT > gone[:, 1:-1]) & ~_is_near(w)[:, 1:-1]).any(axis=1)
+    return np.asarray(((has_descended & ~is_bolting) | stays_near) & (path.status != "diverged"))
 
 
 def _is_near(w: np.ndarray) -> np.ndarray:

@@ -61,8 +61,10 @@ class Path:
         theta = sets.mirror_images(problem, self.w)
         if problem.geometry is not self.trajectory.problem.geometry:
             return theta, sets.mirror_images(problem, self.saved("w"))
-        # A point that has rounded to an edge has lost its image, but the run itself kept it.
-        is_lost = ~np.isfinite(theta) & np.isfinite(self.w)
+        # A point that is within rounding of an edge has lost its image, but the run itself kept it.
+        with np.errstate(invalid="ignore"):
+            blur = np.abs(sets.mirror_images(problem, np.nextafter(self.w, 0)) - theta)
+            is_lost = ~(blur < 1e-5 * (1 + np.abs(theta))) & np.isfinite(self.w)
         for run, i in np.argwhere(is_lost.any(axis=1)):
             lost = is_lost[run, :, i]
             theta[run, lost, i] = np.interp(

@@ -134,6 +134,7 @@ def _window(paths: list[Path], curves: list[np.ndarray], log: np.ndarray) -> Win
         wanted.append(curve[..., 1][is_tame(path)[:, None] | is_early])
     values, every = np.concatenate(wanted), np.vstack([curve.reshape(-1, 2) for curve in curves])
     if log[1]:
-        values = np.maximum(values, _DEPTH * np.fmax.reduce(values))
+        floor = _DEPTH * np.fmax.reduce(values)
+        values, every = np.maximum(values, floor), np.maximum(every, floor)
     times = np.concatenate([path.t.ravel() for path in paths])
     return Window.of_time(times, around(values[:, None], every[:, 1:], log[1:]).part(-0.05, 1.05), log[0])

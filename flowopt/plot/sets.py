@@ -70,6 +70,14 @@ def is_feasible(problem: Problem, w: np.ndarray) -> np.ndarray:
     return inside
 
 
+def can_start(problem: Problem, w: np.ndarray) -> np.ndarray:
+    """Whether some points (count, d) are feasible, and not on an edge where the geometry is infinite."""
+    can = is_feasible(problem, w)
+    if isinstance(problem.geometry, Potential):
+        can &= np.isfinite(mirror_images(problem, w)).all(axis=1)
+    return can
+
+
 def meets_inequalities(problem: Problem, w: np.ndarray) -> np.ndarray:
     """Whether some points (count, d) of the domain meet the constraint, leaving aside its equalities."""
     space = problem.space

@@ -6,7 +6,6 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection, PolyCollection
 
-from flowopt.model.potential import Potential
 from flowopt.plot import sets, style
 from flowopt.plot.arclength import follow_lines
 from flowopt.plot.plane import Plane
@@ -25,16 +24,14 @@ def stream_lines(
 ) -> list[np.ndarray]:
     """Lines (n, 2) of the flow through up to `count` feasible `seeds`, clear of each other and `edges`."""
     seeds = seeds[np.unique(np.linspace(0, len(seeds) - 1, min(count, len(seeds))).astype(int))]
-    w = plane.lift(seeds)
-    states = sets.mirror_images(plane.problem, w) if isinstance(plane.problem.geometry, Potential) else w
-    is_usable = np.isfinite(states).all(axis=1)
-    w, states = w[is_usable], states[is_usable]
-    if not len(w):
+    if not len(seeds):
         return []
     lengths = np.arange(_PIECE, _REACH, _PIECE)
-    before, after = (follow_lines(plane, window, states, lengths, sign) for sign in (-1.0, 1.0))
-    points = np.concatenate([before[:, ::-1], w[:, None], after], axis=1)
-    lines = plane.place(points)
+    before, after = (follow_lines(plane, window, seeds, lengths, sign) for sign in (-1.0, 1.0))
+    lines, points = (
+        np.concatenate([behind[:, ::-1], middle[:, None], ahead], axis=1)
+        for behind, middle, ahead in zip(before, (seeds, plane.lift(seeds)), after, strict=True)
+    )
     is_shown = window.shows(lines)
     is_shown[is_shown] = sets.meets_inequalities(plane.problem, points[is_shown])
     unit = np.where(is_shown[..., None], window.to_unit(lines), np.nan)

@@ -136,15 +136,15 @@ class Timeline(Panel):
             return
         self._draw_edges()
         starts = _heights(self.window, round(np.sqrt(streams)) + 2)[1:-1]
-        w0 = self.lines.points(starts[self.lines.is_feasible(starts)])
-        if len(w0):
+        w0 = self.lines.points(starts)
+        if len(w0 := w0[sets.can_start(self.lines.problem, w0)]):
             times = np.maximum(self.window.from_unit(np.linspace([0, 0], [1, 1], _PROBES))[:, 0], 0)
             heights = self.lines.heights(quiet_flow(self.lines.problem, w0, times, rtol=1e-6).w)[..., 0]
             curves = np.stack(
                 np.broadcast_arrays(times, np.where(abs(heights) < 1e150, heights, np.nan)), axis=-1
             )
             lines = LineCollection(
-                list(curves), colors=style.STREAM, linewidths=0.75, label="other flows", zorder=1.6
+                list(curves), colors=style.STREAM, linewidths=0.75, label="flows from many starts", zorder=1.6
             )
             self.ax.add_collection(lines, autolim=False)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
 from flowopt.model.points import as_floats
 from flowopt.plot.plane import CORNERS, Plane
@@ -41,14 +42,20 @@ class Window:
         )
 
     def show_on(self, ax: Axes, xlabel: str, ylabel: str) -> None:
-        xscale, yscale = np.where(self.log, "log", "linear").tolist()
-        x, y = self.limits
-        ax.set(xscale=xscale, yscale=yscale)
-        ax.set(xlim=x, ylim=y, xlabel=xlabel, ylabel=ylabel)
-        for axis in np.array(["x", "y"])[~self.log].tolist():
-            # Long numbers would run into each other.
-            ax.ticklabel_format(axis=axis, scilimits=(-2, 5))
-            ax.locator_params(axis, nbins=6)
+        for name, is_log, span in zip("xy", self.log, self.span, strict=True):
+            axis = getattr(ax, f"{name}axis")
+            getattr(ax, f"set_{name}scale")(
+                **{"value": "log", "nonpositive": "mask"} if is_log else {"value": "linear"}
+            )
+            # Left to itself, Matplotlib writes numbers so long or so many that they run into each other.
+            if not is_log:
+                axis.get_major_formatter().set_powerlimits((-2, 5))
+                axis.get_major_locator().set_params(nbins=6)
+            elif (decades := span / np.log(10)) < 2.5:
+                axis.set_major_locator(LogLocator(subs=(1, 2, 5)) if decades > 1 else MaxNLocator(5))
+                axis.set_major_formatter("{x:g}")
+                axis.set_minor_formatter(NullFormatter())
+        ax.set(xlim=self.limits[0], ylim=self.limits[1], xlabel=xlabel, ylabel=ylabel)
 
     @property
     def span(self) -> np.ndarray:
