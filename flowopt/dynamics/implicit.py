@@ -20,16 +20,17 @@ from flowopt.solvers.projection import projection
 
 _ROUNDING = 2.0**-50
 _UNDERFLOW = 1e-290
+_TILT = 1e-6
 
 
 class _Loss:
-    """The objective, or its sample, as a `Penalty`."""
+    """The objective, or its sample, plus <tilt, u>, as a `Penalty`."""
 
-    def __init__(self, oracle: Oracle) -> None:
-        self._oracle, self.separable = oracle, oracle.objective.separable
+    def __init__(self, oracle: Oracle, tilt: np.ndarray) -> None:
+        self._oracle, self._tilt, self.separable = oracle, tilt, oracle.objective.separable
 
     def gradient(self, layout: Layout) -> Routine:
-        return self._oracle.gradient()
+        return _tilted(gradient=self._oracle.gradient(), tilt=self._tilt, d=layout.d)
 
     def product(self, layout: Layout) -> Routine:
         return self._oracle.product()
@@ -37,8 +38,8 @@ class _Loss:
 
 class _Subproblem(Penalized):
     def __init__(self, psi: Convex, oracle: Oracle, extent: Extent) -> None:
-        self.weight, self.calls = np.zeros((2, 1))
-        super().__init__(psi, _Loss(oracle), self.weight, extent)
+        self.weight, self.calls, self.tilt = np.zeros(1), np.zeros(1), oracle.layout.block()
+        super().__init__(psi, _Loss(oracle, self.tilt), self.weight, extent)
 
     @property
     def varying(self) -> tuple[np.ndarray, ...]:
@@ -54,10 +55,12 @@ def proximal_step(problem: Problem, oracle: Oracle, lanes: Lanes) -> Routine:
     return _step(
         minimize=projection(subproblem, problem.space.region(layout.d), layout),
         gradient=oracle.gradient(),
+        product=None if subproblem.separable else oracle.product(),
         to_dual=psi.gradient(layout),
         mirror=problem.space.mirror(layout),
         weight=subproblem.weight,
         calls=subproblem.calls,
+        tilt=subproblem.tilt,
         work=layout.block(3),
         status=lanes.status,
         d=layout.d,
@@ -76,6 +79,13 @@ def _common_extent(own: Extent, problem: Problem) -> Extent:
 
 
 @routine
+def _tilted(n: int, g: Floats, w: Floats, *, gradient: Routine, tilt: Floats, d: int) -> None:
+    call(gradient, n, g, w)
+    for i in range(d):
+        g[i] += tilt[i]
+
+
+@routine
 def _step(
     _: int,
     theta: Floats,
@@ -85,10 +95,12 @@ def _step(
     *,
     minimize: Routine,
     gradient: Routine,
+    product: Routine | None,
     to_dual: Routine,
     mirror: Routine,
     weight: Floats,
     calls: Floats,
+    tilt: Floats,
     work: Floats,
     status: Ints,
     d: int,
@@ -96,7 +108,16 @@ def _step(
     stepped, image, slope = work, at(work, d), at(work, 2 * d)
     weight[0] = step[0]
     calls[0] += 1.0
-    copy(stepped, theta, d)
+    if product:
+        # Newton's method judges its residual by the right-hand side, where theta alone can be smaller than
+        # the rounding of step * grad F. A linear term on both sides tells it that size, and moves no root.
+        call(gradient, 1, slope, w)
+        call(product, 1, image, w, w)
+        for i in range(d):
+            size = abs(slope[i]) + abs(image[i])
+            tilt[i] = math.copysign(_TILT * size, theta[i]) if size < math.inf else 0.0
+    for i in range(d):
+        stepped[i] = theta[i] + step[0] * tilt[i]
     call(minimize, 1, w, stepped)
     if count_broken(w, 1, d, 1):
         status[0] = FAILED

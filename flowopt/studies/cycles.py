@@ -66,7 +66,7 @@ def limits(stepmap: StepMap, tails: np.ndarray, step: np.ndarray, free: np.ndarr
         repeated = np.abs(tails[rows, p:] - tails[rows, :-p]) * weight[rows, None]
         gap = repeated.max(axis=(1, 2))
         # An oscillation that is dying out repeats itself sooner at twice the true period.
-        is_found = (gap <= _SAME) & (gaps[rows, : p - 1] > 1e3 * _SAME).all(axis=1)
+        is_found = (gap <= _SAME) & (gaps[rows, : p - 1] > 1e-6 + 1e7 * gap[:, None]).all(axis=1)
         if (unsure := ~is_found & (gap <= _NEAR)).any():
             some = rows[unsure]
             cycles = find_cycles(stepmap, guesses[some], step[some], p, free[some])
@@ -179,6 +179,9 @@ def _follow(
         good = int(np.append(np.abs(cycles.multiplier) < 1, False).argmin())
         if good:
             state, step = cycles.states[good - 1], sizes[good - 1]
+            around = np.abs(cycles.multiplier[good - 1 : good + 1])
+            if good < _PROBES and around[1] - around[0] < 1e-4:
+                return state, float(np.interp(1, around, sizes[good - 1 : good + 1]))
         width *= 4 if good == _PROBES else 1 / _PROBES
         if step >= top or width < 1e-11 * step:
             break
@@ -189,7 +192,7 @@ def _beyond(
     stepmap: StepMap, state: np.ndarray, step: float, period: int, free: np.ndarray
 ) -> tuple[np.ndarray, float, int] | None:
     """The cycle that takes over where one has ceased to be stable: its state, a step size and its period."""
-    sizes = step * (1 + np.geomspace(1e-7, 3e-2, 24))
+    sizes = step * (1 + np.geomspace(1e-6, 3e-2, 20))
     noise = np.random.default_rng(0).standard_normal(len(state))
     nudged = state + 1e-2 / period**2 * noise * free * np.clip(np.abs(state), 1e-2 * stepmap.floor, stepmap.floor)
     settled = stepmap.after(nudged[None], sizes, _SETTLING_STEPS * max(period // 4, 1))

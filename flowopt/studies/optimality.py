@@ -69,7 +69,7 @@ class Optimality:
         )
         # At the corners of a ball, the curvature is infinite.
         power = level.measure.p if level and on_level and isinstance(level.measure, Norm) else 2
-        on_corner = (power < 2) & (np.abs(w) <= reach)
+        on_corner = (power < 2) & (np.abs(w) <= reach) & ~(is_low | is_high)
         inner = ~(is_low | is_high | on_corner)
 
         self.normals, self.multiplier = np.zeros((0, d)), 0.0
@@ -77,7 +77,7 @@ class Optimality:
             require_memory(4.0 * region.rows.count * d, "The equalities as a dense matrix", "Use fewer.")
             self.normals = _dense(region.rows.matrix)
         elif level and on_level:
-            self.normals = at_point(level.measure.gradient, w)()[None]
+            self.normals = at_point(level.measure.gradient, w + 1e-300 * (1 * is_low - is_high))()[None]
         multipliers = np.linalg.lstsq(self.normals[:, inner].T, -g[inner])[0]
         if on_level:
             if multipliers[0] * np.abs(self.normals[0, inner]).max(initial=0) > _NEGLIGIBLE * self.unit:

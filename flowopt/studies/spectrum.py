@@ -6,7 +6,6 @@ from collections.abc import Callable
 
 import numpy as np
 
-from flowopt.solvers.bounds import Free
 from flowopt.solvers.convex import Curvature
 from flowopt.studies.optimality import at_point
 
@@ -65,7 +64,11 @@ def extreme_eigenvalues(
 
 def _free_solver(curvature: Curvature, w: np.ndarray, free: np.ndarray) -> Product:
     """Division by the block of the matrix at `w` that belongs to the free coordinates."""
-    if not (curvature.separable or free.all()):
-        curvature = Free(curvature, free * 1.0)
-    solve = at_point(curvature.solve, w)
-    return lambda g: np.where(free, solve(np.where(free, g, 0)), 0)
+    if curvature.separable or free.all():
+        solve = at_point(curvature.solve, w)
+        return lambda g: np.where(free, solve(np.where(free, g, 0)), 0)
+    from scipy.sparse.linalg import LinearOperator, cg
+
+    product = at_point(curvature.product, w)
+    block = LinearOperator((len(w), len(w)), lambda u: np.where(free, product(u), 0), dtype=float)
+    return lambda g: cg(block, np.where(free, g, 0), rtol=1e-14)[0]

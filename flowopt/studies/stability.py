@@ -151,9 +151,10 @@ def _refined(problem: Problem, points: Points, row: int) -> Optimality:
         stepmap = StepMap.starting_at(smooth, NAMED["proximal_point"], Points(inside, problem.coordinates, points.name))
         states, size = stepmap.state0, np.abs(stepmap.state0).max() or 1.0
         for step in np.geomspace(1e-2, 1e14, 17) * size / (first.unit if 0 < first.unit < math.inf else 1):
-            states = stepmap.after(states, np.array([step]), 3)
-            w = stepmap.points(states)[0]
-            if not np.abs(w - given).max() <= tolerance:
+            if first_broken(moved := stepmap.after(states, np.array([step]), 3)):
+                continue
+            states, w = moved, stepmap.points(moved)[0]
+            if np.abs(w - given).max() > tolerance:
                 break
             best = min(Optimality(problem, w, scale), best, key=lambda at: (at.error, at is first))
             if best.error <= _EXACT:

@@ -1,0 +1,147 @@
+import pickle
+
+import matplotlib.pyplot as plt
+import mpmath as mp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import flowopt as fo
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+ENTROPY = fo.potentials.entropy()
+MAPS = {
+    "natural_gradient": lambda w, step: w - step * w * (w - 1),
+    "mirror_descent": lambda w, step: w * mp.exp(-step * (w - 1)),
+}
+
+
+def problem_with(a=(1.0,), c=(0.0,), constraint=None):
+    return fo.Problem(ENTROPY, "sum(a*(w - 1)^2/2 + c*w)", constraint, params={"a": a, "c": c})
+
+
+def flip(scheme, period, step):
+    """The step near a guess at which a cycle's multiplier is -1, from mpmath."""
+
+    def repeated(w, step, count=period):
+        for _ in range(count):
+            w = MAPS[scheme](w, step)
+        return w
+
+    def equations(w, step):
+        return repeated(w, step) - w, mp.diff(lambda u: repeated(u, step), w) + 1
+
+    return float(mp.findroot(equations, (repeated(mp.mpf(0.4), step - 0.002, 800), step))[1])
+
+
+@pytest.mark.parametrize("grid", [[2.68, 1.0], np.linspace(1.5, 2.68, 60)], ids=["coarse", "fine"])
+@pytest.mark.parametrize(
+    ("scheme", "guesses"), [("natural_gradient", [2, 2.449, 2.544]), ("mirror_descent", [2, 2.526, 2.656])]
+)
+def test_doublings_are_refined_beyond_the_grid(scheme, guesses, grid):
+    expected = [flip(scheme, 2**k, guess) for k, guess in enumerate(guesses)]
+    assert_allclose(fo.bifurcation(problem_with(), scheme, [0.4], grid).doublings[:3], expected, rtol=1e-8)
+
+
+def test_periods_are_right_where_orbits_converge_slowly():
+    step = [1e-3, 1.5, 1.999, 1.99999, 2.0001, 2.001, 2.4494, 2.4496, 2.55, 2.7, 2.835, 3.1]
+    diagram = fo.bifurcation(problem_with(), "natural_gradient", [0.4], step)
+    assert_array_equal(diagram.period, [1, 1, 1, 1, 2, 2, 2, 4, 8, 0, 3, 0])
+    assert_array_equal(diagram.status, ["done"] * 11 + ["left_domain"])
+    assert np.isnan(diagram.points[-1]).all()
+    assert "Periods double at 2, 2.44949, 2.54409" in repr(diagram)
+    assert "left_domain: 1, the first at 3.1" in repr(pickle.loads(pickle.dumps(diagram)))
+
+
+def test_points_are_the_end_of_the_run():
+    diagram = fo.bifurcation(problem_with(), "mirror_descent", [0.4], [2.2, 2.6], steps=300)
+    run = fo.mirror_descent(problem_with(), [0.4], [2.2, 2.6], steps=300)
+    assert_allclose(diagram.points, run.w[:, -128:], rtol=1e-12)
+
+
+def test_exponents_of_the_logistic_map():
+    step = np.array([0.5, 1.7, 2.3, 3 - 1e-9, 3.1])
+    expected = [np.log(0.5), np.log(0.7), np.log(abs(5 - 2.3**2)) / 2, np.log(2), np.nan]
+    found = fo.bifurcation(problem_with(), "natural_gradient", [0.4], step).lyapunov
+    assert_allclose(found[:3], expected[:3], atol=1e-6)
+    assert_allclose(found[3:], expected[3:], atol=5e-3)
+
+
+def test_an_orbit_that_underflows_is_not_at_rest():
+    diagram = fo.bifurcation(problem_with(), "mirror_descent", [0.4], [15, 25, 60])
+    assert diagram.ok.all()
+    assert not diagram.points.any()
+    assert not diagram.period.any()
+
+
+@pytest.mark.parametrize(
+    ("scheme", "rate", "doublings"),
+    [("mirror_descent", -0.1, [2, 2.5265, 2.6564]), ("natural_gradient", np.log(0.9), [2, 2.4495, 2.5441])],
+)
+def test_a_coordinate_may_fade_into_an_edge(scheme, rate, doublings):
+    diagram = fo.bifurcation(problem_with([1, 0], [0, 0.1]), scheme, [0.4, 0.4], [1, 2.2, 2.67])
+    assert_array_equal(diagram.period[:2], [1, 2])
+    assert diagram.lyapunov[0] == pytest.approx(rate, abs=1e-6)
+    assert_allclose(diagram.doublings[:3], doublings, atol=1e-4)
+
+
+def test_many_dimensions():
+    a = np.append(np.linspace(0.1, 0.7, 39), 1)
+    diagram = fo.bifurcation(problem_with(a, 0 * a), "mirror_descent", 0.4 + 0 * a, [1.9995, 2.55], steps=2000)
+    assert_array_equal(diagram.period, [1, 4])
+    assert_allclose(diagram.doublings, [2, 2.52646773], rtol=1e-7)
+
+
+@pytest.mark.parametrize("scheme", ["mirror_descent", "natural_gradient"])
+def test_on_the_simplex_the_first_doubling_is_the_critical_step(scheme):
+    target = np.array([0.5, 0.3, 0.2])
+    problem = fo.Problem(ENTROPY, "sum((w - c)^2)/2", fo.Simplex(), params={"c": target})
+    values = np.linalg.eigvalsh(np.diag(target) - np.outer(target, target))
+    diagram = fo.bifurcation(problem, scheme, [0.45, 0.33, 0.22], [1, 5.4], steps=2000)
+    assert_array_equal(diagram.period, [1, 2])
+    assert_allclose(diagram.doublings, [2 / values[2]], rtol=1e-7)
+    assert diagram.lyapunov[0] == pytest.approx(np.log(1 - values[1]), abs=1e-5)
+
+
+def test_schemes_and_problems_that_never_double():
+    implicit = fo.bifurcation(problem_with(), "proximal_point", [0.4], [1, 9], steps=400)
+    assert_array_equal(implicit.period, [1, 1])
+    assert_allclose(implicit.lyapunov, -np.log([2, 10]), atol=1e-5)
+    linear = fo.bifurcation(fo.Problem("w^2/2", "w^2/2"), "mirror_descent", 1, [0.5, 1.9, 2.5])
+    assert_array_equal(linear.period, [1, 1, 0])
+    assert_allclose(linear.lyapunov, np.log([0.5, 0.9, np.nan]), atol=1e-6)
+    assert implicit.doublings.size == linear.doublings.size == 0
+
+
+def test_the_picture():
+    diagram = fo.bifurcation(problem_with(), "natural_gradient", [0.4], [1.5, 2.2, 3.1])
+    ax = plt.subplots()[1]
+    assert diagram.plot(ax=ax, coordinate="w[0]") is ax
+    assert_array_equal(ax.lines[0].get_ydata(), diagram.points.ravel())
+    assert (ax.get_xlabel(), ax.get_ylabel()) == ("step size", "w[0]")
+    assert_array_equal(diagram.plot(lyapunov=True)[1].lines[1].get_ydata(), diagram.lyapunov)
+    plt.close("all")
+    with pytest.raises(ValueError, match="coordinate"):
+        diagram.plot(coordinate=1)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"w0": [[0.4], [0.5]]}, "one point"),
+        ({"w0": [-1]}, "outside"),
+        ({"step": [[1, 2]]}, "list of step sizes"),
+        ({"step": [1, -2]}, "positive"),
+        ({"step": []}, "empty"),
+        ({"steps": 2}, "at least"),
+    ],
+)
+def test_bad_arguments(change, message):
+    with pytest.raises(ValueError, match=message):
+        fo.bifurcation(problem_with(), "mirror_descent", **{"w0": [0.4], "step": [1, 2]} | change)
+
+
+def test_dual_averaging_under_inequalities_is_no_map():
+    with pytest.raises(ValueError, match="earlier gradients"):
+        fo.bifurcation(problem_with(constraint=fo.Box(0.1, 2)), "dual_averaging", [0.4], [1, 2])

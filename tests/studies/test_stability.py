@@ -1,0 +1,128 @@
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy.linalg import eigh, null_space
+
+import flowopt as fo
+
+EUCLID, ENTROPY = fo.potentials.euclidean(), fo.potentials.entropy()
+K = np.array([[2, 0.5, 0], [0.5, 1, 0.3], [0, 0.3, 1.5]])
+CENTRE, THIRDS = np.array([0.5, 0.3, 0.2]), np.ones(3) / 3
+COUPLED = "sum(w^2)/2 + sum(w)^4"
+FIRST_ORDER = ["mirror_descent", "natural_gradient", "mirror_prox"]
+
+
+def quadratic(geometry, c, constraint=None, matrix=K):
+    return fo.Problem(geometry, "dot(w - c, K @ (w - c))/2", constraint, params={"K": matrix, "c": c})
+
+
+def metric():
+    return fo.Metric([["1 + y^2", "z/2", 0], ["z/2", "2 + z^2", 0], [0, 0, "1 + x^2"]])
+
+
+# By name: a problem, a start, and the schemes to try.
+CASES = {
+    "interior": lambda: (quadratic(ENTROPY, CENTRE), THIRDS, [*FIRST_ORDER, "heun_dual", "rk4_primal"]),
+    "simplex": lambda: (quadratic(ENTROPY, CENTRE, fo.Simplex()), THIRDS, [*FIRST_ORDER, "rk4_dual"]),
+    "edge": lambda: (quadratic(ENTROPY, [0.9, 1.2, -0.9], fo.Simplex()), THIRDS, [*FIRST_ORDER, "rk4_primal"]),
+    "face": lambda: (quadratic(EUCLID, [2, 0.3, 0.2], fo.Box(-1, 1)), THIRDS, [*FIRST_ORDER, "dual_averaging"]),
+    "coupled face": lambda: (quadratic(COUPLED, [2, 0.3, 0.2], fo.Box(-1, 1)), THIRDS, FIRST_ORDER[:2]),
+    "ball": lambda: (quadratic(EUCLID, [0.9, 0.6, 0.5], fo.Ball(1)), THIRDS, FIRST_ORDER),
+    "diamond": lambda: (quadratic(EUCLID, [0.9, 1.2, 0], fo.Ball(1, p=1)), THIRDS / 2, FIRST_ORDER),
+    "metric": lambda: (quadratic(metric(), CENTRE), THIRDS, [*FIRST_ORDER[:2], "heun_primal"]),
+    "steepest": lambda: (
+        quadratic(ENTROPY, CENTRE),
+        THIRDS,
+        [fo.SteepestDescent(np.diag([1, 2, 3])), fo.SteepestDescent(delta="(x - x_old)^2/x_old")],
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore::flowopt.RunWarning")
+@pytest.mark.parametrize("case", CASES)
+def test_runs_converge_just_below_and_not_just_above(case):
+    problem, w0, schemes = CASES[case]()
+    minimizer = fo.mirror_descent(problem, w0, 0.2, steps=8000, save="last").final
+    near = minimizer + 1e-5 * (w0 - minimizer)
+    for scheme in schemes:
+        step = fo.critical_step(problem, scheme, minimizer)
+        assert fo.critical_step(problem, scheme, minimizer.round(3)) == pytest.approx(step, rel=1e-7)
+        final = fo.run(problem, scheme, near, [0.99 * step, 1.01 * step], steps=2000, save="last").final
+        below, above = np.abs(final - minimizer).max(axis=1)
+        assert below < 1e-9, scheme
+        assert not above < 1e-5, scheme
+
+
+def test_the_simplex_allows_a_longer_step():
+    free, held = (quadratic(ENTROPY, CENTRE, constraint, np.eye(3)) for constraint in (None, fo.Simplex()))
+    assert fo.critical_step(free, "mirror_descent", CENTRE) == pytest.approx(4, rel=1e-12)
+    assert fo.critical_step(held, "mirror_descent", CENTRE) == pytest.approx(5.153, abs=5e-4)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "interval"),
+    [
+        ("midpoint_dual", 2),
+        ("rk4_primal", 2.785293563405282),
+        ("mirror_prox", 1),
+        ("proximal_point", np.inf),
+        (fo.RungeKutta(([[0, 0, 0], [0.5, 0, 0], [-1, 2, 0]], [1 / 6, 2 / 3, 1 / 6])), 2.512745326618329),
+        # Chebyshev's polynomial touches -1 on the way.
+        (fo.RungeKutta(([[0, 0], [0.25, 0]], [0.5, 0.5])), 8),
+    ],
+)
+def test_real_stability_intervals(scheme, interval):
+    assert fo.critical_step(fo.Problem("w^2/2", "w^2/2"), scheme, 0) == pytest.approx(interval, rel=1e-12)
+
+
+def test_against_a_dense_eigenproblem_under_equalities():
+    random = np.random.default_rng(0)
+    root, rows, w = random.standard_normal((30, 30)), random.standard_normal((4, 30)), random.random(30) ** 8
+    problem = quadratic(ENTROPY, w, fo.Affine(rows, rows @ w), root @ root.T)
+    basis = np.sqrt(w)[:, None] * null_space(rows * np.sqrt(w))
+    largest = eigh(basis.T @ root @ root.T @ basis, eigvals_only=True)[-1]
+    assert fo.critical_step(problem, "natural_gradient", w) == pytest.approx(2 / largest, rel=1e-10)
+
+
+def test_a_batch_of_minimizers_of_underdetermined_least_squares():
+    problem = fo.Problem(ENTROPY, "(x + 2*y - 1)^2/2")
+    found = fo.critical_step(problem, "mirror_descent", [[0.5, 0.25], [0.2, 0.4], [1, 0]])
+    assert_allclose(found, [2 / 1.5, 2 / 1.8, 2], rtol=1e-12)
+
+
+def test_a_hundred_thousand_coordinates():
+    c = np.linspace(1, 2, 100_000)
+    c[7] = 2.5
+    problem = fo.Problem(ENTROPY, "sum((w - c)^2)/2", params={"c": c})
+    assert fo.critical_step(problem, "mirror_descent", c) == pytest.approx(0.8, rel=1e-9)
+
+
+def test_vertices_edges_and_singular_metrics():
+    vertex = fo.Problem(ENTROPY, "dot(c, w)", fo.Simplex(), params={"c": [1, 2, 5]})
+    assert fo.critical_step(vertex, "mirror_descent", [1, 0, 0]) == np.inf
+    assert fo.critical_step(vertex, "natural_gradient", [1, 0, 0]) == pytest.approx(1 / 4)
+    assert fo.critical_step(fo.Problem(fo.potentials.fermi_dirac(), "-2*w"), "natural_gradient", 1) == pytest.approx(0.5)
+    assert fo.critical_step(fo.Problem("-log(w)", "w"), "natural_gradient", 0) == np.inf
+    assert fo.critical_step(fo.Problem("w^4/4", "w^2/2"), "mirror_descent", 0) == 0
+    assert fo.critical_step(fo.Problem(fo.Potential("w^2", domain=(0, None)), "w"), "mirror_descent", 0) == 0
+    ball = quadratic(EUCLID, [0.9, 0.6, 0.5], fo.Ball(1), np.eye(3))
+    assert fo.critical_step(ball, "dual_averaging", [0.755, 0.504, 0.420]) == np.inf
+
+
+@pytest.mark.parametrize(
+    ("problem", "scheme", "point", "message"),
+    [
+        (lambda: quadratic(ENTROPY, CENTRE), "mirror_descent", [0.55, 0.3, 0.2], r"residual.*0\.1 "),
+        (lambda: quadratic(ENTROPY, CENTRE), "proximal_point", [0, 0, 0], "not a minimizer"),
+        (lambda: quadratic(ENTROPY, CENTRE), "mirror_descent", [0.5, np.nan, 0.2], "finite"),
+        (lambda: quadratic(ENTROPY, CENTRE), "mirror_descent", [-0.5, 0.3, 0.2], "outside"),
+        (lambda: quadratic(ENTROPY, 2 * CENTRE, fo.Simplex()), "mirror_descent", 2 * CENTRE, "outside the constraint"),
+        (lambda: quadratic(EUCLID, CENTRE, matrix=np.diag([1, -1, 1])), "mirror_descent", CENTRE, "saddle"),
+        (lambda: fo.Problem("w^2/2", "abs(w) + 0.3*w"), "mirror_descent", 0, "kink"),
+        (lambda: quadratic(EUCLID, CENTRE), fo.SteepestDescent(1), CENTRE, "no derivative"),
+        (lambda: quadratic(metric(), CENTRE), "mirror_prox", CENTRE, "Metric"),
+    ],
+)
+def test_what_has_no_critical_step(problem, scheme, point, message):
+    with pytest.raises(ValueError, match=message):
+        fo.critical_step(problem(), scheme, point)
