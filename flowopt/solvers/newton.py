@@ -128,6 +128,8 @@ def _invert(
         for i in range(d):
             if direction[i] == 0.0 and residual[i] != 0.0 and w[i] == 0.0:
                 direction[i] = math.copysign(_TINY, residual[i])  # Its curvature is infinite.
+            if residual[i] == 0.0 and _is_pinned(w[i], low[i] + high[i] - 2 * w[i], low[i], high[i]):
+                direction[i] = 0.0  # The others' pull must not lift it off its edge.
             room = max(min(scale, w[i] - low[i], high[i] - w[i]), 1e7 * EPSILON * abs(w[i]), _TINY)
             size = max(size, abs(direction[i]) / room)
         # Beside a barrier or a cusp the steps are tiny too, so the residual must have stopped shrinking.
@@ -181,7 +183,7 @@ def _search(
     work: Floats,
     d: int,
 ) -> None:
-    """Move `w` against `direction`, and update `residual`. On each chord, the slope says where the minimum is."""
+    """Move `w` against `direction`, and update `residual`. A chord's slope shows the minimum's side."""
     trial, after = work, at(work, d)
     reach, first_bound = lane_magnitude(direction, 0, d, 1), math.inf
     for i in range(d):
