@@ -35,6 +35,7 @@ _NAMES = {
     "flowopt.studies.bifurcation": ["bifurcation"],
     "flowopt.studies.compare": ["compare"],
     "flowopt.studies.stability": ["critical_step"],
+    "flowopt.studies.moduli": ["lipschitz", "relative_smoothness", "strong_convexity"],
     "flowopt.studies.sweep": ["sweep"],
 }
 _HOMES = {name: module for module, names in _NAMES.items() for name in names}

@@ -27,7 +27,7 @@ _ANY_DIMENSION = 3
 
 
 def restrict(geometry: Potential | Metric, constraint: Any, dimension: int | None) -> Space:
-    """The space of a geometry under a `constraint=` argument. `dimension` is None if the models leave it open."""
+    """The space of a geometry under a `constraint=` argument. `dimension` is the models', or None."""
     parts = parts_of(constraint)
     return ConstrainedSpace(geometry, parts, dimension) if parts else Space(geometry, dimension)
 

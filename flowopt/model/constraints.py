@@ -207,8 +207,8 @@ def parts_of(constraint: Any) -> tuple[Constraint, ...]:
     for part in parts:
         if not isinstance(part, Constraint):
             raise TypeError(
-                "A constraint is Simplex(), Affine(A, b), Box(low, high), Ball(radius, p) or Sublevel(bound), "
-                f"not {part!r}."
+                "A constraint is Simplex(), Affine(A, b), Box(low, high), Ball(radius, p) or "
+                f"Sublevel(bound), not {part!r}."
             )
     if len(parts) > 1 and (len(parts) > 2 or {*map(type, parts)} != {Affine, Box}):
         raise ValueError(f"Only one Affine and one Box can be combined, not {list(parts)}.")

@@ -46,7 +46,7 @@ class Bounded:
             self.inverse = self._clipped(bounds) if function.separable else self._searched(bounds)
 
     def settled(self, solver: Routine) -> Routine:
-        """A `routine(w, theta)` that ends on `inverse`, followed by the removal of the bounds' multipliers."""
+        """A `routine(w, theta)` that ends on `inverse`, then the removal of the bounds' multipliers."""
         if not self._has_bounds:
             return solver
         gradient, size = self.function.gradient(self.layout), len(self.free)
@@ -252,4 +252,4 @@ def _settled(
     if held:
         call(gradient, n, slope, w)
         for k in range(size):
-            theta[k] = where(free[k] == 0.0, slope[k], theta[k])
+            theta[k] = where((free[k] == 0.0) & (w[k] == w[k]), slope[k], theta[k])

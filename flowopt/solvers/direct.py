@@ -26,7 +26,7 @@ def shrink(inverse: Routine | None, radius: float, layout: Layout) -> Routine:
 
 
 def slide(solve: Routine, row: np.ndarray, target: float | None, layout: Layout) -> Routine:
-    """`routine(u, w)` projects on <row, u> = target in the metric at `w`. With no target it reduces a gradient."""
+    """`routine(u, w)` projects on <row, u> = target in the metric at `w`, or else reduces a gradient."""
     return _slide(
         solve=solve,
         row=row.repeat(layout.stride),

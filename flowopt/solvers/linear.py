@@ -28,7 +28,7 @@ def diagonal(product: Routine, layout: Layout) -> Routine:
 
 
 def cholesky(product: Routine, d: int, varying: Sequence[np.ndarray], *, is_constant: bool) -> Routine:
-    """For one lane. The factor is kept while the `varying` arrays stay the same, and the point if it matters."""
+    """For one lane. The factor is kept until the `varying` arrays change, or the point if it matters."""
     point = np.zeros(d)
     return _cholesky(
         product=product,

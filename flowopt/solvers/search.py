@@ -34,7 +34,7 @@ def between(below: float, above: float) -> float:
 
 @inlined
 def next_length(short: float, long: float) -> float:
-    """The next trial of a search that began at 1, with the bracket (0, inf). It is `short` if none is left."""
+    """The next trial of a search that began at 1, with the bracket (0, inf). If none is left, `short`."""
     if long == math.inf:
         return min(short * max(2.0, short), HUGE)
     if short == 0.0 and long > 1e-150:

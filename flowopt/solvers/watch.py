@@ -12,7 +12,7 @@ from flowopt.kernels.routine import Routine, routine
 
 
 def watch(arrays: Sequence[np.ndarray]) -> Routine | None:
-    """`routine(stale)` sets `stale[0]` to 1 if any of the arrays differs from what it was at the last call."""
+    """`routine(stale)` sets `stale[0]` to 1 if any of the arrays has changed since the last call."""
     chain = None
     for array in arrays:
         chain = _watch(array=array, seen=np.full_like(array, np.nan), size=array.size, others=chain)

@@ -1,0 +1,141 @@
+"""Searching a region for the point and the direction at which a ratio is greatest."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from flowopt.kernels.batch import apply
+from flowopt.kernels.blocks import Layout
+from flowopt.model.base import Model
+from flowopt.model.catalogue import euclidean
+from flowopt.model.constraints import Sublevel, parts_of
+from flowopt.model.potential import Potential
+from flowopt.model.region import box_of, region_of
+from flowopt.model.routines import domain_extent
+from flowopt.solvers.bounds import Bounds
+from flowopt.solvers.projection import projection
+
+Ratio = Callable[[np.ndarray, np.ndarray], np.ndarray]
+Chooser = Callable[[np.ndarray], np.ndarray]
+
+_SAMPLES = 300
+_CLIMBERS = 4
+_CLIMBS = 80
+# Matrices are taken this far inside the region, relatively, since on its edge they may be infinite.
+_INSET = 1e-10
+# An unbounded region is searched to this many times the size of its centre.
+_FAR = 1e12
+
+
+class Territory:
+    """The part of a region that lies in the domains of some models."""
+
+    def __init__(self, models: Sequence[Model[Any]], region: Any, d: int) -> None:
+        parts, plane = parts_of(region), euclidean()
+        self._models, self._d, self._rng = models, d, np.random.default_rng(0)
+        is_sublevel = any(isinstance(part, Sublevel) for part in parts)
+        if is_sublevel and not isinstance(models[0], Potential):
+            raise ValueError("Sublevel bounds a potential, and there is none here. Use another set.")
+        found = region_of(models[0] if is_sublevel else plane, parts, d)  # type: ignore[arg-type]
+
+        box = box_of(parts)
+        low, high = np.full(d, box.low if box else -np.inf), np.full(d, box.high if box else np.inf)
+        fixed = np.eye(d)[low == high]
+        self.normals = fixed if found.rows is None else np.vstack([found.rows.matrix @ np.eye(d), fixed])
+        anchor = np.zeros(d)
+        for model in reversed(models):
+            if model.domain.conditions and not model.formula.columns:
+                extent = domain_extent(model.kernels, model.values, d)
+                low, high, anchor = np.maximum(low, extent.low), np.minimum(high, extent.high), extent.centre
+        if np.isfinite([low, high]).any() and not is_sublevel:
+            found = found._replace(bounds=Bounds(low, high))
+        self._bind = lambda layout: projection(plane.routines, found, layout)
+        self._samples = self._sample(anchor) if (low <= high).all() else np.empty((0, d))
+        if not len(self._samples):
+            raise ValueError(f"No point of the region {region} was found in the domain.")
+        moderate = self._samples[np.argsort(np.abs(self._samples - anchor).max(axis=1))]
+        self._centre = moderate[: 1 + len(moderate) // 2].mean(axis=0)
+        self._far = _FAR * (1 + np.abs(self._centre).max())
+
+    @staticmethod
+    def dimension_of(region: Any) -> int | None:
+        return next((part.dimension for part in parts_of(region) if part.dimension), None)
+
+    def maximize(self, ratio: Ratio, choose: Chooser) -> tuple[float, np.ndarray, np.ndarray]:
+        """The greatest `ratio(w, u)`, with its w and u. `choose(w)` gives the best directions at some points."""
+        with np.errstate(all="ignore"):
+            u = choose(self._inset(self._samples))
+            values = self._best_of(ratio, self._samples, u)[0]
+            starts = np.argsort(-values)[:_CLIMBERS]
+            ends = [self._climb(ratio, choose, self._samples[k], u[k]) for k in starts]
+            value, w, u = max(ends, key=lambda end: end[0])
+            if value == -np.inf:
+                raise ValueError("The derivatives are not finite anywhere in the region.")
+            nearer = self._centre + 1e-3 * (w - self._centre)
+            # It is still growing where the search of an unbounded region ends.
+            if np.abs(w).max() > 1e-2 * self._far and value > 1.1 * ratio(nearer[None], u[None])[0] > 0:
+                value = np.inf
+        return float(value), w, u
+
+    def _project(self, points: np.ndarray) -> np.ndarray:
+        """The nearest points of the region, less those outside a domain."""
+        w = apply(self._bind, Layout(self._d), self._d, points)
+        w = w[np.isfinite(w).all(axis=1)]
+        for model in self._models:
+            if model.domain.conditions and not model.formula.columns and len(w):
+                w = w[
+                    np.isfinite(
+                        model.evaluate(partial(model.kernels.inside.bind, model.values), self._d, w)
+                    ).all(axis=1)
+                ]
+        return w
+
+    def _sample(self, anchor: np.ndarray) -> np.ndarray:
+        """Points on the surface, at all scales, and between those."""
+        rng, count = self._rng, min(_SAMPLES, 4000 // self._d)
+        scales = 10 ** np.append(rng.uniform(-2, 1, count // 2), rng.uniform(-6, 6, count - count // 2))
+        spread = np.vstack([anchor, anchor + scales[:, None] * rng.normal(size=(count, self._d))])
+        if not len(outer := self._project(spread)):
+            return outer
+        first, second = rng.choice(outer, (2, count))
+        return np.vstack([outer, self._project(first + rng.uniform(size=(count, 1)) * (second - first))])
+
+    def _inset(self, w: np.ndarray) -> np.ndarray:
+        return w + _INSET * (self._centre - w)
+
+    def _best_of(self, ratio: Ratio, w: np.ndarray, u: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For each point, the greater ratio of its own and its inset's, and the point that has it."""
+        points = np.array([w, self._inset(w)])
+        values = np.array([ratio(rows, np.broadcast_to(u, w.shape)) for rows in points])
+        values[np.isnan(values)] = -np.inf
+        return values.max(axis=0), points[values.argmax(axis=0), np.arange(len(w))]
+
+    def _climb(self, ratio: Ratio, choose: Chooser, w: np.ndarray, u: np.ndarray) -> tuple[Any, ...]:
+        """Improve the point and the direction in turn."""
+        (value,), (w,) = self._best_of(ratio, w[None], u)
+        former, lengths = w, 2.0 ** np.arange(-30, 12)[:, None]
+        for _ in range(_CLIMBS):
+            if not np.isfinite(value):
+                break
+            inside, size = self._inset(w), np.abs(w).max() + np.abs(w - self._centre).max() or 1.0
+            steps = np.diag(1e-5 * np.maximum(np.abs(inside), 1e-7 * size))
+            ahead, behind = (ratio(inside + side, np.broadcast_to(u, side.shape)) for side in (steps, -steps))
+            slope = np.nan_to_num((ahead - behind) / steps.diagonal(), posinf=0, neginf=0)
+            # Beside the gradient: the way that it came, which follows a valley, and a random way.
+            ways = [slope / np.abs(slope).max(), (w - former) / size, self._rng.normal(size=self._d)]
+            trials = self._project(np.vstack([w, *(w + size * lengths * way for way in ways)]))
+            trials = np.vstack([w, trials[np.abs(trials).max(axis=1) <= self._far]])
+            values, points = self._best_of(ratio, trials, u)
+            gain, former = values.max() - value, (former + w) / 2
+            value, w = values.max(), points[values.argmax()]
+            turned = choose(self._inset(w[None]))[0]
+            (other,), (point,) = self._best_of(ratio, w[None], turned)
+            if other > value:
+                gain, value, w, u = gain + other - value, other, point, turned
+            if not gain > 1e-11 * abs(value):
+                break
+        return value, w, u
