@@ -10,7 +10,7 @@ from flowopt.model.routines import Smooth
 
 
 class Oracle:
-    """The objective, for the lanes of one thread. Each method binds a new routine, as those of `Smooth` do."""
+    """The objective, for the lanes of one thread. Each method binds a new routine: see `Smooth`."""
 
     def __init__(self, objective: Smooth, layout: Layout) -> None:
         self.objective, self.layout = objective, layout

@@ -61,8 +61,8 @@ def run(
     batch_size : int, optional
         For an objective with data: each step sees the mean loss of this many rows, and not of all.
     sampling : "uniform", "shuffle" or "one_pass"
-        Rows are drawn with replacement; in a new random order in each epoch; or in their own order, each once.
-        One pass needs neither `steps` nor `t`.
+        Rows are drawn with replacement; in a new random order in each epoch; or in their own order, each
+        once. One pass needs neither `steps` nor `t`, and then leaves out rows that do not fill a last batch.
     seed : int or numpy.random.Generator, optional
         One seed gives the same samples to every scheme, start and step size. The default is fresh entropy.
     repeats : int, optional

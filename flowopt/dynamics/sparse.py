@@ -13,7 +13,6 @@ import math
 from typing import Any
 
 import numpy as np
-import sympy as sp
 
 from flowopt.dynamics.driver import Lanes
 from flowopt.dynamics.oracle import Oracle, SampledOracle
@@ -25,8 +24,6 @@ from flowopt.kernels.routine import Routine, routine
 from flowopt.model.data import DataRoutines
 from flowopt.model.potential import Potential
 from flowopt.model.problem import Problem
-from flowopt.symbolic.arrays import axis_of
-from flowopt.symbolic.calculus import gradient
 from flowopt.symbolic.evaluate import evaluate
 from flowopt.symbolic.formula import DIMENSION
 from flowopt.symbolic.rows import without_data
@@ -37,6 +34,8 @@ _SCALE, _WEIGHT, _PREDICTION = range(3)
 _LEAST_SCALE = 1e-3
 # The coordinates that go through the mirror map together.
 _CHUNK = 16
+# Longer vectors than this leave the processor's nearer caches.
+_LONGEST_CACHED = 2**16
 
 
 def sparse_step(problem: Problem, oracle: Oracle, lanes: Lanes, *, is_dual: bool) -> Routine | None:
@@ -48,6 +47,7 @@ def sparse_step(problem: Problem, oracle: Oracle, lanes: Lanes, *, is_dual: bool
     model, decay = data.linear_model, _decay(data, layout.d)
     if model is None or decay is None or data.kernels.domain.conditions or not _is_one_scalar_map(geometry):
         return None
+    assert isinstance(geometry, Potential)
     is_euclidean = geometry.kernels.slopes == geometry.variables and not geometry.domain.conditions
     if not is_euclidean and (decay or not is_dual or not data.is_sparse):
         return None
@@ -81,14 +81,10 @@ def sparse_step(problem: Problem, oracle: Oracle, lanes: Lanes, *, is_dual: bool
 
 def _decay(data: DataRoutines, d: int) -> float | None:
     """The number c, if the loss is a linear model whose penalty has the gradient c w."""
-    if data.linear_model is None:
+    if data.linear_model is None or data.linear_model.decay is None:
         return None
-    formula = data.kernels.formula
-    (w,) = formula.variables
-    ratio = sp.expand_mul(gradient(data.linear_model.penalty, [w])[0] / w)
-    if axis_of(ratio) is not None or ratio.has(w):
-        return None
-    return float(evaluate(ratio, {**without_data(formula, data.values), DIMENSION: d}))
+    values = without_data(data.kernels.formula, data.values)
+    return float(evaluate(data.linear_model.decay, {**values, DIMENSION: d}))
 
 
 def _is_one_scalar_map(geometry: Any) -> bool:
@@ -237,6 +233,9 @@ def _sparse_step(
         prefetch_span(at(indices, soon), size)
         prefetch_span(at(entries, soon), size)
         prefetch(at(labels, rows[SOON] * label_count))
+        if d > _LONGEST_CACHED:
+            for k in range(starts[rows[NEXT]], starts[rows[NEXT] + 1]):
+                prefetch(at(v, 2 * indices[k]))
         product = 0.0
         for k in range(starts[row], starts[row + 1]):
             product += entries[k] * v[2 * indices[k]]

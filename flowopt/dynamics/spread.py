@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,20 +13,23 @@ from flowopt.dynamics.system import GradientFlow
 from flowopt.errors import TooLargeError
 from flowopt.kernels.blocks import Layout
 from flowopt.model.data import DataRoutines
+from flowopt.model.objective import Objective
 from flowopt.model.points import as_floats
 from flowopt.model.problem import Problem
 
-# On a stiff problem, the solver factors a matrix with d^4 entries.
+# On a stiff problem, the solver factors a matrix with d^4 / 4 entries.
 MAX_COVARIANCE_DIMENSION = 50
-_RTOL = 1e-7
-_MAX_STEPS = 10_000
+_RTOL = 1e-6
+_MAX_STEPS = 5000
+_PROBES = 512
+_STIFF = 100
 
 
 def predicted_covariance(problem: Problem, w0: Any, times: Any, batch_size: int) -> np.ndarray:
     """C(t), where iterates with independent samples and a small `step` have the covariance `step * C(t)`.
 
     It solves C' = J C + C J' + H^-1 S H^-1 from C(0) = 0 along the flow, whose Jacobian is J. S is the
-    covariance of a sample's gradient, which must be continuous. Under equalities, H^-1 is reduced to them.
+    covariance of a sample's gradient. Under equalities, H^-1 is reduced to them.
 
     Parameters
     ----------
@@ -38,9 +42,9 @@ def predicted_covariance(problem: Problem, w0: Any, times: Any, batch_size: int)
     Returns
     -------
     array (n, d, d)
-        NaN from where the flow breaks down.
+        NaN from where the flow breaks down, and after 0 if it crosses jumps of the gradient, which J misses.
     """
-    from scipy.integrate import LSODA
+    from scipy.integrate import BDF, LSODA
 
     samples, start = read_sampling(problem, batch_size, "uniform", 0, None), problem.starts(w0)
     if samples is None or start.batch or problem.space.has_inequalities:
@@ -57,15 +61,18 @@ def predicted_covariance(problem: Problem, w0: Any, times: Any, batch_size: int)
     reached = times[np.isfinite(flow.w).all(axis=1)]
     covariances = np.full((len(times), d, d), np.nan)
     covariances[times == 0] = 0
-    if not reached.any():
+    if not reached.any() or _crosses_jumps(problem.objective, start.rows[0], flow.w[len(reached) - 1]):
         return covariances
 
     equation = _Equation(system, samples.data, samples.batch_size, d)
     state = system.initial_state(start)[0]
-    states = np.vstack([state, (flow.dual if system.is_dual else flow.w)[: len(reached)]])
+    states = np.vstack([state, np.asarray(flow.dual if system.is_dual else flow.w)[: len(reached)]])
     atol = equation.tolerances(states[[0, len(states) // 2, -1]], reached[-1])
-    first = np.append(state, np.zeros(d * d))
-    solver = LSODA(equation.rate, 0, first, reached[-1], rtol=_RTOL, atol=atol, jac=equation.jacobian)
+    first = np.append(state, np.zeros(len(atol) - d))
+    jacobian = partial(equation.jacobian, floor=atol[:d])
+    # On a stiff problem, LSODA asks for the costly Jacobian again and again.
+    method = BDF if equation.fastest_rate(state) * reached[-1] > _STIFF else LSODA
+    solver = method(equation.rate, 0, first, reached[-1], rtol=_RTOL, atol=atol, jac=jacobian)
     for _ in range(_MAX_STEPS):
         if solver.status != "running" or solver.step() or not np.isfinite(solver.y).all():
             break
@@ -74,8 +81,20 @@ def predicted_covariance(problem: Problem, w0: Any, times: Any, batch_size: int)
     return covariances
 
 
+def _crosses_jumps(objective: Objective, start: np.ndarray, end: np.ndarray) -> bool:
+    """Whether the Hessian fails to account for the gradient's change between two points."""
+    if not objective.routines.has_kinks:
+        return False
+    d, moves = len(start), np.tile(end - start, (_PROBES, 1))
+    points = start + moves * (np.arange(_PROBES)[:, None] + 0.5) / _PROBES
+    explained = objective.evaluate(objective.routines.product, d, points, moves).mean(axis=0)
+    before, after = objective.evaluate(objective.routines.gradient, d, np.array([start, end]))
+    allowed = 0.02 * np.abs(after - before).max() + 1e-12 * np.abs(before).max()
+    return bool(np.abs(after - before - explained).max() > allowed)
+
+
 class _Equation:
-    """The flow's state, followed by that state's covariance. For a potential it is the dual point's."""
+    """The flow's state, which is dual under a potential, and then the upper triangle of its covariance."""
 
     def __init__(self, system: GradientFlow, data: DataRoutines, batch_size: int, d: int) -> None:
         layout, space = Layout(d), system.problem.space
@@ -84,23 +103,34 @@ class _Equation:
         self._along = system.jacobian(d)
         self._reduce = space.reduce(layout, layout.rows(d + 1))
         self._solve = space.geometry.routines.solve(layout)
+        # Where each entry of the symmetric matrix is kept.
+        self._upper, self._place = np.triu_indices(d), np.zeros((d, d), int)
+        self._place[self._upper] = self._place.T[self._upper] = d + np.arange(d * (d + 1) // 2)
 
     def rate(self, _: float, y: np.ndarray) -> np.ndarray:
         w, rate = self._point(y)
-        damped = self._damping(w) @ self._matrix(y)
-        return np.append(-rate, self._noise(w) - damped - damped.T)
+        damped = self._damping(w) @ y[self._place]
+        return np.append(-rate, (self._noise(w) - damped - damped.T)[self._upper])
 
-    def jacobian(self, _: float, y: np.ndarray) -> np.ndarray:
-        """Without the pull of the state on the covariance, which only flows one way and so is never stiff."""
-        from scipy.linalg import block_diag
-
-        damping, identity = self._damping(self._point(y)[0]), np.eye(self._d)
-        return -block_diag(damping, np.kron(damping, identity) + np.kron(identity, damping))
+    def jacobian(self, t: float, y: np.ndarray, *, floor: np.ndarray) -> np.ndarray:
+        """Exact in the covariance, and by differences of at least `floor` in the state."""
+        matrix, rate = np.zeros((len(y), len(y))), self.rate(t, y)
+        damping, rows = self._damping(self._point(y)[0]), self._place[self._upper][:, None]
+        for own, other in (self._upper, self._upper[::-1]):
+            matrix[rows, self._place[other]] -= damping[own]
+        for i, shift in enumerate(np.maximum(1e-7 * np.abs(y[: self._d]), floor)):
+            moved = y.copy()
+            moved[i] += shift
+            matrix[:, i] = (self.rate(t, moved) - rate) / shift
+        return np.nan_to_num(matrix, posinf=0, neginf=0)
 
     def covariance(self, y: np.ndarray) -> np.ndarray:
         """That of the point."""
         to_point = self._inverse_metric(self._point(y)[0]) if self._is_dual else np.eye(self._d)
-        return to_point @ self._matrix(y) @ to_point.T
+        return to_point @ y[self._place] @ to_point.T
+
+    def fastest_rate(self, state: np.ndarray) -> float:
+        return float(np.abs(self._damping(self._point(state)[0])).sum(axis=1).max())
 
     def tolerances(self, states: np.ndarray, t: float) -> np.ndarray:
         """Absolute tolerances, far below the sizes that each entry has at some states of the flow."""
@@ -109,11 +139,7 @@ class _Equation:
             np.maximum(scale, 1e-4 * scale.max() or 1.0)
             for scale in (np.abs(states).max(axis=0), np.sqrt(t * variances.max(axis=0)))
         )
-        return np.append(1e-11 * size, 1e-13 * np.outer(spread, spread))
-
-    def _matrix(self, y: np.ndarray) -> np.ndarray:
-        matrix = y[self._d :].reshape(self._d, self._d)
-        return (matrix + matrix.T) / 2
+        return np.append(1e-9 * size, 1e-12 * np.outer(spread, spread)[self._upper])
 
     def _point(self, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The point, and the rate at which the state falls."""

@@ -19,9 +19,9 @@ NEXT, SOON = -1, -2
 
 
 class Selection(NamedTuple):
-    """`count` rows for each lane. `choose(j)` writes the j-th of each lane to `rows`."""
+    """`size` rows for each lane. `choose(j)` writes the j-th of each lane to `rows`."""
 
-    count: int
+    size: int
     choose: Routine
     rows: np.ndarray
 
@@ -57,7 +57,7 @@ def gather_row(columns: Sequence[Any], rows: np.ndarray, stride: int) -> tuple[R
 
 
 def gather_batch(columns: Sequence[Any], selection: Selection) -> tuple[Routine, list[Any]]:
-    """`routine(1)`, and the columns of `selection.count` rows that it fills. Sparse ones stay sparse."""
+    """`routine(1)`, and the columns of `selection.size` rows that it fills. Sparse ones stay sparse."""
     count, choose, rows = selection
     slot, chain, batches = np.zeros(1, np.int64), None, []
     for column in columns:

@@ -147,7 +147,7 @@ class DataRoutines(FormulaRoutines):
             kernel = getattr(self.kernels.mean, quantity)
             if selection is None:
                 return kernel.bind(self._stacked(self.columns), layout)
-            if layout.stride == 1 and (selection.count >= _FEWEST_TOGETHER or self.is_sparse):
+            if layout.stride == 1 and (selection.size >= _FEWEST_TOGETHER or self.is_sparse):
                 gather, batch = gather_batch(self.columns, selection)
                 return _after(first=gather, second=kernel.bind(self._stacked(batch), layout))
         selection = selection or Selection.listed(np.arange(self.count), layout.stride)
@@ -157,7 +157,7 @@ class DataRoutines(FormulaRoutines):
             size=length * layout.stride,
             **self._row_by_row(quantity, layout, selection),
         )
-        mean.size += selection.count * layout.d * layout.stride
+        mean.size += selection.size * layout.d * layout.stride
         return mean
 
     def losses(self, w: np.ndarray, rows: Any = None) -> np.ndarray:
@@ -189,7 +189,7 @@ class DataRoutines(FormulaRoutines):
         kernel = getattr(self.kernels.of_row, quantity).bind(self.values, layout)
         return {
             "choose": selection.choose,
-            "count": selection.count,
+            "count": selection.size,
             "gather": gather,
             "row": row,
             "kernel": kernel,

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 
 import sympy as sp
 
-from flowopt.symbolic.arrays import Apply, Matrix, Total, Vector, outer_contractions
+from flowopt.symbolic.arrays import Apply, Matrix, Total, Vector, axis_of, outer_contractions
+from flowopt.symbolic.calculus import gradient
 from flowopt.symbolic.formula import Formula, Values
 from flowopt.symbolic.ranges import Ranges
 from flowopt.symbolic.reader import ROWS
@@ -77,6 +78,8 @@ class LinearModel:
     penalty: sp.Expr
     # The `row_conditions`, in the symbols of `loss`.
     conditions: tuple[sp.Expr, ...]
+    # The scalar c, if the penalty's gradient is c w.
+    decay: sp.Expr | None
 
 
 def linear_model(formula: Formula) -> LinearModel | None:
@@ -93,7 +96,9 @@ def linear_model(formula: Formula) -> LinearModel | None:
     loss, *conditions = parts = [predicted(part) for part in (loss, *row_conditions(formula))]
     if any(part.has(w, x) for part in parts):
         return None
-    return LinearModel(loss, prediction, x, tuple(labels), penalty, tuple(conditions))
+    ratio = sp.expand_mul(gradient(penalty, [w])[0] / w)
+    decay = None if axis_of(ratio) is not None or ratio.has(w) else ratio
+    return LinearModel(loss, prediction, x, tuple(labels), penalty, tuple(conditions), decay)
 
 
 def _split_penalty(formula: Formula) -> tuple[sp.Expr, sp.Expr]:

@@ -153,6 +153,16 @@ def test_other_penalties_and_losses(form):
         assert fo.mirror_descent(problem, W0, 0.1, steps=30, batch_size=2, seed=0).w == pytest.approx(points)
 
 
+def test_projected_and_implicit_steps_use_the_sample():
+    samples, options = rows_seen(M, 20, seed=0).reshape(10, 2), {"steps": 10, "batch_size": 2, "seed": 0}
+    inside = fo.mirror_descent(logistic(constraint=fo.Ball(1.5)), W0, 0.5, **options).w
+    implicit = fo.run(logistic(form=sparse.csr_array), "proximal_point", W0, 0.5, **options).w
+    for k, rows in enumerate(samples):
+        moved = inside[k] - 0.5 * gradient(inside[k], rows)
+        assert inside[k + 1] == pytest.approx(moved * min(1, 1.5 / np.linalg.norm(moved)))
+        assert implicit[k + 1] == pytest.approx(implicit[k] - 0.5 * gradient(implicit[k + 1], rows))
+
+
 def test_one_pass_is_scikit_learn_s_epoch():
     from sklearn.linear_model import SGDClassifier
 

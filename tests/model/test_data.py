@@ -96,7 +96,8 @@ def test_losses_are_stable_as_they_are_typed(formula, label, values, slopes):
     f = fo.Objective(formula, data={"x": [[1.0]], "y": [label]})
     assert f(Z[:, None]) == pytest.approx(values, rel=1e-12, abs=1e-300)
     assert f.gradient(Z[:, None])[:, 0] == pytest.approx(slopes, rel=1e-12, abs=1e-300)
-    assert np.isfinite(f.hessian(Z[:, None])).all()
+    if "sigmoid" in formula or "1 + exp" in formula:
+        assert f.hessian(Z[:, None]).ravel() == pytest.approx(expit(Z) * expit(-Z), abs=1e-15)
 
 
 def test_named_variables_take_the_geometry_s_order():
