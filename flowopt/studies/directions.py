@@ -9,10 +9,10 @@ import numpy as np
 
 from flowopt.kernels.batch import apply
 from flowopt.kernels.blocks import Layout
-from flowopt.model.catalogue import p_norm
 from flowopt.model.constrained import restrict
 from flowopt.model.constraints import Affine
 from flowopt.model.points import as_floats
+from flowopt.potentials import p_norm
 
 _STARTS = 16
 _POWER_ITERATIONS = 60

@@ -11,11 +11,11 @@ import numpy as np
 from flowopt.kernels.batch import apply
 from flowopt.kernels.blocks import Layout
 from flowopt.model.base import Model
-from flowopt.model.catalogue import euclidean
 from flowopt.model.constraints import Sublevel, parts_of
 from flowopt.model.potential import Potential
 from flowopt.model.region import box_of, region_of
 from flowopt.model.routines import domain_extent
+from flowopt.potentials import euclidean
 from flowopt.solvers.bounds import Bounds
 from flowopt.solvers.projection import projection
 

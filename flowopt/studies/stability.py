@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,11 @@ from flowopt.dynamics.arguments import require_problem
 from flowopt.dynamics.schemes import NAMED, Scheme, as_scheme
 from flowopt.dynamics.steepest import SteepestDescent
 from flowopt.dynamics.tableau import Tableau
-from flowopt.model.catalogue import euclidean
+from flowopt.model.constraints import Affine, Box, parts_of
 from flowopt.model.points import Points, first_broken
 from flowopt.model.potential import Potential
 from flowopt.model.problem import Problem
+from flowopt.potentials import euclidean
 from flowopt.solvers.convex import Curvature
 from flowopt.studies.edges import nearest_edges
 from flowopt.studies.optimality import Optimality, at_point
@@ -89,7 +91,11 @@ def _critical_step(scheme: Scheme, at: Optimality) -> float:
         return 0.0
     if at.is_curved:
         # Dual averaging never takes off its multiplier, which therefore damps the steps ever more.
-        largest = 0.0 if scheme.is_lazy else extreme_eigenvalues(at.curving(-1), curvature, w, at.free, at.normals)[1]
+        largest = (
+            0.0
+            if scheme.is_lazy
+            else extreme_eigenvalues(at.curving(-1), curvature, w, at.free, at.normals)[1]
+        )
     *stages, factor = _amplifications(tableau)
     interval = min(_first_negative(1 - factor), _first_negative(1 + factor))
     limits = [interval / largest if largest > 0 else math.inf]
@@ -104,13 +110,17 @@ def _amplifications(tableau: Tableau) -> list[Polynomial]:
     """For w' = -rate * w: what each stage and then the step multiply w by, as polynomials in step * rate."""
     factors = [Polynomial([1.0])]
     for row in tableau.rows:
-        factors.append(1 - Polynomial([0, 1.0]) * sum(a * factor for a, factor in zip(row, factors, strict=False)))
+        factors.append(
+            1 - Polynomial([0, 1.0]) * sum(a * factor for a, factor in zip(row, factors, strict=False))
+        )
     return factors
 
 
 def _first_negative(polynomial: Polynomial) -> float:
     """Where a polynomial first turns negative on the positive axis. Touching zero does not count."""
-    roots = np.sort([root.real for root in polynomial.trim().roots() if root.real > 0 and abs(root.imag) < 1e-9])
+    roots = np.sort(
+        [root.real for root in polynomial.trim().roots() if root.real > 0 and abs(root.imag) < 1e-9]
+    )
     beyond = (roots + np.append(roots[1:], 2 * roots[-1:])) / 2
     return float(roots[polynomial(beyond) < -1e-12].min(initial=math.inf))
 
@@ -134,45 +144,55 @@ def _edge_rate(scheme: Scheme, at: Optimality, curvature: Curvature) -> float:
 
 
 def _refined(problem: Problem, points: Points, row: int) -> Optimality:
-    """The conditions at the minimizer that a row stands for, which ever longer proximal steps lead to."""
-    given = points.rows[row]
-    tolerance = _DIGITS * np.abs(given).max() + _DECIMALS
-    scale = float(np.abs(given).max()) or 1.0
-    first = best = Optimality(problem, given.copy(), scale)
-    violation = _violation(problem, points, row)
-    if violation:
-        best.error = math.inf
-    if not best.error <= _EXACT:
-        smooth = problem
-        if not isinstance(problem.geometry, Potential):
-            smooth = Problem(euclidean(), problem.objective, problem.constraint)
-        edge, inward = nearest_edges(problem.geometry, given)
-        inside = np.where(inward * (given - edge) > 0, given, edge + inward * 1e-8 * scale)
-        stepmap = StepMap.starting_at(smooth, NAMED["proximal_point"], Points(inside, problem.coordinates, points.name))
-        states, size = stepmap.state0, np.abs(stepmap.state0).max() or 1.0
-        for step in np.geomspace(1e-2, 1e14, 17) * size / (first.unit if 0 < first.unit < math.inf else 1):
-            if first_broken(moved := stepmap.after(states, np.array([step]), 3)):
-                continue
-            states, w = moved, stepmap.points(moved)[0]
-            if np.abs(w - given).max() > tolerance:
-                break
-            best = min(Optimality(problem, w, scale), best, key=lambda at: (at.error, at is first))
-            if best.error <= _EXACT:
-                break
-    if violation and best is first:
+    """The conditions at the minimizer that a row stands for."""
+    given, violation = points.rows[row].copy(), _violation(problem, points, row)
+    first = Optimality(problem, given, float(np.abs(given).max()) or 1.0)
+    best = None if violation or math.isnan(first.error) else first
+    candidates = _descent(problem, first)
+    while (best is None or best.error > _EXACT) and (w := next(candidates, None)) is not None:
+        found = Optimality(problem, w, first.scale)
+        if found.error < (best.error if best else math.inf):
+            best = found
+    if best is None and violation:
         raise violation
-    if best.is_on_kink:
+    if best and best.is_on_kink:
         raise ValueError(
             f"{points.describe(row)}, which is on a kink of the objective. There is no critical step: explicit "
             "schemes jitter around a kink at every step size. Smooth it, or use a schedule."
         )
-    if not best.error <= _ACCEPTED:
-        shown = np.array2string(first.residual, precision=3, threshold=8)
+    if best is None or best.error > _ACCEPTED:
+        shown = np.array2string(first.residual, formatter={"float": "{:.3g}".format}, threshold=8)
         raise ValueError(
-            f"{points.describe(row)}, which is not a minimizer{' of the problem within its constraint' * problem.space.has_constraint}: "
-            f"the residual of the optimality conditions is {shown}. Find one with flow(problem, w0, t=inf).final."
+            f"{points.describe(row)}, which is not a minimizer: the residual of the optimality conditions is "
+            f"{shown}. Find one with flow(problem, w0, t=inf).final."
         )
     return best
+
+
+def _descent(problem: Problem, start: Optimality) -> Iterator[np.ndarray]:
+    """The points that ever longer proximal steps lead to, for as long as they might round to the start."""
+    given = start.w
+    tolerance = _DIGITS * np.abs(given) + _DECIMALS * max(start.scale, 1)
+    edge, inward = nearest_edges(problem.geometry, given)
+    inside = np.where(inward * (given - edge) > 0, given, edge + inward * 1e-8 * start.scale)
+    if not isinstance(problem.geometry, Potential):
+        # Any potential leads to the same minimizers, if it is kept to the metric's domain.
+        parts = [*parts_of(problem.constraint)]
+        if all(isinstance(part, Affine) for part in parts):
+            parts.append(Box(*problem.geometry.bounds(len(given))))
+        problem = Problem(euclidean(), problem.objective, parts)
+    stepmap = StepMap.starting_at(
+        problem, NAMED["proximal_point"], Points(inside, problem.coordinates, "minimizer")
+    )
+    # A run from a copy starts by projecting it, which a rounded point needs.
+    states = stepmap.state0.copy()
+    usual = (np.abs(states).max() or 1.0) / (start.unit if 0 < start.unit < math.inf else 1)
+    for step in usual * np.geomspace(1e-2, 1e14, 17):
+        if not first_broken(moved := stepmap.after(states, np.array([step]), 3)):
+            states, w = moved, stepmap.points(moved)[0]
+            if (np.abs(w - given) > tolerance).any():
+                return
+            yield w
 
 
 def _violation(problem: Problem, points: Points, row: int) -> ValueError | None:

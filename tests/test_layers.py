@@ -1,0 +1,52 @@
+import ast
+from pathlib import Path
+
+import pytest
+
+PACKAGE = Path(__file__).parents[1] / "flowopt"
+# From the bottom up. Names on one level do not import one another.
+LAYERS = [
+    {"errors"},
+    {"progress", "memory"},
+    {"symbolic"},
+    {"kernels"},
+    {"solvers"},
+    {"model"},
+    {"potentials"},
+    {"dynamics"},
+    {"plot"},
+    {"studies", "learning"},
+    {"__init__"},
+    {"cli"},
+    {"__main__"},
+]
+LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
+
+
+def imported_parts(path):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            assert not getattr(node, "level", 0), "imports are absolute"
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            for alias in node.names:
+                package, *parts = (prefix + alias.name).split(".")
+                if package == "flowopt":
+                    yield parts[0] if parts and parts[0] in LEVEL else "__init__"
+
+
+@pytest.mark.parametrize("part", LEVEL)
+def test_imports_only_go_down(part):
+    paths = [
+        path
+        for path in PACKAGE.rglob("*.py")
+        if path.relative_to(PACKAGE).parts[0].removesuffix(".py") == part
+    ]
+    assert paths
+    upward = [(path.name, other) for path in paths for other in imported_parts(path) if other != part]
+    assert [(name, other) for name, other in upward if LEVEL[other] >= LEVEL[part]] == []
+
+
+def test_every_part_has_a_layer():
+    assert {path.relative_to(PACKAGE).parts[0].removesuffix(".py") for path in PACKAGE.rglob("*.py")} == set(
+        LEVEL
+    )
