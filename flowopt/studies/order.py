@@ -65,7 +65,10 @@ def fit_order(step: np.ndarray, error: np.ndarray, floor: np.ndarray, noise: np.
     for count in range(enough, _POINTS - 1, -1):
         slope, standard_error = lines[count]
         deviation = np.abs(slopes[1 - count :] - slope) - slack[1 - count :]
-        if slope > _LEVEL > standard_error and (deviation <= _STRAIGHT * max(1, slope / 2)).all():
+        # Any curve looks straight over a short stretch, so an unusual order needs stronger evidence.
+        is_usual = abs(slope - round(slope)) < 0.1 or is_noisy
+        tolerance = _STRAIGHT * max(1, slope / 2) if is_usual else _SHARP * (x[-count] - x[-1]) ** 2
+        if slope > _LEVEL > standard_error and (deviation <= min(tolerance, 2 * _STRAIGHT)).all():
             is_settled = at_floor or deviation.max() <= _SHARP
             return Fit(slope, standard_error, tuple(used[-count:]), False, True, bool(is_settled))
     if len(used) == 2 and not is_noisy and round(slopes[0]) > 0 and abs(slopes[0] - round(slopes[0])) < 0.1:
