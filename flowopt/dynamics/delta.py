@@ -47,10 +47,14 @@ class Delta:
 def old_names(source: Any) -> list[str]:
     """The variables whose current values a formula names."""
     if not isinstance(source, str | sp.Basic):
-        raise FormulaError(f"delta must be a formula such as '(x - x_old)^2/2', not a {type(source).__name__}.")
+        raise FormulaError(
+            f"delta must be a formula such as '(x - x_old)^2/2', not a {type(source).__name__}."
+        )
     names = parse(source).names() if isinstance(source, str) else map(str, source.free_symbols)
     if not (stems := sorted(name.removesuffix(_OLD) for name in names if name.endswith(_OLD))):
-        raise FormulaError("delta must hold the new point x and the current one x_old, as in '(x - x_old)^2/2'.")
+        raise FormulaError(
+            "delta must hold the new point x and the current one x_old, as in '(x - x_old)^2/2'."
+        )
     return stems
 
 
@@ -60,8 +64,9 @@ def read_delta(source: Any, params: Mapping[str, Any], problem: Problem, d: int)
     is_vector = len(stems) == 1
     if not is_vector and (problem.coordinates.is_vector or stems != sorted(problem.coordinates.names)):
         raise FormulaError(
-            f"delta is a formula in {', '.join(stems)}, but the problem's variables are {problem.coordinates}. "
-            "Use all of those, each with its current value, or x and x_old alone for the whole point."
+            f"delta is a formula in {', '.join(stems)}, but the problem's variables are "
+            f"{problem.coordinates}. Use all of those, "
+            "each with its current value, or x and x_old alone for the whole point."
         )
     names = stems if is_vector else list(problem.coordinates.names)
     olds = [name + _OLD for name in names]

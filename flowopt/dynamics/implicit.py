@@ -9,7 +9,8 @@ import numpy as np
 from flowopt.dynamics.driver import Lanes
 from flowopt.dynamics.oracle import Oracle
 from flowopt.dynamics.status import FAILED
-from flowopt.kernels.blocks import Layout, add_scaled, copy, count_broken
+from flowopt.kernels.blocks import Layout, add_scaled, copy, count_broken, lane_magnitude
+from flowopt.kernels.jit import inlined
 from flowopt.kernels.pointers import Floats, Ints, at, call
 from flowopt.kernels.routine import Routine, routine
 from flowopt.model.potential import Potential
@@ -54,6 +55,7 @@ def proximal_step(problem: Problem, oracle: Oracle, lanes: Lanes) -> Routine:
     subproblem = _Subproblem(psi, oracle, _common_extent(psi.extent(layout.d), problem))
     return _step(
         minimize=projection(subproblem, problem.space.region(layout.d), layout),
+        value=oracle.value(),
         gradient=oracle.gradient(),
         product=None if subproblem.separable else oracle.product(),
         to_dual=psi.gradient(layout),
@@ -61,7 +63,7 @@ def proximal_step(problem: Problem, oracle: Oracle, lanes: Lanes) -> Routine:
         weight=subproblem.weight,
         calls=subproblem.calls,
         tilt=subproblem.tilt,
-        work=layout.block(3),
+        work=layout.block(6),
         status=lanes.status,
         d=layout.d,
     )
@@ -85,6 +87,19 @@ def _tilted(n: int, g: Floats, w: Floats, *, gradient: Routine, tilt: Floats, d:
         g[i] += tilt[i]
 
 
+@inlined
+def _has_climbed(value: Routine, old: Floats, new: Floats, values: Floats, d: int) -> bool:
+    """Whether a step raised F by more than rounding can, which the true minimizer never does."""
+    move = 0.0
+    for i in range(d):
+        move = max(move, abs(new[i] - old[i]))
+    if move <= 1e-6 * lane_magnitude(old, 0, d, 1):
+        return False
+    call(value, 1, values, old)
+    call(value, 1, at(values, 1), new)
+    return values[1] - values[0] > 1e-9 * abs(values[0]) + 1e-13
+
+
 @routine
 def _step(
     _: int,
@@ -94,6 +109,7 @@ def _step(
     step: Floats,
     *,
     minimize: Routine,
+    value: Routine,
     gradient: Routine,
     product: Routine | None,
     to_dual: Routine,
@@ -105,7 +121,7 @@ def _step(
     status: Ints,
     d: int,
 ) -> None:
-    stepped, image, slope = work, at(work, d), at(work, 2 * d)
+    stepped, image, slope, old = work, at(work, d), at(work, 2 * d), at(work, 3 * d)
     weight[0] = step[0]
     calls[0] += 1.0
     if product:
@@ -118,13 +134,14 @@ def _step(
             tilt[i] = math.copysign(_TILT * size, theta[i]) if size < math.inf else 0.0
     for i in range(d):
         stepped[i] = theta[i] + step[0] * tilt[i]
+    copy(old, w, d)
     call(minimize, 1, w, stepped)
-    if count_broken(w, 1, d, 1):
-        status[0] = FAILED
+    if count_broken(w, 1, d, 1) or _has_climbed(value, old, w, at(work, 4 * d), d):
+        w[0], status[0] = math.nan, FAILED
         return
 
-    # The new theta is both psi's gradient and theta - step * grad F. The first is lost where a weight underflows
-    # or psi has a kink, and the second at a kink of F or to a huge step. So the second serves if it leads to w.
+    # The new theta is both psi's gradient and theta - step * grad F. The first is lost to underflow or at a
+    # kink of psi, and the second to a huge step or at a kink of F. So the second serves if it leads to w.
     call(gradient, 1, slope, w)
     for i in range(d):
         stepped[i] = theta[i] - step[0] * slope[i]

@@ -33,7 +33,7 @@ _W, _G = Vector("w", DIMENSION), Vector("g", DIMENSION)
 _POWER = sp.Symbol("power", positive=True)
 _LARGEST, _SHARE = sp.Symbol("largest", real=True), Vector("share", DIMENSION)
 
-# Each is the gradient of half the squared dual norm of g. Only shares of the largest entry are raised to powers.
+# Each is the gradient of half the squared dual norm of g. Shares of the largest entry cannot overflow.
 _IN_MAXIMUM_NORM = Kernel(
     "steepest", [[_W], [_G]], [sp.sign(_G) * Total(abs(_G), DIMENSION)], along=DIMENSION
 )
@@ -57,7 +57,7 @@ _IN_P_NORM = Kernel(
 
 
 class SteepestDescent(Scheme):
-    """The scheme w+ = argmin <g, u> + delta(u, w)/step. It ignores the problem's geometry, except for its domain.
+    """The scheme w+ = argmin <g, u> + delta(u, w)/step. It uses the problem's geometry only for its domain.
 
     Parameters
     ----------
@@ -119,7 +119,7 @@ class SteepestDescent(Scheme):
         if needs_potential or (problem.space.has_constraint and self.quadratic is None):
             raise ValueError(
                 f"{self.name} takes a constraint only if its step is a projection that has no need of the "
-                "potential: with norm=2 or a matrix, and with no Sublevel. Use one of those, or mirror_descent."
+                "potential: with norm=2 or a matrix, and no Sublevel. Use one of those, or mirror_descent."
             )
 
     def bind(self, problem: Problem, oracle: Oracle, lanes: Lanes) -> Routine:

@@ -46,15 +46,17 @@ def bifurcation(problem: Problem, scheme: Any, w0: Any, step: Any, *, steps: int
     """
     start, scheme = require_problem(problem).starts(w0), as_scheme(scheme)
     if len(start.rows) != 1:
-        raise ValueError(f"w0 must be one point, not a batch of shape {start.batch}. Make a diagram for each.")
+        raise ValueError(
+            f"w0 must be one point, not a batch of shape {start.batch}. Make a diagram for each."
+        )
     sizes = np.array(as_floats(step, "step"), ndmin=1)
     if sizes.ndim != 1:
         raise ValueError(f"step must be a list of step sizes, but it has shape {sizes.shape}.")
     steps = whole_number(steps, "steps", least=_FEWEST_STEPS)
     if problem.space.has_inequalities and scheme.is_lazy:
         raise ValueError(
-            f"Under inequalities a step of {scheme.name} depends on all earlier gradients and not on the point "
-            "alone, so its orbits have no cycles to follow. Use mirror_descent."
+            f"Under inequalities a step of {scheme.name} depends on all earlier gradients and not on the "
+            "point alone, so its orbits have no cycles to follow. Use mirror_descent."
         )
     what = f"The ends of {len(sizes):,} orbits in {start.d:,} coordinates"
     require_memory(5.0 * TAIL * len(sizes) * start.d, what, "Give fewer step sizes.")
@@ -80,7 +82,7 @@ class Bifurcation:
 
     def __init__(self, stepmap: StepMap, step: np.ndarray, steps: int, lead: Trajectory) -> None:
         self._unscaled = stepmap
-        self._lead = np.reshape(lead.dual if stepmap.is_dual else lead.w, (len(step), -1))
+        self._lead = np.asarray(lead.dual if stepmap.is_dual else lead.w).reshape(len(step), -1)
         self.problem, self.name, self.step, self.steps = lead.problem, lead.name, step, steps
         self.points, status = stepmap.trace(self._lead, step, _kept(steps), as_points=True)
         self.status = np.where(lead.ok, statuses.NAMES[status], lead.status).ravel()

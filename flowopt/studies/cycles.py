@@ -26,7 +26,7 @@ _SETTLING_STEPS = 5000
 
 
 class Cycles(NamedTuple):
-    """For each of n step sizes, a state on a cycle (n, d) and its largest multiplier. NaN if none was found."""
+    """For each of n step sizes, a state on a cycle (n, d) and its largest multiplier, or NaN for none."""
 
     states: np.ndarray
     multiplier: np.ndarray
@@ -101,8 +101,11 @@ def find_cycles(
         basis, matrix = _derivative(stepmap, states[rows], step[rows], period, scale, free[rows], residual)
         is_usable = np.isfinite(matrix).all(axis=(1, 2)) & (np.abs(residual).max(axis=1) < 1)
         rows, scale, residual, basis, matrix = (a[is_usable] for a in (rows, scale, residual, basis, matrix))
-        # A multiplier of 1 belongs to a line of minimizers, along which there is nothing to solve for.
-        inverse = np.linalg.pinv(np.eye(basis.shape[1]) - matrix, rcond=1e-7)
+        # A multiplier of 1 belongs to a family of cycles, as on a line of minimizers. Moving only in the
+        # directions that the map itself can take keeps to one of them.
+        change = np.eye(basis.shape[1]) - matrix
+        reachable = change @ np.linalg.pinv(change, rcond=1e-7)
+        inverse = reachable @ np.linalg.pinv(change @ reachable, rcond=1e-7)
         states[rows] += (basis.mT @ (inverse @ (basis @ residual[..., None])))[..., 0] * scale
         is_solved = np.abs(residual).max(axis=1) <= 1e-2 * _SAME
         values = np.linalg.eigvals(matrix[is_solved])
@@ -194,7 +197,10 @@ def _beyond(
     """The cycle that takes over where one has ceased to be stable: its state, a step size and its period."""
     sizes = step * (1 + np.geomspace(1e-6, 3e-2, 20))
     noise = np.random.default_rng(0).standard_normal(len(state))
-    nudged = state + 1e-2 / period**2 * noise * free * np.clip(np.abs(state), 1e-2 * stepmap.floor, stepmap.floor)
+    offset = 1e-2 / period**2 * noise * free * np.clip(np.abs(state), 1e-2 * stepmap.floor, stepmap.floor)
+    # The nudge is one that the map makes itself, so as to keep what it conserves.
+    reply = stepmap.after((state + offset)[None], sizes[:1], period)[0] - state - offset
+    nudged = state + np.nan_to_num(reply) * free / 2 + 1e-6 * offset
     settled = stepmap.after(nudged[None], sizes, _SETTLING_STEPS * max(period // 4, 1))
     tails, _ = stepmap.trace(settled, sizes, TAIL)
     found, states = limits(stepmap, tails, sizes, np.tile(free, (len(sizes), 1)))

@@ -1,4 +1,4 @@
-"""The largest Lyapunov exponent, from a twin orbit that is pulled back to a small distance after each step."""
+"""The largest Lyapunov exponent, from a twin orbit that is pulled back close after each step."""
 
 from __future__ import annotations
 
@@ -132,7 +132,9 @@ def _with_twin(
     fill(growth, 0.0, n)
     for i in range(0, size, stride):
         for lane in range(n):
-            twin[i + lane] = (twin[i + lane] - state[i + lane]) * free[i + lane] / (_DISTANCE * distance[lane])
+            twin[i + lane] = (
+                (twin[i + lane] - state[i + lane]) * free[i + lane] / (_DISTANCE * distance[lane])
+            )
             growth[lane] += twin[i + lane] ** 2
     for lane in range(n):
         growth[lane] = math.sqrt(growth[lane])

@@ -44,7 +44,9 @@ def extreme_eigenvalues(
     force, motion, length = along(start)
     if length <= 1e-10 * np.sqrt(np.abs(start @ solve(start))):
         return 0.0, 0.0
-    diagonal, beside, before, found = [], [], 0 * start, (np.nan, np.nan)
+    diagonal: list[float] = []
+    beside: list[float] = []
+    before, found = 0 * start, (np.nan, np.nan)
     for count in range(1, _MOST_ITERATIONS + 1):
         force, motion = force / length, motion / length
         image = np.where(free, product(motion), 0)

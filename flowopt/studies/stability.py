@@ -61,9 +61,9 @@ def critical_step(problem: Problem, scheme: Any, minimizer: Any) -> Any:
     if isinstance(scheme, SteepestDescent) and scheme.delta is None:
         if scheme.quadratic is None:
             raise ValueError(
-                f"In the {scheme.norm:g}-norm, a step of {scheme.name} has no derivative at a minimizer, so no "
-                "eigenvalue decides its stability. It descends for steps below 2/L, where L bounds the Hessian in "
-                "that norm. To measure its threshold, use bifurcation."
+                f"In the {scheme.norm:g}-norm, a step of {scheme.name} has no derivative at a minimizer, so "
+                "no eigenvalue decides its stability. It descends for steps below 2/L, where L bounds the "
+                "Hessian in that norm. To measure its threshold, use bifurcation."
             )
         problem = scheme.in_own_geometry(problem)
     with np.errstate(all="ignore"):
@@ -80,9 +80,7 @@ def _critical_step(scheme: Scheme, at: Optimality) -> float:
     w = np.where(at.w == edge, edge + inward * np.maximum(np.abs(np.spacing(edge)), 1e-100), at.w)
     least, largest = extreme_eigenvalues(at.curving(1), curvature, w, at.free, at.normals)
     if least < -1e-6 * abs(largest):
-        raise ValueError(
-            f"The point is a saddle or a maximum, and no minimizer: H^-1 Hess F has the eigenvalue {least:.3g}."
-        )
+        raise ValueError(f"The point is a saddle or a maximum: H^-1 Hess F has the eigenvalue {least:.3g}.")
     tableau = scheme.tableau or NAMED["natural_gradient"].tableau
     assert tableau is not None
     if np.triu(tableau.a).any():
@@ -118,9 +116,8 @@ def _amplifications(tableau: Tableau) -> list[Polynomial]:
 
 def _first_negative(polynomial: Polynomial) -> float:
     """Where a polynomial first turns negative on the positive axis. Touching zero does not count."""
-    roots = np.sort(
-        [root.real for root in polynomial.trim().roots() if root.real > 0 and abs(root.imag) < 1e-9]
-    )
+    found = np.asarray(polynomial.trim().roots(), complex)
+    roots = np.sort(found.real[(found.real > 0) & (np.abs(found.imag) < 1e-9)])
     beyond = (roots + np.append(roots[1:], 2 * roots[-1:])) / 2
     return float(roots[polynomial(beyond) < -1e-12].min(initial=math.inf))
 
@@ -157,8 +154,8 @@ def _refined(problem: Problem, points: Points, row: int) -> Optimality:
         raise violation
     if best and best.is_on_kink:
         raise ValueError(
-            f"{points.describe(row)}, which is on a kink of the objective. There is no critical step: explicit "
-            "schemes jitter around a kink at every step size. Smooth it, or use a schedule."
+            f"{points.describe(row)}, which is on a kink of the objective. There is no critical step: "
+            "explicit schemes jitter around a kink at every step size. Smooth it, or use a schedule."
         )
     if best is None or best.error > _ACCEPTED:
         shown = np.array2string(first.residual, formatter={"float": "{:.3g}".format}, threshold=8)

@@ -103,7 +103,7 @@ class StepMap:
     def trace(
         self, states: np.ndarray, step: np.ndarray, steps: int, *, as_points: bool = False
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The next states or points (n, steps, d), all NaN if the orbit breaks down, and the statuses (n,)."""
+        """The next states or points (n, steps, d), all NaN after a breakdown, and the statuses (n,)."""
         n, d = states.shape
         # With the runs along the last axis, lanes are saved as whole vectors.
         history = np.empty((steps, d, n + LANES))

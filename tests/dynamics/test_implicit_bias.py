@@ -21,7 +21,7 @@ def problem(beta):
 
 @cache
 def projection(beta):
-    """The solution w = beta sinh(X' m), by Newton's method in mpmath from the projection's own multipliers."""
+    """The solution w = beta sinh(X' m), by Newton's method in mpmath, started from the projection."""
     found = fo.potentials.hyperbolic(beta).project(W0, fo.Affine(X, Y))
     guess = np.linalg.lstsq(X.T, np.arcsinh(found / beta))[0]
 

@@ -88,7 +88,9 @@ def test_a_coordinate_may_fade_into_an_edge(scheme, rate, doublings):
 
 def test_many_dimensions():
     a = np.append(np.linspace(0.1, 0.7, 39), 1)
-    diagram = fo.bifurcation(problem_with(a, 0 * a), "mirror_descent", 0.4 + 0 * a, [1.9995, 2.55], steps=2000)
+    diagram = fo.bifurcation(
+        problem_with(a, 0 * a), "mirror_descent", 0.4 + 0 * a, [1.9995, 2.55], steps=2000
+    )
     assert_array_equal(diagram.period, [1, 4])
     assert_allclose(diagram.doublings, [2, 2.52646773], rtol=1e-7)
 
@@ -112,6 +114,15 @@ def test_schemes_and_problems_that_never_double():
     assert_array_equal(linear.period, [1, 1, 0])
     assert_allclose(linear.lyapunov, np.log([0.5, 0.9, np.nan]), atol=1e-6)
     assert implicit.doublings.size == linear.doublings.size == 0
+
+
+def test_a_line_of_minimizers_has_one_cascade():
+    problem = fo.Problem(ENTROPY, "(x + 2*y - 1)^2/2")
+    diagram = fo.bifurcation(problem, "mirror_descent", [0.6, 0.3], [0.5, 2])
+    first = fo.critical_step(problem, "mirror_descent", diagram.points[0, -1])
+    assert diagram.doublings[0] == pytest.approx(first, rel=1e-7)
+    sides = np.outer(diagram.doublings[1:3], [0.999, 1.001]).ravel()
+    assert_array_equal(fo.bifurcation(problem, "mirror_descent", [0.6, 0.3], sides).period, [2, 4, 4, 8])
 
 
 def test_the_picture():

@@ -24,8 +24,16 @@ def metric():
 CASES = {
     "interior": lambda: (quadratic(ENTROPY, CENTRE), THIRDS, [*FIRST_ORDER, "heun_dual", "rk4_primal"]),
     "simplex": lambda: (quadratic(ENTROPY, CENTRE, fo.Simplex()), THIRDS, [*FIRST_ORDER, "rk4_dual"]),
-    "edge": lambda: (quadratic(ENTROPY, [0.9, 1.2, -0.9], fo.Simplex()), THIRDS, [*FIRST_ORDER, "rk4_primal"]),
-    "face": lambda: (quadratic(EUCLID, [2, 0.3, 0.2], fo.Box(-1, 1)), THIRDS, [*FIRST_ORDER, "dual_averaging"]),
+    "edge": lambda: (
+        quadratic(ENTROPY, [0.9, 1.2, -0.9], fo.Simplex()),
+        THIRDS,
+        [*FIRST_ORDER, "rk4_primal"],
+    ),
+    "face": lambda: (
+        quadratic(EUCLID, [2, 0.3, 0.2], fo.Box(-1, 1)),
+        THIRDS,
+        [*FIRST_ORDER, "dual_averaging"],
+    ),
     "coupled face": lambda: (quadratic(COUPLED, [2, 0.3, 0.2], fo.Box(-1, 1)), THIRDS, FIRST_ORDER[:2]),
     "ball": lambda: (quadratic(EUCLID, [0.9, 0.6, 0.5], fo.Ball(1)), THIRDS, FIRST_ORDER),
     "diamond": lambda: (quadratic(EUCLID, [0.9, 1.2, 0], fo.Ball(1, p=1)), THIRDS / 2, FIRST_ORDER),
@@ -57,6 +65,12 @@ def test_the_simplex_allows_a_longer_step():
     free, held = (quadratic(ENTROPY, CENTRE, constraint, np.eye(3)) for constraint in (None, fo.Simplex()))
     assert fo.critical_step(free, "mirror_descent", CENTRE) == pytest.approx(4, rel=1e-12)
     assert fo.critical_step(held, "mirror_descent", CENTRE) == pytest.approx(5.153, abs=5e-4)
+
+
+@pytest.mark.parametrize("typed", [0.333, 0.334])
+def test_a_rounded_minimizer_may_miss_the_constraint(typed):
+    problem = fo.Problem(ENTROPY, "sum(w^2)/2", fo.Simplex())
+    assert fo.critical_step(problem, "natural_gradient", [typed] * 3) == pytest.approx(6, rel=1e-9)
 
 
 @pytest.mark.parametrize(
@@ -101,7 +115,9 @@ def test_vertices_edges_and_singular_metrics():
     vertex = fo.Problem(ENTROPY, "dot(c, w)", fo.Simplex(), params={"c": [1, 2, 5]})
     assert fo.critical_step(vertex, "mirror_descent", [1, 0, 0]) == np.inf
     assert fo.critical_step(vertex, "natural_gradient", [1, 0, 0]) == pytest.approx(1 / 4)
-    assert fo.critical_step(fo.Problem(fo.potentials.fermi_dirac(), "-2*w"), "natural_gradient", 1) == pytest.approx(0.5)
+    assert fo.critical_step(
+        fo.Problem(fo.potentials.fermi_dirac(), "-2*w"), "natural_gradient", 1
+    ) == pytest.approx(0.5)
     assert fo.critical_step(fo.Problem("-log(w)", "w"), "natural_gradient", 0) == np.inf
     assert fo.critical_step(fo.Problem("w^4/4", "w^2/2"), "mirror_descent", 0) == 0
     assert fo.critical_step(fo.Problem(fo.Potential("w^2", domain=(0, None)), "w"), "mirror_descent", 0) == 0
@@ -109,14 +125,33 @@ def test_vertices_edges_and_singular_metrics():
     assert fo.critical_step(ball, "dual_averaging", [0.755, 0.504, 0.420]) == np.inf
 
 
+def test_a_vertex_whose_multipliers_are_not_unique():
+    flows = [fo.Affine([[1, 1, 1]], [1]), fo.Box(0, 1)]
+    for c in ([3, 0, 0], [4.5, 2.5, 2.5], [-1, -3, -4]):
+        assert fo.critical_step(quadratic(EUCLID, c, flows, np.eye(3)), "mirror_descent", [1, 0, 0]) == np.inf
+
+
+def test_rounded_minimizers_at_the_origin_and_on_a_metrics_edge():
+    assert fo.critical_step(fo.Problem("w^2/2", "w^2"), "mirror_descent", 1e-4) == pytest.approx(1)
+    inverse = fo.Metric([["1/x", 0], [0, "1/y"]], domain=(0, None))
+    problem = fo.Problem(inverse, "(x - 1/3)^2 + 2*y")
+    assert fo.critical_step(problem, "natural_gradient", [0.333, 0]) == pytest.approx(0.5)
+    assert fo.critical_step(problem, "mirror_descent", [0.333, 0]) == pytest.approx(3)
+
+
 @pytest.mark.parametrize(
     ("problem", "scheme", "point", "message"),
     [
-        (lambda: quadratic(ENTROPY, CENTRE), "mirror_descent", [0.55, 0.3, 0.2], r"residual.*0\.1 "),
+        (lambda: quadratic(ENTROPY, CENTRE), "mirror_descent", [0.55, 0.3, 0.2], r"residual.*\[0\.1 "),
         (lambda: quadratic(ENTROPY, CENTRE), "proximal_point", [0, 0, 0], "not a minimizer"),
         (lambda: quadratic(ENTROPY, CENTRE), "mirror_descent", [0.5, np.nan, 0.2], "finite"),
         (lambda: quadratic(ENTROPY, CENTRE), "mirror_descent", [-0.5, 0.3, 0.2], "outside"),
-        (lambda: quadratic(ENTROPY, 2 * CENTRE, fo.Simplex()), "mirror_descent", 2 * CENTRE, "outside the constraint"),
+        (
+            lambda: quadratic(ENTROPY, 2 * CENTRE, fo.Simplex()),
+            "mirror_descent",
+            2 * CENTRE,
+            "outside the constraint",
+        ),
         (lambda: quadratic(EUCLID, CENTRE, matrix=np.diag([1, -1, 1])), "mirror_descent", CENTRE, "saddle"),
         (lambda: fo.Problem("w^2/2", "abs(w) + 0.3*w"), "mirror_descent", 0, "kink"),
         (lambda: quadratic(EUCLID, CENTRE), fo.SteepestDescent(1), CENTRE, "no derivative"),
