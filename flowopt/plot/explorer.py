@@ -3,26 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from contextlib import suppress
 from io import BytesIO
 from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 
-from flowopt.dynamics.integrate import points_of, rates_at
+from flowopt.dynamics.integrate import rates_at
 from flowopt.dynamics.schemes import Scheme
 from flowopt.dynamics.system import GradientFlow
+from flowopt.dynamics.tolerance import state_tolerance
 from flowopt.dynamics.trajectory import Trajectory
-from flowopt.model.points import as_floats
 from flowopt.model.problem import Problem
 from flowopt.plot import marks, sets, style
 from flowopt.plot.landmarks import landmarks
 from flowopt.plot.quiet import SCHEMES, one_start, positive, quiet_flow, quiet_run, read_schemes
+from flowopt.plot.sliders import make_sliders
 from flowopt.plot.stage import LEVELS, STREAMS, open_panels, set_stages
 
 _MOST_START_SLIDERS = 6
-_NOTCHES = 200
 
 
 def explore(
@@ -110,7 +109,8 @@ class Explorer:
         self.ax = ax
         self._names = [problem.coordinates.label(i) for i in range(min(len(start), _MOST_START_SLIDERS))]
         self._params = [name for name, value in problem.params.items() if np.ndim(value) == 0]
-        self.sliders = self._make_sliders(step, ranges)
+        visited = landmarks(problem, self._stages[0].paths, is_dual=False)[0]
+        self.sliders = make_sliders(problem, start, step, self._names, self._params, visited, ranges)
         self.message = widgets.Label(style={"text_color": "#B00020"})
         self.message.layout.height = "auto"
         self.image = widgets.Image(format="png")
@@ -140,27 +140,6 @@ class Explorer:
         runs = [quiet_run(problem, scheme, start, step, t=self._t) for scheme in self._schemes]
         return [quiet_flow(problem, start, self._t, rtol=1e-6), *runs]
 
-    def _make_sliders(self, step: float, ranges: Mapping[str, Any]) -> dict[str, Any]:
-        w = np.vstack([self._start, landmarks(self.problem, self._stages[0].paths, is_dual=False)[0]])
-        room = 0.25 * np.where(np.ptp(w, axis=0) > 0, np.ptp(w, axis=0), 1 + np.abs(self._start))
-        settings = {"step": (step, (step / 20, step * 20))}
-        for i, name in enumerate(self._names):
-            span = _feasible_span(
-                self.problem, self._start, i, w[:, i].min() - room[i], w[:, i].max() + room[i]
-            )
-            settings[name] = self._start[i], span
-        for name in self._params:
-            value = float(self.problem.params[name])
-            reach = 2 * (abs(value) or 0.5)
-            settings[name] = value, (value / 20, value * 20) if value > 0 else (value - reach, value + reach)
-        if "step" in (*self._names, *self._params):
-            raise ValueError("The problem has a name 'step', which the step size's slider needs. Rename it.")
-        for name in ranges.keys() - settings.keys():
-            raise ValueError(f"ranges has {name!r}, but the sliders are {', '.join(settings)}.")
-        return {
-            name: _slider(name, value, ranges.get(name, span)) for name, (value, span) in settings.items()
-        }
-
     def _update(self, _change: Any) -> None:
         values = {name: slider.value for name, slider in self.sliders.items()}
         changed = {name: values[name] for name in self._params if values[name] != self.problem.params[name]}
@@ -180,7 +159,7 @@ class Explorer:
                 ]
             )
             self.problem, self.trajectories, self._stages = problem, trajectories, stages
-            self._draw(is_new_ground=bool(changed) or bool(self.message.value))
+            self._draw(is_new_ground=bool(changed))
         except ValueError as refusal:
             self.message.value = str(refusal)
         else:
@@ -205,40 +184,14 @@ class Explorer:
         self.image.value = picture.getvalue()
 
 
-def _slider(name: str, value: float, span: Any) -> Any:
-    import ipywidgets as widgets
-
-    ends = as_floats(span, f"ranges[{name!r}]")
-    if ends.shape != (2,) or not (np.isfinite(ends).all() and ends[0] <= value <= ends[1] > ends[0]):
-        raise ValueError(
-            f"ranges[{name!r}] must be (low, high), with the value {value:g} between, not {span!r}."
-        )
-    is_log = 0 < 100 * ends[0] < ends[1]
-    low, high = np.log10(ends) if is_log else ends
-    kind = widgets.FloatLogSlider if is_log else widgets.FloatSlider
-    look = {"description": name, "readout_format": ".3g", "continuous_update": False}
-    return kind(value=value, min=low, max=high, step=(high - low) / _NOTCHES, **look)
-
-
-def _feasible_span(
-    problem: Problem, start: np.ndarray, i: int, low: float, high: float
-) -> tuple[float, float]:
-    """The part of a range within which one coordinate of the start stays in the domain."""
-    if sets.is_simplex(problem):
-        return min(0.01, start[i]), max(1.0, start[i])
-    w = np.tile(start, (_NOTCHES, 1))
-    w[:, i] = np.linspace(low, high, _NOTCHES)
-    inside = np.append(w[sets.in_domain(problem, w), i], start[i])
-    return (inside.min(), inside.max()) if np.ptp(inside) else (low, high)
-
-
 def _compile_rare_paths(problem: Problem, start: np.ndarray) -> None:
-    """Compile now what a breakdown or a longer path would need, so that no slider ever waits for it."""
-    system = GradientFlow(problem)
+    """Compile now what a breakdown, a stiff flow or a longer path would need, so that no slider waits."""
+    system, d = GradientFlow(problem), len(start)
+    system.jacobian(d)
+    state_tolerance(system, d, rtol=1e-6, atol=1e-12)
+    # A few points and many have different kernels.
     for count in 1, 512:
-        w = np.tile(sets.nearest_feasible(problem, start), (count, 1))
-        states = system.initial_state(problem.starts(w))
-        rates_at(system, states), points_of(system, states)
-        sets.is_feasible(problem, w), sets.values(problem, w)
-    with suppress(ValueError):
-        problem.geometry.require_interior(problem.starts(start))
+        w = np.tile(start, (count, 1))
+        rates_at(system, system.initial_state(problem.starts(w)))
+        sets.can_start(problem, w)
+        sets.values(problem, w)

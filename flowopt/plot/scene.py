@@ -12,7 +12,7 @@ from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.patches import PathPatch
 
 from flowopt.plot import marks, sets, style
-from flowopt.plot.outline import Outline, outline, zero_set
+from flowopt.plot.outline import Outline, equality_lines, outline, stretches
 from flowopt.plot.panel import Panel
 from flowopt.plot.paths import Path
 from flowopt.plot.plane import CORNERS, Plane
@@ -30,13 +30,7 @@ class Scene(Panel):
     plane: Plane
 
     def __post_init__(self) -> None:
-        ax, (x, y) = self.ax, self.window.limits
-        if not self.plane.is_slice and (self._feasible.is_empty or self._equality == []):
-            raise ValueError(
-                f"The window ({x[0]:.6g} to {x[1]:.6g}, {y[0]:.6g} to {y[1]:.6g}) shows no point of the "
-                f"problem's domain{' and constraint' * (self.plane.problem.constraint is not None)}. "
-                "Move it, or leave window= out."
-            )
+        ax = self.ax
         self.window.show_on(ax, *self.plane.labels)
         is_square = not self.window.log.any() and np.isclose(*self.window.span, rtol=0.05, atol=0)
         if self.plane.is_triangle or is_square:
@@ -116,17 +110,12 @@ class Scene(Panel):
 
     @cached_property
     def _equality(self) -> list[np.ndarray] | None:
-        """For two variables under an equality, the feasible parts of its line."""
-        if self.plane.d > 2 or sets.freedom(self.plane.problem, 2) != 1:
-            return None
-        a, b = sets.equalities(self.plane.problem, 2)
-        lines = zero_set(self.plane.lift(self.window.grid(_GRID)) @ a[0] - b[0], self.window)
-        return [part for line in lines for part in _runs(line, self.plane.is_feasible(line))]
+        return equality_lines(self.plane, self.window)
 
     def _away_from(self, other: Outline, edge: np.ndarray) -> list[np.ndarray]:
         """The parts of an edge that are not also another outline's."""
         shared = np.vstack([np.empty((0, 2)), *other.edges]) @ [1, 1j]
-        return _runs(edge, ~np.isin(edge @ [1, 1j], shared))
+        return stretches(edge, ~np.isin(edge @ [1, 1j], shared))
 
     def _draw_outline(self, shape: Outline, fill: str, edges: list[Any], color: str, label: str) -> None:
         if shape.outside is not None:
@@ -143,9 +132,3 @@ class Scene(Panel):
             self.ax.annotate(
                 text, CORNERS[i], offset, textcoords="offset points", ha=across, va=up, size="large"
             )
-
-
-def _runs(line: np.ndarray, is_kept: np.ndarray) -> list[np.ndarray]:
-    """The unbroken stretches of a line's kept points."""
-    cuts = np.flatnonzero(np.diff(is_kept, prepend=False, append=False)).reshape(-1, 2)
-    return [line[start:stop] for start, stop in cuts if stop - start > 1]

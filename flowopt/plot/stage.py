@@ -13,6 +13,7 @@ from flowopt.dynamics.trajectory import Trajectory
 from flowopt.model.problem import Problem
 from flowopt.plot import style
 from flowopt.plot.landmarks import central_point, dimension, landmarks, scout
+from flowopt.plot.outline import shows_something
 from flowopt.plot.panel import Panel
 from flowopt.plot.paths import Path, require_trajectories, trace
 from flowopt.plot.plane import Plane, choose_plane, is_planar
@@ -61,13 +62,13 @@ def plane_stage(
     """The default window also holds the `points` (count, d)."""
     require_trajectories(trajectories, require_problem(problem))
     log = read_log(log)
-    frame = None if window is None else read_window(window, log)
     d = dimension(problem, trajectories) if points is None else points.shape[1]
     # A slice goes through the end of the first run, which is where its level sets say the most.
     ends = [run.final.reshape(-1, d)[0] for run in trajectories if np.ravel(run.ok)[0]]
     plane = choose_plane(problem, ends[0] if ends else central_point(problem, d), coordinates, pair)
     if plane.is_triangle and log.any():
         raise ValueError("The triangle has no log axes. Choose two coordinates with pair=.")
+    frame = given_window(plane, window, log)
     paths = trace(trajectories, lambda w: scaled(plane.place(w), log))
     if frame is None and (paths or points is not None):
         wanted, optional = map(
@@ -93,9 +94,23 @@ def time_stage(
     paths = trace(trajectories) or typical_flow(problem, dimension(problem, trajectories))
     lines = choose_lines(problem, paths, coordinates, only)
     room = 0.06 if lines.d > 1 else 0.2 if trajectories else 1.2
-    frame = time_window(lines, paths, log, room, points) if window is None else read_window(window, log)
+    frame = given_window(lines, window, log) or time_window(lines, paths, log, room, points)
     # One variable has the flows from many starts as its ground, and needs no typical one.
     return Stage(lines, frame, paths if trajectories or lines.d > 1 else [])
+
+
+def given_window(view: Plane | Lines, given: Any, log: np.ndarray) -> Window | None:
+    """A `window=` argument, which must show some of the problem."""
+    if given is None:
+        return None
+    window = read_window(given, log)
+    if not (shows_something(view, window) if isinstance(view, Plane) else view.shows_something(window)):
+        sets = "domain" if view.problem.constraint is None else "domain and constraint"
+        raise ValueError(
+            f"The window {window.limits.round(12).tolist()} shows no point of the problem's {sets}. "
+            "Move it, or leave window= out."
+        )
+    return window
 
 
 def open_panels(stages: Sequence[Stage], ax: Any) -> tuple[Any, list[Panel]]:

@@ -14,9 +14,9 @@ from flowopt.plot import marks, style
 from flowopt.plot.paths import Path, trace
 from flowopt.plot.plane import choose_plane, is_planar
 from flowopt.plot.quiet import SCHEMES, one_start, positive, quiet_flow, quiet_run, read_schemes
-from flowopt.plot.stage import LEVELS, Stage, open_panels, set_stages
+from flowopt.plot.stage import LEVELS, Stage, given_window, open_panels, set_stages
 from flowopt.plot.timeline import choose_lines, time_window
-from flowopt.plot.window import Window, around, choose_window, read_window
+from flowopt.plot.window import Window, around, choose_window
 
 _SHARES = np.linspace(0, 1, 201)
 _LINEAR = np.zeros(2, bool)
@@ -115,11 +115,12 @@ def _growing_step(problem: Problem, scheme: Scheme, flow: Path, step: float) -> 
 
 def _close_up(problem: Problem, paths: list[Path], pair: Any, coordinates: str, given: Any) -> Stage:
     w0 = paths[0].w[0, 0]
-    window = None if given is None else read_window(given, _LINEAR)
     if pair is None and not is_planar(problem, len(w0)):
         lines = choose_lines(problem, paths, coordinates, None)
+        window = given_window(lines, given, _LINEAR)
         return Stage(lines, window or time_window(lines, paths, _LINEAR, room=0.1), paths)
     plane = choose_plane(problem, w0, coordinates, pair)
+    window = given_window(plane, given, _LINEAR)
     # On the way out of the domain, a step can reach any distance.
     whole, broken = (
         plane.place(np.vstack([w0, *(path.w[0] for path in paths if path.trajectory.ok == ok)]))

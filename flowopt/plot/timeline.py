@@ -47,6 +47,9 @@ class Lines(NamedTuple):
     def is_feasible(self, heights: np.ndarray) -> np.ndarray:
         return sets.is_feasible(self.problem, self.points(heights))
 
+    def shows_something(self, window: Window) -> bool:
+        return self.d > 1 or bool(self.is_feasible(_heights(window, _PROBES)).any())
+
     @property
     def label(self) -> str:
         if len(self.shown) <= 4:
@@ -113,14 +116,7 @@ class Timeline(Panel):
     lines: Lines
 
     def __post_init__(self) -> None:
-        lines = self.lines
-        if lines.d == 1 and not self.lines.is_feasible(_heights(self.window, _PROBES)).any():
-            low, high = self.window.limits[1]
-            raise ValueError(
-                f"The window's range ({low:.6g} to {high:.6g}) shows no point of the problem's domain. "
-                "Move it, or leave window= out."
-            )
-        self.window.show_on(self.ax, "time", lines.label)
+        self.window.show_on(self.ax, "time", self.lines.label)
 
     def positions(self, path: Path) -> tuple[np.ndarray, np.ndarray]:
         states = path.states(self.lines.problem, self.lines.is_dual)
