@@ -25,6 +25,7 @@ from .model.metric import Metric as Metric
 from .model.objective import Objective as Objective
 from .model.potential import Potential as Potential
 from .model.problem import Problem as Problem
+from .report import Report as Report
 from .studies.bifurcation import bifurcation as bifurcation
 from .studies.compare import compare as compare
 from .studies.moduli import lipschitz as lipschitz

@@ -7,7 +7,7 @@ PACKAGE = Path(__file__).parents[1] / "flowopt"
 # From the bottom up. Names on one level do not import one another.
 LAYERS = [
     {"errors"},
-    {"progress", "memory"},
+    {"progress", "memory", "report"},
     {"symbolic"},
     {"kernels"},
     {"solvers"},
