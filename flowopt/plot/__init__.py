@@ -1,4 +1,4 @@
-"""Pictures. Each function takes a problem first, takes `ax=`, and returns what it drew on."""
+"""Pictures. Each drawing function takes a problem first, takes `ax=`, and returns what it drew on."""
 
 from flowopt.plot.animation import animate
 from flowopt.plot.closer import closer
@@ -8,6 +8,7 @@ from flowopt.plot.geometry import balls, ellipses
 from flowopt.plot.portrait import history, portrait
 from flowopt.plot.series import distance, objective
 from flowopt.plot.steps import modified, step
+from flowopt.plot.style import look
 
 __all__ = [
     "animate",
@@ -18,6 +19,7 @@ __all__ = [
     "ellipses",
     "explore",
     "history",
+    "look",
     "modified",
     "objective",
     "portrait",

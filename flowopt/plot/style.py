@@ -24,16 +24,44 @@ _LOOKS = {
     "rk4_dual": ("#117733", "d"),
     "rk4_primal": ("#AA4499", "*"),
 }
-_SAME = {"euler_dual": "mirror_descent", "euler_primal": "natural_gradient"}
+# The online rules borrow the looks of schemes that they never stand beside.
+_SAME = {
+    "euler_dual": "mirror_descent",
+    "euler_primal": "natural_gradient",
+    "ftl": "natural_gradient",
+    "btl": "proximal_point",
+    "ftrl": "mirror_prox",
+    "linearized_ftrl": "dual_averaging",
+}
 _OTHER_COLORS = ("#EE3377", "#33BBEE", "#663333", "#228833", "#CCBB44", "#6F4C9B", "#225555")
 _OTHER_MARKERS = "^vD<>Pph"
-_SPELLINGS = {"rk4": "RK4", "heun": "Heun", "euler": "Euler", "runge": "Runge", "kutta": "Kutta"}
+_SPELLINGS = {
+    "rk4": "RK4",
+    "heun": "Heun",
+    "euler": "Euler",
+    "runge": "Runge",
+    "kutta": "Kutta",
+    "ftl": "follow the leader",
+    "btl": "be the leader",
+    "ftrl": "FTRL",
+}
 
 # How the name of a scheme's modified flow ends.
 MODIFIED = "_modified"
 STREAM, EDGE, OUTSIDE, CONSTRAINT = "#7C8793", "#555555", "#DDDDDD", "#5B3F8C"
 # Figures' sizes in inches: the usual one, with a legend below, and with two such panels.
 SIZE, TALL, WIDE = (6.4, 4.8), (6.4, 5.6), (11.0, 5.4)
+
+
+def look(name: str) -> dict[str, str]:
+    """The colour, marker and label of the flow, a scheme or an online rule, for pictures of your own.
+
+    Use it as in ``ax.plot(x, y, **look("mirror_descent"))``. Any other name gets a fixed look too.
+
+    >>> look("natural_gradient")
+    {'color': '#D55E00', 'marker': 's', 'label': 'natural gradient'}
+    """
+    return {"color": color(name), "marker": marker(name), "label": label(name)}
 
 
 def color(name: str) -> str:
