@@ -48,6 +48,9 @@ class _Run:
         self._system, self._request, self._options = system, request, options
         self._adapter = adapter = Adapter(system, state, options)
         self._hold = system.hold(Layout(adapter.d), adapter.held)
+        self._may_miss_kinks = (
+            options.method.__name__ == "Radau" and system.problem.objective.routines.has_kinks
+        )
         # The last good point.
         self._t, self._state, self._w = 0.0, adapter.state.copy(), adapter.w.copy()
         self._steps = 0
@@ -58,6 +61,8 @@ class _Run:
 
     def finish(self, report: Callable[[float], None]) -> int:
         adapter, end = self._adapter, self._request.end
+        if not np.isfinite(self._fastest):
+            return STUCK
         self._holds_more()
         bound, step = end, adapter.first_step()
         while self._t < end:
@@ -65,10 +70,9 @@ class _Run:
             while solver.status == "running":
                 if self._steps >= self._options.max_steps:
                     return MAX_STEPS
-                solver.step()
-                adapter.rate.raise_pending()
+                is_sound = self._takes_sound_step(solver)
                 step = solver.t - self._t
-                if solver.status == "failed" or not adapter.look(solver.y):
+                if not is_sound:
                     # Go half as far, and only then look further.
                     step = (step if step > 0 else (bound - self._t) / 50) / 2
                     if step <= 4 * _EPSILON * self._t + 1e-300:
@@ -115,6 +119,27 @@ class _Run:
                 return {"jac": lambda t, state: diags_array(diagonal(t, state)[0], format="csc")}
         require_memory(6.0 * d * d, f"The Jacobian in {d:,} coordinates", "Use an explicit method.")
         return {"jac": adapter.jacobian} if self._system.has_jacobian else {}
+
+    def _takes_sound_step(self, solver: Any) -> bool:
+        """Take a step, and look at its end."""
+        try:
+            solver.step()
+        except ValueError as error:
+            if "infs or NaNs" not in str(error):
+                raise
+            return False  # Radau's linear algebra refuses the slope outside the domain.
+        finally:
+            self._adapter.rate.raise_pending()
+        if solver.status == "failed" or (self._may_miss_kinks and self._has_missed_a_kink(solver)):
+            return False
+        return self._adapter.look(solver.y)
+
+    def _has_missed_a_kink(self, solver: Any) -> bool:
+        """Whether the slope jumps before Radau's first node, where its error estimate can be blind."""
+        step, path = solver.t - self._t, solver.dense_output()
+        slopes = [self._adapter.slope(0.0, path(self._t + fraction * step)) for fraction in (0, 0.16, 0.32)]
+        early, later = np.abs(np.diff(slopes, axis=0))
+        return bool(((early > 100 * later) & (early * step > _CROSSED * self._adapter.allowed)).any())
 
     def _accept(self, solver: Any) -> bool:
         """Take the solver's step, or its part up to a face. Says whether the field has changed."""

@@ -142,6 +142,18 @@ def test_stiffness_in_many_coordinates():
     assert in_tolerances(flow.final, np.exp(-curvatures), 1e-6, 1e-9) < 3
 
 
+@pytest.mark.parametrize("method", METHODS)
+def test_crossing_a_kink_of_the_objective(method):
+    flow = fo.flow(fo.Problem("w^2/2", "abs(w) + 2*w"), 1, 5, method=method)
+    assert flow.final == pytest.approx(-14 / 3, rel=1e-8)
+
+
+@pytest.mark.parametrize("method", ["auto", "compiled", "RK45", "Radau"])
+def test_an_infinite_slope_at_the_start(method):
+    with pytest.warns(fo.RunWarning):
+        assert fo.flow(fo.Problem("w^2/2", "sqrt(w)"), 0, 1, method=method).stopped_at == 0
+
+
 def test_max_steps():
     with pytest.warns(fo.RunWarning, match="max_steps"):
         flow = fo.flow(fo.Problem("w^2/2", "1e6*w^2/2"), 1, 5, method="RK45", max_steps=300)
