@@ -140,7 +140,7 @@ class Problem:
 class SymbolicProblem:
     def __init__(self, problem: Problem) -> None:
         self._problem = problem
-        self.variables = (problem.geometry if problem.coordinates.is_vector else problem).variables
+        self.variables = (problem.geometry.symbolic if problem.coordinates.is_vector else problem).variables
 
     @cached_property
     def field(self) -> Any:
