@@ -71,7 +71,7 @@ def modified_field(
     equations, values = written_out(problem.space, problem.objective, _dimension(problem, dimension))
     step = _step_symbol(symbol, [*problem.params, *map(str, [*equations.variables, *values])])
     series = _series(problem, scheme, terms)
-    differentials = Differentials(equations, is_primal=scheme.coordinates == "primal")
+    differentials = Differentials(equations, is_primal=scheme.coordinates == "primal", for_reading=True)
     columns = [
         differentials.velocity({forest: weight for forest, weight in series if nodes(forest) == power + 1})
         for power in range(terms + 1)

@@ -81,7 +81,7 @@ def symbolic_field(space: Space, objective: Objective, coordinates: Coordinates)
         return None
     try:
         equations, _ = written_out(space, objective, coordinates.dimension)
-        differentials = Differentials(equations, is_primal=True)
+        differentials = Differentials(equations, is_primal=True, for_reading=True)
         field = differentials.velocity({((),): sp.S.One})
         return sp.ImmutableMatrix(
             written_in_full(field, differentials.definitions, equations.facts, _LONGEST)

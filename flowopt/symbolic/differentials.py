@@ -21,9 +21,11 @@ from flowopt.symbolic.tidy import Tidier
 from flowopt.symbolic.tidying.signs import Signs
 
 MAX_PRODUCTS = 20_000
+_LARGEST_BY_COFACTORS = 4
 
 Column: TypeAlias = tuple[sp.Expr, ...]
 Derivative: TypeAlias = Callable[[sp.Expr], sp.Expr]
+Solver: TypeAlias = Callable[[list[sp.Expr]], list[sp.Expr]]
 
 
 @dataclass(frozen=True)
@@ -41,9 +43,13 @@ class Equations:
 
 
 class Differentials:
-    """The fields of forests, in the primal frame or in the dual one, which under a metric is `H^-1 g`."""
+    """The fields of forests, in the primal frame or in the dual one, which under a metric is `H^-1 g`.
 
-    def __init__(self, equations: Equations, *, is_primal: bool) -> None:
+    If they are `for_reading`, small coupled systems are solved by cofactors. Elimination is more accurate, but
+    its pivots would stay in the formulas.
+    """
+
+    def __init__(self, equations: Equations, *, is_primal: bool, for_reading: bool = False) -> None:
         self._equations, self._is_primal = equations, is_primal
         self._index = {variable: i for i, variable in enumerate(equations.variables)}
         self._signs = Signs(equations.facts)
@@ -65,7 +71,9 @@ class Differentials:
         }
         sides = equations.normals * sp.Matrix(equations.variables)
         self._equalities = [*zip(sides, equations.levels, strict=True)]
-        self._factors = self._factorize()
+        rows = self._saddle_point_rows()
+        is_small = len(rows) <= _LARGEST_BY_COFACTORS and not metric.is_diagonal()
+        self._inverse = self._by_cofactors(rows) if for_reading and is_small else self._by_elimination(rows)
 
     def velocity(self, series: Mapping[Forest, sp.Expr]) -> Column:
         """The rate of w under a weighted sum of forests."""
@@ -143,14 +151,33 @@ class Differentials:
             return frozenset([node])
         return frozenset().union(*map(self._support, node.args))
 
-    def _factorize(self) -> list[dict[int, sp.Expr]]:
-        """The rows of the LU factors of the scaled saddle-point matrix, with reciprocals on the diagonal."""
+    def _saddle_point_rows(self) -> list[dict[int, sp.Expr]]:
+        """The matrix that takes a scaled velocity and the multipliers to a rate of theta and zeros."""
         d, normals = len(self._index), self._equations.normals
         rows: list[dict[int, sp.Expr]] = [{} for _ in range(d + normals.rows)]
         for (i, j), entry in self._scaled_metric.items():
             rows[i][j] = entry
         for (k, i), entry in normals.todok().items():
             rows[i][d + k], rows[d + k][i] = entry, entry * self._scales[i]
+        return rows
+
+    def _by_cofactors(self, rows: list[dict[int, sp.Expr]]) -> Solver:
+        def minor(kept: tuple[int, ...], columns: tuple[int, ...]) -> sp.Expr:
+            terms = (
+                (-1) ** k * rows[kept[0]].get(j, 0) * minor(kept[1:], columns[:k] + columns[k + 1 :])
+                for k, j in enumerate(columns)
+            )
+            return self._name(sp.Add(*terms)) if kept else sp.S.One
+
+        every = tuple(range(len(rows)))
+        others = [every[:k] + every[k + 1 :] for k in every]
+        adjugate = sp.Matrix([[(-1) ** (i + j) * minor(others[j], others[i]) for j in every] for i in every])
+        return lambda right: [
+            self._name(entry) / minor(every, every) for entry in adjugate * sp.Matrix(right)
+        ]
+
+    def _by_elimination(self, rows: list[dict[int, sp.Expr]]) -> Solver:
+        """The rows become the LU factors, with reciprocals on the diagonal."""
         for k, pivot_row in enumerate(rows):
             pivot_row.update({j: self._name(self._on_constraint(pivot_row[j])) for j in pivot_row if j >= k})
             pivot_row[k] = 1 / pivot_row[k]
@@ -158,7 +185,15 @@ class Differentials:
                 row[k] = self._name(self._on_constraint(row[k])) * pivot_row[k]
                 for j in (j for j in pivot_row if j > k):
                     row[j] = row.get(j, 0) - row[k] * pivot_row[j]
-        return rows
+
+        def solve(z: list[sp.Expr]) -> list[sp.Expr]:
+            for i, row in enumerate(rows):
+                z[i] = self._name(z[i] - sp.Add(*(row[j] * z[j] for j in row if j < i)))
+            for i, row in reversed([*enumerate(rows)]):
+                z[i] = row[i] * self._name(z[i] - sp.Add(*(row[j] * z[j] for j in row if j > i)))
+            return z
+
+        return solve
 
     def _on_constraint(self, expression: sp.Expr) -> sp.Expr:
         """The value of an expression that an equality fixes, such as the sum of the weights. Others stay."""
@@ -171,12 +206,7 @@ class Differentials:
 
     def _solve(self, right: Column) -> Column:
         """The scaled velocity that a rate of theta causes."""
-        z = [*right, *[sp.S.Zero] * self._equations.normals.rows]
-        for i, row in enumerate(self._factors):
-            z[i] = self._name(z[i] - sp.Add(*(entry * z[j] for j, entry in row.items() if j < i)))
-        for i, row in reversed([*enumerate(self._factors)]):
-            z[i] = row[i] * self._name(z[i] - sp.Add(*(entry * z[j] for j, entry in row.items() if j > i)))
-        return tuple(z[: len(right)])
+        return tuple(self._inverse([*right, *[sp.S.Zero] * len(self._equalities)])[: len(right)])
 
     def _sum(self, parts: Iterable[tuple[sp.Expr, Column]]) -> Column:
         rows: list[Sequence[sp.Expr]] = [[weight * entry for entry in column] for weight, column in parts]
