@@ -11,7 +11,7 @@ from flowopt.studies.optimality import at_point
 
 Product = Callable[[np.ndarray], np.ndarray]
 
-# With eigenvalues crowded at the top, the relative error is about the inverse square of this.
+# With eigenvalues crowded at the top, the relative error is about the inverse square of the count.
 _MOST_ITERATIONS = 1024
 
 
@@ -32,13 +32,13 @@ def extreme_eigenvalues(
 
     def along(force: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
         """A force less its normal part, the motion that it causes, and its length in the inverse metric."""
-        for _ in range(2):
-            force = np.where(free, force, 0) - (inverse @ (leans @ np.where(free, force, 0))) @ normals
+        for _ in range(2 if len(normals) else 0):
+            force = force - (inverse @ (leans @ force)) @ normals
         motion = solve(force)
         return force, motion, np.sqrt(np.abs(force @ motion))
 
     # Scaled by the metric, the start has a fair share of every eigenvector.
-    start = np.random.default_rng(0).standard_normal(len(w))
+    start = np.random.default_rng(0).standard_normal(len(w)) * free
     if curvature.separable:
         start *= np.sqrt(np.where(free, at_point(curvature.product, w)(free * 1.0), 0))
     force, motion, length = along(start)
@@ -58,19 +58,19 @@ def extreme_eigenvalues(
         if is_complete or (count >= 16 and count.bit_count() == 1):
             values = eigvalsh_tridiagonal(np.array(diagonal), np.array(beside))
             earlier, found = found, (values[0], values[-1])
-            if is_complete or abs(found[1] - earlier[1]) <= 1e-9 * np.abs(found).max():
+            if is_complete or abs(found[1] - earlier[1]) <= 1e-13 * count**3 * np.abs(found).max():
                 break
         beside.append(length)
     return found
 
 
 def _free_solver(curvature: Curvature, w: np.ndarray, free: np.ndarray) -> Product:
-    """Division by the block of the matrix at `w` that belongs to the free coordinates."""
+    """Division by the block of the matrix at `w` for the free coordinates, of a vector that has no others."""
     if curvature.separable or free.all():
         solve = at_point(curvature.solve, w)
-        return lambda g: np.where(free, solve(np.where(free, g, 0)), 0)
+        return lambda g: np.where(free, solve(g), 0)
     from scipy.sparse.linalg import LinearOperator, cg
 
     product = at_point(curvature.product, w)
     block = LinearOperator((len(w), len(w)), lambda u: np.where(free, product(u), 0), dtype=float)
-    return lambda g: cg(block, np.where(free, g, 0), rtol=1e-14)[0]
+    return lambda g: cg(block, g, rtol=1e-14)[0]
