@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 
 import numpy as np
 
@@ -33,26 +34,14 @@ def integrate(
     """Integrate from each of the states (runs, d). A run that would need over `patience` steps is STIFF."""
     runs, d = states.shape
     capacity = len(request.times) if request.times is not None else _FIRST_CAPACITY * request.every_step
-    layout = system.layout(runs, d)
+    layout, ends = system.layout(runs, d), np.full(runs, request.end)
     while True:
         require_memory(runs * capacity * (2.0 * d + 1), f"The steps of {runs:,} flows", SAVE_LESS)
         segment = Segment.empty(runs, capacity, d)
         threads.run_workers(
-            lambda control: bind(
-                system,
-                layout,
-                states,
-                np.full(runs, request.end),
-                request,
-                options,
-                patience,
-                segment,
-                control,
-            ),
+            partial(bind, system, layout, states, ends, request, options, patience, segment),
             blocks=-(-runs // layout.stride),
-            work=lambda worker: (
-                (worker.size - 2 * segment.w.size) * min(patience, options.max_steps) * runs / 64
-            ),
+            calls=min(patience, options.max_steps, 10_000),
             description="flow",
             total=runs * 1000,
         )
@@ -74,7 +63,7 @@ def bind(
     segment: Segment,
     control: np.ndarray,
 ) -> Routine:
-    """A worker that fills in a segment. With no more runs than lanes, each run is in the lane of its number."""
+    """A worker that fills in a segment. If there are lanes for all, each run is in the lane of its number."""
     rtol, atol = max(_SAFETY * options.rtol, _EPSILON), _SAFETY * options.atol
     stepper = Stepper(system, layout, rtol, atol, dense=request.times is not None)
     times = np.empty(0) if request.times is None else request.times
@@ -105,8 +94,8 @@ def bind(
         steps=segment.steps,
         capacity=segment.t.shape[1],
         blocks=layout.block(3 if len(times) else 1),
-        rows=layout.rows(7),
-        tallies=np.zeros(5 * layout.stride, np.int64),
+        rows=layout.rows(10),
+        tallies=np.zeros(3 * layout.stride, np.int64),
         runs=len(states),
         d=layout.d,
         stride=layout.stride,
@@ -152,33 +141,36 @@ def _integrate(
     size = d * stride
     w, between_w, between_state = blocks, at(blocks, size), at(blocks, 2 * size)
     t, step, left, error = rows, at(rows, stride), at(rows, 2 * stride), at(rows, 3 * stride)
-    factor, fraction, window_start = at(rows, 4 * stride), at(rows, 5 * stride), at(rows, 6 * stride)
-    run, count, taken = tallies, at(tallies, stride), at(tallies, 2 * stride)
-    attempts, reported = at(tallies, 3 * stride), at(tallies, 4 * stride)
+    end, fraction, window_start = at(rows, 4 * stride), at(rows, 5 * stride), at(rows, 6 * stride)
+    taken, attempts, unusual = at(rows, 7 * stride), at(rows, 8 * stride), at(rows, 9 * stride)
+    run, count, reported = tallies, at(tallies, stride), at(tallies, 2 * stride)
     # Runs are claimed a few at a time, so that threads seldom meet.
     share = 16 if runs > 1024 else 1
-    next_run = last_run = 0
+    next_run = last_run = progress = n = 0
+    has_room = True
     for lane in range(stride):
-        run[lane], left[lane] = -1, 0.0
+        run[lane] = -1
+        t[lane] = end[lane] = left[lane] = 0.0
         put_lane(state, lane, starts, d, stride)
 
     while not control[STOP]:
-        n = 0
-        for lane in range(stride):
-            if run[lane] < 0 and next_run < runs:
-                if next_run == last_run:
-                    next_run = advance_counter(at(control, NEXT_BLOCK), share)
-                    last_run = next_run + share
-                if next_run < runs:
-                    run[lane], next_run = next_run, next_run + 1
-                    t[lane] = step[lane] = window_start[lane] = 0.0
-                    count[lane] = taken[lane] = attempts[lane] = reported[lane] = 0
-                    left[lane] = ends[run[lane]]
-                    put_lane(state, lane, at(starts, run[lane] * d), d, stride)
-                    for k in range(lane, size, stride):
-                        w[k], new_w[k], peak[k] = math.nan, math.nan, 0.0
-            if run[lane] >= 0:
-                n = lane + 1
+        for lane in range(stride * has_room):
+            if run[lane] >= 0 or next_run >= runs:
+                continue
+            if next_run == last_run:
+                next_run = advance_counter(at(control, NEXT_BLOCK), share)
+                last_run = next_run + share
+            if next_run < runs:
+                run[lane], next_run, n = next_run, next_run + 1, max(n, lane + 1)
+                t[lane] = step[lane] = window_start[lane] = taken[lane] = attempts[lane] = 0.0
+                count[lane] = reported[lane] = 0
+                left[lane] = end[lane] = ends[run[lane]]
+                put_lane(state, lane, at(starts, run[lane] * d), d, stride)
+                for k in range(lane, size, stride):
+                    w[k], new_w[k], peak[k] = math.nan, math.nan, 0.0
+        has_room = False
+        while n and run[n - 1] < 0:
+            n -= 1
         if not n:
             return
         width = padded(n, stride)
@@ -209,55 +201,53 @@ def _integrate(
                     take_lane(at(kept_state, place * d), between_state, lane, d, stride)
                     count[lane] += 1
 
-        for lane in range(width):
-            growth = 0.9 / math.sqrt(math.sqrt(math.sqrt(error[lane])))
-            factor[lane] = where(growth > 0.2, min(growth, 10.0), 0.2)
         for i in range(d):
             for lane in range(width):
                 k, accepted = i * stride + lane, error[lane] <= 1.0
                 state[k], w[k] = where(accepted, new_state[k], state[k]), where(accepted, new_w[k], w[k])
 
+        for lane in range(width):
+            reached = where(step[lane] == left[lane], end[lane], t[lane] + step[lane])
+            t[lane] = where(error[lane] <= 1.0, reached, t[lane])
+            left[lane] = end[lane] - t[lane]
+            growth = 0.9 / math.sqrt(math.sqrt(math.sqrt(error[lane])))
+            step[lane] *= where(growth > 0.2, min(growth, 10.0), 0.2)
+            taken[lane] += error[lane] <= 1.0
+            attempts[lane] += 1.0
+            is_routine = (left[lane] > 0.0) & (step[lane] > _EPSILON * t[lane] + 1e-300)
+            is_routine &= (taken[lane] < max_steps) & (attempts[lane] < _WINDOW)
+            unusual[lane] = where(is_routine, every_step or d > 64, 1.0)
+
         for lane in range(n):
-            index, outcome = run[lane], -1
-            if index < 0:
+            if not unusual[lane] or run[lane] < 0:
                 continue
-            attempts[lane] += 1
-            if error[lane] <= 1.0:
-                t[lane] = ends[index] if step[lane] == left[lane] else t[lane] + step[lane]
-                left[lane] = ends[index] - t[lane]
-                taken[lane] += 1
-                if every_step:
-                    if count[lane] < capacity:
-                        place = index * capacity + count[lane]
-                        kept_t[place] = t[lane]
-                        take_lane(at(kept_w, place * d), w, lane, d, stride)
-                        take_lane(at(kept_state, place * d), state, lane, d, stride)
-                    count[lane] += 1
-            step[lane] *= factor[lane]
+            index, outcome = run[lane], -1
+            if every_step and error[lane] <= 1.0:
+                if count[lane] < capacity:
+                    place = index * capacity + count[lane]
+                    kept_t[place] = t[lane]
+                    take_lane(at(kept_w, place * d), w, lane, d, stride)
+                    take_lane(at(kept_state, place * d), state, lane, d, stride)
+                count[lane] += 1
             if left[lane] <= 0.0:
                 outcome = DONE
             elif not step[lane] > _EPSILON * t[lane] + 1e-300:
                 outcome = STUCK
             elif taken[lane] >= max_steps:
                 outcome = STIFF if patience <= max_steps else MAX_STEPS
-            elif attempts[lane] % _WINDOW == 0:
-                if (
-                    left[lane] * _WINDOW > (t[lane] - window_start[lane]) * patience
-                    and attempts[lane] > _WINDOW
-                ):
-                    outcome = STIFF if patience <= max_steps else -1
-                window_start[lane] = t[lane]
-            if outcome >= 0 or d > 64:
-                done = 1000 if outcome >= 0 else int(1000 * t[lane] / ends[index])
-                advance_counter(at(control, _PROGRESS), done - reported[lane])
-                reported[lane] = done
+            elif attempts[lane] == _WINDOW:
+                pace = (t[lane] - window_start[lane]) / _WINDOW
+                if window_start[lane] and left[lane] > pace * patience and patience <= max_steps:
+                    outcome = STIFF
+                window_start[lane], attempts[lane] = t[lane], 0.0
+            done = 1000 if outcome >= 0 else int(1000 * t[lane] / end[lane])
+            progress, reported[lane] = progress + done - reported[lane], done
             if outcome >= 0:
-                outcomes[index], steps[index], counts[index], last_t[index] = (
-                    outcome,
-                    taken[lane],
-                    count[lane],
-                    t[lane],
-                )
+                outcomes[index], steps[index], counts[index] = outcome, int(taken[lane]), count[lane]
+                last_t[index] = t[lane]
                 take_lane(at(last_w, index * d), w, lane, d, stride)
                 take_lane(at(last_state, index * d), state, lane, d, stride)
-                run[lane], left[lane] = -1, 0.0
+                run[lane], end[lane], left[lane], has_room = -1, t[lane], 0.0, True
+        if progress > 20 * runs:
+            advance_counter(at(control, _PROGRESS), progress)
+            progress = 0

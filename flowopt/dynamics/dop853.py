@@ -8,14 +8,12 @@ from functools import cache
 import numpy as np
 
 from flowopt.dynamics.system import System
-from flowopt.kernels.blocks import Layout, copy, fill, lane_maxima
+from flowopt.kernels.blocks import Layout, copy, lane_maxima
 from flowopt.kernels.jit import inlined
 from flowopt.kernels.pointers import Floats, Ints, at, call, where
 from flowopt.kernels.routine import Routine, routine
 
 _STAGES, _DENSE_STAGES = 12, 16
-# The rows of the table after those that lead to the stages. Row 12 leads to the new state.
-_ERROR_5, _ERROR_3, _DENSE = 16, 17, 18
 _WIDTH = 16
 
 
@@ -32,14 +30,16 @@ class Stepper:
             "stages": stages,
             "state": self.state,
             "new_state": self.new_state,
+            "new_w": self.new_w,
             "slopes": layout.block(_DENSE_STAGES if dense else _STAGES),
             "work": layout.block(5),
+            "zeros": layout.block(),
             "d": layout.d,
             "stride": layout.stride,
         }
         # `attempt(step, left, error)`: try a step of at most `left` from `state`. An error of 1 is just
         # acceptable. A step of 0 is replaced by a first guess.
-        self.attempt = _attempt(view=view, new_w=self.new_w, peak=self.peak, rtol=rtol, atol=atol, **shared)
+        self.attempt = _attempt(view=view, peak=self.peak, rtol=rtol, atol=atol, **shared)
         # After an attempt, `extend()` lets `interpolate(w, state, fraction)` give points within the step.
         self.extend = self.interpolate = None
         if dense:
@@ -52,10 +52,10 @@ class Stepper:
 
 @cache
 def _table() -> tuple[np.ndarray, np.ndarray]:
-    """SciPy's coefficients without their zeros: for each row, the weights and the stages that they apply to."""
+    """SciPy's coefficients without their zeros: each row's weights, and the stages that they apply to."""
     from scipy.integrate import DOP853
 
-    rows = [*DOP853.A, DOP853.B, *DOP853.A_EXTRA, DOP853.E5, DOP853.E3, *DOP853.D]
+    rows = [*DOP853.A, DOP853.B, DOP853.E5, DOP853.E3, *DOP853.A_EXTRA, *DOP853.D]
     weights, stages = np.zeros((len(rows), _WIDTH)), np.zeros((len(rows), _WIDTH), np.int64)
     for k, row in enumerate(rows):
         (used,) = np.nonzero(row)
@@ -65,17 +65,28 @@ def _table() -> tuple[np.ndarray, np.ndarray]:
 
 @inlined
 def _descend(
-    out: Floats, steps: Floats, slopes: Floats, weights: Floats, stages: Ints, row: int, size: int
+    out: Floats,
+    base: Floats,
+    steps: Floats,
+    slopes: Floats,
+    weights: Floats,
+    stages: Ints,
+    row: int,
+    size: int,
 ) -> None:
-    """`out -= step * (a row's combination of the slopes)`, four slopes to a pass over memory."""
+    """`out = base - step * (a row's combination of the slopes)`, four slopes to a pass over memory."""
     for j in range(row * _WIDTH, (row + 1) * _WIDTH, 4):
         a, b, c, e = weights[j], weights[j + 1], weights[j + 2], weights[j + 3]
-        if a == 0.0:
-            return
         p, q = at(slopes, stages[j] * size), at(slopes, stages[j + 1] * size)
         r, s = at(slopes, stages[j + 2] * size), at(slopes, stages[j + 3] * size)
-        for k in range(size):
-            out[k] -= steps[k] * (a * p[k] + b * q[k] + c * r[k] + e * s[k])
+        if j == row * _WIDTH:
+            for k in range(size):
+                out[k] = base[k] - steps[k] * (a * p[k] + b * q[k] + c * r[k] + e * s[k])
+        elif a == 0.0:
+            return
+        else:
+            for k in range(size):
+                out[k] -= steps[k] * (a * p[k] + b * q[k] + c * r[k] + e * s[k])
 
 
 @routine
@@ -95,6 +106,7 @@ def _attempt(
     peak: Floats,
     slopes: Floats,
     work: Floats,
+    zeros: Floats,
     rtol: float,
     atol: float,
     d: int,
@@ -121,12 +133,12 @@ def _attempt(
     for i in range(d):
         copy(at(steps, i * stride), step, stride)
 
+    # The rows lead to each stage in turn, then to the new state, then to the two estimates of its error.
     for row in range(1, _STAGES + 3):
-        is_stage = row <= _STAGES
-        out = trial if row < _STAGES else new_state if is_stage else high if row == _STAGES + 1 else low
-        for k in range(size):
-            out[k] = where(is_stage, state[k], 0.0)
-        _descend(out, steps, slopes, weights, stages, row if is_stage else row - _STAGES - 1 + _ERROR_5, size)
+        out = (
+            trial if row < _STAGES else new_state if row == _STAGES else at(high, (row - _STAGES - 1) * size)
+        )
+        _descend(out, state if row <= _STAGES else zeros, steps, slopes, weights, stages, row, size)
         if row < _STAGES:
             call(rate, n, at(slopes, row * size), trial, w)
 
@@ -165,24 +177,23 @@ def _extend(
     stages: Ints,
     state: Floats,
     new_state: Floats,
+    new_w: Floats,
     slopes: Floats,
     terms: Floats,
     work: Floats,
+    zeros: Floats,
     d: int,
     stride: int,
 ) -> None:
     size = d * stride
     steps, trial, w = work, at(work, size), at(work, 2 * size)
-    fill(w, math.nan, size)
-    fill(terms, 0.0, 7 * size)
-    for row in range(_STAGES, _DENSE_STAGES + 4):
-        is_stage = row < _DENSE_STAGES
-        out = trial if is_stage else at(terms, (row - _DENSE_STAGES + 3) * size)
-        if is_stage:
-            copy(out, state, size)
-        _descend(out, steps, slopes, weights, stages, row if is_stage else row - _DENSE_STAGES + _DENSE, size)
-        if is_stage:
-            call(rate, n, at(slopes, row * size), trial, w)
+    copy(w, new_w, size)
+    call(rate, n, at(slopes, _STAGES * size), new_state, w)
+    for k in range(3 + 4):
+        out = trial if k < 3 else at(terms, k * size)
+        _descend(out, state if k < 3 else zeros, steps, slopes, weights, stages, _STAGES + 3 + k, size)
+        if k < 3:
+            call(rate, n, at(slopes, (_STAGES + 1 + k) * size), trial, w)
     for k in range(size):
         change, first, last = (
             new_state[k] - state[k],

@@ -117,16 +117,12 @@ def drive(job: Job) -> Record:
             stride=layout.stride,
         )
 
-    blocks, total = -(-runs // layout.stride), float(plan.count.sum(dtype=float))
-    own = 3 * w.size + 16 * runs
     threads.run_workers(
         bind,
-        blocks=blocks,
-        work=lambda worker: (
-            max(worker.size - own, 8 * d * layout.stride) * float(plan.count.max(initial=0)) * blocks
-        ),
+        blocks=-(-runs // layout.stride),
+        calls=float(plan.count.max(initial=0)),
         description=job.name,
-        total=total,
+        total=float(plan.count.sum(dtype=float)),
     )
     saved = plan.count[:, None] if every == LAST_ONLY else np.arange(slots)[None] * every
     start = job.w0[job.origin]

@@ -41,7 +41,7 @@ def apply(bind: Binder, layout: Layout, length: int, *inputs: np.ndarray) -> np.
                 second=layout.block(),
             ),
             blocks=-(-count // layout.stride),
-            work=lambda worker: (worker.size - 3 * first.size) * count / layout.stride,
+            calls=1,
             description="evaluating",
             total=count,
         )

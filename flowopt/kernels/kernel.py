@@ -56,7 +56,9 @@ class Kernel:
             self._compiled[layout.stride] = self._compile(Source(self.program, layout.stride))
         code, source = self._compiled[layout.stride]
         known = {**values, **self._constants, DIMENSION: layout.d}
-        return Routine(code, _kinds(source), [get(known) for _, get in source.settings.values()])
+        routine = Routine(code, _kinds(source), [get(known) for _, get in source.settings.values()])
+        routine.size += (len(source.text) // 32 + layout.d) * layout.stride
+        return routine
 
     @staticmethod
     def _compile(source: Source) -> tuple[int, Source]:

@@ -68,6 +68,8 @@ class Routine:
         self._function = _UNCHECKED_FUNCTION(code)
         # The count of numbers that it touches, as a rough measure of the work in one call.
         self.size = 1
+        # The same for the routines that it calls, without its own arrays.
+        self.inner_size = 0
         # Whether it comes back to Python, which then need not be safe on several threads.
         self.callbacks: tuple[Callback, ...] = ()
         slots: list[Any] = [code]
@@ -75,6 +77,7 @@ class Routine:
             if isinstance(setting, Routine):
                 slots.append(setting.frame)
                 self.size += setting.size
+                self.inner_size += setting.size
                 self.callbacks += setting.callbacks
             elif (dtype := KINDS[kind][1]) is not None:
                 if setting.dtype != dtype or not setting.flags.c_contiguous:

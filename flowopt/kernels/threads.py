@@ -14,8 +14,8 @@ from flowopt.progress import progress
 
 NEXT_BLOCK, STOP, DONE = range(3)
 
-# Work that touches fewer numbers than this is over before a thread has started.
-QUICK = 2_000_000
+# Work that touches fewer numbers than this is over in a millisecond or so, and needs no thread.
+_QUICK = 3_000_000
 _POLL_SECONDS = 0.05
 
 
@@ -31,17 +31,17 @@ def run_workers(
     bind: Callable[[np.ndarray], Routine],
     *,
     blocks: int,
-    work: Callable[[Routine], float],
+    calls: float,
     description: str,
     total: float,
 ) -> None:
     """Run `bind(control)` on as many threads as are of use, until all `blocks` are claimed and done.
 
-    `work(worker)` estimates how many numbers the whole job touches. The workers count `DONE` up to `total`.
+    For each block, a worker `calls` its routines about this often. The workers count `DONE` up to `total`.
     """
     control = new_control()
     workers = [bind(control)]
-    if work(workers[0]) < QUICK and not workers[0].callbacks:
+    if workers[0].inner_size * calls * blocks < _QUICK and not workers[0].callbacks:
         workers[0](0)
         return
     if not workers[0].callbacks:
