@@ -16,9 +16,9 @@ psi_range
 divergence
     The Bregman divergence D(w*, w0).
 
-An excess is the expected risk less the least risk, and an average is over the points where gradients were taken.
+An excess is the expected risk less the least risk. An average is over the points where gradients were taken.
 
->>> float(sgd_excess(radius=1, lipschitz=2, samples=400))
+>>> sgd_excess(radius=1, lipschitz=2, samples=400)
 0.1
 """
 

@@ -53,8 +53,8 @@ def erm(problem: Problem, penalty: float = 0.0, *, w0: Any = None) -> np.ndarray
 def stability(problem: Problem, penalty: float) -> float:
     """The leave-one-out stability of `erm` with this penalty, on the problem's own rows.
 
-    It is the mean over the rows of f(w_without, z) - f(w, z), where w is `erm` on all m rows, and w_without is
-    `erm` with the same penalty on the m - 1 rows other than z. It is at most `bounds.rerm_stability`. In
+    It is the mean over the rows of f(w_without, z) - f(w, z), where w is `erm` on all m rows and w_without
+    is `erm` with the same penalty on the m - 1 rows other than z. It is at most `bounds.rerm_stability`. In
     expectation, the risk of the rule on m - 1 rows is its training loss on m rows plus this stability.
     It is infinite if a row's loss is not finite at the point learned without it.
     """

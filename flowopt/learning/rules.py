@@ -75,8 +75,8 @@ def _read_steps(step: Any, rule: str, count: int) -> np.ndarray:
     """The steps (count,) of the rounds k = 1, 2, ..."""
     if step is None:
         raise ValueError(
-            f"The rule {rule!r} needs a step: a number such as bounds.online_step(...), or a schedule such as "
-            "'1/sqrt(k)'."
+            f"The rule {rule!r} needs a step: a number such as bounds.online_step(...), or a schedule "
+            "such as '1/sqrt(k)'."
         )
     plan = plan_steps(step, count, None, None, one_start=False)
     if plan.scale.ndim:

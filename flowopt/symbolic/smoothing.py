@@ -1,4 +1,4 @@
-"""Smooth stand-ins for what Newton's method cannot cross: the kinks of a formula and the edges of its domain."""
+"""Smooth stand-ins for what Newton's method cannot cross: a formula's kinks and its domain's edges."""
 
 from __future__ import annotations
 

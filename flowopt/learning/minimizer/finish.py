@@ -18,14 +18,14 @@ def finish(relaxation: Relaxation, stops: list[Stop]) -> np.ndarray:
     before, last = stops[-2:]
     limits, scales = relaxation.limits, relaxation.scales
     close = _UNRESOLVED * scales.share(last.w) * scales.lengths
-    snapped = limit = np.clip(extrapolate(stops, 0.0), limits.low, limits.high)
+    snapped = limit = np.clip(extrapolate(stops, 0.0).w, limits.low, limits.high)
     for end in (np.clip(0.0, limits.low, limits.high), limits.low, limits.high):
         is_nearing = abs(last.w - end) < abs(before.w - end) / 2
         snapped = np.where(is_nearing & (abs(limit - end) <= close), end, snapped)
     candidates = [snapped, limit]
     is_at_edge = (np.minimum(limit - limits.low, limits.high - limit) < 1e4 * close).any()
     if is_at_edge and relaxation.penalty and not relaxation.has_kinks:
-        # The mirror map gives weights near an edge their leading digits, where the barrier gave only their size.
+        # The barrier shows only that a weight is tiny. The mirror map gives its digits.
         slope = Compiled(relaxation.objective, len(limit)).gradient(limit)
         mirrored = limits.mirror(-slope[None] / relaxation.penalty)[0]
         if (abs(mirrored - limit) <= close).all():

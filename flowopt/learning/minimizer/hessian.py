@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.linalg import lapack
+from scipy.linalg import blas, lapack
 
 # Beyond this dimension, no matrix is formed.
 LARGEST_DENSE = 3000
@@ -14,7 +14,7 @@ LARGEST_DENSE = 3000
 _SHIFT = 1e-14
 # Rows that weigh less than this share of the heaviest change nothing that a factorization can see.
 _NEGLIGIBLE = 1e-15
-_MANY_ENTRIES = 10_000
+_MANY_ENTRIES, _ROWS_AT_ONCE = 10_000, 1024
 
 
 class Hessian(NamedTuple):
@@ -51,7 +51,7 @@ class Hessian(NamedTuple):
     def entries_on_diagonal(self) -> np.ndarray:
         """The diagonal. In many dimensions, that of `others` is only estimated."""
         d = len(self.diagonal)
-        total = self.diagonal + sum(weights @ (matrix * matrix) for matrix, weights in self.grams)
+        total = self.diagonal + sum(_gram_diagonal(matrix, weights) for matrix, weights in self.grams)
         if not self.others:
             return total
         if d <= LARGEST_DENSE:
@@ -94,12 +94,23 @@ def equilibrated(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return matrix * scale * scale[:, None], scale
 
 
+def _gram_diagonal(matrix: Any, weights: np.ndarray) -> np.ndarray:
+    if isinstance(matrix, np.ndarray):
+        return np.einsum("i,ij,ij->j", weights, matrix, matrix)
+    return weights @ (matrix * matrix)
+
+
 def _gram(matrix: Any, weights: np.ndarray) -> np.ndarray:
     if not isinstance(matrix, np.ndarray):
         return (matrix.T @ (matrix * weights[:, None])).toarray()
     if matrix.size < _MANY_ENTRIES or not weights.min() >= -_NEGLIGIBLE * weights.max():
         return (matrix.T * weights) @ matrix
-    kept = weights > _NEGLIGIBLE * weights.max()
-    rows = matrix[kept]
-    rows *= np.sqrt(weights[kept])[:, None]
-    return rows.T @ rows
+    kept, d = np.flatnonzero(weights > _NEGLIGIBLE * weights.max()), matrix.shape[1]
+    upper = np.zeros((d, d), order="F")
+    for start in range(0, len(kept), _ROWS_AT_ONCE):
+        chosen = kept[start : start + _ROWS_AT_ONCE]
+        rows = matrix[chosen]
+        rows *= np.sqrt(weights[chosen])[:, None]
+        # The kernels use SciPy's BLAS. NumPy's has threads of its own, which would contend with those.
+        upper = blas.dsyrk(1.0, rows.T, 1.0, upper, overwrite_c=True)
+    return upper + np.triu(upper, 1).T

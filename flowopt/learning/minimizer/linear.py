@@ -22,7 +22,7 @@ def is_linear(objective: Smooth) -> bool:
 
 
 def unpenalized(limits: Limits, slopes: np.ndarray) -> np.ndarray:
-    """The minimizers (count, d) of <slope, w> with the least psi, or NaN where the mirror map does not show them.
+    """The minimizers (count, d) of <slope, w> with the least psi, or NaN where they do not show.
 
     They are the limit of the mirror map along -slope, which it reaches, or nearly, at a finite distance.
     """

@@ -21,9 +21,9 @@ from flowopt.learning.minimizer.ties import break_ties
 from flowopt.model.problem import Problem
 from flowopt.model.routines import Smooth
 
-# The softness at which a path begins: from the origin, from the user's start on an objective that is not
-# convex, and from the minimizer of a similar problem with kinks or without.
-_COLD, _LOCAL, _WARM_KINKS, _WARM = 1.0, 1e-4, 1e-4, 1e-6
+# The softness at which a path begins: from the origin; from there if nothing needs softening, or if a local
+# minimizer is wanted; and from the minimizer of a similar problem, with kinks or without.
+_COLD, _DIRECT, _WARM_KINKS, _WARM = 1.0, 1e-4, 1e-4, 1e-6
 
 
 class Minimizer:
@@ -62,6 +62,8 @@ class Minimizer:
             softness = _WARM_KINKS if relaxation.has_kinks else _WARM
             with suppress(ConvergenceError):  # The start may be outside the domain of a new row's loss.
                 stops = follow(relaxation, near + softness * (origin - near), softness)
-        stops = stops or follow(relaxation, origin, _COLD if self._is_convex else _LOCAL)
+        stops = stops or follow(
+            relaxation, origin, _COLD if self._is_convex and relaxation.is_sharp else _DIRECT
+        )
         w = finish(relaxation, stops)
         return break_ties(relaxation, stops[-1], w) if self._is_convex and not penalty else w

@@ -11,7 +11,7 @@ from flowopt.learning.minimizer.terms import Term
 
 _ITERATIONS = 200
 _TRIALS = 100
-# Relative to the scale of the gains: a gain below the first is rounding, and values are trusted to the second.
+# Shares of the scale: a gain below the first is rounding, and values are trusted to the second.
 _ROUNDING, _TRUSTED = 1e-15, 1e-10
 
 
@@ -22,7 +22,7 @@ class Descent(NamedTuple):
 
 
 def descend(term: Term, w: np.ndarray, tolerance: float, scale: float) -> Descent:
-    """Step from `w` until a step would gain less than `tolerance * scale`, where `scale` is that of the gains."""
+    """Step from `w` until a step would gain less than `tolerance`, as a share of `scale`."""
     value, gradient, previous = term.value(w), term.gradient(w), math.inf
     for iteration in range(1, _ITERATIONS + 1):
         direction = term.hessian(w).descent(gradient)

@@ -1,4 +1,4 @@
-"""Where the search starts: strictly inside both domains, near the constraint, and where values are moderate."""
+"""Where the search starts: strictly inside both domains, near the constraint, at a moderate value."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def find_origin(
 
 
 def _moderate(loss: Compiled, edges: Sum, centre: np.ndarray) -> np.ndarray:
-    """With large features the value at the centre says nothing of the problem. Shrink it until that levels off."""
+    """The centre, shrunk until its value levels off: large features inflate it."""
     for w in centre / 10.0 ** np.arange(20)[:, None]:
         if not np.isfinite(edges.value(w / 10)):
             break

@@ -16,15 +16,17 @@ from flowopt.learning.minimizer.relaxation import Relaxation
 _FINE, _FINEST = 1.1e-8, 1.1e-14
 # The relative change at which it has settled, and the most that may be left where rounding ends it.
 _SETTLED, _ACCEPTABLE = 1e-9, 1e-7
+# A search that stalls this many lengths away has been running off.
+_FAR = 1e7
 
 _UNBOUNDED = (
-    "The objective has no minimizer: it keeps falling as w moves off to infinity, as the logistic loss does on "
-    "separable data, or a linear loss with no constraint. Give a penalty above 0, or a bounded constraint such "
-    "as Ball(radius)."
+    "The objective has no minimizer that float64 can show: it keeps falling as w moves off to infinity, as "
+    "the logistic loss does on separable data, or a linear loss with no constraint. Give a penalty above 0, "
+    "or a bounded constraint such as Ball(radius)."
 )
 _TOO_WEAK = (
-    "The penalized objective has no minimizer within reach of float64: it keeps falling as w moves off to "
-    "infinity. Give a larger penalty, a potential that grows faster, or a bounded constraint such as Ball(radius)."
+    "The penalized objective has no minimizer that float64 can show: it keeps falling as w moves off to "
+    "infinity. Give a larger penalty, a potential that grows faster, or a bounded constraint."
 )
 STALLED = (
     "The search for a minimizer did not converge. Write any kink in a formula with abs, max or min, and any "
@@ -45,7 +47,7 @@ def follow(relaxation: Relaxation, w: np.ndarray, softness: float) -> list[Stop]
     scales, share = relaxation.scales, 1.0
     while True:
         relaxed = relaxation.at(softness, anchor=w)
-        if len(stops) > 1 and relaxed.value(guess := extrapolate(stops, softness)) < relaxed.value(w):
+        if len(stops) > 1 and relaxed.value(guess := extrapolate(stops, softness).w) < relaxed.value(w):
             w = guess
         w, iterations, converged = descend(relaxed, w, 1e-7 * softness / share, scales.value * share)
         if not converged:
@@ -54,23 +56,37 @@ def follow(relaxation: Relaxation, w: np.ndarray, softness: float) -> list[Stop]
         share = scales.share(w)
         is_last = softness < _FINEST * share
         if softness < _FINE * share and len(stops) > 1:
-            if max(_changes(relaxation, stops)) <= _SETTLED:
+            if _has_settled(relaxation, stops):
                 return stops
             if (is_last or not relaxation.penalty) and _is_escaping(relaxation, stops):
                 raise NoMinimizerError(_TOO_WEAK if relaxation.penalty else _UNBOUNDED)
         if is_last:
             break
         softness /= 100 if iterations <= 3 or not relaxation.is_sharp else 10
-    if not relaxation.penalty and _is_escaping(relaxation, stops):
+    if not relaxation.penalty and (_is_escaping(relaxation, stops) or (abs(w) > _FAR * scales.lengths).any()):
         raise NoMinimizerError(_UNBOUNDED)
     if len(stops) > 1 and stops[-1].softness < _FINE and _changes(relaxation, stops)[1] <= _ACCEPTABLE:
         return stops
     raise ConvergenceError(STALLED)
 
 
-def extrapolate(stops: list[Stop], softness: float) -> np.ndarray:
+def extrapolate(stops: list[Stop], softness: float) -> Stop:
+    """The stop at another softness, on the line through the last two."""
     before, last = stops[-2:]
-    return last.w + (last.w - before.w) * ((softness - last.softness) / (last.softness - before.softness))
+    rate = (softness - last.softness) / (last.softness - before.softness)
+    return Stop(
+        softness, last.w + rate * (last.w - before.w), last.value + rate * (last.value - before.value)
+    )
+
+
+def _has_settled(relaxation: Relaxation, stops: list[Stop]) -> bool:
+    """Whether the stops agree, or else the limits that they point to."""
+    if max(_changes(relaxation, stops)) <= _SETTLED:
+        return True
+    if len(stops) < 3:
+        return False
+    limits = [extrapolate(stops[:-1], 0.0), extrapolate(stops, 0.0)]
+    return max(_changes(relaxation, limits)) <= _SETTLED / 100
 
 
 def _changes(relaxation: Relaxation, stops: list[Stop]) -> tuple[float, float]:

@@ -11,7 +11,7 @@ _PROBES = 24
 
 
 def seems_convex(relaxation: Relaxation) -> bool:
-    """Whether the objective lies above its tangent planes at some seeded points, near and far. It is no proof."""
+    """Whether the objective is above its tangent planes at seeded points, near and far. It is no proof."""
     origin, limits, scales, exact = relaxation.origin, relaxation.limits, relaxation.scales, relaxation.exact
     noise = np.random.default_rng(0).standard_normal((_PROBES, len(origin))) / len(origin) ** 0.5
     points = origin + scales.lengths * noise * np.geomspace(0.03, 100, _PROBES)[:, None]

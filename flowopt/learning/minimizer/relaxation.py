@@ -1,4 +1,4 @@
-"""A problem as a family of smooth, unconstrained ones, which tend to it as their softness falls from 1 to 0."""
+"""A problem as the limit of smooth, unconstrained ones, whose softness falls from 1 to 0."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class Scales(NamedTuple):
     bend: Hessian
 
     def share(self, w: np.ndarray) -> float:
-        """How small a point is beside the lengths, at most 1. An outlier or a large constant inflates them."""
+        """How small a point is beside the lengths, which an outlier or a constant inflates. At most 1."""
         return min(max(float((abs(w) / self.lengths).max()), 1e-10), 1.0)
 
 
@@ -82,7 +82,7 @@ class Relaxation:
             *(Planes(matrix, target, give * spread) for matrix, target, spread in self._equalities),
         ]
         if len(coordinate := limits.sides[0]):
-            terms.append(Sides(*limits.sides, give * scales.lengths[coordinate] ** 2, push))
+            terms.append(Sides(*limits.sides, scales.lengths[coordinate], give, push))
         if limits.measure is not None:
             measure = rounded(limits.measure, of_measure, d)
             terms.append(Ceiling(measure, limits.bound, give * scales.measure**2, push))

@@ -24,7 +24,9 @@ def break_ties(relaxation: Relaxation, last: Stop, w: np.ndarray) -> np.ndarray:
     The others differ from it only in directions with no curvature. Along those, a penalty is lowered until it
     no longer raises the objective.
     """
-    if _presses_on_round_wall(relaxation, last):
+    psi, exact, scales = Compiled(relaxation.psi, len(w)), relaxation.exact, relaxation.scales
+    # The path ends amid the minimizers, so if psi is infinite there, it is at all of them.
+    if not np.isfinite(psi.value(w)) or _presses_on_round_wall(relaxation, last):
         return w
     held = None
     if len(w) <= LARGEST_DENSE:
@@ -38,11 +40,10 @@ def break_ties(relaxation: Relaxation, last: Stop, w: np.ndarray) -> np.ndarray:
         if len(rows := directions[:, ~is_flat].T / units):
             held = rows, rows @ w
 
-    psi, exact, scales = Compiled(relaxation.psi, len(w)), relaxation.exact, relaxation.scales
     at_origin, least = psi.value(relaxation.origin), exact.value(w)
     spread = abs(at_origin) + abs(psi.value(w) - at_origin)
     scale = scales.value * scales.share(last.w)
-    unit = scale / (spread if 0 < spread < np.inf else 1)
+    unit = scale / (spread or 1)
     for penalty in unit * 100.0 ** -np.arange(1, 7):
         tilted = replace(relaxation, penalty=penalty, known=None, held=held)
         try:
@@ -70,5 +71,5 @@ def _is_pinned(relaxation: Relaxation, last: Stop, flat: np.ndarray) -> bool:
     scales = relaxation.scales
     at_first = scales.bend.dense() + np.diag(1e-4 * scales.value / scales.lengths**2)
     at_last = relaxation.at(last.softness, last.w).hessian(last.w).dense()
-    margin = flat.T @ (at_last * (1 - 1e-12 * np.eye(len(flat))) - at_first / last.softness**0.6) @ flat
+    margin = flat.T @ (at_last * (1 - 1e-12 * np.eye(len(flat))) - at_first / last.softness**0.3) @ flat
     return bool(np.isfinite(margin).all()) and not lapack.dpotrf(margin)[1]

@@ -1,7 +1,7 @@
 """A constraint as terms that give way a little, so that no path needs a feasible start or an interior.
 
-An inequality c >= 0 costs the least of (c - s)^2 / (2 give) - push log(s) over its slack s > 0, and an equality
-c = 0 costs c^2 / (2 give). Both become the constraint as `give` and `push` fall to 0.
+An inequality c >= 0 costs the least of (c - s)^2 / (2 give) - push log(s) over its slack s > 0. An
+equality c = 0 costs c^2 / (2 give). Both become the constraint as `give` and `push` fall to 0.
 """
 
 from __future__ import annotations
@@ -32,25 +32,28 @@ class Planes(NamedTuple):
 
 
 class Sides(NamedTuple):
-    """sign * (w[index] - bound) >= 0"""
+    """sign * (w[coordinate] - bound) >= 0. Beyond its `length`, a side pulls more than it pushes."""
 
     coordinate: np.ndarray
     sign: np.ndarray
     bound: np.ndarray
-    give: np.ndarray
+    length: np.ndarray
+    give: float
     push: float
 
     def value(self, w: np.ndarray) -> float:
-        return self._contact(w).cost
+        return self._contact(w).cost + self.push * float((self.sign / self.length) @ w[self.coordinate])
 
     def gradient(self, w: np.ndarray) -> np.ndarray:
-        return np.bincount(self.coordinate, -self.sign * self._contact(w).force, len(w))
+        return np.bincount(
+            self.coordinate, self.sign * (self.push / self.length - self._contact(w).force), len(w)
+        )
 
     def hessian(self, w: np.ndarray) -> Hessian:
         return Hessian(np.bincount(self.coordinate, self._contact(w).stiffness, len(w)))
 
     def _contact(self, w: np.ndarray) -> _Contact:
-        return _Contact(self.sign * (w[self.coordinate] - self.bound), self.give, self.push)
+        return _Contact(self.sign * (w[self.coordinate] - self.bound), self.give * self.length**2, self.push)
 
 
 class Ceiling(NamedTuple):
