@@ -16,10 +16,11 @@ from flowopt.model.constraints import TOLERANCE, Ball, Box, Constraint, Sublevel
 from flowopt.model.metric import Metric
 from flowopt.model.points import Points, first_broken
 from flowopt.model.potential import Potential
-from flowopt.model.region import equalities_of, margins, missed, region_of
+from flowopt.model.region import box_of, equalities_of, margins, missed, region_of
 from flowopt.model.space import Space
 from flowopt.model.symmetry import exponential_rate, is_isotropic
 from flowopt.solvers import cone, direct
+from flowopt.solvers.bounds import Bounds
 from flowopt.solvers.projection import Region, metric_projection, projection
 
 # Where nothing fixes the dimension, all coordinates are alike, and any dimension shows the structure.
@@ -126,7 +127,8 @@ class ConstrainedSpace(Space):
     def mirror_to_edges(self, layout: Layout) -> Routine:
         """`mirror` for one lane, where an edge of the domain with a finite slope is a face too."""
         assert isinstance(self.geometry, Potential)
-        if (region := self._region_with_edges(layout.d)).bounds is None:
+        region = region_of(self.geometry, [*self.parts, Box(-np.inf, np.inf)], layout.d)
+        if region.bounds is None:
             return self.mirror(layout)
         return projection(self.geometry.routines, region, layout)
 
@@ -176,7 +178,7 @@ class ConstrainedSpace(Space):
         if region.rows is None and region.level is None:
             return
         routines = geometry.routines
-        centre = routines.extent(d).centre
+        low, high, centre = routines.extent(d)
         easy = np.array([centre, np.full(d, 1 / d), np.zeros(d)])
         if any(self.contains(point[None])[0] and (margins(geometry, point) > 0).all() for point in easy):
             return
@@ -185,9 +187,17 @@ class ConstrainedSpace(Space):
             theta = apply(geometry.routines.gradient, layout, d, centre[None])[0]
             self.mirror_to_edges(layout)(1, found, theta)
         else:
-            metric_projection(routines, self._region_with_edges(d), layout)(1, found, centre)
-        if not np.isfinite(found).all():
+            box = box_of(self.parts) or Box(-np.inf, np.inf)
+            closure = Bounds(np.maximum(low, box.low), np.minimum(high, box.high))
+            metric_projection(routines, region._replace(bounds=closure), layout)(1, found, centre)
+        if not np.isfinite(found).all() or self._only_touches(found):
             raise missed(geometry, self.parts)
 
-    def _region_with_edges(self, d: int) -> Region:
-        return region_of(self.geometry, [*self.parts, Box(-np.inf, np.inf)], d)
+    def _only_touches(self, w: np.ndarray) -> bool:
+        """Whether the equalities cannot tell `w` from a point on an edge that is not part of the domain."""
+        low, high, _ = self.geometry.routines.extent(len(w))
+        near = 1e-12 * np.abs(w).max()
+        limit = np.where(w - low < near, low, np.where(high - w < near, high, w))
+        matrix, target = self.equalities(len(w))
+        is_limit = (np.abs(matrix @ limit - target) <= 1e-13 * (abs(matrix) @ np.abs(limit))).all()
+        return bool(len(target) and (limit != w).any() and is_limit and not self.geometry.contains(limit))

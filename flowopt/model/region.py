@@ -20,6 +20,8 @@ from flowopt.solvers.rows import Rows
 
 # Up to this dimension each edge of a coupled domain is probed alone, and beyond it half of them at once.
 _LARGEST_PROBED_SINGLY = 200
+# Up to this one, a linear program for each bound finds whether a polytope makes it redundant.
+_LARGEST_POLYTOPE = 50
 
 
 def equalities_of(parts: Sequence[Constraint], d: int) -> tuple[Any, np.ndarray]:
@@ -40,6 +42,8 @@ def box_of(parts: Sequence[Constraint]) -> Box | None:
             return Box(0, np.inf)
         if isinstance(part, Ball) and part.p == np.inf:
             return Box(-part.radius, part.radius)
+        if isinstance(part, Ball) and part.p == 1:
+            return Box(-np.inf, np.inf)  # As on the simplex, the domain's edges are then faces too.
     return None
 
 
@@ -53,7 +57,7 @@ def region_of(geometry: Potential | Metric, parts: Sequence[Constraint], d: int)
             if not isinstance(geometry, Potential):
                 raise ValueError("Sublevel bounds the potential, and a Metric has none. Use another set.")
             level = Level(geometry.routines, part.bound, geometry.routines.extent(d))
-    bounds = box and _bounds(geometry, parts, box, d)
+    bounds = _bounds(geometry, parts, box, d) if box else None
     return Region(Rows(matrix, target) if len(target) else None, bounds, level)
 
 
@@ -80,6 +84,8 @@ def _bounds(geometry: Potential | Metric, parts: Sequence[Constraint], box: Box,
         start = _inner_point(geometry, centre, floor, ceiling)
         if start is None:
             raise missed(geometry, parts)
+        is_open_below |= _is_beyond_polytope(geometry, centre, floor, -1)
+        is_open_above |= _is_beyond_polytope(geometry, centre, ceiling, 1)
     floor[is_open_below], ceiling[is_open_above] = -np.inf, np.inf
     return Bounds(floor, ceiling, start=start) if np.isfinite([floor, ceiling]).any() else None
 
@@ -88,14 +94,43 @@ def _is_open(
     geometry: Potential | Metric, centre: np.ndarray, edges: np.ndarray, asked: np.ndarray
 ) -> np.ndarray:
     """For the coordinates asked about, whether the gradient, or a Metric, is infinite at this edge."""
-    d, routines = len(centre), geometry.routines
+    d = len(centre)
     asked = asked & np.isfinite(edges)
     if not asked.any():
         return asked
     groups = np.arange(d) % (d if d <= _LARGEST_PROBED_SINGLY else 2)
     points = np.where((groups == np.arange(groups.max() + 1)[:, None]) & asked, edges, centre)
-    probe = geometry.routines.gradient if isinstance(geometry, Potential) else routines.interior
-    return asked & ~np.isfinite(apply(probe, Layout(d), d, points)[groups, np.arange(d)])  # type: ignore[arg-type]
+    return asked & _is_infinite(geometry, points)[groups, np.arange(d)]
+
+
+def _is_infinite(geometry: Potential | Metric, points: np.ndarray) -> np.ndarray:
+    d = points.shape[1]
+    probe: Any = geometry.routines.gradient if isinstance(geometry, Potential) else geometry.routines.interior
+    return ~np.isfinite(apply(probe, Layout(d), d, points))
+
+
+def _is_beyond_polytope(
+    geometry: Potential | Metric, centre: np.ndarray, bounds: np.ndarray, side: int
+) -> np.ndarray:
+    """Which of the lower (-1) or upper (1) bounds no path reaches, as the domain's planes come first."""
+    from scipy.optimize import linprog
+
+    d = len(centre)
+    beyond = np.zeros(d, bool)
+    if d > _LARGEST_POLYTOPE:
+        return beyond
+    room, move = margins(geometry, centre), 10 * np.random.default_rng(0).normal(size=d)
+    rows = np.array([room - margins(geometry, centre + unit) for unit in np.eye(d)]).T
+    # Leaving out the curved conditions only makes the domain larger.
+    is_plane = np.isclose(margins(geometry, centre + move), room - rows @ move, rtol=1e-10, atol=0)
+    for i in np.flatnonzero(np.isfinite(bounds)):
+        found = linprog(-side * np.eye(d)[i], rows[is_plane], room[is_plane], bounds=(None, None))
+        if found.success:
+            corner = centre + found.x
+            gap, rounding = side * (bounds[i] - corner[i]), 1e-12 * abs(found.x[i])
+            corner[i] = bounds[i]
+            beyond[i] = gap >= -rounding and _is_infinite(geometry, corner[None]).any()
+    return beyond
 
 
 def _inner_point(

@@ -11,7 +11,7 @@ import math
 import numpy as np
 
 from flowopt.kernels.blocks import copy, count_broken, dot, fill, lane_magnitude
-from flowopt.kernels.pointers import Floats, at, call, where
+from flowopt.kernels.pointers import Floats, add_to, at, call, where
 from flowopt.kernels.routine import Routine, routine
 from flowopt.solvers.bounds import Bounded
 from flowopt.solvers.rows import Rows
@@ -37,7 +37,7 @@ def balance(inner: Bounded, rows: Rows) -> Routine:
         work=np.zeros(d + 3 * m + 2),
         **shared,
     )
-    return _continued(
+    continued = _continued(
         newton=newton,
         gradient=inner.function.gradient(layout),
         reduce=rows.reduce(solve, multipliers),
@@ -45,6 +45,51 @@ def balance(inner: Bounded, rows: Rows) -> Routine:
         work=np.zeros(5 * d),
         d=d,
     )
+    if m > 1 or not inner.function.separable:
+        return continued
+    floor, ceiling = inner.bounds[:2] if inner.bounds else inner.function.extent(d)[:2]
+    return _foreseen(
+        then=continued,
+        gradient=inner.function.gradient(layout),
+        solve=inner.function.solve(layout),
+        row=rows.first,
+        floor=floor,
+        ceiling=ceiling,
+        work=np.zeros(2 * d),
+        d=d,
+    )
+
+
+@routine
+def _foreseen(
+    _: int,
+    w: Floats,
+    theta: Floats,
+    *,
+    then: Routine,
+    gradient: Routine,
+    solve: Routine,
+    row: Floats,
+    floor: Floats,
+    ceiling: Floats,
+    work: Floats,
+    d: int,
+) -> None:
+    """Begin with the one multiplier that would be right, to first order, on the face of the guess."""
+    slope, image = work, at(work, d)
+    call(gradient, 1, slope, w)
+    call(solve, 1, image, w, row)
+    drift, square = 0.0, 0.0
+    for i in range(d):
+        term = image[i] * (theta[i] - slope[i])
+        counts = (floor[i] < w[i]) & (w[i] < ceiling[i]) & (abs(term) < math.inf)
+        drift = add_to(drift, where(counts, term, 0.0))
+        square = add_to(square, where(counts, image[i] * row[i], 0.0))
+    multiplier = drift / square
+    if abs(multiplier) < math.inf:
+        for i in range(d):
+            theta[i] -= multiplier * row[i]
+    call(then, 1, w, theta)
 
 
 @routine
@@ -145,7 +190,7 @@ def _search(
         changes += trial[i] != theta[i]
     moved[0] = changes
     copy(theta, trial, d)
-    if length == HUGE:
+    if short == HUGE:
         w[0] = math.nan  # The dual has no top: no point meets the rows.
 
 

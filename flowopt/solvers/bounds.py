@@ -36,7 +36,7 @@ class Bounded:
     """
 
     def __init__(self, function: Convex, bounds: Bounds | None, layout: Layout) -> None:
-        self.function, self.layout, self._has_bounds = function, layout, bounds is not None
+        self.function, self.layout, self.bounds = function, layout, bounds
         self.free = layout.block()
         self.free[:] = 1
         self.curvature = function if bounds is None else _Free(function, self.free)
@@ -47,7 +47,7 @@ class Bounded:
 
     def settled(self, solver: Routine) -> Routine:
         """A `routine(w, theta)` that ends on `inverse`, then the removal of the bounds' multipliers."""
-        if not self._has_bounds:
+        if self.bounds is None:
             return solver
         gradient, size = self.function.gradient(self.layout), len(self.free)
         return _settled(

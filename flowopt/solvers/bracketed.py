@@ -48,7 +48,7 @@ def _next_trial(x: float, correction: float, below: float, above: float, last_mo
     trial = x - correction
     if trial == x:
         trial = unrank(rank(x) + (1 if upward else -1))
-    if min(x, limit) < trial < max(x, limit) and abs(trial - x) < 0.8 * last_move:
+    if min(x, limit) < trial < max(x, limit) and abs(trial - x) < 0.4 * last_move:
         return trial
     return between(below, above) if limit in (below, above) else limit
 

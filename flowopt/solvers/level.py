@@ -123,10 +123,11 @@ def _within_level(
         call(root, 1, w, normal, given, excess)
 
         call(gradient, 1, slope, w)
+        rounding = 1e-12 * lane_magnitude(given, 0, d, 1)
         for i in range(d):
             # The difference survives underflow, and the gradient survives cancellation.
             rest = given[i] - weight[0] * normal[i]
-            agrees = abs(slope[i] - rest) <= 16 * EPSILON * abs(given[i])
+            agrees = abs(slope[i] - rest) <= rounding
             theta[i] = where(agrees or free[i] == 0.0, slope[i], rest)
         if excess[0] == 0.0:
             return

@@ -10,7 +10,7 @@ import math
 
 import numpy as np
 
-from flowopt.kernels.blocks import Layout, copy, count_broken, fill, lane_magnitude
+from flowopt.kernels.blocks import Layout, copy, count_broken, dot, fill, lane_magnitude
 from flowopt.kernels.jit import inlined
 from flowopt.kernels.pointers import Floats, at, call, where
 from flowopt.kernels.routine import Routine, routine
@@ -105,9 +105,9 @@ def _invert(
                 w[i] = min(max(x, floor[i]), ceiling[i])
             started = _evaluate(gradient, residual, w, theta, d)
 
-    best, tolerance, idle, solved = math.inf, 1e-14, 0, False
+    best, tolerance, idle, polished, solved = math.inf, 1e-14, 0, 0, False
     for _ in range(_ITERATIONS + d if started else 0):
-        unmet, pull = 0, 0.0
+        unmet, coarse, pull = 0, 0, 0.0
         for i in range(d):
             is_held = w[i] == (floor[i] if residual[i] > 0.0 else ceiling[i])
             free[i] = where(is_held, 0.0, 1.0)
@@ -116,12 +116,15 @@ def _invert(
             else:
                 pull = max(pull, abs(theta[i]))
             unmet += abs(residual[i]) > EPSILON * abs(theta[i])
-        if not unmet:
+            coarse += abs(residual[i]) > 1e-12 * abs(theta[i])
+        # Where the Hessian is singular to rounding, the steps never become small.
+        polished += not coarse
+        if not unmet or polished > 10:
             solved = True
             break
         call(solve, 1, direction, w, residual)
-        if count_broken(direction, 1, d, 1):
-            copy(direction, residual, d)  # The Hessian is singular just here.
+        if count_broken(direction, 1, d, 1) or dot(direction, residual, d) < 0.0:
+            copy(direction, residual, d)  # The Hessian is singular just here, if only to rounding.
 
         # The step's size, relative to the point and to the room left before each edge.
         size, scale = 0.0, max(lane_magnitude(w, 0, d, 1), _TINY)
@@ -208,7 +211,7 @@ def _search(
         if length == short or (is_finite and descent == slope == 0.0 and long == math.inf):
             break
         if is_finite and descent >= 0.0 and slope <= 0.3 * descent:
-            if speed >= -0.3 * descent or long <= 2.0 * length or length == first_bound:
+            if (descent > 0.0 and speed >= -0.3 * descent) or long <= 2.0 * length or length == first_bound:
                 break
             short = length
         else:
@@ -217,7 +220,7 @@ def _search(
         # A search that skipped the first bound would only ever creep up on it.
         if short < first_bound < long < math.inf and length < first_bound:
             length = first_bound
-    if length == HUGE or not is_finite:
+    if not is_finite or short == HUGE:
         w[0] = math.nan
     else:
         copy(w, trial, d)

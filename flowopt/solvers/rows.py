@@ -107,7 +107,7 @@ def _excess(
     for j in range(m):
         scale[j] += abs(target[j])
         gap = excess[j] - target[j]
-        excess[j] = where(abs(gap) < EPSILON * scale[j], 0.0, gap)
+        excess[j] = where(abs(gap) < EPSILON * (1 + math.sqrt(d) / 16) * scale[j], 0.0, gap)
 
 
 @routine

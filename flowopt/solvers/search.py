@@ -1,6 +1,7 @@
 """Where to look next in a search along a line, over the whole range of the floats."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +16,7 @@ TRIALS = 100
 @inlined
 def rank(x: float) -> int:
     """The position of a float among all floats."""
-    bits = np.float64(abs(x)).view(np.int64)
+    bits: Any = np.float64(abs(x)).view(np.int64)
     return -bits if x < 0 else bits
 
 

@@ -66,7 +66,7 @@ class Territory:
         return next((part.dimension for part in parts_of(region) if part.dimension), None)
 
     def maximize(self, ratio: Ratio, choose: Chooser) -> tuple[float, np.ndarray, np.ndarray]:
-        """The greatest `ratio(w, u)`, with its w and u. `choose(w)` gives the best directions at some points."""
+        """The greatest `ratio(w, u)`, with its w and u. `choose(w)` gives each point's best u."""
         with np.errstate(all="ignore"):
             u = choose(self._inset(self._samples))
             values = self._best_of(ratio, self._samples, u)[0]

@@ -64,6 +64,7 @@ def test_sets_keep_their_own_arrays():
         (lambda: fo.Problem(P.entropy(), "sum(w)", fo.Affine([1, 1], -1)), "empty"),
         (lambda: fo.Problem(P.burg(), "sum(w)", fo.Affine([1, 2], -1)), "empty"),
         (lambda: fo.Problem(P.burg(), "sum(w)", fo.Affine([1, 0], 0)), "empty"),
+        (lambda: fo.Problem(P.burg(), "sum(w)", fo.Affine([[1, 1, 1], [1, 1, 0]], 1)), "empty"),
         (lambda: fo.Problem(P.hellinger(), "sum(w)", fo.Affine([1, 1], 3)), "empty"),
         (lambda: fo.Problem("-log(x - 2) + y^2", "x", fo.Ball(1)), "empty"),
         (lambda: fo.Problem("-log(x - 2) + y^2", "x", fo.Ball(1, 1)), "empty"),
@@ -100,6 +101,9 @@ def test_only_independent_rows_are_kept():
         (lambda: "x*log(x) + 2*y*log(y)", fo.Simplex(), False, False),
         (lambda: "x*log(x) + y*log(y) + (x - y)^2", fo.Simplex(), False, False),
         (P.burg, fo.Simplex(), False, False),
+        (lambda: P.log_barrier(-np.eye(2), np.zeros(2)), fo.Simplex(), False, False),
+        (lambda: "-log(x) - log(y) - log(2 - x - y)", fo.Box(0, 2), False, None),
+        (lambda: "-log(x) - log(y) - log(2 - x - y)", fo.Box(0, 1.9), True, False),
         (P.fermi_dirac, fo.Box(0, 1), False, True),
         (P.entropy, fo.Box(0, 0.7), True, True),
         (lambda: P.tsallis(1.5), fo.Simplex(), True, False),
@@ -108,7 +112,8 @@ def test_only_independent_rows_are_kept():
 )
 def test_structure_is_found_and_batches_agree_with_single_runs(make, constraint, has_faces, in_lanes):
     problem = fo.Problem(make(), "(x - 2)^2 + x*y + y^2", constraint)
-    assert (problem.space.has_inequalities, problem.space.in_lanes) == (has_faces, in_lanes)
+    assert problem.space.has_inequalities == has_faces
+    assert in_lanes in (None, problem.space.in_lanes)
     share = np.linspace(0.35, 0.65, 5)
     starts = np.c_[share, 1 - share]
     psi = problem.geometry
