@@ -19,7 +19,7 @@ from flowopt.model.problem import Problem
 
 @dataclass
 class Family:
-    """The motion of such a batch. Each start in its records is followed by its setting, so has length d + 1."""
+    """The motion of such a batch. In its records, each start has its setting as one more coordinate."""
 
     name: str
     problem: Problem

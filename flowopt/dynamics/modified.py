@@ -192,7 +192,7 @@ def _correction_tape(
 
 
 def require_expansion(problem: Problem, scheme: Scheme) -> None:
-    """Raise, with the reason, unless the scheme's step is a series in the step size that begins with the flow."""
+    """Raise, with the reason, unless the scheme has a modified equation on this problem."""
     if scheme.tableau is None:
         raise ValueError(
             f"{scheme.name} has no modified equation: it does not discretize this problem's flow, and its "
@@ -200,8 +200,8 @@ def require_expansion(problem: Problem, scheme: Scheme) -> None:
         )
     if problem.space.has_inequalities:
         raise ValueError(
-            "There is no modified equation under inequalities that can bind, since the field jumps at a face. "
-            "For a path that touches no face, leave the inequalities out of the problem."
+            "There is no modified equation under inequalities that can bind, since the field jumps at a "
+            "face. For a path that touches no face, leave the inequalities out of the problem."
         )
     scheme.require_defined(problem)
 

@@ -1,7 +1,7 @@
 """Long lists of sums of products, evaluated from tables.
 
-Numba takes a millisecond for each operation of a kernel, and a modified equation has thousands. But nearly all
-of them only add and multiply earlier results, so just the few factors that are formulas need compiling.
+Numba takes a millisecond for each operation of a kernel, and a modified equation has thousands. But nearly
+all of them only add and multiply earlier results, so just the few factors that are formulas need compiling.
 """
 
 from __future__ import annotations

@@ -45,8 +45,8 @@ class Equations:
 class Differentials:
     """The fields of forests, in the primal frame or in the dual one, which under a metric is `H^-1 g`.
 
-    If they are `for_reading`, small coupled systems are solved by cofactors. Elimination is more accurate, but
-    its pivots would stay in the formulas.
+    If they are `for_reading`, small coupled systems are solved by cofactors. Elimination is more accurate,
+    but its pivots would stay in the formulas.
     """
 
     def __init__(self, equations: Equations, *, is_primal: bool, for_reading: bool = False) -> None:

@@ -192,7 +192,7 @@ def _generators(node: sp.Expr) -> Iterator[sp.Expr]:
 
 
 def _parts(node: sp.Expr) -> list[tuple[sp.Expr, int]]:
-    """A sum's terms, or else simpler nodes with the whole powers whose product is the node. Empty for a generator."""
+    """A sum's terms, or whole powers of simpler nodes whose product is the node. A generator has none."""
     if node.is_Add or node.is_Mul:
         return [(argument, 1) for argument in node.args]
     if isinstance(node, sp.sign):

@@ -84,8 +84,8 @@ def written_in_full(
         shortest(symbol)
     if (total := sum(shortest(expression)[0] for expression in expressions)) > limit:
         raise TooLargeError(
-            f"Written out, the formula would have about {total:,} names, numbers and operations, and the limit "
-            f"is {limit:,}. Use fewer terms or fewer variables, or modified_flow, which needs no formula."
+            f"Written out, the formula would have about {total:,} names, numbers and operations, and the "
+            f"limit is {limit:,}. Use fewer terms or fewer variables, or modified_flow, which needs none."
         )
     return [*map(polished, expressions)]
 
