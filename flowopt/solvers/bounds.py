@@ -222,6 +222,7 @@ def _unless_within(
     keeps_guess: bool,
     d: int,
 ) -> None:
+    copy(point, w, d)
     call(inverse, 1, point, theta)
     within = 0
     for i in range(d):

@@ -75,13 +75,13 @@ def test_the_coupled_inverse_undoes_an_exact_gradient(formula, points):
     slopes = [psi.symbolic.value.diff(variable) for variable in psi.variables]
     exact = sp.lambdify(psi.variables, slopes, "mpmath")
     terms = sp.lambdify(psi.variables, [sum(map(abs, sp.Add.make_args(slope))) for slope in slopes], "mpmath")
-    with mp.workdps(400):
+    with mp.workdps(50):
         theta = np.array([exact(*map(mp.mpf, point)) for point in points], float)
         sizes = np.array([terms(*map(mp.mpf, point)) for point in points], float)
     for point, dual, size, found in zip(points, theta, sizes, numerical(psi, theta), strict=True):
         # What the rounding of the point, and of the gradient's own terms, leaves uncertain.
         noise = size + np.abs(psi.hessian(point)) @ np.abs(point)
-        with mp.workdps(400):
+        with mp.workdps(50):
             error = np.array(exact(*map(mp.mpf, found)), float) - dual
         assert (np.abs(error) <= 1e-12 * noise).all(), (point, found)
 
