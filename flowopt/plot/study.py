@@ -9,6 +9,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from flowopt.plot import style
+from flowopt.plot.window import space_log_labels
 
 
 class Curve(NamedTuple):
@@ -52,6 +53,7 @@ def against_step(step: np.ndarray, curves: Sequence[Curve], label: str, ax: Axes
             (legend["broke down"],) = ax.plot([], [], "x", color="gray")
     _leave_out_explosions(ax, [curve.error for curve in curves])
     ax.set_xlim(step.min() / 1.3, step.max() * 1.3)
+    space_log_labels(ax.xaxis, np.ptp(np.log10(ax.get_xlim())))
     ax.legend(legend.values(), legend.keys())
     return ax
 
@@ -64,6 +66,7 @@ def against_cost(
         order = np.argsort(costs[name])
         ax.plot(costs[name][order], _positive(error)[order], label=style.label(name), **_look(name, position))
     _leave_out_explosions(ax, errors.values())
+    space_log_labels(ax.xaxis, np.ptp(np.log10(ax.get_xlim())))
     ax.legend()
     return ax
 

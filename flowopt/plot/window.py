@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
 from flowopt.model.points import as_floats
@@ -51,10 +52,8 @@ class Window:
             if not is_log:
                 axis.get_major_formatter().set_powerlimits((-2, 5))
                 axis.get_major_locator().set_params(nbins=6)
-            elif (decades := span / np.log(10)) < 2.5:
-                axis.set_major_locator(LogLocator(subs=(1, 2, 5)) if decades > 1 else MaxNLocator(5))
-                axis.set_major_formatter("{x:g}")
-                axis.set_minor_formatter(NullFormatter())
+            else:
+                space_log_labels(axis, span / np.log(10))
         ax.set(xlim=self.limits[0], ylim=self.limits[1], xlabel=xlabel, ylabel=ylabel)
 
     @property
@@ -190,3 +189,11 @@ def _extent(plane: Plane, window: Window) -> tuple[np.ndarray, np.ndarray]:
     if not len(inside):
         return np.zeros(2), np.ones(2)
     return (inside.min(axis=0) - 1) / (_PROBES - 1), (inside.max(axis=0) + 1) / (_PROBES - 1)
+
+
+def space_log_labels(axis: Axis, decades: float) -> None:
+    """Give a short logarithmic axis a few plain numbers, which keep apart."""
+    if decades < 2.5:
+        axis.set_major_locator(LogLocator(subs=(1, 2, 5)) if decades > 1 else MaxNLocator(5))
+        axis.set_major_formatter("{x:g}")
+        axis.set_minor_formatter(NullFormatter())

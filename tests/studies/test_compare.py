@@ -120,6 +120,19 @@ def test_the_table_and_the_summary(valley):
     assert f"heun_dual is closer to the flow than mirror_descent, by a factor of {factor:.3g}" in str(study)
 
 
+@pytest.mark.parametrize("against", ["step", "gradients"])
+@pytest.mark.parametrize("count", [2, 3, 5, 8])
+def test_the_labels_of_a_short_axis_keep_apart(against, count):
+    study = fo.compare(fo.Problem(ENTROPY, "(w - 1)^2/2"), 0.2, 2, step=0.04 / 2 ** np.arange(count))
+    ax = study.plot(against, predicted=False)
+    ax.figure.canvas.draw()
+    low, high = ax.get_xlim()
+    labels = [text for text in ax.get_xticklabels(which="both") if low <= text.get_position()[0] <= high]
+    boxes = [text.get_window_extent() for text in labels if text.get_text()]
+    assert len(boxes) >= 2
+    assert all(box.count_overlaps(boxes) == 1 for box in boxes)
+
+
 @pytest.mark.parametrize("against", ["step", "time", "gradients", "seconds"])
 def test_pictures(valley, against):
     study = fo.compare(valley, [0.2, 2], 5)
