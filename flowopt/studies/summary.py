@@ -36,7 +36,9 @@ def _order(fit: Fit) -> str:
     if fit.exact:
         return "exact, up to rounding"
     if fit.order is not None:
-        return f"order {fit.order:.2f}" + (f" ± {fit.standard_error:.2f}" if fit.standard_error else "")
+        # "± 0.00" would claim that there is no noise.
+        noise = f" ± {max(fit.standard_error, 0.01):.2f}" if fit.standard_error else ""
+        return f"order {fit.order:.2f}{noise}"
     return (
         "no order is visible at these steps"
         if fit.converges
@@ -70,5 +72,6 @@ def _ranking(study: Study) -> Iterator[str]:
         elif study.exact[best] or errors[best] == 0:
             verdict = f"{best} is on the flow, and {other} is {errors[other]:.3g} away"
         else:
-            verdict = f"{best} is closer to the flow than {other}, by a factor of {errors[other] / errors[best]:.3g}"
+            factor = float(f"{errors[other] / errors[best]:.3g}")
+            verdict = f"{best} is closer to the flow than {other}, by a factor of {factor:,g}"
         yield f"At step {study.step[level]:.3g}, {verdict}."

@@ -120,6 +120,12 @@ def test_the_table_and_the_summary(valley):
     assert f"heun_dual is closer to the flow than mirror_descent, by a factor of {factor:.3g}" in str(study)
 
 
+def test_a_factor_in_the_thousands_is_written_out(valley):
+    study = fo.compare(valley, [0.2, 2], 1, step=[1e-4], schemes=[MD, "heun_dual"])
+    factor = study.error[MD][0] / study.error["heun_dual"][0]
+    assert f"by a factor of {round(factor, -1):,.0f}." in str(study)
+
+
 @pytest.mark.parametrize("against", ["step", "gradients"])
 @pytest.mark.parametrize("count", [2, 3, 5, 8])
 def test_the_labels_of_a_short_axis_keep_apart(against, count):
@@ -159,6 +165,7 @@ def test_stochastic_orders(noisy):
         assert study.spread[name][-1] == pytest.approx(study.predicted_spread[name][-1], rel=0.02)
         assert abs(study.error[name][-1] - study.predicted[name][-1]) < 4 * study.standard_error[name][-1]
     assert "mean_error" in study.table()
+    assert "± 0.01; its mean" in str(study)
     assert "mean" in study.plot().get_legend().get_texts()[1].get_text()
 
 
