@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+from matplotlib import pyplot
 from matplotlib.animation import FuncAnimation
 from matplotlib.lines import Line2D
 
@@ -30,6 +31,8 @@ class Animation(FuncAnimation):
         super().save(filename, writer or ("pillow" if is_gif else None), *args, **options)
 
     def _repr_html_(self) -> str:
+        # Or the notebook would also show the last frame, as a figure of its own.
+        pyplot.close(np.ravel(self.ax)[0].figure)
         return self.to_jshtml()
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from html import escape
 from io import BytesIO
 from typing import Any
 
@@ -17,9 +18,11 @@ from flowopt.dynamics.trajectory import Trajectory
 from flowopt.model.problem import Problem
 from flowopt.plot import marks, sets, style
 from flowopt.plot.landmarks import landmarks
+from flowopt.plot.plane import Plane
 from flowopt.plot.quiet import SCHEMES, one_start, positive, quiet_flow, quiet_run, read_schemes
 from flowopt.plot.sliders import make_sliders
 from flowopt.plot.stage import LEVELS, STREAMS, open_panels, set_stages
+from flowopt.plot.window import choose_window
 
 _MOST_START_SLIDERS = 6
 
@@ -81,7 +84,7 @@ class Explorer:
         Setting one's `value` redraws the picture.
     problem, trajectories
         What is drawn now.
-    message : ipywidgets.Label
+    message : ipywidgets.HTML
         Why the sliders' values were refused, or nothing.
     ax : Axes, or an array of two
     """
@@ -102,6 +105,11 @@ class Explorer:
         self.problem, self._start, self._t, self._schemes, self._view = problem, start, t, schemes, view
         self.trajectories = self._run(problem, start, step)
         self._stages = set_stages(problem, self.trajectories, *view)
+        plane, window, _ = first = self._stages[0]
+        if view[2] is None and isinstance(plane, Plane):
+            # The start needs room to move in.
+            held = window.part(0.1, 0.9).limits.T
+            self._stages[0] = first._replace(window=choose_window(plane, window.log, held, held, room=0.3))
         if ax is None:
             # Not one of pyplot's figures, which a notebook would show a second time.
             count = len(self._stages)
@@ -111,18 +119,11 @@ class Explorer:
         self._params = [name for name, value in problem.params.items() if np.ndim(value) == 0]
         visited = landmarks(problem, self._stages[0].paths, is_dual=False)[0]
         self.sliders = make_sliders(problem, start, step, self._names, self._params, visited, ranges)
-        self.message = widgets.Label(style={"text_color": "#B00020"})
-        self.message.layout.height = "auto"
+        self.message = widgets.HTML(style={"text_color": "#B00020"})
         self.image = widgets.Image(format="png")
         controls = widgets.VBox([*self.sliders.values()], layout={"flex": "0 0 auto"})
-        self.widget = widgets.VBox(
-            [
-                widgets.HBox(
-                    [self.image, controls], layout={"flex_flow": "row wrap", "align_items": "flex-start"}
-                ),
-                self.message,
-            ]
-        )
+        beside = {"flex_flow": "row wrap", "align_items": "flex-start"}
+        self.widget = widgets.VBox([widgets.HBox([self.image, controls], layout=beside), self.message])
         _compile_rare_paths(problem, start)
         self._draw(is_new_ground=True)
         for slider in self.sliders.values():
@@ -149,19 +150,13 @@ class Explorer:
             trajectories = self._run(problem, sets.nearest_feasible(problem, start), values["step"])
             coordinates, pair, _, log = self._view
             stages = set_stages(problem, trajectories, coordinates, pair, self._stages[0].window.limits, log)
-            # The dual window must follow a parameter, which changes the mirror map.
-            stages[1:] = (
-                stages[1:]
-                if changed
-                else [
-                    new._replace(window=old.window)
-                    for new, old in zip(stages[1:], self._stages[1:], strict=True)
-                ]
-            )
+            # A dual window stays too, unless a parameter has changed the mirror map.
+            if len(stages) == 2 and not changed:
+                stages[1] = stages[1]._replace(window=self._stages[1].window)
             self.problem, self.trajectories, self._stages = problem, trajectories, stages
             self._draw(is_new_ground=bool(changed))
         except ValueError as refusal:
-            self.message.value = str(refusal)
+            self.message.value = escape(str(refusal), quote=False)
         else:
             self.message.value = ""
 

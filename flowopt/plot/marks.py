@@ -47,7 +47,7 @@ def draw_path(ax: Axes, path: Path, curves: np.ndarray, points: np.ndarray | Non
             "markersize": size,
             "markeredgewidth": 0,
         }
-        ax.plot(*joined(_within_reach(points)), **look | dots | {"linestyle": "none"})
+        ax.plot(*joined(_within_reach(points)), **{**look, **dots, "linestyle": "none"})
         # The line shows the marker in the legend only.
         look |= dots | {"markevery": []}
     return ax.plot(*joined(_within_reach(curves)), label=path.label, **look)[0]
@@ -99,22 +99,27 @@ def _placement(ax: Axes, labels: np.ndarray) -> dict[str, Any]:
     figure: Any = ax.get_figure()
     if figure.get_layout_engine() is None:
         return {"loc": "best", "fontsize": "small"}
-    room = 72 * ax.get_position(original=True).width * figure.get_figwidth() / rcParams["font.size"]
-    lengths = _SAMPLE + _CHARACTER * np.char.str_len(labels)
-    fitting = [
-        count
-        for count in range(1, min(len(labels), 4) + 1)
-        if sum(column.max() for column in np.array_split(lengths, count)) <= 1.18 * room
-    ]
+    cell: Any = ax.get_subplotspec()
+    share = len(cell.colspan) / cell.get_gridspec().ncols if cell else ax.get_position().width
+    room = 0.92 * 72 * share * figure.get_figwidth() / rcParams["font.size"]
+    is_crowded = len(labels) > 4 * _columns(labels, room)
     drop = rcParams["font.size"] * (3.4 if ax.axison else 0)
     return {
         "loc": "upper center",
         "bbox_to_anchor": (0.5, 0),
         "bbox_transform": offset_copy(ax.transAxes, figure, y=-drop, units="points"),
-        "ncols": max(fitting, default=1),
+        "ncols": _columns(labels, 1.2 * room if is_crowded else room),
+        "fontsize": "small" if is_crowded else None,
         "frameon": False,
         "columnspacing": 1.2,
     }
+
+
+def _columns(labels: np.ndarray, room: float) -> int:
+    """How many columns of a legend fit in a width, given in font sizes."""
+    widths = _SAMPLE + _CHARACTER * np.char.str_len(labels)
+    counts = range(2, min(len(labels), 4) + 1)
+    return max((n for n in counts if sum(map(max, np.array_split(widths, n))) <= room), default=1)
 
 
 def _within_reach(curves: np.ndarray) -> np.ndarray:

@@ -32,7 +32,7 @@ class Scene(Panel):
     def __post_init__(self) -> None:
         ax = self.ax
         self.window.show_on(ax, *self.plane.labels)
-        is_square = not self.window.log.any() and np.isclose(*self.window.span, rtol=0.05, atol=0)
+        is_square = not self.window.log.any() and np.ptp(self.window.span) < 0.05 * self.window.span.max()
         if self.plane.is_triangle or is_square:
             ax.set_aspect("equal")
         if self.plane.is_triangle and self.window.shows(CORNERS).all():
