@@ -95,7 +95,7 @@ def _typical_element(space: Space, objective: Objective, coordinates: Coordinate
     geometry, kernels = space.geometry, space.geometry.kernels
     assert isinstance(kernels, PotentialKernels)
     (w,), (u,) = kernels.variables, kernels.direction
-    own = {**geometry.params, w.name: None}
+    own = {**geometry.params, w.name: np.nan}
     has_clash = any(not np.array_equal(own[k], value) for k, value in objective.params.items() if k in own)
 
     def tidied(expression: sp.Expr) -> sp.Expr:

@@ -133,13 +133,18 @@ class Differentials:
             if node in self.definitions:
                 return derive(self.definitions[node])
             support = self._support(node)
-            is_formula = len(support) < 2 and support <= self._index.keys()
-            if is_formula or isinstance(node, sp.Piecewise | sp.Max | sp.Min):
-                moves = ((w, self._index[w]) for w in support)
-                return self._name(
-                    sp.Add(*(self._own_rate(node, w, self._scales[i]) * direction[i] for w, i in moves))
-                )
+            is_simple = len(support) < 2 and support <= self._index.keys()
+            if is_simple or isinstance(node, sp.Piecewise | sp.Max | sp.Min):
+                return self._name(by_variables(node))
+            if node.is_Mul and any(map(_is_exponential_divisor, node.args)):
+                # Taken apart, the exponentials would overflow where their quotient does not.
+                quotient, rest = (sp.Mul(*part) for part in sp.sift(node.args, _has_exp, binary=True))
+                return self._name(rest * self._name(by_variables(quotient)) + quotient * derive(rest))
             return self._name(directional(node, {part: derive(part) for part in node.args}))
+
+        def by_variables(formula: sp.Expr) -> sp.Expr:
+            moves = ((w, self._index[w]) for w in self._support(formula))
+            return sp.Add(*(self._own_rate(formula, w, self._scales[i]) * direction[i] for w, i in moves))
 
         return derive
 
@@ -236,6 +241,14 @@ class Differentials:
             symbol = self._names[expression, kind] = sp.Symbol(f"[{len(self.definitions)}]", real=True)
             self.definitions[symbol] = expression
         return self._names[expression, kind]
+
+
+def _has_exp(factor: sp.Expr) -> bool:
+    return bool(factor.has(sp.exp))
+
+
+def _is_exponential_divisor(factor: sp.Expr) -> bool:
+    return bool(factor.is_Pow) and len(factor.base.atoms(sp.exp)) > 1
 
 
 def _scale(curvature: sp.Expr, w: sp.Symbol, variables: Iterable[sp.Symbol]) -> sp.Expr:

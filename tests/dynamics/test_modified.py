@@ -165,6 +165,12 @@ def test_a_tiny_weight_keeps_its_relative_accuracy(potential, scheme):
     np.testing.assert_allclose(flow.final, iterate, rtol=2e-8)
 
 
+def test_large_exponents_do_not_overflow():
+    problem = fo.Problem("x^2 + y^2", "log(exp(x) + exp(y))")
+    far, near = fo.modified_flow(problem, "mirror_descent", [[800, 802], [0, 2]], 1, step=0.5, terms=3).final
+    np.testing.assert_allclose(far - 800, near, atol=1e-9)
+
+
 def test_a_weight_that_underflows_comes_back():
     # y climbs steadily, and the gradient along x changes sign when it passes 60.
     problem = fo.Problem("x*log(x) + y^2/2", "x*(60 - y) - y")
