@@ -129,11 +129,14 @@ class Explorer:
         for slider in self.sliders.values():
             slider.observe(self._update, "value")
 
+    def __repr__(self) -> str:
+        return f"<Explorer with sliders for {', '.join(self.sliders)}: they work in a running notebook>"
+
     def _repr_mimebundle_(self, **options: Any) -> Any:
         # The picture is for wherever the notebook is read with no kernel behind it.
         return {
             **self.widget._repr_mimebundle_(**options),
-            "text/plain": "Explorer",
+            "text/plain": repr(self),
             "image/png": bytes(self.image.value),
         }
 

@@ -56,6 +56,12 @@ def test_a_refused_value_shows_its_message_until_it_is_mended(problem):
     assert explorer.problem.params["c"] == 2
 
 
+def test_without_a_kernel_the_explorer_is_a_picture_or_a_line(problem):
+    shown = fo.plot.explore(problem, [1, 1], 0.1, 1)._repr_mimebundle_()
+    assert shown["image/png"].startswith(b"\x89PNG")
+    assert "sliders for step, x, y, c, a: they work in a running notebook" in shown["text/plain"]
+
+
 def test_a_start_outside_the_constraint_is_projected():
     problem = fo.Problem(fo.potentials.entropy(), "(x - 1/2)^2 + y^2 + z^2", fo.Simplex())
     explorer = fo.plot.explore(problem, [0.2, 0.3, 0.5], 0.1, 1)
