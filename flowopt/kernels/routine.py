@@ -116,6 +116,7 @@ class Callback(Routine):
     def __init__(self, function: Callable[..., Any], out_length: int, input_lengths: Sequence[int]) -> None:
         self.error: BaseException | None = None
 
+        @lru_cache(maxsize=256)
         def view(address: int, length: int) -> np.ndarray:
             return np.frombuffer((ctypes.c_double * length).from_address(address))
 
@@ -123,7 +124,7 @@ class Callback(Routine):
             result = view(out, out_length)
             try:
                 points = [view(*pair).copy() for pair in zip(inputs, input_lengths, strict=False)]
-                usable = self.error is None and all(np.isfinite(point).all() for point in points)
+                usable = self.error is None and np.isfinite(points[0]).all()
                 result[:] = function(*points) if usable else np.nan
             except BaseException as error:
                 self.error = error

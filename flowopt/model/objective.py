@@ -12,10 +12,11 @@ import sympy as sp
 
 from flowopt.errors import DomainError, FormulaError
 from flowopt.model.base import ScalarModel
+from flowopt.model.callables import CallableRoutines
 from flowopt.model.data import DataKernels, DataRoutines
 from flowopt.model.kernels import SmoothKernels
 from flowopt.model.points import Points, first_broken
-from flowopt.model.routines import CallableRoutines, FormulaRoutines, Smooth
+from flowopt.model.routines import FormulaRoutines, Smooth
 from flowopt.model.symbolic import SymbolicObjective
 from flowopt.model.typeset import equation
 from flowopt.symbolic.arrays import Vector

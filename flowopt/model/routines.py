@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
 from flowopt.kernels.batch import apply
 from flowopt.kernels.blocks import Layout
-from flowopt.kernels.routine import Callback, Routine
+from flowopt.kernels.routine import Routine
 from flowopt.model.kernels import (
     AFFINE_INVERSE,
     CONSTANT_SOLVE,
@@ -90,52 +90,6 @@ class FormulaRoutines:
 
     def inside(self, layout: Layout) -> Routine | None:
         return self.kernels.inside.bind(self.values, layout) if self.kernels.margins else None
-
-
-class CallableRoutines:
-    """A `Smooth` function given by Python callables of one point."""
-
-    in_lanes = False
-    has_kinks = True
-    separable = False
-
-    def __init__(
-        self, value: Callable[..., Any], gradient: Callable[..., Any], hessian: Callable[..., Any] | None
-    ) -> None:
-        self._value, self._gradient, self._hessian = value, gradient, hessian
-
-    def value(self, layout: Layout) -> Routine:
-        return Callback(lambda w: _shaped(self._value(w), (1,), "value"), 1, [layout.d])
-
-    def gradient(self, layout: Layout) -> Routine:
-        return Callback(self._slope, layout.d, [layout.d])
-
-    def product(self, layout: Layout) -> Routine:
-        return Callback(self._rate, layout.d, [layout.d] * 2)
-
-    def inside(self, layout: Layout) -> None:
-        return None
-
-    def _slope(self, w: np.ndarray) -> np.ndarray:
-        return _shaped(self._gradient(w), w.shape, "gradient")
-
-    def _rate(self, w: np.ndarray, u: np.ndarray) -> np.ndarray:
-        if self._hessian is not None:
-            return _shaped(self._hessian(w), w.shape * 2, "hessian") @ u
-        if not u.any():
-            return u
-        # A central difference, as long as a millionth or so of the coordinates that it moves.
-        length = 6e-6 * (np.abs(w) @ np.abs(u) / (u @ u) or 1 / np.abs(u).max())
-        return (self._slope(w + length * u) - self._slope(w - length * u)) / (2 * length)
-
-
-def _shaped(result: Any, shape: tuple[int, ...], name: str) -> np.ndarray:
-    array = np.array(result, dtype=float)
-    if result is None or array.size != np.prod(shape):
-        found = "None" if result is None else f"shape {array.shape}"
-        wanted = "one number" if name == "value" else f"shape {shape}"
-        raise ValueError(f"The {name} function returned {found}. For one point it must return {wanted}.")
-    return array.reshape(shape)
 
 
 class PotentialRoutines(FormulaRoutines, Convex):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -96,7 +96,7 @@ def _leave_out_explosions(ax: Axes, errors: Iterable[np.ndarray]) -> None:
         ax.set_ylim(min(error.min() for error in shown) / 3, top)
 
 
-def _look(name: str, position: int, *, hollow: bool = False) -> dict[str, object]:
+def _look(name: str, position: int, *, hollow: bool = False) -> dict[str, Any]:
     """Later markers are smaller, so that curves which coincide can both be seen."""
     color = style.color(name)
     face = "white" if hollow else color

@@ -91,7 +91,9 @@ def test_functions_give_the_same_runs_as_a_formula(wrap):
         lambda problem: fo.flow(problem, [[1]] * 9, 5),
     ],
 )
-def test_an_exception_in_a_function_is_raised_again(solve):
+@pytest.mark.parametrize("wrap", [lambda function: function, numba.njit])
+def test_an_exception_in_a_function_is_raised_again(solve, wrap):
+    @wrap
     def gradient(w):
         if w[0] < 0.5:
             raise KeyError("mine")
