@@ -34,6 +34,7 @@ MAX_TERMS = 5
 # Names, numbers and operations in a field. SymPy takes many seconds to print or to substitute in so many.
 MAX_SIZE = 2_000_000
 
+_TOLERANCES: dict[str, Any] = {"rtol": 1e-12, "atol": 1e-14}
 # No parameter of a user's can have this name.
 _STEP = sp.Symbol("[step]", real=True)
 
@@ -91,11 +92,8 @@ def modified_flow(
     *,
     step: Any,
     terms: int = 1,
-    method: Any = "auto",
-    rtol: float = 1e-12,
-    atol: float = 1e-14,
     save: Any = "all",
-    max_steps: int = 100_000,
+    **options: Any,
 ) -> Trajectory:
     """Follow a scheme's modified equation, whose right-hand side is `modified_field`.
 
@@ -105,8 +103,8 @@ def modified_flow(
         As for `modified_field`.
     step : float or array-like
         The scheme's step size. An array is a batch, broadcast with the leading axes of `w0`.
-    w0, t, method, rtol, atol, save, max_steps
-        As for `flow`. The tolerances are tighter by default, as the distances of interest are so small.
+    w0, t, save, **options
+        As for `flow`. The distances of interest are so small that the defaults are rtol=1e-12 and atol=1e-14.
 
     Examples
     --------
@@ -114,7 +112,7 @@ def modified_flow(
     array([0.349938])
     """
     scheme, terms = _checked(problem, scheme, terms)
-    options, starts = flow_options(method, rtol, atol, max_steps), problem.starts(w0)
+    settings, starts = flow_options(**_TOLERANCES | options), problem.starts(w0)
     steps, name = as_floats(step, "step"), f"{scheme.name}_modified"
     if not (steps.size and np.all((steps >= 0) & (steps < np.inf))):
         raise ValueError(f"step must be a finite number of at least 0, or an array of them, not {step!r}.")
@@ -128,8 +126,8 @@ def modified_flow(
     correction(problem, scheme, terms, 0.0, Layout(starts.d))
     system = partial(ModifiedFlow, problem, scheme, terms)
     if not (steps.ndim and starts.rows.size):
-        return warn_of_breakdown(follow(system(float(steps.flat[0])), starts, t, options, save, name))
-    family = Family(name, problem, system, options)
+        return warn_of_breakdown(follow(system(float(steps.flat[0])), starts, t, settings, save, name))
+    family = Family(name, problem, system, settings)
     rows = np.broadcast_to(starts.rows.reshape(*starts.batch, -1), (*batch, starts.d)).reshape(-1, starts.d)
     record = family.follow(rows, np.broadcast_to(steps, batch).ravel(), t, save)
     return warn_of_breakdown(Trajectory(family, record, batch))
