@@ -1,14 +1,14 @@
 from . import learning as learning
 from . import plot as plot
 from . import potentials as potentials
+from .dynamics.analysis.modified import modified_field as modified_field
+from .dynamics.analysis.modified import modified_flow as modified_flow
 from .dynamics.flow import flow as flow
-from .dynamics.modified import modified_field as modified_field
-from .dynamics.modified import modified_flow as modified_flow
 from .dynamics.run import mirror_descent as mirror_descent
 from .dynamics.run import natural_gradient as natural_gradient
 from .dynamics.run import run as run
 from .dynamics.schemes import RungeKutta as RungeKutta
-from .dynamics.steepest import SteepestDescent as SteepestDescent
+from .dynamics.stepping.steepest import SteepestDescent as SteepestDescent
 from .dynamics.steps import Schedule as Schedule
 from .dynamics.trajectory import Trajectory as Trajectory
 from .errors import DomainError as DomainError
@@ -26,12 +26,12 @@ from .model.objective import Objective as Objective
 from .model.potential import Potential as Potential
 from .model.problem import Problem as Problem
 from .report import Report as Report
-from .studies.bifurcation import bifurcation as bifurcation
-from .studies.compare import compare as compare
-from .studies.moduli import lipschitz as lipschitz
-from .studies.moduli import relative_smoothness as relative_smoothness
-from .studies.moduli import strong_convexity as strong_convexity
-from .studies.stability import critical_step as critical_step
-from .studies.sweep import sweep as sweep
+from .studies.comparison.compare import compare as compare
+from .studies.constants.moduli import lipschitz as lipschitz
+from .studies.constants.moduli import relative_smoothness as relative_smoothness
+from .studies.constants.moduli import strong_convexity as strong_convexity
+from .studies.orbits.bifurcation import bifurcation as bifurcation
+from .studies.orbits.stability import critical_step as critical_step
+from .studies.sweeps.sweep import sweep as sweep
 
 __version__: str

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from flowopt.dynamics.arguments import LAST_ONLY, SAVE_LESS, require_problem, save_interval, whole_number
-from flowopt.dynamics.integrate import integrate, points_of
-from flowopt.dynamics.rest import integrate_to_rest
-from flowopt.dynamics.segment import Options, Request, Segment
+from flowopt.dynamics.integrators.integrate import integrate, points_of
+from flowopt.dynamics.integrators.rest import integrate_to_rest
+from flowopt.dynamics.integrators.segment import Options, Request, Segment
 from flowopt.dynamics.status import DONE, warn_of_breakdown
 from flowopt.dynamics.system import GradientFlow, System
 from flowopt.dynamics.trajectory import Record, Trajectory

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from flowopt.dynamics.arguments import require_problem, save_interval
-from flowopt.dynamics.driver import Job, Lanes, drive
-from flowopt.dynamics.leap import WORTH_FUSING, euler_leap, is_euler
-from flowopt.dynamics.oracle import Oracle
 from flowopt.dynamics.sampling import read_sampling
 from flowopt.dynamics.schemes import Scheme, as_scheme
 from flowopt.dynamics.status import warn_of_breakdown
+from flowopt.dynamics.stepping.driver import Job, Lanes, drive
+from flowopt.dynamics.stepping.leap import WORTH_FUSING, euler_leap, is_euler
+from flowopt.dynamics.stepping.oracle import Oracle
 from flowopt.dynamics.steps import Schedule, plan_steps
 from flowopt.dynamics.trajectory import Record, Trajectory
 from flowopt.kernels.batch import apply

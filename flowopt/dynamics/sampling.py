@@ -15,9 +15,9 @@ import numpy as np
 from numba import int64, uint64
 
 from flowopt.dynamics.arguments import whole_number
-from flowopt.dynamics.driver import Lanes
-from flowopt.dynamics.oracle import SampledOracle
 from flowopt.dynamics.status import DONE, LEFT_DOMAIN
+from flowopt.dynamics.stepping.driver import Lanes
+from flowopt.dynamics.stepping.oracle import SampledOracle
 from flowopt.dynamics.steps import Plan
 from flowopt.dynamics.trajectory import Record
 from flowopt.kernels.blocks import Layout, copy

@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from flowopt.dynamics.driver import Lanes
-from flowopt.dynamics.frozen import frozen_gradient_step
-from flowopt.dynamics.implicit import proximal_step
-from flowopt.dynamics.oracle import Oracle
-from flowopt.dynamics.sparse import sparse_step
-from flowopt.dynamics.tableau import Tableau, dual_step, primal_step
+from flowopt.dynamics.stepping.driver import Lanes
+from flowopt.dynamics.stepping.frozen import frozen_gradient_step
+from flowopt.dynamics.stepping.implicit import proximal_step
+from flowopt.dynamics.stepping.oracle import Oracle
+from flowopt.dynamics.stepping.sparse import sparse_step
+from flowopt.dynamics.stepping.tableau import Tableau, dual_step, primal_step
 from flowopt.kernels.routine import Routine
 from flowopt.model.metric import Metric
 from flowopt.model.points import as_floats
 from flowopt.model.problem import Problem
-from flowopt.symbolic.forests import order_of
+from flowopt.symbolic.series.forests import order_of
 
 _TABLEAUX = {
     "euler": ([[0]], [1]),

@@ -17,7 +17,7 @@ from flowopt.kernels.pointers import Floats
 from flowopt.kernels.routine import Routine, routine
 from flowopt.model.points import as_floats
 from flowopt.symbolic.evaluate import evaluate
-from flowopt.symbolic.reader import read
+from flowopt.symbolic.reading.reader import read
 
 # A schedule's sum may never reach the horizon, so it needs a limit. Constant steps need none.
 MAX_SCHEDULED_STEPS = 1_000_000

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from flowopt.dynamics.driver import Lanes
-from flowopt.dynamics.oracle import Oracle
 from flowopt.dynamics.schemes import Scheme
+from flowopt.dynamics.stepping.driver import Lanes
+from flowopt.dynamics.stepping.oracle import Oracle
 from flowopt.kernels.pointers import Floats, call
 from flowopt.kernels.routine import Routine, routine
 from flowopt.model.problem import Problem

@@ -18,7 +18,7 @@ from flowopt.model.points import Coordinates, Points, first_broken
 from flowopt.model.routines import MetricRoutines, Smooth, hessians
 from flowopt.model.typeset import summary, typeset, typeset_settings
 from flowopt.symbolic.arrays import Matrix, axis_of
-from flowopt.symbolic.domain import Domain
+from flowopt.symbolic.domains.domain import Domain
 from flowopt.symbolic.evaluate import Evaluator
 from flowopt.symbolic.formula import DIMENSION, Formula, Values
 from flowopt.symbolic.rows import without_data

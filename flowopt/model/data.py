@@ -20,7 +20,7 @@ from flowopt.model.kernels import SmoothKernels
 from flowopt.model.routines import FormulaRoutines
 from flowopt.symbolic import calculus
 from flowopt.symbolic.formula import DIMENSION, Values
-from flowopt.symbolic.reader import ROWS
+from flowopt.symbolic.reading.reader import ROWS
 from flowopt.symbolic.rows import LinearModel, along_rows, linear_model, mean_formula, row_conditions, stacked
 
 Quantity = Literal["value", "gradient", "product", "inside"]

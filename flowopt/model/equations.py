@@ -14,9 +14,9 @@ from flowopt.model.potential import Potential
 from flowopt.model.space import Space
 from flowopt.symbolic import calculus
 from flowopt.symbolic.constants import exact
-from flowopt.symbolic.differentials import Column, Equations
 from flowopt.symbolic.expansion import expand
 from flowopt.symbolic.formula import Formula, Values
+from flowopt.symbolic.series.differentials import Column, Equations
 from flowopt.symbolic.tidy import tidy_all
 
 # For a geometry that couples its coordinates, and for a separable one.

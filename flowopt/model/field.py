@@ -19,11 +19,11 @@ from flowopt.model.routines import Smooth
 from flowopt.model.space import Space
 from flowopt.symbolic.arrays import Total
 from flowopt.symbolic.constants import exact
-from flowopt.symbolic.differentials import Differentials
 from flowopt.symbolic.display import conventional
 from flowopt.symbolic.elimination import solve_low_rank
 from flowopt.symbolic.formula import DIMENSION
-from flowopt.symbolic.readable import written_in_full
+from flowopt.symbolic.series.differentials import Differentials
+from flowopt.symbolic.series.readable import written_in_full
 from flowopt.symbolic.tidy import tidy
 
 # Names, numbers and operations. A longer field is no use as a formula.

@@ -13,7 +13,7 @@ from flowopt.symbolic.arrays import Apply, Matrix, Total, Vector, axis_of, outer
 from flowopt.symbolic.derivation import Derivation
 from flowopt.symbolic.display import fresh_symbols
 from flowopt.symbolic.divergence import stable_divergence
-from flowopt.symbolic.domain import Domain
+from flowopt.symbolic.domains.domain import Domain
 from flowopt.symbolic.elimination import Solution, solve_low_rank, solve_symmetric
 from flowopt.symbolic.formula import DIMENSION, Formula
 from flowopt.symbolic.functions import Group

@@ -19,11 +19,11 @@ from flowopt.model.routines import MetricRoutines
 from flowopt.model.symbolic import SymbolicMetric
 from flowopt.model.typeset import equation, summary
 from flowopt.symbolic.calculus import jacobian
-from flowopt.symbolic.domain import Domain, read_domain
+from flowopt.symbolic.domains.domain import Domain, read_domain
+from flowopt.symbolic.domains.sampling import sample_points
 from flowopt.symbolic.evaluate import Evaluator
 from flowopt.symbolic.formula import Formula
-from flowopt.symbolic.reader import read_all, rebind
-from flowopt.symbolic.sampling import sample_points
+from flowopt.symbolic.reading.reader import read_all, rebind
 
 _SAMPLES = 32
 _DIGITS = 60

@@ -20,9 +20,9 @@ from flowopt.model.routines import FormulaRoutines, Smooth
 from flowopt.model.symbolic import SymbolicObjective
 from flowopt.model.typeset import equation
 from flowopt.symbolic.arrays import Vector
-from flowopt.symbolic.domain import Domain, read_domain
+from flowopt.symbolic.domains.domain import Domain, read_domain
 from flowopt.symbolic.formula import DIMENSION, Formula, Values
-from flowopt.symbolic.reader import read, rebind
+from flowopt.symbolic.reading.reader import read, rebind
 from flowopt.symbolic.rows import without_data
 
 

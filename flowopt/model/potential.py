@@ -19,7 +19,7 @@ from flowopt.model.symbolic import SymbolicPotential
 from flowopt.model.typeset import equation
 from flowopt.symbolic.derivation import Derivation, derive, dual_variables
 from flowopt.symbolic.formula import Formula, Values
-from flowopt.symbolic.reader import read, read_all, rebind
+from flowopt.symbolic.reading.reader import read, read_all, rebind
 
 
 class Potential(ScalarModel[PotentialRoutines]):

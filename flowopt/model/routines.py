@@ -23,9 +23,9 @@ from flowopt.model.kernels import (
 )
 from flowopt.solvers.convex import Convex, Curvature, Extent
 from flowopt.solvers.linear import SparseFactors
+from flowopt.symbolic.domains.sampling import sample_points
 from flowopt.symbolic.elimination import sparse_matrix
 from flowopt.symbolic.formula import DIMENSION, Values
-from flowopt.symbolic.sampling import sample_points
 
 # A constant Hessian is inverted as a dense matrix up to the first size, or the second if it is sparse.
 _LARGEST_INVERTED = 5000

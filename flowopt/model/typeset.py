@@ -10,7 +10,7 @@ import numpy as np
 import sympy as sp
 
 from flowopt.model.points import Coordinates
-from flowopt.symbolic.domain import Domain
+from flowopt.symbolic.domains.domain import Domain
 
 _MOST_NODES = 1000
 _MOST_VARIABLES = 12

@@ -6,8 +6,8 @@ import math
 
 import numpy as np
 
-from flowopt.dynamics import compiled
-from flowopt.dynamics.segment import Options, Request
+from flowopt.dynamics.integrators import compiled
+from flowopt.dynamics.integrators.segment import Options, Request
 from flowopt.dynamics.status import MAX_STEPS
 from flowopt.dynamics.system import GradientFlow
 from flowopt.kernels.blocks import Layout

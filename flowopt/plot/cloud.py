@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from matplotlib.patches import Polygon
 
+from flowopt.dynamics.analysis.spread import MAX_COVARIANCE_DIMENSION, predicted_covariance
 from flowopt.dynamics.arguments import whole_number
-from flowopt.dynamics.spread import MAX_COVARIANCE_DIMENSION, predicted_covariance
 from flowopt.dynamics.trajectory import Trajectory
 from flowopt.model.points import as_floats
 from flowopt.model.problem import Problem

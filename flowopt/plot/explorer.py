@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from flowopt.dynamics.integrate import rates_at
+from flowopt.dynamics.integrators.integrate import rates_at
+from flowopt.dynamics.integrators.tolerance import state_tolerance
 from flowopt.dynamics.schemes import Scheme
 from flowopt.dynamics.system import GradientFlow
-from flowopt.dynamics.tolerance import state_tolerance
 from flowopt.dynamics.trajectory import Trajectory
 from flowopt.model.problem import Problem
 from flowopt.plot import marks, sets, style

@@ -13,7 +13,7 @@ from flowopt.model.points import Points
 from flowopt.model.problem import Problem
 from flowopt.plot import sets
 from flowopt.plot.paths import Path, last_true
-from flowopt.symbolic.sampling import sample_points
+from flowopt.symbolic.domains.sampling import sample_points
 
 _SAMPLES = 400
 _MOST_SCOUTS = 8

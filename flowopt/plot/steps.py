@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from flowopt.dynamics.modified import modified_flow
+from flowopt.dynamics.analysis.modified import modified_flow
 from flowopt.dynamics.schemes import Scheme
 from flowopt.model.problem import Problem
 from flowopt.plot import marks, style

@@ -13,10 +13,11 @@ import sympy as sp
 from flowopt.errors import FormulaError
 from flowopt.symbolic import calculus
 from flowopt.symbolic.arrays import Axis, Matrix
-from flowopt.symbolic.chart import Chart
-from flowopt.symbolic.convexity import potential_domain
 from flowopt.symbolic.display import fresh_symbols
-from flowopt.symbolic.domain import Domain, EmptyDomainError
+from flowopt.symbolic.domains.chart import Chart
+from flowopt.symbolic.domains.convexity import potential_domain
+from flowopt.symbolic.domains.domain import Domain, EmptyDomainError
+from flowopt.symbolic.domains.sampling import sample_points
 from flowopt.symbolic.formula import Formula, Values
 from flowopt.symbolic.inverse.accuracy import keeps_its_digits
 from flowopt.symbolic.inverse.block import Block, Family, Inverse, blocks_of, families
@@ -26,7 +27,6 @@ from flowopt.symbolic.inverse.points import FEW_ELEMENTS, few_elements
 from flowopt.symbolic.inverse.quadratic import Quadratic, in_matrices, is_symmetric
 from flowopt.symbolic.inverse.search import find_inverse
 from flowopt.symbolic.inverse.verification import Trial
-from flowopt.symbolic.sampling import sample_points
 from flowopt.symbolic.tidy import tidy_all
 from flowopt.symbolic.tidying.signs import Signs
 

@@ -8,11 +8,11 @@ from typing import Any
 import sympy as sp
 
 from flowopt.errors import FormulaError
-from flowopt.symbolic.algebra import Algebra
 from flowopt.symbolic.arrays import CONTRACTIONS, Apply, Axis, Matrix, Total, Vector, axis_of, operand_axis
 from flowopt.symbolic.constants import exact
 from flowopt.symbolic.formula import DIMENSION, Formula, Values
-from flowopt.symbolic.reader import ROWS
+from flowopt.symbolic.reading.algebra import Algebra
+from flowopt.symbolic.reading.reader import ROWS
 
 # Names, numbers and operations of the formula once it is written out.
 MAX_EXPANDED = 50_000

@@ -8,10 +8,10 @@ import sympy as sp
 
 from flowopt.symbolic.arrays import Apply, Matrix, Total, Vector, axis_of, outer_contractions
 from flowopt.symbolic.calculus import gradient
+from flowopt.symbolic.domains.ranges import Ranges
+from flowopt.symbolic.domains.requirements import requirements
 from flowopt.symbolic.formula import Formula, Values
-from flowopt.symbolic.ranges import Ranges
-from flowopt.symbolic.reader import ROWS
-from flowopt.symbolic.requirements import requirements
+from flowopt.symbolic.reading.reader import ROWS
 
 # No name of a user's holds a bracket.
 _PREDICTION = sp.Symbol("dot(x, w)", real=True)

@@ -9,8 +9,8 @@ from functools import cache, reduce
 import sympy as sp
 
 from flowopt.symbolic.arrays import Total, axis_of
+from flowopt.symbolic.domains.ranges import Ranges
 from flowopt.symbolic.formula import Formula
-from flowopt.symbolic.ranges import Ranges
 
 # How far inside each condition `shortfall` wants a point. No name of a user's holds a bracket.
 MARGIN = sp.Symbol("[margin]", real=True)

@@ -17,7 +17,7 @@ from flowopt.symbolic.tidying.powers import absolute, power, product, signum, wi
 from flowopt.symbolic.tidying.signs import Signs
 
 if TYPE_CHECKING:
-    from flowopt.symbolic.domain import Domain
+    from flowopt.symbolic.domains.domain import Domain
 
 _FUNCTIONS = {sp.exp: exponential, sp.log: logarithm, sp.Abs: absolute, sp.sign: signum}
 # Each pass spends this many attempts on cancelling, at a millisecond or two each.

@@ -215,7 +215,7 @@ def test_flow_under_a_metric(method):
     [fo.Potential("x*log(x) + (x + y)^2 + y^4"), fo.Metric([["1 + y^2", "x/9"], ["x/9", "2 + x^2"]])],
 )
 def test_the_jacobian_is_exact(geometry):
-    from flowopt.dynamics.integrate import rates_at
+    from flowopt.dynamics.integrators.integrate import rates_at
     from flowopt.dynamics.system import GradientFlow
 
     problem, w, direction = (

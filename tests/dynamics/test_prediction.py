@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import flowopt as fo
-from flowopt.dynamics.prediction import NoPrediction, leading_error
+from flowopt.dynamics.analysis.prediction import NoPrediction, leading_error
 
 VALLEY = "(1 - x)^2 + (y - x^2)^2"
 ENTROPY = "x*log(x) + y*log(y)"

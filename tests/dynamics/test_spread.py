@@ -5,7 +5,7 @@ import pytest
 from scipy.linalg import solve_continuous_lyapunov
 
 import flowopt as fo
-from flowopt.dynamics.spread import predicted_covariance
+from flowopt.dynamics.analysis.spread import predicted_covariance
 
 RNG = np.random.default_rng(3)
 X, Y = RNG.normal(size=(30, 3)), RNG.normal(size=30)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from flowopt.studies.fingerprint import Fingerprints
+from flowopt.studies.sweeps.fingerprint import Fingerprints
 
 PRELUDE = """
 import abc, collections, dataclasses, enum, functools, logging, os, re, threading, types, typing

@@ -14,7 +14,7 @@ import pandas as pd
 import pytest
 
 from flowopt import RunWarning
-from flowopt.studies.sweep import sweep
+from flowopt.studies.sweeps.sweep import sweep
 
 
 def logged(log, function):
@@ -232,7 +232,7 @@ def test_other_files_are_left_alone(tmp_path):
 
 SCRIPT = """
 import os, signal, sys, time
-from flowopt.studies.sweep import sweep
+from flowopt.studies.sweeps.sweep import sweep
 
 def run(x):
     with open("log", "a") as file:

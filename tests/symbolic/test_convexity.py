@@ -8,9 +8,9 @@ import sympy as sp
 from scipy import sparse
 
 from flowopt.errors import FormulaError
-from flowopt.symbolic.convexity import potential_domain
+from flowopt.symbolic.domains.convexity import potential_domain
 from flowopt.symbolic.evaluate import evaluate
-from flowopt.symbolic.reader import read
+from flowopt.symbolic.reading.reader import read
 
 P_NORM = "sum(abs(w)^p)^(2/p)/(2*(p - 1))"
 TSALLIS = "sum(w^q - w)/(q - 1)"

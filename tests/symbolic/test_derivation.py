@@ -6,7 +6,7 @@ from flowopt.errors import FormulaError
 from flowopt.symbolic.derivation import derive, dual_variables
 from flowopt.symbolic.evaluate import evaluate
 from flowopt.symbolic.inverse import search
-from flowopt.symbolic.reader import read
+from flowopt.symbolic.reading.reader import read
 
 
 def derived(text, narrow=None, **params):

@@ -7,7 +7,7 @@ import sympy as sp
 from flowopt.symbolic.arrays import Vector
 from flowopt.symbolic.display import conventional, fresh_symbols
 from flowopt.symbolic.formula import DIMENSION
-from flowopt.symbolic.reader import read
+from flowopt.symbolic.reading.reader import read
 
 x, y = sp.symbols("x y", real=True)
 

@@ -11,7 +11,7 @@ from flowopt.symbolic import calculus
 from flowopt.symbolic.display import fresh_symbols
 from flowopt.symbolic.divergence import divergence, stable_divergence
 from flowopt.symbolic.evaluate import evaluate_precisely
-from flowopt.symbolic.reader import read
+from flowopt.symbolic.reading.reader import read
 
 ABOVE_ZERO = [1e-100, 1e-9, 0.3, 1.0, 7.0, 1e9, 1e100]
 LINE = [-1e9, -2.0, -1e-9, 0.0, 1e-30, 0.3, 1.0, 1e5]

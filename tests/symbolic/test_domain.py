@@ -5,11 +5,11 @@ import pytest
 import sympy as sp
 
 from flowopt.errors import FormulaError
-from flowopt.symbolic.domain import read_domain
+from flowopt.symbolic.domains.domain import read_domain
+from flowopt.symbolic.domains.ranges import Ranges
+from flowopt.symbolic.domains.sampling import sample_points
 from flowopt.symbolic.evaluate import evaluate
-from flowopt.symbolic.ranges import Ranges
-from flowopt.symbolic.reader import read
-from flowopt.symbolic.sampling import sample_points
+from flowopt.symbolic.reading.reader import read
 
 
 def domain_of(source, narrow=None, **options):

@@ -4,7 +4,7 @@ import sympy as sp
 from scipy.integrate import DOP853, RK23, RK45
 
 from flowopt.dynamics.schemes import NAMED
-from flowopt.symbolic.forests import modified_series, order_of
+from flowopt.symbolic.series.forests import modified_series, order_of
 
 LEAF = ()
 

@@ -8,9 +8,9 @@ import pytest
 import sympy as sp
 
 from flowopt.errors import FormulaError
-from flowopt.symbolic.callables import FUNCTIONS
-from flowopt.symbolic.reader import read
-from flowopt.symbolic.syntax import MAX_LENGTH, MAX_NESTING, MAX_VARIABLES
+from flowopt.symbolic.reading.callables import FUNCTIONS
+from flowopt.symbolic.reading.reader import read
+from flowopt.symbolic.reading.syntax import MAX_LENGTH, MAX_NESTING, MAX_VARIABLES
 
 w, x, y = sp.symbols("w x y", real=True)
 

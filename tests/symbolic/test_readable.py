@@ -4,7 +4,7 @@ import pytest
 import sympy as sp
 
 from flowopt.errors import TooLargeError
-from flowopt.symbolic.readable import written_in_full
+from flowopt.symbolic.series.readable import written_in_full
 
 x, y, p = sp.symbols("x y p", real=True)
 RADIUS = 1 + x**2 + y**2

@@ -13,7 +13,7 @@ from flowopt.errors import FormulaError
 from flowopt.symbolic.arrays import Vector
 from flowopt.symbolic.expansion import expand
 from flowopt.symbolic.formula import DIMENSION
-from flowopt.symbolic.reader import ROWS, read, read_all, rebind
+from flowopt.symbolic.reading.reader import ROWS, read, read_all, rebind
 
 x, y = sp.symbols("x y", real=True)
 random = np.random.default_rng(0)

@@ -5,7 +5,7 @@ import pytest
 import sympy as sp
 
 from flowopt.symbolic.calculus import gradient
-from flowopt.symbolic.domain import Domain
+from flowopt.symbolic.domains.domain import Domain
 from flowopt.symbolic.tidy import tidy
 
 x, y, b, p = sp.symbols("x y b p", real=True)

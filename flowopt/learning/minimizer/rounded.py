@@ -13,7 +13,7 @@ from flowopt.model.data import DataKernels, DataRoutines
 from flowopt.model.kernels import SmoothKernels
 from flowopt.model.routines import FormulaRoutines, Smooth
 from flowopt.symbolic import smoothing
-from flowopt.symbolic.domain import Domain
+from flowopt.symbolic.domains.domain import Domain
 from flowopt.symbolic.formula import Formula, Values
 
 Cost = Callable[[Formula, Sequence[sp.Expr]], Formula]

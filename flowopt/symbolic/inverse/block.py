@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import sympy as sp
 
-from flowopt.symbolic.blocks import independent_blocks
+from flowopt.symbolic.domains.blocks import independent_blocks
 from flowopt.symbolic.formula import Formula
 from flowopt.symbolic.inverse.terms import renamed
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import sympy as sp
 
 from flowopt.errors import FormulaError
-from flowopt.symbolic.domain import Domain
+from flowopt.symbolic.domains.domain import Domain
 from flowopt.symbolic.formula import Values
 from flowopt.symbolic.functions import Group
 from flowopt.symbolic.inverse.block import Inverse

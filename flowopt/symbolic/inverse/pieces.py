@@ -15,7 +15,7 @@ import sympy as sp
 from sympy.core.relational import Relational
 
 from flowopt.symbolic.calculus import partial
-from flowopt.symbolic.domain import is_elementwise
+from flowopt.symbolic.domains.domain import is_elementwise
 from flowopt.symbolic.inverse.algebraic import quadratic_zeros
 from flowopt.symbolic.inverse.peeling import preimages
 from flowopt.symbolic.inverse.terms import find

@@ -8,7 +8,7 @@ import numpy as np
 import sympy as sp
 
 from flowopt.symbolic.arrays import Matrix, Vector
-from flowopt.symbolic.chart import Chart
+from flowopt.symbolic.domains.chart import Chart
 from flowopt.symbolic.evaluate import axis_lengths
 from flowopt.symbolic.formula import DIMENSION, Values
 from flowopt.symbolic.inverse.pieces import switches, trigger

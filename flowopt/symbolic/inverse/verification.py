@@ -12,7 +12,7 @@ import numpy as np
 import sympy as sp
 
 from flowopt.symbolic.arrays import Matrix
-from flowopt.symbolic.chart import Chart, show
+from flowopt.symbolic.domains.chart import Chart, show
 from flowopt.symbolic.evaluate import Evaluator
 from flowopt.symbolic.inverse.block import Block, Inverse
 from flowopt.symbolic.inverse.points import anywhere, around_corners, between

@@ -1,0 +1,238 @@
+"""Modified equations: the flows that a scheme follows more closely than it follows the gradient flow."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import lru_cache, partial
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import sympy as sp
+
+from flowopt.dynamics.analysis.family import Family
+from flowopt.dynamics.analysis.tape import Tape
+from flowopt.dynamics.arguments import require_problem, whole_number
+from flowopt.dynamics.flow import flow_options, follow
+from flowopt.dynamics.schemes import Scheme, as_scheme
+from flowopt.dynamics.status import warn_of_breakdown
+from flowopt.dynamics.system import GradientFlow
+from flowopt.dynamics.trajectory import Trajectory
+from flowopt.errors import FormulaError
+from flowopt.kernels.blocks import Layout
+from flowopt.kernels.pointers import Floats, call
+from flowopt.kernels.routine import Routine, routine
+from flowopt.model.equations import written_out
+from flowopt.model.points import as_floats
+from flowopt.model.potential import Potential
+from flowopt.model.problem import Problem
+from flowopt.symbolic.series.differentials import Differentials, Equations
+from flowopt.symbolic.series.forests import Forest, modified_series, nodes
+from flowopt.symbolic.series.readable import written_in_full
+
+MAX_TERMS = 5
+# Names, numbers and operations in a field. SymPy takes many seconds to print or to substitute in so many.
+MAX_SIZE = 2_000_000
+
+_TOLERANCES: dict[str, Any] = {"rtol": 1e-12, "atol": 1e-14}
+# No parameter of a user's can have this name.
+_STEP = sp.Symbol("[step]", real=True)
+
+
+def modified_field(
+    problem: Problem, scheme: Any, terms: int = 1, symbol: Any = "eta", *, dimension: int | None = None
+) -> sp.ImmutableMatrix:
+    """The right-hand side v + eta d1 + ... + eta^terms d_terms of a scheme's modified equation.
+
+    Over a finite time, the iterates are within O(eta^(terms + 1)) of its solution.
+
+    Parameters
+    ----------
+    problem : Problem
+        With no constraint, or with equalities alone.
+    scheme : name or scheme object
+    terms : int
+        The highest power of the step, from 0 to 5. A scheme of order p has no terms below eta^p.
+    symbol : str or sympy.Symbol
+        The step.
+    dimension : int, optional
+        For a problem in the vector form that does not fix it. The coordinates of `w` are w1, w2 and so on.
+
+    Returns
+    -------
+    sympy.ImmutableMatrix of shape (d, 1)
+        In the variables, the scalar parameters and the step. Arrays are written out as numbers.
+
+    Examples
+    --------
+    >>> modified_field(Problem("w*log(w)", "w"), "natural_gradient")[0]
+    -eta*w/2 - w
+    """
+    scheme, terms = _checked(problem, scheme, terms)
+    equations, values = written_out(problem.space, problem.objective, _dimension(problem, dimension))
+    step = _step_symbol(symbol, [*problem.params, *map(str, [*equations.variables, *values])])
+    series = _series(problem, scheme, terms)
+    differentials = Differentials(equations, is_primal=scheme.coordinates == "primal", for_reading=True)
+    columns = [
+        differentials.velocity({forest: weight for forest, weight in series if nodes(forest) == power + 1})
+        for power in range(terms + 1)
+    ]
+    entries = written_in_full([*chain(*columns)], differentials.definitions, equations.facts, MAX_SIZE)
+    d = len(equations.variables)
+    return sp.ImmutableMatrix(
+        [sp.Add(*(step**power * entry for power, entry in enumerate(entries[i::d]))) for i in range(d)]
+    )
+
+
+def modified_flow(
+    problem: Problem,
+    scheme: Any,
+    w0: Any,
+    t: Any,
+    *,
+    step: Any,
+    terms: int = 1,
+    save: Any = "all",
+    **options: Any,
+) -> Trajectory:
+    """Follow a scheme's modified equation, whose right-hand side is `modified_field`.
+
+    Parameters
+    ----------
+    problem, scheme, terms
+        As for `modified_field`.
+    step : float or array-like
+        The scheme's step size. An array is a batch, broadcast with the leading axes of `w0`.
+    w0, t, save, **options
+        As for `flow`. The distances of interest are so small that the defaults are rtol=1e-12 and atol=1e-14.
+
+    Examples
+    --------
+    >>> modified_flow(Problem("w*log(w)", "w"), "natural_gradient", 1.0, t=1, step=0.1).final.round(6)
+    array([0.349938])
+    """
+    scheme, terms = _checked(problem, scheme, terms)
+    settings, starts = flow_options(**_TOLERANCES | options), problem.starts(w0)
+    steps, name = as_floats(step, "step"), f"{scheme.name}_modified"
+    if not (steps.size and np.all((steps >= 0) & (steps < np.inf))):
+        raise ValueError(f"step must be a finite number of at least 0, or an array of them, not {step!r}.")
+    try:
+        batch = np.broadcast_shapes(starts.batch, steps.shape)
+    except ValueError:
+        raise ValueError(
+            f"There are {starts.batch} starts and {steps.shape} steps. For all pairs, pass w0[:, None]."
+        ) from None
+    # What cannot be derived is refused before any work.
+    correction(problem, scheme, terms, 0.0, Layout(starts.d))
+    system = partial(ModifiedFlow, problem, scheme, terms)
+    if not (steps.ndim and starts.rows.size):
+        return warn_of_breakdown(follow(system(float(steps.flat[0])), starts, t, settings, save, name))
+    family = Family(name, problem, system, settings)
+    rows = np.broadcast_to(starts.rows.reshape(*starts.batch, -1), (*batch, starts.d)).reshape(-1, starts.d)
+    record = family.follow(rows, np.broadcast_to(steps, batch).ravel(), t, save)
+    return warn_of_breakdown(Trajectory(family, record, batch))
+
+
+class ModifiedFlow(GradientFlow):
+    """The gradient flow, in its own coordinates and with its own guards, plus a scheme's terms."""
+
+    def __init__(self, problem: Problem, scheme: Scheme, terms: int, step: float) -> None:
+        super().__init__(problem)
+        self.has_jacobian = False
+        self._scheme, self._terms, self._step = scheme, terms, step
+
+    def rate(self, layout: Layout, held: np.ndarray) -> Routine:
+        return _modified_rate(
+            flow=super().rate(layout, held),
+            correction=correction(self.problem, self._scheme, self._terms, self._step, layout),
+            work=layout.block(),
+            size=layout.d * layout.stride,
+        )
+
+
+@routine
+def _modified_rate(
+    n: int,
+    rate: Floats,
+    state: Floats,
+    w: Floats,
+    *,
+    flow: Routine,
+    correction: Routine,
+    work: Floats,
+    size: int,
+) -> None:
+    call(flow, n, rate, state, w)
+    call(correction, n, work, w)
+    for k in range(size):
+        rate[k] -= work[k]
+
+
+def correction(problem: Problem, scheme: Scheme, terms: int, step: float, layout: Layout) -> Routine:
+    """`routine(out, w)`: what a scheme's terms add to the velocity of the gradient flow's state."""
+    equations, values = written_out(problem.space, problem.objective, layout.d)
+    frame = scheme.coordinates == "primal", isinstance(problem.geometry, Potential)
+    tape = _correction_tape(equations, _series(problem, scheme, terms), *frame)
+    return tape.bind({**values, _STEP: step}, layout)
+
+
+@lru_cache(maxsize=64)
+def _correction_tape(
+    equations: Equations, series: tuple[tuple[Forest, sp.Rational], ...], is_primal: bool, is_dual_state: bool
+) -> Tape:
+    differentials = Differentials(equations, is_primal=is_primal)
+    weights = {
+        forest: weight * _STEP ** (nodes(forest) - 1) for forest, weight in series if nodes(forest) > 1
+    }
+    outputs = (differentials.dual_velocity if is_dual_state else differentials.velocity)(weights)
+    positive = frozenset(fact for fact in equations.facts if fact.is_Symbol)
+    return Tape(equations.variables, outputs, differentials.definitions, positive)
+
+
+def require_expansion(problem: Problem, scheme: Scheme) -> None:
+    """Raise, with the reason, unless the scheme has a modified equation on this problem."""
+    if scheme.tableau is None:
+        raise ValueError(
+            f"{scheme.name} has no modified equation: it does not discretize this problem's flow, and its "
+            "direction need not be smooth. Use a scheme such as mirror_descent or natural_gradient."
+        )
+    if problem.space.has_inequalities:
+        raise ValueError(
+            "There is no modified equation under inequalities that can bind, since the field jumps at a "
+            "face. For a path that touches no face, leave the inequalities out of the problem."
+        )
+    scheme.require_defined(problem)
+
+
+def _checked(problem: Problem, scheme: Any, terms: Any) -> tuple[Scheme, int]:
+    require_expansion(require_problem(problem), scheme := as_scheme(scheme))
+    if (count := whole_number(terms, "terms", 0)) > MAX_TERMS:
+        raise ValueError(f"terms must be at most {MAX_TERMS}, not {count}.")
+    return scheme, count
+
+
+def _series(problem: Problem, scheme: Scheme, terms: int) -> tuple[tuple[Forest, sp.Rational], ...]:
+    assert scheme.tableau is not None
+    # The frame commutes if it is that of some coordinates.
+    commuting = scheme.coordinates == "primal" or isinstance(problem.geometry, Potential)
+    return tuple(modified_series(*scheme.tableau, terms, commuting=commuting).items())
+
+
+def _dimension(problem: Problem, given: Any) -> int:
+    known = problem.coordinates.dimension
+    if given is None and known is None:
+        raise ValueError("This problem has any number of coordinates. Choose one, as in dimension=3.")
+    d = whole_number(known if given is None else given, "dimension")
+    if known not in (None, d):
+        raise ValueError(f"dimension is {d}, but the problem has {known} coordinates. Leave it out.")
+    return d
+
+
+def _step_symbol(given: Any, taken: Iterable[str]) -> sp.Symbol:
+    if not (isinstance(given, sp.Symbol) or (isinstance(given, str) and given.isidentifier())):
+        raise ValueError(f"symbol must be a name such as 'eta', or a SymPy symbol, not {given!r}.")
+    if str(given) in taken:
+        raise FormulaError(
+            f"The problem already uses the name {str(given)!r}. Give the step another, by symbol=."
+        )
+    return sp.Symbol(given, real=True) if isinstance(given, str) else given

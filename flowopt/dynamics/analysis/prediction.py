@@ -1,0 +1,167 @@
+"""A scheme's distance from the flow, predicted without running it.
+
+If the modified field begins v + step^p d, the iterates are off by about step^p e, where e' = (dv/dw) e + d
+and e(0) = 0. That is integrated beside the flow and in its coordinates. In dual ones, dv/dw takes only
+products with the objective's Hessian, and for p = 1 so does d: then nothing needs to be written out.
+"""
+
+from __future__ import annotations
+
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+
+from flowopt.dynamics.analysis.modified import MAX_TERMS, correction, require_expansion
+from flowopt.dynamics.analysis.tangent import Tangent
+from flowopt.dynamics.integrators.integrate import rates_at
+from flowopt.dynamics.schemes import Scheme, as_scheme
+from flowopt.kernels.batch import apply
+from flowopt.kernels.blocks import Layout, copy
+from flowopt.kernels.kernel import Kernel
+from flowopt.kernels.pointers import Floats, call
+from flowopt.kernels.routine import Routine, routine
+from flowopt.model.field import velocity
+from flowopt.model.kernels import MetricKernels, PotentialKernels
+from flowopt.model.problem import Problem
+from flowopt.symbolic import calculus
+from flowopt.symbolic.tidy import tidy
+
+# Relative to the flow's highest speed.
+_SMALLEST_JUMP = 1e-3
+
+
+class NoPrediction(ValueError):
+    """Theory gives no leading error for this scheme on this problem."""
+
+
+def leading_error(problem: Problem, scheme: Any, w0: Any, times: Any) -> tuple[int, np.ndarray]:
+    """The power p and the coefficient e such that iterate - flow is about step^p * e.
+
+    Parameters
+    ----------
+    problem : Problem
+    scheme : name or scheme object
+    w0 : array-like (runs, d)
+    times : increasing array of floats
+
+    Returns
+    -------
+    p : int
+    e : array (runs, len(times), d)
+        NaN after a flow breaks down, or crosses a kink: the error then depends on where the steps fall.
+
+    Raises
+    ------
+    NoPrediction
+        With the reason.
+    """
+    scheme, starts, times = as_scheme(scheme), problem.starts(w0), np.atleast_1d(times)
+    try:
+        require_expansion(problem, scheme)
+        system = _Error(problem, starts.d, scheme)
+    except ValueError as error:
+        raise NoPrediction(f"There is no predicted error for {scheme.name}. {error}") from error
+    _, e = system.follow(starts.rows, times)
+    if problem.objective.routines.has_kinks:
+        e[_has_jumped(problem, starts.rows, times)] = np.nan
+    return system.order, e
+
+
+def _has_jumped(problem: Problem, w0: np.ndarray, times: np.ndarray) -> np.ndarray:
+    """Whether, by each time (runs, times), the velocity has changed by more than its derivative explains."""
+    d = w0.shape[1]
+    w, smooth = _Velocity(problem, d).follow(w0, np.append(0, times))
+    field = partial(velocity, problem.space, problem.objective.routines)
+    actual = apply(field, Layout(d), d, w.reshape(-1, d)).reshape(w.shape)
+    fastest = np.fmax.reduce(np.abs(actual), axis=(1, 2))
+    has_gap = np.abs(actual - smooth).max(axis=2) > _SMALLEST_JUMP * fastest[:, None]
+    return np.logical_or.accumulate(has_gap, axis=1)[:, 1:]
+
+
+class _Velocity(Tangent):
+    """The flow's velocity, as the integral of its derivative."""
+
+    memory, lag = 0.0, -1.0
+
+    def _initial_tangent(self, states: np.ndarray) -> np.ndarray:
+        return -rates_at(self._flow, states)
+
+
+class _Error(Tangent):
+    """The coefficient of a scheme's leading error."""
+
+    memory = 1.0
+
+    def __init__(self, problem: Problem, d: int, scheme: Scheme) -> None:
+        super().__init__(problem, d)
+        tableau, order = scheme.tableau, scheme.order
+        assert tableau is not None and order is not None
+        if order > MAX_TERMS:
+            raise ValueError(f"Its order is {order}, and the highest that is covered is {MAX_TERMS}.")
+        self._scheme, self.order = scheme, order
+        # How far behind the middle of its step a scheme looks at the field, in steps.
+        self.lag = 0.5 - float(tableau.b @ tableau.a.sum(axis=1)) if order == 1 else 0.0
+        self._source()  # It may be refused.
+
+    def _source(self) -> Routine | None:
+        """The part of d that the lag does not explain."""
+        half, geometry = self._half, self.problem.geometry
+        if self.order > 1:
+            return correction(self.problem, self._scheme, self.order, 1.0, half)
+        if self.is_dual == (self._scheme.coordinates == "dual"):
+            return None
+        # A straight line in one frame is bent in the other.
+        bend, takes_rate = _bend_kernel(geometry.kernels)
+        return _bend(
+            before=self._push() if self.is_dual and not takes_rate else None,
+            bend=bend.bind(geometry.values, half),
+            after=None if self.is_dual else self._push(),
+            weight=self.lag if self.is_dual else -self.lag,
+            work=half.block(),
+            d=half.d,
+        )
+
+
+@lru_cache(maxsize=64)
+def _bend_kernel(kernels: PotentialKernels | MetricKernels) -> tuple[Kernel, bool]:
+    """`routine(out, w, v, v)` for T[v, v], and whether it takes H v in place of v."""
+    if isinstance(kernels, MetricKernels):
+        return kernels.change, False
+    motion = dict(zip(kernels.variables, kernels.direction, strict=True))
+    if kernels.separable:
+        # The slope of 1/H stays finite where a weight underflows, and that of H does not.
+        reciprocals = (
+            tidy(1 / calculus.partial(slope, w), kernels.positive, kernels.domain)
+            for slope, w in zip(kernels.slopes, motion, strict=True)
+        )
+        bends = [
+            -calculus.partial(r, w) * u**2 for r, (w, u) in zip(reciprocals, motion.items(), strict=True)
+        ]
+    else:
+        bends = [calculus.directional(rate, motion) for rate in kernels.rates]
+    return kernels.vector_kernel("bend", [*map(kernels.stable, bends)], kernels.direction), kernels.separable
+
+
+@routine
+def _bend(
+    _: int,
+    out: Floats,
+    w: Floats,
+    rate: Floats,
+    *,
+    before: Routine | None,
+    bend: Routine,
+    after: Routine | None,
+    weight: float,
+    work: Floats,
+    d: int,
+) -> None:
+    copy(work, rate, d)
+    if before:
+        call(before, 1, work, w, rate)
+    call(bend, 1, out, w, work, work)
+    if after:
+        call(after, 1, out, w, out)
+    for i in range(d):
+        out[i] *= weight

@@ -1,0 +1,1 @@
+"""Integrating a `System`, in SciPy or in compiled code: see `integrate`."""

@@ -1,0 +1,87 @@
+"""A system as SciPy's solvers take it: Python functions for the slope and the Jacobian, and tolerances."""
+
+from __future__ import annotations
+
+import math
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+
+import numpy as np
+
+from flowopt.dynamics.integrators.segment import Options
+from flowopt.dynamics.integrators.tolerance import state_tolerance
+from flowopt.dynamics.system import System
+from flowopt.kernels.blocks import Layout
+from flowopt.kernels.routine import Routine
+
+# All of the tolerance is in `Adapter.allowed`, so SciPy's relative one is the least that it accepts.
+LEAST_RTOL = 100 * 2.0**-52
+# The error of a whole run is several times that of a step, and more so at low order.
+_SAFETY = {"DOP853": 0.1, "Radau": 0.1, "BDF": 0.002}
+_USUAL_SAFETY = 0.01
+# Warning filters belong to the whole process.
+_filters = threading.RLock()
+
+
+@contextmanager
+def quiet_solvers() -> Iterator[None]:
+    """What the solvers warn of shows in their status, and then in ours."""
+    with _filters, warnings.catch_warnings(), np.errstate(all="ignore"):
+        warnings.filterwarnings("ignore", module=r"scipy\.(integrate|linalg)|flowopt\.dynamics\.integrators")
+        yield
+
+
+class Adapter:
+    """The routines of one run, bound to buffers because SciPy calls them thousands of times."""
+
+    def __init__(self, system: System, state: np.ndarray, options: Options) -> None:
+        self._system, self._rtol, self.d = system, options.rtol, len(state)
+        buffers = np.full((7, self.d), np.nan)
+        # Where the slope was last asked for.
+        self.trial, self.trial_w, self._rate = buffers[:3]
+        # What `look` found. A solver keeps `allowed` itself as its atol, and so follows every change to it.
+        self.state, self.w, self.allowed, self.peak = buffers[3:]
+        self.peak[:] = 0
+        layout = Layout(self.d)
+        self.held = layout.rows(self.d + 1)
+        # SciPy's norm is a root mean square, which hides the error of one coordinate among many.
+        safety = _SAFETY.get(options.method.__name__, _USUAL_SAFETY) / min(math.sqrt(self.d), 3)
+        self.rate = system.rate(layout, self.held)
+        self.tolerance = state_tolerance(system, self.d, safety * options.rtol, safety * options.atol)
+        self._evaluate = self.rate.prepared(1, self._rate, self.trial, self.trial_w)
+        self._look = self.tolerance.prepared(1, self.allowed, self.state, self.w, self.peak)
+        self.look(state)
+
+    def look(self, state: np.ndarray) -> bool:
+        """Move a state into the constraint, and find its point and tolerances. Says if it is in the domain."""
+        self.state[:] = state
+        self._look()
+        return bool(self.allowed[0] > 0)
+
+    def slope(self, _t: float, state: np.ndarray) -> np.ndarray:
+        self.trial[...] = state
+        self._evaluate()
+        return -self._rate
+
+    def first_step(self) -> float:
+        """A step that is short on the scale of the tolerances, from the state last looked at."""
+        step = float((self.allowed / np.abs(self.slope(0.0, self.state))).min()) / math.sqrt(self._rtol)
+        return step if step > 0 else math.inf
+
+    @cached_property
+    def _product(self) -> Routine:
+        return self._system.jacobian(self.d)
+
+    def jacobian(self, t: float, state: np.ndarray, *, diagonal: bool = False) -> np.ndarray:
+        """The matrix (d, d), or for a separable system its diagonal (1, d)."""
+        self.slope(t, state)
+        directions = np.ones((1, self.d)) if diagonal else np.eye(self.d)
+        columns = np.empty_like(directions)
+        for column, direction in zip(columns, directions, strict=True):
+            self._product(1, column, self.trial_w, direction)
+        # It only steers Newton's iteration, so at a singular point any finite matrix will do.
+        columns = np.where(np.isfinite(columns), -columns, 0.0)
+        return columns if diagonal else columns.T

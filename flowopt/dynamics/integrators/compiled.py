@@ -1,0 +1,253 @@
+"""The compiled integrator: many runs at once, each lane taking up the next run as soon as it is free."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+
+import numpy as np
+
+from flowopt.dynamics.arguments import SAVE_LESS
+from flowopt.dynamics.integrators.dop853 import Stepper
+from flowopt.dynamics.integrators.segment import STIFF, STUCK, Options, Request, Segment
+from flowopt.dynamics.status import DONE, MAX_STEPS
+from flowopt.dynamics.system import System
+from flowopt.kernels import threads
+from flowopt.kernels.blocks import Layout, copy, padded, put_lane, take_lane
+from flowopt.kernels.pointers import Floats, Ints, advance_counter, at, call, where
+from flowopt.kernels.routine import Routine, routine
+from flowopt.kernels.threads import NEXT_BLOCK, STOP
+from flowopt.memory import require_memory
+
+_PROGRESS = threads.DONE
+# The error of a whole run is a few times that of a step.
+_SAFETY = 0.1
+# Every so many attempts, a run's pace is compared with the steps that it may still take.
+_WINDOW = 256
+_FIRST_CAPACITY = 96
+_EPSILON = 2.0**-52
+
+
+def integrate(
+    system: System, states: np.ndarray, request: Request, options: Options, patience: int
+) -> Segment:
+    """Integrate from each of the states (runs, d). A run that would need over `patience` steps is STIFF."""
+    runs, d = states.shape
+    capacity = len(request.times) if request.times is not None else _FIRST_CAPACITY * request.every_step
+    layout, ends = system.layout(runs, d), np.full(runs, request.end)
+    while True:
+        require_memory(runs * capacity * (2.0 * d + 1), f"The steps of {runs:,} flows", SAVE_LESS)
+        segment = Segment.empty(runs, capacity, d)
+        threads.run_workers(
+            partial(bind, system, layout, states, ends, request, options, patience, segment),
+            blocks=-(-runs // layout.stride),
+            calls=min(patience, options.max_steps, 10_000),
+            description="flow",
+            total=runs * 1000,
+        )
+        segment.count[segment.outcome == STIFF] = 0
+        if segment.count.max() <= capacity:
+            return segment
+        # How many steps there are is known only now.
+        capacity = int(segment.count.max())
+
+
+def bind(
+    system: System,
+    layout: Layout,
+    states: np.ndarray,
+    ends: np.ndarray,
+    request: Request,
+    options: Options,
+    patience: int,
+    segment: Segment,
+    control: np.ndarray,
+) -> Routine:
+    """A worker that fills in a segment. If there are lanes for all, each run is in the lane of its number."""
+    rtol, atol = max(_SAFETY * options.rtol, _EPSILON), _SAFETY * options.atol
+    stepper = Stepper(system, layout, rtol, atol, dense=request.times is not None)
+    times = np.empty(0) if request.times is None else request.times
+    return _integrate(
+        attempt=stepper.attempt,
+        extend=stepper.extend,
+        interpolate=stepper.interpolate,
+        state=stepper.state,
+        new_state=stepper.new_state,
+        new_w=stepper.new_w,
+        peak=stepper.peak,
+        control=control,
+        starts=states,
+        ends=ends,
+        times=times,
+        outputs=len(times),
+        every_step=request.every_step,
+        max_steps=options.max_steps,
+        patience=patience,
+        kept_t=segment.t,
+        kept_w=segment.w,
+        kept_state=segment.state,
+        counts=segment.count,
+        last_t=segment.last_t,
+        last_w=segment.last_w,
+        last_state=segment.last_state,
+        outcomes=segment.outcome,
+        steps=segment.steps,
+        capacity=segment.t.shape[1],
+        blocks=layout.block(3 if len(times) else 1),
+        rows=layout.rows(10),
+        tallies=np.zeros(3 * layout.stride, np.int64),
+        runs=len(states),
+        d=layout.d,
+        stride=layout.stride,
+    )
+
+
+@routine
+def _integrate(
+    _: int,
+    *,
+    attempt: Routine,
+    extend: Routine | None,
+    interpolate: Routine | None,
+    state: Floats,
+    new_state: Floats,
+    new_w: Floats,
+    peak: Floats,
+    control: Ints,
+    starts: Floats,
+    ends: Floats,
+    times: Floats,
+    outputs: int,
+    every_step: bool,
+    max_steps: int,
+    patience: int,
+    kept_t: Floats,
+    kept_w: Floats,
+    kept_state: Floats,
+    counts: Ints,
+    last_t: Floats,
+    last_w: Floats,
+    last_state: Floats,
+    outcomes: Ints,
+    steps: Ints,
+    capacity: int,
+    blocks: Floats,
+    rows: Floats,
+    tallies: Ints,
+    runs: int,
+    d: int,
+    stride: int,
+) -> None:
+    size = d * stride
+    w, between_w, between_state = blocks, at(blocks, size), at(blocks, 2 * size)
+    t, step, left, error = rows, at(rows, stride), at(rows, 2 * stride), at(rows, 3 * stride)
+    end, fraction, window_start = at(rows, 4 * stride), at(rows, 5 * stride), at(rows, 6 * stride)
+    taken, attempts, unusual = at(rows, 7 * stride), at(rows, 8 * stride), at(rows, 9 * stride)
+    run, count, reported = tallies, at(tallies, stride), at(tallies, 2 * stride)
+    # Runs are claimed a few at a time, so that threads seldom meet.
+    share = 16 if runs > 1024 else 1
+    next_run = last_run = progress = n = 0
+    has_room = True
+    for lane in range(stride):
+        run[lane] = -1
+        t[lane] = end[lane] = left[lane] = 0.0
+        put_lane(state, lane, starts, d, stride)
+
+    while not control[STOP]:
+        for lane in range(stride * has_room):
+            if run[lane] >= 0 or next_run >= runs:
+                continue
+            if next_run == last_run:
+                next_run = advance_counter(at(control, NEXT_BLOCK), share)
+                last_run = next_run + share
+            if next_run < runs:
+                run[lane], next_run, n = next_run, next_run + 1, max(n, lane + 1)
+                t[lane] = step[lane] = window_start[lane] = taken[lane] = attempts[lane] = 0.0
+                count[lane] = reported[lane] = 0
+                left[lane] = end[lane] = ends[run[lane]]
+                put_lane(state, lane, at(starts, run[lane] * d), d, stride)
+                for k in range(lane, size, stride):
+                    w[k], new_w[k], peak[k] = math.nan, math.nan, 0.0
+        has_room = False
+        while n and run[n - 1] < 0:
+            n -= 1
+        if not n:
+            return
+        width = padded(n, stride)
+        call(attempt, width, step, left, error)
+
+        is_extended = False
+        while outputs:
+            pending = 0
+            for lane in range(n):
+                fraction[lane] = -1.0
+                if run[lane] >= 0 and error[lane] <= 1.0 and count[lane] < outputs:
+                    ahead = times[count[lane]] - t[lane]
+                    if ahead <= step[lane] or step[lane] == left[lane]:
+                        fraction[lane] = ahead / step[lane] if ahead > 0.0 else 0.0
+                        pending += 1
+            if not pending:
+                break
+            if not is_extended:
+                call(extend, width)
+                copy(between_w, new_w, size)
+                is_extended = True
+            call(interpolate, width, between_w, between_state, fraction)
+            for lane in range(n):
+                if fraction[lane] >= 0.0:
+                    place = run[lane] * capacity + count[lane]
+                    kept_t[place] = times[count[lane]]
+                    take_lane(at(kept_w, place * d), between_w, lane, d, stride)
+                    take_lane(at(kept_state, place * d), between_state, lane, d, stride)
+                    count[lane] += 1
+
+        for i in range(d):
+            for lane in range(width):
+                k, accepted = i * stride + lane, error[lane] <= 1.0
+                state[k], w[k] = where(accepted, new_state[k], state[k]), where(accepted, new_w[k], w[k])
+
+        for lane in range(width):
+            reached = where(step[lane] == left[lane], end[lane], t[lane] + step[lane])
+            t[lane] = where(error[lane] <= 1.0, reached, t[lane])
+            left[lane] = end[lane] - t[lane]
+            growth = 0.9 / math.sqrt(math.sqrt(math.sqrt(error[lane])))
+            step[lane] *= where(growth > 0.2, min(growth, 10.0), 0.2)
+            taken[lane] += error[lane] <= 1.0
+            attempts[lane] += 1.0
+            is_routine = (left[lane] > 0.0) & (step[lane] > _EPSILON * t[lane] + 1e-300)
+            is_routine &= (taken[lane] < max_steps) & (attempts[lane] < _WINDOW)
+            unusual[lane] = where(is_routine, every_step or d > 64, 1.0)
+
+        for lane in range(n):
+            if not unusual[lane] or run[lane] < 0:
+                continue
+            index, outcome = run[lane], -1
+            if every_step and error[lane] <= 1.0:
+                if count[lane] < capacity:
+                    place = index * capacity + count[lane]
+                    kept_t[place] = t[lane]
+                    take_lane(at(kept_w, place * d), w, lane, d, stride)
+                    take_lane(at(kept_state, place * d), state, lane, d, stride)
+                count[lane] += 1
+            if left[lane] <= 0.0:
+                outcome = DONE
+            elif not step[lane] > _EPSILON * t[lane] + 1e-300:
+                outcome = STUCK
+            elif taken[lane] >= max_steps:
+                outcome = STIFF if patience <= max_steps else MAX_STEPS
+            elif attempts[lane] == _WINDOW:
+                pace = (t[lane] - window_start[lane]) / _WINDOW
+                if window_start[lane] and left[lane] > pace * patience and patience <= max_steps:
+                    outcome = STIFF
+                window_start[lane], attempts[lane] = t[lane], 0.0
+            done = 1000 if outcome >= 0 else int(1000 * t[lane] / end[lane])
+            progress, reported[lane] = progress + done - reported[lane], done
+            if outcome >= 0:
+                outcomes[index], steps[index], counts[index] = outcome, int(taken[lane]), count[lane]
+                last_t[index] = t[lane]
+                take_lane(at(last_w, index * d), w, lane, d, stride)
+                take_lane(at(last_state, index * d), state, lane, d, stride)
+                run[lane], end[lane], left[lane], has_room = -1, t[lane], 0.0, True
+        if progress > 20 * runs:
+            advance_counter(at(control, _PROGRESS), progress)
+            progress = 0

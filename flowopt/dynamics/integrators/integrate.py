@@ -1,0 +1,91 @@
+"""Which integrator takes which runs, and why a run that got stuck did."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from flowopt.dynamics.integrators import compiled, stepwise, straight
+from flowopt.dynamics.integrators.segment import STIFF, STUCK, Options, Request, Segment
+from flowopt.dynamics.status import DIVERGED, FAILED, LEFT_DOMAIN, SINGULAR
+from flowopt.dynamics.system import System
+from flowopt.kernels.batch import apply
+from flowopt.progress import progress
+
+# SciPy's stiff solvers factor a dense Jacobian. Past the first size they are a last resort, past the second none.
+_LARGEST_FOR_SCIPY, _LARGEST_STIFF = 200, 4000
+# How many explicit steps are better than starting again in SciPy: fewer if each of them is kept.
+_PATIENCE, _PATIENCE_IF_KEPT = 50_000, 1000
+
+
+def integrate(system: System, states: np.ndarray, request: Request, options: Options) -> Segment:
+    """Integrate from each of the states (runs, d) over a finite, positive time."""
+    runs, d = states.shape
+    method = options.method
+    can_be_implicit = d <= _LARGEST_STIFF or system.separable
+    is_single = method == "auto" and runs == 1 and d <= _LARGEST_FOR_SCIPY
+    if (
+        is_single
+        and not system.has_faces
+        and (quick := straight.integrate(system, states[0], request, options))
+    ):
+        return quick
+    if isinstance(method, str) and not (is_single or system.has_faces):
+        patience = min(_PATIENCE_IF_KEPT if request.every_step else _PATIENCE, options.max_steps)
+        segment = compiled.integrate(
+            system, states, request, options, patience + (not can_be_implicit) * 2**61
+        )
+        _explain_stuck(system, states, segment)
+        # Stiffness, too, can shrink explicit steps to nothing.
+        (remaining,) = np.nonzero(
+            (segment.outcome == STIFF) | ((segment.outcome == FAILED) & can_be_implicit)
+        )
+    else:
+        segment, remaining = Segment.empty(runs, 0, d), np.arange(runs)
+
+    if len(remaining):
+        from scipy.integrate import DOP853, LSODA
+
+        if isinstance(method, str):
+            options = options._replace(method=LSODA if can_be_implicit else DOP853)
+        with progress("flow", len(remaining)) as report:
+            for done, run in enumerate(remaining):
+                part = stepwise.integrate(system, states[run], request, options)
+                if runs == 1:
+                    segment = part
+                else:
+                    segment.put(remaining[done : done + 1], part)
+                report(done + 1)
+        _explain_stuck(system, states, segment)
+    return segment
+
+
+def points_of(system: System, states: np.ndarray) -> np.ndarray:
+    count, d = states.shape
+    return apply(system.view, system.layout(count // 64, d), d, states)
+
+
+def rates_at(system: System, states: np.ndarray) -> np.ndarray:
+    count, d = states.shape
+    return apply(system.isolated_rate, system.layout(count // 64, d), d, states)
+
+
+def _explain_stuck(system: System, starts: np.ndarray, segment: Segment) -> None:
+    """Give a status to the runs whose steps shrank to nothing."""
+    if not len(stuck := np.flatnonzero(segment.outcome == STUCK)):
+        return
+    starts, states = starts[stuck], segment.last_state[stuck]
+    with np.errstate(all="ignore"):
+        size, first_size = (np.abs(points_of(system, part)).max(axis=1) for part in (states, starts))
+        rates = rates_at(system, states)
+        speed, first_speed = (np.abs(part).max(axis=1) for part in (rates, rates_at(system, starts)))
+        nudge = 1e-5 * np.maximum(np.abs(states), np.abs(starts)).max(axis=1, initial=1e-10) / speed
+        ahead = states - nudge[:, None] * rates
+        at_edge = (np.isnan(points_of(system, ahead)) | np.isnan(rates_at(system, ahead))).any(axis=1)
+        is_racing = ~(speed <= 1e4 * first_speed) | (speed == np.inf)
+    causes = [
+        (size > 1e6 * (1 + first_size), DIVERGED),
+        (at_edge & (speed < np.inf), LEFT_DOMAIN),
+        (is_racing & (size > 2 * first_size), DIVERGED),
+        (is_racing & (not system.is_dual), SINGULAR),
+    ]
+    segment.outcome[stuck] = np.select(*zip(*causes, strict=True), FAILED)

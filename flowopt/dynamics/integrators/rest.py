@@ -1,0 +1,70 @@
+"""Flows over infinite time: integrate over ever longer spans, until the optimality conditions hold."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from flowopt.dynamics.integrators.integrate import integrate, points_of, rates_at
+from flowopt.dynamics.integrators.segment import Options, Request, Segment
+from flowopt.dynamics.integrators.tolerance import allowed_errors
+from flowopt.dynamics.status import DIVERGED, DONE, MAX_STEPS
+from flowopt.dynamics.system import System
+from flowopt.progress import progress
+
+_GROWTH = 3
+_END_OF_TIME = 1e200
+
+
+def integrate_to_rest(system: System, states: np.ndarray, every_step: bool, options: Options) -> Segment:
+    runs, d = states.shape
+    whole = Segment.empty(runs, 0, d)
+    whole.last_state[:], whole.last_w[:] = states, points_of(system, states)
+    moving = np.flatnonzero((rates_at(system, states) != 0).any(axis=1))
+    elapsed, span = 0.0, 1.0
+    with progress("flow", runs) as report:
+        while len(moving):
+            before, steps = whole.last_w[moving], whole.steps[moving]
+            budget = options._replace(max_steps=max(options.max_steps - int(steps.min()), 1))
+            part = integrate(system, whole.last_state[moving], Request(span, every_step=every_step), budget)
+            part.t[np.arange(part.t.shape[1]) < part.count[:, None]] += elapsed
+            part.last_t += elapsed
+            part.steps += steps
+            elapsed += span
+            span = (_GROWTH - 1) * elapsed
+
+            goes_on = part.outcome == DONE
+            tolerance = options.atol + options.rtol * np.abs(part.last_w)
+            is_still = goes_on & (np.abs(part.last_w - before) <= tolerance).all(axis=1)
+            if not system.is_dual:
+                # Here a weight that climbs out of 1e-30 is too small for the tolerances to see.
+                is_still &= (np.abs(part.last_w) <= 1.5 * np.abs(before)).all(axis=1)
+            if is_still.any():
+                goes_on[is_still] = ~_is_optimal(
+                    system, part.last_state[is_still], part.last_w[is_still], options
+                )
+            part.outcome[goes_on & (part.steps >= options.max_steps)] = MAX_STEPS
+            if elapsed > _END_OF_TIME:
+                part.outcome[goes_on] = DIVERGED
+            whole.put(moving, part, after=whole.count[moving])
+            moving = moving[goes_on & (part.outcome == DONE)]
+            report(runs - len(moving))
+    return whole
+
+
+def _is_optimal(system: System, states: np.ndarray, w: np.ndarray, options: Options) -> np.ndarray:
+    """Whether each coordinate's rate is zero to the tolerances, or only presses it against an edge."""
+    with np.errstate(all="ignore"):
+        rates, allowed = rates_at(system, states), allowed_errors(system, states, options.rtol, options.atol)
+        # A rate is as good as zero if an error within the tolerances could account for it.
+        signs = np.random.default_rng(0).choice([-1.0, 1.0], (3, states.shape[1]))
+        noise = np.zeros_like(rates)
+        for direction in (np.sign(rates), -np.sign(rates), *signs):
+            noise = np.fmax(noise, np.abs(rates_at(system, states + direction * allowed) - rates))
+        pressing = np.where(np.abs(rates) <= 10 * noise, 0.0, rates)
+        # Follow the others far beyond the present state. If they point inward, the point moves visibly.
+        reach = np.where(pressing, 100 * (1 + np.abs(states)) / np.abs(pressing), 0.0).max(
+            axis=1, keepdims=True
+        )
+        shift = np.abs(points_of(system, states - reach * pressing) - w)
+    scale = np.abs(w).max(axis=1, keepdims=True)
+    return np.asarray((shift <= 1e3 * options.atol + np.sqrt(options.rtol) * scale).all(axis=1))

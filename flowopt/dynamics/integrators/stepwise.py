@@ -1,0 +1,204 @@
+"""One run through one of SciPy's solvers, a step at a time.
+
+SciPy's solvers do not guard a domain, limit their own work, or notice that their answer is NaN. So each step
+is checked here, and the solver starts afresh from the last good point when one is bad or meets a face.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+
+from flowopt.dynamics.arguments import SAVE_LESS
+from flowopt.dynamics.integrators.adapter import LEAST_RTOL, Adapter, quiet_solvers
+from flowopt.dynamics.integrators.segment import STUCK, Options, Request, Segment
+from flowopt.dynamics.status import DONE, MAX_STEPS
+from flowopt.dynamics.system import System
+from flowopt.kernels.batch import apply
+from flowopt.kernels.blocks import Layout
+from flowopt.memory import require_memory
+from flowopt.progress import progress
+
+_EPSILON = 2.0**-52
+# A state that is this many tolerances outside the constraint has crossed a face.
+_CROSSED = 100
+# Every so many steps, a run is checked for chattering.
+_WINDOW = 200
+
+
+def integrate(system: System, state: np.ndarray, request: Request, options: Options) -> Segment:
+    """Integrate from one state (d,)."""
+    run = _Run(system, state, request, options)
+    with quiet_solvers(), progress("flow", request.end) as report:
+        outcome = run.finish(report)
+    return run.segment(outcome)
+
+
+@cache
+def _takes_jacobian(method: type) -> bool:
+    return "jac" in inspect.signature(method).parameters
+
+
+class _Run:
+    def __init__(self, system: System, state: np.ndarray, request: Request, options: Options) -> None:
+        self._system, self._request, self._options = system, request, options
+        self._adapter = adapter = Adapter(system, state, options)
+        self._hold = system.hold(Layout(adapter.d), adapter.held)
+        self._may_miss_kinks = (
+            options.method.__name__ == "Radau" and system.problem.objective.routines.has_kinks
+        )
+        # The last good point.
+        self._t, self._state, self._w = 0.0, adapter.state.copy(), adapter.w.copy()
+        self._steps = 0
+        self._at_times: list[np.ndarray] = []
+        self._at_steps: list[tuple[float, np.ndarray, np.ndarray]] = []
+        self._window = self._t, self._state
+        self._fastest = float(np.abs(adapter.slope(0.0, state)).max())
+
+    def finish(self, report: Callable[[float], None]) -> int:
+        adapter, end = self._adapter, self._request.end
+        if not np.isfinite(self._fastest):
+            return STUCK
+        self._holds_more()
+        bound, step = end, adapter.first_step()
+        while self._t < end:
+            solver = self._solver(bound, step)
+            while solver.status == "running":
+                if self._steps >= self._options.max_steps:
+                    return MAX_STEPS
+                is_sound = self._takes_sound_step(solver)
+                step = solver.t - self._t
+                if not is_sound:
+                    # Go half as far, and only then look further.
+                    step = (step if step > 0 else (bound - self._t) / 50) / 2
+                    if step <= 4 * _EPSILON * self._t + 1e-300:
+                        return STUCK
+                    bound = self._t + step
+                    adapter.look(self._state)
+                    break
+                has_changed = self._accept(solver)
+                if self._steps % _WINDOW == 0 and self._is_chattering():
+                    if not self._turns_stiff():
+                        return STUCK
+                    break
+                report(self._t)
+                if has_changed or self._t == bound:
+                    bound = end
+                    break
+        return DONE
+
+    def segment(self, outcome: int) -> Segment:
+        times, d = self._request.times, self._adapter.d
+        if times is not None:
+            state = np.concatenate([np.empty((0, d)), *self._at_times])
+            t, w = times[: len(state)], apply(self._system.view, Layout(d), d, state)
+        else:
+            t, w, state = (np.array([point[k] for point in self._at_steps]) for k in range(3))
+        kept = t[None], w.reshape(1, -1, d), state.reshape(1, -1, d), np.array([len(t)])
+        last = np.array([self._t]), self._w[None], self._state[None]
+        return Segment(*kept, *last, np.array([outcome]), np.array([self._steps]))
+
+    def _solver(self, bound: float, step: float) -> Any:
+        adapter, method = self._adapter, self._options.method
+        options = self._jacobian_options() if _takes_jacobian(method) else {}
+        options |= {"atol": adapter.allowed, "rtol": LEAST_RTOL}
+        first_step = min(step if step > 0 else adapter.first_step(), bound - self._t)
+        return method(adapter.slope, self._t, self._state, bound, first_step=first_step, **options)
+
+    def _jacobian_options(self) -> dict[str, Any]:
+        from scipy.sparse import diags_array
+
+        adapter, method, d = self._adapter, self._options.method, self._adapter.d
+        if self._system.has_jacobian and d > 1 and self._system.separable:
+            diagonal = partial(adapter.jacobian, diagonal=True)
+            if method.__name__ == "LSODA":
+                return {"jac": lambda t, state: diagonal(t, state), "lband": 0, "uband": 0}
+            if method.__name__ in ("Radau", "BDF"):
+                return {"jac": lambda t, state: diags_array(diagonal(t, state)[0], format="csc")}
+        require_memory(6.0 * d * d, f"The Jacobian in {d:,} coordinates", "Use an explicit method.")
+        return {"jac": adapter.jacobian} if self._system.has_jacobian else {}
+
+    def _takes_sound_step(self, solver: Any) -> bool:
+        """Take a step, and look at its end."""
+        try:
+            solver.step()
+        except ValueError as error:
+            if "infs or NaNs" not in str(error):
+                raise
+            return False  # Radau's linear algebra refuses the slope outside the domain.
+        finally:
+            self._adapter.rate.raise_pending()
+        if solver.status == "failed" or (self._may_miss_kinks and self._has_missed_a_kink(solver)):
+            return False
+        return self._adapter.look(solver.y)
+
+    def _has_missed_a_kink(self, solver: Any) -> bool:
+        """Whether the slope jumps before Radau's first node, where its error estimate can be blind."""
+        step, path = solver.t - self._t, solver.dense_output()
+        slopes = [self._adapter.slope(0.0, path(self._t + fraction * step)) for fraction in (0, 0.16, 0.32)]
+        early, later = np.abs(np.diff(slopes, axis=0))
+        return bool(((early > 100 * later) & (early * step > _CROSSED * self._adapter.allowed)).any())
+
+    def _accept(self, solver: Any) -> bool:
+        """Take the solver's step, or its part up to a face. Says whether the field has changed."""
+        t = solver.t if self._hold is None else self._first_crossing(solver)
+        if (times := self._request.times) is not None:
+            due = times[self._steps and times.searchsorted(self._t, "right") : times.searchsorted(t, "right")]
+            if len(due):
+                self._at_times.append(solver.dense_output()(due).T)
+        self._t, self._state, self._w = t, self._adapter.state.copy(), self._adapter.w.copy()
+        self._steps += 1
+        if self._request.every_step:
+            self._at_steps.append((t, self._w, self._state))
+            if (numbers := self._steps * len(self._w)) % 2**20 < len(self._w):
+                require_memory(4.0 * numbers, "The steps of this flow", SAVE_LESS)
+        return self._holds_more() or t < solver.t
+
+    def _holds_more(self) -> bool:
+        if self._hold is None:
+            return False
+        held = self._adapter.held
+        before = held.copy()
+        self._hold(1, self._adapter.w)
+        return bool(((held != before) & (held != 0)).any())
+
+    def _first_crossing(self, solver: Any) -> float:
+        """When the step first goes through a face that is not held, or its end. That state is looked at."""
+        adapter, path, inside = self._adapter, solver.dense_output(), self._t
+
+        def has_crossed(t: float) -> bool:
+            state = path(t)
+            return not (
+                adapter.look(state) and (abs(state - adapter.state) <= _CROSSED * adapter.allowed).all()
+            )
+
+        for outside in np.linspace(self._t, solver.t, 5)[1:]:
+            if has_crossed(outside):
+                while inside < (middle := (inside + outside) / 2) < outside:
+                    inside, outside = (inside, middle) if has_crossed(middle) else (middle, outside)
+                return next(float(t) for t in (outside, inside) if adapter.look(path(t)) or t == inside)
+            inside = outside
+        return float(solver.t)
+
+    def _turns_stiff(self) -> bool:
+        """Hand LSODA's run to BDF: at rest its errors are only rounding, in which it cannot see stiffness."""
+        from scipy.integrate import BDF, LSODA
+
+        if self._options.method is not LSODA:
+            return False
+        self._options = self._options._replace(method=BDF)
+        return True
+
+    def _is_chattering(self) -> bool:
+        """Whether the last steps went nowhere, although the field is not small: as across a kink."""
+        (then, before), self._window = self._window, (self._t, self._state)
+        speed = float(np.abs(self._adapter.slope(0.0, self._state)).max())
+        self._fastest = max(self._fastest, speed)
+        loosest = self._options.atol + self._options.rtol * (1 + self._adapter.peak)
+        is_still = (np.abs(self._state - before) <= 10 * _WINDOW * loosest).all()
+        is_endless = (self._t - then) * self._options.max_steps < _WINDOW * (self._request.end - self._t)
+        return bool(is_still and is_endless and speed > 1e-6 * self._fastest)

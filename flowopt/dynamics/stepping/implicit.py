@@ -1,0 +1,159 @@
+"""The proximal point: the minimizer of psi + step * F - <theta, u>, which is implicit Euler for theta."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from flowopt.dynamics.status import FAILED
+from flowopt.dynamics.stepping.driver import Lanes
+from flowopt.dynamics.stepping.oracle import Oracle
+from flowopt.kernels.blocks import Layout, add_scaled, copy, count_broken, lane_magnitude
+from flowopt.kernels.jit import inlined
+from flowopt.kernels.pointers import Floats, Ints, at, call
+from flowopt.kernels.routine import Routine, routine
+from flowopt.model.potential import Potential
+from flowopt.model.problem import Problem
+from flowopt.solvers.convex import Convex, Extent
+from flowopt.solvers.functions import Penalized
+from flowopt.solvers.projection import projection
+
+_ROUNDING = 2.0**-50
+_UNDERFLOW = 1e-290
+_TILT = 1e-6
+
+
+class _Loss:
+    """The objective, or its sample, plus <tilt, u>, as a `Penalty`."""
+
+    def __init__(self, oracle: Oracle, tilt: np.ndarray) -> None:
+        self._oracle, self._tilt, self.separable = oracle, tilt, oracle.objective.separable
+
+    def gradient(self, layout: Layout) -> Routine:
+        return _tilted(gradient=self._oracle.gradient(), tilt=self._tilt, d=layout.d)
+
+    def product(self, layout: Layout) -> Routine:
+        return self._oracle.product()
+
+
+class _Subproblem(Penalized):
+    def __init__(self, psi: Convex, oracle: Oracle, extent: Extent) -> None:
+        self.weight, self.calls, self.tilt = np.zeros(1), np.zeros(1), oracle.layout.block()
+        super().__init__(psi, _Loss(oracle, self.tilt), self.weight, extent)
+
+    @property
+    def varying(self) -> tuple[np.ndarray, ...]:
+        # The sample can change with each call, so no factors may be kept from the last.
+        return (*super().varying, self.calls)
+
+
+def proximal_step(problem: Problem, oracle: Oracle, lanes: Lanes) -> Routine:
+    """The driver's `advance`, for one lane."""
+    assert isinstance(problem.geometry, Potential)
+    layout, psi = lanes.layout, problem.geometry.routines
+    subproblem = _Subproblem(psi, oracle, _common_extent(psi.extent(layout.d), problem))
+    return _step(
+        minimize=projection(subproblem, problem.space.region(layout.d), layout),
+        value=oracle.value(),
+        gradient=oracle.gradient(),
+        product=None if subproblem.separable else oracle.product(),
+        to_dual=psi.gradient(layout),
+        mirror=problem.space.mirror(layout),
+        weight=subproblem.weight,
+        calls=subproblem.calls,
+        tilt=subproblem.tilt,
+        work=layout.block(6),
+        status=lanes.status,
+        d=layout.d,
+    )
+
+
+def _common_extent(own: Extent, problem: Problem) -> Extent:
+    """The box around the potential's domain, narrowed to the objective's."""
+    if not problem.objective.domain.conditions:
+        return own
+    low, high = problem.objective.bounds(len(own.low))
+    low, high = np.maximum(low, own.low), np.minimum(high, own.high)
+    margin = np.minimum((high - low) / 2, 1)
+    is_inside = (low < own.centre) & (own.centre < high)
+    return Extent(low, high, np.where(is_inside, own.centre, own.centre.clip(low + margin, high - margin)))
+
+
+@routine
+def _tilted(n: int, g: Floats, w: Floats, *, gradient: Routine, tilt: Floats, d: int) -> None:
+    call(gradient, n, g, w)
+    for i in range(d):
+        g[i] += tilt[i]
+
+
+@inlined
+def _has_climbed(value: Routine, old: Floats, new: Floats, values: Floats, d: int) -> bool:
+    """Whether a step raised F by more than rounding can, which the true minimizer never does."""
+    move = 0.0
+    for i in range(d):
+        move = max(move, abs(new[i] - old[i]))
+    if move <= 1e-6 * lane_magnitude(old, 0, d, 1):
+        return False
+    call(value, 1, values, old)
+    call(value, 1, at(values, 1), new)
+    return values[1] - values[0] > 1e-9 * abs(values[0]) + 1e-13
+
+
+@routine
+def _step(
+    _: int,
+    theta: Floats,
+    w: Floats,
+    total: Floats,
+    step: Floats,
+    *,
+    minimize: Routine,
+    value: Routine,
+    gradient: Routine,
+    product: Routine | None,
+    to_dual: Routine,
+    mirror: Routine,
+    weight: Floats,
+    calls: Floats,
+    tilt: Floats,
+    work: Floats,
+    status: Ints,
+    d: int,
+) -> None:
+    stepped, image, slope, old = work, at(work, d), at(work, 2 * d), at(work, 3 * d)
+    weight[0] = step[0]
+    calls[0] += 1.0
+    if product:
+        # Newton's method judges its residual by the right-hand side, where theta alone can be smaller than
+        # the rounding of step * grad F. A linear term on both sides tells it that size, and moves no root.
+        call(gradient, 1, slope, w)
+        call(product, 1, image, w, w)
+        for i in range(d):
+            size = abs(slope[i]) + abs(image[i])
+            tilt[i] = math.copysign(_TILT * size, theta[i]) if size < math.inf else 0.0
+    for i in range(d):
+        stepped[i] = theta[i] + step[0] * tilt[i]
+    copy(old, w, d)
+    call(minimize, 1, w, stepped)
+    if count_broken(w, 1, d, 1) or _has_climbed(value, old, w, at(work, 4 * d), d):
+        w[0], status[0] = math.nan, FAILED
+        return
+
+    # The new theta is both psi's gradient and theta - step * grad F. The first is lost to underflow or at a
+    # kink of psi, and the second to a huge step or at a kink of F. So the second serves if it leads to w.
+    call(gradient, 1, slope, w)
+    for i in range(d):
+        stepped[i] = theta[i] - step[0] * slope[i]
+    copy(image, w, d)
+    call(mirror, 1, image, stepped)
+    call(to_dual, 1, theta, w)
+    for i in range(d):
+        agrees = abs(image[i] - w[i]) <= _ROUNDING * abs(w[i]) + _UNDERFLOW
+        if agrees or not abs(theta[i]) < math.inf:
+            theta[i] = stepped[i]
+        if agrees:
+            w[i] = image[i]
+    if count_broken(theta, 1, d, 1):
+        w[0], status[0] = math.nan, FAILED
+    add_scaled(total, 1.0, step, w, 1, d, 1)

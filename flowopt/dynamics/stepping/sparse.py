@@ -1,0 +1,271 @@
+"""Stochastic MD on a linear model, at a cost in proportion to the entries of the sampled rows.
+
+The gradient of a row is a multiple of that row, so in a separable geometry no other coordinate moves. What
+would still touch them all is put off until the driver settles the lane. The step keeps two vectors, v and u:
+
+- the point is `scale * v`, so an l2 penalty only shrinks `scale`;
+- the sum for the average is `u + weight * v`, so a step only adds to `weight`, and corrects u where v moves.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from flowopt.dynamics.stepping.driver import Lanes
+from flowopt.dynamics.stepping.oracle import Oracle, SampledOracle
+from flowopt.kernels.blocks import Layout, dot
+from flowopt.kernels.gather import NEXT, SOON, csr_settings, prefetch_span
+from flowopt.kernels.jit import inlined
+from flowopt.kernels.pointers import Floats, Ints, add_to, at, call, prefetch
+from flowopt.kernels.routine import Routine, routine
+from flowopt.model.data import DataRoutines
+from flowopt.model.potential import Potential
+from flowopt.model.problem import Problem
+from flowopt.symbolic.evaluate import evaluate
+from flowopt.symbolic.formula import DIMENSION
+from flowopt.symbolic.rows import without_data
+
+# The scalars that a step keeps.
+_SCALE, _WEIGHT, _PREDICTION = range(3)
+# Below this scale, the sum for the average would lose digits by cancellation.
+_LEAST_SCALE = 1e-3
+# The coordinates that go through the mirror map together.
+_CHUNK = 16
+# Longer vectors than this leave the processor's nearer caches.
+_LONGEST_CACHED = 2**16
+
+
+def sparse_step(problem: Problem, oracle: Oracle, lanes: Lanes, *, is_dual: bool) -> Routine | None:
+    """Euler's step for a sample, if the problem has the structure for it. It gives `lanes` their `settle`."""
+    geometry, layout = problem.geometry, lanes.layout
+    if not isinstance(oracle, SampledOracle) or layout.stride > 1 or problem.space.has_constraint:
+        return None
+    data, (count, choose, rows) = oracle.objective, oracle.sample
+    model, decay = data.linear_model, _decay(data, layout.d)
+    if model is None or decay is None or data.kernels.domain.conditions or not _is_one_scalar_map(geometry):
+        return None
+    assert isinstance(geometry, Potential)
+    is_euclidean = geometry.kernels.slopes == geometry.variables and not geometry.domain.conditions
+    if not is_euclidean and (decay or not is_dual or not data.is_sparse):
+        return None
+
+    # A sparse row jumps about, and finds both of a coordinate's numbers in one cache line.
+    memory, spacing = layout.block(2), 2 if data.is_sparse else 1
+    kept = {"v": memory, "u": memory[1 if data.is_sparse else layout.d :], "scalars": np.zeros(3)}
+    kept["alarm"] = lanes.alarm
+    lanes.settle = _settle(is_euclidean=is_euclidean, spacing=spacing, d=layout.d, **kept)
+    settings: dict[str, Any] = {
+        "choose": choose,
+        "count": count,
+        "rows": rows,
+        "slope": data.kernels.prediction_slope.bind(data.values, layout),
+        "labels": data.labels,
+        "label_count": len(model.labels),
+        "chosen": np.zeros(count, np.int64),
+        "slopes": np.zeros(count),
+        "decay": decay,
+        "clock": lanes.clock,
+        "d": layout.d,
+    }
+    features = data.values[model.features]
+    if not data.is_sparse:
+        return _dense_step(features=features, **settings, **kept)
+    mirror = None if is_euclidean else problem.space.mirror(Layout(_CHUNK))
+    return _sparse_step(
+        mirror=mirror, chunks=Layout(_CHUNK).block(2), **csr_settings(features), **settings, **kept
+    )
+
+
+def _decay(data: DataRoutines, d: int) -> float | None:
+    """The number c, if the loss is a linear model whose penalty has the gradient c w."""
+    if data.linear_model is None or data.linear_model.decay is None:
+        return None
+    values = without_data(data.kernels.formula, data.values)
+    return float(evaluate(data.linear_model.decay, {**values, DIMENSION: d}))
+
+
+def _is_one_scalar_map(geometry: Any) -> bool:
+    """Whether the mirror map is the same function of each coordinate alone, whatever the dimension."""
+    return (
+        isinstance(geometry, Potential)
+        and geometry.coordinates.dimension is None
+        and geometry.routines.separable
+        and not geometry.kernels.slopes[0].has(DIMENSION)
+    )
+
+
+@inlined
+def _begin(w: Floats, v: Floats, u: Floats, scalars: Floats, spacing: int, d: int) -> None:
+    for i in range(d):
+        v[i * spacing], u[i * spacing] = w[i], 0.0
+    scalars[_SCALE], scalars[_WEIGHT], scalars[_PREDICTION] = 1.0, 0.0, math.nan
+
+
+@inlined
+def _shrink(
+    step: float, decay: float, v: Floats, u: Floats, scalars: Floats, alarm: Ints, spacing: int, d: int
+) -> float:
+    """Count the point in the average and apply the penalty. The result is the step in the units of v."""
+    scale, weight = scalars[_SCALE] * (1 - step * decay), scalars[_WEIGHT] + step * scalars[_SCALE]
+    if not _LEAST_SCALE <= abs(scale) <= 1:
+        for i in range(d):
+            u[i * spacing] += weight * v[i * spacing]
+            v[i * spacing] *= scale
+        scale, weight, alarm[0] = 1.0, 0.0, 1
+    scalars[_SCALE], scalars[_WEIGHT] = scale, weight
+    return step / scale
+
+
+@routine
+def _settle(
+    _: int,
+    state: Floats,
+    w: Floats,
+    total: Floats,
+    *,
+    v: Floats,
+    u: Floats,
+    scalars: Floats,
+    alarm: Ints,
+    is_euclidean: bool,
+    spacing: int,
+    d: int,
+) -> None:
+    for i in range(d):
+        w[i], total[i] = scalars[_SCALE] * v[i * spacing], u[i * spacing] + scalars[_WEIGHT] * v[i * spacing]
+        if is_euclidean:
+            state[i] = w[i]
+    alarm[0] = 0
+
+
+@routine
+def _dense_step(
+    _: int,
+    _state: Floats,
+    w: Floats,
+    _total: Floats,
+    step: Floats,
+    *,
+    features: Floats,
+    choose: Routine,
+    count: int,
+    rows: Ints,
+    slope: Routine,
+    labels: Floats,
+    label_count: int,
+    chosen: Ints,
+    slopes: Floats,
+    decay: float,
+    v: Floats,
+    u: Floats,
+    scalars: Floats,
+    alarm: Ints,
+    clock: Ints,
+    d: int,
+) -> None:
+    if clock[0] == 0:
+        _begin(w, v, u, scalars, 1, d)
+    prediction = at(scalars, _PREDICTION)
+    for j in range(count):
+        call(choose, j)
+        row = chosen[j] = rows[0]
+        prefetch_span(at(features, rows[SOON] * d), d)
+        prefetch(at(labels, rows[SOON] * label_count))
+        if j or not abs(prediction[0]) < math.inf:
+            prediction[0] = scalars[_SCALE] * dot(at(features, row * d), v, d)
+        call(slope, 1, at(slopes, j), prediction, at(labels, row * label_count))
+    length = _shrink(step[0], decay, v, u, scalars, alarm, 1, d) / count
+    weight, following, broken = scalars[_WEIGHT], at(features, rows[NEXT] * d), 0
+    for j in range(count):
+        x, factor = at(features, chosen[j] * d), length * slopes[j]
+        # The next prediction comes from two sums that need not wait for the slope, the slowest link.
+        before, overlap = 0.0, 0.0
+        for i in range(d):
+            before, overlap = add_to(before, following[i] * v[i]), add_to(overlap, following[i] * x[i])
+            move = factor * x[i]
+            moved = v[i] - move
+            v[i], u[i] = moved, u[i] + weight * move
+            broken += not abs(moved) < math.inf
+        prediction[0] = scalars[_SCALE] * (before - factor * overlap)
+    if broken:
+        alarm[0] = 1
+
+
+@routine
+def _sparse_step(
+    _: int,
+    theta: Floats,
+    w: Floats,
+    _total: Floats,
+    step: Floats,
+    *,
+    starts: Ints,
+    indices: Ints,
+    entries: Floats,
+    mirror: Routine | None,
+    chunks: Floats,
+    choose: Routine,
+    count: int,
+    rows: Ints,
+    slope: Routine,
+    labels: Floats,
+    label_count: int,
+    chosen: Ints,
+    slopes: Floats,
+    decay: float,
+    v: Floats,
+    u: Floats,
+    scalars: Floats,
+    alarm: Ints,
+    clock: Ints,
+    d: int,
+) -> None:
+    if clock[0] == 0:
+        _begin(w, v, u, scalars, 2, d)
+    prediction = at(scalars, _PREDICTION)
+    for j in range(count):
+        call(choose, j)
+        row = chosen[j] = rows[0]
+        soon, size = starts[rows[SOON]], starts[rows[SOON] + 1] - starts[rows[SOON]]
+        prefetch_span(at(indices, soon), size)
+        prefetch_span(at(entries, soon), size)
+        prefetch(at(labels, rows[SOON] * label_count))
+        if d > _LONGEST_CACHED:
+            for k in range(starts[rows[NEXT]], starts[rows[NEXT] + 1]):
+                prefetch(at(v, 2 * indices[k]))
+        product = 0.0
+        for k in range(starts[row], starts[row + 1]):
+            product += entries[k] * v[2 * indices[k]]
+        prediction[0] = scalars[_SCALE] * product
+        call(slope, 1, at(slopes, j), prediction, at(labels, row * label_count))
+    length = _shrink(step[0], decay, v, u, scalars, alarm, 2, d) / count
+    weight, broken = scalars[_WEIGHT], 0
+    for j in range(count):
+        factor = length * slopes[j]
+        for k in range(starts[chosen[j]], starts[chosen[j] + 1]):
+            i, move = indices[k], factor * entries[k]
+            if mirror:
+                theta[i] -= move
+            else:
+                moved = v[2 * i] = v[2 * i] - move
+                u[2 * i] += weight * move
+                broken += not abs(moved) < math.inf
+
+    points, duals = chunks, at(chunks, _CHUNK)
+    for j in range(count if mirror else 0):
+        stop = starts[chosen[j] + 1]
+        for first in range(starts[chosen[j]], stop, _CHUNK):
+            for k in range(_CHUNK):
+                i = indices[min(first + k, stop - 1)]
+                points[k], duals[k] = v[2 * i], theta[i]
+            call(mirror, 1, points, duals)
+            for k in range(min(_CHUNK, stop - first)):
+                i = indices[first + k]
+                u[2 * i] -= weight * (points[k] - v[2 * i])
+                v[2 * i] = points[k]
+                broken += not abs(points[k]) < math.inf
+    if broken:
+        alarm[0] = 1

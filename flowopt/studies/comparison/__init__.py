@@ -1,0 +1,1 @@
+"""Schemes against the flow: see `compare`."""

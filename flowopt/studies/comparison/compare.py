@@ -1,0 +1,202 @@
+"""How closely schemes follow the flow, over step sizes that suit the problem."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from flowopt.dynamics.arguments import require_problem, whole_number
+from flowopt.dynamics.integrators.integrate import rates_at
+from flowopt.dynamics.schemes import Scheme, as_scheme
+from flowopt.dynamics.status import warn_of_breakdown
+from flowopt.dynamics.system import GradientFlow
+from flowopt.dynamics.trajectory import Trajectory
+from flowopt.model.points import as_floats
+from flowopt.model.problem import Problem
+from flowopt.progress import progress
+from flowopt.studies.comparison.measure import REFERENCE_RTOL, Experiment, Outcome
+from flowopt.studies.comparison.norms import read_norm
+from flowopt.studies.comparison.study import Accuracy, Study
+
+_DEFAULT_REPEATS = 1000
+_SURVEYED_TIMES, _SURVEYED_STARTS = 17, 64
+# The steps halve at least the first number of times, and then until every order is settled.
+_FEWEST_LEVELS, _MOST_LEVELS = 6, 16
+# Limits on the steps times the coordinates of all runs at one level: to sharpen an order, and to find one at all.
+_WORK_TO_SHARPEN, _WORK_TO_FIND = 2**21, 2**27
+_MOST_STEPS = 2**26
+
+
+def compare(
+    problem: Problem,
+    w0: Any,
+    t: float,
+    *,
+    step: Any = None,
+    schemes: Any = ("mirror_descent", "natural_gradient"),
+    norm: Any = 2,
+    at: str = "sup",
+    batch_size: int | None = None,
+    sampling: str = "uniform",
+    repeats: int | None = None,
+    seed: Any = None,
+) -> Study:
+    """Measure how far some schemes are from the flow, and the order at which they approach it.
+
+    Parameters
+    ----------
+    problem : Problem
+    w0 : array-like (..., d)
+        The start, or a batch of starts.
+    t : float
+        The horizon.
+    step : sequence of floats, optional
+        By default, steps halve from the largest stable one until the orders are clear.
+    schemes : sequence of names or scheme objects
+    norm : p >= 1, inf, "bregman" or "objective"
+        "bregman" is the root of 2 D(flow, iterate), and "objective" is the difference of the values.
+    at : "sup" or "final"
+        The largest error over the iterates' times, or the error at `t`.
+    batch_size, sampling, repeats, seed
+        As for `run`. With `batch_size`, errors are root mean squares over the repeats, 1,000 by default.
+
+    Examples
+    --------
+    >>> compare(Problem("w*log(w)", "w"), 1.0, t=2).exact
+    {'mirror_descent': True, 'natural_gradient': False}
+    """
+    starts = require_problem(problem).starts(w0)
+    problem.space.require_flow()
+    horizon = as_floats(t, "t")
+    if horizon.ndim or not 0 < horizon < np.inf:
+        raise ValueError(f"t must be one positive, finite time, not {t!r}.")
+    if at not in ("sup", "final"):
+        raise ValueError(f"at must be 'sup' or 'final', not {at!r}.")
+    if not len(starts.rows):
+        raise ValueError("w0 is an empty batch. Give at least one start.")
+    given = None if step is None else _steps(step, float(horizon))
+    keywords = _sampling(batch_size, sampling, repeats, seed)
+    experiment = Experiment(
+        problem, starts, float(horizon), _schemes(schemes), read_norm(norm, problem), at, keywords
+    )
+    for scheme in experiment.schemes:
+        # This checks the other arguments, and keeps compilation out of the seconds.
+        experiment.run(scheme, starts, 1.0, steps=0)
+
+    times = np.linspace(0, horizon, _SURVEYED_TIMES)
+    flow = experiment.reference(starts, times)
+    if not np.any(flow.ok):
+        raise ValueError(
+            f"The flow itself ends at t = {np.max(flow.stopped_at):.6g} (status {np.ravel(flow.status)[0].item()!r}), "
+            "so there is nothing to compare with beyond that. Take a shorter time."
+        )
+    warn_of_breakdown(flow)
+    accuracy = _accuracy(experiment, flow, times)
+    if given is None:
+        return _descend(experiment, accuracy, _largest_step(experiment, flow))
+    with progress("compare", (1 / given).sum()) as report:
+        outcomes = []
+        for size in given:
+            outcomes.append(experiment.measure(size))
+            report((1 / given[: len(outcomes)]).sum())
+    return Study(experiment, accuracy, given, outcomes)
+
+
+def _steps(given: Any, t: float) -> np.ndarray:
+    sizes = np.array(as_floats(given, "step"), ndmin=1)
+    if sizes.ndim > 1 or not sizes.size or not np.all((sizes > 0) & (sizes < np.inf)):
+        raise ValueError(f"step must be a list of positive, finite step sizes, not {given!r}.")
+    if len(np.unique(np.minimum(sizes, t))) < len(sizes):
+        raise ValueError(f"The step sizes must all differ, and any beyond t = {t:g} are the same as t.")
+    return sizes
+
+
+def _schemes(given: Any) -> list[Scheme]:
+    schemes = [as_scheme(scheme) for scheme in ([given] if isinstance(given, str | Scheme) else given)]
+    if not schemes:
+        raise ValueError("schemes is empty. Name at least one.")
+    for name, count in Counter(scheme.name for scheme in schemes).items():
+        if count > 1:
+            raise ValueError(f"{count} schemes are called {name!r}. Tell them apart with name=.")
+    return schemes
+
+
+def _sampling(batch_size: Any, sampling: str, repeats: Any, seed: Any) -> dict[str, Any]:
+    if batch_size is None:
+        if (sampling, repeats, seed) != ("uniform", None, None):
+            raise ValueError("sampling, repeats and seed belong to stochastic runs. Give batch_size too.")
+        return {}
+    return {
+        "batch_size": batch_size,
+        "sampling": sampling,
+        "repeats": _DEFAULT_REPEATS if repeats is None else whole_number(repeats, "repeats", least=2),
+        # One seed for all runs, so that every scheme sees the same samples.
+        "seed": seed
+        if isinstance(seed, int | np.integer)
+        else int(np.random.default_rng(seed).integers(2**62)),
+    }
+
+
+def _accuracy(experiment: Experiment, flow: Trajectory, times: np.ndarray) -> Accuracy:
+    """The reference's error is taken to be its distance to a flow that is ten times less accurate."""
+    coarser = experiment.reference(experiment.starts, times, 10 * REFERENCE_RTOL)
+    norm = experiment.norm
+    with np.errstate(all="ignore"):
+        reference, rounding = norm.distance(flow.w, coarser.w), norm.rounding(flow.w)
+    return Accuracy(np.ravel(reference.max(axis=-1)), np.ravel(rounding.max(axis=-1)))
+
+
+def _largest_step(experiment: Experiment, flow: Trajectory) -> float:
+    """A whole fraction of the horizon that is stable: at most 1 over the field's fastest rate on the flow."""
+    system, d = GradientFlow(experiment.problem), experiment.starts.d
+    paths = (flow.w if flow.dual is None else flow.dual).reshape(-1, _SURVEYED_TIMES, d)[np.ravel(flow.ok)]
+    states = paths[:: -(-len(paths) // _SURVEYED_STARTS)].reshape(-1, d)
+    reach = 1e-6 * (np.abs(paths).max() or 1.0)
+    rates, direction = rates_at(system, states), np.random.default_rng(0).normal(size=states.shape)
+    with np.errstate(all="ignore"):
+        for _ in range(4):  # Power iteration, on differences.
+            direction /= np.linalg.norm(direction, axis=1, keepdims=True)
+            direction = (rates_at(system, states + reach * direction) - rates) / reach
+        growth = np.linalg.norm(direction, axis=1)
+    # Across a face the field jumps, which says nothing about stability.
+    growth = growth[growth < (1e-3 * np.abs(rates).max() / reach if system.has_faces else np.inf)]
+    steps = min(max(4, experiment.t * growth.max(initial=0)), _MOST_STEPS / 8)
+    return experiment.t / 2 ** math.ceil(math.log2(steps))
+
+
+def _descend(experiment: Experiment, accuracy: Accuracy, step: float) -> Study:
+    """Halve the step until each scheme's order is clear, or finer runs would be too long."""
+    sizes: list[float] = []
+    outcomes: list[dict[str, Outcome]] = []
+    width = experiment.starts.rows.size * experiment.repeats
+    with progress("compare", 2 ** (_FEWEST_LEVELS + 1)) as report:
+        while True:
+            sizes.append(step)
+            outcomes.append(experiment.measure(step))
+            report(2 ** len(sizes))
+            step /= 2
+            first = _first_sound(outcomes)
+            is_last = experiment.t / step > _MOST_STEPS or len(sizes) >= _MOST_LEVELS
+            work = experiment.t / step * width
+            # Noise hides the bend in the errors, so stochastic studies go further if they can afford to.
+            fewest = _FEWEST_LEVELS + 3 * (bool(experiment.sampling) and work < _WORK_TO_FIND)
+            if len(sizes) - first < fewest and len(sizes) < 2 * _FEWEST_LEVELS and not is_last:
+                continue
+            study = Study(experiment, accuracy, np.array(sizes[first:]), outcomes[first:])
+            limits = [
+                _WORK_TO_SHARPEN if fit.order is not None else _WORK_TO_FIND
+                for fit in study.fits.values()
+                if not fit.is_settled
+            ]
+            if is_last or work > max(limits, default=0):
+                return study
+
+
+def _first_sound(outcomes: Sequence[dict[str, Outcome]]) -> int:
+    """The first level at which every scheme ran from some start, or 0 if there is none."""
+    sound = (all(np.isfinite(outcome.errors.error).any() for outcome in level.values()) for level in outcomes)
+    return next((level for level, is_sound in enumerate(sound) if is_sound), 0)

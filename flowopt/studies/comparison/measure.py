@@ -1,0 +1,137 @@
+"""The errors of some schemes at one step size, against a reference flow at the iterates' own times."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from time import perf_counter
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from flowopt.dynamics.flow import flow_options, follow
+from flowopt.dynamics.run import run_quietly
+from flowopt.dynamics.schemes import Scheme
+from flowopt.dynamics.system import GradientFlow
+from flowopt.dynamics.trajectory import Trajectory
+from flowopt.model.points import Points
+from flowopt.model.problem import Problem
+from flowopt.studies.comparison.norms import Norm
+
+REFERENCE_RTOL = 1e-12
+# Starts are taken a few at a time, with about this many numbers in their histories.
+_CHUNK = 2**21
+# Longer runs are compared at this many first steps, and at as many spread over the rest.
+_MOST_TIMES, _MOST_TIMES_IF_STOCHASTIC = 2**17, 128
+
+
+class Errors(NamedTuple):
+    """What is measured. Each array has one entry for each start, or at first also for each time."""
+
+    # The distance to the flow: its root mean square over the repeats.
+    error: np.ndarray
+    standard_error: np.ndarray
+    # The distance of the repeats' mean to the flow, and of the repeats to their mean.
+    mean_error: np.ndarray
+    spread: np.ndarray
+
+
+@dataclass
+class Outcome:
+    """One scheme at one step size."""
+
+    errors: Errors
+    status: np.ndarray
+    # For one run: NaN if the count varies from step to step.
+    gradients: float
+    seconds: float = 0.0
+
+
+@dataclass
+class Experiment:
+    """Everything about a comparison but its step sizes."""
+
+    problem: Problem
+    starts: Points
+    t: float
+    schemes: Sequence[Scheme]
+    norm: Norm
+    at: str
+    # The keywords that make a run stochastic, if any.
+    sampling: dict[str, Any]
+
+    @property
+    def repeats(self) -> int:
+        return int(self.sampling.get("repeats", 1))
+
+    def subset(self, rows: Any) -> Points:
+        return Points(self.starts.rows[rows], self.starts.coordinates, "w0")
+
+    def reference(self, starts: Points, t: Any, rtol: float = REFERENCE_RTOL) -> Trajectory:
+        scale = float(np.abs(self.starts.rows).max()) or 1e-3
+        options = flow_options("compiled", rtol, 1e-3 * rtol * min(scale, 1.0))
+        return follow(GradientFlow(self.problem), starts, t, options)
+
+    def run(self, scheme: Scheme, starts: Points, step: float, **options: Any) -> Trajectory:
+        return run_quietly(self.problem, scheme, starts, step, **options, **self.sampling)
+
+    def measure(self, step: float) -> dict[str, Outcome]:
+        count, steps = len(self.starts.rows), int(np.ceil(self.t / step * (1 - 1e-12)))
+        outcomes = {
+            scheme.name: Outcome(
+                Errors(*np.zeros((4, count))),
+                np.full(count, "done", object),
+                steps * (scheme.gradients or np.nan),
+            )
+            for scheme in self.schemes
+        }
+        for rows, run, errors, seconds in self.curves(step, self.at):
+            outcome = outcomes[run.name]
+            if self.sampling:
+                # The standard error is that of the time at which the error is largest.
+                worst = errors.error.argmax(axis=1)[:, None]
+                errors = errors._replace(standard_error=np.take_along_axis(errors.standard_error, worst, 1))
+            for largest, curves in zip(outcome.errors, errors, strict=True):
+                largest[rows] = np.maximum(largest[rows], curves.max(axis=1))
+            outcome.seconds += seconds
+            if not np.all(run.ok):
+                statuses, ok = (np.reshape(part, (self.repeats, -1)) for part in (run.status, run.ok))
+                first = np.take_along_axis(statuses, ok.argmin(axis=0)[None], 0)[0]
+                outcome.status[rows] = np.where(ok.all(axis=0), outcome.status[rows], first)
+        return outcomes
+
+    def curves(self, step: float, at: str) -> Iterator[tuple[slice, Trajectory, Errors, float]]:
+        """For some starts and a scheme at a time: the run, its errors at each saved time, and its seconds."""
+        count, d = self.starts.rows.shape
+        steps = self.t / step
+        most = _MOST_TIMES_IF_STOCHASTIC if self.sampling else max(64, min(_MOST_TIMES, 8 * _CHUNK // d))
+        spans: list[dict[str, Any]] = [
+            {"t": self.t, "save": "last" if at == "final" else int(np.ceil(steps / most))}
+        ]
+        if at != "final" and steps > most + 1:
+            spans.append({"steps": most})  # A fast transient would slip between the others.
+        share = max(1, int(_CHUNK // (d * self.repeats * (1 if at == "final" else min(steps, most) + 2))))
+        for rows in (slice(first, first + share) for first in range(0, count, share)):
+            starts = self.subset(rows)
+            for span in spans:
+                flow = None
+                for scheme in self.schemes:
+                    began = perf_counter()
+                    run = self.run(scheme, starts, step, **span)
+                    seconds = (perf_counter() - began) * ("t" in span)
+                    if flow is None:
+                        flow = self.reference(starts, run.t.reshape(-1, run.t.shape[-1])[0]).w
+                    with np.errstate(all="ignore"):
+                        errors = self._errors(flow, run.w)
+                    yield rows, run, errors, seconds
+
+    def _errors(self, flow: np.ndarray, w: np.ndarray) -> Errors:
+        distance = self.norm.distance(flow, w)
+        if not self.sampling:
+            nothing = np.zeros((len(distance), 1))
+            return Errors(distance, nothing, nothing, nothing)
+        mean, squares = w.mean(axis=0), distance**2
+        error = np.sqrt(squares.mean(axis=0))
+        standard_error = squares.std(axis=0, ddof=1) / np.sqrt(self.repeats) / np.where(error, 2 * error, 1)
+        spread = np.sqrt((self.norm.distance(mean, w) ** 2).sum(axis=0) / (self.repeats - 1))
+        return Errors(error, standard_error, self.norm.distance(flow, mean), spread)

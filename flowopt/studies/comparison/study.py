@@ -1,0 +1,217 @@
+"""The result of a comparison."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from flowopt.studies.comparison.measure import Errors, Experiment, Outcome
+from flowopt.studies.comparison.order import Fit, fit_order, local_slopes
+from flowopt.studies.comparison.predicted import predicted_errors, predicted_spread
+from flowopt.studies.comparison.summary import summarize
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class Accuracy(NamedTuple):
+    """For each start: the error of the reference flow, and the size of one rounding."""
+
+    reference: np.ndarray
+    rounding: np.ndarray
+
+
+class Study:
+    """The errors of some schemes against the flow. Print it for a summary; index a batch for one start.
+
+    Members other than `step` are dictionaries by scheme name. Their arrays have shape (..., steps), where
+    `...` is the batch of starts. Orders describe the whole batch, by the root mean square of its errors.
+
+    Attributes
+    ----------
+    step : (steps,)
+    error : arrays
+        The distance to the flow, NaN where the run broke down. If stochastic, the root mean square.
+    status : arrays of str
+    order : floats
+        The slope of the error against the step in the asymptotic range, or None if none was seen.
+    exact : bools
+        Whether the error is only rounding.
+    converges : bools
+        False where the error levels off, as for a scheme that follows another flow.
+    standard_error, order_standard_error
+        If stochastic: the standard errors of `error` and of `order`.
+    mean_error, mean_standard_error, mean_order, mean_order_standard_error
+        If stochastic: the same four for the mean of the repeats.
+    spread : arrays
+        If stochastic: the root-mean-square distance of the repeats from their mean.
+    """
+
+    def __init__(
+        self,
+        experiment: Experiment,
+        accuracy: Accuracy,
+        step: np.ndarray,
+        outcomes: Sequence[dict[str, Outcome]],
+    ) -> None:
+        self._experiment, self._accuracy, self._outcomes = experiment, accuracy, outcomes
+        self.problem, self.t, self.batch = experiment.problem, experiment.t, experiment.starts.batch
+        self.is_stochastic = bool(experiment.sampling)
+        self.step = step
+        self.error, self.standard_error, self.mean_error, self.spread = (
+            self._gather(lambda outcome, k=k: outcome.errors[k]) for k in range(len(Errors._fields))
+        )
+        self.status = self._gather(lambda outcome: outcome.status)
+        self.fits = self._fit(self.error, self.standard_error)
+        self.order = {name: fit.order for name, fit in self.fits.items()}
+        self.exact = {name: fit.exact for name, fit in self.fits.items()}
+        self.converges = {name: fit.converges for name, fit in self.fits.items()}
+        if not self.is_stochastic:
+            del self.standard_error, self.mean_error, self.spread
+            return
+        self.order_standard_error = {name: fit.standard_error for name, fit in self.fits.items()}
+        self.mean_standard_error = {name: s / np.sqrt(experiment.repeats) for name, s in self.spread.items()}
+        self.mean_fits = self._fit(self.mean_error, self.mean_standard_error)
+        self.mean_order = {name: fit.order for name, fit in self.mean_fits.items()}
+        self.mean_order_standard_error = {name: fit.standard_error for name, fit in self.mean_fits.items()}
+
+    @cached_property
+    def predicted(self) -> dict[str, np.ndarray]:
+        """The errors that the modified equations predict, without any run of the schemes. NaN if none does."""
+        errors = predicted_errors(self._experiment, self.step)
+        return {name: error.reshape(*self.batch, -1) for name, error in errors.items()}
+
+    @cached_property
+    def predicted_spread(self) -> dict[str, np.ndarray]:
+        """If stochastic: the `spread` that the covariance equation predicts. NaN where it does not apply."""
+        spread = predicted_spread(self._experiment, self.step).reshape(*self.batch, -1)
+        return dict.fromkeys(self.error, spread)
+
+    def pooled(self, measure: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """One of the members, as its root mean square (steps,) over the starts that count for the order."""
+        pooled = {}
+        for name, array in measure.items():
+            # The starts that ran at the smallest step. A step at which one of them broke down gets NaN.
+            ran = np.isfinite(self.error[name][..., self.step.argmin()]).ravel()
+            rows = array.reshape(-1, len(self.step))[ran if ran.any() else slice(None)]
+            pooled[name] = np.hypot.reduce(rows, axis=0) / np.sqrt(len(rows))
+        return pooled
+
+    def table(self) -> pd.DataFrame:
+        """A row for each scheme, step and start. `seconds` is the time of the whole batch."""
+        import pandas as pd
+
+        columns = {
+            "error": self.error,
+            "slope": {n: local_slopes(self.step, e) for n, e in self.error.items()},
+        }
+        if self.is_stochastic:
+            names = ("standard_error", "mean_error", "mean_standard_error", "spread", "predicted_spread")
+            columns |= {name: getattr(self, name) for name in names}
+        columns |= {"status": self.status, **self._costs()}
+        shape = (*self.batch, len(self.step))
+        starts = {"start": np.arange(np.prod(self.batch)).repeat(len(self.step))} if self.batch else {}
+        frames = (
+            {"scheme": name, **starts, "step": np.broadcast_to(self.step, shape).ravel()}
+            | {column: np.broadcast_to(arrays[name], shape).ravel() for column, arrays in columns.items()}
+            for name in self.error
+        )
+        return pd.concat(map(pd.DataFrame, frames), ignore_index=True)
+
+    def plot(self, against: str = "step", *, predicted: bool = True, ax: Any = None) -> Any:
+        """Draw the errors against "step", "time", "gradients" or "seconds", and return the axes.
+
+        Against the step, the picture has the fitted slopes and, unless switched off, the predicted errors.
+        """
+        from flowopt.plot import study as draw
+
+        label, errors = self._experiment.norm.label, self.pooled(self.error)
+        if against == "time":
+            return draw.against_time(*self._errors_in_time(), label, ax)
+        label = (
+            f"{'largest' if self._experiment.at == 'sup' else 'final'} {'RMS ' * self.is_stochastic}{label}"
+        )
+        if against in (costs := self._costs()):
+            return draw.against_cost(costs[against], errors, against, label, ax)
+        if against != "step":
+            raise ValueError(f"against must be 'step', 'time', 'gradients' or 'seconds', not {against!r}.")
+        curves = []
+        for name, error in errors.items():
+            expected = self.pooled(self.predicted)[name] if predicted else None
+            noise = self.pooled(self.standard_error)[name] if self.is_stochastic else None
+            curves.append(draw.Curve(name, error, noise, self.order[name], self.exact[name], expected))
+            if self.is_stochastic:
+                mean, noise = (
+                    self.pooled(member)[name] for member in (self.mean_error, self.mean_standard_error)
+                )
+                curves.append(draw.Curve(name, mean, noise, self.mean_order[name], is_mean=True))
+        return draw.against_step(self.step, curves, label, ax)
+
+    def __getitem__(self, index: Any) -> Study:
+        if not self.batch:
+            raise TypeError("This study has one start, not a batch. For a scheme's errors, use .error[name].")
+        rows = np.arange(len(self._experiment.starts.rows)).reshape(self.batch)[index]
+        chosen = rows.ravel()
+        outcomes = [
+            {
+                name: replace(
+                    outcome,
+                    errors=Errors(*np.array(outcome.errors)[:, chosen]),
+                    status=outcome.status[chosen],
+                )
+                for name, outcome in level.items()
+            }
+            for level in self._outcomes
+        ]
+        experiment = replace(self._experiment, starts=self._experiment.subset(rows))
+        return Study(experiment, Accuracy(*np.array(self._accuracy)[:, chosen]), self.step, outcomes)
+
+    def __repr__(self) -> str:
+        return summarize(self)
+
+    def _gather(self, get: Any) -> dict[str, np.ndarray]:
+        return {
+            name: np.stack([get(level[name]) for level in self._outcomes], axis=-1).reshape(*self.batch, -1)
+            for name in self._outcomes[0]
+        }
+
+    def _fit(self, errors: dict[str, np.ndarray], noises: dict[str, np.ndarray]) -> dict[str, Fit]:
+        reference, rounding = (part[:, None] for part in self._accuracy)
+        # Roundings can add up in step with one another, as when the same number is added again and again.
+        floor = reference + rounding * (20 + self.t / self.step / 20)
+        floors, noises = self.pooled(dict.fromkeys(errors, floor)), self.pooled(noises)
+        return {
+            name: fit_order(self.step, e, floors[name], noises[name])
+            for name, e in self.pooled(errors).items()
+        }
+
+    def _costs(self) -> dict[str, dict[str, np.ndarray]]:
+        return {
+            cost: {
+                name: np.array([getattr(level[name], cost) for level in self._outcomes])
+                for name in self.error
+            }
+            for cost in ("gradients", "seconds")
+        }
+
+    def _errors_in_time(self) -> tuple[float, np.ndarray, dict[str, np.ndarray]]:
+        """At the largest step at which the most runs finished: the step, the times, and the pooled errors."""
+        finished = sum(
+            np.isfinite(error).reshape(-1, len(self.step)).sum(axis=0) for error in self.error.values()
+        )
+        step = float(self.step[finished == np.max(finished)].max())
+        parts: dict[str, list[np.ndarray]] = {name: [] for name in self.error}
+        for _, run, errors, _ in self._experiment.curves(step, "sup"):
+            if run.t.max() == self.t:
+                times = run.t.reshape(-1, run.t.shape[-1])[0]
+                parts[run.name].append(errors.error)
+        squares = {name: np.ma.masked_invalid(np.concatenate(part)) ** 2 for name, part in parts.items()}
+        return (
+            step,
+            times,
+            {name: np.sqrt(square.mean(axis=0).filled(np.nan)) for name, square in squares.items()},
+        )

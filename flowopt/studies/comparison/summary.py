@@ -1,0 +1,77 @@
+"""A study in a few plain lines."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from flowopt.studies.comparison.order import Fit
+
+if TYPE_CHECKING:
+    from flowopt.studies.comparison.study import Study
+
+# Errors within this factor are called the same.
+_SAME = 1.02
+
+
+def summarize(study: Study) -> str:
+    count, starts = len(study.step), f" from {np.prod(study.batch):,} starts" if study.batch else ""
+    sizes = f"{count} step sizes from {study.step.max():.3g} to {study.step.min():.3g}"
+    sizes = sizes if count > 1 else f"the step {study.step[0]:.3g}"
+    lines = [f"Against the flow in {study.problem.coordinates} up to t = {study.t:g}{starts}, at {sizes}:"]
+    for name, fit in study.fits.items():
+        clauses = [_order(fit) if np.isfinite(study.error[name]).any() else "no run finished"]
+        if study.is_stochastic:
+            mean = study.mean_fits[name]
+            clauses.append(
+                f"its mean: {'no order above the sampling noise' if mean.order is None else _order(mean)}"
+            )
+        lines.append(f"  {name}: {'; '.join([*clauses, _breakdown(study, name)])}.")
+    return "\n".join([*lines, *_ranking(study)])
+
+
+def _order(fit: Fit) -> str:
+    if fit.exact:
+        return "exact, up to rounding"
+    if fit.order is not None:
+        # "± 0.00" would claim that there is no noise.
+        noise = f" ± {max(fit.standard_error, 0.01):.2f}" if fit.standard_error else ""
+        return f"order {fit.order:.2f}{noise}"
+    return (
+        "no order is visible at these steps"
+        if fit.converges
+        else "does not converge to the flow at these steps"
+    )
+
+
+def _breakdown(study: Study, name: str) -> str:
+    statuses = study.status[name].reshape(-1, len(study.step))
+    is_broken = statuses != "done"
+    if not is_broken.any():
+        return "never broke down"
+    level = min(np.flatnonzero(is_broken.any(axis=0)), key=lambda k: study.step[k])
+    causes = ", ".join(sorted(set(statuses[is_broken[:, level], level])))
+    share = f" from {is_broken[:, level].sum():,} of the starts" if study.batch else ""
+    larger = f" and at {others} larger" if (others := is_broken.any(axis=0).sum() - 1) else ""
+    return f"broke down at step {study.step[level]:.3g} ({causes}){share}{larger}"
+
+
+def _ranking(study: Study) -> Iterator[str]:
+    level = study.step.argmin()
+    errors = {
+        name: error[level] for name, error in study.pooled(study.error).items() if np.isfinite(error[level])
+    }
+    if len(errors) < 2:
+        return
+    best, *others = sorted(errors, key=lambda name: 0 if study.exact[name] else errors[name])
+    for other in others:
+        if study.exact[other] or errors[other] <= _SAME * errors[best]:
+            verdict = f"{best} and {other} are equally close to the flow"
+        elif study.exact[best] or errors[best] == 0:
+            verdict = f"{best} is on the flow, and {other} is {errors[other]:.3g} away"
+        else:
+            factor = float(f"{errors[other] / errors[best]:.3g}")
+            verdict = f"{best} is closer to the flow than {other}, by a factor of {factor:,g}"
+        yield f"At step {study.step[level]:.3g}, {verdict}."

@@ -1,0 +1,1 @@
+"""The constants in the guarantees: see `moduli`."""

@@ -1,0 +1,135 @@
+"""Numerical estimates of the constants in the guarantees: each is an extreme over points and directions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from flowopt.dynamics.arguments import require_problem, whole_number
+from flowopt.model.base import Model
+from flowopt.model.objective import Objective
+from flowopt.model.points import Coordinates
+from flowopt.model.potential import Potential
+from flowopt.model.problem import Problem
+from flowopt.model.routines import hessians
+from flowopt.studies.constants.directions import Directions
+from flowopt.studies.constants.extremes import Territory
+
+# The number of coordinates where nothing fixes it, and the most: each point costs an eigendecomposition.
+DEFAULT_DIMENSION = 3
+LARGEST_DIMENSION = 200
+
+
+class Modulus(NamedTuple):
+    """An estimate, with the point (d,) and the direction (d,) that attain it.
+
+    It is attained, so the true constant can only be worse: a search may miss a narrow extreme.
+    """
+
+    value: float
+    witness: np.ndarray
+    direction: np.ndarray
+
+    def __float__(self) -> float:
+        return self.value
+
+
+def strong_convexity(potential: Any, region: Any, norm: Any = 2, *, dimension: int | None = None) -> Modulus:
+    """The largest alpha with u'H(w)u >= alpha |u|^2 throughout a region.
+
+    Parameters
+    ----------
+    potential : Potential or formula
+    region : a set, a list of an `Affine` and a `Box`, or None for the whole domain
+        Only its part in the domain counts. Under equalities, so do only the directions that keep to them.
+    norm : p >= 1, inf, or a positive definite matrix (d, d)
+    dimension : int, optional
+        The number of coordinates, if nothing else fixes it. By default 3, and at most 200.
+
+    Examples
+    --------
+    >>> from flowopt import Simplex
+    >>> round(strong_convexity("sum(w*log(w))", Simplex(), norm=1).value, 6)
+    1.0
+    """
+    psi = potential if isinstance(potential, Model) else Potential(potential)
+    territory, directions = _setting([psi], psi.coordinates, region, norm, dimension)
+    value, w, u = territory.maximize(
+        lambda w, u: -_form(psi, w, u) / directions.length(u) ** 2,
+        _on_finite(directions.flattest, lambda w: [_matrices(psi, w)]),
+    )
+    return Modulus(max(0.0, -value), w, u)
+
+
+def lipschitz(objective: Any, region: Any, norm: Any = 2, *, dimension: int | None = None) -> Modulus:
+    """The least G with <grad F(w), u> <= G |u| throughout a region: the largest dual norm of the gradient.
+
+    The other arguments are those of `strong_convexity`.
+    """
+    function = objective if isinstance(objective, Model) else Objective(objective)
+    territory, directions = _setting([function], function.coordinates, region, norm, dimension)
+
+    def gradient(w: np.ndarray) -> np.ndarray:
+        return function.evaluate(function.routines.gradient, w.shape[1], w)
+
+    return Modulus(
+        *territory.maximize(
+            lambda w, u: (gradient(w) * u).sum(axis=1) / directions.length(u),
+            _on_finite(directions.steepest, lambda w: [gradient(w)]),
+        )
+    )
+
+
+def relative_smoothness(problem: Problem, region: Any = None, *, dimension: int | None = None) -> Modulus:
+    """The least L with Hess F(w) <= L H(w) throughout a region. MD converges for steps up to 1 / L.
+
+    The region is by default the problem's constraint, and otherwise as for `strong_convexity`. The objective
+    must have a continuous gradient: a kink is not seen.
+    """
+    geometry, objective = require_problem(problem).geometry, problem.objective
+    region = problem.constraint if region is None else region
+    territory, directions = _setting([geometry, objective], problem.coordinates, region, 2, dimension)
+    value, w, u = territory.maximize(
+        lambda w, u: _form(objective, w, u) / _form(geometry, w, u),
+        _on_finite(directions.most_curved, lambda w: [_matrices(objective, w), _matrices(geometry, w)]),
+    )
+    return Modulus(max(0.0, value), w, u)
+
+
+def _setting(
+    models: list[Model[Any]], coordinates: Coordinates, region: Any, norm: Any, dimension: int | None
+) -> tuple[Territory, Directions]:
+    sizes = {coordinates.dimension, Territory.dimension_of(region), *np.shape(norm)[:1]}
+    sizes = {*sizes, None if dimension is None else whole_number(dimension, "dimension")}
+    fixed = sorted(size for size in sizes if size is not None) or [DEFAULT_DIMENSION]
+    if len(fixed) > 1:
+        raise ValueError(f"The model, region, norm and dimension= disagree on the dimension: {fixed}.")
+    if (d := fixed[0]) > LARGEST_DIMENSION:
+        raise ValueError(f"Moduli are estimated in up to {LARGEST_DIMENSION} coordinates, not {d:,}.")
+    territory = Territory(models, region, d)
+    return territory, Directions(norm, territory.normals)
+
+
+def _form(model: Model[Any], w: np.ndarray, u: np.ndarray) -> np.ndarray:
+    return np.asarray((model.evaluate(model.routines.product, w.shape[1], w, u) * u).sum(axis=1))
+
+
+def _matrices(model: Model[Any], w: np.ndarray) -> np.ndarray:
+    return hessians(model.routines.product, w, in_lanes=False)
+
+
+def _on_finite(
+    choose: Callable[..., np.ndarray], measure: Callable[[np.ndarray], list[np.ndarray]]
+) -> Callable[[np.ndarray], np.ndarray]:
+    """The function from points to directions, which are NaN where what is measured is not finite."""
+
+    def directions(w: np.ndarray) -> np.ndarray:
+        arrays, u = measure(w), np.full_like(w, np.nan)
+        usable = np.isfinite(np.hstack([array.reshape(len(w), -1) for array in arrays])).all(axis=1)
+        if usable.any():
+            u[usable] = choose(*(array[usable] for array in arrays))
+        return u
+
+    return directions

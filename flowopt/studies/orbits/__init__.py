@@ -1,0 +1,1 @@
+"""What large steps do: `stability` and `bifurcation`."""

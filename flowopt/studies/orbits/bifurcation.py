@@ -1,0 +1,166 @@
+"""Where a scheme's orbits end up as its step grows: at a point, on a cycle, in chaos, or nowhere."""
+
+from __future__ import annotations
+
+import numbers
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from flowopt.dynamics import status as statuses
+from flowopt.dynamics.arguments import require_problem, whole_number
+from flowopt.dynamics.run import run_quietly
+from flowopt.dynamics.schemes import as_scheme
+from flowopt.dynamics.trajectory import Trajectory
+from flowopt.memory import require_memory
+from flowopt.model.points import as_floats
+from flowopt.model.problem import Problem
+from flowopt.studies.orbits import cycles
+from flowopt.studies.orbits.lyapunov import exponents
+from flowopt.studies.orbits.stepmap import TAIL, StepMap
+
+_FEWEST_STEPS = 8
+
+
+def bifurcation(problem: Problem, scheme: Any, w0: Any, step: Any, *, steps: int = 10_000) -> Bifurcation:
+    """Run a scheme at many constant step sizes, and see what each orbit settles into.
+
+    Parameters
+    ----------
+    problem : Problem
+    scheme : str or scheme object
+    w0 : array-like (d,)
+        The start of every orbit. It should not be a minimizer, where the orbit would stay.
+    step : array-like (n,)
+        The step sizes, in any order.
+    steps : int
+        The length of each orbit.
+
+    Examples
+    --------
+    >>> logistic = Problem("w*log(w) - w", "(w - 1)^2/2")
+    >>> diagram = bifurcation(logistic, "natural_gradient", 0.5, [1.5, 2.2, 2.5])
+    >>> diagram.period, diagram.doublings.round(4)
+    (array([1, 2, 4]), array([2.    , 2.4495]))
+    """
+    start, scheme = require_problem(problem).starts(w0), as_scheme(scheme)
+    if len(start.rows) != 1:
+        raise ValueError(
+            f"w0 must be one point, not a batch of shape {start.batch}. Make a diagram for each."
+        )
+    sizes = np.array(as_floats(step, "step"), ndmin=1)
+    if sizes.ndim != 1:
+        raise ValueError(f"step must be a list of step sizes, but it has shape {sizes.shape}.")
+    steps = whole_number(steps, "steps", least=_FEWEST_STEPS)
+    if problem.space.has_inequalities and scheme.is_lazy:
+        raise ValueError(
+            f"Under inequalities a step of {scheme.name} depends on all earlier gradients and not on the "
+            "point alone, so its orbits have no cycles to follow. Use mirror_descent."
+        )
+    what = f"The ends of {len(sizes):,} orbits in {start.d:,} coordinates"
+    require_memory(5.0 * TAIL * len(sizes) * start.d, what, "Give fewer step sizes.")
+    lead = run_quietly(problem, scheme, start, sizes[None], steps=steps - _kept(steps), save="last")
+    return Bifurcation(StepMap.starting_at(problem, scheme, start), sizes, steps, lead)
+
+
+def _kept(steps: int) -> int:
+    return min(TAIL, steps // 2)
+
+
+class Bifurcation:
+    """The ends of a scheme's orbits, for n step sizes. Periods, exponents and doublings come on demand.
+
+    Attributes
+    ----------
+    step : (n,)
+    points : (n, 128, d)
+        The last points of each orbit, or NaN if it broke down. An orbit of few steps has fewer.
+    ok, status : (n,)
+        As for a `Trajectory`.
+    """
+
+    def __init__(self, stepmap: StepMap, step: np.ndarray, steps: int, lead: Trajectory) -> None:
+        self._unscaled = stepmap
+        self._lead = np.asarray(lead.dual if stepmap.is_dual else lead.w).reshape(len(step), -1)
+        self.problem, self.name, self.step, self.steps = lead.problem, lead.name, step, steps
+        self.points, status = stepmap.trace(self._lead, step, _kept(steps), as_points=True)
+        self.status = np.where(lead.ok, statuses.NAMES[status], lead.status).ravel()
+        self.ok = np.ravel(lead.ok) & (status == statuses.DONE)
+
+    @property
+    def period(self) -> np.ndarray:
+        """The period (n,) of the cycle that each orbit tends to, up to 64. It is 0 for chaos, for a breakdown
+        and where the orbit is too short to tell."""
+        return self._limits.period
+
+    @cached_property
+    def lyapunov(self) -> np.ndarray:
+        """The largest Lyapunov exponent (n,), per step: positive for chaos, and NaN after a breakdown."""
+        with np.errstate(all="ignore"):
+            found = exponents(self._map, self.step, self.steps, self._tails[:, -1], self._free)
+        return np.where(self.ok, found, np.nan)
+
+    @cached_property
+    def doublings(self) -> np.ndarray:
+        """The step sizes at which the period doubles, to about eight digits however coarse `step` is.
+
+        They run from the smallest step size that has a cycle to the largest, or to the onset of chaos.
+        """
+        with np.errstate(all="ignore"):
+            return cycles.doublings(self._map, self.step, self._limits, self._free)
+
+    def plot(self, ax: Any = None, *, coordinate: int | str = 0, lyapunov: bool | None = None) -> Any:
+        """Draw one coordinate of the last points against the step size.
+
+        The exponents go in a panel below if `lyapunov` is true, or if `ax` is a pair of axes. It returns the
+        axes, or the pair.
+        """
+        from flowopt.plot.bifurcation import diagram
+
+        labels = [self.problem.coordinates.label(i) for i in range(self.points.shape[-1])]
+        index = labels.index(coordinate) if coordinate in labels else coordinate
+        if not (isinstance(index, numbers.Integral) and -len(labels) <= int(index) < len(labels)):
+            raise ValueError(
+                f"coordinate must be an index or a name of {self.problem.coordinates}, not {coordinate!r}."
+            )
+        has_panel = np.size(ax) == 2 if lyapunov is None else lyapunov
+        points, rates = self.points[..., int(index)], self.lyapunov if has_panel else None
+        return diagram(self.name, self.step, points, labels[int(index)], self.doublings, rates, ax)
+
+    def __repr__(self) -> str:
+        lines = [
+            f"Bifurcation({self.name} in {self.problem.coordinates}; {len(self.step):,} step sizes from "
+            f"{self.step.min():.6g} to {self.step.max():.6g}, {self.steps:,} steps each)"
+        ]
+        if len(self.doublings):
+            listed = ", ".join(f"{step:.6g}" for step in self.doublings[:6])
+            lines.append(f"Periods double at {listed}{', ...' * (len(self.doublings) > 6)}")
+        kinds = {f"period {p}": self.period == p for p in np.unique(self.period[self.period > 0])[:4]}
+        kinds["a longer period"] = (self.period > 0) & ~np.any([*kinds.values()], axis=0)
+        kinds["chaotic or unresolved"] = self.ok & (self.period == 0)
+        kinds |= {name: self.status == name for name in statuses.NAMES[1:]}
+        lines += [
+            f"{kind}: {rows.sum():,}, the first at {self.step[rows].min():.6g}"
+            for kind, rows in kinds.items()
+            if rows.any()
+        ]
+        return "\n    ".join(lines)
+
+    @cached_property
+    def _tails(self) -> np.ndarray:
+        """The states that go with `points`. Unlike those, they do not underflow."""
+        return np.ascontiguousarray(self._unscaled.trace(self._lead, self.step, _kept(self.steps))[0])
+
+    @cached_property
+    def _map(self) -> StepMap:
+        return self._unscaled.scaled_for(self._tails[:, -1])
+
+    @cached_property
+    def _free(self) -> np.ndarray:
+        return ~cycles.fading(self._map, self._tails)
+
+    @cached_property
+    def _limits(self) -> cycles.Limits:
+        with np.errstate(all="ignore"):
+            return cycles.limits(self._map, self._tails, self.step, self._free)

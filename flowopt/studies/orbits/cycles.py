@@ -1,0 +1,214 @@
+"""The cycles of a scheme: which one an orbit tends to, and the step sizes at which they double.
+
+An orbit converges ever more slowly as a doubling comes near, so iterating cannot settle either question.
+Newton's method on the repeated map can, and its derivative gives the cycle's multipliers.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from flowopt.studies.orbits.edges import nearest_edges
+from flowopt.studies.orbits.stepmap import TAIL, StepMap
+
+_LONGEST_PERIOD = TAIL // 2
+# Distances between states, relative to their size: the same; on the same cycle soon; near enough for Newton.
+_SAME, _SETTLING, _NEAR = 1e-9, 1e-3, 0.05
+_DIFFERENCE = 1e-6
+# In more dimensions than this, derivatives are taken within a Krylov space of this size.
+_DIRECTIONS = 32
+_NEWTON_STEPS = 12
+_PROBES = 16
+_MOST_BRANCHES = 24
+_SETTLING_STEPS = 5000
+
+
+class Cycles(NamedTuple):
+    """For each of n step sizes, a state on a cycle (n, d) and its largest multiplier, or NaN for none."""
+
+    states: np.ndarray
+    multiplier: np.ndarray
+
+
+class Limits(NamedTuple):
+    """For each of n orbits, the period of the cycle that it tends to, or 0, and a state (n, d) on that."""
+
+    period: np.ndarray
+    states: np.ndarray
+
+
+def fading(stepmap: StepMap, tails: np.ndarray) -> np.ndarray:
+    """Which coordinates (n, d) converge to an edge of the domain. Their theta drifts on for ever."""
+    part, last = (tails.shape[1] + 2) // 3, tails[:, -1]
+    early, late = tails[:, :part], tails[:, -part:]
+    drift = (late.min(axis=1) > early.max(axis=1)) * 1.0 - (late.max(axis=1) < early.min(axis=1))
+    edge, inward = nearest_edges(stepmap.problem.geometry, stepmap.points(last))
+    remaining = np.abs(stepmap.points(last) - edge)
+    is_close = remaining <= _SETTLING * np.abs(stepmap.w0 - edge).clip(max=np.abs(stepmap.w0).max() or 1)
+    has_arrived = (drift == 0) & (remaining <= _SAME * np.abs(edge) + 1e-200) & (not stepmap.is_dual)
+    return np.asarray(np.isfinite(edge) & is_close & ((drift == -inward) | has_arrived))
+
+
+def limits(stepmap: StepMap, tails: np.ndarray, step: np.ndarray, free: np.ndarray) -> Limits:
+    """The cycles that some orbits tend to in their `free` coordinates."""
+    last = tails[:, -1]
+    weight = free / (np.abs(last) + stepmap.floor)
+    longest = max(tails.shape[1] // 2, 1)
+    gaps = (np.abs(tails[:, -2 : -longest - 2 : -1] - last[:, None]) * weight[:, None]).max(axis=2)
+    is_open = (gaps <= _SETTLING).any(axis=1) & ~_is_stranded(stepmap, last, free)
+    period, states, guesses = np.zeros(len(step), np.int64), last.copy(), last.copy()
+    for p in range(1, gaps.shape[1] + 1):
+        rows = np.flatnonzero(is_open & (gaps[:, p - 1] <= _NEAR))
+        if not len(rows):
+            continue
+        repeated = np.abs(tails[rows, p:] - tails[rows, :-p]) * weight[rows, None]
+        gap = repeated.max(axis=(1, 2))
+        # An oscillation that is dying out repeats itself sooner at twice the true period.
+        is_found = (gap <= _SAME) & (gaps[rows, : p - 1] > 1e-6 + 1e7 * gap[:, None]).all(axis=1)
+        if (unsure := ~is_found & (gap <= _NEAR)).any():
+            some = rows[unsure]
+            cycles = find_cycles(stepmap, guesses[some], step[some], p, free[some])
+            offset = last[some] - cycles.states
+            distance = (np.abs(offset) * weight[some]).max(axis=1)
+            is_found[unsure] = (distance <= 10 * _NEAR) & (np.abs(cycles.multiplier) <= 1 + 1e-8)
+            states[some[is_found[unsure]]] = cycles.states[is_found[unsure]]
+            # An orbit that is slowly leaving this cycle has yet to come within reach of the doubled one.
+            is_leaving = (cycles.multiplier.real < -1) & (distance < _NEAR / p**2)
+            guesses[some[is_leaving]] += (offset * (_NEAR / p**2 / distance)[:, None])[is_leaving]
+        period[rows[is_found]] = p
+        is_open[rows[is_found]] = False
+    return Limits(period, states)
+
+
+def _is_stranded(stepmap: StepMap, states: np.ndarray, free: np.ndarray) -> np.ndarray:
+    """Whether an orbit was thrown so far past underflow that its way back looks like standing still."""
+    w = stepmap.points(states)
+    is_on_edge = w == nearest_edges(stepmap.problem.geometry, w)[0]
+    return np.asarray((free & is_on_edge & (np.abs(states) > 1e5 * stepmap.floor)).any(axis=1))
+
+
+def find_cycles(
+    stepmap: StepMap, guesses: np.ndarray, step: np.ndarray, period: int, free: np.ndarray
+) -> Cycles:
+    """Solve for states that return after `period` steps, by Newton's method in the `free` coordinates."""
+    states, multiplier = guesses.copy(), np.full(len(step), np.nan, complex)
+    rows = np.arange(len(step))
+    for _ in range(_NEWTON_STEPS):
+        scale = np.abs(states[rows]) + stepmap.floor
+        residual = (stepmap.after(states[rows], step[rows], period) - states[rows]) * free[rows] / scale
+        basis, matrix = _derivative(stepmap, states[rows], step[rows], period, scale, free[rows], residual)
+        is_usable = np.isfinite(matrix).all(axis=(1, 2)) & (np.abs(residual).max(axis=1) < 1)
+        rows, scale, residual, basis, matrix = (a[is_usable] for a in (rows, scale, residual, basis, matrix))
+        # A multiplier of 1 belongs to a family of cycles, as on a line of minimizers. Moving only in the
+        # directions that the map itself can take keeps to one of them.
+        change = np.eye(basis.shape[1]) - matrix
+        reachable = change @ np.linalg.pinv(change, rcond=1e-7)
+        inverse = reachable @ np.linalg.pinv(change @ reachable, rcond=1e-7)
+        states[rows] += (basis.mT @ (inverse @ (basis @ residual[..., None])))[..., 0] * scale
+        is_solved = np.abs(residual).max(axis=1) <= 1e-2 * _SAME
+        values = np.linalg.eigvals(matrix[is_solved])
+        values[np.abs(values - 1) < 1e-7] = 0
+        multiplier[rows[is_solved]] = values[np.arange(len(values)), np.abs(values).argmax(axis=1)]
+        if not len(rows := rows[~is_solved]):
+            break
+    return Cycles(states, multiplier)
+
+
+def _derivative(
+    stepmap: StepMap,
+    states: np.ndarray,
+    step: np.ndarray,
+    period: int,
+    scale: np.ndarray,
+    free: np.ndarray,
+    residual: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Orthonormal directions (n, k, d), and the repeated map's derivative (n, k, k) along them."""
+    n, d = states.shape
+
+    def images(directions: np.ndarray) -> np.ndarray:
+        offsets = _DIFFERENCE * directions * (scale * free)[:, None]
+        moved = np.stack([states[:, None] + offsets, states[:, None] - offsets])
+        sizes = np.broadcast_to(step[:, None], moved.shape[:-1]).ravel()
+        ahead, behind = stepmap.after(moved.reshape(-1, d), sizes, period).reshape(moved.shape)
+        return (ahead - behind) * (free / (2 * _DIFFERENCE * scale))[:, None]
+
+    if d <= _DIRECTIONS:
+        basis = np.broadcast_to(np.eye(d), (n, d, d))
+        return basis, images(basis).mT
+    basis, results = np.zeros((2, n, _DIRECTIONS, d))
+    noise, direction = np.random.default_rng(0), residual
+    for k in range(_DIRECTIONS):
+        # Noise leads out of a subspace that the map leaves in place.
+        direction = direction + 1e-13 * noise.standard_normal(d)
+        for _ in range(2):
+            direction = direction - (basis.mT @ (basis @ direction[..., None]))[..., 0]
+        basis[:, k] = direction / np.linalg.norm(direction, axis=1, keepdims=True)
+        direction = results[:, k] = images(basis[:, k, None])[:, 0]
+    return basis, basis @ results.mT
+
+
+def doublings(stepmap: StepMap, step: np.ndarray, known: Limits, free: np.ndarray) -> np.ndarray:
+    """The step sizes at which periods double, from the first cycle on a grid until that leads to chaos."""
+    found, reached, top, branch = [], 0.0, step.max(), None
+    period, states = known
+    for _ in range(_MOST_BRANCHES):
+        if branch is None:
+            if not len(rows := np.flatnonzero((period > 0) & (step > reached))):
+                break
+            row = rows[step[rows].argmin()]
+            branch = states[row], step[row], period[row]
+        state, size, length = branch
+        if length >= _LONGEST_PERIOD:
+            break
+        state, reached = _follow(stepmap, state, size, length, free[row], top)
+        branch = _beyond(stepmap, state, reached, length, free[row]) if reached < top else None
+        if branch and branch[2] == 2 * length:
+            found.append(reached)
+    return np.array(found)
+
+
+def _follow(
+    stepmap: StepMap, state: np.ndarray, step: float, period: int, free: np.ndarray, top: float
+) -> tuple[np.ndarray, float]:
+    """Follow a cycle to larger steps for as long as it is stable. Gives its last state and step size."""
+    width = 0.5 * step / period**2
+    for _ in range(200):
+        sizes = np.minimum(step + width * np.arange(1, _PROBES + 1) / _PROBES, max(top, step))
+        guesses = np.tile(state, (_PROBES, 1))
+        cycles = find_cycles(stepmap, guesses, sizes, period, np.tile(free, (_PROBES, 1)))
+        good = int(np.append(np.abs(cycles.multiplier) < 1, False).argmin())
+        if good:
+            state, step = cycles.states[good - 1], sizes[good - 1]
+            around = np.abs(cycles.multiplier[good - 1 : good + 1])
+            if good < _PROBES and around[1] - around[0] < 1e-4:
+                return state, float(np.interp(1, around, sizes[good - 1 : good + 1]))
+        width *= 4 if good == _PROBES else 1 / _PROBES
+        if step >= top or width < 1e-11 * step:
+            break
+    return state, step
+
+
+def _beyond(
+    stepmap: StepMap, state: np.ndarray, step: float, period: int, free: np.ndarray
+) -> tuple[np.ndarray, float, int] | None:
+    """The cycle that takes over where one has ceased to be stable: its state, a step size and its period."""
+    sizes = step * (1 + np.geomspace(1e-6, 3e-2, 20))
+    noise = np.random.default_rng(0).standard_normal(len(state))
+    offset = 1e-2 / period**2 * noise * free * np.clip(np.abs(state), 1e-2 * stepmap.floor, stepmap.floor)
+    # The nudge is one that the map makes itself, so as to keep what it conserves.
+    reply = stepmap.after((state + offset)[None], sizes[:1], period)[0] - state - offset
+    nudged = state + np.nan_to_num(reply) * free / 2 + 1e-6 * offset
+    settled = stepmap.after(nudged[None], sizes, _SETTLING_STEPS * max(period // 4, 1))
+    tails, _ = stepmap.trace(settled, sizes, TAIL)
+    found, states = limits(stepmap, tails, sizes, np.tile(free, (len(sizes), 1)))
+    rows = np.flatnonzero(found == 2 * period)
+    if not len(rows):
+        rows = np.flatnonzero((found > 0) & ((found != period) | (sizes > step * (1 + 1e-4))))[:3]
+    if not len(rows):
+        return None
+    # Just beyond, the new cycle is hard to tell from the old one, and further on it may have ended.
+    row = rows[2 * len(rows) // 3]
+    return states[row], sizes[row], found[row]

@@ -1,0 +1,150 @@
+"""The optimality conditions at a point: which constraints hold it, and how far it is from a minimizer."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from flowopt.kernels.batch import Binder
+from flowopt.kernels.blocks import Layout
+from flowopt.memory import require_memory
+from flowopt.model.problem import Problem
+from flowopt.solvers.norm import Norm
+from flowopt.studies.orbits.edges import nearest_edges
+
+# Relative to the point, a distance from a face that counts as none. The same goes for a multiplier.
+_NEGLIGIBLE = 1e-9
+
+
+def at_point(bind: Binder, w: np.ndarray) -> Any:
+    """A routine of the point `w` (d,) and perhaps of one more vector, as a function of that vector."""
+    routine = bind(Layout(len(w)))
+
+    def evaluate(u: np.ndarray = w) -> np.ndarray:
+        out = np.full(len(w), np.nan)
+        routine(1, out, w, np.ascontiguousarray(u, float))
+        return out
+
+    return evaluate
+
+
+class Optimality:
+    """The conditions at a point `w` (d,) within the constraint, with coordinates of about the size `scale`.
+
+    Attributes
+    ----------
+    free : (d,)
+        Which coordinates no face or edge holds with a positive multiplier.
+    normals : (k, d)
+        The gradients of the equalities, and of the curved inequality if its `multiplier` is positive.
+    force : (d,)
+        The objective's gradient with their multipliers added.
+    residual : (d,)
+        What of that force nothing opposes.
+    error : float
+        The largest residual, relative to the gradients nearby.
+    """
+
+    def __init__(self, problem: Problem, w: np.ndarray, scale: float) -> None:
+        objective, reach = problem.objective.routines, _NEGLIGIBLE * scale
+        self.problem, self.w, self.scale = problem, w, scale
+        self.region, self.hessian = problem.space.region(len(w)), at_point(objective.product, w)
+        g = at_point(objective.gradient, w)()
+        # The origin has no size of its own.
+        sizes = np.where((w == 0) | (np.abs(w).max() < 1e-3 * scale), scale, np.abs(w))
+        bending = np.abs(self.hessian(sizes * _some_weights(len(w))))
+        self.unit = float(np.abs(g).max() + bending.max(where=np.isfinite(bending), initial=0))
+
+        edge, inward = nearest_edges(problem.geometry, w)
+        floor, ceiling = self.region.bounds[:2] if self.region.bounds else (-np.inf, np.inf)
+        self.on_face, self.on_edge = np.minimum(w - floor, ceiling - w) <= reach, np.abs(w - edge) <= reach
+        is_low = (w - floor <= reach) | (self.on_edge & (inward > 0))
+        is_high = (ceiling - w <= reach) | (self.on_edge & (inward < 0))
+        side, is_fixed = 1.0 * is_low - is_high, is_low & is_high
+
+        self.normals, power = self._normals(side)
+        # At the corners of a ball, the curvature is infinite.
+        on_corner = (power < 2) & (np.abs(w) <= reach) & (side == 0)
+        multipliers = _multipliers(self.normals, g, side, on_corner | is_fixed, self.unit)
+        self.multiplier = 0.0
+        if self.region.level and len(multipliers):
+            if multipliers[0] * np.abs(self.normals).max() > _NEGLIGIBLE * self.unit:
+                self.multiplier = float(multipliers[0])
+            else:
+                self.normals, multipliers, on_corner = self.normals[:0], multipliers[:0], on_corner & False
+        self.force = g + multipliers @ self.normals
+        self.is_curved = self.multiplier > 0 and power != 1
+
+        self.residual = np.where((side * self.force > 0) | is_fixed, 0.0, self.force)
+        if power == 1 and self.multiplier:
+            slack = self.multiplier * np.abs(self.normals).max()
+            self.residual[on_corner] = np.maximum(np.abs(self.force[on_corner]) - slack, 0)
+        self.error = float(np.abs(self.residual).max() / (self.unit or 1))
+        self.free = ~((side * self.force > _NEGLIGIBLE * self.unit) | on_corner | is_fixed)
+
+    def _normals(self, side: np.ndarray) -> tuple[np.ndarray, float]:
+        """The gradients (k, d) of the equalities or of a level that is reached, and a ball's p or else 2."""
+        rows, _, level = self.region
+        if rows is not None:
+            require_memory(4.0 * rows.count * rows.d, "The equalities as a dense matrix", "Use fewer.")
+            return rows.matrix if isinstance(rows.matrix, np.ndarray) else rows.matrix.toarray(), 2
+        if level and level.bound - at_point(level.measure.value, self.w)()[0] <= _NEGLIGIBLE * (
+            abs(level.bound) or 1
+        ):
+            normal = at_point(level.measure.gradient, self.w + 1e-300 * side)()
+            return normal[None], level.measure.p if isinstance(level.measure, Norm) else 2
+        return np.zeros((0, len(self.w))), 2
+
+    def curving(self, sign: float) -> Any:
+        """The product with Hess F, plus `sign` times the multiplier times the Hessian of the curved face."""
+        if not (self.is_curved and self.region.level):
+            return self.hessian
+        face = at_point(self.region.level.measure.product, self.w)
+        return lambda u: self.hessian(u) + sign * self.multiplier * face(u)
+
+    @property
+    def is_on_kink(self) -> bool:
+        """Whether the objective's gradient jumps here, along the free coordinates."""
+        objective = self.problem.objective.routines
+        if not objective.has_kinks:
+            return False
+        direction = self.scale * self.free * _some_weights(len(self.w))
+
+        def jump(length: float) -> float:
+            ahead, behind = (
+                at_point(objective.gradient, self.w + x * direction)() for x in (length, -length)
+            )
+            return float(np.abs(ahead - behind).max())
+
+        return jump(1e-9) > max(0.5 * jump(1e-7), 1e-6 * self.unit)
+
+
+def _some_weights(d: int) -> np.ndarray:
+    """Numbers near 1 that no structure of a problem can cancel."""
+    return np.random.default_rng(0).uniform(0.5, 1, d)
+
+
+def _multipliers(
+    normals: np.ndarray, g: np.ndarray, side: np.ndarray, is_held: np.ndarray, unit: float
+) -> np.ndarray:
+    """Those (k,) that balance `g` between the bounds. `side` is 1 on a lower bound and -1 on an upper one."""
+    inner, bound = (side == 0) & ~is_held, side != 0
+    if not (np.isfinite(g).all() and np.isfinite(normals).all()):
+        return np.zeros(len(normals))
+    found, _, rank, _ = np.linalg.lstsq(normals[:, inner].T, -g[inner])
+    if rank == len(normals) or not (bound.any() and unit):
+        return found
+    from scipy.optimize import linprog
+    from scipy.sparse import eye_array, hstack
+
+    # At a vertex they are not unique. Choose ones that press the most coordinates against their bounds.
+    spare = np.linalg.eigh(normals[:, inner] @ normals[:, inner].T)[1][:, : len(normals) - rank].T
+    count = int(bound.sum())
+    shift = linprog(
+        np.append(np.zeros(len(spare)), -np.ones(count)),
+        hstack([-(spare @ normals * side)[:, bound].T, eye_array(count)]),
+        ((g + found @ normals) * side)[bound] / unit,
+        bounds=[(None, None)] * len(spare) + [(0, 1e-4)] * count,
+    ).x
+    return found if shift is None else found + unit * shift[: len(spare)] @ spare

@@ -1,0 +1,201 @@
+"""The largest step at which a scheme can converge to a given minimizer."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.polynomial import Polynomial
+
+from flowopt.dynamics.arguments import require_problem
+from flowopt.dynamics.schemes import NAMED, Scheme, as_scheme
+from flowopt.dynamics.stepping.steepest import SteepestDescent
+from flowopt.dynamics.stepping.tableau import Tableau
+from flowopt.model.constraints import Affine, Box, parts_of
+from flowopt.model.points import Points, first_broken
+from flowopt.model.potential import Potential
+from flowopt.model.problem import Problem
+from flowopt.potentials import euclidean
+from flowopt.solvers.convex import Curvature
+from flowopt.studies.orbits.edges import nearest_edges
+from flowopt.studies.orbits.optimality import Optimality, at_point
+from flowopt.studies.orbits.spectrum import extreme_eigenvalues
+from flowopt.studies.orbits.stepmap import StepMap
+
+# How far a minimizer may be off: what rounding to three digits, or to three decimals, can do.
+_DIGITS, _DECIMALS = 6e-3, 6e-4
+# The relative residuals at which refining stops, and beyond which it has failed.
+_EXACT, _ACCEPTED = 1e-11, 1e-7
+
+
+def critical_step(problem: Problem, scheme: Any, minimizer: Any) -> Any:
+    """The largest step size at which a minimizer is a stable fixed point of a scheme.
+
+    It is the length of the scheme's real stability interval, over the largest eigenvalue of H^-1 Hess F along
+    the constraints that hold the minimizer. An inequality whose multiplier is zero is taken to be absent.
+
+    Parameters
+    ----------
+    problem : Problem
+    scheme : str or scheme object
+    minimizer : array-like (..., d)
+        It may be rounded to three or four digits, and is refined first.
+
+    Returns
+    -------
+    float or array (...)
+        It is infinite if every step is stable, and 0 if none is.
+
+    Examples
+    --------
+    >>> round(critical_step(Problem("w*log(w)", "(w - 4)^2/2"), "mirror_descent", 4), 9)
+    0.5
+    """
+    scheme = as_scheme(scheme)
+    scheme.require_defined(require_problem(problem))
+    points = Points(minimizer, problem.coordinates, "minimizer")
+    if broken := first_broken(points.rows):
+        raise problem.geometry.outside(points, broken[0], "the point")
+    if isinstance(scheme, SteepestDescent) and scheme.delta is None:
+        if scheme.quadratic is None:
+            raise ValueError(
+                f"In the {scheme.norm:g}-norm, a step of {scheme.name} has no derivative at a minimizer, so "
+                "no eigenvalue decides its stability. It descends for steps below 2/L, where L bounds the "
+                "Hessian in that norm. To measure its threshold, use bifurcation."
+            )
+        problem = scheme.in_own_geometry(problem)
+    with np.errstate(all="ignore"):
+        found = [_critical_step(scheme, _refined(problem, points, row)) for row in range(len(points.rows))]
+    return np.reshape(found, points.batch) if points.batch else float(found[0])
+
+
+def _critical_step(scheme: Scheme, at: Optimality) -> float:
+    curvature: Curvature = at.problem.geometry.routines
+    if isinstance(scheme, SteepestDescent) and scheme.delta is not None:
+        curvature = scheme.cost(at.problem, at.w)
+    # Where the metric is infinite, it is taken just inside the edge.
+    edge, inward = nearest_edges(at.problem.geometry, at.w)
+    w = np.where(at.w == edge, edge + inward * np.maximum(np.abs(np.spacing(edge)), 1e-100), at.w)
+    least, largest = extreme_eigenvalues(at.curving(1), curvature, w, at.free, at.normals)
+    if least < -1e-6 * abs(largest):
+        raise ValueError(f"The point is a saddle or a maximum: H^-1 Hess F has the eigenvalue {least:.3g}.")
+    tableau = scheme.tableau or NAMED["natural_gradient"].tableau
+    assert tableau is not None
+    if np.triu(tableau.a).any():
+        return math.inf
+    if math.isnan(largest):
+        return 0.0
+    if at.is_curved:
+        # Dual averaging never takes off its multiplier, which therefore damps the steps ever more.
+        largest = (
+            0.0
+            if scheme.is_lazy
+            else extreme_eigenvalues(at.curving(-1), curvature, w, at.free, at.normals)[1]
+        )
+    *stages, factor = _amplifications(tableau)
+    interval = min(_first_negative(1 - factor), _first_negative(1 + factor))
+    limits = [interval / largest if largest > 0 else math.inf]
+    if rate := _edge_rate(scheme, at, curvature):
+        # In primal coordinates the distance to the edge is multiplied too, and no stage may cross it.
+        room = min(interval, *map(_first_negative, [*stages, factor]))
+        limits.append(room / rate if scheme.coordinates == "primal" or rate == math.inf else math.inf)
+    return min(limits)
+
+
+def _amplifications(tableau: Tableau) -> list[Polynomial]:
+    """For w' = -rate * w: what each stage and then the step multiply w by, as polynomials in step * rate."""
+    factors = [Polynomial([1.0])]
+    for row in tableau.rows:
+        factors.append(
+            1 - Polynomial([0, 1.0]) * sum(a * factor for a, factor in zip(row, factors, strict=False))
+        )
+    return factors
+
+
+def _first_negative(polynomial: Polynomial) -> float:
+    """Where a polynomial first turns negative on the positive axis. Touching zero does not count."""
+    found = np.asarray(polynomial.trim().roots(), complex)
+    roots = np.sort(found.real[(found.real > 0) & (np.abs(found.imag) < 1e-9)])
+    beyond = (roots + np.append(roots[1:], 2 * roots[-1:])) / 2
+    return float(roots[polynomial(beyond) < -1e-12].min(initial=math.inf))
+
+
+def _edge_rate(scheme: Scheme, at: Optimality, curvature: Curvature) -> float:
+    """The largest relative speed at which the flow approaches an edge that holds the minimizer.
+
+    It is infinite if the flow arrives in a finite time, where every step leaves the domain.
+    """
+    pressed = at.on_edge & ~at.free
+    if not pressed.any():
+        return 0.0
+    edge, inward = nearest_edges(at.problem.geometry, at.w)
+    probes = [np.where(pressed, edge + inward * gap * at.scale, at.w) for gap in (1e-7, 1e-13)]
+    far, near = (np.abs(at_point(curvature.product, w)(pressed * 1.0)) for w in probes)
+    rates = [np.abs(at.force / (own * (w - edge))) for own, w in zip((far, near), probes, strict=True)]
+    rate = np.where(rates[1] > 2 * rates[0], math.inf, np.where(rates[1] < rates[0] / 2, 0, rates[1]))
+    # A face stops the step, but NGD cannot stand on one where the metric is infinite.
+    is_stopped = at.on_face & ((near < 2 * far) | scheme.is_dual(at.problem))
+    return float(rate.max(where=pressed & ~is_stopped, initial=0))
+
+
+def _refined(problem: Problem, points: Points, row: int) -> Optimality:
+    """The conditions at the minimizer that a row stands for."""
+    given, violation = points.rows[row].copy(), _violation(problem, points, row)
+    first = Optimality(problem, given, float(np.abs(given).max()) or 1.0)
+    best = None if violation or math.isnan(first.error) else first
+    candidates = _descent(problem, first)
+    while (best is None or best.error > _EXACT) and (w := next(candidates, None)) is not None:
+        found = Optimality(problem, w, first.scale)
+        if found.error < (best.error if best else math.inf):
+            best = found
+    if best is None and violation:
+        raise violation
+    if best and best.is_on_kink:
+        raise ValueError(
+            f"{points.describe(row)}, which is on a kink of the objective. There is no critical step: "
+            "explicit schemes jitter around a kink at every step size. Smooth it, or use a schedule."
+        )
+    if best is None or best.error > _ACCEPTED:
+        shown = np.array2string(first.residual, formatter={"float": "{:.3g}".format}, threshold=8)
+        raise ValueError(
+            f"{points.describe(row)}, which is not a minimizer: the residual of the optimality conditions is "
+            f"{shown}. Find one with flow(problem, w0, t=inf).final."
+        )
+    return best
+
+
+def _descent(problem: Problem, start: Optimality) -> Iterator[np.ndarray]:
+    """The points that ever longer proximal steps lead to, for as long as they might round to the start."""
+    given = start.w
+    tolerance = _DIGITS * np.abs(given) + _DECIMALS * max(start.scale, 1)
+    edge, inward = nearest_edges(problem.geometry, given)
+    inside = np.where(inward * (given - edge) > 0, given, edge + inward * 1e-8 * start.scale)
+    if not isinstance(problem.geometry, Potential):
+        # Any potential leads to the same minimizers, if it is kept to the metric's domain.
+        parts = [*parts_of(problem.constraint)]
+        if all(isinstance(part, Affine) for part in parts):
+            parts.append(Box(*problem.geometry.bounds(len(given))))
+        problem = Problem(euclidean(), problem.objective, parts)
+    stepmap = StepMap.starting_at(
+        problem, NAMED["proximal_point"], Points(inside, problem.coordinates, "minimizer")
+    )
+    # A run from a copy starts by projecting it, which a rounded point needs.
+    states = stepmap.state0.copy()
+    usual = (np.abs(states).max() or 1.0) / (start.unit if 0 < start.unit < math.inf else 1)
+    for step in usual * np.geomspace(1e-2, 1e14, 17):
+        if not first_broken(moved := stepmap.after(states, np.array([step]), 3)):
+            states, w = moved, stepmap.points(moved)[0]
+            if (np.abs(w - given) > tolerance).any():
+                return
+            yield w
+
+
+def _violation(problem: Problem, points: Points, row: int) -> ValueError | None:
+    """Why a row is outside a domain or the constraint, if it is."""
+    try:
+        problem.starts(points.rows[row], points.name)
+    except ValueError as error:
+        return error
+    return None

@@ -1,0 +1,1 @@
+"""A function over a grid, on many workers: see `sweep`."""

@@ -1,0 +1,185 @@
+"""The domain of a potential: the connected piece on which it is strictly convex."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import sympy as sp
+
+from flowopt.errors import FormulaError
+from flowopt.symbolic.arrays import Matrix, Vector, axis_of, outer_contractions
+from flowopt.symbolic.calculus import partial
+from flowopt.symbolic.domains.blocks import independent_blocks, landmarks, summand, switches
+from flowopt.symbolic.domains.chart import Chart
+from flowopt.symbolic.domains.domain import Domain, EmptyDomainError, is_elementwise, read_domain
+from flowopt.symbolic.domains.flaws import Inspection
+from flowopt.symbolic.domains.pieces import hole, pieces
+from flowopt.symbolic.domains.ranges import Ranges
+from flowopt.symbolic.domains.requirements import requirements, sign_factors, vanishing_factors
+from flowopt.symbolic.domains.sampling import Region
+from flowopt.symbolic.evaluate import axis_lengths
+from flowopt.symbolic.formula import DIMENSION, Formula, Values
+
+# Where a vector form is checked if no array fixes its dimension.
+_TRIAL_DIMENSIONS = (2, 5)
+
+
+def potential_domain(formula: Formula, values: Values, narrow: Any = None) -> Domain:
+    """The connected piece of a potential's natural domain on which it is strictly convex.
+
+    Of several such pieces it takes that where denominators and factors are positive as they are written. Sign
+    rules prove the usual potentials convex. The others are searched for a counterexample, which is no proof.
+
+    Parameters
+    ----------
+    formula, values, narrow
+        As for `read_domain`.
+
+    Raises
+    ------
+    FormulaError
+        If there is no such piece. The message gives a point that shows it.
+    """
+    try:
+        natural = read_domain(formula, values, narrow, positive_bases=True)
+        walls = _walls(formula, natural)
+        conditions: list[sp.Expr] = []
+        links = (*natural.conditions, *walls)
+        symbols_of = {link: link.free_symbols for link in links}
+        for part, variables in independent_blocks(formula.expression, formula.variables, links):
+            own = {link for link, symbols in symbols_of.items() if not symbols.isdisjoint(variables)}
+            domain = Domain(
+                tuple(c for c in natural.conditions if c in own), variables, natural.closed, values
+            )
+            with np.errstate(all="ignore"):
+                conditions += _convex_piece(part, domain, [wall for wall in walls if wall in own]).conditions
+    except EmptyDomainError as error:
+        raise FormulaError(f"The potential is not strictly convex anywhere. {error}") from None
+    return Domain(tuple(conditions), formula.variables, natural.closed - {*walls}, values)
+
+
+def _walls(formula: Formula, domain: Domain) -> list[sp.Expr]:
+    """Expressions whose zeros may cut the domain: denominators, and the factors of conditions."""
+    ranges = Ranges(domain.values)
+    found = [factor for condition in domain.conditions for factor in sign_factors(condition)]
+    for need in requirements(formula):
+        if need.relation != ">=" or (need.exponent is not None and ranges(need.exponent)[0] < 0):
+            found += vanishing_factors(need.expression)
+    known = _edges(domain)
+    ranges = _ranges(domain)
+    walls: dict[sp.Expr, None] = {}
+    for wall in found:
+        is_new = (
+            wall not in known and -wall not in walls and not wall.free_symbols.isdisjoint(formula.variables)
+        )
+        if is_new and not ranges.is_nonzero(wall):
+            walls[wall] = None
+    return list(walls)
+
+
+def _edges(domain: Domain) -> set[sp.Expr]:
+    """Expressions that are known not to vanish inside the domain."""
+    varying = [c.as_independent(*domain.variables)[1] for c in domain.conditions if c.is_Mul]
+    return {sign * edge for edge in (*domain.conditions, *varying) for sign in (1, -1)}
+
+
+def _ranges(domain: Domain) -> Ranges:
+    bounds = {variable: domain.numeric_bounds(variable) for variable in domain.variables}
+    ranges = Ranges(domain.values, {v: (np.min(low), np.max(high)) for v, (low, high) in bounds.items()})
+    for condition in domain.conditions:
+        ranges.assume_nonnegative(condition)
+    return ranges
+
+
+def _convex_piece(expression: sp.Expr, domain: Domain, walls: list[sp.Expr]) -> Domain:
+    first = domain.variables[0]
+    if not expression.has(first):
+        raise FormulaError(
+            f"The potential is not strictly convex: it does not depend on {first}. "
+            f"Add a strictly convex term in {first}, or take it out of variables=."
+        )
+    is_free = isinstance(first, Vector) and DIMENSION not in axis_lengths(domain.values)
+    chart, *others = (Chart(domain.variables, domain.values, d) for d in _TRIAL_DIMENSIONS[: 1 + is_free])
+    ranges = _ranges(domain)
+    barriers = [wall for wall in walls if not ranges.sign(wall)]
+    if barriers:
+        whole = Inspection(expression, Region(chart, domain))
+        barriers = [wall for wall in barriers if not whole.is_convex_across(wall)]
+    seams = [wall for wall in walls if wall not in barriers]
+    first_flaw = None
+    for region in pieces(expression, chart, domain, barriers):
+        regions = (region, *(Region(other, region.domain) for other in others))
+        flaw = next((flaw for each in regions for flaw in _flaws(expression, each, seams)), None)
+        if flaw is None:
+            return region.domain
+        first_flaw = first_flaw or flaw
+    if first_flaw is None:
+        raise EmptyDomainError(domain)
+    raise FormulaError(
+        f"The potential is not strictly convex: {first_flaw}. Check its signs and parameters, "
+        "add a strictly convex term, or keep to a part where it is convex, "
+        f'with domain=(low, high) or domain={{"{first}": (low, high)}}.'
+    )
+
+
+def _flaws(expression: sp.Expr, region: Region, seams: Sequence[sp.Expr]) -> Iterator[str]:
+    chart, domain = region.chart, region.domain
+    if (point := hole(region)) is not None:
+        yield f"its domain is not convex, since it leaves out {chart.describe(point)}"
+    variable = chart.variables[0]
+    ranges = _ranges(domain)
+    edges = _edges(domain)
+    kinks = [
+        s
+        for s in (*switches(expression, chart.variables), *seams)
+        if s not in edges and not ranges.is_nonzero(s)
+    ]
+    single = (
+        summand(expression, variable) if chart.is_vector else expression if chart.dimension == 1 else None
+    )
+    if single is not None and all(is_elementwise(condition, variable) for condition in domain.conditions):
+        bend = _second_derivative(single, variable)
+        at = chart.at(region.center)
+        # An analytic function that is not zero at one point has only isolated zeros.
+        if not kinks and ranges.sign(bend) > 0 and np.all(at(bend) > 0) and np.isfinite(at(expression)):
+            return
+        if chart.is_vector:
+            yield from _flaws_of_elements(single, region, seams)
+            return
+    places = [place for place in landmarks(expression, chart.variables) if place not in kinks]
+    yield from Inspection(expression, region).flaws(kinks, places)
+
+
+def _flaws_of_elements(single: sp.Expr, region: Region, seams: Sequence[sp.Expr]) -> Iterator[str]:
+    """Checks sum(f(w)) in one variable, at the elements whose parameters or curvature are extreme."""
+    chart, (variable,) = region.chart, region.chart.variables
+    parts = sp.Tuple(single, sp.Tuple(*region.domain.conditions), sp.Tuple(*seams))
+    constants = [*outer_contractions(parts), *sp.ordered(parts.free_symbols - {variable})]
+    at = chart.at(region.center)
+    numbers = {c: at(c) for c in constants if _is_plain(c)}
+    arrays = [number for number in numbers.values() if np.ndim(number)]
+    if arrays:
+        points = np.vstack([region.center, region.spread(1, decades=1)])
+        bend = _second_derivative(single, variable)
+        arrays += [at(single), *(chart.at(point)(bend) for point in points)]
+    elements = {int(extreme(array)) for array in arrays for extreme in (np.argmin, np.argmax)}
+    names = {constant: sp.Symbol(f"<{k}>", real=True) for k, constant in enumerate(numbers)}
+    for i in sorted(elements) or [0]:
+        x = sp.Symbol(f"{variable}[{i}]", real=True)
+        expression, conditions, own_seams = parts.xreplace({**names, variable: x})
+        values = {names[c]: float(number[i] if np.ndim(number) else number) for c, number in numbers.items()}
+        element = Region(Chart((x,), values), Domain(tuple(conditions), (x,), values=values))
+        yield from _flaws(expression, element, own_seams)
+
+
+def _is_plain(constant: sp.Expr) -> bool:
+    """Whether it has one value for each element of the variable, unlike the arrays inside a product."""
+    return not isinstance(constant, Matrix) and axis_of(constant) in (None, DIMENSION)
+
+
+@lru_cache(maxsize=1024)
+def _second_derivative(expression: sp.Expr, variable: sp.Symbol) -> sp.Expr:
+    return partial(partial(expression, variable), variable)

@@ -1,0 +1,130 @@
+"""What each function in a formula asks of its argument."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Literal
+
+import sympy as sp
+
+from flowopt.symbolic.domains.intervals import margin
+from flowopt.symbolic.formula import Formula
+
+
+@dataclass(frozen=True)
+class Requirement:
+    """`expression relation 0` must hold wherever `guard` does."""
+
+    expression: sp.Expr
+    relation: Literal[">", ">=", "!="]
+    guard: sp.Basic = sp.true
+    # For the base of a power whose exponent is a parameter: what is needed depends on its value.
+    exponent: sp.Expr | None = None
+
+
+@lru_cache(maxsize=256)
+def requirements(formula: Formula) -> tuple[Requirement, ...]:
+    """All that the formula asks of its variables, innermost first. What involves data is left out."""
+    variables, columns = set(formula.variables), set(formula.columns)
+    found: dict[Requirement, None] = {}
+    seen: set[tuple[sp.Basic, sp.Basic]] = set()
+
+    def visit(node: sp.Basic, guard: sp.Basic) -> None:
+        if node.is_Atom or (node, guard) in seen:
+            return
+        seen.add((node, guard))
+        if not isinstance(node, sp.Piecewise):
+            for argument in node.args:
+                visit(argument, guard)
+            found.update(dict.fromkeys(replace(need, guard=guard) for need in _asked_by(node, variables)))
+            return
+        untaken, defined = sp.true, sp.false
+        for piece, truth in node.args:
+            visit(truth, guard & untaken)
+            if piece not in (sp.oo, -sp.oo, sp.zoo, sp.nan):
+                visit(piece, guard & untaken & truth)
+                defined |= untaken & truth
+            untaken &= ~truth
+        if node.args[-1].cond is not sp.true or any(
+            piece.is_Number and not piece.is_finite for piece, _ in node.args
+        ):
+            found[Requirement(margin(defined), ">=", guard)] = None
+
+    visit(formula.expression, sp.true)
+    found.update(dict.fromkeys(Requirement(assumed, ">=") for assumed in formula.assumed))
+    return tuple(
+        need
+        for need in found
+        if (symbols := need.expression.free_symbols | need.guard.free_symbols) & variables
+        and not symbols & columns
+    )
+
+
+def _asked_by(node: sp.Basic, variables: set[sp.Symbol]) -> list[Requirement]:
+    u = node.args[-1 if isinstance(node, sp.polygamma) else 0] if node.args else node
+    match type(node).__name__:
+        case "Pow":
+            return _asked_by_power(u, node.args[1], variables)
+        case "log" | "loggamma":
+            return [Requirement(u, ">")]
+        case "asin" | "acos":
+            return [Requirement(1 + u, ">="), Requirement(1 - u, ">=")]
+        case "atanh" | "erfinv":
+            return [Requirement(1 + u, ">"), Requirement(1 - u, ">")]
+        case "erfcinv":
+            return [Requirement(u, ">"), Requirement(2 - u, ">")]
+        case "acosh":
+            return [Requirement(u - 1, ">=")]
+        case "asech":
+            return [Requirement(u, ">"), Requirement(1 - u, ">=")]
+        case "asec" | "acsc":
+            return [Requirement(u**2 - 1, ">=")]
+        case "acoth":
+            return [Requirement(u**2 - 1, ">")]
+        case "LambertW":
+            lower_branch = [Requirement(-u, ">")] if node.args[1:] == (-1,) else []
+            return [Requirement(u + sp.exp(-1), ">="), *lower_branch]
+        case "tan" | "sec":
+            return [Requirement(sp.cos(u), "!=")]
+        case "cot" | "csc":
+            return [Requirement(sp.sin(u), "!=")]
+        case "coth" | "csch" | "acsch" | "acot" | "gamma" | "polygamma":
+            return [Requirement(u, "!=")]
+    return []
+
+
+def _asked_by_power(base: sp.Expr, exponent: sp.Expr, variables: set[sp.Symbol]) -> list[Requirement]:
+    if exponent.is_Integer:
+        return [Requirement(base, "!=")] if exponent < 0 else []
+    if exponent.is_number:
+        return [Requirement(base, ">" if exponent < 0 else ">=")]
+    if exponent.free_symbols & variables:
+        return [Requirement(base, ">")]
+    return [Requirement(base, ">=", exponent=exponent)]
+
+
+def sign_factors(expression: sp.Expr) -> list[sp.Expr]:
+    """Factors whose product has the sign of the expression, wherever that is real and not zero."""
+    if expression.is_Mul:
+        return [factor for part in expression.args for factor in sign_factors(part)]
+    if expression.is_Pow and expression.exp.is_odd:
+        return sign_factors(expression.base)
+    if isinstance(expression, sp.sinh | sp.tanh | sp.asinh | sp.atan | sp.erf):
+        return sign_factors(expression.args[0])
+    if isinstance(expression, sp.tan | sp.cot):
+        return [sp.sin(expression.args[0]), sp.cos(expression.args[0])]
+    if isinstance(expression, sp.sec | sp.csc):
+        return [(sp.cos if isinstance(expression, sp.sec) else sp.sin)(expression.args[0])]
+    return [expression]
+
+
+def vanishing_factors(expression: sp.Expr) -> list[sp.Expr]:
+    """The simplest expressions whose zeros are the zeros and poles of this one."""
+    found = []
+    for factor in sign_factors(expression):
+        if factor.is_Pow or isinstance(factor, sp.Abs):
+            found += vanishing_factors(factor.args[0])
+        elif not isinstance(factor, sp.exp):
+            found.append(factor)
+    return found

@@ -1,0 +1,1 @@
+"""From text or SymPy to a `Formula`: see `reader`."""

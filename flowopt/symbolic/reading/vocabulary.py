@@ -1,0 +1,138 @@
+"""Give each call and each undeclared constant of a syntax tree its meaning."""
+
+from __future__ import annotations
+
+import difflib
+import inspect
+import math
+from collections.abc import Collection
+from functools import cache
+
+import sympy as sp
+
+from flowopt.symbolic.reading.callables import ALIASES, FUNCTIONS
+from flowopt.symbolic.reading.syntax import Node
+
+_CONSTANTS = {"pi": sp.pi, "E": sp.E}
+_NOT_FINITE = ("inf", "oo", "nan")
+_RELATIONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
+# Calls that are not elementwise functions of numbers, with their fewest and most arguments.
+_FORMS: dict[str, tuple[int, float]] = {
+    **dict.fromkeys(["sum", "mean", "logsumexp", "len", "not"], (1, 1)),
+    **dict.fromkeys(["dot", *_RELATIONS], (2, 2)),
+    **dict.fromkeys(["piecewise", "and", "or"], (1, math.inf)),
+    "norm": (1, 2),
+    "where": (3, 3),
+}
+_NO_LARGEST = (
+    "The largest element of a vector is not supported. Use logsumexp(v) or norm(v, p) with a finite p."
+)
+
+
+def resolve(tree: Node, declared: Collection[str]) -> Node:
+    """The tree with calls under their plain names, and with undeclared pi, E and e as numbers."""
+    # gamma(x - 1) beside a parameter gamma that is used nowhere else is probably a product.
+    ambiguous = {"gamma", "Gamma"}.intersection(declared) - tree.names()
+
+    def visit(node: Node) -> Node:
+        if node.op == "name":
+            return node if node.value in declared else _undeclared(node)
+        if node.op == "^" and _is_exponential(node, declared):
+            return Node("call", visit(node.args[1]), value="exp", place=node.place)
+        if node.op == "call":
+            name = _function_name(node, ambiguous)
+            return _call(node, name, [visit(arg) for arg in node.args])
+        return Node(node.op, *map(visit, node.args), place=node.place) if node.args else node
+
+    return visit(tree)
+
+
+def _undeclared(node: Node) -> Node:
+    # A SymPy symbol has no place, and is never a constant.
+    if node.place is None:
+        return node
+    if node.value in _CONSTANTS:
+        return Node("number", value=_CONSTANTS[node.value], place=node.place)
+    if node.value == "e":
+        raise node.error(
+            "'e' is ambiguous. Write E or exp(1) for the constant, or name it in variables= or params=."
+        )
+    if node.value in _NOT_FINITE:
+        raise node.error(
+            "A formula holds only finite numbers. To narrow the domain, use domain=. "
+            f"If {node.value!r} is a name, put it in variables= or params=."
+        )
+    return node
+
+
+def _is_exponential(power: Node, declared: Collection[str]) -> bool:
+    base, exponent = power.args
+    if (base.op, base.value) != ("name", "e") or base.place is None or "e" in declared:
+        return False
+    return any(name in declared or name not in _CONSTANTS for name in exponent.names())
+
+
+def _function_name(call: Node, ambiguous: Collection[str]) -> str:
+    spelling = call.value
+    name = ALIASES.get(spelling.lower(), spelling.lower())
+    if name not in FUNCTIONS and name not in _FORMS:
+        close = difflib.get_close_matches(name[:30], [*FUNCTIONS, *_FORMS, *ALIASES], n=1, cutoff=0.7)
+        guess = f" Did you mean {close[0]}?" if close else ""
+        product = f" For a product, write {spelling}*(...)." if call.place else ""
+        raise call.error(f"{spelling!r} is not a function that flowopt knows.{guess}{product}")
+    if call.place and spelling in ambiguous:
+        raise call.error(
+            f"{spelling!r} is both a function and one of your names. Write {spelling}*(...) for a product, "
+            f"or {spelling[0].swapcase() + spelling[1:]}(...) for the function."
+        )
+    fewest, most = _FORMS.get(name) or _argument_counts(name)
+    if len(call.args) == 1 and name in ("max", "min"):
+        raise call.error(f"{spelling} takes two or more arguments. {_NO_LARGEST}")
+    if name == "norm" and call.args[-1].value in _NOT_FINITE:
+        raise call.error(_NO_LARGEST)
+    if not fewest <= len(call.args) <= most:
+        wanted = (
+            f"{fewest} argument{'s' * (fewest > 1)}" if fewest == most else f"{fewest} or {most} arguments"
+        )
+        raise call.error(
+            f"{spelling} takes {wanted}, not {len(call.args)}. Write decimals with a point: 0.5."
+        )
+    return name
+
+
+@cache
+def _argument_counts(name: str) -> tuple[int, float]:
+    _, *parameters = inspect.signature(FUNCTIONS[name]).parameters.values()
+    named = [parameter for parameter in parameters if parameter.kind is not parameter.VAR_POSITIONAL]
+    required = sum(parameter.default is parameter.empty for parameter in named)
+    return required, len(named) if named == parameters else math.inf
+
+
+def _call(call: Node, name: str, args: list[Node]) -> Node:
+    """A call in the few operations that the later passes know."""
+
+    def node(op: str, *operands: Node, value: object = None) -> Node:
+        return Node(op, *operands, value=value, place=call.place)
+
+    def function(name: str, *operands: Node) -> Node:
+        return node("call", *operands, value=name)
+
+    match name:
+        case "dot":
+            return node("@", *args)
+        case "mean":
+            return node("*", node("sum", *args), node("reciprocal", node("len", *args)))
+        case "logsumexp":
+            return function("log", node("sum", function("exp", *args)))
+        case "norm":
+            order = args[1] if len(args) > 1 else node("number", value=sp.Integer(2))
+            total = node("sum", node("^", function("abs", args[0]), order))
+            return node("^", total, node("reciprocal", order))
+        case "where":
+            return node("piecewise", args[1], args[0], args[2], node("true"))
+        case "piecewise":
+            for branch in args:
+                if branch.op != "pair" or len(branch.args) != 2:
+                    raise branch.error("Write each branch as a pair, as in Piecewise((a, w < 1), (b, True)).")
+            return node("piecewise", *(part for branch in args for part in branch.args))
+    return function(name, *args) if name in FUNCTIONS else node(_RELATIONS.get(name, name), *args)

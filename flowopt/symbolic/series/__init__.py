@@ -1,0 +1,1 @@
+"""The series of a modified equation, from a tableau to a formula."""
