@@ -6,9 +6,7 @@ import importlib
 GROUPS = ["schemes", "vectors", "flows", "startup", "studies", "learning", "features", "memory"]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-parser.add_argument(
-    "groups", nargs="*", metavar="GROUP[.JOB]", help=f"any of {', '.join(GROUPS)} (default: all)"
-)
+parser.add_argument("groups", nargs="*", metavar="GROUP[.JOB]", help=f"any of {', '.join(GROUPS)} (default: all)")
 for choice in parser.parse_args().groups or GROUPS:
     group, _, wanted = choice.partition(".")
     if group not in GROUPS:

@@ -65,9 +65,7 @@ def constraints() -> None:
 
     def prepare(potential: Any, make_set: Any, d: int) -> Callable[[], Any]:
         w0, goal = np.full(d, 1 / d), np.random.default_rng(0).exponential(2 / d, d)
-        problem = fo.Problem(
-            potential, fo.Objective("len(w)*sum((w - c)^2)/2", params={"c": goal}), make_set(w0)
-        )
+        problem = fo.Problem(potential, fo.Objective("len(w)*sum((w - c)^2)/2", params={"c": goal}), make_set(w0))
         step = 0.1 / (d * np.ravel(potential.hessian([1 / d]) ** -1)[0])
         return partial(fo.mirror_descent, problem, w0, step, steps=20, save="last")
 
@@ -88,11 +86,7 @@ def flows() -> None:
     grow("in a Box, {} starts", 5, lambda n: partial(fo.flow, boxed, starts(n), 5, save="last"))
     modified = partial(fo.modified_flow, problem, "natural_gradient", t=1, step=0.001, terms=3, save="last")
     grow("modified flow, 3 terms, {} starts", 40, lambda n: partial(modified, starts(n)))
-    grow(
-        "predicted error, {} starts",
-        40,
-        lambda n: lambda: fo.compare(problem, starts(n), 1, step=0.01).predicted,
-    )
+    grow("predicted error, {} starts", 40, lambda n: lambda: fo.compare(problem, starts(n), 1, step=0.01).predicted)
 
     def field(d: int) -> Callable[[], Any]:
         chain = " + ".join(f"(x{i} - x{i + 1}^2)^2" for i in range(d - 1))
@@ -109,11 +103,7 @@ def learning() -> None:
         return fo.Problem(fo.potentials.euclidean(), fo.Objective(loss, data=data), fo.Ball(3))
 
     for name, loss in (("logistic", LOGISTIC), ("hinge", "max(0, 1 - y*dot(x, w))")):
-        grow(
-            f"erm, {name}, {{}} rows",
-            2000,
-            lambda m, loss=loss: partial(fo.learning.erm, problem(loss, m), 0.01),
-        )
+        grow(f"erm, {name}, {{}} rows", 2000, lambda m, loss=loss: partial(fo.learning.erm, problem(loss, m), 0.01))
     grow("stability, {} rows", 50, lambda m: partial(fo.learning.stability, problem(LOGISTIC, m), 0.1))
     for rule in ("ftl", "btl", "ftrl", "linearized_ftrl", "mirror_descent"):
         step = None if rule in ("ftl", "btl") else 0.1
@@ -153,9 +143,7 @@ def pictures() -> None:
     grow("step, of 1/{}", 100, lambda n: rendered(fo.plot.step, problem, w0, 1 / n))
     grow("modified, {} steps", 30, lambda n: rendered(fo.plot.modified, problem, w0, 0.3 / n, 0.3))
     grow("closer, {} steps", 50, lambda n: rendered(fo.plot.closer, problem, 1 / n, 1))
-    noisy = fo.Problem(
-        ENTROPY, fo.Objective("(x - a)^2 + (y - b)^2", data=dict(zip("ab", starts(99).T, strict=True)))
-    )
+    noisy = fo.Problem(ENTROPY, fo.Objective("(x - a)^2 + (y - b)^2", data=dict(zip("ab", starts(99).T, strict=True))))
     grow("cloud, {} steps", 100, lambda n: rendered(fo.plot.cloud, noisy, w0, 2 / n, 2, seed=0))
     flow = fo.flow(problem, w0, 5)
     grow("animation, {} frames", 5, lambda n: lambda: fo.plot.animate(problem, flow, frames=n).to_jshtml())

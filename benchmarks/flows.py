@@ -38,9 +38,7 @@ def heyoka_one(case: Case, w0: np.ndarray, tolerance: float) -> Callable[[], np.
 def heyoka_batch(case: Case, w0: np.ndarray, tolerance: float, width: int = 32) -> Callable[[], np.ndarray]:
     """Batch mode, with an integrator for each core. A wide batch spreads the cost of each call from Python."""
     shares = w0.reshape(jax.device_count(), -1, width, w0.shape[1]).transpose(0, 1, 3, 2).copy()
-    integrators = [
-        heyoka.taylor_adaptive_batch(heyoka_system(case), share[0], tol=tolerance) for share in shares
-    ]
+    integrators = [heyoka.taylor_adaptive_batch(heyoka_system(case), share[0], tol=tolerance) for share in shares]
     pool = ThreadPoolExecutor(len(shares))
 
     def solve_share(integrator: Any, share: np.ndarray) -> np.ndarray:
@@ -94,10 +92,7 @@ def many_flows() -> None:
             return place(jax.vmap(diffrax_flow(case, HORIZON, tolerance)), w0)
 
         batches = {f"heyoka, batches of {n}": partial(heyoka_batch, case, w0, width=n) for n in (8, 32)}
-        vmaps = {
-            "diffrax vmap": partial(mapped, on_one_device),
-            "diffrax vmap, pmap": partial(mapped, on_all_cores),
-        }
+        vmaps = {"diffrax vmap": partial(mapped, on_one_device), "diffrax vmap, pmap": partial(mapped, on_all_cores)}
         race_at_equal_error(case, w0, "auto", [(batches, 1), (vmaps, 20)])
 
 
@@ -105,9 +100,7 @@ def one_flow_in_scipy() -> None:
     """one flow, by default"""
     for case in cases(2):
         w0 = case.starts(1)[0]
-        peers = {
-            f"lambdify, {method}": partial(scipy_one, case, w0, method) for method in ("DOP853", "LSODA")
-        }
+        peers = {f"lambdify, {method}": partial(scipy_one, case, w0, method) for method in ("DOP853", "LSODA")}
         race_at_equal_error(case, w0, "auto", [(peers, 2)])
 
 

@@ -41,9 +41,7 @@ def race(
     report(job, seconds, times, target)
 
 
-def report(
-    job: str, seconds: float, peers: Mapping[str, float], target: float | None, note: str = ""
-) -> None:
+def report(job: str, seconds: float, peers: Mapping[str, float], target: float | None, note: str = "") -> None:
     name = min(peers, key=peers.__getitem__)
     ratio = peers[name] / seconds
     verdict = "" if target is None else f"target {target:g}: {'met' if ratio >= target else 'MISSED'}"
@@ -55,9 +53,7 @@ def report(
 
 def python(*arguments: str, **environment: str) -> str:
     command = [sys.executable, *arguments]
-    return subprocess.run(
-        command, env=os.environ | environment, capture_output=True, text=True, check=True
-    ).stdout
+    return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, check=True).stdout
 
 
 def show(seconds: float) -> str:

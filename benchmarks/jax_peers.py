@@ -23,9 +23,7 @@ def on_one_device(function: Callable[..., Any], *arguments: Any) -> Callable[[],
     return lambda: np.asarray(compiled(*placed))
 
 
-def both_ways(
-    name: str, function: Callable[..., Any], *batches: np.ndarray
-) -> dict[str, Callable[[], np.ndarray]]:
+def both_ways(name: str, function: Callable[..., Any], *batches: np.ndarray) -> dict[str, Callable[[], np.ndarray]]:
     ways = {name: on_one_device(function, *batches)}
     if len(batches[0]) % jax.device_count() == 0:
         ways[f"{name}, pmap"] = on_all_cores(function, *batches)
@@ -37,9 +35,7 @@ def stepper(case: Case, scheme: str, module: str = "jax") -> tuple[Any, Any, Any
     if scheme == "natural_gradient":
         field = case.function(case.field, module)
         return list, lambda w, step: [x + step * v for x, v in zip(w, field(w), strict=True)], list
-    to_dual, to_primal, gradient = (
-        case.function(f, module) for f in (case.to_dual, case.to_primal, case.gradient)
-    )
+    to_dual, to_primal, gradient = (case.function(f, module) for f in (case.to_dual, case.to_primal, case.gradient))
 
     def advance(theta: Any, step: Any) -> Any:
         return [x - step * g for x, g in zip(theta, gradient(to_primal(theta)), strict=True)]
@@ -55,9 +51,7 @@ def scheme_runs(case: Case, scheme: str, w0: np.ndarray, step: np.ndarray, steps
         return jnp.stack(leave(state))
 
     def by_hand(w: Any, size: Any) -> Any:
-        return jnp.stack(
-            leave(jax.lax.fori_loop(0, steps, lambda _, s: advance(s, size), enter(w.T))), axis=-1
-        )
+        return jnp.stack(leave(jax.lax.fori_loop(0, steps, lambda _, s: advance(s, size), enter(w.T))), axis=-1)
 
     if w0.ndim == 1:
         return {"JAX": on_one_device(one, w0, step), "JAX by hand": on_one_device(by_hand, w0, step)}

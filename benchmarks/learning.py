@@ -28,16 +28,8 @@ def logistic_sgd() -> None:
     for name, x, target in (
         ("100,000 by 20", random.normal(size=(100_000, 20)), 2),
         ("20,000 by 500", random.normal(size=(20_000, 500)), 2),
-        (
-            "100,000 by 10,000, 10 in a row",
-            sparse.random_array((100_000, 10_000), density=1e-3, rng=0).tocsr(),
-            1,
-        ),
-        (
-            "50,000 by 100,000, 50 in a row",
-            sparse.random_array((50_000, 100_000), density=5e-4, rng=0).tocsr(),
-            1,
-        ),
+        ("100,000 by 10,000, 10 in a row", sparse.random_array((100_000, 10_000), density=1e-3, rng=0).tocsr(), 1),
+        ("50,000 by 100,000, 50 in a row", sparse.random_array((50_000, 100_000), density=5e-4, rng=0).tocsr(), 1),
     ):
         data, (m, d) = labelled(x), x.shape
         problem = fo.Problem(fo.potentials.euclidean(), fo.Objective(LOGISTIC, data=data))
@@ -65,9 +57,7 @@ def jax_run(x: Any, y: Any, w0: np.ndarray, steps: int, seed: Any) -> Any:
     def one_step(theta: Any, row: Any) -> Any:
         return theta + 0.01 * y[row] * jax.nn.sigmoid(-y[row] * (x[row] @ jnp.exp(theta))) * x[row], None
 
-    return jnp.exp(
-        jax.lax.scan(one_step, jnp.log(w0), jax.random.randint(jax.random.key(seed), steps, 0, len(y)))[0]
-    )
+    return jnp.exp(jax.lax.scan(one_step, jnp.log(w0), jax.random.randint(jax.random.key(seed), steps, 0, len(y)))[0])
 
 
 def repeats() -> None:

@@ -55,9 +55,7 @@ def dimensions() -> None:
 def measure_steps() -> None:
     problem = fo.Problem("w^2/2", fo.Objective("(w - z)^2", data={"z": np.arange(100)}))
     for steps in (10**5, 10**6, 10**8):
-        fo.mirror_descent(
-            problem, 0, "0.1/sqrt(k)", steps=steps, batch_size=1, sampling="shuffle", save="last"
-        )
+        fo.mirror_descent(problem, 0, "0.1/sqrt(k)", steps=steps, batch_size=1, sampling="shuffle", save="last")
         print(f"  {f'{steps:,} sampled steps':30}  peak {peak():.0f} MB")
 
 

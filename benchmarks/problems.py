@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -43,7 +44,7 @@ class Case:
 
 def cases(d: int) -> Iterator[Case]:
     w = sp.symbols(f"w1:{d + 1}")
-    valley = sum((1 - x) ** 2 + 5 * (y - x**2) ** 2 for x, y in zip(w, w[1:], strict=False))
+    valley = sum((1 - x) ** 2 + 5 * (y - x**2) ** 2 for x, y in pairwise(w))
     yield Case("polynomial", w, sum(x**2 for x in w) / 2, valley, list(w), list(w), list, (0.2, 1.5))
     yield Case(
         "transcendental",
@@ -63,8 +64,6 @@ def cases(d: int) -> Iterator[Case]:
         sum((k + 1) * (d * x - sp.Rational(1, 2)) ** 2 for k, x in enumerate(w)) / d**2 + w[0] * w[-1],
         [sp.log(x / rest) for x in w],
         [sp.exp(x) / (1 + sum(map(sp.exp, w))) for x in w],
-        lambda g: [
-            x * (slope - sum(a * b for a, b in zip(w, g, strict=True))) for x, slope in zip(w, g, strict=True)
-        ],
+        lambda g: [x * (slope - sum(a * b for a, b in zip(w, g, strict=True))) for x, slope in zip(w, g, strict=True)],
         (0.1 / d, 0.9 / d),
     )

@@ -22,12 +22,7 @@ def many_runs() -> None:
             for label, scheme in (("MD", "mirror_descent"), ("NGD", "natural_gradient")):
                 w0 = case.starts(4096)
                 peers = scheme_runs(case, scheme, w0, np.full(4096, 1e-3), 2000)
-                race(
-                    f"{label}, {case.name}, d = {d}",
-                    partial(final, case.problem(), scheme, w0, 1e-3, 2000),
-                    peers,
-                    3,
-                )
+                race(f"{label}, {case.name}, d = {d}", partial(final, case.problem(), scheme, w0, 1e-3, 2000), peers, 3)
 
 
 def sixteen_steps() -> None:

@@ -107,10 +107,7 @@ def commands() -> None:
 def long_formula() -> None:
     """a new objective in 200 named variables, to its first run; then a new parameter"""
     stiffness = np.random.default_rng().uniform(1, 2)
-    terms = (
-        f"{stiffness}*(x{i + 1} - x{i}^2)^2 + (a - x{i})^2 + log(1 + exp({stiffness}*x{i}))"
-        for i in range(199)
-    )
+    terms = (f"{stiffness}*(x{i + 1} - x{i}^2)^2 + (a - x{i})^2 + log(1 + exp({stiffness}*x{i}))" for i in range(199))
     began = perf_counter()
     problem = fo.Problem(fo.potentials.entropy(), " + ".join(terms), params={"a": 1})
     assert fo.mirror_descent(problem, np.ones(200), 0.01, steps=10).ok

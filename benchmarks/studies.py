@@ -63,13 +63,9 @@ def jax_study(case: Case, counts: list[int], w0: Any) -> Any:
             return (state, jnp.maximum(carry[1], distance)), None
 
         every = counts[-1] // count
-        return jnp.sqrt(
-            jax.lax.scan(one_step, (enter(w0.T), jnp.zeros(len(w0))), flow[every - 1 :: every])[0][1]
-        )
+        return jnp.sqrt(jax.lax.scan(one_step, (enter(w0.T), jnp.zeros(len(w0))), flow[every - 1 :: every])[0][1])
 
-    return jnp.array([[largest_error(scheme, count) for count in counts] for scheme in SCHEMES]).transpose(
-        2, 0, 1
-    )
+    return jnp.array([[largest_error(scheme, count) for count in counts] for scheme in SCHEMES]).transpose(2, 0, 1)
 
 
 def grid_of_starts() -> None:
@@ -78,9 +74,7 @@ def grid_of_starts() -> None:
     for case in cases(2):
         w0 = np.stack(np.meshgrid(*[np.linspace(*case.box, 100)] * 2), axis=-1).reshape(-1, 2)
         ours = partial(errors, case.problem(), w0, 1.0, 1 / np.array(counts))
-        race(
-            case.name, ours, both_ways("JAX with diffrax", partial(jax_study, case, counts), w0), 2, rtol=1e-3
-        )
+        race(case.name, ours, both_ways("JAX with diffrax", partial(jax_study, case, counts), w0), 2, rtol=1e-3)
 
 
 def bifurcation() -> None:
@@ -93,14 +87,10 @@ def bifurcation() -> None:
     ):
 
         def diagram(size: Any, enter: Any = enter, advance: Any = advance, leave: Any = leave) -> Any:
-            state = jax.lax.fori_loop(
-                0, 10_000 - 256, lambda _, s: advance(s, size), enter(jnp.full_like(size, 0.5))
-            )
+            state = jax.lax.fori_loop(0, 10_000 - 256, lambda _, s: advance(s, size), enter(jnp.full_like(size, 0.5)))
             return leave(jax.lax.scan(lambda s, _: (advance(s, size),) * 2, state, length=256)[1]).T
 
-        seconds, points = best_time(
-            lambda s=scheme: fo.bifurcation(problem, s, 0.5, step, steps=10_000).points
-        )
+        seconds, points = best_time(lambda s=scheme: fo.bifurcation(problem, s, 0.5, step, steps=10_000).points)
         times = {}
         for name, peer in both_ways("JAX", diagram, step).items():
             times[name], theirs = best_time(peer)
@@ -109,9 +99,7 @@ def bifurcation() -> None:
         report(scheme, seconds, times, 2)
 
 
-def scipy_lines(
-    field: Any, _plane: Any, window: Any, seeds: np.ndarray, lengths: np.ndarray, sign: float
-) -> Any:
+def scipy_lines(field: Any, _plane: Any, window: Any, seeds: np.ndarray, lengths: np.ndarray, sign: float) -> Any:
     """What `follow_lines` does: flows at unit speed on the screen, which end at rest or outside the window."""
 
     def direction(_: float, w: np.ndarray) -> np.ndarray:
@@ -124,9 +112,7 @@ def scipy_lines(
     ends.terminal = True
     lines = np.full((len(seeds), len(lengths), 2), np.nan)
     for line, seed in zip(lines, seeds, strict=True):
-        path = solve_ivp(
-            direction, (0, lengths[-1]), seed, t_eval=lengths, events=ends, rtol=1e-5, atol=1e-8
-        ).y
+        path = solve_ivp(direction, (0, lengths[-1]), seed, t_eval=lengths, events=ends, rtol=1e-5, atol=1e-8).y
         line[: np.shape(path)[-1]] = np.reshape(path, (2, -1)).T
     return lines, lines
 
@@ -136,9 +122,7 @@ def drawn_portrait(problem: Any) -> float:
     figure = Figure()
     ax = fo.plot.portrait(problem, ax=figure.add_subplot())
     FigureCanvasAgg(figure).draw()
-    return sum(
-        len(line) for c in ax.collections if c.get_label() == "stream lines" for line in c.get_segments()
-    )
+    return sum(len(line) for c in ax.collections if c.get_label() == "stream lines" for line in c.get_segments())
 
 
 def portrait() -> None:

@@ -22,9 +22,7 @@ def p_norm_map(x: Any, p: float) -> Any:
 
 
 def jax_descent(to_dual: Any, to_primal: Any, steps: int, w0: Any, target: Any) -> Any:
-    return to_primal(
-        jax.lax.fori_loop(0, steps, lambda _, x: x - 0.01 * (to_primal(x) - target), to_dual(w0))
-    )
+    return to_primal(jax.lax.fori_loop(0, steps, lambda _, x: x - 0.01 * (to_primal(x) - target), to_dual(w0)))
 
 
 def long_vectors() -> None:
@@ -44,16 +42,12 @@ def long_vectors() -> None:
         w0, goal = np.random.default_rng(0).dirichlet(np.full(d, 5.0), 2)
         objective = fo.Objective("sum((w - c)^2)/2", params={"c": goal})
         for name, (potential, constraint, to_dual, to_primal) in geometries.items():
-            ours = partial(
-                final, fo.Problem(potential, objective, constraint), "mirror_descent", w0, 0.01, steps
-            )
+            ours = partial(final, fo.Problem(potential, objective, constraint), "mirror_descent", w0, 0.01, steps)
             peer = on_one_device(partial(jax_descent, to_dual, to_primal, steps), w0, goal)
             race(f"{name}, d = {d:,}", ours, {"JAX": peer}, target)
 
 
-def numpy_descent(
-    to_dual: Any, to_primal: Any, matrix: np.ndarray, b: np.ndarray, w: np.ndarray
-) -> np.ndarray:
+def numpy_descent(to_dual: Any, to_primal: Any, matrix: np.ndarray, b: np.ndarray, w: np.ndarray) -> np.ndarray:
     theta = to_dual(w)
     for _ in range(500):
         theta = theta - (0.01 * (w @ matrix.T - b)) @ matrix

@@ -12,12 +12,7 @@ from typing import Any
 
 import flowopt as fo
 
-_EXAMPLE = {
-    "potential": "x*log(x) + y*log(y)",
-    "objective": "(1 - x)^2 + 5*(y - x^2)^2",
-    "start": "0.2,2",
-    "time": "5",
-}
+_EXAMPLE = {"potential": "x*log(x) + y*log(y)", "objective": "(1 - x)^2 + 5*(y - x^2)^2", "start": "0.2,2", "time": "5"}
 _FLAGS = ("--help", "--version", "--latex")
 _FORMULAS = "Formulas use + - * / ^ and functions such as exp, log, sqrt and abs. Quote them for the shell."
 
@@ -36,8 +31,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="flowopt",
-        description="Gradient flows, mirror descent and natural gradient descent, from a formula.",
+        prog="flowopt", description="Gradient flows, mirror descent and natural gradient descent, from a formula."
     )
     parser.add_argument("--version", action="version", version=f"flowopt {fo.__version__}")
     parser.set_defaults(command=lambda _: parser.print_help())
@@ -54,29 +48,19 @@ def _parser() -> argparse.ArgumentParser:
         sub.set_defaults(command=command)
         sub.add_argument("--potential", metavar="FORMULA", required=command is derive, help="strictly convex")
         sub.add_argument("--objective", metavar="FORMULA", help="the function to minimize")
+        sub.add_argument("--param", metavar="NAME=VALUE", action="append", default=[], help="a constant; repeatable")
         sub.add_argument(
-            "--param", metavar="NAME=VALUE", action="append", default=[], help="a constant; repeatable"
-        )
-        sub.add_argument(
-            "--domain",
-            metavar="[NAME=]LOW,HIGH",
-            action="append",
-            default=[],
-            help="narrow the potential's domain",
+            "--domain", metavar="[NAME=]LOW,HIGH", action="append", default=[], help="narrow the potential's domain"
         )
         return sub
 
     sub = add(
-        derive,
-        "show what follows from a potential",
-        '--potential "x*asinh(x/b) - sqrt(x^2 + b^2)" --param b=0.1',
+        derive, "show what follows from a potential", '--potential "x*asinh(x/b) - sqrt(x^2 + b^2)" --param b=0.1'
     )
     sub.add_argument("--latex", action="store_true", help="print the formulas in LaTeX")
     example = " ".join(f'--{name} "{value}"' for name, value in _EXAMPLE.items())
     sub = add(compare, "measure how closely schemes follow the flow", example)
-    sub.add_argument(
-        "--start", metavar="X,Y,...", help="the first point, with the variables in alphabetical order"
-    )
+    sub.add_argument("--start", metavar="X,Y,...", help="the first point, with the variables in alphabetical order")
     sub.add_argument("--time", metavar="T", help="how long to follow the flow")
     sub.add_argument(
         "--scheme",
@@ -137,9 +121,7 @@ def compare(options: argparse.Namespace) -> None:
     """Run schemes beside the flow at several step sizes, and print their errors and orders.
     Write study.csv and study.png. With no formulas, run a built-in example."""
     if options.potential is None and options.objective is None:
-        vars(options).update(
-            {name: value for name, value in _EXAMPLE.items() if getattr(options, name) is None}
-        )
+        vars(options).update({name: value for name, value in _EXAMPLE.items() if getattr(options, name) is None})
     if missing := [f"--{name}" for name in _EXAMPLE if getattr(options, name) is None]:
         raise ValueError(f"compare also needs {' and '.join(missing)}. For an example, give no formulas.")
     start, time = _numbers(options.start, "--start"), _numbers(options.time, "--time")
@@ -154,16 +136,8 @@ def compare(options: argparse.Namespace) -> None:
     study = fo.compare(problem, start, time[0], **{name: given for name, given in choices.items() if given})
     table = study.table()
     print(f"potential: {options.potential}\nobjective: {options.objective}\n")
-    formats = {
-        "step": "{:.4g}",
-        "error": "{:.3e}",
-        "slope": "{:.3f}",
-        "gradients": "{:.0f}",
-        "seconds": "{:.4f}",
-    }
-    print(
-        table.to_string(index=False, na_rep="-", formatters={name: f.format for name, f in formats.items()})
-    )
+    formats = {"step": "{:.4g}", "error": "{:.3e}", "slope": "{:.3f}", "gradients": "{:.0f}", "seconds": "{:.4f}"}
+    print(table.to_string(index=False, na_rep="-", formatters={name: f.format for name, f in formats.items()}))
     print(f"\n{study}\n")
 
     from matplotlib.figure import Figure
@@ -183,28 +157,19 @@ def _models(options: argparse.Namespace) -> tuple[Any, Any]:
         if not is_named or len(numbers := _numbers(value, f"--param {name}")) != 1:
             raise ValueError(f"--param takes a name and one number, as in b=0.1, not {setting!r}.")
         params[name.strip()] = numbers[0]
-    bounds = {
-        name.strip(): _numbers(ends, "--domain")
-        for name, _, ends in (d.rpartition("=") for d in options.domain)
-    }
+    bounds = {name.strip(): _numbers(ends, "--domain") for name, _, ends in (d.rpartition("=") for d in options.domain)}
     if "" in bounds and len(options.domain) > 1:
         raise ValueError("With several --domain options, each needs a name, as in x=0,1.")
     potential = fo.Potential(options.potential, params=params, domain=bounds.get("", bounds) or None)
-    return potential, None if options.objective is None else fo.Problem(
-        potential, options.objective, params=params
-    )
+    return potential, None if options.objective is None else fo.Problem(potential, options.objective, params=params)
 
 
 def _numbers(text: str, option: str) -> list[float]:
     words = re.split(r"\s*[,;]\s*|\s+", text.replace("−", "-").strip(" \t\n[]()"))
     try:
-        return [
-            float(Fraction(word)) if re.fullmatch(r"[-+]?\d+/\d+", word) else float(word) for word in words
-        ]
+        return [float(Fraction(word)) if re.fullmatch(r"[-+]?\d+/\d+", word) else float(word) for word in words]
     except (ValueError, ZeroDivisionError):
-        raise ValueError(
-            f"{option} takes numbers with commas between them, as in 0.2,2, not {text!r}."
-        ) from None
+        raise ValueError(f"{option} takes numbers with commas between them, as in 0.2,2, not {text!r}.") from None
 
 
 def _joined(arguments: Sequence[str]) -> Iterator[str]:
@@ -213,11 +178,7 @@ def _joined(arguments: Sequence[str]) -> Iterator[str]:
     while pending:
         word = pending.pop(0)
         takes_value = word.startswith("--") and "=" not in word and word not in _FLAGS
-        yield (
-            f"{word}={pending.pop(0)}"
-            if takes_value and pending and not pending[0].startswith("--")
-            else word
-        )
+        yield (f"{word}={pending.pop(0)}" if takes_value and pending and not pending[0].startswith("--") else word)
 
 
 def _in_command_line_terms(message: str) -> str:

@@ -34,10 +34,7 @@ class Report:
     """
 
     def __init__(
-        self,
-        name: str | os.PathLike[str],
-        description: str | None = None,
-        arguments: Sequence[str] | None = None,
+        self, name: str | os.PathLike[str], description: str | None = None, arguments: Sequence[str] | None = None
     ) -> None:
         self.name = Path(name).name.removesuffix(".py")
         parser = argparse.ArgumentParser(

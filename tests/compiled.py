@@ -13,9 +13,7 @@ def run_compiled(outputs, values, *inputs):
     symbols, rows = zip(*inputs, strict=True)
     along, d = axis_of(outputs[0]), rows[0].shape[1]
     kernel = Kernel("tested", symbols, outputs, along=along)
-    return apply(
-        lambda layout: kernel.bind(values, layout), Layout(d), len(outputs) if along is None else d, *rows
-    )
+    return apply(lambda layout: kernel.bind(values, layout), Layout(d), len(outputs) if along is None else d, *rows)
 
 
 def assert_accurate(got, truth, points, rtol):

@@ -23,9 +23,7 @@ def test_values_as_people_type_them(start, tmp_path, capsys):
     arguments += ["--start", start, "--time", "1", "--scheme", "heun_dual", "--scheme", "mirror-prox"]
     assert main(["compare", *arguments, "--out", str(tmp_path)]) == 0
     assert set(pd.read_csv(tmp_path / "study.csv").scheme) == {"heun_dual", "mirror_prox"}
-    assert float(re.search(r"heun_dual: order ([\d.]+)", capsys.readouterr().out)[1]) == pytest.approx(
-        2, abs=0.05
-    )
+    assert float(re.search(r"heun_dual: order ([\d.]+)", capsys.readouterr().out)[1]) == pytest.approx(2, abs=0.05)
 
 
 def test_derive(capsys):

@@ -36,17 +36,11 @@ def imported_parts(path):
 
 @pytest.mark.parametrize("part", LEVEL)
 def test_imports_only_go_down(part):
-    paths = [
-        path
-        for path in PACKAGE.rglob("*.py")
-        if path.relative_to(PACKAGE).parts[0].removesuffix(".py") == part
-    ]
+    paths = [path for path in PACKAGE.rglob("*.py") if path.relative_to(PACKAGE).parts[0].removesuffix(".py") == part]
     assert paths
     upward = [(path.name, other) for path in paths for other in imported_parts(path) if other != part]
     assert [(name, other) for name, other in upward if LEVEL[other] >= LEVEL[part]] == []
 
 
 def test_every_part_has_a_layer():
-    assert {path.relative_to(PACKAGE).parts[0].removesuffix(".py") for path in PACKAGE.rglob("*.py")} == set(
-        LEVEL
-    )
+    assert {path.relative_to(PACKAGE).parts[0].removesuffix(".py") for path in PACKAGE.rglob("*.py")} == set(LEVEL)

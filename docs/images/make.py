@@ -28,9 +28,7 @@ def valley() -> fo.Problem:
 
 
 def simplex() -> fo.Problem:
-    return fo.Problem(
-        fo.potentials.entropy(), "(x - 0.5)^2 + (y - 0.3)^2 + 2*(z - 0.2)^2 + x*y", fo.Simplex()
-    )
+    return fo.Problem(fo.potentials.entropy(), "(x - 0.5)^2 + (y - 0.3)^2 + 2*(z - 0.2)^2 + x*y", fo.Simplex())
 
 
 def three_runs(problem: fo.Problem, w0: list[float], step: float, t: float) -> list[fo.Trajectory]:
@@ -71,9 +69,7 @@ def closer() -> Any:
 def cloud() -> Any:
     rng = np.random.default_rng(0)
     x = rng.normal(size=(200, 2)) @ [[1, 0.5], [0, 0.8]]
-    loss = fo.Objective(
-        "(dot(x, w) - y)^2/2", data={"x": x, "y": x @ [1.5, 0.5] + 0.7 * rng.normal(size=200)}
-    )
+    loss = fo.Objective("(dot(x, w) - y)^2/2", data={"x": x, "y": x @ [1.5, 0.5] + 0.7 * rng.normal(size=200)})
     return fo.plot.cloud(fo.Problem(fo.potentials.entropy(), loss), [0.2, 2], 0.005, 4, seed=0)
 
 

@@ -65,9 +65,7 @@ def flow(
     return warn_of_breakdown(follow(system, problem.starts(w0), t, options, save))
 
 
-def flow_options(
-    method: Any = "auto", rtol: float = 1e-9, atol: float = 1e-12, max_steps: int = 100_000
-) -> Options:
+def flow_options(method: Any = "auto", rtol: float = 1e-9, atol: float = 1e-12, max_steps: int = 100_000) -> Options:
     if method not in ("auto", "compiled"):
         from scipy import integrate as solvers
 
@@ -98,9 +96,7 @@ def follow(
         if times == np.inf:
             segment = integrate_to_rest(system, states, every != LAST_ONLY, options)
         else:
-            segment = _integrate(
-                system, states, Request(float(times), every_step=every != LAST_ONLY), options
-            )
+            segment = _integrate(system, states, Request(float(times), every_step=every != LAST_ONLY), options)
         record = _at_steps(system, starts.rows, states, segment, float(times), every)
     return Trajectory(_Flow(name, system, options), record, starts.batch)
 
@@ -108,13 +104,9 @@ def follow(
 def _times(t: Any) -> np.ndarray:
     times = as_floats(t, "t")
     if times.ndim > 1 or not times.size or not times.min() >= 0:
-        raise ValueError(
-            f"t must be a time, a list of times or inf, and the flow starts at 0. It cannot be {t!r}."
-        )
+        raise ValueError(f"t must be a time, a list of times or inf, and the flow starts at 0. It cannot be {t!r}.")
     if times.ndim and not (times[-1] < np.inf and (times[1:] >= times[:-1]).all()):
-        raise ValueError(
-            "The times in t must be finite and in increasing order. To run until rest, pass t=inf."
-        )
+        raise ValueError("The times in t must be finite and in increasing order. To run until rest, pass t=inf.")
     return times
 
 
@@ -126,9 +118,7 @@ def _integrate(system: System, states: np.ndarray, request: Request, options: Op
     return segment
 
 
-def _at_times(
-    system: System, w0: np.ndarray, states: np.ndarray, times: np.ndarray, options: Options
-) -> Record:
+def _at_times(system: System, w0: np.ndarray, states: np.ndarray, times: np.ndarray, options: Options) -> Record:
     runs, d = w0.shape
     require_memory(3.0 * runs * len(times) * d, f"{runs:,} flows at {len(times):,} times", SAVE_LESS)
     segment = _integrate(system, states, Request(float(times[-1]), times), options)
@@ -142,9 +132,7 @@ def _at_times(
     return _record(system, segment, np.tile(times, (runs, 1)), w, theta, np.full(runs, len(times)), w0)
 
 
-def _at_steps(
-    system: System, w0: np.ndarray, states: np.ndarray, segment: Segment, end: float, every: int
-) -> Record:
+def _at_steps(system: System, w0: np.ndarray, states: np.ndarray, segment: Segment, end: float, every: int) -> Record:
     """The start, every n-th step and the last, and after a breakdown one more point, which is NaN."""
     runs = len(w0)
     is_broken = segment.outcome != DONE
@@ -186,14 +174,7 @@ def _record(
     w0: np.ndarray,
 ) -> Record:
     return Record(
-        t,
-        w,
-        theta if system.is_dual else None,
-        length,
-        segment.outcome,
-        segment.last_t,
-        segment.steps,
-        w0.copy(),
+        t, w, theta if system.is_dual else None, length, segment.outcome, segment.last_t, segment.steps, w0.copy()
     )
 
 

@@ -166,9 +166,7 @@ class _Steps:
         row, after = np.arange(runs)[:, None], np.minimum(after, record.length[:, None] - 1)
         before = np.maximum(after - 1, 0)
         start, stop = record.t[row, before], record.t[row, after]
-        remaining = np.divide(stop - times, stop - start, out=np.zeros(after.shape), where=stop > times)[
-            ..., None
-        ]
+        remaining = np.divide(stop - times, stop - start, out=np.zeros(after.shape), where=stop > times)[..., None]
         points = states[row, after] + remaining * (states[row, before] - states[row, after])
         if record.theta is not None:
             layout = self.problem.layout(points.size // (256 * d), d)

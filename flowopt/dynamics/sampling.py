@@ -67,9 +67,7 @@ class Sampling:
         """Fail the runs that end outside the domain of any row. The steps looked only at their samples."""
         if not self.data.kernels.conditions:
             return
-        ends = problem.objective.evaluate(
-            partial(self.data.mean, "inside"), record.w.shape[2], record.w[:, -1]
-        )
+        ends = problem.objective.evaluate(partial(self.data.mean, "inside"), record.w.shape[2], record.w[:, -1])
         is_outside = np.isnan(ends).any(axis=1) & (record.status == DONE)
         is_end = is_outside[:, None] & (np.arange(record.w.shape[1]) >= record.length[:, None] - 1)
         for array, where in ((record.w, is_end), (record.theta, is_end), (record.average, is_outside)):
@@ -95,9 +93,7 @@ class Sampling:
         elif self.rule == "uniform":
             draw = _uniform(keys=keys, **shared)
         else:
-            draw = _shuffled(
-                keys=keys, epoch_keys=np.zeros_like(window), bits=count.bit_length() // 2, **shared
-            )
+            draw = _shuffled(keys=keys, epoch_keys=np.zeros_like(window), bits=count.bit_length() // 2, **shared)
         choose = _choose(
             draw=draw,
             window=window,
@@ -114,9 +110,7 @@ class Sampling:
         return SampledOracle(self.data, lanes.layout, Selection(self.batch_size, choose, rows))
 
 
-def read_sampling(
-    problem: Problem, batch_size: Any, sampling: Any, seed: Any, repeats: Any
-) -> Sampling | None:
+def read_sampling(problem: Problem, batch_size: Any, sampling: Any, seed: Any, repeats: Any) -> Sampling | None:
     """Check the keywords of `run`. None stands for a run on the whole objective."""
     if not isinstance(sampling, str) or sampling not in _RULES:
         raise ValueError(f"sampling must be 'uniform', 'shuffle' or 'one_pass', not {sampling!r}.")
@@ -231,9 +225,7 @@ def _uniform(start: int, *, window: Ints, keys: Ints, count: int, stride: int) -
 
 
 @routine
-def _shuffled(
-    start: int, *, window: Ints, keys: Ints, epoch_keys: Ints, count: int, bits: int, stride: int
-) -> None:
+def _shuffled(start: int, *, window: Ints, keys: Ints, epoch_keys: Ints, count: int, bits: int, stride: int) -> None:
     size = (_WINDOW + _AHEAD) * stride
     epoch, place = divmod(start, count)
     for first in range(0, size, stride):

@@ -103,9 +103,7 @@ class RungeKutta(Scheme):
             )
 
     def bind(self, problem: Problem, oracle: Oracle, lanes: Lanes) -> Routine:
-        if self.gradients == 1 and (
-            step := sparse_step(problem, oracle, lanes, is_dual=self.is_dual(problem))
-        ):
+        if self.gradients == 1 and (step := sparse_step(problem, oracle, lanes, is_dual=self.is_dual(problem))):
             return step
         if self.is_dual(problem):
             return dual_step(self.tableau, problem.space, oracle.gradient(), lanes)
@@ -154,11 +152,9 @@ class _ProximalPoint(Scheme):
 def _read_tableau(given: Any) -> Tableau:
     if isinstance(given, str):
         if given.lower() not in _TABLEAUX:
-            raise ValueError(
-                f"There is no tableau {given!r}. Choose from {', '.join(_TABLEAUX)}, or give (A, b)."
-            )
+            raise ValueError(f"There is no tableau {given!r}. Choose from {', '.join(_TABLEAUX)}, or give (A, b).")
         given = _TABLEAUX[given.lower()]
-    if not np.iterable(given) or len(given) != 2:
+    if not isinstance(given, tuple | list) or len(given) != 2:
         raise ValueError("A tableau is a name or a pair (A, b).")
     a, b = as_floats(given[0], "A").copy(), as_floats(given[1], "b").ravel().copy()
     if a.shape != b.shape * 2 or not np.isfinite(a).all():
@@ -168,9 +164,7 @@ def _read_tableau(given: Any) -> Tableau:
             "A must be strictly lower triangular: tableaux are explicit. For implicit Euler, use 'proximal_point'."
         )
     if not abs(b.sum() - 1) <= 1e-12:
-        raise ValueError(
-            f"The weights b must sum to 1, not {b.sum():.15g}, or the scheme would follow another flow."
-        )
+        raise ValueError(f"The weights b must sum to 1, not {b.sum():.15g}, or the scheme would follow another flow.")
     return Tableau(a, b)
 
 
@@ -192,7 +186,5 @@ def as_scheme(given: Any) -> Scheme:
         return given
     name = given.strip().lower().replace("-", "_").replace(" ", "_") if isinstance(given, str) else None
     if name not in NAMED:
-        raise ValueError(
-            f"There is no scheme {given!r}. Choose from {', '.join(NAMED)}, or give a scheme object."
-        )
+        raise ValueError(f"There is no scheme {given!r}. Choose from {', '.join(NAMED)}, or give a scheme object.")
     return NAMED[name]

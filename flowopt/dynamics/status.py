@@ -56,9 +56,7 @@ def warn_of_breakdown(trajectory: Trajectory) -> Trajectory:
     subject = trajectory.name
     if index:
         subject += f": {(~ok).sum():,} of {ok.size:,} runs broke down. Run {list(index)}"
-    warnings.warn(
-        f"{subject} {_CAUSES[status]} {where} (status {status!r}). {remedy}", RunWarning, _user_level()
-    )
+    warnings.warn(f"{subject} {_CAUSES[status]} {where} (status {status!r}). {remedy}", RunWarning, _user_level())
     return trajectory
 
 

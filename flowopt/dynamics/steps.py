@@ -70,9 +70,7 @@ class _FormulaSchedule(Schedule):
         return repr(str(self.expression))
 
     def sizes(self, start: int, stop: int) -> np.ndarray:
-        return np.broadcast_to(
-            evaluate(self.expression, {self.k: np.arange(start + 1.0, stop + 1)}), stop - start
-        )
+        return np.broadcast_to(evaluate(self.expression, {self.k: np.arange(start + 1.0, stop + 1)}), stop - start)
 
     def bind(self) -> Routine:
         return _schedule_kernel(self.expression, self.k).bind({}, Layout(1))
@@ -128,9 +126,7 @@ def plan_steps(step: Any, steps: Any, t: Any, max_steps: Any, *, one_start: bool
     horizon = None if t is None else _horizon(t)
     limit = None if max_steps is None else whole_number(max_steps, "max_steps")
     if isinstance(step, str | Schedule) or (isinstance(step, sp.Basic) and step.free_symbols):
-        return _scheduled(
-            step if isinstance(step, Schedule) else _FormulaSchedule(step), count, horizon, limit
-        )
+        return _scheduled(step if isinstance(step, Schedule) else _FormulaSchedule(step), count, horizon, limit)
 
     size = as_floats(step, "step")
     _require_positive(size, "step")
@@ -151,24 +147,20 @@ def plan_steps(step: Any, steps: Any, t: Any, max_steps: Any, *, one_start: bool
 
 def _scheduled(schedule: Schedule, count: int | None, horizon: float | None, limit: int | None) -> Plan:
     limit = limit or int(min(schedule.most, MAX_SCHEDULED_STEPS if count is None else 2**62))
-    if isinstance(schedule.most, int):
-        if (count or 0) > schedule.most or (horizon or 0) * (1 - _SLACK) > schedule.values.sum():
-            raise ValueError(
-                f"The schedule has only {schedule.most} steps, which reach t = {schedule.values.sum():.6g}. "
-                "Give a longer one, or ask for less."
-            )
+    is_listed = isinstance(schedule.most, int)
+    if is_listed and ((count or 0) > schedule.most or (horizon or 0) * (1 - _SLACK) > schedule.values.sum()):
+        raise ValueError(
+            f"The schedule has only {schedule.most} steps, which reach t = {schedule.values.sum():.6g}. "
+            "Give a longer one, or ask for less."
+        )
     target = np.inf if horizon is None else horizon * (1 - _SLACK)
     taken, before, after = 0, 0.0, 0.0
-    for start, sums in schedule.running_sums(
-        int(min(schedule.most, limit if count is None else min(count, limit)))
-    ):
+    for start, sums in schedule.running_sums(int(min(schedule.most, limit if count is None else min(count, limit)))):
         reached = int(np.append(sums >= target, True).argmax())
         used = min(reached, len(sums) - 1)
         sizes = schedule.sizes(start, start + used)
         for k in np.flatnonzero(~((sizes >= 0) & (sizes < np.inf)) | (sums[1 : used + 1] <= 0))[:1]:
-            raise ValueError(
-                f"The step {schedule!r} is {sizes[k]:g} at k = {start + k + 1}. It must be positive."
-            )
+            raise ValueError(f"The step {schedule!r} is {sizes[k]:g} at k = {start + k + 1}. It must be positive.")
         taken, before, after = start + used, sums[max(used - 1, 0)], sums[used]
         if after >= target:
             break

@@ -59,9 +59,7 @@ class System(ABC):
         """`routine(rate, state)` for states on no common path, each holding the faces that it lies on."""
         held = layout.rows(layout.d + 1)
         parts = {"rate": self.rate(layout, held), "hold": self.hold(layout, held)}
-        return _isolated_rate(
-            held=held, w=layout.block(), size=layout.d * layout.stride, stride=layout.stride, **parts
-        )
+        return _isolated_rate(held=held, w=layout.block(), size=layout.d * layout.stride, stride=layout.stride, **parts)
 
     def jacobian(self, d: int) -> Routine:
         """`routine(out, w, u)`: the derivative of the rate along `u`, if `has_jacobian`."""
@@ -106,9 +104,7 @@ class GradientFlow(System):
     def hold(self, layout: Layout, held: np.ndarray) -> Routine | None:
         if not self.has_faces:
             return None
-        return _hold(
-            gradient=self.gradient(layout), hold=self.problem.space.hold(layout, held), g=layout.block()
-        )
+        return _hold(gradient=self.gradient(layout), hold=self.problem.space.hold(layout, held), g=layout.block())
 
     def jacobian(self, d: int) -> Routine:
         layout, space, geometry = Layout(d), self.problem.space, self.problem.geometry

@@ -158,9 +158,7 @@ class Trajectory:
             outcome = ", ".join(f"{count:,} {name}" for name, count in zip(names, counts, strict=True))
             return f"{head}; batch {self.batch}: {outcome})"
         final = np.array2string(self.final, precision=6, threshold=12)
-        return (
-            f"{head}; {self.status} at t = {self.stopped_at:.6g} after {self.steps:,} steps; final {final})"
-        )
+        return f"{head}; {self.status} at t = {self.stopped_at:.6g} after {self.steps:,} steps; final {final})"
 
     def _shaped(self, array: np.ndarray) -> Any:
         shaped = array.reshape(self.batch + array.shape[1:])

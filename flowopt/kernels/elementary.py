@@ -76,8 +76,7 @@ def power(base: Real, exponent: Real) -> Real:
     product = exponent * high
     in_range = abs(product) < _EXP_LIMIT
     excess, first, second = _exp_parts(
-        where(in_range, leading * high, product),
-        where(in_range, (exponent - leading) * high + exponent * low, 0),
+        where(in_range, leading * high, product), where(in_range, (exponent - leading) * high + exponent * low, 0)
     )
     value = where(size.equals(1) | exponent.equals(0), 1, (first + first * excess) * second)
     whole = _is_integer(exponent)

@@ -65,14 +65,10 @@ def gather_batch(columns: Sequence[Any], selection: Selection) -> tuple[Routine,
         if isinstance(column, np.ndarray):
             batch: Any = np.zeros(shape)
             width = batch.size // count
-            chain = _dense(
-                source=column, target=batch, rows=rows, slot=slot, width=width, stride=1, following=chain
-            )
+            chain = _dense(source=column, target=batch, rows=rows, slot=slot, width=width, stride=1, following=chain)
         else:
             room = count * int(np.diff(column.indptr).max())
-            batch = _SparseRows(
-                np.zeros(count + 1, np.int64), np.zeros(room, np.int64), np.zeros(room), shape
-            )
+            batch = _SparseRows(np.zeros(count + 1, np.int64), np.zeros(room, np.int64), np.zeros(room), shape)
             targets = {f"new_{name}": part for name, part in csr_settings(batch).items()}
             chain = _append(rows=rows, slot=slot, following=chain, **csr_settings(column), **targets)
         batches.append(batch)

@@ -47,29 +47,21 @@ def multiply(matrix: Any, transposed: bool, stride: int) -> Routine:
 
 
 @routine
-def _gemv(
-    _: int, out: Floats, x: Floats, *, gemv: int, matrix: Floats, sizes: Ints, constants: Floats
-) -> None:
+def _gemv(_: int, out: Floats, x: Floats, *, gemv: int, matrix: Floats, sizes: Ints, constants: Floats) -> None:
     mode, m, n, step = sizes, at(sizes, 1), at(sizes, 2), at(sizes, 3)
     call_fortran(gemv, mode, m, n, constants, matrix, m, x, step, at(constants, 1), out, step)
 
 
 @routine
-def _gemm(
-    n: int, out: Floats, x: Floats, *, gemm: int, matrix: Floats, sizes: Ints, constants: Floats
-) -> None:
+def _gemm(n: int, out: Floats, x: Floats, *, gemm: int, matrix: Floats, sizes: Ints, constants: Floats) -> None:
     sizes[2] = n
     plain, mode, lanes, out_rows, in_rows = sizes, at(sizes, 1), at(sizes, 2), at(sizes, 3), at(sizes, 4)
     stride, columns, one, zero = at(sizes, 5), at(sizes, 6), constants, at(constants, 1)
-    call_fortran(
-        gemm, plain, mode, lanes, out_rows, in_rows, one, x, stride, matrix, columns, zero, out, stride
-    )
+    call_fortran(gemm, plain, mode, lanes, out_rows, in_rows, one, x, stride, matrix, columns, zero, out, stride)
 
 
 @routine
-def _small(
-    _: int, out: Floats, x: Floats, *, matrix: Floats, rows: int, columns: int, transposed: bool
-) -> None:
+def _small(_: int, out: Floats, x: Floats, *, matrix: Floats, rows: int, columns: int, transposed: bool) -> None:
     if transposed:
         fill(out, 0.0, columns)
     for i in range(rows):

@@ -81,9 +81,7 @@ def larger(_: Any, first: Any, second: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         kind = ir.FunctionType(ir.DoubleType(), [ir.DoubleType()] * 2)
-        return builder.call(
-            cgutils.get_or_insert_function(builder.module, kind, "llvm.maximum.f64"), arguments
-        )
+        return builder.call(cgutils.get_or_insert_function(builder.module, kind, "llvm.maximum.f64"), arguments)
 
     return types.float64(types.float64, types.float64), generate
 

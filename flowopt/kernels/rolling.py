@@ -25,9 +25,7 @@ _LONG_SUM = 8
 _COST_OF_A_SHAPE = 40
 
 
-def roll(
-    program: Program, margins: Sequence[sp.Expr]
-) -> tuple[Program, Sequence[sp.Expr], dict[sp.Symbol, Any]]:
+def roll(program: Program, margins: Sequence[sp.Expr]) -> tuple[Program, Sequence[sp.Expr], dict[sp.Symbol, Any]]:
     """A program and the margins that guard it, rolled up if that pays, with the values that they then need."""
     nodes, pending = set(), [*program.outputs, *margins, *program.definitions.values()]
     while pending:
@@ -42,9 +40,7 @@ def roll(
     rolled_margins = [roller.vector_of(tuple(margins))] if margins else []
     if roller.cost > len(nodes):
         return program, margins, {}
-    rolled = Program(
-        program.name, [[block] for block in roller.blocks], [output], output.axis, roller.definitions
-    )
+    rolled = Program(program.name, [[block] for block in roller.blocks], [output], output.axis, roller.definitions)
     return rolled, rolled_margins, roller.values
 
 
@@ -111,15 +107,9 @@ class _Roller:
             return self._inputs[node][0] if node in self._inputs else bool(node.is_Number)
         if node.is_Pow and node.exp.is_Number:
             return node.exp, self._shape(node.base, leaves, seen)
-        return (
-            (node.func, *(self._shape(argument, leaves, seen) for argument in node.args))
-            if node.args
-            else node
-        )
+        return (node.func, *(self._shape(argument, leaves, seen) for argument in node.args)) if node.args else node
 
-    def _rebuild(
-        self, node: sp.Basic, columns: Iterator[sp.Expr], built: dict[sp.Basic, sp.Basic]
-    ) -> sp.Basic:
+    def _rebuild(self, node: sp.Basic, columns: Iterator[sp.Expr], built: dict[sp.Basic, sp.Basic]) -> sp.Basic:
         if node.is_Number or node not in built:
             built[node] = self._build(node, columns, built)
         return built[node]
@@ -134,9 +124,7 @@ class _Roller:
             return node.func(*arguments)
         return node.func(*arguments, evaluate=False) if arguments else node
 
-    def _column(
-        self, leaves: Sequence[sp.Expr], axis: Axis, places: dict[sp.Expr, tuple[Vector, int]]
-    ) -> sp.Expr:
+    def _column(self, leaves: Sequence[sp.Expr], axis: Axis, places: dict[sp.Expr, tuple[Vector, int]]) -> sp.Expr:
         """The vector of the leaves that the terms of a group have in one position."""
         if not leaves[0].is_Number:
             source = places[leaves[0]][0]

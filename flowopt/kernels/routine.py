@@ -87,7 +87,7 @@ class Routine:
             else:
                 slots.append(setting or 0)
         self._frame = np.frombuffer(_packer(tuple(kinds))(*slots), np.int64)
-        self.frame = address_of(self._frame)
+        self.frame: int = address_of(self._frame)
 
     def __call__(self, n: int, *blocks: np.ndarray) -> None:
         """Run on contiguous blocks, without the interpreter lock."""
@@ -118,7 +118,7 @@ class Callback(Routine):
 
         @lru_cache(maxsize=256)
         def view(address: int, length: int) -> np.ndarray:
-            return np.frombuffer((ctypes.c_double * length).from_address(address))
+            return np.ctypeslib.as_array((ctypes.c_double * length).from_address(address))
 
         def enter(_frame: int, _n: int, out: int, *inputs: int) -> None:
             result = view(out, out_length)

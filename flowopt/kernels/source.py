@@ -13,16 +13,7 @@ import sympy as sp
 from flowopt.kernels.blocks import Layout
 from flowopt.kernels.matrices import multiply
 from flowopt.kernels.printer import Printer, is_condition
-from flowopt.symbolic.arrays import (
-    CONTRACTIONS,
-    ApplyTransposed,
-    Axis,
-    Reduction,
-    Total,
-    Vector,
-    axis_of,
-    operand_axis,
-)
+from flowopt.symbolic.arrays import CONTRACTIONS, ApplyTransposed, Axis, Reduction, Total, Vector, axis_of, operand_axis
 from flowopt.symbolic.formula import Values
 
 _BLOCK_NAMES = ("first", "second", "third")
@@ -73,12 +64,10 @@ class Source:
             later = [root for _, *parts in loops[position + 1 :] for root in _roots(*parts)]
             self._write_loop(axis, contractions, outputs, later)
         if program.iterates:
-            outer = (
-                [f"for start in range(0, {self._length(program.along)}, {_TILE}):"] if self._is_tiled else []
-            )
-            self._lines[prologue:] = _nested(
-                [*outer, "for _turn in range(int(first[0])):"], self._lines[prologue:]
-            )
+            turns = ["for _turn in range(int(first[0])):"]
+            if self._is_tiled and program.along is not None:
+                turns.insert(0, f"for start in range(0, {self._length(program.along)}, {_TILE}):")
+            self._lines[prologue:] = _nested(turns, self._lines[prologue:])
         header = [
             f"def {program.name}(frame, n, out, {', '.join(_BLOCK_NAMES)}):",
             *([f"    _, {', '.join(self.settings)} = frame[0]"] if self.settings else []),
@@ -234,15 +223,11 @@ class Source:
         printer = Printer(self._places, self._program.definitions, self._counter)
         sources = printer.compute([node for _, node in statements])
         # All that is read is read before anything is stored, as LLVM cannot tell that they do not overlap.
-        body = printer.lines + [
-            form.format(source) for (form, _), source in zip(statements, sources, strict=True)
-        ]
+        body = printer.lines + [form.format(source) for (form, _), source in zip(statements, sources, strict=True)]
         loops = []
         if axis is not None:
             length = self._length(axis)
-            loops.append(
-                f"for i in range({f'start, min(start + {_TILE}, {length})' if self._is_tiled else length}):"
-            )
+            loops.append(f"for i in range({f'start, min(start + {_TILE}, {length})' if self._is_tiled else length}):")
         if self._stride > 1:
             loops.append("for lane in range(n):")
         self._lines += _nested(loops, body)

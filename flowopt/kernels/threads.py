@@ -28,12 +28,7 @@ def thread_count() -> int:
 
 
 def run_workers(
-    bind: Callable[[np.ndarray], Routine],
-    *,
-    blocks: int,
-    calls: float,
-    description: str,
-    total: float,
+    bind: Callable[[np.ndarray], Routine], *, blocks: int, calls: float, description: str, total: float
 ) -> None:
     """Run `bind(control)` on as many threads as are of use, until all `blocks` are claimed and done.
 

@@ -35,9 +35,7 @@ def leaders(problem: Problem, rows: DataRoutines, limits: Limits, weights: np.nd
                     w[k] = minimize(rows.subset(slice(k + 1)), weights[k] / (k + 1), near)
                 except NoMinimizerError as error:
                     advice = "" if weights[k] else " The rule 'ftrl' adds such a penalty."
-                    raise NoMinimizerError(
-                        f"There is no leader after round {k + 1}. {error}{advice}"
-                    ) from None
+                    raise NoMinimizerError(f"There is no leader after round {k + 1}. {error}{advice}") from None
                 report(k + 1)
     return w
 

@@ -72,9 +72,7 @@ class Play:
         except (ValueError, ConvergenceError):
             regret = "no best fixed point"
         rounds, d = self.w.shape
-        return (
-            f"<Play of {self.rule}: {rounds:,} rounds in R^{d}, mean loss {self.losses.mean():.4g}, {regret}>"
-        )
+        return f"<Play of {self.rule}: {rounds:,} rounds in R^{d}, mean loss {self.losses.mean():.4g}, {regret}>"
 
     @property
     def _rows(self) -> DataRoutines:

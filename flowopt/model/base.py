@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -11,7 +11,6 @@ import sympy as sp
 from flowopt.errors import DomainError
 from flowopt.kernels.batch import Binder, apply
 from flowopt.kernels.blocks import Layout
-from flowopt.kernels.routine import Routine
 from flowopt.memory import require_memory
 from flowopt.model.kernels import FormulaKernels
 from flowopt.model.points import Coordinates, Points, first_broken
@@ -78,9 +77,7 @@ class Model(Generic[Routines]):
         """One of `routines` on arrays (count, d), giving (count, length), with NaN outside the domain."""
         count, d = rows[0].shape
         in_lanes = self.routines.in_lanes and count >= _FEWEST_FOR_LANES
-        return apply(
-            bind, Layout.suited_to(count, d, in_lanes, has_matrices=self.has_matrices), length, *rows
-        )
+        return apply(bind, Layout.suited_to(count, d, in_lanes, has_matrices=self.has_matrices), length, *rows)
 
     def require_inside(self, points: Points, results: np.ndarray, what: str) -> np.ndarray:
         """The results at some points, if they are finite or have merely overflowed."""
@@ -89,9 +86,7 @@ class Model(Generic[Routines]):
         flat = results.reshape(len(results), -1)
         suspects = np.flatnonzero(~np.isfinite(flat).all(axis=1))
         rows = points.rows[suspects]
-        overflowed = (
-            self._is_interior(rows) & np.isfinite(rows).all(axis=1) & ~np.isnan(flat[suspects]).any(axis=1)
-        )
+        overflowed = self._is_interior(rows) & np.isfinite(rows).all(axis=1) & ~np.isnan(flat[suspects]).any(axis=1)
         if not overflowed.all():
             raise self.outside(points, int(suspects[overflowed.argmin()]), what)
         return results
@@ -99,27 +94,22 @@ class Model(Generic[Routines]):
     def require_closure(self, points: Points) -> None:
         """Raise unless all points are in the domain or on its edge."""
         if self.domain.conditions:
-            inside = self.evaluate(self._inside, points.d, points.rows)
+            inside = self.evaluate(partial(self.kernels.inside.bind, self.values), points.d, points.rows)
             if broken := first_broken(inside):
                 raise self.outside(points, broken[0], "the formula")
 
     def require_interior(self, points: Points) -> None:
         """Raise if any point is on an edge where this geometry's metric is infinite."""
         if self.domain.conditions and not self._is_interior(points.rows).all():
-            bind = self.routines.interior
+            bind = partial(self.kernels.interior.bind, self.values)
             if broken := first_broken(self.evaluate(bind, points.d, points.rows)):
                 raise self.outside(points, broken[0], "the metric")
-
-    def _inside(self, layout: Layout) -> Routine:
-        return self.kernels.inside.bind(self.values, layout)
 
     def outside(self, points: Points, row: int, what: str) -> DomainError:
         """The error for a point at which `what` is not finite."""
         point = points.rows[row]
         if broken := first_broken(point[None]):
-            return DomainError(
-                f"{points.describe(row, broken[1])}. Every coordinate must be a finite number."
-            )
+            return DomainError(f"{points.describe(row, broken[1])}. Every coordinate must be a finite number.")
         owner = f"the {type(self).__name__.lower()}'s domain ({self.domain})"
         margins = list(zip(self.domain.conditions, self.margins(point[None]), strict=True))
         for fails, verdict in (
@@ -130,12 +120,8 @@ class Model(Generic[Routines]):
                 if (failing := fails(margin[0], 0)).any():
                     involved = [i for i, variable in enumerate(self.variables) if condition.has(variable)]
                     if self.formula.is_vector:
-                        involved = [
-                            *(np.flatnonzero(failing) if axis_of(condition) == DIMENSION else range(points.d))
-                        ]
-                    return DomainError(
-                        f"{points.describe(row, involved)}, {verdict}. Give a point inside it."
-                    )
+                        involved = [*(np.flatnonzero(failing) if axis_of(condition) == DIMENSION else range(points.d))]
+                    return DomainError(f"{points.describe(row, involved)}, {verdict}. Give a point inside it.")
         return DomainError(f"{points.describe(row)}, where {what} is not finite. Give another point.")
 
     def margins(self, rows: np.ndarray) -> list[np.ndarray]:
@@ -159,15 +145,11 @@ class Model(Generic[Routines]):
     def _matrices_at(self, w: Any, what: str) -> Any:
         points = Points(w, self.coordinates, "w")
         count, d = points.rows.shape
-        require_memory(
-            4 * count * d * d, f"{count:,} dense {d:,} by {d:,} matrices", "Ask for fewer or smaller."
-        )
+        require_memory(4 * count * d * d, f"{count:,} dense {d:,} by {d:,} matrices", "Ask for fewer or smaller.")
         self.require_closure(points)
         if self.routines.separable:
             matrices = np.zeros((count, d, d))
-            matrices[:, range(d), range(d)] = self.evaluate(
-                self.routines.product, d, points.rows, np.ones((count, d))
-            )
+            matrices[:, range(d), range(d)] = self.evaluate(self.routines.product, d, points.rows, np.ones((count, d)))
         else:
             in_lanes = self.routines.in_lanes and count * d >= _FEWEST_FOR_LANES
             matrices = hessians(self.routines.product, points.rows, in_lanes=in_lanes)
@@ -195,6 +177,4 @@ class ScalarModel(Model[Routines]):
         """Whether `w` is in the domain, as booleans of shape (...). An edge counts if the value is finite."""
         points = Points(w, self.coordinates, "w")
         finite = np.isfinite(self.evaluate(self.routines.value, 1, points.rows)[:, 0])
-        return points.restore(
-            (finite | self._is_interior(points.rows)) & np.isfinite(points.rows).all(axis=1)
-        )
+        return points.restore((finite | self._is_interior(points.rows)) & np.isfinite(points.rows).all(axis=1))

@@ -71,9 +71,7 @@ class CallableRoutines:
         try:
             return numba.cfunc(signature(_NATIVE_KINDS))(enter)
         except NumbaError:
-            return (
-                None  # It gives no vector. Through Python, a number will do for d = 1, or the error is clear.
-            )
+            return None  # It gives no vector. Through Python, a number will do for d = 1, or the error is clear.
 
     def _slope(self, w: np.ndarray) -> np.ndarray:
         return _shaped(self._gradient(w), w.shape, "gradient")

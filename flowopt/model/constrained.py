@@ -38,9 +38,7 @@ class ConstrainedSpace(Space):
 
     has_constraint = True
 
-    def __init__(
-        self, geometry: Potential | Metric, parts: Sequence[Constraint], dimension: int | None
-    ) -> None:
+    def __init__(self, geometry: Potential | Metric, parts: Sequence[Constraint], dimension: int | None) -> None:
         for part in parts:
             if dimension is not None and part.dimension not in (None, dimension):
                 raise ValueError(f"{part} is for {part.dimension} coordinates, but a point has {dimension}.")
@@ -78,9 +76,7 @@ class ConstrainedSpace(Space):
         inside = np.ones(len(rows), bool)
         for part in self.parts:
             if isinstance(part, Sublevel) and isinstance(psi := self.geometry, Potential):
-                slopes = np.nan_to_num(
-                    psi.evaluate(psi.routines.gradient, rows.shape[1], rows), posinf=0, neginf=0
-                )
+                slopes = np.nan_to_num(psi.evaluate(psi.routines.gradient, rows.shape[1], rows), posinf=0, neginf=0)
                 slack = TOLERANCE * (abs(part.bound) + np.abs(slopes * rows).sum(axis=1))
                 inside &= psi.evaluate(psi.routines.value, 1, rows)[:, 0] <= part.bound + slack
             else:
@@ -137,9 +133,7 @@ class ConstrainedSpace(Space):
         assert isinstance(self.geometry, Potential)
         results = apply(self.mirror_to_edges, Layout(points.d), points.d, self.geometry.to_dual(points))
         if broken := first_broken(results):
-            raise DomainError(
-                f"{points.describe(broken[0])}, and no projection of it on {self._name} was found."
-            )
+            raise DomainError(f"{points.describe(broken[0])}, and no projection of it on {self._name} was found.")
         return results
 
     def project_step(self, layout: Layout) -> Routine | None:

@@ -110,9 +110,7 @@ class Affine(Constraint):
         mix = solve_triangular(triangle[:rank, :rank], triangle[:rank, rank:])
         allowed = TOLERANCE * np.abs(mix).max(axis=0, initial=0) * np.abs(target[kept]).sum()
         if (wrong := np.abs(target[kept] @ mix - target[dropped]) > allowed).any():
-            raise ValueError(
-                f"The affine set is empty: row {dropped[wrong][0]} of A @ w = b contradicts the others."
-            )
+            raise ValueError(f"The affine set is empty: row {dropped[wrong][0]} of A @ w = b contradicts the others.")
         return (self.A, self.b) if rank == m else (self.A[np.sort(kept)], self.b[np.sort(kept)])
 
     def _holds(self, rows: np.ndarray) -> np.ndarray:
@@ -197,13 +195,7 @@ class Sublevel(Constraint):
 
 def parts_of(constraint: Any) -> tuple[Constraint, ...]:
     """The sets in a `constraint=` argument: none, one, or an `Affine` and a `Box`."""
-    parts = (
-        ()
-        if constraint is None
-        else tuple(constraint)
-        if isinstance(constraint, list | tuple)
-        else (constraint,)
-    )
+    parts = () if constraint is None else tuple(constraint) if isinstance(constraint, list | tuple) else (constraint,)
     for part in parts:
         if not isinstance(part, Constraint):
             raise TypeError(

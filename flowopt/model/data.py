@@ -70,9 +70,7 @@ class DataKernels(SmoothKernels):
 
     @cached_property
     def of_row(self) -> SmoothKernels:
-        return _RowKernels(
-            self.formula, replace(self.domain, conditions=(*self.domain.conditions, *self.conditions))
-        )
+        return _RowKernels(self.formula, replace(self.domain, conditions=(*self.domain.conditions, *self.conditions)))
 
 
 class _RowKernels(SmoothKernels):
@@ -153,9 +151,7 @@ class DataRoutines(FormulaRoutines):
         selection = selection or Selection.listed(np.arange(self.count), layout.stride)
         length = 1 if quantity == "value" else layout.d
         mean = _mean_of_rows(
-            term=layout.rows(length),
-            size=length * layout.stride,
-            **self._row_by_row(quantity, layout, selection),
+            term=layout.rows(length), size=length * layout.stride, **self._row_by_row(quantity, layout, selection)
         )
         mean.size += selection.size * layout.d * layout.stride
         return mean
@@ -187,13 +183,7 @@ class DataRoutines(FormulaRoutines):
     def _row_by_row(self, quantity: Quantity, layout: Layout, selection: Selection) -> dict[str, Any]:
         gather, row = gather_row(self.columns, selection.rows, layout.stride)
         kernel = getattr(self.kernels.of_row, quantity).bind(self.values, layout)
-        return {
-            "choose": selection.choose,
-            "count": selection.size,
-            "gather": gather,
-            "row": row,
-            "kernel": kernel,
-        }
+        return {"choose": selection.choose, "count": selection.size, "gather": gather, "row": row, "kernel": kernel}
 
     def _points(self, w: Any) -> np.ndarray:
         points, formula = np.ascontiguousarray(w, float), self.kernels.formula
@@ -207,9 +197,7 @@ class DataRoutines(FormulaRoutines):
         points = self._points(w)
         d = points.shape[-1]
         if points.shape[:-1] not in ((), chosen.shape):
-            raise ValueError(
-                f"Give one point, or one for each of {len(chosen)} rows, not shape {points.shape}."
-            )
+            raise ValueError(f"Give one point, or one for each of {len(chosen)} rows, not shape {points.shape}.")
         out = np.empty((len(chosen), length))
         parts = self._row_by_row(quantity, Layout(d), Selection.listed(chosen))
         _each_row(length=length, spacing=d * (points.ndim - 1), **parts)(1, out, points)

@@ -26,9 +26,7 @@ MAX_COUPLED, MAX_SEPARABLE = 20, 200
 def written_out(space: Space, objective: Objective, d: int) -> tuple[Equations, Values]:
     """The flow's equations in d coordinates, without inequalities, and the values of their parameters."""
     if objective.symbolic is None:
-        raise FormulaError(
-            "An objective made from functions has no formula to differentiate. Give a formula."
-        )
+        raise FormulaError("An objective made from functions has no formula to differentiate. Give a formula.")
     geometry = space.geometry
     if d > (most := MAX_SEPARABLE if geometry.routines.separable else MAX_COUPLED):
         raise TooLargeError(f"In this geometry, at most {most} variables are written out, and not {d:,}.")

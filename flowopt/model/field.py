@@ -83,9 +83,7 @@ def symbolic_field(space: Space, objective: Objective, coordinates: Coordinates)
         equations, _ = written_out(space, objective, coordinates.dimension)
         differentials = Differentials(equations, is_primal=True, for_reading=True)
         field = differentials.velocity({((),): sp.S.One})
-        return sp.ImmutableMatrix(
-            written_in_full(field, differentials.definitions, equations.facts, _LONGEST)
-        )
+        return sp.ImmutableMatrix(written_in_full(field, differentials.definitions, equations.facts, _LONGEST))
     except (FormulaError, TooLargeError):
         return None
 
@@ -101,11 +99,7 @@ def _typical_element(space: Space, objective: Objective, coordinates: Coordinate
     def tidied(expression: sp.Expr) -> sp.Expr:
         return tidy(expression, kernels.positive, kernels.domain)
 
-    if (
-        has_clash
-        or objective.formula.columns
-        or not (solution := solve_low_rank(kernels.rates[0], u, tidied))
-    ):
+    if has_clash or objective.formula.columns or not (solution := solve_low_rank(kernels.rates[0], u, tidied)):
         return None
     inverse = solution.expressions[0].xreplace(solution.definitions)
     g = objective.kernels.slopes[0].xreplace({objective.variables[0]: w})

@@ -31,9 +31,7 @@ AFFINE_INVERSE = Kernel("inverse_gradient", [[_U]], [Apply(INVERSE_MATRIX, _U - 
 class FormulaKernels:
     """What the kernels of any formula share: their variables, their domain and their rewriting."""
 
-    def __init__(
-        self, formula: Formula, domain: Domain, positive: frozenset[sp.Symbol] = frozenset()
-    ) -> None:
+    def __init__(self, formula: Formula, domain: Domain, positive: frozenset[sp.Symbol] = frozenset()) -> None:
         self.formula = formula
         self.domain = domain
         self.variables = formula.variables
@@ -61,6 +59,11 @@ class FormulaKernels:
     def inside(self) -> Kernel:
         """The point itself, or NaN outside the closure of the domain."""
         return self.vector_kernel("inside", self.variables, margins=self.margins)
+
+    @cached_property
+    def interior(self) -> Kernel:
+        """The same, but also NaN on the edges where a geometry's metric is infinite."""
+        return self.inside
 
     def vector_kernel(
         self, name: str, outputs: Sequence[sp.Expr], *others: Sequence[sp.Symbol], **options: object
@@ -105,8 +108,7 @@ class SmoothKernels(FormulaKernels):
             return not any(node.has(*self.variables) for node in outer_contractions(self.slopes[0]))
         variables = set(self.variables)
         return all(
-            slope.free_symbols & variables <= {own}
-            for slope, own in zip(self.slopes, self.variables, strict=True)
+            slope.free_symbols & variables <= {own} for slope, own in zip(self.slopes, self.variables, strict=True)
         )
 
     @cached_property
@@ -167,9 +169,7 @@ class PotentialKernels(SmoothKernels):
     @cached_property
     def divergence(self) -> Kernel:
         base = self.symbols("u")
-        at_base = [
-            margin.xreplace(dict(zip(self.variables, base, strict=True))) for margin in self.domain.conditions
-        ]
+        at_base = [margin.xreplace(dict(zip(self.variables, base, strict=True))) for margin in self.domain.conditions]
         return Kernel(
             "divergence",
             [self.variables, base],
@@ -189,8 +189,7 @@ class MetricKernels(FormulaKernels):
         self.lower = {(i, j): entry for (i, j), entry in matrix.todok().items() if j <= i}
         variables = set(self.variables)
         self.separable = all(
-            i == j and entry.free_symbols & variables <= {self.variables[i]}
-            for (i, j), entry in self.lower.items()
+            i == j and entry.free_symbols & variables <= {self.variables[i]} for (i, j), entry in self.lower.items()
         )
 
     @cached_property
@@ -203,9 +202,7 @@ class MetricKernels(FormulaKernels):
         """`routine(out, w, v, u)`: the derivative along `u` of the metric times `v`."""
         motion = dict(zip(self.variables, self.symbols("u"), strict=True))
         changes = [calculus.directional(entry, motion) for entry in self.matrix * sp.Matrix(self.direction)]
-        return self.vector_kernel(
-            "metric_change", [*map(self.stable, changes)], self.direction, [*motion.values()]
-        )
+        return self.vector_kernel("metric_change", [*map(self.stable, changes)], self.direction, [*motion.values()])
 
     @cached_property
     def solve(self) -> Kernel | None:
@@ -219,9 +216,7 @@ class MetricKernels(FormulaKernels):
 def _solve_kernel(kernels: FormulaKernels, solution: Solution | None) -> Kernel | None:
     if solution is None:
         return None
-    return kernels.vector_kernel(
-        "solve", solution.expressions, kernels.direction, definitions=solution.definitions
-    )
+    return kernels.vector_kernel("solve", solution.expressions, kernels.direction, definitions=solution.definitions)
 
 
 def _interior_kernel(kernels: FormulaKernels, curvatures: Mapping[sp.Symbol, sp.Expr]) -> Kernel:

@@ -82,9 +82,7 @@ class Metric(Model[MetricRoutines]):
     def with_params(self, /, **params: Any) -> Metric:
         """A copy with other values for some parameters. It is checked again, and shares the compiled code."""
         copy = object.__new__(Metric)
-        copy.__setstate__(
-            (self.formula, rebind(self.formula, self.values, params=params), *self.__getstate__()[2:])
-        )
+        copy.__setstate__((self.formula, rebind(self.formula, self.values, params=params), *self.__getstate__()[2:]))
         return copy
 
     def __call__(self, w: Any) -> Any:
@@ -108,9 +106,7 @@ class Metric(Model[MetricRoutines]):
         rates = (jacobian(row, self.variables) for row in self._matrix.tolist())
         zero = sp.S.Zero
         return all(
-            _agree(evaluator, rate.get((j, k), zero), rate.get((k, j), zero))
-            for rate in rates
-            for j, k in pairs
+            _agree(evaluator, rate.get((j, k), zero), rate.get((k, j), zero)) for rate in rates for j, k in pairs
         )
 
     def describe(self) -> list[str]:
@@ -126,20 +122,14 @@ class Metric(Model[MetricRoutines]):
         evaluator, d = self._evaluator(), len(self.variables)
         for i, j in combinations(range(d), 2):
             if not _agree(evaluator, self._matrix[i, j], self._matrix[j, i]):
-                raise FormulaError(
-                    f"The metric is not symmetric: its entries ({i}, {j}) and ({j}, {i}) differ."
-                )
+                raise FormulaError(f"The metric is not symmetric: its entries ({i}, {j}) and ({j}, {i}) differ.")
         # Gaussian elimination at all samples at once. A pivot of zero is a singular point, which runs report.
-        entries = {
-            at: np.broadcast_to(evaluator(entry), _SAMPLES) for at, entry in self._matrix.todok().items()
-        }
+        entries = {at: np.broadcast_to(evaluator(entry), _SAMPLES) for at, entry in self._matrix.todok().items()}
         for k in range(d):
             pivot = entries.get((k, k), np.zeros(_SAMPLES))
             floor = 1e-45 * abs(np.broadcast_to(evaluator(self._matrix[k, k]), _SAMPLES))
             if (pivot < -floor).any() or (pivot <= floor).all():
-                point = Points(
-                    self._samples[(pivot < -floor).argmax()], self.coordinates, "a point that shows it"
-                )
+                point = Points(self._samples[(pivot < -floor).argmax()], self.coordinates, "a point that shows it")
                 raise FormulaError(
                     f"The metric is not positive definite: {point.describe(0)}. "
                     "Correct the formulas, or narrow the domain with domain=."

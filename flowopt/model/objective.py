@@ -50,12 +50,7 @@ class Objective(ScalarModel[Smooth]):
     routines: Smooth
 
     def __init__(
-        self,
-        formula: Any,
-        *,
-        variables: Any = None,
-        params: Mapping[str, Any] | None = None,
-        data: Any = None,
+        self, formula: Any, *, variables: Any = None, params: Mapping[str, Any] | None = None, data: Any = None
     ) -> None:
         self.__setstate__(read(formula, variables=variables, params=params, data=data))
 
@@ -80,9 +75,7 @@ class Objective(ScalarModel[Smooth]):
 
     @property
     def has_matrices(self) -> bool:
-        return super().has_matrices or (
-            isinstance(self.routines, DataRoutines) and self.routines.has_matrices
-        )
+        return super().has_matrices or (isinstance(self.routines, DataRoutines) and self.routines.has_matrices)
 
     def with_params(self, /, **params: Any) -> Objective:
         """A copy with other values for some parameters. It shares the compiled code."""
@@ -114,12 +107,8 @@ class Objective(ScalarModel[Smooth]):
                 f"If it is a constant, give params={{{name!r}: ...}}."
             )
         for name in (symbol.name for symbol in self.values if symbol in variables):
-            raise FormulaError(
-                f"{name!r} is a variable of the geometry but has a value in the objective. Rename one."
-            )
-        assumed = tuple(
-            margin for margin in self.formula.assumed if margin.free_symbols <= used | set(variables)
-        )
+            raise FormulaError(f"{name!r} is a variable of the geometry but has a value in the objective. Rename one.")
+        assumed = tuple(margin for margin in self.formula.assumed if margin.free_symbols <= used | set(variables))
         return _restore(replace(self.formula, variables=variables, assumed=assumed), self.values)
 
     def require_closure(self, points: Points) -> None:
@@ -186,9 +175,7 @@ class _CallableObjective(Objective):
         self.routines = CallableRoutines(*state)
 
     def with_params(self, /, **params: Any) -> Objective:
-        raise ValueError(
-            "An objective made from functions has no parameters or data. Make a new one instead."
-        )
+        raise ValueError("An objective made from functions has no parameters or data. Make a new one instead.")
 
     with_data = with_params
 

@@ -56,11 +56,7 @@ class Points:
 
     def _wrong_length(self, shape: tuple[int, ...]) -> str:
         dimension = self.coordinates.dimension
-        wanted = (
-            "at least one coordinate"
-            if dimension is None
-            else f"{dimension} coordinate{'s' * (dimension != 1)}"
-        )
+        wanted = "at least one coordinate" if dimension is None else f"{dimension} coordinate{'s' * (dimension != 1)}"
         remedy = "The last axis holds the coordinates of one point."
         if dimension == 1:
             remedy = f"For a batch of points, give {self.name} the shape (n, 1)."

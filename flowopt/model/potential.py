@@ -61,9 +61,7 @@ class Potential(ScalarModel[PotentialRoutines]):
     ) -> None:
         parsed, values = read(formula, variables=variables, params=params)
         if not parsed.variables:
-            raise FormulaError(
-                f"The potential {parsed.expression} has no variable. Write one, as in 'w^2/2'."
-            )
+            raise FormulaError(f"The potential {parsed.expression} has no variable. Write one, as in 'w^2/2'.")
         inverse = None if inverse_gradient is None else _read_inverse(inverse_gradient, parsed, values)
         self.__setstate__((parsed, values, domain, inverse))
 
@@ -108,15 +106,11 @@ class Potential(ScalarModel[PotentialRoutines]):
         first, second = Points(a, self.coordinates, "a"), Points(b, self.coordinates, "b")
         if first.d != second.d:
             raise ValueError(f"a has {first.d} coordinates and b has {second.d}. They must have as many.")
-        pair = np.broadcast_arrays(
-            *(points.rows.reshape(*points.batch, first.d) for points in (first, second))
-        )
+        pair = np.broadcast_arrays(*(points.rows.reshape(*points.batch, first.d) for points in (first, second)))
         results = self.divergences(*(rows.reshape(-1, first.d) for rows in pair))
         if first_broken(results):
             self.require_inside(first, self.evaluate(self.routines.value, 1, first.rows), "the value")
-            self.require_inside(
-                second, self.evaluate(self.routines.gradient, second.d, second.rows), "the gradient"
-            )
+            self.require_inside(second, self.evaluate(self.routines.gradient, second.d, second.rows), "the gradient")
         return results[0] if first.is_bare and second.is_bare else results.reshape(pair[0].shape[:-1])[()]
 
     def project(self, w: Any, constraint: Any) -> Any:
@@ -167,9 +161,7 @@ def _kernels(derivation: Derivation) -> PotentialKernels:
 
 def _read_inverse(given: Any, formula: Formula, values: Values) -> tuple[sp.Expr, ...]:
     """A user's inverse in the dual variables. Named ones may be called anything, as it is verified anyway."""
-    sources = (
-        list(given) if isinstance(given, Sequence | sp.MatrixBase) and not isinstance(given, str) else [given]
-    )
+    sources = list(given) if isinstance(given, Sequence | sp.MatrixBase) and not isinstance(given, str) else [given]
     params = {symbol.name: values[symbol] for symbol in formula.parameters}
     duals = dual_variables(formula)
     variables = duals if formula.is_vector else None

@@ -39,22 +39,17 @@ class Problem:
     """
 
     def __init__(
-        self,
-        geometry: Any,
-        objective: Any,
-        constraint: Any = None,
-        *,
-        params: Mapping[str, Any] | None = None,
+        self, geometry: Any, objective: Any, constraint: Any = None, *, params: Mapping[str, Any] | None = None
     ) -> None:
         if isinstance(geometry, Objective) or isinstance(objective, Potential | Metric):
-            raise TypeError(
-                "Problem takes the geometry (a Potential or a Metric) first, and then the Objective."
-            )
+            raise TypeError("Problem takes the geometry (a Potential or a Metric) first, and then the Objective.")
         if not isinstance(geometry, Potential | Metric):
             geometry = Potential(geometry, params=params)
         if not isinstance(objective, Objective):
             objective = Objective(objective, params=params)
-        if (not objective.variables and geometry.formula.is_vector) or not (geometry.formula.is_vector or objective.formula.is_vector):
+        if (not objective.variables and geometry.formula.is_vector) or not (
+            geometry.formula.is_vector or objective.formula.is_vector
+        ):
             objective = objective.over(geometry.variables)
         self.geometry: Potential | Metric = geometry
         self.objective: Objective = objective
@@ -80,9 +75,7 @@ class Problem:
     def with_params(self, /, **params: Any) -> Problem:
         """A copy with other values for some parameters, on whichever sides have them."""
         for name in params.keys() - self.params.keys():
-            raise FormulaError(
-                f"The problem has no parameter {name!r}. It has {', '.join(self.params) or 'none'}."
-            )
+            raise FormulaError(f"The problem has no parameter {name!r}. It has {', '.join(self.params) or 'none'}.")
         parts = []
         for part in (self.geometry, self.objective):
             own = {name: value for name, value in params.items() if name in part.params}
@@ -95,9 +88,7 @@ class Problem:
         points = self.starts(w, "w")
         count, d = points.rows.shape
         layout = self.layout(count, d)
-        results = apply(
-            lambda _: velocity(self.space, self.objective.routines, layout), layout, d, points.rows
-        )
+        results = apply(lambda _: velocity(self.space, self.objective.routines, layout), layout, d, points.rows)
         if broken := first_broken(results):
             raise DomainError(
                 f"{points.describe(broken[0])}, where the metric is singular or the objective's gradient infinite."

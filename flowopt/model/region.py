@@ -90,9 +90,7 @@ def _bounds(geometry: Potential | Metric, parts: Sequence[Constraint], box: Box,
     return Bounds(floor, ceiling, start=start) if np.isfinite([floor, ceiling]).any() else None
 
 
-def _is_open(
-    geometry: Potential | Metric, centre: np.ndarray, edges: np.ndarray, asked: np.ndarray
-) -> np.ndarray:
+def _is_open(geometry: Potential | Metric, centre: np.ndarray, edges: np.ndarray, asked: np.ndarray) -> np.ndarray:
     """For the coordinates asked about, whether the gradient, or a Metric, is infinite at this edge."""
     d = len(centre)
     asked = asked & np.isfinite(edges)
@@ -109,9 +107,7 @@ def _is_infinite(geometry: Potential | Metric, points: np.ndarray) -> np.ndarray
     return ~np.isfinite(apply(probe, Layout(d), d, points))
 
 
-def _is_beyond_polytope(
-    geometry: Potential | Metric, centre: np.ndarray, bounds: np.ndarray, side: int
-) -> np.ndarray:
+def _is_beyond_polytope(geometry: Potential | Metric, centre: np.ndarray, bounds: np.ndarray, side: int) -> np.ndarray:
     """Which of the lower (-1) or upper (1) bounds no path reaches, as the domain's planes come first."""
     from scipy.optimize import linprog
 

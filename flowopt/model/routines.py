@@ -118,7 +118,8 @@ class PotentialRoutines(FormulaRoutines, Convex):
         return self.kernels.inverse is not None or (self.is_quadratic and not self.kernels.margins)
 
     def preconditioner(self, layout: Layout) -> Routine | None:
-        return self.kernels.preconditioner and self.kernels.preconditioner.bind(self.values, layout)
+        kernel = self.kernels.preconditioner
+        return None if kernel is None else kernel.bind(self.values, layout)
 
     def solve(self, layout: Layout) -> Routine:
         if self.kernels.solve is not None:
@@ -201,6 +202,4 @@ def hessians(product: Callable[[Layout], Routine], points: np.ndarray, *, in_lan
     """The matrices (count, d, d) at some points (count, d), from their products with the unit vectors."""
     count, d = points.shape
     layout = Layout.suited_to(count * d, d, in_lanes)
-    return apply(product, layout, d, points.repeat(d, axis=0), np.tile(np.eye(d), (count, 1))).reshape(
-        -1, d, d
-    )
+    return apply(product, layout, d, points.repeat(d, axis=0), np.tile(np.eye(d), (count, 1))).reshape(-1, d, d)

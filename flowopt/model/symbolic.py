@@ -53,9 +53,7 @@ class SymbolicObjective(_Symbolic):
             )
         d = len(self.variables)
         entries = {**kernels.hessian, **{(j, i): entry for (i, j), entry in kernels.hessian.items()}}
-        return sp.ImmutableMatrix(
-            sp.SparseMatrix(d, d, {at: self._scalar(entry) for at, entry in entries.items()})
-        )
+        return sp.ImmutableMatrix(sp.SparseMatrix(d, d, {at: self._scalar(entry) for at, entry in entries.items()}))
 
 
 class SymbolicPotential(SymbolicObjective):

@@ -71,9 +71,7 @@ def animate(
     drawn, panels = open_panels(stages, ax)
     for panel in panels:
         panel.draw_ground(STREAMS, LEVELS)
-    movers = [
-        _Mover(panel, path) for panel, stage in zip(panels, stages, strict=True) for path in stage.paths
-    ]
+    movers = [_Mover(panel, path) for panel, stage in zip(panels, stages, strict=True) for path in stage.paths]
     marks.legend(*(panel.ax for panel in panels))
     first, times = panels[0].ax, _clock(movers, frames)
     heading = f"{first.get_title()}, " if first.get_title() else ""
@@ -102,9 +100,7 @@ class _Mover:
     def __init__(self, panel: Panel, path: Path) -> None:
         self._panel, self._path = panel, path
         self.curves, self._points = panel.shown(path)
-        self.t, self._saved_t = (
-            t.repeat(len(self.curves) // len(t), axis=0) for t in (path.t, path.saved("t"))
-        )
+        self.t, self._saved_t = (t.repeat(len(self.curves) // len(t), axis=0) for t in (path.t, path.saved("t")))
         self.unit = panel.window.to_unit(self.curves)
         panel.draw_starts(self.curves)
         self._lines: list[Line2D] = []

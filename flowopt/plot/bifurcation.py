@@ -76,6 +76,4 @@ def _mark(ax: Axes, step: np.ndarray, doublings: np.ndarray, is_broken: np.ndarr
         order = np.argsort(step)
         edges = np.interp(np.arange(len(step) + 1) - 0.5, np.arange(len(step)), step[order])
         sides, shaded = np.repeat(edges, 2)[1:-1], np.repeat(is_broken[order], 2).tolist()
-        ax.fill_between(
-            sides, 0, 1, shaded, color="#E5E5E5", linewidth=0, label="broke down", transform=across
-        )
+        ax.fill_between(sides, 0, 1, shaded, color="#E5E5E5", linewidth=0, label="broke down", transform=across)

@@ -59,9 +59,7 @@ def closer(
     plane, frame, _ = plane_stage(problem, [], coordinates, pair, window, log)
     assert isinstance(plane, Plane)
     if sets.freedom(problem, plane.d) < plane.d and (plane.is_slice or plane.d == 2):
-        raise ValueError(
-            "Under equalities, this map needs exactly two free coordinates. Use compare instead."
-        )
+        raise ValueError("Under equalities, this map needs exactly two free coordinates. Use compare instead.")
     default = _RESOLUTION_WITH_FACES if problem.space.has_inequalities else _RESOLUTION
     side = default if resolution is None else whole_number(resolution, "resolution", 2)
     scene = Scene(style.axes(ax, size=(7.2, 5.6)), frame, plane)
@@ -108,9 +106,7 @@ def _draw_ratio(scene: Scene, ratio: np.ndarray, schemes: Sequence[Scheme]) -> N
     first, second = (scheme.name for scheme in schemes)
     colors = LinearSegmentedColormap.from_list("closer", [style.color(first), "#F7F7F7", style.color(second)])
     x, y = scene.window.from_unit(np.linspace([0, 0], [1, 1], side + 1)).T
-    mesh = ax.pcolormesh(
-        x, y, ratio, cmap=colors, norm=LogNorm(1 / limit, limit), zorder=0.5, rasterized=True
-    )
+    mesh = ax.pcolormesh(x, y, ratio, cmap=colors, norm=LogNorm(1 / limit, limit), zorder=0.5, rasterized=True)
     bar = ax.figure.colorbar(mesh, ax=ax, extend="both", label="times closer to the flow")
     factors = np.unique([float(f"{limit**share:.{1 + (limit < 4)}g}") for share in (0, 0.45, 0.85)])
     ticks = np.union1d(1 / factors, factors)

@@ -64,9 +64,7 @@ def cloud(
     times = as_floats(t, "t") if np.ndim(t) else _spread_times(flow, step, float(t))
     options = {"batch_size": batch_size, "repeats": whole_number(repeats, "repeats"), "save": "last"}
     options["seed"] = (
-        np.random.default_rng(seed).integers(2**62)
-        if seed is None or isinstance(seed, np.random.Generator)
-        else seed
+        np.random.default_rng(seed).integers(2**62) if seed is None or isinstance(seed, np.random.Generator) else seed
     )
     clouds = {
         scheme.name: np.array([quiet_run(problem, scheme, w0, step, t=end, **options).final for end in times])
@@ -91,11 +89,7 @@ def cloud(
         at = times if isinstance(view, Plane) else np.linspace(0, times[-1], 200)
         covariances = step * predicted_covariance(problem, w0, at, batch_size)
         _draw_prediction(panel, view, at, quiet_flow(problem, w0, at).w, covariances)
-    shown = (
-        ", ".join(f"{time:.3g}" for time in times)
-        if len(times) <= 5
-        else f"{times[0]:.3g} to {times[-1]:.3g}"
-    )
+    shown = ", ".join(f"{time:.3g}" for time in times) if len(times) <= 5 else f"{times[0]:.3g} to {times[-1]:.3g}"
     drawn.set_title(f"step {step:.3g}, batches of {batch_size}, at t = {shown}")
     marks.legend(drawn)
     return drawn
@@ -130,9 +124,7 @@ def _draw_cloud(panel: Panel, name: str, xy: np.ndarray) -> None:
     panel.ax.plot(*xy.reshape(-1, 2).T, style.marker(name), label=label, **look)
 
 
-def _draw_prediction(
-    panel: Panel, view: Any, times: np.ndarray, centres: np.ndarray, covariances: np.ndarray
-) -> None:
+def _draw_prediction(panel: Panel, view: Any, times: np.ndarray, centres: np.ndarray, covariances: np.ndarray) -> None:
     is_known = np.isfinite(covariances).all(axis=(1, 2))
     times, centres, covariances = times[is_known], centres[is_known], covariances[is_known]
     is_plane, geometry = isinstance(view, Plane), view.problem.geometry
@@ -150,6 +142,4 @@ def _draw_prediction(
         lower, upper = (np.column_stack([times, side]) for side in sides)
         shapes = [np.vstack([lower, upper[::-1]])]
     for shape in shapes:
-        panel.ax.add_artist(
-            Polygon(shape, fill=False, linestyle="--", linewidth=1.5, zorder=3.5, label=_PREDICTED)
-        )
+        panel.ax.add_artist(Polygon(shape, fill=False, linestyle="--", linewidth=1.5, zorder=3.5, label=_PREDICTED))

@@ -64,14 +64,7 @@ def explore(
         ) from error
     start, view = one_start(problem, w0), (coordinates, pair, window, log)
     return Explorer(
-        problem,
-        start,
-        positive(step, "step"),
-        positive(t, "t"),
-        read_schemes(schemes),
-        ranges or {},
-        view,
-        ax,
+        problem, start, positive(step, "step"), positive(t, "t"), read_schemes(schemes), ranges or {}, view, ax
     )
 
 

@@ -110,9 +110,7 @@ def _draw(
     with np.errstate(invalid="ignore"):
         volumes = np.linalg.det(_metric(plane, centres))
     if not len(centres := centres[(volumes > 0) & (volumes < np.inf)]):
-        raise ValueError(
-            "The metric is singular or undefined at every centre. Give others in at=, or move window=."
-        )
+        raise ValueError("The metric is singular or undefined at every centre. Give others in at=, or move window=.")
     radius = _fitting_radius(plane, window, centres, count) if radius is None else positive(radius, "radius")
     shapes, label = make(plane, window, centres, radius)
     if given is not None and view[2] is None:

@@ -31,11 +31,7 @@ def dimension(problem: Problem, trajectories: Sequence[Trajectory]) -> int:
 
 def central_point(problem: Problem, d: int) -> np.ndarray:
     """A point (d,) well inside the domain that meets the constraint."""
-    return (
-        np.full(d, 1 / d)
-        if sets.is_simplex(problem)
-        else sets.nearest_feasible(problem, samples(problem, d)[0])
-    )
+    return np.full(d, 1 / d) if sets.is_simplex(problem) else sets.nearest_feasible(problem, samples(problem, d)[0])
 
 
 def samples(problem: Problem, d: int) -> np.ndarray:
@@ -50,10 +46,7 @@ def samples(problem: Problem, d: int) -> np.ndarray:
 
 def scout(problem: Problem, start: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Times (n,) and points (n, d) of the flow, until it is nearly at rest, runs away or meets a face."""
-    system, options = (
-        GradientFlow(sets.relaxed(problem, len(start))),
-        flow_options("compiled", 1e-4, 1e-9, 400),
-    )
+    system, options = (GradientFlow(sets.relaxed(problem, len(start))), flow_options("compiled", 1e-4, 1e-9, 400))
     flow = follow(system, Points(start, problem.coordinates, "w0"), np.inf, options)
     is_kept = np.isfinite(flow.w).all(axis=1)
     if flow.status == "diverged" or not np.abs(flow.w[is_kept]).max() < 1e8 * (1 + np.abs(start).max()):
@@ -71,9 +64,7 @@ def landmarks(problem: Problem, paths: Sequence[Path], is_dual: bool) -> tuple[n
     for path in paths:
         is_whole = is_tame(path)
         is_good = np.isfinite(path.w).all(axis=2)
-        is_wanted = is_whole[:, None] | (
-            _is_near(path.w) if path.is_flow else np.arange(path.w.shape[1]) == 0
-        )
+        is_wanted = is_whole[:, None] | (_is_near(path.w) if path.is_flow else np.arange(path.w.shape[1]) == 0)
         states = path.states(problem, is_dual)[0]
         wanted.append(states[is_good & is_wanted])
         optional.append(states[is_good & ~is_wanted])

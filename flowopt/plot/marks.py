@@ -42,11 +42,7 @@ def draw_path(ax: Axes, path: Path, curves: np.ndarray, points: np.ndarray | Non
     } | look
     if points is not None and not path.is_flow and points[..., 0].size <= _MOST_MARKED:
         size = (5.5 if points.shape[1] <= 40 else 3.5) * path.weight * thinning
-        dots: dict[str, Any] = {
-            "marker": style.marker(path.trajectory.name),
-            "markersize": size,
-            "markeredgewidth": 0,
-        }
+        dots: dict[str, Any] = {"marker": style.marker(path.trajectory.name), "markersize": size, "markeredgewidth": 0}
         ax.plot(*joined(_within_reach(points)), **{**look, **dots, "linestyle": "none"})
         # The line shows the marker in the legend only.
         look |= dots | {"markevery": []}

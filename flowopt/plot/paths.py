@@ -67,9 +67,7 @@ class Path:
             is_lost = ~(blur < 1e-5 * (1 + np.abs(theta))) & np.isfinite(self.w)
         for run, i in np.argwhere(is_lost.any(axis=1)):
             lost = is_lost[run, :, i]
-            theta[run, lost, i] = np.interp(
-                self.t[run, lost], self.saved("t")[run], self.saved("dual")[run, :, i]
-            )
+            theta[run, lost, i] = np.interp(self.t[run, lost], self.saved("t")[run], self.saved("dual")[run, :, i])
         return theta, self.saved("dual")
 
 
@@ -92,9 +90,7 @@ def trace(trajectories: Sequence[Trajectory], positions: Positions = np.asarray)
     """The paths of some trajectories, smooth in the `positions` at which points (..., d) will be drawn."""
     paths = []
     schemes = list(dict.fromkeys(run.name for run in trajectories if run.step is not None))
-    weights = (
-        dict(zip(schemes, np.linspace(1.35, 0.8, len(schemes)), strict=True)) if len(schemes) > 1 else {}
-    )
+    weights = dict(zip(schemes, np.linspace(1.35, 0.8, len(schemes)), strict=True)) if len(schemes) > 1 else {}
     for trajectory, label, dashes in zip(trajectories, *labels(trajectories), strict=True):
         t, w = _flow_curve(trajectory, positions) if trajectory.step is None else _scheme_curve(trajectory)
         paths.append(Path(trajectory, label, dashes, t, w, weights.get(trajectory.name, 1.0)))
@@ -156,9 +152,7 @@ def _coarse_pieces(curves: np.ndarray) -> np.ndarray:
     curves = np.where(np.abs(curves) < 1e150, curves, np.nan)
     extent = np.fmax.reduce(curves, axis=(0, 1)) - np.fmin.reduce(curves, axis=(0, 1))
     noise = 1e-6 * np.fmax.reduce(np.abs(curves), axis=(0, 1))
-    return np.flatnonzero(
-        (np.abs(np.diff(curves, axis=1)) > _LONGEST_PIECE * extent + noise).any(axis=(0, 2))
-    )
+    return np.flatnonzero((np.abs(np.diff(curves, axis=1)) > _LONGEST_PIECE * extent + noise).any(axis=(0, 2)))
 
 
 def _scheme_curve(run: Trajectory) -> tuple[np.ndarray, np.ndarray]:

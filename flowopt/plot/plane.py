@@ -79,9 +79,7 @@ def is_planar(problem: Problem, d: int) -> bool:
     return d == 2 or sets.freedom(problem, d) == 2
 
 
-def choose_plane(
-    problem: Problem, anchor: np.ndarray, coordinates: str = "primal", pair: Any = None
-) -> Plane:
+def choose_plane(problem: Problem, anchor: np.ndarray, coordinates: str = "primal", pair: Any = None) -> Plane:
     """The plane of a pair of coordinates. Any others that they do not settle are those of `anchor` (d,)."""
     d = len(anchor)
     is_dual = wants_dual(problem, coordinates)
@@ -103,9 +101,7 @@ def choose_plane(
     tangents = np.linalg.solve(free[:, chosen], free) if free is not None and is_settled else picks
     matrix, basis = (tangents, picks) if is_dual else (picks, tangents)
     first, second = (_dual_label(row, names) if is_dual else names[row.argmax()] for row in matrix)
-    plane = Plane(
-        problem, is_dual, matrix, basis, np.zeros(d), (first, second), tangents, d > 2 and not is_settled
-    )
+    plane = Plane(problem, is_dual, matrix, basis, np.zeros(d), (first, second), tangents, d > 2 and not is_settled)
     if plane.is_slice or (is_settled and not is_dual):
         state = plane.states_of(anchor)
         plane.origin[:] = state - plane.project(state) @ basis
@@ -114,9 +110,7 @@ def choose_plane(
 
 def wants_dual(problem: Problem, coordinates: str) -> bool:
     if coordinates not in ("primal", "dual"):
-        raise ValueError(
-            f"coordinates must be 'primal', 'dual' or, in a portrait, 'both', not {coordinates!r}."
-        )
+        raise ValueError(f"coordinates must be 'primal', 'dual' or, in a portrait, 'both', not {coordinates!r}.")
     if coordinates == "dual" and not isinstance(problem.geometry, Potential):
         raise ValueError("A Metric has no dual coordinates. Use coordinates='primal', or a Potential.")
     return coordinates == "dual"

@@ -58,15 +58,10 @@ class Scene(Panel):
             return
         # Round a minimizer, the area within a level grows as the square of its radius.
         levels = np.unique(np.quantile(finite, np.linspace(0, 1, count + 2) ** 1.7))
-        grid = (
-            *xy.T.reshape(2, _GRID, _GRID),
-            np.ma.masked_outside(values, -1e300, 1e300).reshape(_GRID, _GRID),
-        )
+        grid = (*xy.T.reshape(2, _GRID, _GRID), np.ma.masked_outside(values, -1e300, 1e300).reshape(_GRID, _GRID))
         self.ax.contourf(*grid, levels, colors=_GROUND(np.linspace(0, 1, len(levels) - 1)), zorder=0.5)
         if len(levels) > 2:
-            self.ax.contour(
-                *grid, levels[1:-1], colors=_LEVEL_COLOR, linewidths=0.7, linestyles="-", zorder=1.1
-            )
+            self.ax.contour(*grid, levels[1:-1], colors=_LEVEL_COLOR, linewidths=0.7, linestyles="-", zorder=1.1)
         label = "level sets, in a slice" if self.plane.is_slice else "level sets"
         marks.key(self.ax, label, facecolor=_GROUND(0.3), edgecolor=_LEVEL_COLOR)
 
@@ -129,6 +124,4 @@ class Scene(Panel):
         places = [((0, -6), "left", "top"), ((0, -6), "right", "top"), ((0, 6), "center", "bottom")]
         for i, (offset, across, up) in enumerate(places):
             text = f"{self.plane.problem.coordinates.label(i)} = 1"
-            self.ax.annotate(
-                text, CORNERS[i], offset, textcoords="offset points", ha=across, va=up, size="large"
-            )
+            self.ax.annotate(text, CORNERS[i], offset, textcoords="offset points", ha=across, va=up, size="large")

@@ -105,9 +105,7 @@ def _distances(problem: Problem, path: Path, norm: float) -> tuple[np.ndarray, n
     return t, distances
 
 
-def _draw(
-    paths: list[Path], series: list[tuple[np.ndarray, np.ndarray]], label: str, log: np.ndarray, ax: Any
-) -> Any:
+def _draw(paths: list[Path], series: list[tuple[np.ndarray, np.ndarray]], label: str, log: np.ndarray, ax: Any) -> Any:
     curves = [np.stack(pair, axis=-1) for pair in series]
     if log[1] and not any((curve[..., 1] > 0).any() for curve in curves):
         log = log & [True, False]

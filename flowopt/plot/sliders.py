@@ -51,9 +51,7 @@ def _slider(name: str, value: float, span: Any) -> Any:
 
     ends = as_floats(span, f"ranges[{name!r}]")
     if ends.shape != (2,) or not (np.isfinite(ends).all() and ends[0] <= value <= ends[1] > ends[0]):
-        raise ValueError(
-            f"ranges[{name!r}] must be (low, high), with the value {value:g} between, not {span!r}."
-        )
+        raise ValueError(f"ranges[{name!r}] must be (low, high), with the value {value:g} between, not {span!r}.")
     is_log = 0 < 100 * ends[0] < ends[1]
     low, high = np.log10(ends) if is_log else ends
     kind = widgets.FloatLogSlider if is_log else widgets.FloatSlider
@@ -61,9 +59,7 @@ def _slider(name: str, value: float, span: Any) -> Any:
     return kind(value=value, min=low, max=high, step=(high - low) / _NOTCHES, **look)
 
 
-def _feasible_span(
-    problem: Problem, start: np.ndarray, i: int, low: float, high: float
-) -> tuple[float, float]:
+def _feasible_span(problem: Problem, start: np.ndarray, i: int, low: float, high: float) -> tuple[float, float]:
     """The part of a range within which one coordinate of the start stays in the domain."""
     if sets.is_simplex(problem):
         return min(0.01, start[i]), max(1.0, start[i])

@@ -123,8 +123,7 @@ def _close_up(problem: Problem, paths: list[Path], pair: Any, coordinates: str, 
     window = given_window(plane, given, _LINEAR)
     # On the way out of the domain, a step can reach any distance.
     whole, broken = (
-        plane.place(np.vstack([w0, *(path.w[0] for path in paths if path.trajectory.ok == ok)]))
-        for ok in (True, False)
+        plane.place(np.vstack([w0, *(path.w[0] for path in paths if path.trajectory.ok == ok)])) for ok in (True, False)
     )
     if window is None and plane.is_triangle:
         box = around(whole, broken, _LINEAR)

@@ -47,8 +47,7 @@ def scatter(count: int) -> np.ndarray:
 
 def draw_streams(ax: Axes, window: Window, lines: list[np.ndarray], arrow_size: float) -> None:
     ax.add_collection(
-        LineCollection(lines, colors=style.STREAM, linewidths=0.75, zorder=1.6, label="stream lines"),
-        autolim=False,
+        LineCollection(lines, colors=style.STREAM, linewidths=0.75, zorder=1.6, label="stream lines"), autolim=False
     )
     pieces = [
         line[np.linspace(0, len(line) - 2, 2 * arrows + 1)[1::2, None].astype(int) + np.arange(2)]
@@ -57,9 +56,7 @@ def draw_streams(ax: Axes, window: Window, lines: list[np.ndarray], arrow_size: 
     ]
     if pieces:
         heads = _arrowheads(window, np.concatenate(pieces), _aspect(ax, window), arrow_size)
-        ax.add_collection(
-            PolyCollection(list(heads), facecolors=style.STREAM, linewidths=0, zorder=1.6), autolim=False
-        )
+        ax.add_collection(PolyCollection(list(heads), facecolors=style.STREAM, linewidths=0, zorder=1.6), autolim=False)
 
 
 def _aspect(ax: Axes, window: Window) -> float:

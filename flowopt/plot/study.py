@@ -31,12 +31,9 @@ def against_step(step: np.ndarray, curves: Sequence[Curve], label: str, ax: Axes
     legend = {}
     for position, curve in enumerate(curves):
         color = style.color(curve.name)
-        verdict = (
-            "exact" if curve.exact else "no order" if curve.order is None else f"slope {curve.order:.2f}"
-        )
-        look = _look(curve.name, position, hollow=curve.is_mean) | {
-            "linestyle": ":" if curve.is_mean else "-"
-        }
+        verdict = "exact" if curve.exact else "no order" if curve.order is None else f"slope {curve.order:.2f}"
+        look = _look(curve.name, position, hollow=curve.is_mean)
+        look["linestyle"] = ":" if curve.is_mean else "-"
         text = f"{style.label(curve.name)}{', mean' * curve.is_mean}: {verdict}"
         (legend[text],) = ax.plot(step[order], _positive(curve.error)[order], **look)
         if curve.standard_error is not None:
@@ -71,9 +68,7 @@ def against_cost(
     return ax
 
 
-def against_time(
-    step: float, times: np.ndarray, errors: Mapping[str, np.ndarray], label: str, ax: Axes | None
-) -> Axes:
+def against_time(step: float, times: np.ndarray, errors: Mapping[str, np.ndarray], label: str, ax: Axes | None) -> Axes:
     ax = _logarithmic(ax, "time", label)
     ax.set(xscale="linear", title=f"step {step:.3g}")
     for name, error in errors.items():
@@ -100,12 +95,7 @@ def _look(name: str, position: int, *, hollow: bool = False) -> dict[str, Any]:
     """Later markers are smaller, so that curves which coincide can both be seen."""
     color = style.color(name)
     face = "white" if hollow else color
-    return {
-        "color": color,
-        "marker": style.marker(name),
-        "markersize": max(7.5 - position, 4),
-        "markerfacecolor": face,
-    }
+    return {"color": color, "marker": style.marker(name), "markersize": max(7.5 - position, 4), "markerfacecolor": face}
 
 
 def _positive(error: np.ndarray) -> np.ndarray:

@@ -71,8 +71,7 @@ def choose_lines(problem: Problem, paths: Sequence[Path], coordinates: str, only
         return Lines(problem, is_dual, np.sort(np.argsort(-np.ptp(w, axis=0), stable=True)[:_MOST_SHOWN]), d)
     names = [problem.coordinates.label(i) for i in range(d)]
     shown = [
-        read_coordinate(one, names)
-        for one in (only if np.iterable(only) and not isinstance(only, str) else [only])
+        read_coordinate(one, names) for one in (only if np.iterable(only) and not isinstance(only, str) else [only])
     ]
     if not shown:
         raise ValueError("only= names no coordinate, so there is nothing to draw.")
@@ -83,9 +82,7 @@ def time_window(
     lines: Lines, paths: Sequence[Path], log: np.ndarray, room: float, points: np.ndarray | None = None
 ) -> Window:
     times = np.concatenate([path.t.ravel() for path in paths])
-    wanted, optional = (
-        part[:, lines.shown].reshape(-1, 1) for part in landmarks(lines.problem, paths, lines.is_dual)
-    )
+    wanted, optional = (part[:, lines.shown].reshape(-1, 1) for part in landmarks(lines.problem, paths, lines.is_dual))
     if points is not None:
         wanted = np.vstack([wanted, lines.heights(points).reshape(-1, 1)])
     window = Window.of_time(times, around(wanted, optional, log[1:]).part(-room, 1 + room), log[0])
@@ -136,9 +133,7 @@ class Timeline(Panel):
         if len(w0 := w0[sets.can_start(self.lines.problem, w0)]):
             times = np.maximum(self.window.from_unit(np.linspace([0, 0], [1, 1], _PROBES))[:, 0], 0)
             heights = self.lines.heights(quiet_flow(self.lines.problem, w0, times, rtol=1e-6).w)[..., 0]
-            curves = np.stack(
-                np.broadcast_arrays(times, np.where(abs(heights) < 1e150, heights, np.nan)), axis=-1
-            )
+            curves = np.stack(np.broadcast_arrays(times, np.where(abs(heights) < 1e150, heights, np.nan)), axis=-1)
             lines = LineCollection(
                 list(curves), colors=style.STREAM, linewidths=0.75, label="flows from many starts", zorder=1.6
             )
@@ -170,8 +165,6 @@ class Timeline(Panel):
         for k in np.flatnonzero(np.diff(inside)):
             good, bad = heights[[k, k + 1] if inside[k] else [k + 1, k], None]
             edge = bisect(self.lines.is_feasible, good, bad, 30).item()
-            label = (
-                "edge of the domain" if self.lines.problem.constraint is None else "edge of the feasible set"
-            )
+            label = "edge of the domain" if self.lines.problem.constraint is None else "edge of the feasible set"
             self.ax.axhline(edge, color=style.EDGE, linewidth=1.8, zorder=1.5, label=label)
             self.ax.axhspan(edge, heights[-1 if inside[k] else 0].item(), color=style.OUTSIDE, zorder=1.4)

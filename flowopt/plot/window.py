@@ -37,9 +37,7 @@ class Window:
         first = min(times[times >= 1e-5 * end].min(initial=end), end / 10) if is_log else 0.0
         across = cls(scaled(np.array([first]), log), scaled(np.array([end]), log), log).part(0, 1.02)
         return cls(
-            np.append(across.low, heights.low),
-            np.append(across.high, heights.high),
-            np.append(log, heights.log),
+            np.append(across.low, heights.low), np.append(across.high, heights.high), np.append(log, heights.log)
         )
 
     def show_on(self, ax: Axes, xlabel: str, ylabel: str) -> None:
@@ -114,9 +112,7 @@ def read_window(given: Any, log: np.ndarray) -> Window:
     return Window(scaled(low, log), scaled(high, log), log)
 
 
-def choose_window(
-    plane: Plane, log: np.ndarray, wanted: np.ndarray, optional: np.ndarray, room: float
-) -> Window:
+def choose_window(plane: Plane, log: np.ndarray, wanted: np.ndarray, optional: np.ndarray, room: float) -> Window:
     """A window with all the `wanted` positions (count, 2), the `optional` ones that are near, and near edges.
 
     `room` is left on each side, as a share of the size of what is wanted.
@@ -136,9 +132,7 @@ def around(wanted: np.ndarray, optional: np.ndarray, log: np.ndarray) -> Window:
     """The box round the `wanted` positions (count, axes) and the `optional` ones that are near them."""
     wanted, optional = (_finite(scaled(xy, log)) for xy in (wanted, optional))
     if not len(wanted):
-        raise ValueError(
-            "Nothing here is positive, so log axes have nothing to show. Pass log=False, or window=."
-        )
+        raise ValueError("Nothing here is positive, so log axes have nothing to show. Pass log=False, or window=.")
     box = _box(wanted, log)
     is_near = (np.abs((optional - box.low) / box.span - 0.5) <= 1.5).all(axis=1)
     return _box(np.vstack([wanted, optional[is_near]]), log)

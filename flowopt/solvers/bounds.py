@@ -50,9 +50,7 @@ class Bounded:
         if self.bounds is None:
             return solver
         gradient, size = self.function.gradient(self.layout), len(self.free)
-        return _settled(
-            solver=solver, gradient=gradient, free=self.free, slope=self.layout.block(), size=size
-        )
+        return _settled(solver=solver, gradient=gradient, free=self.free, slope=self.layout.block(), size=size)
 
     def _clipped(self, bounds: Bounds) -> Routine:
         function, layout = self.function, self.layout
@@ -119,9 +117,7 @@ class _Free(Curvature):
         return inner and self._masked(inner, 1.0)
 
     def solve(self, layout: Layout) -> Routine:
-        return self._masked(
-            self._whole.solve(layout) if self._whole.separable else super().solve(layout), 0.0
-        )
+        return self._masked(self._whole.solve(layout) if self._whole.separable else super().solve(layout), 0.0)
 
     def _masked(self, inner: Routine, diagonal: float) -> Routine:
         free = self._free
@@ -130,16 +126,7 @@ class _Free(Curvature):
 
 @routine
 def _masked(
-    n: int,
-    out: Floats,
-    w: Floats,
-    u: Floats,
-    *,
-    inner: Routine,
-    free: Floats,
-    diagonal: float,
-    part: Floats,
-    size: int,
+    n: int, out: Floats, w: Floats, u: Floats, *, inner: Routine, free: Floats, diagonal: float, part: Floats, size: int
 ) -> None:
     for k in range(size):
         part[k] = where(free[k] != 0.0, u[k], 0.0)
@@ -236,15 +223,7 @@ def _unless_within(
 
 @routine
 def _settled(
-    n: int,
-    w: Floats,
-    theta: Floats,
-    *,
-    solver: Routine,
-    gradient: Routine,
-    free: Floats,
-    slope: Floats,
-    size: int,
+    n: int, w: Floats, theta: Floats, *, solver: Routine, gradient: Routine, free: Floats, slope: Floats, size: int
 ) -> None:
     call(solver, n, w, theta)
     held = 0

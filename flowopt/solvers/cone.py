@@ -84,9 +84,7 @@ def _against_bounds(
     )
 
 
-def _against_level(
-    curvature: Curvature, level: Level, layout: Layout, held: np.ndarray, force: np.ndarray
-) -> Routine:
+def _against_level(curvature: Curvature, level: Level, layout: Layout, held: np.ndarray, force: np.ndarray) -> Routine:
     return _reduce_level(
         outward=level.measure.gradient(layout),
         solve=curvature.solve(layout),

@@ -15,9 +15,7 @@ from flowopt.kernels.routine import Routine, routine
 
 def normalize(inverse: Routine, rate: float, offset: np.ndarray, total: float, layout: Layout) -> Routine:
     """`routine(w, theta)` under sum(w) = total, where the inverse is exp(rate * (theta - offset))."""
-    return _normalize(
-        inverse=inverse, rate=rate, offset=offset, total=total, work=layout.rows(2), **layout._asdict()
-    )
+    return _normalize(inverse=inverse, rate=rate, offset=offset, total=total, work=layout.rows(2), **layout._asdict())
 
 
 def shrink(inverse: Routine | None, radius: float, layout: Layout) -> Routine:
@@ -117,15 +115,7 @@ def _normalize(
 
 @routine
 def _shrink(
-    n: int,
-    w: Floats,
-    theta: Floats,
-    *,
-    inverse: Routine | None,
-    radius: float,
-    factor: Floats,
-    d: int,
-    stride: int,
+    n: int, w: Floats, theta: Floats, *, inverse: Routine | None, radius: float, factor: Floats, d: int, stride: int
 ) -> None:
     if inverse:
         call(inverse, n, w, theta)

@@ -33,9 +33,7 @@ class Penalized(Convex):
     Give `extent` if the penalty's domain is smaller than the function's.
     """
 
-    def __init__(
-        self, function: Convex, penalty: Penalty, weight: np.ndarray, extent: Extent | None = None
-    ) -> None:
+    def __init__(self, function: Convex, penalty: Penalty, weight: np.ndarray, extent: Extent | None = None) -> None:
         self._function, self._penalty, self._weight, self._extent = function, penalty, weight, extent
 
     @property
@@ -119,9 +117,7 @@ class Frozen(Convex):
 
     def gradient(self, layout: Layout) -> Routine:
         offset = layout.block()
-        return _frozen_gradient(
-            product=self.product(layout), origin=self._origin, offset=offset, size=len(offset)
-        )
+        return _frozen_gradient(product=self.product(layout), origin=self._origin, offset=offset, size=len(offset))
 
     def inverse(self, layout: Layout) -> Routine:
         return _frozen_inverse(solve=self.solve(layout), origin=self._origin, size=len(self._origin))

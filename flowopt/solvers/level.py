@@ -59,18 +59,14 @@ def within_level(function: Convex, level: Level, bounds: Bounds | None, layout: 
 
 
 @routine
-def _scaled(
-    _: int, w: Floats, normal: Floats, theta: Floats, *, inverse: Routine, weight: Floats, d: int
-) -> None:
+def _scaled(_: int, w: Floats, normal: Floats, theta: Floats, *, inverse: Routine, weight: Floats, d: int) -> None:
     for i in range(d):
         normal[i] = theta[i] / (1.0 + weight[0])
     call(inverse, 1, w, normal)
 
 
 @routine
-def _penalized(
-    _: int, w: Floats, normal: Floats, theta: Floats, *, inverse: Routine, gradient: Routine
-) -> None:
+def _penalized(_: int, w: Floats, normal: Floats, theta: Floats, *, inverse: Routine, gradient: Routine) -> None:
     call(inverse, 1, w, theta)
     call(gradient, 1, normal, w)
 

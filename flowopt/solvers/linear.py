@@ -73,9 +73,7 @@ class SparseFactors:
 
 
 @routine
-def _diagonal(
-    n: int, out: Floats, w: Floats, g: Floats, *, product: Routine, ones: Floats, size: int
-) -> None:
+def _diagonal(n: int, out: Floats, w: Floats, g: Floats, *, product: Routine, ones: Floats, size: int) -> None:
     call(product, n, out, w, ones)
     for k in range(size):
         out[k] = g[k] / out[k]
@@ -125,15 +123,7 @@ def _cholesky(
 
 @routine
 def _conjugate_gradients(
-    _: int,
-    out: Floats,
-    w: Floats,
-    g: Floats,
-    *,
-    product: Routine,
-    preconditioner: Routine | None,
-    work: Floats,
-    d: int,
+    _: int, out: Floats, w: Floats, g: Floats, *, product: Routine, preconditioner: Routine | None, work: Floats, d: int
 ) -> None:
     residual, direction, image = work, at(work, d), at(work, 2 * d)
     scaled = at(work, 3 * d) if preconditioner else residual

@@ -70,9 +70,7 @@ def sparse_inverse(
         gradient=function.gradient(layout),
         weight=weight,
         scale=1 / norm.radius,
-        fixed_sign=np.where(
-            np.maximum(low, outer.floor) >= 0, 1.0, 0.0 - (np.minimum(high, outer.ceiling) <= 0)
-        ),
+        fixed_sign=np.where(np.maximum(low, outer.floor) >= 0, 1.0, 0.0 - (np.minimum(high, outer.ceiling) <= 0)),
         outer=np.concatenate([outer.floor, outer.ceiling]),
         floor=orthant.floor,
         ceiling=orthant.ceiling,

@@ -58,11 +58,7 @@ class Rows:
         point = np.zeros(d)
         return _multipliers(
             image=_image(
-                combine=self.combine(),
-                solve=solve,
-                apply=multiply(self.matrix, False, 1),
-                work=np.zeros(2 * d),
-                d=d,
+                combine=self.combine(), solve=solve, apply=multiply(self.matrix, False, 1), work=np.zeros(2 * d), d=d
             ),
             changed=watch([*curvature.varying, *([] if curvature.is_quadratic else [point])]),
             stale=np.ones(1),
@@ -112,16 +108,7 @@ def _excess(
 
 @routine
 def _image(
-    _: int,
-    out: Floats,
-    w: Floats,
-    y: Floats,
-    *,
-    combine: Routine,
-    solve: Routine,
-    apply: Routine,
-    work: Floats,
-    d: int,
+    _: int, out: Floats, w: Floats, y: Floats, *, combine: Routine, solve: Routine, apply: Routine, work: Floats, d: int
 ) -> None:
     call(combine, 1, work, y)
     call(solve, 1, at(work, d), w, work)

@@ -18,10 +18,7 @@ _SLOW_WHEN_HUGE = {"exp", "sinh", "cosh", "tanh", "sin", "cos", "tan", "gamma", 
 _HUGE_BITS = 1024
 
 _NUMPY: dict[str, Callable[..., Any]] = {
-    **{
-        name: getattr(np, name)
-        for name in ("exp", "log", "sign", "sin", "cos", "tan", "sinh", "cosh", "tanh")
-    },
+    **{name: getattr(np, name) for name in ("exp", "log", "sign", "sin", "cos", "tan", "sinh", "cosh", "tanh")},
     **{name: getattr(np, f"arc{name[1:]}") for name in ("asin", "acos", "atan", "asinh", "acosh", "atanh")},
     "atan2": np.arctan2,
     "Abs": np.abs,
@@ -111,9 +108,7 @@ class Precise:
             rows = [(row, slice(None)) for row in matrix]
         else:
             matrix = matrix.tocsr()
-            rows = list(
-                zip(*(np.split(a, matrix.indptr[1:-1]) for a in (matrix.data, matrix.indices)), strict=True)
-            )
+            rows = list(zip(*(np.split(a, matrix.indptr[1:-1]) for a in (matrix.data, matrix.indices)), strict=True))
         sums = [[self.context.fdot(row.tolist(), v[columns]) for row, columns in rows] for v in vectors]
         return np.array(sums, dtype=object)
 

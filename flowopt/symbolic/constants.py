@@ -21,9 +21,7 @@ ROUNDED_DIGITS = 40
 
 _SMALLEST, _LARGEST = sp.Float(2.0) ** -1075, sp.Float(sys.float_info.max, ROUNDED_DIGITS)
 _OUT_OF_RANGE = "A constant is beyond the range of float64, 5e-324 to 1.8e308. Rescale the formula."
-NOT_REAL = (
-    "This has no finite real value. Look for a division by zero, or a root or log of a negative number."
-)
+NOT_REAL = "This has no finite real value. Look for a division by zero, or a root or log of a negative number."
 
 
 def decimal(text: str) -> sp.Rational:

@@ -163,16 +163,12 @@ class _Trials:
         return sample_points(self.formula, self.values, self.domain, _SAMPLES, FEW_ELEMENTS)
 
     def of(self, block: Block) -> Trial:
-        columns = (
-            slice(None) if self.formula.is_vector else [*map(self.formula.variables.index, block.variables)]
-        )
+        columns = slice(None) if self.formula.is_vector else [*map(self.formula.variables.index, block.variables)]
         return Trial(block, Chart(block.variables, self.values, FEW_ELEMENTS), self._points[:, columns])
 
 
 @lru_cache(maxsize=256)
-def _gradient(
-    formula: Formula, positive: frozenset[sp.Symbol], conditions: tuple[sp.Expr, ...]
-) -> tuple[sp.Expr, ...]:
+def _gradient(formula: Formula, positive: frozenset[sp.Symbol], conditions: tuple[sp.Expr, ...]) -> tuple[sp.Expr, ...]:
     return tidy_all(calculus.gradient(formula.expression, formula.variables), positive, Domain(conditions))
 
 
@@ -181,9 +177,7 @@ def _blocks(formula: Formula, gradient: tuple[sp.Expr, ...], conditions: tuple[s
 
 
 @lru_cache(maxsize=256)
-def _families(
-    formula: Formula, gradient: tuple[sp.Expr, ...], conditions: tuple[sp.Expr, ...]
-) -> list[Family]:
+def _families(formula: Formula, gradient: tuple[sp.Expr, ...], conditions: tuple[sp.Expr, ...]) -> list[Family]:
     return families(_blocks(formula, gradient, conditions), lambda block: block.gradient)
 
 
@@ -204,19 +198,13 @@ def _derived(
         if inverse is None:
             return _Found()
         found.append((family, inverse))
-        is_accurate = is_accurate and keeps_its_digits(
-            inverse.expressions, trial, positive, near=trial.points
-        )
+        is_accurate = is_accurate and keeps_its_digits(inverse.expressions, trial, positive, near=trial.points)
         assumed |= {span.sign * expression for expression, span in facts.items() if span.sign}
     return _Found(_assembled(formula, found), is_accurate, frozenset(assumed))
 
 
 def _given(
-    formula: Formula,
-    gradient: tuple[sp.Expr, ...],
-    expressions: tuple[sp.Expr, ...],
-    trials: _Trials,
-    values: Values,
+    formula: Formula, gradient: tuple[sp.Expr, ...], expressions: tuple[sp.Expr, ...], trials: _Trials, values: Values
 ) -> Inverse:
     if len(expressions) != len(formula.variables):
         raise FormulaError(

@@ -57,9 +57,7 @@ def _rebuilt(node: sp.Basic, args: Sequence[sp.Basic]) -> sp.Basic:
     return node.func(*args, evaluate=False) if is_held else node.func(*args)
 
 
-def fresh_symbols(
-    stem: str, variables: Sequence[sp.Symbol], taken: Iterable[object]
-) -> tuple[sp.Symbol, ...]:
+def fresh_symbols(stem: str, variables: Sequence[sp.Symbol], taken: Iterable[object]) -> tuple[sp.Symbol, ...]:
     """A new symbol like each variable: `theta` for one or for a Vector, `theta_x`, `theta_y` for several.
 
     No name is that of a variable, or among `taken`, which holds names or symbols.

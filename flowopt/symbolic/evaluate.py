@@ -16,17 +16,7 @@ import sympy as sp
 
 from flowopt.errors import FormulaError
 from flowopt.symbolic.arithmetic import Float64, Precise, precise
-from flowopt.symbolic.arrays import (
-    CONTRACTIONS,
-    Apply,
-    Axis,
-    Matrix,
-    Reduction,
-    Total,
-    Vector,
-    axis_of,
-    operand_axis,
-)
+from flowopt.symbolic.arrays import CONTRACTIONS, Apply, Axis, Matrix, Reduction, Total, Vector, axis_of, operand_axis
 from flowopt.symbolic.formula import Values
 
 _OPERATORS: dict[str, Callable[..., Any]] = {
@@ -147,7 +137,5 @@ class Evaluator:
         operand = np.broadcast_to(operand, (*batch, length))
         if isinstance(node, Reduction):
             return (np.sum if isinstance(node, Total) else np.max)(operand, axis=-1, keepdims=True)
-        rows = self._arithmetic.product(
-            matrix if isinstance(node, Apply) else matrix.T, operand.reshape(-1, length)
-        )
+        rows = self._arithmetic.product(matrix if isinstance(node, Apply) else matrix.T, operand.reshape(-1, length))
         return rows.reshape(*batch, rows.shape[-1])

@@ -26,9 +26,7 @@ def expand(formula: Formula, values: Values, dimension: int) -> tuple[Formula, d
     """
     known = values.get(DIMENSION, dimension) if formula.is_vector else len(formula.variables)
     if known != dimension or dimension < 1:
-        raise FormulaError(
-            f"The formula cannot be written out in {dimension} variables. Check the dimension."
-        )
+        raise FormulaError(f"The formula cannot be written out in {dimension} variables. Check the dimension.")
     values = {**values, DIMENSION: dimension}
     rows = range(values.get(ROWS, 1))
     if (size := len(rows) * _size(formula.expression, values)) > MAX_EXPANDED:
@@ -49,9 +47,7 @@ def expand(formula: Formula, values: Values, dimension: int) -> tuple[Formula, d
         for index in range(values.get(axis_of(bound), 1))
     ]
     bounds = [bound for bound in dict.fromkeys(assumed + algebra.forgotten(expression)) if bound.free_symbols]
-    return Formula(expression, variables, scalars, (), tuple(bounds)), {
-        name: values[name] for name in scalars
-    }
+    return Formula(expression, variables, scalars, (), tuple(bounds)), {name: values[name] for name in scalars}
 
 
 def _coordinates(formula: Formula, dimension: int) -> tuple[sp.Symbol, ...]:
@@ -108,9 +104,7 @@ class _Writer:
         if atom in self.formula.columns:
             return exact(self.values[atom][(self.row, index) if isinstance(atom, Vector) else self.row])
         if isinstance(atom, Vector):
-            return (
-                self.variables[index] if atom in self.formula.variables else exact(self.values[atom][index])
-            )
+            return self.variables[index] if atom in self.formula.variables else exact(self.values[atom][index])
         return atom
 
     def _contraction(self, node: sp.Expr, index: int) -> sp.Expr:
@@ -126,7 +120,5 @@ class _Writer:
         conditions = ((piece, self.write(condition, index)) for piece, condition in node.args)
         with self.algebra.branch():
             return self.algebra.piecewise(
-                (self.write(piece, index), condition)
-                for piece, condition in conditions
-                if condition is not sp.false
+                (self.write(piece, index), condition) for piece, condition in conditions if condition is not sp.false
             )

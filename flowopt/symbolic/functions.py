@@ -63,8 +63,6 @@ Hypot = _stable("Hypot", lambda a, b: sp.sqrt(a**2 + b**2))
 # A product that is 0 wherever its first factor is, even if the other is infinite or NaN.
 Times = _stable("Times", lambda factor, other: factor if factor.is_zero else factor * other)
 # `otherwise` also serves a test that is NaN.
-IfPositive = _stable(
-    "IfPositive", lambda test, chosen, otherwise: sp.Piecewise((chosen, test > 0), (otherwise, True))
-)
+IfPositive = _stable("IfPositive", lambda test, chosen, otherwise: sp.Piecewise((chosen, test > 0), (otherwise, True)))
 # Brackets that SymPy cannot open.
 Group = _stable("Group", lambda x: x)

@@ -18,15 +18,7 @@ from flowopt.symbolic import calculus
 from flowopt.symbolic.arrays import CONTRACTIONS, Total, outer_contractions
 from flowopt.symbolic.functions import Expm1, ExpRemainder, Group, IfPositive, Log1p, LogRatio, Times
 from flowopt.symbolic.rewrites.choices import better_sum, improves, least, total_size
-from flowopt.symbolic.rewrites.terms import (
-    coefficient,
-    exp,
-    grouped,
-    log,
-    magnitude,
-    substitution,
-    symbols_of,
-)
+from flowopt.symbolic.rewrites.terms import coefficient, exp, grouped, log, magnitude, substitution, symbols_of
 from flowopt.symbolic.stabilize import stabilize
 
 _QUADRATURE_POINTS = 10
@@ -51,15 +43,10 @@ class Remainders:
     """The `Change` of any expression in `variables`, from `base_variables` to them, ready to print."""
 
     def __init__(
-        self,
-        variables: Sequence[sp.Symbol],
-        base_variables: Sequence[sp.Symbol],
-        positive: frozenset[sp.Symbol],
+        self, variables: Sequence[sp.Symbol], base_variables: Sequence[sp.Symbol], positive: frozenset[sp.Symbol]
     ) -> None:
         self._steps = {w: Group(w - base) for w, base in zip(variables, base_variables, strict=True)}
-        self._moved = substitution(
-            dict(zip(variables, base_variables, strict=True)), kept=self._steps.values()
-        )
+        self._moved = substitution(dict(zip(variables, base_variables, strict=True)), kept=self._steps.values())
         self._here = partial(stabilize, positive=positive)
         self.change = cache(self._change)
 

@@ -35,9 +35,7 @@ def round_kinks(formula: Formula) -> tuple[Formula, tuple[sp.Symbol, ...]]:
         if isinstance(node, sp.Piecewise):
             if any(condition.has(*variables) for _, condition in node.args):
                 return node if (ramps := _as_ramps(node, variables)) is None else visit(ramps)
-            return sp.Piecewise(
-                *((visit(piece), condition) for piece, condition in node.args), evaluate=False
-            )
+            return sp.Piecewise(*((visit(piece), condition) for piece, condition in node.args), evaluate=False)
         args = [visit(arg) for arg in node.args]
         if isinstance(node, sp.Abs):
             return sp.sqrt(args[0] ** 2 + new_width() ** 2)

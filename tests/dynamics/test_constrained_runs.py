@@ -13,9 +13,7 @@ def test_large_gradients_on_the_simplex():
     np.testing.assert_allclose(run.final, softmax([1000, 999]), rtol=1e-12)
 
 
-@pytest.mark.parametrize(
-    "psi", ["sum(w*log(w))", "sum(w*log(w) + w^2)", "sum(w*log(w)) + sum(w^2)^2", "sum(w^2)"]
-)
+@pytest.mark.parametrize("psi", ["sum(w*log(w))", "sum(w*log(w) + w^2)", "sum(w*log(w)) + sum(w^2)^2", "sum(w^2)"])
 def test_a_weight_that_underflows_comes_back(psi):
     gradients = iter([[800.0, 0], [-800.0, 0]])
     objective = fo.Objective.from_functions(lambda w: 0.0, lambda w: np.array(next(gradients, [0.0, 0])))
@@ -65,12 +63,7 @@ SLIDING = {
         fo.Ball(1, 3),
         [-0.5, -0.7],
     ),
-    "sublevel": (
-        lambda: P.hyperbolic(1),
-        "(x - 0.9)^2/2 + 4*(y + 1.4 - 1.4*x)^2",
-        fo.Sublevel(-1.5),
-        [-0.5, -0.7],
-    ),
+    "sublevel": (lambda: P.hyperbolic(1), "(x - 0.9)^2/2 + 4*(y + 1.4 - 1.4*x)^2", fo.Sublevel(-1.5), [-0.5, -0.7]),
 }
 
 
@@ -98,10 +91,7 @@ def test_the_field_is_projected_on_the_tangent_cone():
 def test_a_hessian_given_as_a_metric_has_the_same_paths(constraint):
     metric, objective = fo.Metric([["1/x", 0], [0, "1/y"]], domain=(0, None)), "(x - 2)^2 + 3*x*y"
     first, second = (fo.Problem(geometry, objective, constraint) for geometry in (metric, P.entropy()))
-    for solve in (
-        lambda p: fo.flow(p, [0.5, 0.5], 2),
-        lambda p: fo.natural_gradient(p, [0.5, 0.5], 0.1, t=2),
-    ):
+    for solve in (lambda p: fo.flow(p, [0.5, 0.5], 2), lambda p: fo.natural_gradient(p, [0.5, 0.5], 0.1, t=2)):
         np.testing.assert_allclose(solve(first).final, solve(second).final, rtol=1e-6, atol=1e-10)
 
 

@@ -23,13 +23,7 @@ CLOSED_FORMS = {
         4,
         lambda t: [np.exp(-t / 3) + np.exp(-t), np.exp(-t / 3) - np.exp(-t)],
     ),
-    "numerical inverse": (
-        "cosh(w) + w^2/2",
-        "w*sinh(w) - cosh(w) + w^2/2",
-        [3.0],
-        4,
-        lambda t: [3 * np.exp(-t)],
-    ),
+    "numerical inverse": ("cosh(w) + w^2/2", "w*sinh(w) - cosh(w) + w^2/2", [3.0], 4, lambda t: [3 * np.exp(-t)]),
 }
 
 
@@ -163,9 +157,7 @@ def test_max_steps():
 @pytest.mark.parametrize("method", ["auto", "compiled"])
 def test_piecewise_and_kinked_potentials(method):
     piecewise = fo.Problem("Piecewise((w^2/2, w < 1), (w*log(w) + 1/2, True))", "w")
-    np.testing.assert_allclose(
-        fo.flow(piecewise, np.e, [0.5, 3], method=method).w.ravel(), [1.6487212707, -1]
-    )
+    np.testing.assert_allclose(fo.flow(piecewise, np.e, [0.5, 3], method=method).w.ravel(), [1.6487212707, -1])
     kinked = fo.flow(fo.Problem("w^2/2 + abs(w)", "w"), 1, [0.5, 1.5, 2.5, 4], method=method)
     np.testing.assert_allclose(kinked.w.ravel(), [0.5, 0, 0, -1], atol=1e-9)
 
@@ -211,18 +203,13 @@ def test_flow_under_a_metric(method):
 
 
 @pytest.mark.parametrize(
-    "geometry",
-    [fo.Potential("x*log(x) + (x + y)^2 + y^4"), fo.Metric([["1 + y^2", "x/9"], ["x/9", "2 + x^2"]])],
+    "geometry", [fo.Potential("x*log(x) + (x + y)^2 + y^4"), fo.Metric([["1 + y^2", "x/9"], ["x/9", "2 + x^2"]])]
 )
 def test_the_jacobian_is_exact(geometry):
     from flowopt.dynamics.integrators.integrate import rates_at
     from flowopt.dynamics.system import GradientFlow
 
-    problem, w, direction = (
-        fo.Problem(geometry, "x^3*y + sin(y)"),
-        np.array([0.7, 0.4]),
-        np.array([0.3, -1.0]),
-    )
+    problem, w, direction = (fo.Problem(geometry, "x^3*y + sin(y)"), np.array([0.7, 0.4]), np.array([0.3, -1.0]))
     system, product = GradientFlow(problem), np.empty(2)
     system.jacobian(2)(1, product, w, direction)
     state = system.initial_state(problem.starts(w))

@@ -42,12 +42,7 @@ def test_a_weight_that_underflows_comes_back(constraint):
     rows = np.array([[900.0, 0], [900, 0], [-1800, 0]])
     loss = fo.Objective("dot(z, w)", data={"z": rows})
     run = proximal(
-        fo.Problem(ENTROPY, loss, constraint and fo.Simplex()),
-        [0.5, 0.5],
-        1,
-        3,
-        batch_size=1,
-        sampling="one_pass",
+        fo.Problem(ENTROPY, loss, constraint and fo.Simplex()), [0.5, 0.5], 1, 3, batch_size=1, sampling="one_pass"
     )
     assert_array_equal(run.w[1:3, 0], 0)
     assert_allclose(run.final, [0.5, 0.5], rtol=1e-11)
@@ -64,9 +59,7 @@ def test_huge_steps_on_a_coupled_objective_end_on_the_edges_of_the_domain(geomet
     b = A @ [3, -2, 0.4]
     problem = fo.Problem(geometry, "sum((A @ w - b)^2)/2", params={"A": A, "b": b})
     expected = lsq_linear(A, b, (0, high), method="bvls").x
-    assert_allclose(
-        proximal(problem, [0.5] * 3, [1e6, 1e10, 1e12], steps=4).final, [expected] * 3, atol=1e-10
-    )
+    assert_allclose(proximal(problem, [0.5] * 3, [1e6, 1e10, 1e12], steps=4).final, [expected] * 3, atol=1e-10)
 
 
 def test_a_linear_objective_gives_mirror_descent():
@@ -126,6 +119,4 @@ def test_sampled_rows_give_implicit_sgd():
     w = np.zeros(3)
     for x, y in zip(A, B, strict=True):
         w = w - 5 * x * (x @ w - y) / (1 + 5 * x @ x)
-    assert_allclose(
-        proximal(problem, [0, 0, 0], 5, 8, batch_size=1, sampling="one_pass").final, w, rtol=1e-11
-    )
+    assert_allclose(proximal(problem, [0, 0, 0], 5, 8, batch_size=1, sampling="one_pass").final, w, rtol=1e-11)

@@ -50,9 +50,7 @@ def test_n_terms_give_order_n_plus_one(case, scheme):
     require_orders(problem, scheme, w0, [1, 2, 3])
 
 
-@pytest.mark.parametrize(
-    "scheme", ["mirror_prox", "proximal_point", "dual_averaging", "heun_dual", "midpoint_primal"]
-)
+@pytest.mark.parametrize("scheme", ["mirror_prox", "proximal_point", "dual_averaging", "heun_dual", "midpoint_primal"])
 @pytest.mark.parametrize("case", ["coupled", "simplex"])
 def test_other_schemes(case, scheme):
     problem, w0 = CASES[case]()
@@ -63,10 +61,7 @@ def test_other_schemes(case, scheme):
     ("geometry", "objective"),
     [
         (fo.potentials.p_norm(1.5), "sum((w - 1)^2)/2 + sum(w)^3/10"),
-        (
-            fo.potentials.burg(),
-            fo.Objective("log(1 + exp(-y*dot(x, w)))", data={"x": [[3, -1], [1, 2]], "y": [1, -1]}),
-        ),
+        (fo.potentials.burg(), fo.Objective("log(1 + exp(-y*dot(x, w)))", data={"x": [[3, -1], [1, 2]], "y": [1, -1]})),
         (
             fo.potentials.mahalanobis([[2, 0.3], [0.3, 1]]),
             fo.Objective("sum(cosh(A @ w))", params={"A": sparse.csr_array([[1.0, 0], [1, 1], [0, 1]])}),
@@ -131,9 +126,7 @@ def test_the_formula_is_the_field_of_the_flow(case, scheme):
 
 def test_small_problems_read_well():
     logistic = fo.Problem("w*log(w)", "(w - 1)^2/2")
-    assert (
-        str(fo.modified_field(logistic, "mirror_descent", symbol="h")[0]) == "-h*w**2*(w - 1)/2 - w*(w - 1)"
-    )
+    assert str(fo.modified_field(logistic, "mirror_descent", symbol="h")[0]) == "-h*w**2*(w - 1)/2 - w*(w - 1)"
     vector = fo.Problem(fo.potentials.burg(), "sum(w)")
     w1, w2 = sp.symbols("w1 w2", real=True)
     assert list(fo.modified_field(vector, "natural_gradient", dimension=2)) == [
@@ -183,9 +176,7 @@ def test_a_weight_that_underflows_comes_back():
 def test_batches_of_starts_and_steps():
     problem, _ = CASES["coupled"]()
     starts, steps = np.random.default_rng(0).uniform(0.3, 1, (5, 1, 2)), [0.02, 0.05, 0.02]
-    batch = pickle.loads(
-        pickle.dumps(fo.modified_flow(problem, "mirror_descent", starts, 1, step=steps, terms=2))
-    )
+    batch = pickle.loads(pickle.dumps(fo.modified_flow(problem, "mirror_descent", starts, 1, step=steps, terms=2)))
     assert (batch.name, batch.batch, batch.ok.all()) == ("mirror_descent_modified", (5, 3), True)
     for i, j in [(0, 0), (3, 1), (4, 2)]:
         one = fo.modified_flow(problem, "mirror_descent", starts[i, 0], 1, step=steps[j], terms=2)

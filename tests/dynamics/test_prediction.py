@@ -15,9 +15,7 @@ def require_agreement(problem, scheme, w0, order=1):
     power, error = leading_error(problem, scheme, w0, TIMES)
     flow = fo.flow(problem, w0, TIMES, rtol=1e-14, atol=1e-16, method="compiled")
     step = 1 / 1000 if order == 1 else 1 / 200
-    coarse, fine = (
-        (fo.run(problem, scheme, w0, h, t=1)(TIMES) - flow.w) / h**order for h in (step, step / 2)
-    )
+    coarse, fine = ((fo.run(problem, scheme, w0, h, t=1)(TIMES) - flow.w) / h**order for h in (step, step / 2))
     # Richardson's extrapolation removes the next power of the step.
     measured = 2 * fine - coarse
     assert (power, error.shape) == (order, measured.shape)
@@ -35,9 +33,7 @@ def test_every_tableau(scheme, order):
     require_agreement(simplex, scheme, [[0.1, 0.1, 0.8]], order)
 
 
-@pytest.mark.parametrize(
-    ("scheme", "order"), [("mirror_descent", 1), ("natural_gradient", 1), ("heun_primal", 2)]
-)
+@pytest.mark.parametrize(("scheme", "order"), [("mirror_descent", 1), ("natural_gradient", 1), ("heun_primal", 2)])
 @pytest.mark.parametrize("constraint", [None, fo.Affine([[1, 1]], [1.3])])
 def test_a_metric(scheme, order, constraint):
     metric = fo.Metric([["1 + y^2", "x/4"], ["x/4", "2 + x^2"]])
@@ -83,9 +79,7 @@ def test_there_is_none_across_a_kink():
     _, error = leading_error(problem, "mirror_descent", [[1, 0], [9, 0]], [0.25, 2])
     assert np.isnan(error).any(axis=2).tolist() == [[False, True], [False, False]]
     # Here only the curvature jumps.
-    require_agreement(
-        fo.Problem("x^2/2 + y^2/2", "max(x, 0)^2 + x + (y - x)^2"), "mirror_descent", [[0.5, 0]]
-    )
+    require_agreement(fo.Problem("x^2/2 + y^2/2", "max(x, 0)^2 + x + (y - x)^2"), "mirror_descent", [[0.5, 0]])
 
 
 def test_refusals_give_the_reason():

@@ -60,9 +60,7 @@ def test_schedules(problem, scheme, step):
     np.testing.assert_allclose(run.w[8], plain_run(scheme, [0.5, 1], sizes), rtol=1e-14)
     np.testing.assert_allclose(run.t[8, 1:], np.cumsum(sizes), rtol=1e-14)
     until = fo.run(problem, scheme, [0.5, 1], step, t=0.2, save="last")
-    np.testing.assert_allclose(
-        until.final, plain_run(scheme, [0.5, 1], [*sizes[:2], 0.2 - sum(sizes[:2])])[-1]
-    )
+    np.testing.assert_allclose(until.final, plain_run(scheme, [0.5, 1], [*sizes[:2], 0.2 - sum(sizes[:2])])[-1])
     assert until.t.tolist() == [0.2]
 
 
@@ -134,9 +132,7 @@ def test_a_breakdown_leaves_the_rest_of_the_batch_alone(problem, scheme):
     step = np.tile([0.05, 50.0, 0.1], 30)
     with pytest.warns(fo.RunWarning, match="30 of 90"):
         run = fo.run(problem, scheme, [0.9, 0.1], step, steps=20)
-    np.testing.assert_array_equal(
-        run.w[run.ok], fo.run(problem, scheme, [0.9, 0.1], step[step < 1], steps=20).w
-    )
+    np.testing.assert_array_equal(run.w[run.ok], fo.run(problem, scheme, [0.9, 0.1], step[step < 1], steps=20).w)
 
 
 def test_mirror_descent_passes_a_singular_metric():
@@ -170,9 +166,7 @@ def test_a_schedule_that_never_arrives():
 def test_implicit_bias():
     problem = fo.Problem("x*log(x) - x + y*log(y) - y", "(x + 2*y - 1)^2/2")
     np.testing.assert_allclose(fo.mirror_descent(problem, [1, 1], 0.1, steps=500).final, [0.5, 0.25])
-    np.testing.assert_allclose(
-        fo.natural_gradient(problem, [1, 1], 0.1, steps=500).final, [0.5149903923, 0.2425048039]
-    )
+    np.testing.assert_allclose(fo.natural_gradient(problem, [1, 1], 0.1, steps=500).final, [0.5149903923, 0.2425048039])
 
 
 @pytest.mark.parametrize("count", [1, 70])
@@ -236,10 +230,7 @@ def batch_ends(problem):
 def test_threads_and_forks(problem):
     expected = batch_ends(problem)
     with multiprocessing.get_context("fork").Pool(2) as processes, ThreadPoolExecutor(2) as threads:
-        results = [
-            *processes.map_async(batch_ends, [problem] * 2).get(60),
-            *threads.map(batch_ends, [problem] * 2),
-        ]
+        results = [*processes.map_async(batch_ends, [problem] * 2).get(60), *threads.map(batch_ends, [problem] * 2)]
     for result in results:
         np.testing.assert_array_equal(result, expected)
 
@@ -252,9 +243,7 @@ fo.mirror_descent(problem, 0, 1, steps=1)
 import threading; threading.Timer(0.2, print, ["running"], {"flush": True}).start()
 fo.mirror_descent(problem, 0, 1, steps=10**14, save="last")
 """
-    with subprocess.Popen(
-        [sys.executable, "-c", script], stdout=subprocess.PIPE, stderr=subprocess.PIPE
-    ) as child:
+    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE, stderr=subprocess.PIPE) as child:
         child.stdout.readline()
         child.send_signal(signal.SIGINT)
         assert b"KeyboardInterrupt" in child.communicate(timeout=30)[1]

@@ -99,9 +99,7 @@ def test_starts_and_step_sizes_share_a_repeat_s_samples():
 ENTROPIC = {
     "mirror_descent": lambda w, rows, step: w * np.exp(-step * gradient(w, rows)),
     "natural_gradient": lambda w, rows, step: w - step * w * gradient(w, rows),
-    "mirror_prox": lambda w, rows, step: (
-        w * np.exp(-step * gradient(w * np.exp(-step * gradient(w, rows)), rows))
-    ),
+    "mirror_prox": lambda w, rows, step: w * np.exp(-step * gradient(w * np.exp(-step * gradient(w, rows)), rows)),
 }
 
 
@@ -126,13 +124,9 @@ def test_sgd_with_a_penalty_and_a_schedule(decay, batch_size, form):
     problem, options = logistic(EUCLID, form, " + a*dot(w, w)/2", a=decay), {"seed": 4, "steps": 400}
     samples = rows_seen(M, 400 * batch_size, seed=4).reshape(400, -1)
     sizes = 0.5 / np.sqrt(np.arange(1, 401))
-    points, average = by_hand(
-        lambda w, rows, step: w - step * (gradient(w, rows) + decay * w), samples, sizes
-    )
+    points, average = by_hand(lambda w, rows, step: w - step * (gradient(w, rows) + decay * w), samples, sizes)
     whole, last = (
-        fo.mirror_descent(problem, W0, "0.5/sqrt(k)", save=save, batch_size=batch_size, repeats=2, **options)[
-            0
-        ]
+        fo.mirror_descent(problem, W0, "0.5/sqrt(k)", save=save, batch_size=batch_size, repeats=2, **options)[0]
         for save in ("all", "last")
     )
     assert whole.w == pytest.approx(points, abs=1e-12)

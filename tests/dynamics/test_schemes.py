@@ -94,9 +94,7 @@ CASES = {
         lambda: fo.Metric([["1 + y^2", "z/2", 0], ["z/2", "2 + z^2", 0], [0, 0, "1 + x^2"]]),
         NAMED,
         None,
-        lambda w: np.array(
-            [[1 + w[1] ** 2, w[2] / 2, 0], [w[2] / 2, 2 + w[2] ** 2, 0], [0, 0, 1 + w[0] ** 2]]
-        ),
+        lambda w: np.array([[1 + w[1] ** 2, w[2] / 2, 0], [w[2] / 2, 2 + w[2] ** 2, 0], [0, 0, 1 + w[0] ** 2]]),
     ),
     "affine": entropic(constraint=lambda: fo.Affine([[1, 2, -1]], [0.9]), normal=np.array([1.0, 2, -1])),
     "simplex": entropic(constraint=lambda: fo.Simplex(), normal=np.ones(3)),

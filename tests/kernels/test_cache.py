@@ -16,9 +16,7 @@ print(fo.Potential("w^2").gradient(1), fo.Potential("3*w^2").gradient(1), compil
 
 def start(folder):
     environment = {**os.environ, "FLOWOPT_CACHE_DIR": str(folder)}
-    return subprocess.Popen(
-        [sys.executable, "-c", SCRIPT], env=environment, stdout=subprocess.PIPE, text=True
-    )
+    return subprocess.Popen([sys.executable, "-c", SCRIPT], env=environment, stdout=subprocess.PIPE, text=True)
 
 
 def compiled_by(process):

@@ -101,10 +101,7 @@ def test_accuracy(name, truth, ulps, points):
 
 
 PEERS = {
-    **{
-        name: getattr(np, name)
-        for name in ["exp", "log", "expm1", "log1p", "cbrt", "sinh", "cosh", "tanh", "sign"]
-    },
+    **{name: getattr(np, name) for name in ["exp", "log", "expm1", "log1p", "cbrt", "sinh", "cosh", "tanh", "sign"]},
     **{name: getattr(np, name) for name in ["asinh", "acosh", "atanh"]},
     "softplus": lambda x: np.logaddexp(0, x),
     "sigmoid": lambda x: np.exp(-np.logaddexp(0, -x)),
@@ -190,7 +187,5 @@ def test_loops_vectorize(name):
 def test_accuracy_needs_no_fused_multiply_add():
     chosen = "(test_accuracy and (exp or log) and not fused) or power"
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", chosen]
-    run = subprocess.run(
-        command, env={**os.environ, "NUMBA_CPU_NAME": "generic"}, capture_output=True, text=True
-    )
+    run = subprocess.run(command, env={**os.environ, "NUMBA_CPU_NAME": "generic"}, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout

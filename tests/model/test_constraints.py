@@ -10,11 +10,7 @@ P = fo.potentials
 SETS = {
     "Simplex()": (fo.Simplex(), [0.5, 0.5], [1.5, -0.5]),
     "Affine(A=[[1, 2]], b=[3])": (fo.Affine([1, 2], 3), [1, 1], [1, 1.0001]),
-    "Affine(A=<2 by 2 array>, b=[2, 4])": (
-        fo.Affine(sparse.coo_matrix([[1, 1], [2, 2]]), [2, 4]),
-        [3, -1],
-        [0, 0],
-    ),
+    "Affine(A=<2 by 2 array>, b=[2, 4])": (fo.Affine(sparse.coo_matrix([[1, 1], [2, 2]]), [2, 4]), [3, -1], [0, 0]),
     "Box(0, [1, inf])": (fo.Box(0, [1, np.inf]), [1, 1e9], [-1e-6, 1]),
     "Ball(5)": (fo.Ball(5), [3, 4], [3, 4.001]),
     "Ball(1, p=inf)": (fo.Ball(1, np.inf), [1, -1], [np.nan, 0]),
@@ -122,9 +118,7 @@ def test_structure_is_found_and_batches_agree_with_single_runs(make, constraint,
         lambda w: fo.natural_gradient(problem, w, 0.01, steps=9),
         lambda w: fo.flow(problem, w, 0.5),
     )[: 3 if in_lanes else 1]:
-        np.testing.assert_allclose(
-            solve(starts).final, [solve(w).final for w in starts], rtol=1e-7, atol=1e-9
-        )
+        np.testing.assert_allclose(solve(starts).final, [solve(w).final for w in starts], rtol=1e-7, atol=1e-9)
     run = fo.mirror_descent(problem, starts, 0.1, steps=2)
     np.testing.assert_allclose(run.dual, psi.gradient(run.w), rtol=1e-12, atol=1e-14)
 

@@ -59,9 +59,7 @@ def test_chosen_rows(formula, form):
     points = W + V[:4]
     assert f.routines.count == M
     assert f.routines.losses(W) == pytest.approx(losses(W))
-    assert f.routines.losses(points, rows) == pytest.approx(
-        [losses(w)[k] for w, k in zip(points, rows, strict=True)]
-    )
+    assert f.routines.losses(points, rows) == pytest.approx([losses(w)[k] for w, k in zip(points, rows, strict=True)])
     assert f.routines.gradients(W, rows) == pytest.approx(complex_step(losses, W)[rows])
     for chosen in (slice(9), slice(3, None, 2), rows, Y > 0):
         assert f.on_rows(chosen)(W) == pytest.approx(losses(W)[chosen].mean())

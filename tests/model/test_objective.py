@@ -34,11 +34,7 @@ def test_a_long_formula_with_a_shared_sum_and_a_domain():
 @pytest.mark.parametrize("count", [1, 300])
 def test_least_squares(shape, store, count):
     random = np.random.default_rng(0)
-    matrix, b, w = (
-        random.normal(size=shape),
-        random.normal(size=shape[0]),
-        random.normal(size=(count, shape[1])),
-    )
+    matrix, b, w = (random.normal(size=shape), random.normal(size=shape[0]), random.normal(size=(count, shape[1])))
     objective = fo.Objective("sum((A @ w - b)^2)/2", params={"A": store(matrix), "b": b})
     residual = w @ matrix.T - b
     np.testing.assert_allclose(objective(w), (residual**2).sum(axis=1) / 2)
@@ -61,18 +57,14 @@ def test_a_subgradient_at_a_kink():
 
 def test_names_never_collide_with_the_kernel():
     names = ["n", "out", "f", "lane", "first", "t0", "frame", "for", "i", "ñ"]
-    objective = fo.Objective(
-        " + ".join(f"{k}*exp({name})" for k, name in enumerate(names, 1)), variables=names
-    )
+    objective = fo.Objective(" + ".join(f"{k}*exp({name})" for k, name in enumerate(names, 1)), variables=names)
     np.testing.assert_allclose(objective.gradient(np.zeros((300, 10)))[-1], np.arange(1, 11))
 
 
 @pytest.mark.parametrize("wrap", [lambda function: function, numba.njit])
 def test_functions_give_the_same_runs_as_a_formula(wrap):
     given = fo.Objective.from_functions(wrap(lambda w: (w**4).sum() / 4), wrap(lambda w: w**3))
-    by_functions, by_formula = (
-        fo.Problem("x*log(x) + y^2", objective) for objective in (given, "sum(w^4)/4")
-    )
+    by_functions, by_formula = (fo.Problem("x*log(x) + y^2", objective) for objective in (given, "sum(w^4)/4"))
     w0 = [[1, 2], [0.5, -1]] * 3
     for solve in (
         lambda problem: fo.natural_gradient(problem, w0, 0.1, steps=5),

@@ -112,10 +112,7 @@ def test_contains_and_a_narrowed_domain():
 def test_new_parameters_compile_nothing_and_are_checked():
     def use(problem):
         fo.flow(problem, 1, 1)
-        return [
-            fo.run(problem, scheme, 1, 0.1, steps=1).final
-            for scheme in ("mirror_descent", "natural_gradient")
-        ]
+        return [fo.run(problem, scheme, 1, 0.1, steps=1).final for scheme in ("mirror_descent", "natural_gradient")]
 
     problem = fo.Problem(HYPERBOLIC, "lambda*w", params={"beta": 0.1, "lambda": 1})
     use(problem)
@@ -128,9 +125,7 @@ def test_new_parameters_compile_nothing_and_are_checked():
         fo.Potential("a*w^2", params={"a": 1}).with_params(a=-1)
 
 
-@pytest.mark.parametrize(
-    "inverse", ["exp(theta)", "exp(t)", ["exp(theta_x)", "exp(theta_y)"], ["exp(x)", "exp(y)"]]
-)
+@pytest.mark.parametrize("inverse", ["exp(theta)", "exp(t)", ["exp(theta_x)", "exp(theta_y)"], ["exp(x)", "exp(y)"]])
 def test_an_inverse_of_ones_own(inverse):
     psi = fo.Potential("x*log(x) - x + y*log(y) - y", inverse_gradient=inverse)
     np.testing.assert_allclose(psi.inverse_gradient([0, 1]), [1, np.e])
@@ -190,9 +185,7 @@ def check_against_mpmath(psi, value, w, base):
         np.testing.assert_allclose(psi.gradient(w), theta, rtol=1e-11, atol=1e-13)
         np.testing.assert_allclose(psi.hessian(w), hessian, rtol=1e-10, atol=1e-13)
         np.testing.assert_allclose(psi.inverse_gradient(theta), w, rtol=1e-10)
-        assert psi.conjugate(theta) == pytest.approx(
-            float(gradient @ exact - value(exact)), rel=1e-10, abs=1e-12
-        )
+        assert psi.conjugate(theta) == pytest.approx(float(gradient @ exact - value(exact)), rel=1e-10, abs=1e-12)
         assert psi.divergence(base, w) == pytest.approx(float(divergence), rel=1e-10)
         assert divergence > 0
     return np.array(hessian)
@@ -205,9 +198,7 @@ def test_the_catalogue(name):
     w = np.array([0.2, 0.5, 0.7])
     hessian = check_against_mpmath(psi, value, w, w[::-1])
     problem = fo.Problem(psi, "x + 2*y - z")
-    np.testing.assert_allclose(
-        problem.field([w] * 9), [-np.linalg.solve(hessian, [1, 2, -1])] * 9, rtol=1e-10
-    )
+    np.testing.assert_allclose(problem.field([w] * 9), [-np.linalg.solve(hessian, [1, 2, -1])] * 9, rtol=1e-10)
     assert "w" in repr(psi)
     assert psi._repr_latex_().startswith("$")
 
@@ -237,10 +228,8 @@ def test_random_convex_potentials(seed):
         (random.choice(list(ATOMS)), random.integers(1, 9) / 4, direction, random.integers(1, 9) / 4)
         for direction in directions
     ]
-    formula = " + ".join(
-        f"{scale}*({atom.format(' + '.join([*(f'{c}*{x}' for c, x in zip(direction, 'xyz', strict=False)), str(shift)]))})"
-        for atom, scale, direction, shift in terms
-    )
+    forms = [" + ".join(map("{}*{}".format, direction, "xyz")) + f" + {shift}" for _, _, direction, shift in terms]
+    formula = " + ".join(f"{scale}*({atom.format(form)})" for (atom, scale, *_), form in zip(terms, forms, strict=True))
 
     def value(w):
         return sum(scale * ATOMS[atom](direction @ w + shift) for atom, scale, direction, shift in terms)

@@ -69,9 +69,7 @@ def test_a_start_outside_the_constraint_is_projected():
     np.testing.assert_allclose(explorer.trajectories[0].w[0], np.array([0.8, 0.3, 0.5]) / 1.6)
 
 
-@pytest.mark.parametrize(
-    ("ranges", "message"), [({"b": (0, 1)}, "sliders are step, x"), ({"a": (2, 3)}, "between")]
-)
+@pytest.mark.parametrize(("ranges", "message"), [({"b": (0, 1)}, "sliders are step, x"), ({"a": (2, 3)}, "between")])
 def test_bad_ranges_are_refused(problem, ranges, message):
     with pytest.raises(ValueError, match=message):
         fo.plot.explore(problem, [1, 1], 0.1, 1, ranges=ranges)

@@ -126,9 +126,7 @@ def test_the_predicted_ellipses_hold_most_of_their_clouds(drawn, coordinates):
     x = rng.normal(size=(50, 2)) @ [[1, 0.6], [0, 0.8]]
     loss = fo.Objective("(dot(x, w) - y)^2/2", data={"x": x, "y": x @ [1.5, 0.5] + rng.normal(size=50)})
     problem = fo.Problem(fo.potentials.entropy(), loss)
-    ax = fo.plot.cloud(
-        problem, [0.3, 2], 0.002, [0.5, 2], batch_size=2, repeats=2000, seed=1, coordinates=coordinates
-    )
+    ax = fo.plot.cloud(problem, [0.3, 2], 0.002, [0.5, 2], batch_size=2, repeats=2000, seed=1, coordinates=coordinates)
     clouds = drawn(ax, "mirror descent, 2,000 runs")[0].get_xydata().reshape(2, -1, 2)
     for cloud, ellipse in zip(clouds, drawn(ax, "predicted"), strict=True):
         assert ellipse.get_path().contains_points(cloud).mean() == pytest.approx(0.95, abs=0.02)

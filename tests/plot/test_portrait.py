@@ -74,13 +74,7 @@ CASES = {
         entropy_field,
         lambda x, y: (x >= 0.2) & (x <= 1) & (y >= 0.2) & (y <= 2),
     ),
-    "ball": (
-        ENTROPY,
-        fo.Ball(0.8),
-        {},
-        entropy_field,
-        lambda x, y: (np.hypot(x, y) <= 0.8) & (x > 0) & (y > 0),
-    ),
+    "ball": (ENTROPY, fo.Ball(0.8), {}, entropy_field, lambda x, y: (np.hypot(x, y) <= 0.8) & (x > 0) & (y > 0)),
     "metric": (
         fo.Metric([["1/y", 0], [0, "1/y"]], variables="x, y", domain={"y": (0, None)}),
         None,
@@ -119,9 +113,7 @@ def test_level_sets_and_edges_are_where_they_should_be(drawn):
     for level, path in zip(contours.levels, contours.get_paths(), strict=True):
         x, y = path.vertices.T
         np.testing.assert_allclose((x - 1) ** 2 + (y - 1) ** 2 + x * y, level, atol=1e-3)
-    np.testing.assert_allclose(
-        np.hypot(*np.vstack(drawn(ax, "constraint")[0].get_segments()).T), 1.5, atol=1e-4
-    )
+    np.testing.assert_allclose(np.hypot(*np.vstack(drawn(ax, "constraint")[0].get_segments()).T), 1.5, atol=1e-4)
     np.testing.assert_allclose(np.vstack(drawn(ax, "edge of")[0].get_segments()).min(axis=1), 0, atol=1e-4)
 
 
@@ -144,9 +136,7 @@ def test_the_triangle_shows_the_replicator_flow(drawn):
     lines = drawn(ax, "stream lines")[0].get_segments()
     assert barycentric(np.vstack(lines)).min() > 0
     assert_follow(ax, lines, field)
-    np.testing.assert_allclose(
-        barycentric(drawn(ax, "flow")[0].get_xydata())[[0, -1]], flow.w[[0, -1]], atol=1e-7
-    )
+    np.testing.assert_allclose(barycentric(drawn(ax, "flow")[0].get_xydata())[[0, -1]], flow.w[[0, -1]], atol=1e-7)
     assert {text.get_text(): tuple(text.xy) for text in ax.texts}["y = 1"] == (1, 0)
     dual = fo.plot.portrait(problem, flow, coordinates="dual")
     assert dual.get_xlabel() == "θ(x) − θ(z)"
@@ -295,17 +285,7 @@ def test_bad_arguments_are_named(problem):
 
 
 def test_each_scheme_has_its_own_colour_and_a_readable_label():
-    names = [
-        "flow",
-        "mirror_descent",
-        "natural_gradient",
-        "mirror_prox",
-        "proximal_point",
-        "heun_dual",
-        "mine",
-    ]
+    names = ["flow", "mirror_descent", "natural_gradient", "mirror_prox", "proximal_point", "heun_dual", "mine"]
     assert len({style.color(name) for name in names}) == len(names)
-    assert (
-        style.color("mirror_descent_modified") == style.color("euler_dual") == style.color("mirror_descent")
-    )
+    assert style.color("mirror_descent_modified") == style.color("euler_dual") == style.color("mirror_descent")
     assert style.label("rk4_dual") == "RK4 (dual)"

@@ -99,9 +99,7 @@ def test_projections_meet_the_optimality_conditions(name, set_name):
 
 
 @pytest.mark.parametrize("set_name", SETS)
-@pytest.mark.parametrize(
-    "name", ["euclidean", "entropy", "burg", "p_norm_below", "mahalanobis", "coupled_entropy"]
-)
+@pytest.mark.parametrize("name", ["euclidean", "entropy", "burg", "p_norm_below", "mahalanobis", "coupled_entropy"])
 def test_the_mirror_takes_any_theta_and_leaves_the_gradient(name, set_name):
     psi = potential(name)
     constraint = chosen(psi, set_name)
@@ -188,9 +186,7 @@ def test_long_vectors_agree_with_sorting(scale):
 
 
 @pytest.mark.parametrize("p", [1.2, 1.5, 3])
-@pytest.mark.parametrize(
-    "constraint", [fo.Simplex(), fo.Ball(1), fo.Ball(1, 1.5), fo.Box(-0.5, 0.5)], ids=str
-)
+@pytest.mark.parametrize("constraint", [fo.Simplex(), fo.Ball(1), fo.Ball(1, 1.5), fo.Box(-0.5, 0.5)], ids=str)
 def test_a_coupled_potential_in_a_thousand_coordinates(p, constraint):
     psi, w = fo.potentials.p_norm(p), np.random.default_rng(5).normal(size=1000)
     u = psi.project(w, constraint)

@@ -88,9 +88,7 @@ def test_a_coordinate_may_fade_into_an_edge(scheme, rate, doublings):
 
 def test_many_dimensions():
     a = np.append(np.linspace(0.1, 0.7, 39), 1)
-    diagram = fo.bifurcation(
-        problem_with(a, 0 * a), "mirror_descent", 0.4 + 0 * a, [1.9995, 2.55], steps=2000
-    )
+    diagram = fo.bifurcation(problem_with(a, 0 * a), "mirror_descent", 0.4 + 0 * a, [1.9995, 2.55], steps=2000)
     assert_array_equal(diagram.period, [1, 4])
     assert_allclose(diagram.doublings, [2, 2.52646773], rtol=1e-7)
 

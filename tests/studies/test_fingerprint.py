@@ -54,8 +54,7 @@ PROGRAMS = {
     " d: list = dataclasses.field(default_factory=list)\n def __call__(self, x): return self.c\nf = A(?)",
     "named tuple": "class A(typing.NamedTuple): c: int = ?\nf = lambda x: A().c",
     "enum": "class A(enum.Enum): c = [?]\nf = lambda x: A.c.value",
-    "namespace": "n = types.SimpleNamespace(d=collections.defaultdict(lambda: ?))\n"
-    "f = lambda x: n.d.copy()[x]",
+    "namespace": "n = types.SimpleNamespace(d=collections.defaultdict(lambda: ?))\nf = lambda x: n.d.copy()[x]",
 }
 
 

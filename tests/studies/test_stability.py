@@ -24,16 +24,8 @@ def metric():
 CASES = {
     "interior": lambda: (quadratic(ENTROPY, CENTRE), THIRDS, [*FIRST_ORDER, "heun_dual", "rk4_primal"]),
     "simplex": lambda: (quadratic(ENTROPY, CENTRE, fo.Simplex()), THIRDS, [*FIRST_ORDER, "rk4_dual"]),
-    "edge": lambda: (
-        quadratic(ENTROPY, [0.9, 1.2, -0.9], fo.Simplex()),
-        THIRDS,
-        [*FIRST_ORDER, "rk4_primal"],
-    ),
-    "face": lambda: (
-        quadratic(EUCLID, [2, 0.3, 0.2], fo.Box(-1, 1)),
-        THIRDS,
-        [*FIRST_ORDER, "dual_averaging"],
-    ),
+    "edge": lambda: (quadratic(ENTROPY, [0.9, 1.2, -0.9], fo.Simplex()), THIRDS, [*FIRST_ORDER, "rk4_primal"]),
+    "face": lambda: (quadratic(EUCLID, [2, 0.3, 0.2], fo.Box(-1, 1)), THIRDS, [*FIRST_ORDER, "dual_averaging"]),
     "coupled face": lambda: (quadratic(COUPLED, [2, 0.3, 0.2], fo.Box(-1, 1)), THIRDS, FIRST_ORDER[:2]),
     "ball": lambda: (quadratic(EUCLID, [0.9, 0.6, 0.5], fo.Ball(1)), THIRDS, FIRST_ORDER),
     "diamond": lambda: (quadratic(EUCLID, [0.9, 1.2, 0], fo.Ball(1, p=1)), THIRDS / 2, FIRST_ORDER),
@@ -115,9 +107,9 @@ def test_vertices_edges_and_singular_metrics():
     vertex = fo.Problem(ENTROPY, "dot(c, w)", fo.Simplex(), params={"c": [1, 2, 5]})
     assert fo.critical_step(vertex, "mirror_descent", [1, 0, 0]) == np.inf
     assert fo.critical_step(vertex, "natural_gradient", [1, 0, 0]) == pytest.approx(1 / 4)
-    assert fo.critical_step(
-        fo.Problem(fo.potentials.fermi_dirac(), "-2*w"), "natural_gradient", 1
-    ) == pytest.approx(0.5)
+    assert fo.critical_step(fo.Problem(fo.potentials.fermi_dirac(), "-2*w"), "natural_gradient", 1) == pytest.approx(
+        0.5
+    )
     assert fo.critical_step(fo.Problem("-log(w)", "w"), "natural_gradient", 0) == np.inf
     assert fo.critical_step(fo.Problem("w^4/4", "w^2/2"), "mirror_descent", 0) == 0
     assert fo.critical_step(fo.Problem(fo.Potential("w^2", domain=(0, None)), "w"), "mirror_descent", 0) == 0
@@ -146,12 +138,7 @@ def test_rounded_minimizers_at_the_origin_and_on_a_metrics_edge():
         (lambda: quadratic(ENTROPY, CENTRE), "proximal_point", [0, 0, 0], "not a minimizer"),
         (lambda: quadratic(ENTROPY, CENTRE), "mirror_descent", [0.5, np.nan, 0.2], "finite"),
         (lambda: quadratic(ENTROPY, CENTRE), "mirror_descent", [-0.5, 0.3, 0.2], "outside"),
-        (
-            lambda: quadratic(ENTROPY, 2 * CENTRE, fo.Simplex()),
-            "mirror_descent",
-            2 * CENTRE,
-            "outside the constraint",
-        ),
+        (lambda: quadratic(ENTROPY, 2 * CENTRE, fo.Simplex()), "mirror_descent", 2 * CENTRE, "outside the constraint"),
         (lambda: quadratic(EUCLID, CENTRE, matrix=np.diag([1, -1, 1])), "mirror_descent", CENTRE, "saddle"),
         (lambda: fo.Problem("w^2/2", "abs(w) + 0.3*w"), "mirror_descent", 0, "kink"),
         (lambda: quadratic(EUCLID, CENTRE), fo.SteepestDescent(1), CENTRE, "no derivative"),

@@ -110,9 +110,7 @@ def cluster():
 
     no_dashboard = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
     with (
-        LocalCluster(
-            n_workers=2, threads_per_worker=1, host="127.0.0.1", scheduler_kwargs=no_dashboard
-        ) as local,
+        LocalCluster(n_workers=2, threads_per_worker=1, host="127.0.0.1", scheduler_kwargs=no_dashboard) as local,
         Client(local) as client,
     ):
         yield client
@@ -206,9 +204,7 @@ def test_functions_in_the_grid_that_call_each_other_are_all_renewed(tmp_path):
 
     for value in (1, 2):
         answer = value
-        table = sweep(
-            lambda f: {"y": f(2 if f.__name__ == "even" else 1)}, {"f": [even, odd]}, checkpoint=tmp_path
-        )
+        table = sweep(lambda f: {"y": f(2 if f.__name__ == "even" else 1)}, {"f": [even, odd]}, checkpoint=tmp_path)
         assert table.y.tolist() == [value, value]
 
 

@@ -65,30 +65,15 @@ def test_the_barrier_of_a_determinant_gets_the_positive_definite_matrices():
     entries = np.random.default_rng(0).normal(size=(6, 20_000))
     values = dict(zip(domain.variables, entries, strict=True))
     inside = np.all([evaluate(condition, values) > 0 for condition in domain.conditions], axis=0)
-    assert np.array_equal(
-        inside, np.linalg.eigvalsh(entries.T[:, [[0, 1, 2], [1, 3, 4], [2, 4, 5]]])[:, 0] > 0
-    )
+    assert np.array_equal(inside, np.linalg.eigvalsh(entries.T[:, [[0, 1, 2], [1, 3, 4], [2, 4, 5]]])[:, 0] > 0)
 
 
 @pytest.mark.parametrize(
     "text",
     [
-        *(
-            "w^4/4",
-            "x^4 + y^4",
-            "sum(w^2)^2",
-            "sum(abs(w)^3)^(2/3)",
-            "w^4 - 12*w^3 + 54*w^2",
-            "w^2/2 + cos(w)",
-        ),
+        *("w^4/4", "x^4 + y^4", "sum(w^2)^2", "sum(abs(w)^3)^(2/3)", "w^4 - 12*w^3 + 54*w^2", "w^2/2 + cos(w)"),
         *("w^2/2 + abs(w)", "max(w^2, (w - 1)^2)", "max(x, y) + x^2 + y^2", "abs(w)^1.5"),
-        *(
-            "log(1 + exp(w))",
-            "log(cosh(w))",
-            "sqrt(1 + w^2)",
-            "log(1 + sum(exp(w)))",
-            "log(1 + exp(w - 1e4))",
-        ),
+        *("log(1 + exp(w))", "log(cosh(w))", "sqrt(1 + w^2)", "log(1 + sum(exp(w)))", "log(1 + exp(w - 1e4))"),
         *("w*asinh(w/1e-9) - sqrt(w^2 + 1e-18)", "exp(exp(exp(w)))", "-log(erfc(w))"),
         *("x^2 + 1e12*y^2", "(x - y)^2 + 1e24*(x + y)^2", "log(e^x + e^y) + 1e-20*x^2"),
         *("log(sinh(w)/w)", "log((exp(w) - 1)/w)", "Piecewise((w^2/2, w < 1), (w*log(w) + 1/2, True))"),

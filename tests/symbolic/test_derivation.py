@@ -22,19 +22,13 @@ def with_own_inverse(text, inverse, narrow=None):
 def searches(monkeypatch):
     """The systems that are solved from here on."""
     calls, solve_system = [], search.solve_system
-    monkeypatch.setattr(
-        search, "solve_system", lambda *arguments: calls.append(arguments) or solve_system(*arguments)
-    )
+    monkeypatch.setattr(search, "solve_system", lambda *arguments: calls.append(arguments) or solve_system(*arguments))
     return calls
 
 
 def test_hyperbolic_entropy_is_fit_for_a_paper():
     derivation = derived("x*asinh(x/b) - sqrt(x^2 + b^2)", b=0.1)
-    (x,), (b,), (theta,) = (
-        derivation.formula.variables,
-        derivation.formula.parameters,
-        derivation.dual_variables,
-    )
+    (x,), (b,), (theta,) = (derivation.formula.variables, derivation.formula.parameters, derivation.dual_variables)
     assert derivation.positive == {b}
     assert derivation.gradient == (sp.asinh(x / b),)
     assert derivation.inverse.expressions == (b * sp.sinh(theta),)
@@ -116,9 +110,7 @@ def test_a_matrix_is_inverted_only_for_display(corner):
     numbers = {s: sp.ImmutableMatrix(arrays[s.name]) for s in derivation.shown_inverse.atoms(sp.MatrixSymbol)}
     w = np.linalg.solve((matrix + matrix.T) / 2, theta - b)
     np.testing.assert_allclose(np.array(derivation.shown_inverse.xreplace(numbers).doit(), float).ravel(), w)
-    assert float(derivation.shown_conjugate.xreplace(numbers).doit()) == pytest.approx(
-        (theta - b) @ w / 2 - 1
-    )
+    assert float(derivation.shown_conjugate.xreplace(numbers).doit()) == pytest.approx((theta - b) @ w / 2 - 1)
 
 
 def test_a_right_inverse_of_the_users_is_kept():
@@ -132,22 +124,14 @@ def test_a_right_inverse_of_the_users_is_kept():
     [
         ("-sqrt(w)", lambda t: [1 / (4 * t**2)], None, [-1], [1]),
         ("w*atan(w) - log(1 + w^2)/2", lambda t: [sp.tan(t)], (0, 0.001), [0.0005], [np.pi + 0.0005]),
-        (
-            "-sqrt(x + y) + y^2",
-            lambda s, t: [1 / (4 * s**2) - (t - s) / 2, (t - s) / 2],
-            None,
-            [-1, 3],
-            [1, 3],
-        ),
+        ("-sqrt(x + y) + y^2", lambda s, t: [1 / (4 * s**2) - (t - s) / 2, (t - s) / 2], None, [-1, 3], [1, 3]),
     ],
 )
 def test_the_users_inverse_is_fenced_in(text, inverse, narrow, inside, outside):
     derivation = with_own_inverse(text, inverse, narrow)
     for theta, expected in ((inside, True), (outside, False)):
         values = dict(zip(derivation.dual_variables, theta, strict=True))
-        assert (
-            all(evaluate(condition, values) >= 0 for condition in derivation.inverse.conditions) == expected
-        )
+        assert all(evaluate(condition, values) >= 0 for condition in derivation.inverse.conditions) == expected
 
 
 @pytest.mark.parametrize(

@@ -24,9 +24,7 @@ def test_sums_have_their_usual_meaning_whatever_the_user_names_things():
     known = {"j": 2, "d": 3, "dprime": 2, "n_A": 3}
     written = shown.subs({s: known[s.name] for s in shown.atoms(sp.Symbol) if s.name in known}).doit()
     arrays = {"A": A, "w": w}
-    value = written.subs(
-        {e: arrays[e.base.name][tuple(map(int, e.indices))] for e in written.atoms(sp.Indexed)}
-    )
+    value = written.subs({e: arrays[e.base.name][tuple(map(int, e.indices))] for e in written.atoms(sp.Indexed)})
     assert float(value) == pytest.approx(2 * abs(A.T @ A @ w).sum() + 3 * w.mean())
     assert r"\sum" in sp.latex(shown)
 

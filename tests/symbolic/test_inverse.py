@@ -63,20 +63,14 @@ def check_against_differences(derivation, chart):
 
     potential, duals = derivation.formula.expression, derivation.dual_variables
     steps = np.eye(chart.dimension).astype(object) * h
-    theta = np.column_stack(
-        [(at(potential, points + s) - at(potential, points - s)) / (2 * h) for s in steps]
-    )
+    theta = np.column_stack([(at(potential, points + s) - at(potential, points - s)) / (2 * h) for s in steps])
     back = np.column_stack([at(expression, theta, duals) for expression in derivation.shown_inverse])
     assert np.all(abs(back - points) <= 1e-20 * abs(points))
     conjugate = (theta * points).sum(axis=1) - at(potential, points)
-    assert np.all(
-        abs(at(derivation.shown_conjugate, theta, duals) - conjugate) <= 1e-20 * (1 + abs(conjugate))
-    )
+    assert np.all(abs(at(derivation.shown_conjugate, theta, duals) - conjugate) <= 1e-20 * (1 + abs(conjugate)))
 
 
-@pytest.mark.parametrize(
-    "text", [t.strip() for group in (ONE_VARIABLE, COUPLED, VECTOR) for t in group.split(";")]
-)
+@pytest.mark.parametrize("text", [t.strip() for group in (ONE_VARIABLE, COUPLED, VECTOR) for t in group.split(";")])
 def test_closed_forms(text):
     derivation, chart = derived(text)
     assert derivation.inverse is not None
@@ -149,8 +143,7 @@ def test_no_needless_conditions(text):
 
 
 @pytest.mark.parametrize(
-    "text",
-    ["w^6 + w^2", "cosh(w) + w^2/2", "w^2.37 + w^1.5", "w^1000 + w^2", "-log(x) - log(y) - log(1 - x - y)"],
+    "text", ["w^6 + w^2", "cosh(w) + w^2/2", "w^2.37 + w^1.5", "w^1000 + w^2", "-log(x) - log(y) - log(1 - x - y)"]
 )
 def test_no_closed_form(text):
     derivation, _ = derived(text)

@@ -116,15 +116,9 @@ def test_constants_keep_every_bit():
         ("exp(0.123456789*log(12*w))", lambda t: (12 * t) ** mp.mpf("0.123456789")),
         ("w*(1 + 1e-9)^1e9", lambda t: t * (1 + mp.mpf("1e-9")) ** 10**9),
         ("(w*where(w < 1, 12, w))^0.123456789", lambda t: (12 * t) ** mp.mpf("0.123456789")),
-        (
-            "cbrt(cosh(sqrt(10)*w^0.123456789))",
-            lambda t: mp.cbrt(mp.cosh(mp.sqrt(10) * t ** mp.mpf("0.123456789"))),
-        ),
+        ("cbrt(cosh(sqrt(10)*w^0.123456789))", lambda t: mp.cbrt(mp.cosh(mp.sqrt(10) * t ** mp.mpf("0.123456789")))),
         ("w*loggamma(1e9)", lambda t: t * mp.loggamma(10**9)),
-        (
-            "12^(1/97)*12^(1/89)*12^(1/83)*12^(1/79)*w",
-            lambda t: t * 12 ** sum(1 / mp.mpf(q) for q in (97, 89, 83, 79)),
-        ),
+        ("12^(1/97)*12^(1/89)*12^(1/83)*12^(1/79)*w", lambda t: t * 12 ** sum(1 / mp.mpf(q) for q in (97, 89, 83, 79))),
         ("log1p(w) + 2*expm1(w)", lambda t: mp.log1p(t) + 2 * mp.expm1(t)),
         ("log2(w) + 3*log10(w) + log(w, 7)", lambda t: mp.log(t, 2) + 3 * mp.log10(t) + mp.log(t, 7)),
         ("cbrt(-w) + hypot(w, 2)", lambda t: mp.hypot(t, 2) - mp.cbrt(t)),
@@ -133,10 +127,7 @@ def test_constants_keep_every_bit():
         ("betaln(w, 2) + logaddexp(w, 1)", lambda t: mp.log(mp.beta(t, 2) * (mp.exp(t) + mp.e))),
         ("digamma(w) + trigamma(w)", lambda t: mp.psi(0, t) + mp.psi(1, t)),
         ("LambertW(-w, -1) + 2*lambertw(w)", lambda t: mp.lambertw(-t, -1).real + 2 * mp.lambertw(t)),
-        (
-            "sec(w) + 2*cot(w) + 3*coth(w) + acot(w)",
-            lambda t: mp.sec(t) + 2 * mp.cot(t) + 3 * mp.coth(t) + mp.acot(t),
-        ),
+        ("sec(w) + 2*cot(w) + 3*coth(w) + acot(w)", lambda t: mp.sec(t) + 2 * mp.cot(t) + 3 * mp.coth(t) + mp.acot(t)),
         ("relu(-w) + Heaviside(w) + clip(w, -1, 0.25) + maximum(w, 2)", lambda t: mp.mpf("3.25")),
     ],
 )
@@ -148,9 +139,7 @@ def test_values_agree_with_mpmath(text, truth):
 
 def random_formula(generator, depth):
     if depth == 0 or generator.random() < 0.15:
-        return generator.choice(
-            ["x", "y", "x", "0", "1", "2", "-1", "0.37", "12", "1e9", "1e-300", "pi", "1/3"]
-        )
+        return generator.choice(["x", "y", "x", "0", "1", "2", "-1", "0.37", "12", "1e9", "1e-300", "pi", "1/3"])
     a, b, c = (random_formula(generator, depth - 1) for _ in range(3))
     name = generator.choice(sorted(FUNCTIONS))
     calls = [f"{name}({a})"] * 4 + [f"{name}({a}, {b})", f"where({a} < {b}, {c}, x)"]

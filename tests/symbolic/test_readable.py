@@ -24,9 +24,7 @@ def test_random_definitions_keep_their_values(seed):
     values = dict(point)
     for symbol, definition in definitions.items():
         values[symbol] = definition.xreplace(values)
-    for symbol, written in zip(
-        definitions, written_in_full([*definitions], definitions, [], 20_000), strict=True
-    ):
+    for symbol, written in zip(definitions, written_in_full([*definitions], definitions, [], 20_000), strict=True):
         assert float(written.xreplace(point)) == pytest.approx(float(values[symbol]), rel=1e-9)
 
 

@@ -107,9 +107,7 @@ def test_data_gives_the_mean_over_rows(convert):
 
 def test_values_are_private_and_in_the_layout_of_kernels():
     given = np.asfortranarray(A)
-    formula, values = pickle.loads(
-        pickle.dumps(read("sum(A @ w) + sum(S @ w)", params={**PARAMS, "A": given}))
-    )
+    formula, values = pickle.loads(pickle.dumps(read("sum(A @ w) + sum(S @ w)", params={**PARAMS, "A": given})))
     dense, compressed = (values[symbol] for symbol in formula.parameters)
     assert dense.flags.c_contiguous
     assert isinstance(compressed, sparse.csr_array)

@@ -200,9 +200,7 @@ def test_removable_singularities(text, point, order, limit, params):
     assert (compiled(text, [point], order, **params)[-1] == limit).all()
 
 
-@pytest.mark.parametrize(
-    "text", ["w*log(w)", "log(1 + w)", "log(w) - log(1 - w)", "sqrt(1 + w) - 1", "log(1 - w^2)"]
-)
+@pytest.mark.parametrize("text", ["w*log(w)", "log(1 + w)", "log(w) - log(1 - w)", "sqrt(1 + w) - 1", "log(1 - w^2)"])
 def test_outside_the_domain_is_nan(text):
     assert np.isnan(compiled(text, [-2, np.nan])[-1]).all()
 
@@ -224,18 +222,9 @@ def random_expression(rng, leaves, depth):
     forms = [
         *(lambda: u + c * v, lambda: u * v, lambda: c * (u - 1), lambda: u / (c + v), lambda: c - u**2),
         *(lambda: exp(u) - c, lambda: exp(c * u) / (1 + exp(u)), lambda: log(c + exp(u)) - v * u),
-        *(
-            lambda: log(exp(u) + c * exp(v)),
-            lambda: (exp(u) - v) / (exp(u) + exp(v)),
-            lambda: v / (1 - exp(u)),
-        ),
+        *(lambda: log(exp(u) + c * exp(v)), lambda: (exp(u) - v) / (exp(u) + exp(v)), lambda: v / (1 - exp(u))),
         *(lambda: sqrt(u**2 + v**2) - c * u, lambda: u * log(u / v), lambda: log(1 + u) - c * log(c - u)),
-        *(
-            lambda: u**p - c * u,
-            lambda: (u**2 + v**4) ** p * u,
-            lambda: sp.cosh(u) - c,
-            lambda: log(sp.cosh(u)),
-        ),
+        *(lambda: u**p - c * u, lambda: (u**2 + v**4) ** p * u, lambda: sp.cosh(u) - c, lambda: log(sp.cosh(u))),
         *(lambda: 1 / (1 + u) - c / u, lambda: sp.tanh(u) ** 2 - c, lambda: (1 + u) ** p - 1),
     ]
     return rng.choice(forms)()

@@ -85,15 +85,7 @@ def modified_field(
 
 
 def modified_flow(
-    problem: Problem,
-    scheme: Any,
-    w0: Any,
-    t: Any,
-    *,
-    step: Any,
-    terms: int = 1,
-    save: Any = "all",
-    **options: Any,
+    problem: Problem, scheme: Any, w0: Any, t: Any, *, step: Any, terms: int = 1, save: Any = "all", **options: Any
 ) -> Trajectory:
     """Follow a scheme's modified equation, whose right-hand side is `modified_field`.
 
@@ -152,15 +144,7 @@ class ModifiedFlow(GradientFlow):
 
 @routine
 def _modified_rate(
-    n: int,
-    rate: Floats,
-    state: Floats,
-    w: Floats,
-    *,
-    flow: Routine,
-    correction: Routine,
-    work: Floats,
-    size: int,
+    n: int, rate: Floats, state: Floats, w: Floats, *, flow: Routine, correction: Routine, work: Floats, size: int
 ) -> None:
     call(flow, n, rate, state, w)
     call(correction, n, work, w)
@@ -181,9 +165,7 @@ def _correction_tape(
     equations: Equations, series: tuple[tuple[Forest, sp.Rational], ...], is_primal: bool, is_dual_state: bool
 ) -> Tape:
     differentials = Differentials(equations, is_primal=is_primal)
-    weights = {
-        forest: weight * _STEP ** (nodes(forest) - 1) for forest, weight in series if nodes(forest) > 1
-    }
+    weights = {forest: weight * _STEP ** (nodes(forest) - 1) for forest, weight in series if nodes(forest) > 1}
     outputs = (differentials.dual_velocity if is_dual_state else differentials.velocity)(weights)
     positive = frozenset(fact for fact in equations.facts if fact.is_Symbol)
     return Tape(equations.variables, outputs, differentials.definitions, positive)
@@ -232,7 +214,5 @@ def _step_symbol(given: Any, taken: Iterable[str]) -> sp.Symbol:
     if not (isinstance(given, sp.Symbol) or (isinstance(given, str) and given.isidentifier())):
         raise ValueError(f"symbol must be a name such as 'eta', or a SymPy symbol, not {given!r}.")
     if str(given) in taken:
-        raise FormulaError(
-            f"The problem already uses the name {str(given)!r}. Give the step another, by symbol=."
-        )
+        raise FormulaError(f"The problem already uses the name {str(given)!r}. Give the step another, by symbol=.")
     return sp.Symbol(given, real=True) if isinstance(given, str) else given

@@ -135,9 +135,7 @@ def _bend_kernel(kernels: PotentialKernels | MetricKernels) -> tuple[Kernel, boo
             tidy(1 / calculus.partial(slope, w), kernels.positive, kernels.domain)
             for slope, w in zip(kernels.slopes, motion, strict=True)
         )
-        bends = [
-            -calculus.partial(r, w) * u**2 for r, (w, u) in zip(reciprocals, motion.items(), strict=True)
-        ]
+        bends = [-calculus.partial(r, w) * u**2 for r, (w, u) in zip(reciprocals, motion.items(), strict=True)]
     else:
         bends = [calculus.directional(rate, motion) for rate in kernels.rates]
     return kernels.vector_kernel("bend", [*map(kernels.stable, bends)], kernels.direction), kernels.separable

@@ -48,9 +48,7 @@ def predicted_covariance(problem: Problem, w0: Any, times: Any, batch_size: int)
 
     samples, start = read_sampling(problem, batch_size, "uniform", 0, None), problem.starts(w0)
     if samples is None or start.batch or problem.space.has_inequalities:
-        raise ValueError(
-            "A covariance is predicted for one start, with a batch_size and without inequalities."
-        )
+        raise ValueError("A covariance is predicted for one start, with a batch_size and without inequalities.")
     if (d := start.d) > MAX_COVARIANCE_DIMENSION:
         raise TooLargeError(
             f"A covariance is predicted in at most {MAX_COVARIANCE_DIMENSION} coordinates, not {d:,}. "

@@ -80,15 +80,7 @@ class Tangent(System):
 
 @routine
 def _push(
-    _: int,
-    e: Floats,
-    w: Floats,
-    tangent: Floats,
-    *,
-    reduce: Routine | None,
-    solve: Routine,
-    work: Floats,
-    d: int,
+    _: int, e: Floats, w: Floats, tangent: Floats, *, reduce: Routine | None, solve: Routine, work: Floats, d: int
 ) -> None:
     copy(work, tangent, d)
     if reduce:

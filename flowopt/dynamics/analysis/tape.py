@@ -38,10 +38,7 @@ class Tape:
         self._formulas: dict[sp.Expr, int] = {}
         code: list[int] = []
         weights = []
-        for slot, total in [
-            *zip(self._slots.values(), definitions.values(), strict=True),
-            *enumerate(outputs),
-        ]:
+        for slot, total in [*zip(self._slots.values(), definitions.values(), strict=True), *enumerate(outputs)]:
             for weight, product in (term.as_coeff_Mul() for term in sp.Add.make_args(total)):
                 factors = self._factors(product)
                 code += [slot, len(factors), *factors]

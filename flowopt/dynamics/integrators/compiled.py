@@ -28,9 +28,7 @@ _FIRST_CAPACITY = 96
 _EPSILON = 2.0**-52
 
 
-def integrate(
-    system: System, states: np.ndarray, request: Request, options: Options, patience: int
-) -> Segment:
+def integrate(system: System, states: np.ndarray, request: Request, options: Options, patience: int) -> Segment:
     """Integrate from each of the states (runs, d). A run that would need over `patience` steps is STIFF."""
     runs, d = states.shape
     capacity = len(request.times) if request.times is not None else _FIRST_CAPACITY * request.every_step

@@ -45,9 +45,7 @@ class Stepper:
         if dense:
             terms = layout.block(7)
             self.extend = _extend(terms=terms, **shared)
-            self.interpolate = _interpolate(
-                view=view, terms=terms, base=self.state, d=layout.d, stride=layout.stride
-            )
+            self.interpolate = _interpolate(view=view, terms=terms, base=self.state, d=layout.d, stride=layout.stride)
 
 
 @cache
@@ -65,14 +63,7 @@ def _table() -> tuple[np.ndarray, np.ndarray]:
 
 @inlined
 def _descend(
-    out: Floats,
-    base: Floats,
-    steps: Floats,
-    slopes: Floats,
-    weights: Floats,
-    stages: Ints,
-    row: int,
-    size: int,
+    out: Floats, base: Floats, steps: Floats, slopes: Floats, weights: Floats, stages: Ints, row: int, size: int
 ) -> None:
     """`out = base - step * (a row's combination of the slopes)`, four slopes to a pass over memory."""
     for j in range(row * _WIDTH, (row + 1) * _WIDTH, 4):
@@ -113,13 +104,7 @@ def _attempt(
     stride: int,
 ) -> None:
     size = d * stride
-    steps, trial, w, high, low = (
-        work,
-        at(work, size),
-        at(work, 2 * size),
-        at(work, 3 * size),
-        at(work, 4 * size),
-    )
+    steps, trial, w, high, low = (work, at(work, size), at(work, 2 * size), at(work, 3 * size), at(work, 4 * size))
     # The first stage is not carried over from the last step, so that any lane can take up a new run.
     copy(w, new_w, size)
     call(rate, n, slopes, state, w)
@@ -135,9 +120,7 @@ def _attempt(
 
     # The rows lead to each stage in turn, then to the new state, then to the two estimates of its error.
     for row in range(1, _STAGES + 3):
-        out = (
-            trial if row < _STAGES else new_state if row == _STAGES else at(high, (row - _STAGES - 1) * size)
-        )
+        out = trial if row < _STAGES else new_state if row == _STAGES else at(high, (row - _STAGES - 1) * size)
         _descend(out, state if row <= _STAGES else zeros, steps, slopes, weights, stages, row, size)
         if row < _STAGES:
             call(rate, n, at(slopes, row * size), trial, w)
@@ -195,11 +178,7 @@ def _extend(
         if k < 3:
             call(rate, n, at(slopes, (_STAGES + 1 + k) * size), trial, w)
     for k in range(size):
-        change, first, last = (
-            new_state[k] - state[k],
-            -steps[k] * slopes[k],
-            -steps[k] * slopes[_STAGES * size + k],
-        )
+        change, first, last = (new_state[k] - state[k], -steps[k] * slopes[k], -steps[k] * slopes[_STAGES * size + k])
         terms[k], terms[size + k], terms[2 * size + k] = change, first - change, 2.0 * change - first - last
 
 

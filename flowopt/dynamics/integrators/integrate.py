@@ -23,22 +23,14 @@ def integrate(system: System, states: np.ndarray, request: Request, options: Opt
     method = options.method
     can_be_implicit = d <= _LARGEST_STIFF or system.separable
     is_single = method == "auto" and runs == 1 and d <= _LARGEST_FOR_SCIPY
-    if (
-        is_single
-        and not system.has_faces
-        and (quick := straight.integrate(system, states[0], request, options))
-    ):
+    if is_single and not system.has_faces and (quick := straight.integrate(system, states[0], request, options)):
         return quick
     if isinstance(method, str) and not (is_single or system.has_faces):
         patience = min(_PATIENCE_IF_KEPT if request.every_step else _PATIENCE, options.max_steps)
-        segment = compiled.integrate(
-            system, states, request, options, patience + (not can_be_implicit) * 2**61
-        )
+        segment = compiled.integrate(system, states, request, options, patience + (not can_be_implicit) * 2**61)
         _explain_stuck(system, states, segment)
         # Stiffness, too, can shrink explicit steps to nothing.
-        (remaining,) = np.nonzero(
-            (segment.outcome == STIFF) | ((segment.outcome == FAILED) & can_be_implicit)
-        )
+        (remaining,) = np.nonzero((segment.outcome == STIFF) | ((segment.outcome == FAILED) & can_be_implicit))
     else:
         segment, remaining = Segment.empty(runs, 0, d), np.arange(runs)
 
@@ -88,4 +80,4 @@ def _explain_stuck(system: System, starts: np.ndarray, segment: Segment) -> None
         (is_racing & (size > 2 * first_size), DIVERGED),
         (is_racing & (not system.is_dual), SINGULAR),
     ]
-    segment.outcome[stuck] = np.select(*zip(*causes, strict=True), FAILED)
+    segment.outcome[stuck] = np.select([holds for holds, _ in causes], [status for _, status in causes], FAILED)

@@ -39,9 +39,7 @@ def integrate_to_rest(system: System, states: np.ndarray, every_step: bool, opti
                 # Here a weight that climbs out of 1e-30 is too small for the tolerances to see.
                 is_still &= (np.abs(part.last_w) <= 1.5 * np.abs(before)).all(axis=1)
             if is_still.any():
-                goes_on[is_still] = ~_is_optimal(
-                    system, part.last_state[is_still], part.last_w[is_still], options
-                )
+                goes_on[is_still] = ~_is_optimal(system, part.last_state[is_still], part.last_w[is_still], options)
             part.outcome[goes_on & (part.steps >= options.max_steps)] = MAX_STEPS
             if elapsed > _END_OF_TIME:
                 part.outcome[goes_on] = DIVERGED
@@ -62,9 +60,7 @@ def _is_optimal(system: System, states: np.ndarray, w: np.ndarray, options: Opti
             noise = np.fmax(noise, np.abs(rates_at(system, states + direction * allowed) - rates))
         pressing = np.where(np.abs(rates) <= 10 * noise, 0.0, rates)
         # Follow the others far beyond the present state. If they point inward, the point moves visibly.
-        reach = np.where(pressing, 100 * (1 + np.abs(states)) / np.abs(pressing), 0.0).max(
-            axis=1, keepdims=True
-        )
+        reach = np.where(pressing, 100 * (1 + np.abs(states)) / np.abs(pressing), 0.0).max(axis=1, keepdims=True)
         shift = np.abs(points_of(system, states - reach * pressing) - w)
     scale = np.abs(w).max(axis=1, keepdims=True)
     return np.asarray((shift <= 1e3 * options.atol + np.sqrt(options.rtol) * scale).all(axis=1))

@@ -50,17 +50,7 @@ class Segment:
         count, outcome, steps = np.zeros((3, runs), np.int64)
         points, last = (runs, capacity, d), (runs, d)
         t, last_t = np.empty((runs, capacity)), np.zeros(runs)
-        return cls(
-            t,
-            np.empty(points),
-            np.empty(points),
-            count,
-            last_t,
-            np.empty(last),
-            np.empty(last),
-            outcome,
-            steps,
-        )
+        return cls(t, np.empty(points), np.empty(points), count, last_t, np.empty(last), np.empty(last), outcome, steps)
 
     def put(self, runs: np.ndarray, other: Segment, after: np.ndarray | int = 0) -> None:
         """Take over another segment as these runs, keeping the first `after` of their points."""

@@ -48,9 +48,7 @@ class _Run:
         self._system, self._request, self._options = system, request, options
         self._adapter = adapter = Adapter(system, state, options)
         self._hold = system.hold(Layout(adapter.d), adapter.held)
-        self._may_miss_kinks = (
-            options.method.__name__ == "Radau" and system.problem.objective.routines.has_kinks
-        )
+        self._may_miss_kinks = options.method.__name__ == "Radau" and system.problem.objective.routines.has_kinks
         # The last good point.
         self._t, self._state, self._w = 0.0, adapter.state.copy(), adapter.w.copy()
         self._steps = 0
@@ -172,9 +170,7 @@ class _Run:
 
         def has_crossed(t: float) -> bool:
             state = path(t)
-            return not (
-                adapter.look(state) and (abs(state - adapter.state) <= _CROSSED * adapter.allowed).all()
-            )
+            return not (adapter.look(state) and (abs(state - adapter.state) <= _CROSSED * adapter.allowed).all())
 
         for outside in np.linspace(self._t, solver.t, 5)[1:]:
             if has_crossed(outside):

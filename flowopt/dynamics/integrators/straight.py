@@ -33,11 +33,7 @@ def integrate(system: System, state: np.ndarray, request: Request, options: Opti
     adapter = Adapter(system, state, options._replace(method=LSODA))
     trial, out, budget = adapter.trial, np.empty_like(state), np.array([float(_MOST_EVALUATIONS)])
     watched = _watched_slope(
-        rate=adapter.rate,
-        tolerance=adapter.tolerance,
-        allowed=adapter.allowed,
-        peak=adapter.peak,
-        d=len(state),
+        rate=adapter.rate, tolerance=adapter.tolerance, allowed=adapter.allowed, peak=adapter.peak, d=len(state)
     )
     evaluate = watched.prepared(1, out, trial, adapter.trial_w, budget)
 

@@ -27,14 +27,8 @@ def state_tolerance(system: System, d: int, rtol: float, atol: float) -> Routine
     last answer, or NaN. It is NaN on return if the state is outside the domain.
     """
     layout = Layout(d)
-    groups = (
-        1
-        if system.problem.geometry.routines.separable and not system.problem.space.has_constraint
-        else _GROUPS
-    )
-    return _tolerance(
-        view=system.view(layout), work=layout.block(2), rtol=rtol, atol=atol, groups=min(d, groups), d=d
-    )
+    groups = 1 if system.problem.geometry.routines.separable and not system.problem.space.has_constraint else _GROUPS
+    return _tolerance(view=system.view(layout), work=layout.block(2), rtol=rtol, atol=atol, groups=min(d, groups), d=d)
 
 
 def allowed_errors(system: System, states: np.ndarray, rtol: float, atol: float) -> np.ndarray:

@@ -47,14 +47,10 @@ class Delta:
 def old_names(source: Any) -> list[str]:
     """The variables whose current values a formula names."""
     if not isinstance(source, str | sp.Basic):
-        raise FormulaError(
-            f"delta must be a formula such as '(x - x_old)^2/2', not a {type(source).__name__}."
-        )
+        raise FormulaError(f"delta must be a formula such as '(x - x_old)^2/2', not a {type(source).__name__}.")
     names = parse(source).names() if isinstance(source, str) else map(str, source.free_symbols)
     if not (stems := sorted(name.removesuffix(_OLD) for name in names if name.endswith(_OLD))):
-        raise FormulaError(
-            "delta must hold the new point x and the current one x_old, as in '(x - x_old)^2/2'."
-        )
+        raise FormulaError("delta must hold the new point x and the current one x_old, as in '(x - x_old)^2/2'.")
     return stems
 
 

@@ -61,23 +61,13 @@ def euler_leap(problem: Problem, layout: Layout, count: np.ndarray, *, is_dual: 
 
 
 @lru_cache(maxsize=64)
-def _fuse(
-    geometry: PotentialKernels | MetricKernels, objective: SmoothKernels, is_dual: bool
-) -> Kernel | None:
+def _fuse(geometry: PotentialKernels | MetricKernels, objective: SmoothKernels, is_dual: bool) -> Kernel | None:
     w, g = geometry.variables, geometry.direction
     mapping = geometry.inverse if is_dual and isinstance(geometry, PotentialKernels) else geometry.solve
-    if (
-        mapping is None
-        or mapping.is_rolled
-        or objective.gradient.is_rolled
-        or geometry.along != objective.along
-    ):
+    if mapping is None or mapping.is_rolled or objective.gradient.is_rolled or geometry.along != objective.along:
         return None
     state = mapping.program.inputs[0]
-    definitions = {
-        **mapping.program.definitions,
-        **dict(zip(g, objective.gradient.program.outputs, strict=True)),
-    }
+    definitions = {**mapping.program.definitions, **dict(zip(g, objective.gradient.program.outputs, strict=True))}
     definitions |= {own: other for own, other in zip(objective.variables, w, strict=True) if own != other}
     # Each side's names must mean nothing else to the other.
     if {*definitions, *state} & {*objective.formula.parameters, *geometry.formula.parameters}:
@@ -92,16 +82,10 @@ def _fuse(
     first = mapping.program.outputs[0] if is_dual else guarded(w[:1], inside, geometry.along)[0]
     outputs = [total + step * x for total, x in zip(totals, [first, *w[1:]], strict=True)]
     outputs += [
-        x - step * Group(rate)
-        for x, rate in zip(state, g if is_dual else mapping.program.outputs, strict=True)
+        x - step * Group(rate) for x, rate in zip(state, g if is_dual else mapping.program.outputs, strict=True)
     ]
     return Kernel(
-        "euler_steps",
-        [[*totals, *state, step]],
-        outputs,
-        along=geometry.along,
-        definitions=definitions,
-        iterates=True,
+        "euler_steps", [[*totals, *state, step]], outputs, along=geometry.along, definitions=definitions, iterates=True
     )
 
 

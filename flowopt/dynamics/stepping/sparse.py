@@ -74,9 +74,7 @@ def sparse_step(problem: Problem, oracle: Oracle, lanes: Lanes, *, is_dual: bool
     if not data.is_sparse:
         return _dense_step(features=features, **settings, **kept)
     mirror = None if is_euclidean else problem.space.mirror(Layout(_CHUNK))
-    return _sparse_step(
-        mirror=mirror, chunks=Layout(_CHUNK).block(2), **csr_settings(features), **settings, **kept
-    )
+    return _sparse_step(mirror=mirror, chunks=Layout(_CHUNK).block(2), **csr_settings(features), **settings, **kept)
 
 
 def _decay(data: DataRoutines, d: int) -> float | None:

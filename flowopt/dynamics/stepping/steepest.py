@@ -34,9 +34,7 @@ _POWER = sp.Symbol("power", positive=True)
 _LARGEST, _SHARE = sp.Symbol("largest", real=True), Vector("share", DIMENSION)
 
 # Each is the gradient of half the squared dual norm of g. Shares of the largest entry cannot overflow.
-_IN_MAXIMUM_NORM = Kernel(
-    "steepest", [[_W], [_G]], [sp.sign(_G) * Total(abs(_G), DIMENSION)], along=DIMENSION
-)
+_IN_MAXIMUM_NORM = Kernel("steepest", [[_W], [_G]], [sp.sign(_G) * Total(abs(_G), DIMENSION)], along=DIMENSION)
 _IN_P_NORM = Kernel(
     "steepest",
     [[_W], [_G]],
@@ -49,9 +47,7 @@ _IN_P_NORM = Kernel(
     along=DIMENSION,
     definitions={
         _LARGEST: Largest(abs(_G), DIMENSION),
-        _SHARE: sp.Piecewise(
-            (1, sp.Eq(_LARGEST, 0, evaluate=False)), (abs(_G) / _LARGEST, True), evaluate=False
-        ),
+        _SHARE: sp.Piecewise((1, sp.Eq(_LARGEST, 0, evaluate=False)), (abs(_G) / _LARGEST, True), evaluate=False),
     },
 )
 
@@ -82,12 +78,7 @@ class SteepestDescent(Scheme):
     coordinates = "primal"
 
     def __init__(
-        self,
-        norm: Any = 1,
-        *,
-        delta: Any = None,
-        params: Mapping[str, Any] | None = None,
-        name: str | None = None,
+        self, norm: Any = 1, *, delta: Any = None, params: Mapping[str, Any] | None = None, name: str | None = None
     ) -> None:
         self.name, self.delta, self.params = name or "steepest_descent", delta, dict(params or {})
         self.norm = math.inf if isinstance(norm, str) and norm == "inf" else norm
@@ -105,9 +96,7 @@ class SteepestDescent(Scheme):
             self.quadratic = _quadratic(self.norm)
             self.in_lanes = self.quadratic.routines.in_lanes
         elif not (isinstance(self.norm, numbers.Real) and float(self.norm) >= 1):
-            raise ValueError(
-                f"norm must be a number p >= 1, inf or a positive definite matrix, not {norm!r}."
-            )
+            raise ValueError(f"norm must be a number p >= 1, inf or a positive definite matrix, not {norm!r}.")
         elif self.norm == 2:
             self.quadratic = euclidean()
 
@@ -126,9 +115,7 @@ class SteepestDescent(Scheme):
         layout, geometry = lanes.layout, problem.geometry
         if self.delta is not None:
             old = layout.block()
-            move = _by_delta(
-                invert=self.cost(problem, old).inverse(layout), old=old, status=lanes.status, d=layout.d
-            )
+            move = _by_delta(invert=self.cost(problem, old).inverse(layout), old=old, status=lanes.status, d=layout.d)
         else:
             move = _by_norm(
                 direction=self._direction(layout),
@@ -140,9 +127,7 @@ class SteepestDescent(Scheme):
         return _step(
             gradient=oracle.gradient(),
             move=move,
-            inside=geometry.kernels.inside.bind(geometry.values, layout)
-            if geometry.kernels.margins
-            else None,
+            inside=geometry.kernels.inside.bind(geometry.values, layout) if geometry.kernels.margins else None,
             g=layout.block(),
             d=layout.d,
             stride=layout.stride,
@@ -166,9 +151,7 @@ class SteepestDescent(Scheme):
         """`routine(slope, w, g)`, where the step is -step * slope."""
         if self.quadratic is not None:
             if (size := self.quadratic.coordinates.dimension) not in (None, layout.d):
-                raise ValueError(
-                    f"The norm's matrix is {size} by {size}, but a point has {layout.d} coordinates."
-                )
+                raise ValueError(f"The norm's matrix is {size} by {size}, but a point has {layout.d} coordinates.")
             return self.quadratic.routines.solve(layout)
         if self.norm == 1:
             return _largest_alone(largest=layout.rows(), d=layout.d, stride=layout.stride)
@@ -235,16 +218,7 @@ def _by_norm(
 
 @routine
 def _by_delta(
-    _: int,
-    new: Floats,
-    w: Floats,
-    g: Floats,
-    step: Floats,
-    *,
-    invert: Routine,
-    old: Floats,
-    status: Ints,
-    d: int,
+    _: int, new: Floats, w: Floats, g: Floats, step: Floats, *, invert: Routine, old: Floats, status: Ints, d: int
 ) -> None:
     copy(old, w, d)
     for i in range(d):
@@ -255,9 +229,7 @@ def _by_delta(
 
 
 @routine
-def _largest_alone(
-    n: int, slope: Floats, w: Floats, g: Floats, *, largest: Floats, d: int, stride: int
-) -> None:
+def _largest_alone(n: int, slope: Floats, w: Floats, g: Floats, *, largest: Floats, d: int, stride: int) -> None:
     fill(largest, 0.0, n)
     for i in range(0, d * stride, stride):
         for lane in range(n):

@@ -33,9 +33,7 @@ class Tableau(NamedTuple):
         return np.vstack([self.a[1:], self.b])
 
 
-def dual_step(
-    tableau: Tableau, space: Space, gradient: Routine, lanes: Lanes, *, lazy: bool = False
-) -> Routine:
+def dual_step(tableau: Tableau, space: Space, gradient: Routine, lanes: Lanes, *, lazy: bool = False) -> Routine:
     """If `lazy`, projections do not feed back into the sum of the gradients: that is dual averaging."""
     layout, stages = lanes.layout, len(tableau.b)
     return _dual_step(

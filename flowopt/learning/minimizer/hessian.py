@@ -14,7 +14,7 @@ LARGEST_DENSE = 3000
 _SHIFT = 1e-14
 # Rows that weigh less than this share of the heaviest change nothing that a factorization can see.
 _NEGLIGIBLE = 1e-15
-_MANY_ENTRIES, _ROWS_AT_ONCE = 10_000, 1024
+_MANY_ENTRIES, _ROWS_AT_ONCE, _FEW_ROWS = 10_000, 1024, 100
 
 
 class Hessian(NamedTuple):
@@ -79,12 +79,33 @@ class Hessian(NamedTuple):
         return -solution * scale
 
     def _iterated(self, gradient: np.ndarray) -> np.ndarray:
-        from scipy.sparse.linalg import LinearOperator, cg
+        if len(self.grams) == 1 and not self.others and (least := self.diagonal.min()) > 0:
+            ((matrix, weights),) = self.grams
+            most_rows = len(gradient) if least > 1e-3 * self.diagonal.max() else _FEW_ROWS
+            if matrix.shape[0] < most_rows and weights.min() >= 0:
+                return self._by_rows(gradient, matrix[weights > 0], weights[weights > 0])
+        return -_conjugate_gradients(self.times, abs(self.entries_on_diagonal()), gradient, 1e-4)
 
-        diagonal, d = abs(self.entries_on_diagonal()), len(gradient)
-        scale = np.where(diagonal > 0, diagonal, 1) ** -0.5
-        scaled = LinearOperator((d, d), lambda u: scale * self.times(scale * u) + _SHIFT * u, dtype=float)
-        return -scale * cg(scaled, gradient * scale, rtol=1e-6, maxiter=2000)[0]
+    def _by_rows(self, gradient: np.ndarray, matrix: Any, weights: np.ndarray) -> np.ndarray:
+        """Woodbury's formula. Its system stays well conditioned while some rows grow stiff, as at kinks."""
+        root, inverse, transposed = np.sqrt(weights), 1 / self.diagonal, matrix.T
+        forces = _conjugate_gradients(
+            lambda u: u + root * (matrix @ (inverse * (transposed @ (root * u)))),
+            1 + weights * _gram_diagonal(transposed, inverse),
+            root * (matrix @ (inverse * gradient)),
+            1e-14,
+        )
+        return inverse * (transposed @ (root * forces) - gradient)
+
+
+def _conjugate_gradients(
+    times: Callable[[np.ndarray], np.ndarray], diagonal: np.ndarray, right: np.ndarray, tolerance: float
+) -> np.ndarray:
+    from scipy.sparse.linalg import LinearOperator, cg
+
+    scale = np.where(diagonal > 0, diagonal, 1) ** -0.5
+    scaled = LinearOperator(right.shape * 2, lambda u: scale * times(scale * u) + _SHIFT * u, dtype=float)
+    return scale * cg(scaled, right * scale, rtol=tolerance, maxiter=1000)[0]
 
 
 def equilibrated(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -24,9 +24,7 @@ def require_potential(problem: Problem) -> Potential:
 
 def require_dimension(problem: Problem) -> int:
     if (d := problem.coordinates.dimension) is None:
-        raise ValueError(
-            "No array fixes the problem's dimension. Name the variables, or give erm a point as w0=."
-        )
+        raise ValueError("No array fixes the problem's dimension. Name the variables, or give erm a point as w0=.")
     return d
 
 
@@ -69,6 +67,13 @@ class Limits:
             formula = "sum(w^2)/radius^2" if ball.p == 2 else "sum(abs(w/radius)^p)"
             self.measure = Objective(formula, params={"radius": ball.radius, "p": ball.p}).routines
             self.reach, self.is_round = np.minimum(self.reach, ball.radius), ball.p > 1
+
+    @property
+    def is_bounded(self) -> bool:
+        """Whether the set is plainly bounded, so that a convex objective has a minimizer in it."""
+        rows = self.equalities and self.equalities[0]
+        is_simplex = rows is not None and rows.shape[0] == 1 and rows.min() > 0 and np.isfinite(self.low).all()
+        return bool(is_simplex or self.measure is not None or np.isfinite(self.reach).all())
 
     def contains(self, w: np.ndarray) -> bool:
         """Whether a point (d,) meets the constraint, up to rounding."""

@@ -53,17 +53,13 @@ class Minimizer:
         relaxation = replace(self._whole, objective=objective, penalty=penalty)
         origin, stops = relaxation.origin, None
         if penalty and is_linear(objective):
-            w = relaxation.limits.mirror(-Compiled(objective, len(origin)).gradient(origin)[None] / penalty)[
-                0
-            ]
+            w = relaxation.limits.mirror(-Compiled(objective, len(origin)).gradient(origin)[None] / penalty)[0]
             if np.isfinite(w).all():
                 return w
         if near is not None:
             softness = _WARM_KINKS if relaxation.has_kinks else _WARM
             with suppress(ConvergenceError):  # The start may be outside the domain of a new row's loss.
                 stops = follow(relaxation, near + softness * (origin - near), softness)
-        stops = stops or follow(
-            relaxation, origin, _COLD if self._is_convex and relaxation.is_sharp else _DIRECT
-        )
+        stops = stops or follow(relaxation, origin, _COLD if self._is_convex and relaxation.is_sharp else _DIRECT)
         w = finish(relaxation, stops)
-        return break_ties(relaxation, stops[-1], w) if self._is_convex and not penalty else w
+        return break_ties(relaxation, stops[-1], w) if self._is_convex else w

@@ -61,7 +61,5 @@ def _search(
             long = length
         if long - short <= 0.01 * short or short > 1e6:
             break
-        length = (
-            2 * length if long == math.inf else (short + long) / 2 if short else long * min(0.5, 100 * long)
-        )
+        length = 2 * length if long == math.inf else (short + long) / 2 if short else long * min(0.5, 100 * long)
     return best

@@ -12,9 +12,7 @@ from flowopt.learning.minimizer.terms import Compiled, Sum, Tether
 from flowopt.model.routines import PotentialRoutines, Smooth
 
 
-def find_origin(
-    objective: Smooth, psi: PotentialRoutines, limits: Limits, w0: np.ndarray | None
-) -> np.ndarray:
+def find_origin(objective: Smooth, psi: PotentialRoutines, limits: Limits, w0: np.ndarray | None) -> np.ndarray:
     """A point (d,) to start from, which is `w0` or close to it if that is given."""
     d = len(limits.low)
     loss, edges = Compiled(objective, d), Sum(barriers([objective, psi], d))

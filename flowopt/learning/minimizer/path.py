@@ -11,13 +11,12 @@ import numpy as np
 from flowopt.learning.errors import ConvergenceError, NoMinimizerError
 from flowopt.learning.minimizer.newton import descend
 from flowopt.learning.minimizer.relaxation import Relaxation
+from flowopt.learning.minimizer.terms import Sum
 
 # The path is judged from the first softness on, and ends at the second.
 _FINE, _FINEST = 1.1e-8, 1.1e-14
 # The relative change at which it has settled, and the most that may be left where rounding ends it.
 _SETTLED, _ACCEPTABLE = 1e-9, 1e-7
-# A search that stalls this many lengths away has been running off.
-_FAR = 1e7
 
 _UNBOUNDED = (
     "The objective has no minimizer that float64 can show: it keeps falling as w moves off to infinity, as "
@@ -30,7 +29,7 @@ _TOO_WEAK = (
 )
 STALLED = (
     "The search for a minimizer did not converge. Write any kink in a formula with abs, max or min, and any "
-    "edge of its domain as the constraint. Otherwise rescale the data, or give a larger penalty."
+    "edge of its domain as the constraint. Otherwise centre and scale the data, or give a larger penalty."
 )
 
 
@@ -50,9 +49,12 @@ def follow(relaxation: Relaxation, w: np.ndarray, softness: float) -> list[Stop]
         if len(stops) > 1 and relaxed.value(guess := extrapolate(stops, softness).w) < relaxed.value(w):
             w = guess
         w, iterations, converged = descend(relaxed, w, 1e-7 * softness / share, scales.value * share)
+        stop = Stop(softness, w, relaxation.exact.value(w))
         if not converged:
+            if not relaxation.penalty and (_is_escaping(relaxation, stops) or _is_escaping(relaxation, [*stops, stop])):
+                raise NoMinimizerError(_UNBOUNDED)
             break
-        stops.append(Stop(softness, w, relaxation.exact.value(w)))
+        stops.append(stop)
         share = scales.share(w)
         is_last = softness < _FINEST * share
         if softness < _FINE * share and len(stops) > 1:
@@ -63,8 +65,6 @@ def follow(relaxation: Relaxation, w: np.ndarray, softness: float) -> list[Stop]
         if is_last:
             break
         softness /= 100 if iterations <= 3 or not relaxation.is_sharp else 10
-    if not relaxation.penalty and (_is_escaping(relaxation, stops) or (abs(w) > _FAR * scales.lengths).any()):
-        raise NoMinimizerError(_UNBOUNDED)
     if len(stops) > 1 and stops[-1].softness < _FINE and _changes(relaxation, stops)[1] <= _ACCEPTABLE:
         return stops
     raise ConvergenceError(STALLED)
@@ -74,9 +74,7 @@ def extrapolate(stops: list[Stop], softness: float) -> Stop:
     """The stop at another softness, on the line through the last two."""
     before, last = stops[-2:]
     rate = (softness - last.softness) / (last.softness - before.softness)
-    return Stop(
-        softness, last.w + rate * (last.w - before.w), last.value + rate * (last.value - before.value)
-    )
+    return Stop(softness, last.w + rate * (last.w - before.w), last.value + rate * (last.value - before.value))
 
 
 def _has_settled(relaxation: Relaxation, stops: list[Stop]) -> bool:
@@ -100,21 +98,18 @@ def _changes(relaxation: Relaxation, stops: list[Stop]) -> tuple[float, float]:
 
 
 def _is_escaping(relaxation: Relaxation, stops: list[Stop]) -> bool:
-    """Whether the value falls without slowing, or the point drifts without slowing to where all is flat."""
-    if len(stops) < 3:
+    """Whether the value plunges without slowing, or the point drifts without slowing to where all is flat."""
+    if len(stops) < 3 or relaxation.limits.is_bounded:
         return False
-    bend = relaxation.scales.bend
+    scales, (before, last) = relaxation.scales, stops[-2:]
     legs = [(a, b, math.log(a.softness / b.softness)) for a, b in pairwise(stops[-4:])]
-    moved, fell = _changes(relaxation, stops)
-    if any(a.value - b.value <= 1e-15 * (abs(a.value) + relaxation.scales.value) for a, b, _ in legs):
-        return False
-    if fell > 1e-5 and _keeps_up([(a.value - b.value) / span for a, b, span in legs]):
-        return True
-    move = stops[-1].w - stops[-2].w
+    if before.value - last.value > 1e3 * scales.value:
+        return _keeps_up([(a.value - b.value) / span for a, b, span in legs])
+    move, bend = last.w - before.w, scales.bend
     return (
-        moved > 1e-5
+        _changes(relaxation, stops)[0] > 1e-5
         and _keeps_up([bend.norm(b.w - a.w) / span for a, b, span in legs])
-        and relaxation.exact.hessian(stops[-1].w).norm(move) < 1e-3 * bend.norm(move)
+        and Sum(relaxation.rounded(*scales.widths[:2])).hessian(last.w).norm(move) < 1e-3 * bend.norm(move)
     )
 
 

@@ -100,7 +100,7 @@ class Relaxation:
             return self.known
         w, limits = self.origin, self.limits
         slope = abs(np.nan_to_num(self.exact.gradient(w), posinf=0, neginf=0))
-        value = float(abs(self.exact.value(w)) + slope @ abs(w) or slope @ np.minimum(limits.reach, 1) or 1)
+        value = float(abs(self.exact.value(w)) + slope @ abs(w) or slope @ np.nan_to_num(limits.reach, posinf=1) or 1)
         own = fit_widths(self.objective, w, value)
         of_psi = fit_widths(self.psi, w, value / self.penalty) if self.penalty else np.empty(0)
         smooth = Sum(self.rounded(own, of_psi))
@@ -109,7 +109,7 @@ class Relaxation:
         lengths = np.minimum(np.where((rate > 0) & (rate < np.inf), value / rate, 1.0), limits.reach)
         if limits.equalities is not None and limits.equalities[1].any() and w.any():
             # Equalities tie a coordinate that costs little to the others.
-            lengths = np.minimum(lengths, 100 * abs(w).max())
+            lengths = np.minimum(lengths, 10 * abs(w).sum())
         of_measure, variation = np.empty(0), 1.0
         if limits.measure is not None:
             variation = abs(limits.bound) + abs(Compiled(limits.measure, len(w)).value(w)) or 1.0

@@ -54,9 +54,7 @@ def shortfalls(functions: Sequence[Smooth], d: int, margin: float) -> list[Compi
     return _on_conditions(smoothing.shortfall, functions, {smoothing.MARGIN: margin}, d, 1.0)
 
 
-def _on_conditions(
-    cost: Cost, functions: Sequence[Smooth], values: Values, d: int, weight: float
-) -> list[Compiled]:
+def _on_conditions(cost: Cost, functions: Sequence[Smooth], values: Values, d: int, weight: float) -> list[Compiled]:
     return [
         Compiled(_bind(kernels, {**function.values, **values}), d, weight)
         for function in functions
@@ -72,15 +70,10 @@ def _rounded(kernels: SmoothKernels) -> tuple[SmoothKernels, tuple[sp.Symbol, ..
 
 @lru_cache(maxsize=128)
 def _of_conditions(cost: Cost, kernels: SmoothKernels) -> SmoothKernels | None:
-    conditions = (
-        *kernels.domain.conditions,
-        *(kernels.conditions if isinstance(kernels, DataKernels) else ()),
-    )
+    conditions = (*kernels.domain.conditions, *(kernels.conditions if isinstance(kernels, DataKernels) else ()))
     if not conditions:
         return None
-    return _kernels(
-        cost(kernels.formula, conditions), kernels.domain if cost is smoothing.barrier else Domain()
-    )
+    return _kernels(cost(kernels.formula, conditions), kernels.domain if cost is smoothing.barrier else Domain())
 
 
 def _kernels(formula: Formula, domain: Domain) -> SmoothKernels:

@@ -16,6 +16,8 @@ from flowopt.learning.minimizer.terms import Compiled
 
 # Curvature below this share of the diagonal is rounding.
 _FLAT = 1e-13
+# A penalty below this share of the objective is too faint to break ties by itself.
+_FAINT = 1e-11
 
 
 def break_ties(relaxation: Relaxation, last: Stop, w: np.ndarray) -> np.ndarray:
@@ -25,14 +27,14 @@ def break_ties(relaxation: Relaxation, last: Stop, w: np.ndarray) -> np.ndarray:
     no longer raises the objective.
     """
     psi, exact, scales = Compiled(relaxation.psi, len(w)), relaxation.exact, relaxation.scales
+    at_origin, scale = psi.value(relaxation.origin), scales.value * scales.share(last.w)
     # The path ends amid the minimizers, so if psi is infinite there, it is at all of them.
-    if not np.isfinite(psi.value(w)) or _presses_on_round_wall(relaxation, last):
+    spread = abs(at_origin) + abs(psi.value(w) - at_origin)
+    if not relaxation.penalty * spread < _FAINT * scale or _presses_on_round_wall(relaxation, last):
         return w
     held = None
     if len(w) <= LARGEST_DENSE:
-        matrix, units = equilibrated(
-            np.nan_to_num(relaxation.exact.hessian(last.w).dense(), posinf=0, neginf=0)
-        )
+        matrix, units = equilibrated(np.nan_to_num(relaxation.exact.hessian(last.w).dense(), posinf=0, neginf=0))
         curvatures, directions = np.linalg.eigh(matrix)
         is_flat = curvatures <= _FLAT * max(curvatures[-1], 1)
         if not is_flat.any() or _is_pinned(relaxation, last, directions[:, is_flat] * units[:, None]):
@@ -40,10 +42,7 @@ def break_ties(relaxation: Relaxation, last: Stop, w: np.ndarray) -> np.ndarray:
         if len(rows := directions[:, ~is_flat].T / units):
             held = rows, rows @ w
 
-    at_origin, least = psi.value(relaxation.origin), exact.value(w)
-    spread = abs(at_origin) + abs(psi.value(w) - at_origin)
-    scale = scales.value * scales.share(last.w)
-    unit = scale / (spread or 1)
+    unit, least = scale / (spread or 1), exact.value(w)
     for penalty in unit * 100.0 ** -np.arange(1, 7):
         tilted = replace(relaxation, penalty=penalty, known=None, held=held)
         try:

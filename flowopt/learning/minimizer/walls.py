@@ -45,9 +45,7 @@ class Sides(NamedTuple):
         return self._contact(w).cost + self.push * float((self.sign / self.length) @ w[self.coordinate])
 
     def gradient(self, w: np.ndarray) -> np.ndarray:
-        return np.bincount(
-            self.coordinate, self.sign * (self.push / self.length - self._contact(w).force), len(w)
-        )
+        return np.bincount(self.coordinate, self.sign * (self.push / self.length - self._contact(w).force), len(w))
 
     def hessian(self, w: np.ndarray) -> Hessian:
         return Hessian(np.bincount(self.coordinate, self._contact(w).stiffness, len(w)))

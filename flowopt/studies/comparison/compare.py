@@ -80,9 +80,7 @@ def compare(
         raise ValueError("w0 is an empty batch. Give at least one start.")
     given = None if step is None else _steps(step, float(horizon))
     keywords = _sampling(batch_size, sampling, repeats, seed)
-    experiment = Experiment(
-        problem, starts, float(horizon), _schemes(schemes), read_norm(norm, problem), at, keywords
-    )
+    experiment = Experiment(problem, starts, float(horizon), _schemes(schemes), read_norm(norm, problem), at, keywords)
     for scheme in experiment.schemes:
         # This checks the other arguments, and keeps compilation out of the seconds.
         experiment.run(scheme, starts, 1.0, steps=0)
@@ -135,9 +133,7 @@ def _sampling(batch_size: Any, sampling: str, repeats: Any, seed: Any) -> dict[s
         "sampling": sampling,
         "repeats": _DEFAULT_REPEATS if repeats is None else whole_number(repeats, "repeats", least=2),
         # One seed for all runs, so that every scheme sees the same samples.
-        "seed": seed
-        if isinstance(seed, int | np.integer)
-        else int(np.random.default_rng(seed).integers(2**62)),
+        "seed": seed if isinstance(seed, int | np.integer) else int(np.random.default_rng(seed).integers(2**62)),
     }
 
 

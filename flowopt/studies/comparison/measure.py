@@ -79,9 +79,7 @@ class Experiment:
         count, steps = len(self.starts.rows), int(np.ceil(self.t / step * (1 - 1e-12)))
         outcomes = {
             scheme.name: Outcome(
-                Errors(*np.zeros((4, count))),
-                np.full(count, "done", object),
-                steps * (scheme.gradients or np.nan),
+                Errors(*np.zeros((4, count))), np.full(count, "done", object), steps * (scheme.gradients or np.nan)
             )
             for scheme in self.schemes
         }
@@ -105,9 +103,7 @@ class Experiment:
         count, d = self.starts.rows.shape
         steps = self.t / step
         most = _MOST_TIMES_IF_STOCHASTIC if self.sampling else max(64, min(_MOST_TIMES, 8 * _CHUNK // d))
-        spans: list[dict[str, Any]] = [
-            {"t": self.t, "save": "last" if at == "final" else int(np.ceil(steps / most))}
-        ]
+        spans: list[dict[str, Any]] = [{"t": self.t, "save": "last" if at == "final" else int(np.ceil(steps / most))}]
         if at != "final" and steps > most + 1:
             spans.append({"steps": most})  # A fast transient would slip between the others.
         share = max(1, int(_CHUNK // (d * self.repeats * (1 if at == "final" else min(steps, most) + 2))))

@@ -41,9 +41,7 @@ class Norm:
 class _Bregman(Norm):
     def __init__(self, problem: Problem) -> None:
         if not isinstance(problem.geometry, Potential):
-            raise ValueError(
-                "norm='bregman' needs a Potential, and a Metric has no divergence. Use a p-norm."
-            )
+            raise ValueError("norm='bregman' needs a Potential, and a Metric has no divergence. Use a p-norm.")
         self.potential = problem.geometry
         self.label = "distance to the flow (Bregman)"
 
@@ -71,9 +69,7 @@ class _Gap(Norm):
         return np.abs((self._gradient(flow) * offset).sum(axis=-1))
 
     def rounding(self, flow: np.ndarray) -> np.ndarray:
-        return np.abs(self._gradient(flow) * np.spacing(flow)).sum(axis=-1) + np.abs(
-            np.spacing(self._value(flow))
-        )
+        return np.abs(self._gradient(flow) * np.spacing(flow)).sum(axis=-1) + np.abs(np.spacing(self._value(flow)))
 
     def _value(self, w: np.ndarray) -> np.ndarray:
         rows = w.reshape(-1, w.shape[-1])

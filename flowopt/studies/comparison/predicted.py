@@ -51,9 +51,7 @@ def _variance(experiment: Experiment, times: np.ndarray, flow: np.ndarray) -> np
         return variance
     if flow.shape[2] <= _LARGEST_COVARIANCE:
         for run in np.flatnonzero(np.isfinite(flow).all(axis=(1, 2))):
-            covariance = predicted_covariance(
-                problem, experiment.starts.rows[run], times, sampling["batch_size"]
-            )
+            covariance = predicted_covariance(problem, experiment.starts.rows[run], times, sampling["batch_size"])
             weights, axes = np.linalg.eigh(covariance)
             squares = norm.size(flow[run][:, None], axes.transpose(0, 2, 1)) ** 2
             variance[run] = (np.maximum(weights, 0) * squares).sum(axis=1)

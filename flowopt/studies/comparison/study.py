@@ -52,11 +52,7 @@ class Study:
     """
 
     def __init__(
-        self,
-        experiment: Experiment,
-        accuracy: Accuracy,
-        step: np.ndarray,
-        outcomes: Sequence[dict[str, Outcome]],
+        self, experiment: Experiment, accuracy: Accuracy, step: np.ndarray, outcomes: Sequence[dict[str, Outcome]]
     ) -> None:
         self._experiment, self._accuracy, self._outcomes = experiment, accuracy, outcomes
         self.problem, self.t, self.batch = experiment.problem, experiment.t, experiment.starts.batch
@@ -105,10 +101,7 @@ class Study:
         """A row for each scheme, step and start. `seconds` is the time of the whole batch."""
         import pandas as pd
 
-        columns = {
-            "error": self.error,
-            "slope": {n: local_slopes(self.step, e) for n, e in self.error.items()},
-        }
+        columns = {"error": self.error, "slope": {n: local_slopes(self.step, e) for n, e in self.error.items()}}
         if self.is_stochastic:
             names = ("standard_error", "mean_error", "mean_standard_error", "spread", "predicted_spread")
             columns |= {name: getattr(self, name) for name in names}
@@ -132,9 +125,7 @@ class Study:
         label, errors = self._experiment.norm.label, self.pooled(self.error)
         if against == "time":
             return draw.against_time(*self._errors_in_time(), label, ax)
-        label = (
-            f"{'largest' if self._experiment.at == 'sup' else 'final'} {'RMS ' * self.is_stochastic}{label}"
-        )
+        label = f"{'largest' if self._experiment.at == 'sup' else 'final'} {'RMS ' * self.is_stochastic}{label}"
         if against in (costs := self._costs()):
             return draw.against_cost(costs[against], errors, against, label, ax)
         if against != "step":
@@ -145,9 +136,7 @@ class Study:
             noise = self.pooled(self.standard_error)[name] if self.is_stochastic else None
             curves.append(draw.Curve(name, error, noise, self.order[name], self.exact[name], expected))
             if self.is_stochastic:
-                mean, noise = (
-                    self.pooled(member)[name] for member in (self.mean_error, self.mean_standard_error)
-                )
+                mean, noise = (self.pooled(member)[name] for member in (self.mean_error, self.mean_standard_error))
                 curves.append(draw.Curve(name, mean, noise, self.mean_order[name], is_mean=True))
         return draw.against_step(self.step, curves, label, ax)
 
@@ -159,9 +148,7 @@ class Study:
         outcomes = [
             {
                 name: replace(
-                    outcome,
-                    errors=Errors(*np.array(outcome.errors)[:, chosen]),
-                    status=outcome.status[chosen],
+                    outcome, errors=Errors(*np.array(outcome.errors)[:, chosen]), status=outcome.status[chosen]
                 )
                 for name, outcome in level.items()
             }
@@ -184,25 +171,17 @@ class Study:
         # Roundings can add up in step with one another, as when the same number is added again and again.
         floor = reference + rounding * (20 + self.t / self.step / 20)
         floors, noises = self.pooled(dict.fromkeys(errors, floor)), self.pooled(noises)
-        return {
-            name: fit_order(self.step, e, floors[name], noises[name])
-            for name, e in self.pooled(errors).items()
-        }
+        return {name: fit_order(self.step, e, floors[name], noises[name]) for name, e in self.pooled(errors).items()}
 
     def _costs(self) -> dict[str, dict[str, np.ndarray]]:
         return {
-            cost: {
-                name: np.array([getattr(level[name], cost) for level in self._outcomes])
-                for name in self.error
-            }
+            cost: {name: np.array([getattr(level[name], cost) for level in self._outcomes]) for name in self.error}
             for cost in ("gradients", "seconds")
         }
 
     def _errors_in_time(self) -> tuple[float, np.ndarray, dict[str, np.ndarray]]:
         """At the largest step at which the most runs finished: the step, the times, and the pooled errors."""
-        finished = sum(
-            np.isfinite(error).reshape(-1, len(self.step)).sum(axis=0) for error in self.error.values()
-        )
+        finished = sum(np.isfinite(error).reshape(-1, len(self.step)).sum(axis=0) for error in self.error.values())
         step = float(self.step[finished == np.max(finished)].max())
         parts: dict[str, list[np.ndarray]] = {name: [] for name in self.error}
         for _, run, errors, _ in self._experiment.curves(step, "sup"):
@@ -210,8 +189,4 @@ class Study:
                 times = run.t.reshape(-1, run.t.shape[-1])[0]
                 parts[run.name].append(errors.error)
         squares = {name: np.ma.masked_invalid(np.concatenate(part)) ** 2 for name, part in parts.items()}
-        return (
-            step,
-            times,
-            {name: np.sqrt(square.mean(axis=0).filled(np.nan)) for name, square in squares.items()},
-        )
+        return (step, times, {name: np.sqrt(square.mean(axis=0).filled(np.nan)) for name, square in squares.items()})

@@ -25,9 +25,7 @@ def summarize(study: Study) -> str:
         clauses = [_order(fit) if np.isfinite(study.error[name]).any() else "no run finished"]
         if study.is_stochastic:
             mean = study.mean_fits[name]
-            clauses.append(
-                f"its mean: {'no order above the sampling noise' if mean.order is None else _order(mean)}"
-            )
+            clauses.append(f"its mean: {'no order above the sampling noise' if mean.order is None else _order(mean)}")
         lines.append(f"  {name}: {'; '.join([*clauses, _breakdown(study, name)])}.")
     return "\n".join([*lines, *_ranking(study)])
 
@@ -39,11 +37,7 @@ def _order(fit: Fit) -> str:
         # "± 0.00" would claim that there is no noise.
         noise = f" ± {max(fit.standard_error, 0.01):.2f}" if fit.standard_error else ""
         return f"order {fit.order:.2f}{noise}"
-    return (
-        "no order is visible at these steps"
-        if fit.converges
-        else "does not converge to the flow at these steps"
-    )
+    return "no order is visible at these steps" if fit.converges else "does not converge to the flow at these steps"
 
 
 def _breakdown(study: Study, name: str) -> str:
@@ -60,9 +54,7 @@ def _breakdown(study: Study, name: str) -> str:
 
 def _ranking(study: Study) -> Iterator[str]:
     level = study.step.argmin()
-    errors = {
-        name: error[level] for name, error in study.pooled(study.error).items() if np.isfinite(error[level])
-    }
+    errors = {name: error[level] for name, error in study.pooled(study.error).items() if np.isfinite(error[level])}
     if len(errors) < 2:
         return
     best, *others = sorted(errors, key=lambda name: 0 if study.exact[name] else errors[name])

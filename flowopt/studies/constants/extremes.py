@@ -88,9 +88,9 @@ class Territory:
         for model in self._models:
             if model.domain.conditions and not model.formula.columns and len(w):
                 w = w[
-                    np.isfinite(
-                        model.evaluate(partial(model.kernels.inside.bind, model.values), self._d, w)
-                    ).all(axis=1)
+                    np.isfinite(model.evaluate(partial(model.kernels.inside.bind, model.values), self._d, w)).all(
+                        axis=1
+                    )
                 ]
         return w
 

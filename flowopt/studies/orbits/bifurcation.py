@@ -46,9 +46,7 @@ def bifurcation(problem: Problem, scheme: Any, w0: Any, step: Any, *, steps: int
     """
     start, scheme = require_problem(problem).starts(w0), as_scheme(scheme)
     if len(start.rows) != 1:
-        raise ValueError(
-            f"w0 must be one point, not a batch of shape {start.batch}. Make a diagram for each."
-        )
+        raise ValueError(f"w0 must be one point, not a batch of shape {start.batch}. Make a diagram for each.")
     sizes = np.array(as_floats(step, "step"), ndmin=1)
     if sizes.ndim != 1:
         raise ValueError(f"step must be a list of step sizes, but it has shape {sizes.shape}.")

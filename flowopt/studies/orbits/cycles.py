@@ -89,9 +89,7 @@ def _is_stranded(stepmap: StepMap, states: np.ndarray, free: np.ndarray) -> np.n
     return np.asarray((free & is_on_edge & (np.abs(states) > 1e5 * stepmap.floor)).any(axis=1))
 
 
-def find_cycles(
-    stepmap: StepMap, guesses: np.ndarray, step: np.ndarray, period: int, free: np.ndarray
-) -> Cycles:
+def find_cycles(stepmap: StepMap, guesses: np.ndarray, step: np.ndarray, period: int, free: np.ndarray) -> Cycles:
     """Solve for states that return after `period` steps, by Newton's method in the `free` coordinates."""
     states, multiplier = guesses.copy(), np.full(len(step), np.nan, complex)
     rows = np.arange(len(step))

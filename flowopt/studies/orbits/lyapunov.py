@@ -19,9 +19,7 @@ _DISTANCE = 1e-8
 _LEAST_GROWTH = 1e-7
 
 
-def exponents(
-    stepmap: StepMap, step: np.ndarray, steps: int, last: np.ndarray, free: np.ndarray
-) -> np.ndarray:
+def exponents(stepmap: StepMap, step: np.ndarray, steps: int, last: np.ndarray, free: np.ndarray) -> np.ndarray:
     """The mean logarithmic growth per step (n,), over the second half of the orbits that end at `last`."""
     n, d = free.shape
     free = free | (not stepmap.is_dual)
@@ -132,9 +130,7 @@ def _with_twin(
     fill(growth, 0.0, n)
     for i in range(0, size, stride):
         for lane in range(n):
-            twin[i + lane] = (
-                (twin[i + lane] - state[i + lane]) * free[i + lane] / (_DISTANCE * distance[lane])
-            )
+            twin[i + lane] = (twin[i + lane] - state[i + lane]) * free[i + lane] / (_DISTANCE * distance[lane])
             growth[lane] += twin[i + lane] ** 2
     for lane in range(n):
         growth[lane] = math.sqrt(growth[lane])

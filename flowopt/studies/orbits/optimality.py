@@ -89,9 +89,7 @@ class Optimality:
         if rows is not None:
             require_memory(4.0 * rows.count * rows.d, "The equalities as a dense matrix", "Use fewer.")
             return rows.matrix if isinstance(rows.matrix, np.ndarray) else rows.matrix.toarray(), 2
-        if level and level.bound - at_point(level.measure.value, self.w)()[0] <= _NEGLIGIBLE * (
-            abs(level.bound) or 1
-        ):
+        if level and level.bound - at_point(level.measure.value, self.w)()[0] <= _NEGLIGIBLE * (abs(level.bound) or 1):
             normal = at_point(level.measure.gradient, self.w + 1e-300 * side)()
             return normal[None], level.measure.p if isinstance(level.measure, Norm) else 2
         return np.zeros((0, len(self.w))), 2
@@ -112,9 +110,7 @@ class Optimality:
         direction = self.scale * self.free * _some_weights(len(self.w))
 
         def jump(length: float) -> float:
-            ahead, behind = (
-                at_point(objective.gradient, self.w + x * direction)() for x in (length, -length)
-            )
+            ahead, behind = (at_point(objective.gradient, self.w + x * direction)() for x in (length, -length))
             return float(np.abs(ahead - behind).max())
 
         return jump(1e-9) > max(0.5 * jump(1e-7), 1e-6 * self.unit)
@@ -125,9 +121,7 @@ def _some_weights(d: int) -> np.ndarray:
     return np.random.default_rng(0).uniform(0.5, 1, d)
 
 
-def _multipliers(
-    normals: np.ndarray, g: np.ndarray, side: np.ndarray, is_held: np.ndarray, unit: float
-) -> np.ndarray:
+def _multipliers(normals: np.ndarray, g: np.ndarray, side: np.ndarray, is_held: np.ndarray, unit: float) -> np.ndarray:
     """Those (k,) that balance `g` between the bounds. `side` is 1 on a lower bound and -1 on an upper one."""
     inner, bound = (side == 0) & ~is_held, side != 0
     if not (np.isfinite(g).all() and np.isfinite(normals).all()):

@@ -89,11 +89,7 @@ def _critical_step(scheme: Scheme, at: Optimality) -> float:
         return 0.0
     if at.is_curved:
         # Dual averaging never takes off its multiplier, which therefore damps the steps ever more.
-        largest = (
-            0.0
-            if scheme.is_lazy
-            else extreme_eigenvalues(at.curving(-1), curvature, w, at.free, at.normals)[1]
-        )
+        largest = 0.0 if scheme.is_lazy else extreme_eigenvalues(at.curving(-1), curvature, w, at.free, at.normals)[1]
     *stages, factor = _amplifications(tableau)
     interval = min(_first_negative(1 - factor), _first_negative(1 + factor))
     limits = [interval / largest if largest > 0 else math.inf]
@@ -108,9 +104,7 @@ def _amplifications(tableau: Tableau) -> list[Polynomial]:
     """For w' = -rate * w: what each stage and then the step multiply w by, as polynomials in step * rate."""
     factors = [Polynomial([1.0])]
     for row in tableau.rows:
-        factors.append(
-            1 - Polynomial([0, 1.0]) * sum(a * factor for a, factor in zip(row, factors, strict=False))
-        )
+        factors.append(1 - Polynomial([0, 1.0]) * sum(a * factor for a, factor in zip(row, factors, strict=False)))
     return factors
 
 
@@ -178,9 +172,7 @@ def _descent(problem: Problem, start: Optimality) -> Iterator[np.ndarray]:
         if all(isinstance(part, Affine) for part in parts):
             parts.append(Box(*problem.geometry.bounds(len(given))))
         problem = Problem(euclidean(), problem.objective, parts)
-    stepmap = StepMap.starting_at(
-        problem, NAMED["proximal_point"], Points(inside, problem.coordinates, "minimizer")
-    )
+    stepmap = StepMap.starting_at(problem, NAMED["proximal_point"], Points(inside, problem.coordinates, "minimizer"))
     # A run from a copy starts by projecting it, which a rounded point needs.
     states = stepmap.state0.copy()
     usual = (np.abs(states).max() or 1.0) / (start.unit if 0 < start.unit < math.inf else 1)

@@ -73,11 +73,7 @@ class StepMap:
         return self.scheme.bind(self.problem, Oracle(self.problem.objective.routines, lanes.layout), lanes)
 
     def run(
-        self,
-        states: np.ndarray,
-        step: np.ndarray,
-        steps: int,
-        bind: Callable[[Lanes], Routine] | None = None,
+        self, states: np.ndarray, step: np.ndarray, steps: int, bind: Callable[[Lanes], Routine] | None = None
     ) -> Record:
         """A run for each step size (n,), from its own state or from a single one."""
         count, states = len(step), np.ascontiguousarray(states)

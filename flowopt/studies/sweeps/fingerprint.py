@@ -134,14 +134,7 @@ def _function_parts(function: FunctionType) -> Iterable[Any]:
     namespace = function.__globals__
     named = {} if is_library(namespace) else dict(references(function.__code__, namespace))
     defaults = function.__defaults__, function.__kwdefaults__
-    return (
-        function.__name__,
-        function.__code__,
-        defaults,
-        function.__closure__,
-        vars(function),
-        _by_name(named),
-    )
+    return (function.__name__, function.__code__, defaults, function.__closure__, vars(function), _by_name(named))
 
 
 def _code_parts(code: CodeType) -> Iterable[Any]:
@@ -183,11 +176,7 @@ def _object_parts(value: Any) -> Iterable[Any]:
     if str(kind.__module__).startswith("scipy.sparse") and hasattr(value, "tocoo"):
         entries = value.tocoo()  # without the flags that SciPy sets on first use
         return value.shape, entries.coords, entries.data
-    if (
-        not isinstance(value, partial)
-        and _library_namespace(kind.__module__)
-        and hasattr(value, "__wrapped__")
-    ):
+    if not isinstance(value, partial) and _library_namespace(kind.__module__) and hasattr(value, "__wrapped__"):
         # Compiled, vectorized and cached functions: the source counts, and what they have built does not.
         return value.__wrapped__, getattr(value, "targetoptions", None), getattr(value, "otypes", None)
     return _pickled_parts(value)

@@ -17,7 +17,7 @@ from typing import Any
 def _is_installed(file: str) -> bool:
     roots = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
     path = Path(file).resolve()
-    return any(path.is_relative_to(Path(root).resolve()) for root in [*roots, str(Path(__file__).parents[1])])
+    return any(path.is_relative_to(Path(root).resolve()) for root in [*roots, str(Path(__file__).parents[2])])
 
 
 def is_library(namespace: Mapping[str, Any]) -> bool:

@@ -86,10 +86,7 @@ def sweep(
             outcomes[index] = Outcome(result)
     calls = {index: partial(function, **cell) for index, cell in enumerate(cells) if index not in outcomes}
     unsaved = {}
-    with (
-        progress("sweep", len(calls)) as report,
-        closing(run_calls(calls, n_jobs, store is not None)) as finished,
-    ):
+    with progress("sweep", len(calls)) as report, closing(run_calls(calls, n_jobs, store is not None)) as finished:
         for done, (index, outcome) in enumerate(finished, 1):
             outcomes[index] = outcome
             if store and outcome.error is None:

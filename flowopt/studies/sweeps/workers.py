@@ -79,9 +79,7 @@ def _evaluate(index: int, call: Call) -> tuple[int, Outcome]:
         return index, Outcome({}, describe(error))
 
 
-def run_calls(
-    calls: Mapping[int, Call], n_jobs: int, kept: bool
-) -> Generator[tuple[int, Outcome], None, None]:
+def run_calls(calls: Mapping[int, Call], n_jobs: int, kept: bool) -> Generator[tuple[int, Outcome], None, None]:
     """Each call's index and outcome, as it finishes. `kept` says that they go into a checkpoint."""
     from joblib import Parallel, delayed, effective_n_jobs
     from joblib.externals.loky import get_reusable_executor

@@ -38,9 +38,7 @@ def independent_blocks(
 def _terms(expression: sp.Expr, variables: frozenset[sp.Symbol]) -> Iterator[sp.Expr]:
     """The terms of a sum, with constant factors multiplied in."""
     for term in sp.Add.make_args(expression):
-        varying, constant = sp.sift(
-            sp.Mul.make_args(term), lambda f: bool(f.free_symbols & variables), binary=True
-        )
+        varying, constant = sp.sift(sp.Mul.make_args(term), lambda f: bool(f.free_symbols & variables), binary=True)
         if len(varying) == 1 and varying[0].is_Add:
             yield from (sp.Mul(*constant, inner) for inner in _terms(varying[0], variables))
         else:

@@ -21,9 +21,7 @@ _SHOWN_COORDINATES = 6
 class Chart:
     """Variables and the values of everything else. Points have the shape (n, d)."""
 
-    def __init__(
-        self, variables: tuple[sp.Symbol, ...], values: Values, dimension: int | None = None
-    ) -> None:
+    def __init__(self, variables: tuple[sp.Symbol, ...], values: Values, dimension: int | None = None) -> None:
         self.variables = variables
         self.is_vector = isinstance(variables[0], Vector)
         self.lengths = axis_lengths(values)
@@ -90,9 +88,7 @@ class Chart:
             return f"{self.variables[0]} = {show(point)}"
         if self.dimension > _SHOWN_COORDINATES:
             return f"({self.variables[0]}, ..., {self.variables[-1]}) = {show(point)}"
-        return ", ".join(
-            f"{variable} = {x + 0.0:.10g}" for variable, x in zip(self.variables, point, strict=True)
-        )
+        return ", ".join(f"{variable} = {x + 0.0:.10g}" for variable, x in zip(self.variables, point, strict=True))
 
 
 def show(vector: np.ndarray, digits: int = 10) -> str:

@@ -51,9 +51,7 @@ def potential_domain(formula: Formula, values: Values, narrow: Any = None) -> Do
         symbols_of = {link: link.free_symbols for link in links}
         for part, variables in independent_blocks(formula.expression, formula.variables, links):
             own = {link for link, symbols in symbols_of.items() if not symbols.isdisjoint(variables)}
-            domain = Domain(
-                tuple(c for c in natural.conditions if c in own), variables, natural.closed, values
-            )
+            domain = Domain(tuple(c for c in natural.conditions if c in own), variables, natural.closed, values)
             with np.errstate(all="ignore"):
                 conditions += _convex_piece(part, domain, [wall for wall in walls if wall in own]).conditions
     except EmptyDomainError as error:
@@ -72,9 +70,7 @@ def _walls(formula: Formula, domain: Domain) -> list[sp.Expr]:
     ranges = _ranges(domain)
     walls: dict[sp.Expr, None] = {}
     for wall in found:
-        is_new = (
-            wall not in known and -wall not in walls and not wall.free_symbols.isdisjoint(formula.variables)
-        )
+        is_new = wall not in known and -wall not in walls and not wall.free_symbols.isdisjoint(formula.variables)
         if is_new and not ranges.is_nonzero(wall):
             walls[wall] = None
     return list(walls)
@@ -132,14 +128,8 @@ def _flaws(expression: sp.Expr, region: Region, seams: Sequence[sp.Expr]) -> Ite
     variable = chart.variables[0]
     ranges = _ranges(domain)
     edges = _edges(domain)
-    kinks = [
-        s
-        for s in (*switches(expression, chart.variables), *seams)
-        if s not in edges and not ranges.is_nonzero(s)
-    ]
-    single = (
-        summand(expression, variable) if chart.is_vector else expression if chart.dimension == 1 else None
-    )
+    kinks = [s for s in (*switches(expression, chart.variables), *seams) if s not in edges and not ranges.is_nonzero(s)]
+    single = summand(expression, variable) if chart.is_vector else expression if chart.dimension == 1 else None
     if single is not None and all(is_elementwise(condition, variable) for condition in domain.conditions):
         bend = _second_derivative(single, variable)
         at = chart.at(region.center)

@@ -102,9 +102,7 @@ class Curvature:
         """The derivative along a direction."""
         return _slope(self.expression, self.chart.variables)
 
-    def _apply(
-        self, points: np.ndarray, directions: np.ndarray, digits: int | None = None
-    ) -> list[np.ndarray]:
+    def _apply(self, points: np.ndarray, directions: np.ndarray, digits: int | None = None) -> list[np.ndarray]:
         """Hessians times directions, and the sizes of those products."""
         at = self.moving(points, directions, digits)
         shape = np.broadcast_shapes(points.shape, directions.shape)
@@ -115,9 +113,7 @@ class Curvature:
             for of in (at, at.size)
         ]
 
-    def _scaled_hessians(
-        self, points: np.ndarray, digits: int | None = None
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def _scaled_hessians(self, points: np.ndarray, digits: int | None = None) -> tuple[np.ndarray, np.ndarray]:
         hessians, sizes = self._apply(points[:, None], np.eye(self.chart.dimension), digits)
         scales = sizes.diagonal(axis1=1, axis2=2) ** 0.5
         scales = np.where(scales == 0, 1, scales)
@@ -158,8 +154,7 @@ class Curvature:
 @lru_cache(maxsize=1024)
 def _rates(variables: tuple[sp.Symbol, ...]) -> tuple[sp.Symbol, ...]:
     return tuple(
-        Vector("<rate>", v.axis) if isinstance(v, Vector) else sp.Symbol(f"<rate of {v}>", real=True)
-        for v in variables
+        Vector("<rate>", v.axis) if isinstance(v, Vector) else sp.Symbol(f"<rate of {v}>", real=True) for v in variables
     )
 
 

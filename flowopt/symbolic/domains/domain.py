@@ -134,9 +134,7 @@ class EmptyDomainError(FormulaError):
         )
 
 
-def read_domain(
-    formula: Formula, values: Values, narrow: Any = None, *, positive_bases: bool = False
-) -> Domain:
+def read_domain(formula: Formula, values: Values, narrow: Any = None, *, positive_bases: bool = False) -> Domain:
     """The natural domain of a formula. Poles are not cut out, since they lie in its closure.
 
     Parameters
@@ -174,9 +172,7 @@ def pruned(domain: Domain) -> Domain:
         if len(symbols) == 1 and is_elementwise(condition, variable := min(symbols)):
             on[variable].append(condition)
     # Of two that say the same, the simpler and stricter one stays.
-    for condition in sorted(
-        kept, key=lambda c: (-len(list(sp.preorder_traversal(c))), c not in domain.closed)
-    ):
+    for condition in sorted(kept, key=lambda c: (-len(list(sp.preorder_traversal(c))), c not in domain.closed)):
         others = {v: [c for c in on[v] if c != condition and c in kept] for v in kept[condition] & on.keys()}
         if _follows(condition, others):
             del kept[condition]
@@ -229,11 +225,7 @@ def _condition(need: Requirement, variables: tuple[sp.Symbol, ...], ranges: Rang
     if need.guard is not sp.true:
         condition = sp.Piecewise((condition, need.guard), (1, True), evaluate=False)
     symbols = condition.free_symbols
-    if (
-        len(symbols) == 1
-        and not condition.is_polynomial()
-        and is_elementwise(condition, variable := min(symbols))
-    ):
+    if len(symbols) == 1 and not condition.is_polynomial() and is_elementwise(condition, variable := min(symbols)):
         match _solve_plain(condition):
             case [(low, high)]:
                 return sp.Mul(*_between(variable, low, high))
@@ -250,16 +242,12 @@ def _narrowing(narrow: Any, variables: tuple[sp.Symbol, ...]) -> Iterable[Requir
         return
     for name, pair in (narrow if isinstance(narrow, Mapping) else dict.fromkeys(by_name, narrow)).items():
         if str(name) not in by_name:
-            raise FormulaError(
-                f"domain= names {name}, which is not one of the variables: {', '.join(by_name)}."
-            )
+            raise FormulaError(f"domain= names {name}, which is not one of the variables: {', '.join(by_name)}.")
         if isinstance(pair, str) or not isinstance(pair, Iterable) or len(ends := list(pair)) != 2:
             raise FormulaError(f'domain= takes (low, high) or {{"{name}": (low, high)}}, not {pair!r}.')
         low, high = map(_exact_end, ends, LINE)
         if not low < high:
-            raise FormulaError(
-                f"domain= needs low < high, but gives {name} the ends {ends[0]} and {ends[1]}."
-            )
+            raise FormulaError(f"domain= needs low < high, but gives {name} the ends {ends[0]} and {ends[1]}.")
         yield from (Requirement(gap, ">") for gap in _between(by_name[str(name)], low, high))
 
 

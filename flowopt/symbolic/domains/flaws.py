@@ -104,9 +104,7 @@ class Inspection:
                 place = self._chart.describe((before[k] + after[k]) / 2)
                 yield f"it jumps at {place}" if jumps[0] else f"its slope drops at {place}"
 
-    def _chord_faults(
-        self, before: np.ndarray, after: np.ndarray, digits: int | None = None
-    ) -> list[np.ndarray]:
+    def _chord_faults(self, before: np.ndarray, after: np.ndarray, digits: int | None = None) -> list[np.ndarray]:
         """Whether the chord's slope is not between those at its ends, and whether these are out of order."""
         at = self._curvature.moving(np.stack([before, after]), after - before, digits)
         value, slope = at(self._expression), at(self._curvature.slope)
@@ -142,9 +140,7 @@ class Inspection:
             return points, least
         low = low[least[low].argsort()]
         scale = np.clip(np.round(2 * np.log10(abs(points[low]).max(axis=1))), -8, 8)
-        seeds = low[
-            np.unique(scale * np.sign(points[low, 0] + 0.0) + 100 * (scale < 0), return_index=True)[1]
-        ]
+        seeds = low[np.unique(scale * np.sign(points[low, 0] + 0.0) + 100 * (scale < 0), return_index=True)[1]]
         best, lowest = points[seeds], least[seeds]
         rows = np.arange(len(seeds))
         for radius in 0.3 ** np.arange(1, 8):

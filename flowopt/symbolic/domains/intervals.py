@@ -180,9 +180,7 @@ class Line:
             return self._preimage(bend / 2 * (x + tilt / bend) ** 2 + offset - tilt**2 / bend / 2, target)
         end, side = (target[0], _POSITIVE) if target[1] is sp.oo else (target[1], _NEGATIVE)
         monomials = [term.as_coeff_exponent(x) for term in sp.Add.make_args(node - end)]
-        if set(target) & set(LINE) and all(
-            c.is_Rational and n <= _LARGEST_FACTORED_DEGREE for c, n in monomials
-        ):
+        if set(target) & set(LINE) and all(c.is_Rational and n <= _LARGEST_FACTORED_DEGREE for c, n in monomials):
             factored = sp.factor(node - end)
             if not factored.as_coeff_Mul()[1].is_Add:
                 return self._preimage(factored, side)

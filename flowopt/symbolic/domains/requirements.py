@@ -46,9 +46,7 @@ def requirements(formula: Formula) -> tuple[Requirement, ...]:
                 visit(piece, guard & untaken & truth)
                 defined |= untaken & truth
             untaken &= ~truth
-        if node.args[-1].cond is not sp.true or any(
-            piece.is_Number and not piece.is_finite for piece, _ in node.args
-        ):
+        if node.args[-1].cond is not sp.true or any(piece.is_Number and not piece.is_finite for piece, _ in node.args):
             found[Requirement(margin(defined), ">=", guard)] = None
 
     visit(formula.expression, sp.true)
@@ -56,8 +54,7 @@ def requirements(formula: Formula) -> tuple[Requirement, ...]:
     return tuple(
         need
         for need in found
-        if (symbols := need.expression.free_symbols | need.guard.free_symbols) & variables
-        and not symbols & columns
+        if (symbols := need.expression.free_symbols | need.guard.free_symbols) & variables and not symbols & columns
     )
 
 

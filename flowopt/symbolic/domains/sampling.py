@@ -65,15 +65,11 @@ class Region:
         reach = np.geomspace(min(0.5, decades), decades, max(count, 4))[:count, None]
         # Some points have one scale or one sign for all their coordinates.
         mixing = rng.choice([0.0, 1.0], (count, 1))
-        exponent = reach * (
-            mixing * rng.uniform(-1, 1, shape) + (1 - mixing) * rng.uniform(-1, 1, (count, 1))
-        )
+        exponent = reach * (mixing * rng.uniform(-1, 1, shape) + (1 - mixing) * rng.uniform(-1, 1, (count, 1)))
         size = 10**exponent * rng.uniform(0.5, 1.5, shape)
         upward = rng.random(shape) < rng.choice([0.5, 0.5, 0.5, 0.5, 0.0, 1.0], (count, 1))
         origin = np.zeros((1, shape[1]))
-        around_origin = np.all(self.chart.table(self.domain.conditions, origin) >= 0) & (
-            np.arange(count) % 2 == 1
-        )
+        around_origin = np.all(self.chart.table(self.domain.conditions, origin) >= 0) & (np.arange(count) % 2 == 1)
         start = np.where(around_origin[:, None] & (self.low < 0) & (self.high > 0), 0.0, self.center)
         with np.errstate(all="ignore"):
             unit = np.minimum(np.maximum(1, abs(start) / 1024), (self.high - self.low) / 2)
@@ -142,21 +138,11 @@ class Region:
         from scipy.optimize import minimize
 
         effort = max(10, min(300, 10**7 // self.chart.width))
-        options = {
-            "maxfun": effort,
-            "maxiter": effort,
-            "ftol": 1e-12,
-            "gtol": 0,
-            "maxcor": 5 if effort < 100 else 20,
-        }
+        options = {"maxfun": effort, "maxiter": effort, "ftol": 1e-12, "gtol": 0, "maxcor": 5 if effort < 100 else 20}
         point, distance, last = start, 1.0, np.inf
         for _ in range(_HALVINGS // 2):
             result = minimize(
-                self._shortfall(point, distance),
-                np.zeros_like(point),
-                jac=True,
-                method="L-BFGS-B",
-                options=options,
+                self._shortfall(point, distance), np.zeros_like(point), jac=True, method="L-BFGS-B", options=options
             )
             point = point + distance * result.x
             if self.contains(point[None])[0]:
@@ -178,9 +164,7 @@ class Region:
             point = nearer
         return point
 
-    def _shortfall(
-        self, start: np.ndarray, distance: float
-    ) -> Callable[[np.ndarray], tuple[float, np.ndarray]]:
+    def _shortfall(self, start: np.ndarray, distance: float) -> Callable[[np.ndarray], tuple[float, np.ndarray]]:
         """The squared shortfall and its gradient, by the move from `start` in units of `distance`."""
         chart, conditions = self.chart, self.domain.conditions
         # How much each condition changes over that distance.

@@ -26,9 +26,7 @@ _KERNEL_FUNCTIONS: dict[type, Callable[..., np.ndarray]] = {
     functions.Sigmoid: lambda x: np.exp(-np.logaddexp(0, -x)),
     functions.Hypot: np.hypot,
     functions.Times: lambda factor, other: np.where(factor == 0, 0, factor * other),
-    functions.LogRatio: lambda a, b, gap: np.where(
-        abs(gap) < b / 2, np.log1p(gap / b), np.log(a) - np.log(b)
-    ),
+    functions.LogRatio: lambda a, b, gap: np.where(abs(gap) < b / 2, np.log1p(gap / b), np.log(a) - np.log(b)),
 }
 _stabilize = lru_cache(maxsize=1024)(stabilize)
 

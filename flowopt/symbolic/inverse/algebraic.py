@@ -89,9 +89,7 @@ def in_exponentials(equation: Equation, x: sp.Symbol, witness: Witness) -> tuple
     nodes = find(equation.left, lambda node: _exponent(node, x) is not None)
     if not nodes:
         return None
-    offsets, varying = zip(
-        *(split(sp.expand_mul(_exponent(n, x), deep=False), x, sp.Add) for n in nodes), strict=True
-    )
+    offsets, varying = zip(*(split(sp.expand_mul(_exponent(n, x), deep=False), x, sp.Add) for n in nodes), strict=True)
     ratios = [lowest_terms(part / varying[0]) for part in varying]
     if (unit := _common_unit(ratios)) is None:
         return None
@@ -100,9 +98,7 @@ def in_exponentials(equation: Equation, x: sp.Symbol, witness: Witness) -> tuple
     if exponent.could_extract_minus_sign():
         exponent, unit = -exponent, -unit
     t = witness.name(sp.exp(exponent))
-    powers = (
-        t ** (r / unit) * sp.exp(offset - r * offsets[0]) for r, offset in zip(ratios, offsets, strict=True)
-    )
+    powers = (t ** (r / unit) * sp.exp(offset - r * offsets[0]) for r, offset in zip(ratios, offsets, strict=True))
     rules = {n: _IN_EXPONENTIALS.get(n.func, sp.Id)(e) for n, e in zip(nodes, powers, strict=True)}
     return t, equation.left.xreplace(rules), sp.exp(exponent)
 
@@ -150,9 +146,7 @@ def square(equation: Equation, x: sp.Symbol, witness: Witness) -> Equation | Non
     left = equation.left.xreplace({node: r ** (2 * node.exp) for node in nodes})
     if (in_radical := coefficients(left - y, r)) is None:
         return None
-    even, odd = (
-        sp.Add(*(c * radicand ** (k // 2) for k, c in in_radical.items() if k % 2 == j)) for j in (0, 1)
-    )
+    even, odd = (sp.Add(*(c * radicand ** (k // 2) for k, c in in_radical.items() if k % 2 == j)) for j in (0, 1))
     solved = rational(Equation(even**2 - odd**2 * radicand, sp.S.Zero), x, witness)
     # The squared equation is no longer one-to-one, so it cannot tell the sign of an even root.
     if solved is None or (solved.left.is_Pow and not witness.sign(solved.left.base)):

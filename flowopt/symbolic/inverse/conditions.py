@@ -13,16 +13,12 @@ from flowopt.symbolic.tidying.signs import Signs
 _THIRD = sp.Rational(1, 3)
 
 
-def needed(
-    conditions: Iterable[sp.Expr], expressions: Sequence[sp.Expr], signs: Signs
-) -> tuple[sp.Expr, ...]:
+def needed(conditions: Iterable[sp.Expr], expressions: Sequence[sp.Expr], signs: Signs) -> tuple[sp.Expr, ...]:
     """Less those that always hold, and those whose failure already makes an expression NaN."""
     cores = [core for c in conditions if signs.sign(core := _core(c, signs)) not in (0, 1)]
     if not cores:
         return ()
-    implied = {
-        _core(argument, signs) for argument in _real_only_if_non_negative(sp.Tuple(*expressions), set())
-    }
+    implied = {_core(argument, signs) for argument in _real_only_if_non_negative(sp.Tuple(*expressions), set())}
     return tuple(core for core in dict.fromkeys(cores) if core not in implied)
 
 

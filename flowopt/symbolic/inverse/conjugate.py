@@ -28,9 +28,7 @@ def find_conjugate(
     forms = _verified(sorted(dict.fromkeys(_forms(trial, inverse, signs)), key=size), trial, inverse)
     if (shortest := next(forms, None)) is None or trial.is_rough:
         return shortest
-    accurate = (
-        form for form in itertools.chain([shortest], forms) if keeps_its_digits([form], trial, positive)
-    )
+    accurate = (form for form in itertools.chain([shortest], forms) if keeps_its_digits([form], trial, positive))
     return next(accurate, shortest)
 
 

@@ -203,9 +203,7 @@ def _odd(below: Piece, above: Piece, y: sp.Expr, x: sp.Symbol, solve: Solver) ->
     solved = solved.becomes(t, solved.right, *_stays_on_its_side(solved.right, excess))
     size = sp.Abs(y - center)
     size = size if jump == 0 else sp.Max(size - jump, 0, evaluate=False)
-    distance, *conditions = (
-        witness.tidy(part, {excess: size}) for part in (solved.right, *solved.conditions)
-    )
+    distance, *conditions = (witness.tidy(part, {excess: size}) for part in (solved.right, *solved.conditions))
     return Equation(x, corner + sp.sign(y - center) * distance, tuple(conditions))
 
 
@@ -227,10 +225,7 @@ def _joined(pieces: list[Piece], y: sp.Expr, x: sp.Symbol, solve: Solver) -> Equ
         if start is not None and lowest_terms(start - previous) != 0:
             branches.append((low, sp.Le(y, start, evaluate=False)))
         branches.append(
-            (
-                witness.tidy(solved.right, {level: y}),
-                sp.true if end is None else sp.Lt(y, end, evaluate=False),
-            )
+            (witness.tidy(solved.right, {level: y}), sp.true if end is None else sp.Lt(y, end, evaluate=False))
         )
         previous = end
         # Only the outer pieces can meet a value outside the range.

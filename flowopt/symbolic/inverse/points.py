@@ -17,17 +17,12 @@ from flowopt.symbolic.inverse.terms import affine
 FEW_ELEMENTS = 3
 _MOST_CORNERS = 24
 _OFFSETS = np.array([0.0, *(sign * size for size in (1e-7, 1e-2, 0.7, 30) for sign in (1, -1))])
-_SIZES = np.array(
-    [sign * size for size in (1e-9, 1e-3, 0.3, 0.9, 1.3, 2, 3.5, 5, 7, 20, 1e3, 1e9) for sign in (1, -1)]
-)
+_SIZES = np.array([sign * size for size in (1e-9, 1e-3, 0.3, 0.9, 1.3, 2, 3.5, 5, 7, 20, 1e3, 1e9) for sign in (1, -1)])
 
 
 def few_elements(values: Values) -> Values:
     """The values of a smaller problem like this one, which keeps the extreme elements of each array."""
-    if (
-        any(isinstance(symbol, Matrix) for symbol in values)
-        or axis_lengths(values).get(DIMENSION, 0) <= FEW_ELEMENTS
-    ):
+    if any(isinstance(symbol, Matrix) for symbol in values) or axis_lengths(values).get(DIMENSION, 0) <= FEW_ELEMENTS:
         return values
     arrays = {s: value for s, value in values.items() if isinstance(s, Vector) and s.axis == DIMENSION}
     kept = {int(k) for a in arrays.values() for k in (a.argmin(), a.argmax(), abs(a).argmin())}
@@ -59,9 +54,7 @@ def between(thetas: np.ndarray) -> np.ndarray:
     thetas = thetas[abs(thetas).max(axis=1) <= 1e9 * abs(thetas[0]).max() + 1e3]
     rows = [0.6 * thetas[1:] + 0.4 * thetas[0], 0.3 * thetas[1:-1] + 0.6 * thetas[2:] + 0.1 * thetas[0]]
     if thetas.shape[1] == 1:
-        rows.append(
-            np.array([[v] for v in (-1.0, 0.0, 1.0) if thetas.min() + 0.01 < v < thetas.max() - 0.01])
-        )
+        rows.append(np.array([[v] for v in (-1.0, 0.0, 1.0) if thetas.min() + 0.01 < v < thetas.max() - 0.01]))
     return np.vstack([row.reshape(-1, thetas.shape[1]) for row in rows])
 
 
@@ -69,9 +62,7 @@ def anywhere(thetas: np.ndarray) -> np.ndarray:
     """Dual points of all sizes and signs, and mirror images of the given ones in the edges of their range."""
     center, dimension = thetas[0], thetas.shape[1]
     mirrored = [2 * edge - thetas[::2] for edge in (thetas.min(axis=0), thetas.max(axis=0))]
-    whole = np.vstack(
-        [np.tile(_SIZES[:, None], dimension), -thetas[::2], 2 * thetas[1::2] - center, *mirrored]
-    )
+    whole = np.vstack([np.tile(_SIZES[:, None], dimension), -thetas[::2], 2 * thetas[1::2] - center, *mirrored])
     if dimension == 1:
         return whole
     # One coordinate at a time too, since one that is caught would hide another that is not.

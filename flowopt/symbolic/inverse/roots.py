@@ -54,8 +54,7 @@ def _gathered(polynomial: sp.Expr, witness: Witness) -> sp.Expr:
         return polynomial
     terms = collect(fraction.expression(fraction.numerator), *varying)
     factored = {
-        part: sp.factor(c) if size(c) < _LARGEST_FACTORED and c.is_polynomial() else c
-        for part, c in terms.items()
+        part: sp.factor(c) if size(c) < _LARGEST_FACTORED and c.is_polynomial() else c for part, c in terms.items()
     }
     return combine(factored) / fraction.expression(fraction.denominator)
 

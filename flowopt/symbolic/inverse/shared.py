@@ -47,9 +47,7 @@ def mask_shared_sums(
 def _innermost_sums(lefts: Sequence[sp.Expr], unknowns: Sequence[sp.Symbol]) -> list[sp.Expr]:
     if axis_of(unknowns[0]) is None:
         wanted, sides = set(unknowns), set(lefts)
-        sums = find(
-            sp.Tuple(*lefts), lambda n: n.is_Add and n not in sides and len(n.free_symbols & wanted) > 1
-        )
+        sums = find(sp.Tuple(*lefts), lambda n: n.is_Add and n not in sides and len(n.free_symbols & wanted) > 1)
         innermost: list[sp.Expr] = []
         for node in sums:
             if len(innermost) <= _MOST_SUMS and not node.has_xfree(set(innermost)):
@@ -75,9 +73,7 @@ def _is_base_of_root(node: sp.Expr, whole: sp.Tuple) -> bool:
     return any(root.args[0] == node for root in roots)
 
 
-def balance(
-    difference: sp.Expr, sums: Sequence[sp.Symbol], witness: Witness
-) -> tuple[sp.Expr, sp.Expr, Terms]:
+def balance(difference: sp.Expr, sums: Sequence[sp.Symbol], witness: Witness) -> tuple[sp.Expr, sp.Expr, Terms]:
     """`difference = 0` as (left, right, meanings), with a short name for each coefficient."""
     terms, meanings = {}, {}
     for part, coefficient in _separated(difference, sums, witness).items():

@@ -101,13 +101,7 @@ def _in_linear_forms(
     if not 1 < len(unknowns) <= MOST_UNKNOWNS:
         return None
     sides = [collect(equation.left, *unknowns) for equation in equations]
-    inner = [
-        form
-        for side in sides
-        for part in side
-        if part not in unknowns
-        for form in _linear_forms(part, unknowns)
-    ]
+    inner = [form for side in sides for part in side if part not in unknowns for form in _linear_forms(part, unknowns)]
     if not inner:
         return None
     # A squared form leaves no trace but its multiples in the gradient.
@@ -117,9 +111,7 @@ def _in_linear_forms(
         if len(forms) < len(unknowns):
             row = [collect(form, *unknowns).get(x, sp.S.Zero) for x in unknowns]
             forms.setdefault(tuple(entry / next(c for c in row if c != 0) for entry in row), form)
-    if len(forms) != len(unknowns) or all(
-        len(form.free_symbols & {*unknowns}) == 1 for form in forms.values()
-    ):
+    if len(forms) != len(unknowns) or all(len(form.free_symbols & {*unknowns}) == 1 for form in forms.values()):
         return None
     terms_of = [collect(form, *unknowns) for form in forms.values()]
     rows = [[terms.get(x, sp.S.Zero) for x in unknowns] for terms in terms_of]
@@ -129,20 +121,14 @@ def _in_linear_forms(
     put, columns = Tidier(witness, change.values), list(zip(*rows, strict=True))
     lefts = solve_linear(columns, [put(equation.left) for equation in equations])
     rights = solve_linear(columns, [equation.right for equation in equations])
-    separate = [
-        Equation(combine(collect(left, *new)), right) for left, right in zip(lefts, rights, strict=True)
-    ]
+    separate = [Equation(combine(collect(left, *new)), right) for left, right in zip(lefts, rights, strict=True)]
     solution = _one_by_one(separate, new, witness, depth)
     return solution and change.then(solution, witness)
 
 
 def _linear_forms(node: sp.Expr, unknowns: Sequence[sp.Symbol]) -> Iterator[sp.Expr]:
     """The largest parts that are affine in the unknowns."""
-    if (
-        isinstance(node, sp.Expr)
-        and node.has(*unknowns)
-        and collect(node, *unknowns).keys() <= {1, *unknowns}
-    ):
+    if isinstance(node, sp.Expr) and node.has(*unknowns) and collect(node, *unknowns).keys() <= {1, *unknowns}:
         yield node
     else:
         for argument in node.args:
@@ -164,15 +150,11 @@ def _through_shared_sums(
     return _filled(elements, totals, meanings, witness).after(meanings, witness)
 
 
-def _filled(
-    elements: Solution, totals: Solution, meanings: Mapping[sp.Symbol, sp.Expr], witness: Witness
-) -> Solution:
+def _filled(elements: Solution, totals: Solution, meanings: Mapping[sp.Symbol, sp.Expr], witness: Witness) -> Solution:
     """The two joined. A norm's kink leaves a hole in the gradient's range, where the norm stays at zero."""
     solution = elements.then(totals, witness)
     at_center = dict.fromkeys((name for name in meanings if witness.sign(name) == 1), sp.S.Zero)
-    rims = [
-        c for c in totals.conditions if witness.sign(witness.tidy(c, at_center)) == -1 and not witness.sign(c)
-    ]
+    rims = [c for c in totals.conditions if witness.sign(witness.tidy(c, at_center)) == -1 and not witness.sign(c)]
     if not rims:
         return solution
     if len(rims) > 1 or len(totals.values) > 1:
@@ -191,15 +173,10 @@ def _by_elimination(
     equations: Sequence[Equation], unknowns: Sequence[sp.Symbol], witness: Witness, depth: int
 ) -> Solution | None:
     """One equation is solved for an unknown that it holds once, which then leaves the others."""
-    if not 1 < len(unknowns) <= _MOST_ELIMINATED or any(
-        size(e.left) > _LARGEST_ELIMINATED for e in equations
-    ):
+    if not 1 < len(unknowns) <= _MOST_ELIMINATED or any(size(e.left) > _LARGEST_ELIMINATED for e in equations):
         return None
     choices = [
-        (e, x)
-        for e in equations
-        for x in unknowns
-        if e.left.count(x) == 1 or e.left.free_symbols & {*unknowns} == {x}
+        (e, x) for e in equations for x in unknowns if e.left.count(x) == 1 or e.left.free_symbols & {*unknowns} == {x}
     ]
     choices.sort(key=lambda choice: (len(choice[0].left.free_symbols & {*unknowns}), size(choice[0].left)))
     for equation, x in choices[:2]:
@@ -207,11 +184,7 @@ def _by_elimination(
             solved = scalar.solve(equation, x, witness)
             if find(solved.right, lambda node: isinstance(node, sp.Piecewise) and node.has(*unknowns)):
                 continue
-            rest = [
-                Equation(witness.tidy(e.left, {x: solved.right}), e.right)
-                for e in equations
-                if e is not equation
-            ]
+            rest = [Equation(witness.tidy(e.left, {x: solved.right}), e.right) for e in equations if e is not equation]
             later = solve_system(rest, [other for other in unknowns if other != x], witness, depth)
             return Solution({x: solved.right}, solved.conditions).then(later, witness)
     return None

@@ -152,10 +152,5 @@ def _power_of(
         if offset == 0 and not exponent.has(x) and (line := affine(expression, part)) is not None:
             if line[1].has(x):
                 raise NoClosedForm
-            return (
-                power(base, exponent, witness),
-                exponent,
-                line[0] * power(scale, exponent, witness),
-                line[1],
-            )
+            return (power(base, exponent, witness), exponent, line[0] * power(scale, exponent, witness), line[1])
     return None

@@ -79,27 +79,19 @@ class Trial:
         return self._outcome(inverse, unsolved[0]) + ", whose gradient is not that" if len(unsolved) else None
 
     def table(
-        self,
-        expressions: Sequence[sp.Expr],
-        symbols: Sequence[sp.Symbol],
-        rows: np.ndarray,
-        digits: int | None = None,
+        self, expressions: Sequence[sp.Expr], symbols: Sequence[sp.Symbol], rows: np.ndarray, digits: int | None = None
     ) -> np.ndarray:
         """All elements of the expressions, with the rows as values of the variables or the duals: (n, k)."""
         at = Evaluator(self.chart.values | self.chart.bind(rows, symbols), digits)
         return np.column_stack([np.empty((len(rows), 0)), *map(at, expressions)])
 
-    def _returns(
-        self, inverse: Inverse, points: np.ndarray, digits: int | None
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def _returns(self, inverse: Inverse, points: np.ndarray, digits: int | None) -> tuple[np.ndarray, np.ndarray]:
         """Whether each point comes back, and its gradient."""
         thetas = self.table(self.block.gradient, self.block.variables, points, digits)
         back, allowed = self._apply(inverse, thetas, digits)
         return allowed & self._agree(back, points, _TINY if digits else 0), thetas
 
-    def _apply(
-        self, inverse: Inverse, thetas: np.ndarray, digits: int | None
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def _apply(self, inverse: Inverse, thetas: np.ndarray, digits: int | None) -> tuple[np.ndarray, np.ndarray]:
         """The primal points, and whether each is finite and meets the inverse's conditions."""
         values = self.table((*inverse.expressions, *inverse.conditions), self.block.duals, thetas, digits)
         points, conditions = np.split(values, [self.chart.dimension], axis=1)
@@ -108,9 +100,7 @@ class Trial:
     def _solves(self, inverse: Inverse, thetas: np.ndarray, digits: int | None) -> tuple[np.ndarray, ...]:
         """Whether each dual point's result is right, is allowed by the inverse, and is in the domain."""
         points, allowed = self._apply(inverse, thetas, digits)
-        values = self.table(
-            (*self.block.gradient, *self.block.conditions), self.block.variables, points, digits
-        )
+        values = self.table((*self.block.gradient, *self.block.conditions), self.block.variables, points, digits)
         slopes, gaps = np.split(values, [self.chart.dimension], axis=1)
         inside = _all(gaps >= 0)
         right = self._agree(slopes, thetas, 1e-3 * _TOLERANCE * abs(self.thetas[0]))
@@ -144,9 +134,7 @@ class Trial:
 
     def _agree(self, found: np.ndarray, wanted: np.ndarray, floor: Any) -> np.ndarray:
         if self.is_rough:
-            return _all(
-                abs(found - wanted) <= _MATRIX_TOLERANCE * (1 + abs(wanted).max(axis=1, keepdims=True))
-            )
+            return _all(abs(found - wanted) <= _MATRIX_TOLERANCE * (1 + abs(wanted).max(axis=1, keepdims=True)))
         return _all(abs(found - wanted) <= _TOLERANCE * abs(wanted) + floor)
 
     def _outcome(self, inverse: Inverse, theta: np.ndarray) -> str:

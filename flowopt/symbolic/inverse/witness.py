@@ -44,9 +44,7 @@ class Span(NamedTuple):
     @classmethod
     def of(cls, expression: sp.Expr, parameters: Values) -> Span:
         value = evaluate(expression, parameters)
-        return (
-            cls(-1, 1) if np.isnan(value).any() else cls(int(np.sign(value.min())), int(np.sign(value.max())))
-        )
+        return cls(-1, 1) if np.isnan(value).any() else cls(int(np.sign(value.min())), int(np.sign(value.max())))
 
     @property
     def sign(self) -> int | None:

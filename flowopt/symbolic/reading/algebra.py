@@ -84,9 +84,7 @@ class Algebra:
             return self.exp(exponent)
         if not exponent.is_Integer:
             if self.is_constant(base) and estimate(base) < 0:
-                raise FormulaError(
-                    "A negative number has only whole powers. For a real cube root, write cbrt()."
-                )
+                raise FormulaError("A negative number has only whole powers. For a real cube root, write cbrt().")
             self._required.append(base)
         pieces, others = sp.sift(sp.Mul.make_args(base), lambda factor: factor.is_Piecewise, binary=True)
         if len(pieces) == 1:
@@ -155,9 +153,7 @@ class Algebra:
 
     def compare(self, relation: str, left: sp.Expr, right: sp.Expr) -> sp.Basic:
         if any(self._masks.reveal(side).has(sp.Piecewise) for side in (left, right)):
-            raise FormulaError(
-                "A condition cannot hold a piecewise expression. Join conditions with 'and', 'or'."
-            )
+            raise FormulaError("A condition cannot hold a piecewise expression. Join conditions with 'and', 'or'.")
         if self.is_constant(left) and self.is_constant(right):
             return sp.Rel(estimate(left - right), 0, relation)
         return sp.Rel(left, right, relation, evaluate=False)
@@ -170,9 +166,7 @@ class Algebra:
             if condition is sp.true:
                 break
         if not reachable:
-            raise FormulaError(
-                "No condition of this piecewise expression can hold. Add a branch (value, True)."
-            )
+            raise FormulaError("No condition of this piecewise expression can hold. Add a branch (value, True).")
         if reachable[0][1] is sp.true:
             return reachable[0][0]
         return self.checked(sp.Piecewise(*reachable, evaluate=False))
@@ -250,9 +244,7 @@ def _is_evidently_nonnegative(expression: sp.Expr) -> bool:
     if expression.is_Add or expression.is_Mul:
         return all(map(_is_evidently_nonnegative, expression.args))
     if expression.is_Pow:
-        return bool(expression.exp.is_Integer and expression.exp.is_even) or _is_evidently_nonnegative(
-            expression.base
-        )
+        return bool(expression.exp.is_Integer and expression.exp.is_even) or _is_evidently_nonnegative(expression.base)
     if expression.is_Atom:
         return bool(expression.is_nonnegative)
     return isinstance(expression, sp.Abs | sp.exp | sp.cosh)

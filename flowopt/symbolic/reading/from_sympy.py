@@ -47,13 +47,9 @@ class Translator:
         """Record a symbol's shape and sign, and give its node."""
         name = plain_name(symbol)
         if self.shapes.setdefault(name, shape) != shape:
-            raise FormulaError(
-                f"{name!r} is used with two shapes, {self.shapes[name]} and {shape}. {_AS_TEXT}"
-            )
+            raise FormulaError(f"{name!r} is used with two shapes, {self.shapes[name]} and {shape}. {_AS_TEXT}")
         if isinstance(symbol, sp.Dummy) and self._dummies.setdefault(name, symbol) != symbol:
-            raise FormulaError(
-                f"Two Dummy symbols are both named {name!r}. Names identify symbols, so rename one."
-            )
+            raise FormulaError(f"Two Dummy symbols are both named {name!r}. Names identify symbols, so rename one.")
         self.note_sign(symbol)
         return Node("name", value=name)
 
@@ -90,9 +86,7 @@ class Translator:
             branches = list(expression.args)
             if branches[-1].expr in (sp.nan, sp.oo):
                 branches.pop()
-            return Node(
-                "piecewise", *(self._node(part, index) for branch in branches for part in branch.args)
-            )
+            return Node("piecewise", *(self._node(part, index) for branch in branches for part in branch.args))
         is_function = isinstance(expression, sp.Function | sp.Max | sp.Min)
         op = expression.rel_op if expression.is_Relational else _OPERATIONS.get(type(expression))
         if isinstance(expression, sp.UnevaluatedExpr):
@@ -106,9 +100,7 @@ class Translator:
         if atom is sp.true:
             return Node("true")
         if atom in self._ranges:
-            raise FormulaError(
-                f"The index {atom} of a Sum may only select elements. Put weights in an array."
-            )
+            raise FormulaError(f"The index {atom} of a Sum may only select elements. Put weights in an array.")
         if isinstance(atom, sp.Symbol):
             return self._lengths.get(atom) or self.note(atom)
         if atom.is_Rational or atom in (sp.pi, sp.E):
@@ -125,9 +117,7 @@ class Translator:
         count = last - first + 1
         is_whole = first in (0, 1) and (count.is_Symbol or (count.is_Integer and count > 0))
         if not is_whole or count in self._ranges or index in self._ranges:
-            raise FormulaError(
-                f"A Sum must run over whole arrays, from 0 to n - 1 or from 1 to n. {_AS_TEXT}"
-            )
+            raise FormulaError(f"A Sum must run over whole arrays, from 0 to n - 1 or from 1 to n. {_AS_TEXT}")
         self._ranges[index] = (first, count)
         mixes = outer in body.free_symbols
         terms = [self._summed(term, index, outer) for term in (sp.Add.make_args(body) if mixes else [body])]
@@ -150,9 +140,7 @@ class Translator:
         if others or indices not in ((outer, index), (index, outer)):
             raise FormulaError(f"Two indices may meet only in a product such as A[i, j]*w[j]. {_AS_TEXT}")
         matrix = self._array(base, indices)
-        return Node(
-            "*", *fixed, Node("@", matrix, vector) if indices[0] == outer else Node("@", vector, matrix)
-        )
+        return Node("*", *fixed, Node("@", matrix, vector) if indices[0] == outer else Node("@", vector, matrix))
 
     def _element(self, element: sp.Expr, index: sp.Symbol | None) -> Node:
         base, indices = _base_and_indices(element)
@@ -179,9 +167,7 @@ class Translator:
         node = self.note(array, *shape)
         for length in shape:
             if length.is_Symbol and plain_name(length) in self._declared:
-                raise FormulaError(
-                    f"{length} is the length of {array.name}, so it cannot be declared as well."
-                )
+                raise FormulaError(f"{length} is the length of {array.name}, so it cannot be declared as well.")
         if len(shape) == 1 and shape[0].is_Symbol:
             self._lengths.setdefault(shape[0], Node("len", node))
         return node
@@ -189,9 +175,7 @@ class Translator:
     def _matrix_scalar(self, expression: sp.Expr) -> Node:
         matrix = expression.arg if isinstance(expression, sp.Trace) else expression
         if matrix.shape != (1, 1):
-            raise FormulaError(
-                f"A {type(expression).__name__} must be of a 1 by 1 matrix, like w.T*w. {_AS_TEXT}"
-            )
+            raise FormulaError(f"A {type(expression).__name__} must be of a 1 by 1 matrix, like w.T*w. {_AS_TEXT}")
         return self._matrix(matrix)
 
     def _matrix(self, matrix: sp.Expr) -> Node:

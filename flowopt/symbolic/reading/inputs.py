@@ -16,9 +16,7 @@ def by_name(given: Any, keyword: str) -> dict[str, Any]:
     if given is None:
         return {}
     if not hasattr(given, "items"):
-        raise FormulaError(
-            f"{keyword}= must map names to values, as in {{'x': ...}}, not be a {type(given).__name__}."
-        )
+        raise FormulaError(f"{keyword}= must map names to values, as in {{'x': ...}}, not be a {type(given).__name__}.")
     named = {}
     for key, value in given.items():
         if (name := plain_name(key)) in named:
@@ -37,9 +35,7 @@ def column(name: str, value: Any) -> Any:
     """An array of shape (m,), or a dense or CSR one of shape (m, k)."""
     array = _float_array(f"Data column {name!r}", value, ("row",), ("row", "entry"))
     if array.ndim == 0:
-        raise FormulaError(
-            f"Data column {name!r} is one number. Give a value for each row, or put it in params=."
-        )
+        raise FormulaError(f"Data column {name!r} is one number. Give a value for each row, or put it in params=.")
     return array
 
 
@@ -67,16 +63,10 @@ def _float_array(subject: str, value: Any, *position_words: tuple[str, ...]) -> 
     entries = array.data if is_sparse else array.reshape(-1)
     if not (finite := np.isfinite(entries)).all():
         first = int(finite.argmin())
-        position = (
-            [axis[first] for axis in array.tocoo().coords]
-            if is_sparse
-            else np.unravel_index(first, array.shape)
-        )
+        position = [axis[first] for axis in array.tocoo().coords] if is_sparse else np.unravel_index(first, array.shape)
         words = position_words[array.ndim - 1]
         where = ",".join(f" {word} {index}" for word, index in zip(words, position, strict=False))
-        raise FormulaError(
-            f"{subject} is {entries[first]}{' at' * bool(where)}{where}. Give only finite numbers."
-        )
+        raise FormulaError(f"{subject} is {entries[first]}{' at' * bool(where)}{where}. Give only finite numbers.")
     return array
 
 
@@ -90,9 +80,7 @@ def _dense(subject: str, value: Any) -> np.ndarray:
             raise TypeError(f"its type is {array.dtype.name}")
         return np.array(np.ma.filled(array.astype(np.float64, copy=False), np.nan), order="C")
     except (TypeError, ValueError, OverflowError) as error:
-        raise FormulaError(
-            f"{subject} must be a real number or a rectangular array of them: {error}."
-        ) from None
+        raise FormulaError(f"{subject} must be a real number or a rectangular array of them: {error}.") from None
 
 
 def _sparse(subject: str, value: Any) -> Any:

@@ -178,9 +178,7 @@ class _Parser:
         if token.text == "if":
             return self.error(token, "Write where(condition, a, b) for 'a if condition else b'.")
         if token.kind not in ("name", "number", "(", "√"):
-            return self.error(
-                token, f"Did not expect {token.text!r} here. Add brackets to show what it acts on."
-            )
+            return self.error(token, f"Did not expect {token.text!r} here. Add brackets to show what it acts on.")
         left, right = before.text[:20], token.text[:20]
         call = f", or {left}({right}) for a function" if before.kind == "name" and token.kind != "(" else ""
         return self.error(token, f"An operator is missing. Write {left}*{right} for a product{call}.")

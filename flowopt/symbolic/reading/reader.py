@@ -37,12 +37,7 @@ def read(
 
 
 def read_all(
-    sources: Sequence[Any],
-    *,
-    variables: Any = None,
-    params: Any = None,
-    data: Any = None,
-    elementwise: bool = False,
+    sources: Sequence[Any], *, variables: Any = None, params: Any = None, data: Any = None, elementwise: bool = False
 ) -> tuple[list[Formula], dict[sp.Symbol, Any]]:
     """Read several formulas over one set of variables, parameters and data.
 
@@ -89,9 +84,7 @@ def read_all(
     ranks |= dict.fromkeys(names, int(is_vector))
     for name, shape in translator.shapes.items():
         if len(shape) != ranks[name]:
-            raise FormulaError(
-                f"The formula uses {name!r} as {_KINDS[len(shape)]}, but it is {_KINDS[ranks[name]]}."
-            )
+            raise FormulaError(f"The formula uses {name!r} as {_KINDS[len(shape)]}, but it is {_KINDS[ranks[name]]}.")
     shapes = Shapes(trees, ranks, names[0] if is_vector else None)
     for tree in trees:
         _require_scalar(tree, shapes, names[0] if elementwise and is_vector else None)
@@ -102,9 +95,7 @@ def read_all(
     formulas = []
     for tree in trees:
         expression, forgotten = build(tree, symbols, shapes)
-        formulas.append(
-            Formula(expression, groups[0], groups[1], groups[2], tuple(dict.fromkeys(signs + forgotten)))
-        )
+        formulas.append(Formula(expression, groups[0], groups[1], groups[2], tuple(dict.fromkeys(signs + forgotten))))
     stated = [
         (axis, int(length), f"the formula gives {name!r} length {length}")
         for name, shape in translator.shapes.items()
@@ -162,9 +153,7 @@ def _listed(variables: Any) -> list[Any] | None:
     is_one = isinstance(variables, symbol_types) or not np.iterable(variables)
     listed = [variables] if is_one else list(variables)
     for item in listed:
-        if not (
-            isinstance(item, symbol_types) or (isinstance(item, str) and plain_name(item).isidentifier())
-        ):
+        if not (isinstance(item, symbol_types) or (isinstance(item, str) and plain_name(item).isidentifier())):
             raise FormulaError(f"variables= takes names or Symbols, as in 'x, y', not {item!r}.")
     return listed
 
@@ -213,12 +202,8 @@ def _require_scalar(tree: Node, shapes: Shapes, along: str | None) -> None:
     while node.op != "@" and node.args:
         node = next(arg for arg in node.args if shapes.of[arg])
     subject = repr(node.value) if node.op == "name" else "This product"
-    remedy = (
-        "Wrap it in sum()." if len(shapes.of[node]) == 1 else "Apply it to a vector, as in dot(w, Q @ w)."
-    )
-    raise node.error(
-        f"{subject} is {_KINDS[len(shapes.of[node])]}, but a formula must give one number. {remedy}"
-    )
+    remedy = "Wrap it in sum()." if len(shapes.of[node]) == 1 else "Apply it to a vector, as in dot(w, Q @ w)."
+    raise node.error(f"{subject} is {_KINDS[len(shapes.of[node])]}, but a formula must give one number. {remedy}")
 
 
 def _symbol(name: str, rank: int, shapes: Shapes) -> sp.Symbol:

@@ -42,9 +42,7 @@ class Shapes:
         return slot
 
     def _join(self, *slots: Slot) -> None:
-        roots = sorted(
-            {self._root(slot) for slot in slots}, key=lambda slot: (slot[0] != self._variable, slot)
-        )
+        roots = sorted({self._root(slot) for slot in slots}, key=lambda slot: (slot[0] != self._variable, slot))
         self._joined.update(dict.fromkeys(roots[1:], roots[0]))
 
     def _infer(self, node: Node) -> Shape:

@@ -87,6 +87,4 @@ def plain_name(name: object) -> str:
 def natural_order(name: str) -> tuple[list[Any], str]:
     """A sort key that puts x2 before x10."""
     parts = re.split(r"([0-9]+)", name)
-    return [
-        (len(part.lstrip("0")), part.lstrip("0")) if k % 2 else part for k, part in enumerate(parts)
-    ], name
+    return [(len(part.lstrip("0")), part.lstrip("0")) if k % 2 else part for k, part in enumerate(parts)], name

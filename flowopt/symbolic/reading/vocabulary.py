@@ -24,9 +24,7 @@ _FORMS: dict[str, tuple[int, float]] = {
     "norm": (1, 2),
     "where": (3, 3),
 }
-_NO_LARGEST = (
-    "The largest element of a vector is not supported. Use logsumexp(v) or norm(v, p) with a finite p."
-)
+_NO_LARGEST = "The largest element of a vector is not supported. Use logsumexp(v) or norm(v, p) with a finite p."
 
 
 def resolve(tree: Node, declared: Collection[str]) -> Node:
@@ -54,9 +52,7 @@ def _undeclared(node: Node) -> Node:
     if node.value in _CONSTANTS:
         return Node("number", value=_CONSTANTS[node.value], place=node.place)
     if node.value == "e":
-        raise node.error(
-            "'e' is ambiguous. Write E or exp(1) for the constant, or name it in variables= or params=."
-        )
+        raise node.error("'e' is ambiguous. Write E or exp(1) for the constant, or name it in variables= or params=.")
     if node.value in _NOT_FINITE:
         raise node.error(
             "A formula holds only finite numbers. To narrow the domain, use domain=. "
@@ -91,12 +87,8 @@ def _function_name(call: Node, ambiguous: Collection[str]) -> str:
     if name == "norm" and call.args[-1].value in _NOT_FINITE:
         raise call.error(_NO_LARGEST)
     if not fewest <= len(call.args) <= most:
-        wanted = (
-            f"{fewest} argument{'s' * (fewest > 1)}" if fewest == most else f"{fewest} or {most} arguments"
-        )
-        raise call.error(
-            f"{spelling} takes {wanted}, not {len(call.args)}. Write decimals with a point: 0.5."
-        )
+        wanted = f"{fewest} argument{'s' * (fewest > 1)}" if fewest == most else f"{fewest} or {most} arguments"
+        raise call.error(f"{spelling} takes {wanted}, not {len(call.args)}. Write decimals with a point: 0.5.")
     return name
 
 

@@ -210,9 +210,7 @@ def _cancel_asymptotes(node: sp.Expr) -> sp.Expr:
         for base, exponent in powers(term).items():
             if isinstance(base, Softplus) and exponent == 1:
                 z, weight = base.args[0], term / base
-                linear, others = sp.sift(
-                    [t for t in terms if t != term], partial(_is_multiple, z), binary=True
-                )
+                linear, others = sp.sift([t for t in terms if t != term], partial(_is_multiple, z), binary=True)
                 if linear:
                     asymptote = IfPositive(z, _collected(linear, weight, z), sp.Add(*linear))
                     return sp.Add(*others, asymptote, weight * Group(Softplus(-magnitude(z))))

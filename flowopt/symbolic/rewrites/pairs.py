@@ -44,9 +44,7 @@ def merge(a: sp.Expr, b: sp.Expr, positive: Positive) -> sp.Expr | None:
             return absorb_exponentials(sp.Mul(common, scale, merged))
     if (merged := _collapsed(x, y)) is not None:
         return common * merged
-    return (
-        _logarithms(a, b) or _powers_of_one_base(a, b, positive) or rationalized(a, b) or rationalized(b, a)
-    )
+    return _logarithms(a, b) or _powers_of_one_base(a, b, positive) or rationalized(a, b) or rationalized(b, a)
 
 
 def factored(a: sp.Expr, b: sp.Expr) -> sp.Expr | None:

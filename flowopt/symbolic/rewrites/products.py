@@ -73,9 +73,7 @@ def _scale_product(node: sp.Expr) -> sp.Expr:
             if not (exponent.is_Rational and exponent > 0):
                 others, degree = _scaled(others, norm)
             degree += norm.degree * exponent
-            node = (
-                others * norm.rest**exponent * norm.size ** (degree if degree.is_Atom else sp.cancel(degree))
-            )
+            node = others * norm.rest**exponent * norm.size ** (degree if degree.is_Atom else sp.cancel(degree))
     return node
 
 
@@ -134,9 +132,7 @@ def _norm(radicand: sp.Expr) -> _Norm | None:
     divisor = size if constants else IfPositive(size, size, 1)
     if is_hypot:
         return _Norm(size, degree, sp.S.One, divisor, bases)
-    parts = [
-        weight * Group(entry / divisor) ** degree for weight, entry in zip(weights, entries, strict=True)
-    ]
+    parts = [weight * Group(entry / divisor) ** degree for weight, entry in zip(weights, entries, strict=True)]
     rest = sp.Add(
         *(
             part if total is None else term / total * total.with_operand(part)

@@ -29,9 +29,7 @@ def rebuild(node: sp.Expr, rewrite: Callable[[sp.Expr], sp.Expr]) -> sp.Expr:
     return node.func(*arguments, evaluate=False)
 
 
-def substitution(
-    replacements: dict[sp.Expr, sp.Expr], kept: Iterable[sp.Expr] = ()
-) -> Callable[[sp.Expr], sp.Expr]:
+def substitution(replacements: dict[sp.Expr, sp.Expr], kept: Iterable[sp.Expr] = ()) -> Callable[[sp.Expr], sp.Expr]:
     """`xreplace` that visits shared parts once, and leaves stable forms as they stand."""
     known = {**replacements, **{node: node for node in kept}}
 

@@ -103,9 +103,7 @@ class Differentials:
             descent = tuple(-entry for entry in self._equations.gradient)
             return self._solve(descent) if self._is_primal else descent
         inner = self._slope(tree[1:])
-        return (
-            self._velocity_change(inner, tree[0]) if self._is_primal else (*map(self._along(tree[0]), inner),)
-        )
+        return self._velocity_change(inner, tree[0]) if self._is_primal else (*map(self._along(tree[0]), inner),)
 
     def _held_direction(self, tree: Forest) -> Column:
         """A tree's scaled velocity, with its coefficients in the frame held fixed."""
@@ -177,9 +175,7 @@ class Differentials:
         every = tuple(range(len(rows)))
         others = [every[:k] + every[k + 1 :] for k in every]
         adjugate = sp.Matrix([[(-1) ** (i + j) * minor(others[j], others[i]) for j in every] for i in every])
-        return lambda right: [
-            self._name(entry) / minor(every, every) for entry in adjugate * sp.Matrix(right)
-        ]
+        return lambda right: [self._name(entry) / minor(every, every) for entry in adjugate * sp.Matrix(right)]
 
     def _by_elimination(self, rows: list[dict[int, sp.Expr]]) -> Solver:
         """The rows become the LU factors, with reciprocals on the diagonal."""
@@ -255,9 +251,7 @@ def _scale(curvature: sp.Expr, w: sp.Symbol, variables: Iterable[sp.Symbol]) -> 
     """A function of `w` alone that takes the poles in `w` out of its diagonal entry of the metric."""
 
     def own_factors(term: sp.Expr) -> list[sp.Expr]:
-        return [
-            factor for factor in sp.Mul.make_args(term) if factor.free_symbols.intersection(variables) == {w}
-        ]
+        return [factor for factor in sp.Mul.make_args(term) if factor.free_symbols.intersection(variables) == {w}]
 
     if not curvature.is_Add:
         return 1 / sp.Mul(*own_factors(curvature))

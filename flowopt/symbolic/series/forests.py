@@ -53,9 +53,7 @@ def order_of(a: np.ndarray, b: np.ndarray) -> int:
     return _HIGHEST_ORDER
 
 
-def modified_series(
-    a: np.ndarray, b: np.ndarray, terms: int, *, commuting: bool
-) -> dict[Forest, sp.Rational]:
+def modified_series(a: np.ndarray, b: np.ndarray, terms: int, *, commuting: bool) -> dict[Forest, sp.Rational]:
     """The modified field of a tableau, which may be implicit, up to the power `terms` of the step."""
     limit = terms + 1
 
@@ -74,9 +72,7 @@ def modified_series(
     return {forest: _rational(weight) for forest, weight in series.items() if abs(weight) > _NEGLIGIBLE}
 
 
-def _power_series(
-    series: Series, coefficient: Callable[[int], float], product: Product, limit: int
-) -> Series:
+def _power_series(series: Series, coefficient: Callable[[int], float], product: Product, limit: int) -> Series:
     """The sum over k >= 1 of coefficient(k) * series^k, without forests of more than `limit` nodes."""
     powers: list[Series] = [{(): 1.0}]
     for _ in range(limit):

@@ -42,9 +42,7 @@ class Ratios:
     The budget counts products of two monomials, which take about a third of a microsecond each.
     """
 
-    def __init__(
-        self, expressions: Iterable[sp.Expr], definitions: Mapping[sp.Symbol, sp.Expr], budget: int
-    ) -> None:
+    def __init__(self, expressions: Iterable[sp.Expr], definitions: Mapping[sp.Symbol, sp.Expr], budget: int) -> None:
         self._definitions = definitions
         parts = (part for root in [*definitions.values(), *expressions] for part in _generators(root))
         found = sorted({part for part in parts if part not in definitions}, key=sp.default_sort_key)
@@ -162,10 +160,7 @@ class Ratios:
         while pending:
             if not rest[monomial := heapq.heappop(pending)]:
                 continue
-            exponents, (multiple, left) = (
-                ring.monomial_div(monomial, lowest),
-                divmod(rest[monomial], coefficient),
-            )
+            exponents, (multiple, left) = (ring.monomial_div(monomial, lowest), divmod(rest[monomial], coefficient))
             self._budget -= 3 * len(divisor)
             if left or exponents is None or ring.monomial_div(room, exponents) is None:
                 return None

@@ -23,10 +23,7 @@ _LONGEST_EXACT = 10**15
 
 
 def written_in_full(
-    expressions: Sequence[sp.Expr],
-    definitions: Mapping[sp.Symbol, sp.Expr],
-    facts: Iterable[sp.Expr],
-    limit: int,
+    expressions: Sequence[sp.Expr], definitions: Mapping[sp.Symbol, sp.Expr], facts: Iterable[sp.Expr], limit: int
 ) -> list[sp.Expr]:
     """The expressions without the defined symbols. `facts` are known not to be negative.
 
@@ -37,9 +34,7 @@ def written_in_full(
 
     def length_of(ratio: Ratio) -> int:
         monomials = (monomial for factor in (ratio.numerator, *ratio.below) for monomial in factor)
-        return sum(
-            2 + sum(own + 2 * (k > 1) for own, k in zip(sizes, m, strict=False) if k) for m in monomials
-        )
+        return sum(2 + sum(own + 2 * (k > 1) for own, k in zip(sizes, m, strict=False) if k) for m in monomials)
 
     @cache
     def shortest(node: sp.Expr) -> tuple[int, Ratio | None]:

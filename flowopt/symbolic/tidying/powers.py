@@ -96,9 +96,7 @@ def _merge_special(base: sp.Expr, exponents: dict[sp.Expr, sp.Expr], signs: Sign
         return False
     if base.func in _QUOTIENTS:
         below, quotient = (function(*base.args) for function in _QUOTIENTS[base.func])
-        if exponents.get(below, 0) != -exponents[base] or (
-            base.func is sp.sin and not exponents[base].is_positive
-        ):
+        if exponents.get(below, 0) != -exponents[base] or (base.func is sp.sin and not exponents[base].is_positive):
             return False
         del exponents[below]
         exponents[quotient] = exponents.get(quotient, 0) + exponents.pop(base)
@@ -108,20 +106,13 @@ def _merge_special(base: sp.Expr, exponents: dict[sp.Expr, sp.Expr], signs: Sign
     inner = base.args[0]
     parts = inner, sp.sign(inner), sp.Abs(inner)
     before = whole, flips, length = [exponents.get(part, sp.S.Zero) for part in parts]
-    if (
-        not (whole.is_Integer and flips.is_Integer and flips >= 0 and isinstance(parts[2], sp.Abs))
-        or len({*parts}) < 3
-    ):
+    if not (whole.is_Integer and flips.is_Integer and flips >= 0 and isinstance(parts[2], sp.Abs)) or len({*parts}) < 3:
         return False
     others = (b for b, exponent in exponents.items() if b != parts[1] and signs.sign(exponent) != -1)
     if flips > 1 and any(_vanishes_with(other, inner, signs) for other in others):
         flips %= 2
     # u * abs(u)**e stays as it is, unless it would be 0 * infinity at 0.
-    if (
-        whole
-        and (length != 0 or (flips and whole.is_odd))
-        and (flips or whole.is_even or signs.sign(length) != 1)
-    ):
+    if whole and (length != 0 or (flips and whole.is_odd)) and (flips or whole.is_even or signs.sign(length) != 1):
         whole, flips, length = sp.S.Zero, (flips + whole) % 2, lowest_terms(length + whole)
     if flips == 1 and length.is_odd and length > 0:
         whole, flips, length = whole + length, sp.S.Zero, sp.S.Zero
