@@ -44,7 +44,7 @@ class Minimizer:
         if not self._is_convex and w0 is None:
             raise ValueError(
                 "The objective is not convex, so a search may end at a point that is only locally the least. "
-                "For such a point, give erm a start as w0=."
+                "Only erm looks for such a point, when it is given a start as w0=."
             )
 
     @np.errstate(all="ignore")

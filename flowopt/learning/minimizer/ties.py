@@ -9,7 +9,7 @@ from scipy.linalg import lapack
 
 from flowopt.learning.errors import ConvergenceError, NoMinimizerError
 from flowopt.learning.minimizer.finish import finish
-from flowopt.learning.minimizer.hessian import LARGEST_DENSE, equilibrated
+from flowopt.learning.minimizer.hessian import LARGEST_DENSE, Hessian, equilibrated
 from flowopt.learning.minimizer.path import Stop, follow
 from flowopt.learning.minimizer.relaxation import Relaxation
 from flowopt.learning.minimizer.terms import Compiled
@@ -32,28 +32,37 @@ def break_ties(relaxation: Relaxation, last: Stop, w: np.ndarray) -> np.ndarray:
     spread = abs(at_origin) + abs(psi.value(w) - at_origin)
     if not relaxation.penalty * spread < _FAINT * scale or _presses_on_round_wall(relaxation, last):
         return w
-    held = None
+    hessian, held = exact.hessian(last.w), None
+    diagonal = Hessian(abs(hessian.entries_on_diagonal()))
+    if not hessian.others and (hessian.diagonal > _FLAT * diagonal.diagonal).all():
+        return w
     if len(w) <= LARGEST_DENSE:
-        matrix, units = equilibrated(np.nan_to_num(relaxation.exact.hessian(last.w).dense(), posinf=0, neginf=0))
-        curvatures, directions = np.linalg.eigh(matrix)
-        is_flat = curvatures <= _FLAT * max(curvatures[-1], 1)
-        if not is_flat.any() or _is_pinned(relaxation, last, directions[:, is_flat] * units[:, None]):
+        flat, curved = _directions(hessian)
+        if not flat.size or _is_pinned(relaxation, last, flat):
             return w
-        if len(rows := directions[:, ~is_flat].T / units):
-            held = rows, rows @ w
+        held = (curved, curved @ w) if len(curved) else None
 
-    unit, least = scale / (spread or 1), exact.value(w)
-    for penalty in unit * 100.0 ** -np.arange(1, 7):
+    least = exact.value(w)
+    for penalty in scale / (spread or 1) * 100.0 ** -np.arange(1, 7):
         tilted = replace(relaxation, penalty=penalty, known=None, held=held)
         try:
             other = finish(tilted, follow(tilted, tilted.origin, 1.0))
         except (ConvergenceError, NoMinimizerError):
             break  # Psi need not have a least value among the minimizers.
-        if (abs(other - w) <= 1e-6 * np.minimum(scales.lengths, abs(w).max())).all():
+        if (abs(move := other - w) <= 1e-6 * np.minimum(scales.lengths, abs(w).max())).all():
             break
-        if exact.value(other) <= least + 1e-12 * scale + 1e-15 * abs(least):
+        is_curved = held is None and hessian.norm(move) > 1e-6 * diagonal.norm(move)
+        if not is_curved and exact.value(other) <= least + 1e-12 * scale + 1e-15 * abs(least):
             return other
     return w
+
+
+def _directions(hessian: Hessian) -> tuple[np.ndarray, np.ndarray]:
+    """Columns that span the directions with no curvature, and rows that vanish on just those."""
+    matrix, units = equilibrated(np.nan_to_num(hessian.dense(), posinf=0, neginf=0))
+    curvatures, directions = np.linalg.eigh(matrix)
+    is_flat = curvatures <= _FLAT * max(curvatures[-1], 1)
+    return directions[:, is_flat] * units[:, None], directions[:, ~is_flat].T / units
 
 
 def _presses_on_round_wall(relaxation: Relaxation, last: Stop) -> bool:
