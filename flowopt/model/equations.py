@@ -17,7 +17,7 @@ from flowopt.symbolic.constants import exact
 from flowopt.symbolic.expansion import expand
 from flowopt.symbolic.formula import Formula, Values
 from flowopt.symbolic.series.differentials import Column, Equations
-from flowopt.symbolic.tidy import tidy_all
+from flowopt.symbolic.tidying.tidy import tidy_all
 
 # For a geometry that couples its coordinates, and for a separable one.
 MAX_COUPLED, MAX_SEPARABLE = 20, 200

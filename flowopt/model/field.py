@@ -24,7 +24,7 @@ from flowopt.symbolic.elimination import solve_low_rank
 from flowopt.symbolic.formula import DIMENSION
 from flowopt.symbolic.series.differentials import Differentials
 from flowopt.symbolic.series.readable import written_in_full
-from flowopt.symbolic.tidy import tidy
+from flowopt.symbolic.tidying.tidy import tidy
 
 # Names, numbers and operations. A longer field is no use as a formula.
 _LONGEST = 100_000

@@ -10,14 +10,14 @@ import sympy as sp
 from flowopt.kernels.kernel import Kernel
 from flowopt.symbolic import calculus
 from flowopt.symbolic.arrays import Apply, Matrix, Total, Vector, axis_of, outer_contractions
+from flowopt.symbolic.bregman.divergence import stable_divergence
 from flowopt.symbolic.derivation import Derivation
 from flowopt.symbolic.display import fresh_symbols
-from flowopt.symbolic.divergence import stable_divergence
 from flowopt.symbolic.domains.domain import Domain
 from flowopt.symbolic.elimination import Solution, solve_low_rank, solve_symmetric
 from flowopt.symbolic.formula import DIMENSION, Formula
 from flowopt.symbolic.functions import Group
-from flowopt.symbolic.stabilize import stabilize
+from flowopt.symbolic.rewrites.stabilize import stabilize
 
 # The parameters of the kernels below: a constant Hessian's inverse, and the gradient at the origin.
 INVERSE_MATRIX = Matrix("inverse", DIMENSION, DIMENSION)

@@ -10,9 +10,9 @@ import sympy as sp
 
 from flowopt.model.kernels import FormulaKernels, MetricKernels, PotentialKernels, SmoothKernels
 from flowopt.symbolic.arrays import Vector
+from flowopt.symbolic.bregman.divergence import divergence
 from flowopt.symbolic.calculus import partial
 from flowopt.symbolic.display import conventional
-from flowopt.symbolic.divergence import divergence
 
 
 class _Symbolic:

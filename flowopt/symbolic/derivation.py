@@ -27,8 +27,8 @@ from flowopt.symbolic.inverse.points import FEW_ELEMENTS, few_elements
 from flowopt.symbolic.inverse.quadratic import Quadratic, in_matrices, is_symmetric
 from flowopt.symbolic.inverse.search import find_inverse
 from flowopt.symbolic.inverse.verification import Trial
-from flowopt.symbolic.tidy import tidy_all
 from flowopt.symbolic.tidying.signs import Signs
+from flowopt.symbolic.tidying.tidy import tidy_all
 
 __all__ = ["Derivation", "Inverse", "derive", "dual_variables"]
 

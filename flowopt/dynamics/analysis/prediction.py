@@ -25,7 +25,7 @@ from flowopt.model.field import velocity
 from flowopt.model.kernels import MetricKernels, PotentialKernels
 from flowopt.model.problem import Problem
 from flowopt.symbolic import calculus
-from flowopt.symbolic.tidy import tidy
+from flowopt.symbolic.tidying.tidy import tidy
 
 # Relative to the flow's highest speed.
 _SMALLEST_JUMP = 1e-3

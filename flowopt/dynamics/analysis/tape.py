@@ -16,7 +16,7 @@ from flowopt.kernels.kernel import Kernel
 from flowopt.kernels.pointers import Floats, Ints, at, call
 from flowopt.kernels.routine import Routine, routine
 from flowopt.symbolic.formula import Values
-from flowopt.symbolic.stabilize import stabilize
+from flowopt.symbolic.rewrites.stabilize import stabilize
 
 
 class Tape:

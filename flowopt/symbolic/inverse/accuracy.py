@@ -12,7 +12,7 @@ from flowopt.symbolic import functions
 from flowopt.symbolic.arrays import outer_contractions
 from flowopt.symbolic.evaluate import Evaluator
 from flowopt.symbolic.inverse.verification import DIGITS, Trial, affordable
-from flowopt.symbolic.stabilize import stabilize
+from flowopt.symbolic.rewrites.stabilize import stabilize
 
 # In units of the result's size plus its change with theta's last digits.
 _TOLERANCE = 2e-12

@@ -17,7 +17,7 @@ from flowopt.symbolic.inverse.conditions import needed
 from flowopt.symbolic.inverse.system import solve_system
 from flowopt.symbolic.inverse.verification import Trial
 from flowopt.symbolic.inverse.witness import DIGITS, Equation, NoClosedForm, Span, Witness
-from flowopt.symbolic.tidy import Tidier
+from flowopt.symbolic.tidying.tidy import Tidier
 
 _REMEMBERED = 16
 

@@ -13,8 +13,8 @@ import sympy as sp
 from flowopt.symbolic.arrays import Vector, axis_of
 from flowopt.symbolic.evaluate import Evaluator, evaluate
 from flowopt.symbolic.formula import Values
-from flowopt.symbolic.tidy import Tidier
 from flowopt.symbolic.tidying.signs import Signs
+from flowopt.symbolic.tidying.tidy import Tidier
 
 DIGITS = 60
 

@@ -16,7 +16,7 @@ import sympy as sp
 from flowopt.errors import FormulaError
 from flowopt.symbolic.arrays import Apply, ApplyTransposed, Total
 from flowopt.symbolic.constants import MAX_BITS, NOT_REAL, bits, estimate, rounded
-from flowopt.symbolic.masks import Masks
+from flowopt.symbolic.reading.masks import Masks
 from flowopt.symbolic.reading.syntax import MAX_SIZE, TOO_LARGE
 
 ELEMENTARY = (

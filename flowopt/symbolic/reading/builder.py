@@ -9,7 +9,7 @@ import sympy as sp
 from flowopt.errors import FormulaError
 from flowopt.symbolic.arrays import Apply, ApplyTransposed, Total
 from flowopt.symbolic.reading.algebra import Algebra
-from flowopt.symbolic.reading.callables import FUNCTIONS
+from flowopt.symbolic.reading.elementwise import FUNCTIONS
 from flowopt.symbolic.reading.parser import RELATIONS
 from flowopt.symbolic.reading.shapes import Shapes
 from flowopt.symbolic.reading.syntax import Node

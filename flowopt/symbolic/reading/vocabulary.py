@@ -10,7 +10,7 @@ from functools import cache
 
 import sympy as sp
 
-from flowopt.symbolic.reading.callables import ALIASES, FUNCTIONS
+from flowopt.symbolic.reading.elementwise import ALIASES, FUNCTIONS
 from flowopt.symbolic.reading.syntax import Node
 
 _CONSTANTS = {"pi": sp.pi, "E": sp.E}

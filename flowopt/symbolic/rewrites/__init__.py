@@ -1,1 +1,1 @@
-"""The passes of `stabilize`. Each keeps the exact value of an expression and changes how it rounds."""
+"""`stabilize` and its passes. Each keeps the exact value of an expression and changes how it rounds."""

@@ -17,8 +17,8 @@ import sympy as sp
 from flowopt.errors import TooLargeError
 from flowopt.symbolic.calculus import directional, partial
 from flowopt.symbolic.series.forests import Forest
-from flowopt.symbolic.tidy import Tidier
 from flowopt.symbolic.tidying.signs import Signs
+from flowopt.symbolic.tidying.tidy import Tidier
 
 MAX_PRODUCTS = 20_000
 _LARGEST_BY_COFACTORS = 4

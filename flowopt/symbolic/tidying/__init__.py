@@ -1,1 +1,1 @@
-"""The rules behind `tidy`."""
+"""Shorter forms of an expression: `tidy`, and the rules behind it."""

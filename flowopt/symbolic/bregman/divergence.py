@@ -7,11 +7,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import combinations
 
 import sympy as sp
+from flowopt.symbolic.bregman.remainders import Remainders
 
 from flowopt.symbolic.arrays import Total, outer_contractions
 from flowopt.symbolic.formula import DIMENSION, Formula
 from flowopt.symbolic.functions import Group, IfPositive
-from flowopt.symbolic.remainders import Remainders
 from flowopt.symbolic.rewrites.terms import distributed, symbols_of
 
 

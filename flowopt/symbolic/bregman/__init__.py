@@ -1,0 +1,1 @@
+"""The Bregman divergence, for reading and for computing: see `divergence`."""
