@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import flowopt as fo
 from flowopt import RunWarning
 from flowopt.studies.sweeps.sweep import sweep
 
@@ -108,9 +109,9 @@ def test_bad_arguments_are_refused(arguments, message):
 def cluster():
     from distributed import Client, LocalCluster
 
-    no_dashboard = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
+    scheduler = {"dashboard": False, "dashboard_address": "127.0.0.1:0", "allowed_failures": 0}
     with (
-        LocalCluster(n_workers=2, threads_per_worker=1, host="127.0.0.1", scheduler_kwargs=no_dashboard) as local,
+        LocalCluster(n_workers=2, threads_per_worker=1, host="127.0.0.1", scheduler_kwargs=scheduler) as local,
         Client(local) as client,
     ):
         yield client
@@ -139,6 +140,69 @@ def test_what_cannot_reach_the_cluster_fails_its_own_cell(cluster, tmp_path, mon
         table = sweep(lambda tool: {}, {"tool": tools})
     assert "No module named 'only_here'" in table.error[0]
     assert "cannot pickle" in table.error[1] and table.error[2] is None
+
+
+def test_a_cell_that_kills_its_dask_worker_ends_the_sweep(cluster):
+    from distributed import KilledWorker
+
+    with joblib.parallel_config(backend="dask"):
+        with pytest.raises(KilledWorker):
+            sweep(lambda x: os._exit(1) if x else {}, {"x": [0, 1]})
+        assert sweep(lambda x: {"y": 2 * x}, {"x": [1, 2]}).y.tolist() == [2, 4]
+
+
+def test_models_and_results_travel_to_workers_and_back():
+    problem = fo.Problem("w*log(w) - w", "(w - c)^2/2", params={"c": 1})
+    flow, study = fo.flow(problem, 0.1, t=2), fo.compare(problem, 0.1, t=2)
+
+    def run(c):
+        changed = problem.with_params(c=c)
+        return {
+            "pid": os.getpid(),
+            "seen": (flow([1.0]).item(), study.order["mirror_descent"]),
+            "problem": changed,
+            "flow": fo.flow(changed, 0.1, t=2),
+            "study": fo.compare(changed, 0.1, t=2),
+        }
+
+    def logistic(c, t):
+        return c / (1 + (10 * c - 1) * np.exp(-c * t))
+
+    for row in sweep(run, {"c": [1.0, 2.0]}, n_jobs=2).itertuples():
+        assert row.pid != os.getpid()
+        assert row.seen == (pytest.approx(logistic(1, 1)), pytest.approx(1, abs=0.05))
+        assert row.problem.field(3.0) == pytest.approx(3 * (row.c - 3))
+        assert row.flow([0.7]).item() == pytest.approx(logistic(row.c, 0.7))
+        measured, predicted = (errors["natural_gradient"][-1] for errors in (row.study.error, row.study.predicted))
+        assert predicted == pytest.approx(measured, rel=0.05)
+
+
+REAL_SCRIPT = """
+import sys
+import flowopt as fo
+
+loss = fo.Objective("(w - z)^2/2", data={"z": [0, float(sys.argv[1])]})
+problem = fo.Problem(fo.potentials.euclidean(), loss, fo.Box(-9, 9))
+if sys.argv[2] == "used":
+    fo.flow(problem, 0.0, t=1)
+
+def run(step):
+    with open("log", "a") as file:
+        print(step, file=file)
+    return {"run": fo.mirror_descent(problem, 0.0, step, steps=1)}
+
+print(*(each.final.item() for each in fo.sweep(run, {"step": [0.5, 1.0]}, checkpoint="cells").run))
+"""
+
+
+def test_a_second_process_reuses_the_cells_of_a_real_problem(tmp_path):
+    def printed_and_computed(*arguments):
+        command = [sys.executable, "-c", REAL_SCRIPT, *arguments]
+        return subprocess.check_output(command, cwd=tmp_path, text=True).split(), take(tmp_path / "log")
+
+    assert printed_and_computed("2", "fresh") == (["0.5", "1.0"], ["0.5", "1.0"])
+    assert printed_and_computed("2", "used") == (["0.5", "1.0"], [])
+    assert printed_and_computed("4", "fresh") == (["1.0", "2.0"], ["0.5", "1.0"])
 
 
 def test_only_new_failed_and_damaged_cells_are_computed(tmp_path):

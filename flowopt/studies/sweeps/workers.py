@@ -3,6 +3,7 @@
 import pickle
 import traceback
 from collections.abc import Callable, Generator, Mapping
+from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -79,6 +80,18 @@ def _evaluate(index: int, call: Call) -> tuple[int, Outcome]:
         return index, Outcome({}, describe(error))
 
 
+def _submit_watched(backend: Any, batch: Call, callback: Callable[[Any], None]) -> Future[Any]:
+    """joblib's Dask backend tells nobody of a task that kills its worker, and so waits for it for ever."""
+
+    def pass_on_error(future: Future[Any]) -> None:
+        if (error := future.exception()) is not None:
+            callback(error)
+
+    future = type(backend).submit(backend, batch, callback)
+    future.add_done_callback(pass_on_error)
+    return future
+
+
 def run_calls(calls: Mapping[int, Call], n_jobs: int, kept: bool) -> Generator[tuple[int, Outcome], None, None]:
     """Each call's index and outcome, as it finishes. `kept` says that they go into a checkpoint."""
     from joblib import Parallel, delayed, effective_n_jobs
@@ -86,7 +99,10 @@ def run_calls(calls: Mapping[int, Call], n_jobs: int, kept: bool) -> Generator[t
     from joblib.parallel import LokyBackend, get_active_backend
 
     workers = None if n_jobs == 1 else n_jobs  # None defers to parallel_config
-    if not isinstance(get_active_backend()[0], LokyBackend):  # loky must see large arrays, to share them
+    backend = get_active_backend()[0]
+    if type(backend).__name__ == "DaskDistributedBackend":  # to import the class would import Dask
+        backend.submit = partial(_submit_watched, backend)
+    if not isinstance(backend, LokyBackend):  # loky must see large arrays, to share them
         calls = {index: _Sealed(call) for index, call in calls.items()}
     elif kept and calls and effective_n_jobs(workers) > 1:
         # Workers left from an earlier call would still run the user's modules as they were before an edit.
