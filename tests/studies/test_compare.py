@@ -196,3 +196,10 @@ def test_a_flow_that_blows_up_is_no_reference():
 def test_bad_arguments(valley, options, message):
     with pytest.raises(ValueError, match=message):
         fo.compare(valley, **{"w0": [1, 2], "t": 1, **options})
+
+
+@pytest.mark.parametrize("step", [None, 2.0 ** -np.arange(3, 9)])
+def test_an_order_is_found_when_rounding_comes_before_the_slopes_agree(step):
+    problem = fo.Problem("-log(x) - log(y) - log(2 - x - y)", "(x - 0.8)^2 + 2*(y - x^2)^2")
+    study = fo.compare(problem, [0.1, 0.7], 2, step=step, schemes=["rk4_dual"])
+    assert study.order["rk4_dual"] == pytest.approx(4, abs=0.05)

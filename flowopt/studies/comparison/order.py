@@ -74,6 +74,11 @@ def fit_order(step: np.ndarray, error: np.ndarray, floor: np.ndarray, noise: np.
     if len(used) == 2 and not is_noisy and round(slopes[0]) > 0 and abs(slopes[0] - round(slopes[0])) < 0.1:
         # One slope cannot show that it is asymptotic, except by being a whole number.
         return Fit(float(slopes[0]), 0.0, tuple(used), False, True, at_floor)
+    if at_floor and len(slopes) >= _POINTS and not is_noisy:
+        # Rounding can come before the slopes agree. Those of C step^p (1 + a step) are a line that ends at p.
+        limit = np.polyfit(step[used[-_POINTS:]] / step[used[-1]], slopes[-_POINTS:], 1)[1]
+        if round(limit) > 0 and abs(limit - round(limit)) < _STRAIGHT and abs(limit - slopes[-1]) < _RAGGED:
+            return Fit(float(limit), 0.0, tuple(used[-_POINTS - 1 :]), False, True, True)
     if len(used) >= _RAGGED_POINTS and not is_noisy:
         x, y, used = x[-_RAGGED_POINTS:], y[-_RAGGED_POINTS:], used[-_RAGGED_POINTS:]
         slope, intercept = np.polyfit(x, y, 1)
