@@ -240,3 +240,12 @@ def test_the_jacobian_is_exact(geometry):
 def test_bad_arguments(logistic, options, message):
     with pytest.raises(ValueError, match=message):
         fo.flow(logistic, **{"w0": [1, 2], "t": 1, **options})
+
+
+def test_a_smooth_flow_at_rest_is_not_taken_for_stuck():
+    X = np.random.default_rng(0).normal(size=(40, 100)) / np.sqrt(40)
+    y = X[:, :3] @ [1, -1, 0.5]
+    psi = fo.potentials.hyperbolic(np.logspace(-4, 1, 16)[1])
+    problem = fo.Problem(psi, fo.Objective("sum((X @ w - y)^2)/2", params={"X": X, "y": y}))
+    w = fo.flow(problem, np.zeros(100), t=np.inf).final
+    np.testing.assert_allclose(X @ w, y, atol=1e-9)
