@@ -129,7 +129,15 @@ def _at_times(system: System, w0: np.ndarray, states: np.ndarray, times: np.ndar
         w[kept], theta[kept] = segment.w[kept], segment.state[kept]
     at_start = times.searchsorted(0, "right")
     w[:, :at_start], theta[:, :at_start] = w0[:, None], states[:, None]
-    return _record(system, segment, np.tile(times, (runs, 1)), w, theta, np.full(runs, len(times)), w0)
+    return _record(
+        system,
+        segment,
+        np.broadcast_to(times, (runs, len(times))) if runs > 1 else times[None],
+        w,
+        theta,
+        np.full(runs, len(times)),
+        w0,
+    )
 
 
 def _at_steps(system: System, w0: np.ndarray, states: np.ndarray, segment: Segment, end: float, every: int) -> Record:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import sympy as sp
 
-from flowopt.dynamics.arguments import whole_number
+from flowopt.dynamics.arguments import LAST_ONLY, whole_number
 from flowopt.kernels.blocks import Layout
 from flowopt.kernels.kernel import Kernel
 from flowopt.kernels.pointers import Floats
@@ -105,6 +105,19 @@ class Plan:
             np.full(batch, array).ravel() for array in (self.scale, self.count, self.last, self.end)
         )
         return Plan(scale, self.schedule, count, last, end, self.limit)
+
+    def lengths(self, every: int) -> np.ndarray:
+        """How many points each run saves."""
+        return np.ones(len(self.count), np.int64) if every == LAST_ONLY else -(-self.count // every) + 1
+
+    def saved_times(self, every: int) -> np.ndarray:
+        """The times (runs, n) of the saved points. Runs with the same steps share one row of memory."""
+        if len(self.count) > 1 and self.scale.min() == self.scale.max():
+            first = Plan(self.scale[:1], self.schedule, self.count[:1], self.last[:1], self.end[:1], self.limit)
+            (row,) = first.saved_times(every)
+            return np.broadcast_to(row, (len(self.count), len(row)))
+        slots = np.arange(self.lengths(every).max(initial=1))
+        return self.times(self.count[:, None] if every == LAST_ONLY else slots[None] * every)
 
     def times(self, taken: np.ndarray) -> np.ndarray:
         """The times after some numbers of steps, of shape (runs, any) or broadcasting to it."""

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
+
 from flowopt.kernels.elementary import at_least, exp, log, log1p, log_ratio, polynomial, softplus, sqrt
 from flowopt.kernels.jit import inlined
 from flowopt.kernels.tracing import Real, traced, where
@@ -63,15 +65,17 @@ def _fritsch_step(w: Real, residual: Real) -> Real:
 def polygamma(order: float, x: float) -> float:
     """The derivative of log(gamma(x)) of order `order + 1`."""
     s = order + 1.0
-    parity = 1.0 if s % 2.0 == 0.0 else -1.0
+    parity = -1.0 if int(s) & 1 else 1.0
     if x > 0.0:
         total = _hurwitz_zeta(s, x)
     else:
         # The terms below zero mirror a stretch of those above it.
-        whole = x // 1.0
+        whole = np.floor(x)
         total = _hurwitz_zeta(s, x - whole)
         total += parity * (_hurwitz_zeta(s, (whole + 1.0) - x) - _hurwitz_zeta(s, 1.0 - x))
-    return parity * math.gamma(s) * total
+    for k in range(2, int(s)):
+        total *= k
+    return parity * total
 
 
 @inlined
@@ -79,14 +83,24 @@ def _hurwitz_zeta(s: float, x: float) -> float:
     """The sum of (x + k)^-s over k >= 0, by Euler and Maclaurin. At s = 1 it is -digamma(x)."""
     order = int(s)
     total = 0.0
-    while x < 10.0 + 2.0 * s:
-        total += (1.0 / x) ** order
-        x += 1.0
+    # The order is a constant, so these loops unroll, and a loop over points can vectorize.
+    shift = 8 + 2 * order
+    for term in range(shift):
+        total += _raised(1.0 / (x + term), order)
+    x += shift
     inverse = 1.0 / x
-    leading = inverse ** (order - 1)
+    leading = _raised(inverse, order - 1)
     tail, factor, k = 0.5 * inverse, 0.5 * s * inverse * inverse, 2.0
     for number in _BERNOULLI:
         tail += number * factor
         factor *= (s + k - 1.0) * (s + k) / ((k + 1.0) * (k + 2.0)) * inverse * inverse
         k += 2.0
     return total + leading * tail + (-log(x) if order == 1 else leading / (s - 1.0))
+
+
+@inlined
+def _raised(x: float, exponent: int) -> float:
+    result = 1.0
+    for _ in range(exponent):
+        result *= x
+    return result

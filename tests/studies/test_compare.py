@@ -110,6 +110,12 @@ def test_a_batch_of_starts(valley):
     assert len(study.table()) == 2 * 12 * len(study.step)
 
 
+def test_more_starts_than_are_taken_at_once():
+    w0 = np.linspace(0.5, 2, 3000)[:, None]
+    study = fo.compare(fo.Problem(ENTROPY, "w"), w0, 1, step=[0.001, 0.002], schemes=NGD)
+    np.testing.assert_allclose(study.error[NGD], w0 * (np.exp(-1) - (1 - study.step) ** (1 / study.step)), rtol=1e-7)
+
+
 def test_the_table_and_the_summary(valley):
     study = fo.compare(valley, [0.2, 2], 1, step=[0.004, 0.002, 0.001], schemes=[MD, "heun_dual"])
     table = study.table().set_index(["scheme", "step"])
@@ -203,3 +209,12 @@ def test_an_order_is_found_when_rounding_comes_before_the_slopes_agree(step):
     problem = fo.Problem("-log(x) - log(y) - log(2 - x - y)", "(x - 0.8)^2 + 2*(y - x^2)^2")
     study = fo.compare(problem, [0.1, 0.7], 2, step=step, schemes=["rk4_dual"])
     assert study.order["rk4_dual"] == pytest.approx(4, abs=0.05)
+
+
+def test_the_seconds_leave_out_the_compilation_that_a_long_run_starts(monkeypatch):
+    from flowopt.kernels.cache import functions_in_use
+
+    # A clock that ticks only when a kernel is compiled or loaded.
+    monkeypatch.setattr("flowopt.studies.comparison.measure.perf_counter", functions_in_use)
+    study = fo.compare(fo.Problem(ENTROPY, "w^2 + w^4/7"), 1.0, 1, step=[0.1, 2.0**-21], schemes=[MD], at="final")
+    assert study.table().seconds.tolist() == [0, 0]

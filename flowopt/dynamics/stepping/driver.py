@@ -67,7 +67,7 @@ class Job:
 def drive(job: Job) -> Record:
     plan, layout, every = job.plan, job.layout, job.every
     runs, d = len(job.origin), layout.d
-    length = np.ones(runs, np.int64) if every == LAST_ONLY else -(-plan.count // every) + 1
+    length = plan.lengths(every)
     slots = int(length.max(initial=1))
     is_dual = job.theta0 is not None
     what = f"A history of {runs:,} by {slots:,} points in {d:,} coordinates"
@@ -124,10 +124,9 @@ def drive(job: Job) -> Record:
         description=job.name,
         total=float(plan.count.sum(dtype=float)),
     )
-    saved = plan.count[:, None] if every == LAST_ONLY else np.arange(slots)[None] * every
     start = job.w0[job.origin]
     return Record(
-        t=plan.times(saved),
+        t=plan.saved_times(every),
         w=w,
         theta=theta,
         length=length,

@@ -17,7 +17,6 @@ from flowopt.dynamics.system import GradientFlow
 from flowopt.dynamics.trajectory import Trajectory
 from flowopt.model.points import as_floats
 from flowopt.model.problem import Problem
-from flowopt.progress import progress
 from flowopt.studies.comparison.measure import REFERENCE_RTOL, Experiment, Outcome
 from flowopt.studies.comparison.norms import read_norm
 from flowopt.studies.comparison.study import Accuracy, Study
@@ -96,12 +95,7 @@ def compare(
     accuracy = _accuracy(experiment, flow, times)
     if given is None:
         return _descend(experiment, accuracy, _largest_step(experiment, flow))
-    with progress("compare", (1 / given).sum()) as report:
-        outcomes = []
-        for size in given:
-            outcomes.append(experiment.measure(size))
-            report((1 / given[: len(outcomes)]).sum())
-    return Study(experiment, accuracy, given, outcomes)
+    return Study(experiment, accuracy, given, experiment.measure(given.tolist()))
 
 
 def _steps(given: Any, t: float) -> np.ndarray:
@@ -169,27 +163,22 @@ def _descend(experiment: Experiment, accuracy: Accuracy, step: float) -> Study:
     sizes: list[float] = []
     outcomes: list[dict[str, Outcome]] = []
     width = experiment.starts.rows.size * experiment.repeats
-    with progress("compare", 2 ** (_FEWEST_LEVELS + 1)) as report:
-        while True:
-            sizes.append(step)
-            outcomes.append(experiment.measure(step))
-            report(2 ** len(sizes))
-            step /= 2
-            first = _first_sound(outcomes)
-            is_last = experiment.t / step > _MOST_STEPS or len(sizes) >= _MOST_LEVELS
-            work = experiment.t / step * width
-            # Noise hides the bend in the errors, so stochastic studies go further if they can afford to.
-            fewest = _FEWEST_LEVELS + 3 * (bool(experiment.sampling) and work < _WORK_TO_FIND)
-            if len(sizes) - first < fewest and len(sizes) < 2 * _FEWEST_LEVELS and not is_last:
-                continue
-            study = Study(experiment, accuracy, np.array(sizes[first:]), outcomes[first:])
-            limits = [
-                _WORK_TO_SHARPEN if fit.order is not None else _WORK_TO_FIND
-                for fit in study.fits.values()
-                if not fit.is_settled
-            ]
-            if is_last or work > max(limits, default=0):
-                return study
+    while True:
+        new = [step / 2**k for k in range(1 if sizes else _FEWEST_LEVELS) if experiment.t / step * 2**k <= _MOST_STEPS]
+        sizes += new
+        outcomes += experiment.measure(new)
+        step, first = sizes[-1] / 2, _first_sound(outcomes)
+        is_last = experiment.t / step > _MOST_STEPS or len(sizes) >= _MOST_LEVELS
+        work = experiment.t / step * width
+        # Noise hides the bend in the errors, so stochastic studies go further if they can afford to.
+        fewest = _FEWEST_LEVELS + 3 * (bool(experiment.sampling) and work < _WORK_TO_FIND)
+        if len(sizes) - first < fewest and len(sizes) < 2 * _FEWEST_LEVELS and not is_last:
+            continue
+        study = Study(experiment, accuracy, np.array(sizes[first:]), outcomes[first:])
+        unsettled = [fit for fit in study.fits.values() if not fit.is_settled]
+        limits = [_WORK_TO_FIND if fit.order is None else _WORK_TO_SHARPEN for fit in unsettled]
+        if is_last or work > max(limits, default=0):
+            return study
 
 
 def _first_sound(outcomes: Sequence[dict[str, Outcome]]) -> int:

@@ -9,13 +9,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from flowopt.dynamics.arguments import save_interval
 from flowopt.dynamics.flow import flow_options, follow
 from flowopt.dynamics.run import run_quietly
 from flowopt.dynamics.schemes import Scheme
+from flowopt.dynamics.steps import Plan, plan_steps
 from flowopt.dynamics.system import GradientFlow
 from flowopt.dynamics.trajectory import Trajectory
 from flowopt.model.points import Points
 from flowopt.model.problem import Problem
+from flowopt.progress import progress
 from flowopt.studies.comparison.norms import Norm
 
 REFERENCE_RTOL = 1e-12
@@ -75,16 +78,22 @@ class Experiment:
     def run(self, scheme: Scheme, starts: Points, step: float, **options: Any) -> Trajectory:
         return run_quietly(self.problem, scheme, starts, step, **options, **self.sampling)
 
-    def measure(self, step: float) -> dict[str, Outcome]:
-        count, steps = len(self.starts.rows), int(np.ceil(self.t / step * (1 - 1e-12)))
+    def measure(self, sizes: Sequence[float]) -> list[dict[str, Outcome]]:
+        """For each step size, the outcome of each scheme."""
+        count = len(self.starts.rows)
         outcomes = {
-            scheme.name: Outcome(
-                Errors(*np.zeros((4, count))), np.full(count, "done", object), steps * (scheme.gradients or np.nan)
-            )
-            for scheme in self.schemes
+            step: {
+                scheme.name: Outcome(
+                    Errors(*np.zeros((4, count))),
+                    np.full(count, "done", object),
+                    self._plan(step, {"t": self.t}).count[0] * (scheme.gradients or np.nan),
+                )
+                for scheme in self.schemes
+            }
+            for step in sizes
         }
-        for rows, run, errors, seconds in self.curves(step, self.at):
-            outcome = outcomes[run.name]
+        for rows, step, run, errors, seconds in self.curves(sizes, self.at):
+            outcome = outcomes[step][run.name]
             if self.sampling:
                 # The standard error is that of the time at which the error is largest.
                 worst = errors.error.argmax(axis=1)[:, None]
@@ -96,30 +105,45 @@ class Experiment:
                 statuses, ok = (np.reshape(part, (self.repeats, -1)) for part in (run.status, run.ok))
                 first = np.take_along_axis(statuses, ok.argmin(axis=0)[None], 0)[0]
                 outcome.status[rows] = np.where(ok.all(axis=0), outcome.status[rows], first)
-        return outcomes
+        return list(outcomes.values())
 
-    def curves(self, step: float, at: str) -> Iterator[tuple[slice, Trajectory, Errors, float]]:
-        """For some starts and a scheme at a time: the run, its errors at each saved time, and its seconds."""
+    def curves(self, sizes: Sequence[float], at: str) -> Iterator[tuple[slice, float, Trajectory, Errors, float]]:
+        """For some starts, a step and a scheme at a time: the run, its errors at each saved time, and its seconds."""
         count, d = self.starts.rows.shape
-        steps = self.t / step
-        most = _MOST_TIMES_IF_STOCHASTIC if self.sampling else max(64, min(_MOST_TIMES, 8 * _CHUNK // d))
-        spans: list[dict[str, Any]] = [{"t": self.t, "save": "last" if at == "final" else int(np.ceil(steps / most))}]
-        if at != "final" and steps > most + 1:
-            spans.append({"steps": most})  # A fast transient would slip between the others.
-        share = max(1, int(_CHUNK // (d * self.repeats * (1 if at == "final" else min(steps, most) + 2))))
-        for rows in (slice(first, first + share) for first in range(0, count, share)):
-            starts = self.subset(rows)
-            for span in spans:
-                flow = None
-                for scheme in self.schemes:
-                    began = perf_counter()
-                    run = self.run(scheme, starts, step, **span)
-                    seconds = (perf_counter() - began) * ("t" in span)
-                    if flow is None:
-                        flow = self.reference(starts, run.t.reshape(-1, run.t.shape[-1])[0]).w
-                    with np.errstate(all="ignore"):
-                        errors = self._errors(flow, run.w)
-                    yield rows, run, errors, seconds
+        spans = [(step, span) for step in sizes for span in self._spans(step, at)]
+        wanted = [self._plan(step, span).saved_times(save_interval(span["save"]))[0] for step, span in spans]
+        # Steps that halve share their times, so one flow serves them all at the cost of the finest.
+        times = np.unique(np.concatenate(wanted))
+        share = max(1, _CHUNK // (d * max(len(times), self.repeats * max(map(len, wanted)))))
+        with progress("compare", count * sum(1 / step for step, _ in spans)) as report:
+            done = 0.0
+            for rows in (slice(first, first + share) for first in range(0, count, share)):
+                starts = self.subset(rows)
+                reference = self.reference(starts, times).w
+                for (step, span), own in zip(spans, wanted, strict=True):
+                    flow = reference if len(own) == len(times) else reference.take(times.searchsorted(own), axis=1)
+                    for scheme in self.schemes:
+                        began = perf_counter()
+                        run = self.run(scheme, starts, step, **span)
+                        seconds = (perf_counter() - began) * ("t" in span)
+                        with np.errstate(all="ignore"):
+                            errors = self._errors(flow, run.w)
+                        yield rows, step, run, errors, seconds
+                    done += len(starts.rows) / step
+                    report(done)
+
+    def _spans(self, step: float, at: str) -> list[dict[str, Any]]:
+        """The keywords of the runs that between them find the error at one step size."""
+        if at == "final":
+            return [{"t": self.t, "save": "last"}]
+        most = _MOST_TIMES_IF_STOCHASTIC if self.sampling else max(64, min(_MOST_TIMES, 8 * _CHUNK // self.starts.d))
+        whole = {"t": self.t, "save": int(np.ceil(self.t / step / most))}
+        # A fast transient would slip between the points of a thinned run.
+        return [whole, {"steps": most, "save": "all"}] if self.t / step > most + 1 else [whole]
+
+    @staticmethod
+    def _plan(step: float, span: dict[str, Any]) -> Plan:
+        return plan_steps(step, span.get("steps"), span.get("t"), None, one_start=False).flatten(())
 
     def _errors(self, flow: np.ndarray, w: np.ndarray) -> Errors:
         distance = self.norm.distance(flow, w)

@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 from typing import Any
 
 import numpy as np
 
+from flowopt.kernels.pointers import Floats
+from flowopt.kernels.routine import routine
 from flowopt.model.potential import Potential
 from flowopt.model.problem import Problem
+
+# NumPy is slow along a short last axis, which shows from about this many numbers.
+_WORTH_COMPILING = 2**17
 
 
 class Norm:
@@ -22,7 +28,11 @@ class Norm:
         self.label = f"distance to the flow ({p:g}-norm)"
 
     def distance(self, flow: np.ndarray, w: np.ndarray) -> np.ndarray:
-        return self.size(flow, w - flow)
+        if self.p != 2 or flow.shape != w.shape or w.size < _WORTH_COMPILING:
+            return self.size(flow, w - flow)
+        out = np.empty(w.shape[:-1])
+        _distances(d=w.shape[-1])(out.size, out, np.ascontiguousarray(flow), np.ascontiguousarray(w))
+        return out
 
     def size(self, flow: np.ndarray, offset: np.ndarray) -> np.ndarray:
         """The distance from `flow` to `flow + offset`, to first order in the offset."""
@@ -92,3 +102,12 @@ def read_norm(given: Any, problem: Problem) -> Norm:
 def _rows(first: np.ndarray, second: np.ndarray) -> tuple[tuple[int, ...], list[np.ndarray]]:
     pair = np.broadcast_arrays(first, second)
     return pair[0].shape, [array.reshape(-1, array.shape[-1]) for array in pair]
+
+
+@routine
+def _distances(count: int, out: Floats, first: Floats, second: Floats, *, d: int) -> None:
+    for row in range(count):
+        squares = 0.0
+        for k in range(row * d, (row + 1) * d):
+            squares += (first[k] - second[k]) ** 2
+        out[row] = math.sqrt(squares)

@@ -184,7 +184,7 @@ class Study:
         finished = sum(np.isfinite(error).reshape(-1, len(self.step)).sum(axis=0) for error in self.error.values())
         step = float(self.step[finished == np.max(finished)].max())
         parts: dict[str, list[np.ndarray]] = {name: [] for name in self.error}
-        for _, run, errors, _ in self._experiment.curves(step, "sup"):
+        for _, _, run, errors, _ in self._experiment.curves([step], "sup"):
             if run.t.max() == self.t:
                 times = run.t.reshape(-1, run.t.shape[-1])[0]
                 parts[run.name].append(errors.error)
