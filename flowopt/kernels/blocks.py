@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from flowopt.kernels.jit import inlined
-from flowopt.kernels.pointers import Floats, add_to, larger
+from flowopt.kernels.pointers import Floats, add_to, at, larger, prefetch
 from flowopt.kernels.routine import address_of
 
 LANES = 64
@@ -125,6 +125,8 @@ def take_lane(point: Floats, block: Floats, lane: int, d: int, stride: int) -> N
     else:
         for i in range(d):
             point[i] = block[i * LANES + lane]
+        # Each lane writes its own history, and the processor does not foresee so many streams.
+        prefetch(at(point, d + 2 * VECTOR))
 
 
 @inlined

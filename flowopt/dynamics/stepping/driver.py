@@ -196,12 +196,14 @@ def _drive(
             put_lane(w, lane, at(w0, origin[run[lane]] * d), d, stride)
             put_lane(state, lane, at(state0, origin[run[lane]] * d), d, stride)
 
-        k = broken = no_leap_before = 0
+        k = slot = broken = no_leap_before = 0
         while n:
             # Attend to the lanes: save points, retire runs, shorten last steps, and see when to do so again.
-            pause = min(limit, k + burst if every == LAST_ONLY else min(k + burst, (k // every + 1) * every))
-            slot = 0 if every == LAST_ONLY else (k + every - 1) // every
-            is_due = every != LAST_ONLY and slot * every == k
+            pause, is_due = min(limit, k + burst), False
+            if every != LAST_ONLY:
+                slot += k > slot * every
+                is_due = k == slot * every
+                pause = min(pause, (slot + is_due) * every)
             if settle and k and (broken or is_due or k == min(limit, counts[run[0]])):
                 call(settle, 1, state, w, total)
             width, n, is_last = padded(n, stride), 0, False
