@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import sympy as sp
 
 from flowopt.symbolic.arrays import Apply, ApplyTransposed, Axis, Matrix, Total, Vector, operand_axis
+from flowopt.symbolic.trees import with_arguments
 
 
 def conventional(expression: sp.Expr, taken: Iterable[object] = ()) -> sp.Expr:
@@ -46,15 +47,9 @@ def conventional(expression: sp.Expr, taken: Iterable[object] = ()) -> sp.Expr:
             return sp.Sum(body, (index(level + 1), 0, lengths[operand_axis(node)] - 1))
         if not node.args:
             return lengths.get(node, node)
-        return _rebuilt(node, [convert(arg, level) for arg in node.args])
+        return with_arguments(node, [convert(arg, level) for arg in node.args])
 
     return convert(expression, 0)
-
-
-def _rebuilt(node: sp.Basic, args: Sequence[sp.Basic]) -> sp.Basic:
-    """A node with new arguments. Functions stay as written, since SymPy would bring in re() and im()."""
-    is_held = isinstance(node, sp.Function | sp.Max | sp.Min | sp.Rel)
-    return node.func(*args, evaluate=False) if is_held else node.func(*args)
 
 
 def fresh_symbols(stem: str, variables: Sequence[sp.Symbol], taken: Iterable[object]) -> tuple[sp.Symbol, ...]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,12 +12,11 @@ from flowopt.symbolic.arrays import Apply, Total, Vector, outer_contractions
 from flowopt.symbolic.calculus import gradient, partial
 from flowopt.symbolic.evaluate import evaluate
 from flowopt.symbolic.formula import Values
+from flowopt.symbolic.trees import Rewrite
 
 # Past these, a numerical factorization is the better choice.
 _MOST_ELIMINATIONS = 200
 _HIGHEST_RANK = 3
-
-Rewrite = Callable[[sp.Expr], sp.Expr]
 
 
 class Solution(NamedTuple):

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import sympy as sp
 from compiled import assert_accurate, run_compiled
-from flowopt.symbolic.bregman.divergence import divergence, stable_divergence
 
 from flowopt.symbolic import calculus
+from flowopt.symbolic.bregman.divergence import divergence, stable_divergence
 from flowopt.symbolic.display import fresh_symbols
 from flowopt.symbolic.evaluate import evaluate_precisely
 from flowopt.symbolic.reading.reader import read

@@ -6,9 +6,9 @@ import random
 import mpmath as mp
 import pytest
 import sympy as sp
-from flowopt.symbolic.reading.elementwise import FUNCTIONS
 
 from flowopt.errors import FormulaError
+from flowopt.symbolic.reading.elementwise import FUNCTIONS
 from flowopt.symbolic.reading.reader import read
 from flowopt.symbolic.reading.syntax import MAX_LENGTH, MAX_NESTING, MAX_VARIABLES
 

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import sympy as sp
 from compiled import assert_accurate, run_compiled
-from flowopt.symbolic.rewrites.stabilize import stabilize
 
 from flowopt.symbolic import calculus
 from flowopt.symbolic.evaluate import evaluate_precisely
 from flowopt.symbolic.reading.reader import read
+from flowopt.symbolic.rewrites.stabilize import stabilize
 
 TINY, HUGE = [1e-200, 1e-30, 1e-9, 1e-3], [1e3, 1e9, 1e30, 1e200]
 ABOVE_ZERO = [*TINY, 0.3, 7.0, *HUGE]

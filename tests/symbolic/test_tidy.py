@@ -3,10 +3,10 @@ import random
 import mpmath
 import pytest
 import sympy as sp
-from flowopt.symbolic.tidying.tidy import tidy
 
 from flowopt.symbolic.calculus import gradient
 from flowopt.symbolic.domains.domain import Domain
+from flowopt.symbolic.tidying.tidy import tidy
 
 x, y, b, p = sp.symbols("x y b p", real=True)
 

@@ -7,12 +7,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import combinations
 
 import sympy as sp
-from flowopt.symbolic.bregman.remainders import Remainders
 
 from flowopt.symbolic.arrays import Total, outer_contractions
+from flowopt.symbolic.bregman.remainders import Remainders
 from flowopt.symbolic.formula import DIMENSION, Formula
 from flowopt.symbolic.functions import Group, IfPositive
-from flowopt.symbolic.rewrites.terms import distributed, symbols_of
+from flowopt.symbolic.rewrites.terms import distributed
+from flowopt.symbolic.trees import symbols_of
 
 
 def divergence(formula: Formula, gradient: Sequence[sp.Expr], base_variables: Sequence[sp.Symbol]) -> sp.Expr:

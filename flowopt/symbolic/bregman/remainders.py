@@ -13,13 +13,14 @@ from typing import NamedTuple
 
 import numpy as np
 import sympy as sp
-from flowopt.symbolic.bregman.choices import better_sum, improves, least, total_size
-from flowopt.symbolic.rewrites.stabilize import stabilize
 
 from flowopt.symbolic import calculus
 from flowopt.symbolic.arrays import CONTRACTIONS, Total, outer_contractions
+from flowopt.symbolic.bregman.choices import better_sum, improves, least, total_size
 from flowopt.symbolic.functions import Expm1, ExpRemainder, Group, IfPositive, Log1p, LogRatio, Times
-from flowopt.symbolic.rewrites.terms import coefficient, exp, grouped, log, magnitude, substitution, symbols_of
+from flowopt.symbolic.rewrites.stabilize import stabilize
+from flowopt.symbolic.rewrites.terms import coefficient, exp, grouped, log, magnitude
+from flowopt.symbolic.trees import substitution, symbols_of
 
 _QUADRATURE_POINTS = 10
 

@@ -17,6 +17,7 @@ from flowopt.symbolic.domains.intervals import LINE, Interval, Line
 from flowopt.symbolic.domains.ranges import Range, Ranges
 from flowopt.symbolic.domains.requirements import Requirement, requirements, sign_factors
 from flowopt.symbolic.formula import Formula, Values
+from flowopt.symbolic.trees import size
 
 
 @dataclass(frozen=True)
@@ -172,7 +173,7 @@ def pruned(domain: Domain) -> Domain:
         if len(symbols) == 1 and is_elementwise(condition, variable := min(symbols)):
             on[variable].append(condition)
     # Of two that say the same, the simpler and stricter one stays.
-    for condition in sorted(kept, key=lambda c: (-len(list(sp.preorder_traversal(c))), c not in domain.closed)):
+    for condition in sorted(kept, key=lambda c: (-size(c), c not in domain.closed)):
         others = {v: [c for c in on[v] if c != condition and c in kept] for v in kept[condition] & on.keys()}
         if _follows(condition, others):
             del kept[condition]

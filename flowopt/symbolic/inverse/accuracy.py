@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence, Set
-from functools import lru_cache
 
 import numpy as np
 import sympy as sp
@@ -28,7 +27,6 @@ _KERNEL_FUNCTIONS: dict[type, Callable[..., np.ndarray]] = {
     functions.Times: lambda factor, other: np.where(factor == 0, 0, factor * other),
     functions.LogRatio: lambda a, b, gap: np.where(abs(gap) < b / 2, np.log1p(gap / b), np.log(a) - np.log(b)),
 }
-_stabilize = lru_cache(maxsize=1024)(stabilize)
 
 
 class _LikeKernels(Evaluator):
@@ -49,7 +47,7 @@ def keeps_its_digits(
     """
     block, thetas = trial.block, trial.thetas
     at = _LikeKernels(trial.chart.values | trial.chart.bind(thetas, block.duals))
-    found = np.column_stack([at(_stabilize(expression, frozenset(positive))) for expression in expressions])
+    found = np.column_stack([at(stabilize(expression, frozenset(positive))) for expression in expressions])
     if near is not None:
         unclear = ~(abs(found - near) <= _TOLERANCE * abs(near)).all(axis=1)
         found, thetas = found[unclear], thetas[unclear]

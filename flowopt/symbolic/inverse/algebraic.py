@@ -9,10 +9,11 @@ from functools import reduce
 import sympy as sp
 
 from flowopt.symbolic.inverse.roots import root
-from flowopt.symbolic.inverse.terms import affine, find, split
+from flowopt.symbolic.inverse.terms import affine, split
 from flowopt.symbolic.inverse.witness import Equation, NoClosedForm, Witness
 from flowopt.symbolic.tidying.fractions import Fraction, lowest_terms
 from flowopt.symbolic.tidying.powers import power
+from flowopt.symbolic.trees import find
 
 _HIGHEST_POWER = 12
 _IN_EXPONENTIALS = {

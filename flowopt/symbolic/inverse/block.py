@@ -10,7 +10,7 @@ import sympy as sp
 
 from flowopt.symbolic.domains.blocks import independent_blocks
 from flowopt.symbolic.formula import Formula
-from flowopt.symbolic.inverse.terms import renamed
+from flowopt.symbolic.trees import substitution
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,8 @@ class Family(NamedTuple):
     def copies(self, expressions: Sequence[sp.Expr]) -> Iterator[tuple[Block, tuple[sp.Expr, ...]]]:
         """Each member, with its own version of expressions in the first one's dual variables."""
         for member in self.members:
-            yield member, renamed(expressions, dict(zip(self.first.duals, member.duals, strict=True)))
+            rename = substitution(dict(zip(self.first.duals, member.duals, strict=True)))
+            yield member, tuple(map(rename, expressions))
 
 
 def blocks_of(
@@ -72,6 +73,6 @@ def families(blocks: Sequence[Block], parts: Callable[[Block], Sequence[sp.Expr]
     for block in blocks:
         symbols = (*block.variables, *block.duals)
         names = {symbol: sp.Symbol(f"[{k}]", real=True) for k, symbol in enumerate(symbols)}
-        shape = renamed((*parts(block), *block.conditions), names)
+        shape = tuple(map(substitution(names), (*parts(block), *block.conditions)))
         found.setdefault(shape, Family(block, [])).members.append(block)
     return list(found.values())

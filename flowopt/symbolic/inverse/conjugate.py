@@ -13,9 +13,10 @@ from flowopt.symbolic.arrays import Total, Vector
 from flowopt.symbolic.inverse.accuracy import keeps_its_digits
 from flowopt.symbolic.inverse.points import between
 from flowopt.symbolic.inverse.verification import DIGITS, Trial, affordable
-from flowopt.symbolic.tidying.fractions import common_factor, size
+from flowopt.symbolic.tidying.fractions import common_factor
 from flowopt.symbolic.tidying.signs import Signs
 from flowopt.symbolic.tidying.tidy import Tidier
+from flowopt.symbolic.trees import size
 
 _MOST_TERMS = 60
 

@@ -12,8 +12,8 @@ from flowopt.symbolic.formula import Values
 from flowopt.symbolic.functions import Group
 from flowopt.symbolic.inverse.block import Inverse
 from flowopt.symbolic.inverse.search import find_inverse
-from flowopt.symbolic.inverse.terms import find, renamed
 from flowopt.symbolic.inverse.verification import Trial
+from flowopt.symbolic.trees import find, substitution
 
 _RESIDUAL = sp.Rational(1, 10**8)
 
@@ -49,7 +49,7 @@ def _fences(
             yield tuple(finite)
     # Held as they are, since simplifying would make the two sides equal.
     held = {w: Group(expression) for w, expression in zip(block.variables, expressions, strict=True)}
-    slopes = renamed(block.gradient, held)
+    slopes = map(substitution(held), block.gradient)
     yield tuple(
         _RESIDUAL * (1 + sp.Abs(theta)) - sp.Abs(slope - theta, evaluate=False)
         for slope, theta in zip(slopes, block.duals, strict=True)

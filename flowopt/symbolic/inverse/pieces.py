@@ -18,9 +18,9 @@ from flowopt.symbolic.calculus import partial
 from flowopt.symbolic.domains.domain import is_elementwise
 from flowopt.symbolic.inverse.algebraic import quadratic_zeros
 from flowopt.symbolic.inverse.peeling import preimages
-from flowopt.symbolic.inverse.terms import find
 from flowopt.symbolic.inverse.witness import Equation, NoClosedForm, Witness
 from flowopt.symbolic.tidying.fractions import lowest_terms
+from flowopt.symbolic.trees import find, reachable
 
 _MOST_PIECES = 12
 _SWITCHES = (sp.Abs, sp.sign, sp.Max, sp.Min, Relational)
@@ -109,12 +109,7 @@ def _replaced(node: sp.Basic, old: sp.Basic, new: sp.Basic) -> sp.Basic:
     if node == old or not node.has(old):
         return new if node == old else node
     if isinstance(node, sp.Piecewise):
-        branches = []
-        for value, condition in ((_replaced(part, old, new) for part in pair.args) for pair in node.args):
-            if condition is not sp.false:
-                branches.append((value, condition))
-            if condition is sp.true:
-                break
+        branches = reachable((_replaced(value, old, new), _replaced(truth, old, new)) for value, truth in node.args)
         if not branches:
             raise NoClosedForm
         return branches[0][0] if branches[0][1] is sp.true else sp.Piecewise(*branches, evaluate=False)

@@ -8,8 +8,9 @@ import sympy as sp
 
 from flowopt.symbolic.inverse.terms import collect, combine
 from flowopt.symbolic.inverse.witness import NoClosedForm, Witness
-from flowopt.symbolic.tidying.fractions import Fraction, common_factor, lowest_terms, size
+from flowopt.symbolic.tidying.fractions import Fraction, common_factor, lowest_terms
 from flowopt.symbolic.tidying.powers import power
+from flowopt.symbolic.trees import size
 
 _LARGEST_FACTORED = 40
 

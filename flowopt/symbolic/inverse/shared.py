@@ -13,9 +13,10 @@ import sympy as sp
 
 from flowopt.symbolic.arrays import Total, axis_of, outer_contractions
 from flowopt.symbolic.inverse.pieces import switches
-from flowopt.symbolic.inverse.terms import affine, collect, combine, find
+from flowopt.symbolic.inverse.terms import affine, collect, combine
 from flowopt.symbolic.inverse.witness import NoClosedForm, Witness
-from flowopt.symbolic.tidying.fractions import common_factor, lowest_terms, size
+from flowopt.symbolic.tidying.fractions import common_factor, lowest_terms
+from flowopt.symbolic.trees import find, size
 
 _MOST_SUMS = 3
 _MOST_PRODUCTS = 64

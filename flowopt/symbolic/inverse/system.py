@@ -12,10 +12,11 @@ from flowopt.symbolic.arrays import outer_contractions
 from flowopt.symbolic.inverse import scalar
 from flowopt.symbolic.inverse.linear import MOST_UNKNOWNS, solve_linear
 from flowopt.symbolic.inverse.shared import balance, mask_shared_sums
-from flowopt.symbolic.inverse.terms import collect, combine, find
+from flowopt.symbolic.inverse.terms import collect, combine
 from flowopt.symbolic.inverse.witness import Equation, NoClosedForm, Witness
-from flowopt.symbolic.tidying.fractions import Fraction, size
+from flowopt.symbolic.tidying.fractions import Fraction
 from flowopt.symbolic.tidying.tidy import Tidier
+from flowopt.symbolic.trees import find, size
 
 _MOST_ELIMINATED = 3
 _LARGEST_ELIMINATED = 120

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
-
 import sympy as sp
 
 
@@ -37,31 +35,3 @@ def affine(expression: sp.Expr, x: sp.Expr) -> tuple[sp.Expr, sp.Expr] | None:
     """The (a, b) of a*x + b, if the expression is that with a non-zero a."""
     terms = collect(expression, x)
     return (terms[x], terms.get(sp.S.One, sp.S.Zero)) if terms.keys() - {sp.S.One} == {x} else None
-
-
-def find(expression: sp.Basic, is_wanted: Callable[[sp.Basic], bool]) -> list[sp.Expr]:
-    """The distinct wanted nodes, each after those inside it, in a reproducible order."""
-    seen: dict[sp.Basic, None] = {}
-
-    def visit(node: sp.Basic) -> None:
-        if node not in seen:
-            for argument in node.args:
-                visit(argument)
-            seen[node] = None
-
-    visit(expression)
-    return [node for node in seen if is_wanted(node)]
-
-
-def renamed(expressions: Iterable[sp.Expr], names: Mapping[sp.Symbol, sp.Symbol]) -> tuple[sp.Expr, ...]:
-    """With other symbols, and without the time that SymPy would spend on simplifying functions again."""
-    done: dict[sp.Basic, sp.Basic] = dict(names)
-
-    def visit(node: sp.Basic) -> sp.Basic:
-        if node not in done:
-            arguments = tuple(map(visit, node.args))
-            options = {"evaluate": False} if node.is_Function and not node.is_Boolean else {}
-            done[node] = node if arguments == node.args else node.func(*arguments, **options)
-        return done[node]
-
-    return tuple(map(visit, expressions))

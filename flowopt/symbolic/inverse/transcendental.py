@@ -7,11 +7,12 @@ import math
 import sympy as sp
 
 from flowopt.symbolic.functions import WrightOmega
-from flowopt.symbolic.inverse.terms import affine, collect, combine, find, split
+from flowopt.symbolic.inverse.terms import affine, collect, combine, split
 from flowopt.symbolic.inverse.witness import Equation, NoClosedForm, Witness
 from flowopt.symbolic.tidying.fractions import common_factor, lowest_terms
 from flowopt.symbolic.tidying.identities import exponential
 from flowopt.symbolic.tidying.powers import power
+from flowopt.symbolic.trees import find
 
 _HIGHEST_POWER = 6
 

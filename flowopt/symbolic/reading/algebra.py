@@ -18,6 +18,7 @@ from flowopt.symbolic.arrays import Apply, ApplyTransposed, Total
 from flowopt.symbolic.constants import MAX_BITS, NOT_REAL, bits, estimate, rounded
 from flowopt.symbolic.reading.masks import Masks
 from flowopt.symbolic.reading.syntax import MAX_SIZE, TOO_LARGE
+from flowopt.symbolic.trees import reachable
 
 ELEMENTARY = (
     *(sp.exp, sp.log, sp.Abs, sp.sign, sp.erf, sp.erfc, sp.gamma, sp.loggamma),
@@ -159,17 +160,11 @@ class Algebra:
         return sp.Rel(left, right, relation, evaluate=False)
 
     def piecewise(self, branches: Iterable[tuple[sp.Expr, sp.Basic]]) -> sp.Expr:
-        reachable = []
-        for piece, condition in branches:
-            if condition is not sp.false:
-                reachable.append((piece, condition))
-            if condition is sp.true:
-                break
-        if not reachable:
+        if not (kept := reachable(branches)):
             raise FormulaError("No condition of this piecewise expression can hold. Add a branch (value, True).")
-        if reachable[0][1] is sp.true:
-            return reachable[0][0]
-        return self.checked(sp.Piecewise(*reachable, evaluate=False))
+        if kept[0][1] is sp.true:
+            return kept[0][0]
+        return self.checked(sp.Piecewise(*kept, evaluate=False))
 
     @contextmanager
     def branch(self) -> Iterator[None]:

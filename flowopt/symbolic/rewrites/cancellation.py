@@ -20,9 +20,8 @@ from flowopt.symbolic.rewrites.terms import (
     multiply,
     powers,
     rebuild,
-    remembered,
-    symbols_of,
 )
+from flowopt.symbolic.trees import remembered, symbols_of
 
 # Every pair of terms is tried in a sum of this length. A longer one is first split by its terms' symbols.
 _PAIRED_TERMS = 6

@@ -24,9 +24,9 @@ from flowopt.symbolic.rewrites.terms import (
     multiply,
     powers,
     rebuild,
-    remembered,
     without,
 )
+from flowopt.symbolic.trees import remembered
 
 
 @remembered

@@ -18,9 +18,9 @@ from flowopt.symbolic.rewrites.terms import (
     magnitude,
     multiply,
     powers,
-    symbols_of,
     without,
 )
+from flowopt.symbolic.trees import symbols_of
 
 Positive = frozenset[sp.Symbol]
 

@@ -8,17 +8,8 @@ import sympy as sp
 
 from flowopt.symbolic.arrays import CONTRACTIONS, Largest, Total, axis_of
 from flowopt.symbolic.functions import Group, Hypot, IfPositive, Log1p, LogRatio, Times
-from flowopt.symbolic.rewrites.terms import (
-    coefficient,
-    greatest,
-    magnitude,
-    multiply,
-    powers,
-    rebuild,
-    remembered,
-    symbols_of,
-    without,
-)
+from flowopt.symbolic.rewrites.terms import coefficient, greatest, magnitude, multiply, powers, rebuild, without
+from flowopt.symbolic.trees import remembered, symbols_of
 
 
 @dataclass(frozen=True)

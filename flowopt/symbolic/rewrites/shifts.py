@@ -6,17 +6,8 @@ import sympy as sp
 
 from flowopt.symbolic.arrays import CONTRACTIONS, Largest, Total, axis_of, operand_axis
 from flowopt.symbolic.functions import Expm1, Log1p
-from flowopt.symbolic.rewrites.terms import (
-    SEARCHED_TERMS,
-    coefficient,
-    exp,
-    greatest,
-    grouped,
-    log,
-    magnitude,
-    rebuild,
-    remembered,
-)
+from flowopt.symbolic.rewrites.terms import SEARCHED_TERMS, coefficient, exp, greatest, grouped, log, magnitude, rebuild
+from flowopt.symbolic.trees import remembered
 
 _GROWING = (sp.exp, sp.cosh, sp.sinh)
 

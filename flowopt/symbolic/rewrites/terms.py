@@ -2,52 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from functools import lru_cache
 from itertools import product
 
 import sympy as sp
 
-from flowopt.symbolic.arrays import CONTRACTIONS
 from flowopt.symbolic.functions import Group
+from flowopt.symbolic.trees import Rewrite, with_arguments
 
-# The entries of a gradient or a Hessian share most of their parts, so results outlive a call.
-remembered = lru_cache(maxsize=2**15)
 # Longer sums are not searched for the terms that cancel a sigmoid or a logarithm's asymptote.
 SEARCHED_TERMS = 12
 
 
-def rebuild(node: sp.Expr, rewrite: Callable[[sp.Expr], sp.Expr]) -> sp.Expr:
+def rebuild(node: sp.Expr, rewrite: Rewrite) -> sp.Expr:
     """A node with its arguments rewritten. Conditions stay as they were typed."""
     if isinstance(node, sp.Piecewise):
         return sp.Piecewise(*((rewrite(piece), condition) for piece, condition in node.args), evaluate=False)
-    arguments = tuple(map(rewrite, node.args))
-    if arguments == node.args:
-        return node
-    if node.is_Add or node.is_Mul or node.is_Pow or isinstance(node, CONTRACTIONS):
-        return node.func(*arguments)
-    return node.func(*arguments, evaluate=False)
-
-
-def substitution(replacements: dict[sp.Expr, sp.Expr], kept: Iterable[sp.Expr] = ()) -> Callable[[sp.Expr], sp.Expr]:
-    """`xreplace` that visits shared parts once, and leaves stable forms as they stand."""
-    known = {**replacements, **{node: node for node in kept}}
-
-    def substitute(node: sp.Expr) -> sp.Expr:
-        if node not in known:
-            if isinstance(node, sp.Piecewise):
-                pairs = ((substitute(piece), substitute(condition)) for piece, condition in node.args)
-                known[node] = sp.Piecewise(*pairs, evaluate=False)
-            else:
-                known[node] = rebuild(node, substitute)
-        return known[node]
-
-    return substitute
-
-
-@remembered
-def symbols_of(node: sp.Basic) -> frozenset[sp.Symbol]:
-    return frozenset([node]) if node.is_Symbol else frozenset().union(*map(symbols_of, node.args))
+    return with_arguments(node, tuple(map(rewrite, node.args)))
 
 
 def powers(term: sp.Expr) -> dict[sp.Expr, sp.Expr]:

@@ -13,9 +13,9 @@ import sympy as sp
 
 from flowopt.errors import TooLargeError
 from flowopt.symbolic.series.ratios import Ratio, Ratios
-from flowopt.symbolic.tidying.fractions import size
 from flowopt.symbolic.tidying.signs import Signs
 from flowopt.symbolic.tidying.tidy import Tidier
+from flowopt.symbolic.trees import size
 
 _LARGEST_TIDIED = 150
 # Arrays of floats lead to fractions with hundreds of digits. Those are rounded.

@@ -5,22 +5,18 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Iterator
-from functools import lru_cache, reduce
+from functools import reduce
 from typing import Any
 
 import sympy as sp
 from sympy.polys.fields import FracField
 
+from flowopt.symbolic.trees import size
+
 _LARGEST_SIZE = 150
 _HIGHEST_DEGREE = 12
 _MOST_TERMS = 400
 _MOST_GENERATORS = 10
-
-
-@lru_cache(maxsize=8192)
-def size(expression: sp.Basic) -> int:
-    """The number of nodes."""
-    return 1 + sum(map(size, expression.args))
 
 
 class Fraction:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import sympy as sp
 
 from flowopt.symbolic.functions import WrightOmega
-from flowopt.symbolic.tidying.fractions import Fraction, lowest_terms, size
+from flowopt.symbolic.tidying.fractions import Fraction, lowest_terms
 from flowopt.symbolic.tidying.powers import power, product
 from flowopt.symbolic.tidying.signs import Signs
+from flowopt.symbolic.trees import size
 
 # 1 + sign * f(u)**2 = g(u)**exponent, as f: (sign, g, exponent).
 _SQUARES = {

@@ -8,8 +8,9 @@ import sympy as sp
 
 from flowopt.errors import FormulaError
 from flowopt.symbolic.constants import bits, rounded
-from flowopt.symbolic.tidying.fractions import lowest_terms, size
+from flowopt.symbolic.tidying.fractions import lowest_terms
 from flowopt.symbolic.tidying.signs import Signs
+from flowopt.symbolic.trees import size
 
 _QUOTIENTS = {sp.sinh: (sp.cosh, sp.tanh), sp.sin: (sp.cos, sp.tan)}
 # SymPy takes even a fractional power of a number by way of a whole one.

@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING
 
 import sympy as sp
 
-from flowopt.symbolic.tidying.fractions import common_factor, lowest_terms, size
+from flowopt.symbolic.tidying.fractions import common_factor, lowest_terms
 from flowopt.symbolic.tidying.identities import cancel, exponential, logarithm, merge_terms
 from flowopt.symbolic.tidying.powers import absolute, power, product, signum, without_common_numbers
 from flowopt.symbolic.tidying.signs import Signs
+from flowopt.symbolic.trees import size
 
 if TYPE_CHECKING:
     from flowopt.symbolic.domains.domain import Domain

@@ -1,0 +1,70 @@
+"""Walking and rebuilding the tree of an expression, without the work that SymPy would add."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import lru_cache
+
+import sympy as sp
+
+from flowopt.symbolic.arrays import CONTRACTIONS
+
+Rewrite = Callable[[sp.Expr], sp.Expr]
+Branch = tuple[sp.Expr, sp.Basic]
+
+# The entries of a gradient or a Hessian share most of their parts, so results outlive a call.
+remembered = lru_cache(maxsize=2**15)
+
+
+@remembered
+def size(node: sp.Basic) -> int:
+    """The number of nodes."""
+    return 1 + sum(map(size, node.args))
+
+
+@remembered
+def symbols_of(node: sp.Basic) -> frozenset[sp.Symbol]:
+    return frozenset([node]) if node.is_Symbol else frozenset().union(*map(symbols_of, node.args))
+
+
+def find(expression: sp.Basic, is_wanted: Callable[[sp.Basic], bool]) -> list[sp.Expr]:
+    """The distinct wanted nodes, each after those inside it, in a reproducible order."""
+    seen: dict[sp.Basic, None] = {}
+
+    def visit(node: sp.Basic) -> None:
+        if node not in seen:
+            for argument in node.args:
+                visit(argument)
+            seen[node] = None
+
+    visit(expression)
+    return [node for node in seen if is_wanted(node)]
+
+
+def with_arguments(node: sp.Basic, arguments: Sequence[sp.Basic]) -> sp.Basic:
+    """A node with new arguments. Functions and relations stay as written: simplifying them is slow, and not real."""
+    if tuple(arguments) == node.args:
+        return node
+    is_held = isinstance(node, sp.Function | sp.Max | sp.Min | sp.Rel) and not isinstance(node, CONTRACTIONS)
+    return node.func(*arguments, evaluate=False) if is_held else node.func(*arguments)
+
+
+def substitution(replacements: Mapping[sp.Expr, sp.Expr], kept: Iterable[sp.Expr] = ()) -> Rewrite:
+    """`xreplace` that visits shared parts once, simplifies no function, and does not look inside what is `kept`."""
+    known = {**replacements, **{node: node for node in kept}}
+
+    def substitute(node: sp.Expr) -> sp.Expr:
+        if node not in known:
+            known[node] = with_arguments(node, [substitute(argument) for argument in node.args])
+        return known[node]
+
+    return substitute
+
+
+def reachable(branches: Iterable[Branch]) -> list[Branch]:
+    """The (value, condition) pairs of a Piecewise that can be taken. It reads no further than one that must."""
+    kept = []
+    for value, condition in branches:
+        if condition is not sp.false:
+            kept.append((value, condition))
+        if condition is sp.true:
+            break
+    return kept
