@@ -25,7 +25,7 @@ def leaders(problem: Problem, rows: DataRoutines, limits: Limits, weights: np.nd
     if len(unknown := np.flatnonzero(~np.isfinite(w).all(axis=1))):
         minimize = Minimizer(problem, weights[-1] / count)
         with progress("following the leader", count) as report:
-            for k in unknown:
+            for k in unknown.tolist():
                 near = w[k - 1] if k else None
                 # A loss that is already least at the leader does not move it.
                 if k and weights[k] == weights[k - 1] and not rows.gradients(w[k - 1], k).any():

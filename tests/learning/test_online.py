@@ -146,3 +146,14 @@ def test_rules_share_a_picture():
         np.testing.assert_array_equal(ax.lines[-1].get_ydata(), play.regrets)
         assert f"{play.regret:.4g}" in repr(play)
     assert len({line.get_color() for line in ax.lines[1:]}) == len(ax.get_legend().get_texts()) == 5
+
+
+def test_the_leader_of_routing_is_the_shortest_path():
+    junctions = np.array([[1, 1, 0, 0, 0], [-1, 0, 1, 1, 0], [0, -1, -1, 0, 1]])
+    paths = np.array([[1, 0, 0, 1, 0], [1, 0, 1, 0, 1], [0, 1, 0, 0, 1]])
+    delays = np.random.default_rng(1).exponential([1, 2, 1, 2, 1], (40, 5))
+    shortest = paths[(delays.cumsum(axis=0) @ paths.T).argmin(axis=1)]
+    assert len(np.unique(shortest, axis=0)) > 1
+    for psi in (EUCLID, ENTROPY):
+        play = online(linear(delays, psi, [fo.Affine(junctions, [1, 0, 0]), fo.Box(0, 1)]), "btl")
+        np.testing.assert_allclose(play.w, shortest, atol=1e-9)

@@ -33,7 +33,7 @@ def finish(relaxation: Relaxation, stops: list[Stop]) -> np.ndarray:
     allowed = last.value + 2 * abs(last.value - before.value) + 1e-13 * (scales.value + abs(last.value))
     fallback = np.clip(last.w, limits.low, limits.high)
     w = next((w for w in candidates if relaxation.exact.value(w) <= allowed), fallback)
-    feasible = w if limits.contains(w) else limits.project(w[None])[0]
+    feasible = limits.restore(w)
     if not ((abs(feasible - w) <= 1e-7 * scales.lengths).all() and _is_faithful(relaxation, w)):
         raise ConvergenceError(STALLED)
     return feasible

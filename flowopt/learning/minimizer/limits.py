@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from flowopt.dynamics.arguments import require_problem
@@ -12,8 +14,13 @@ from flowopt.model.objective import Objective
 from flowopt.model.potential import Potential
 from flowopt.model.problem import Problem
 from flowopt.model.routines import Smooth
+from flowopt.potentials import euclidean
+from flowopt.solvers.bounds import Bounds
 from flowopt.solvers.norm import Norm
-from flowopt.solvers.projection import Region
+from flowopt.solvers.projection import Region, projection
+
+# A sparse matrix with fewer entries than this, zeros included, is quicker as a dense one.
+_SMALL = 10**5
 
 
 def require_potential(problem: Problem) -> Potential:
@@ -47,8 +54,9 @@ class Limits:
     def __init__(self, problem: Problem, d: int) -> None:
         self._psi, self._layout = require_potential(problem).routines, Layout(d)
         self._space = space = problem.space
-        rows, bounds, level = space.region(d) if isinstance(space, ConstrainedSpace) else Region()
-        self.equalities = None if rows is None else (rows.matrix, rows.target)
+        self._region = space.region(d) if isinstance(space, ConstrainedSpace) else Region()
+        rows, bounds, level = self._region
+        self.equalities = None if rows is None else (_dense_if_small(rows.matrix), rows.target)
         floor, ceiling = (np.full(d, -np.inf), np.full(d, np.inf)) if bounds is None else bounds[:2]
         ends = np.concatenate([floor, ceiling])
         finite = np.flatnonzero(np.isfinite(ends))
@@ -75,9 +83,16 @@ class Limits:
         is_simplex = rows is not None and rows.shape[0] == 1 and rows.min() > 0 and np.isfinite(self.low).all()
         return bool(is_simplex or self.measure is not None or np.isfinite(self.reach).all())
 
-    def contains(self, w: np.ndarray) -> bool:
-        """Whether a point (d,) meets the constraint, up to rounding."""
-        return not isinstance(self._space, ConstrainedSpace) or bool(self._space.contains(w[None])[0])
+    def restore(self, w: np.ndarray) -> np.ndarray:
+        """A point (d,) if it meets the constraint up to rounding, and otherwise the nearest that does.
+
+        That is in the Euclidean sense, since the point may be on an edge where psi has no gradient.
+        """
+        if not isinstance(self._space, ConstrainedSpace) or self._space.contains(w[None])[0]:
+            return w
+        region, nearest = self._region._replace(bounds=Bounds(self.low, self.high)), w.copy()
+        projection(euclidean().routines, region, self._layout)(1, nearest, w.copy())
+        return nearest
 
     def mirror(self, theta: np.ndarray) -> np.ndarray:
         """The minimizers (count, d) of psi - <theta, w> over the constraint, with NaN where none is found."""
@@ -88,3 +103,7 @@ class Limits:
         if not self._space.has_constraint:
             return w
         return self.mirror(apply(self._psi.gradient, self._layout, self._layout.d, w))
+
+
+def _dense_if_small(matrix: Any) -> Any:
+    return matrix if isinstance(matrix, np.ndarray) or np.prod(matrix.shape) > _SMALL else matrix.toarray()

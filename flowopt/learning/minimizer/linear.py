@@ -26,6 +26,8 @@ def unpenalized(limits: Limits, slopes: np.ndarray) -> np.ndarray:
 
     They are the limit of the mirror map along -slope, which it reaches, or nearly, at a finite distance.
     """
+    if limits.equalities is not None and len(limits.equalities[1]) > 1:
+        return np.full(slopes.shape, np.nan)  # So far out, several multipliers are slow to find.
     largest = abs(slopes).max(axis=1, keepdims=True)
     downhill = -slopes / np.where(largest, largest, 1)
     near, far = (limits.mirror(weight * downhill) for weight in (_HEAVY, _HEAVIER))

@@ -99,7 +99,7 @@ class Compiled:
             (values[matrix], _Call(weights.bind(values, layout), values[matrix].shape[0], d, self._weight))
             for matrix, weights in parts.grams
         ]
-        rest = parts.rest and _Call(parts.rest.bind(values, layout), d, d, self._weight)
+        rest = None if parts.rest is None else _Call(parts.rest.bind(values, layout), d, d, self._weight)
         return grams, rest, parts.is_diagonal
 
 

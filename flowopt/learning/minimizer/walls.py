@@ -74,7 +74,7 @@ class Ceiling(NamedTuple):
         return Hessian(
             force * diagonal,
             ((self.measure.gradient(w)[None], contact.stiffness), *((a, force * s) for a, s in grams)),
-            tuple(lambda u, other=other: force * other(u) for other in others),  # type: ignore[misc]
+            (lambda u: force * sum(other(u) for other in others),) if others else (),
         )
 
     def _contact(self, w: np.ndarray) -> _Contact:
