@@ -9,7 +9,7 @@ import sympy as sp
 
 from flowopt.kernels.kernel import Kernel
 from flowopt.symbolic import calculus
-from flowopt.symbolic.arrays import Apply, Matrix, Total, Vector, axis_of, outer_contractions
+from flowopt.symbolic.arrays import Apply, Matrix, Total, Vector, axis_of, is_elementwise
 from flowopt.symbolic.bregman.divergence import stable_divergence
 from flowopt.symbolic.derivation import Derivation
 from flowopt.symbolic.display import fresh_symbols
@@ -105,7 +105,7 @@ class SmoothKernels(FormulaKernels):
     @cached_property
     def separable(self) -> bool:
         if self.formula.is_vector:
-            return not any(node.has(*self.variables) for node in outer_contractions(self.slopes[0]))
+            return is_elementwise(self.slopes[0], *self.variables)
         variables = set(self.variables)
         return all(
             slope.free_symbols & variables <= {own} for slope, own in zip(self.slopes, self.variables, strict=True)

@@ -159,3 +159,13 @@ def outer_contractions(expression: sp.Basic) -> list[sp.Expr]:
             seen.add(node)
             pending.extend(node.args)
     return list(found)
+
+
+def contractions_of(expression: sp.Basic, *symbols: sp.Symbol) -> list[sp.Expr]:
+    """The outer contractions that mix the elements of any of the symbols."""
+    return [node for node in outer_contractions(expression) if node.has(*symbols)]
+
+
+def is_elementwise(expression: sp.Expr, *symbols: sp.Symbol) -> bool:
+    """Whether no sum or matrix product mixes the symbols' elements."""
+    return not contractions_of(expression, *symbols)

@@ -8,6 +8,7 @@ a subgradient at a kink.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
 
 import sympy as sp
 
@@ -18,16 +19,24 @@ from flowopt.symbolic.arrays import (
     Total,
     Vector,
     axis_of,
+    contractions_of,
     operand_axis,
-    outer_contractions,
 )
 
 Derivative = Callable[[sp.Expr], sp.Expr]
+
+# SymPy multiplies a number into a sum, after which the entries of a gradient no longer share that sum.
+_LONG_SUM = 12
 
 
 def partial(expression: sp.Expr, leaf: sp.Expr) -> sp.Expr:
     """The elementwise derivative by a symbol or a contraction, with all other contractions held fixed."""
     return _derivative({leaf: sp.S.One}, through_contractions=False)(expression)
+
+
+@lru_cache(maxsize=1024)
+def second_partial(expression: sp.Expr, leaf: sp.Expr) -> sp.Expr:
+    return partial(partial(expression, leaf), leaf)
 
 
 def directional(expression: sp.Expr, direction: Mapping[sp.Symbol, sp.Expr]) -> sp.Expr:
@@ -63,9 +72,7 @@ def jacobian(
 def _pull_back(expression: sp.Expr, weight: sp.Expr, variable: Vector) -> sp.Expr:
     """The gradient of sum(weight * expression) with the weight held fixed: reverse-mode differentiation."""
     terms = [weight * partial(expression, variable)]
-    for node in outer_contractions(expression):
-        if not node.has(variable):
-            continue
+    for node in contractions_of(expression, variable):
         inner = weight * partial(expression, node)
         if isinstance(node, Apply):
             inner = ApplyTransposed(node.matrix, inner)
@@ -126,6 +133,9 @@ def _slope(node: sp.Expr, position: int) -> tuple[sp.Expr, ...]:
 
 def _product(*factors: sp.Expr) -> sp.Expr:
     """A product in which sign(u)**2 is 1, so that abs(w)**p keeps its curvature at 0."""
+    numbers, others = sp.sift(factors, lambda factor: factor.is_Number, binary=True)
+    if len(others) == 1 and others[0].is_Add and len(others[0].args) > _LONG_SUM and sp.Mul(*numbers) not in (0, 1):
+        return sp.Mul(sp.Mul(*numbers), *others, evaluate=False)
     return sp.Mul(
         *(
             factor.base ** (factor.exp % 2)

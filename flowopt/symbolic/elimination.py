@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import sympy as sp
 
-from flowopt.symbolic.arrays import Apply, Total, Vector, outer_contractions
+from flowopt.symbolic.arrays import Apply, Total, Vector, contractions_of
 from flowopt.symbolic.calculus import gradient, partial
 from flowopt.symbolic.evaluate import evaluate
 from flowopt.symbolic.formula import Values
@@ -95,7 +95,7 @@ def _never_vanishes(entry: sp.Expr) -> bool:
 def solve_low_rank(product: sp.Expr, u: Vector, rewrite: Rewrite) -> Solution | None:
     """Woodbury's formula for H^-1 u, where `product` is H u and H is diagonal plus low rank."""
     diagonal = partial(product, u)
-    sums = [node for node in outer_contractions(product) if node.has(u)]
+    sums = contractions_of(product, u)
     if diagonal == 0 or len(sums) > _HIGHEST_RANK or not all(isinstance(node, Total) for node in sums):
         return None
     # H = diag(diagonal) + sum of left[k] right[k]'.
@@ -121,7 +121,7 @@ def sparse_matrix(product: sp.Expr, u: Vector, values: Values) -> Any | None:
         return diags_array(np.broadcast_to(evaluate(factor, values), length), format="csr")
 
     terms = [scaling(own, values[u.axis])] if (own := partial(product, u)) != 0 else []
-    for node in (node for node in outer_contractions(product) if node.has(u)):
+    for node in contractions_of(product, u):
         if isinstance(node, Total) or not issparse(matrix := values[node.matrix]):
             return None
         if (inner := sparse_matrix(node.operand, u, values)) is None:

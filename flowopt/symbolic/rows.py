@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import sympy as sp
 
-from flowopt.symbolic.arrays import Apply, Matrix, Total, Vector, axis_of, outer_contractions
+from flowopt.symbolic.arrays import Apply, Matrix, Total, Vector, axis_of, contractions_of
 from flowopt.symbolic.calculus import gradient
 from flowopt.symbolic.domains.ranges import Ranges
 from flowopt.symbolic.domains.requirements import requirements
@@ -35,9 +35,7 @@ def row_conditions(formula: Formula) -> tuple[sp.Expr, ...]:
     for need in requirements(replace(formula, columns=())):
         if need.relation == "!=" or need.exponent is not None or Ranges().sign(need.expression) > 0:
             continue
-        condition = need.expression
-        if need.guard is not sp.true:
-            condition = sp.Piecewise((condition, need.guard), (1, True), evaluate=False)
+        condition = need.guarded(need.expression)
         if condition.has(*formula.columns):
             conditions.append(condition)
     return tuple(dict.fromkeys(conditions))
@@ -46,11 +44,10 @@ def row_conditions(formula: Formula) -> tuple[sp.Expr, ...]:
 def along_rows(expression: sp.Expr, columns: tuple[sp.Symbol, ...]) -> sp.Expr | None:
     """An expression of one row as a vector along ROWS. None unless its sums are linear in vector columns."""
     replacements = {column: stacked(column) for column in columns if not isinstance(column, Vector)}
-    for node in outer_contractions(expression):
-        if node.has(*columns):
-            if (replacement := _as_products(node, columns)) is None:
-                return None
-            replacements[node] = replacement
+    for node in contractions_of(expression, *columns):
+        if (replacement := _as_products(node, columns)) is None:
+            return None
+        replacements[node] = replacement
     rewritten = expression.xreplace(replacements)
     return None if rewritten.has(*columns) else rewritten
 

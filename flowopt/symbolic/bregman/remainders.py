@@ -108,13 +108,13 @@ class Remainders:
         """Whether terms of both signs have a curvature that `stabilize` can write as one term."""
         if len({coefficient(term) > 0 for term in sp.Add.make_args(total)}) == 1 or outer_contractions(total):
             return False
-        curvature = _curvature(total, w)
+        curvature = calculus.second_partial(total, w)
         return curvature.is_Add and not self._here(curvature).is_Add
 
     def _quadrature(self, node: sp.Expr, u: sp.Expr) -> sp.Expr:
         """The remainder of a function of u alone, from its curvature between the two values of u."""
         x, base, step = sp.Dummy(real=True), self._base(u), grouped(self.change(u).increment)
-        curvature = self._here(_curvature(node.xreplace({u: x}), x))
+        curvature = self._here(calculus.second_partial(node.xreplace({u: x}), x))
         terms = []
         for t, weight in zip(*np.polynomial.legendre.leggauss(_QUADRATURE_POINTS), strict=True):
             value = substitution({x: base + sp.Rational((1 + t) / 2) * step})(curvature)
@@ -270,7 +270,3 @@ def _power(here: sp.Expr, base: sp.Expr, step: sp.Expr, p: sp.Expr, old: sp.Expr
     # The plain form is accurate once both p*rate and (p - 1)*rate are large, and it overflows later.
     reach = least(magnitude(p), magnitude(p - 1)) + sp.Rational(1, 300)
     return 2 - reach * magnitude(rate), Change(old * Expm1(p * rate), old * shape)
-
-
-def _curvature(node: sp.Expr, x: sp.Symbol) -> sp.Expr:
-    return calculus.partial(calculus.partial(node, x), x)

@@ -7,9 +7,8 @@ from functools import lru_cache
 
 import sympy as sp
 
-from flowopt.symbolic.arrays import Total, Vector, outer_contractions
+from flowopt.symbolic.arrays import Total, Vector, contractions_of, is_elementwise, outer_contractions
 from flowopt.symbolic.calculus import partial
-from flowopt.symbolic.domains.domain import is_elementwise
 from flowopt.symbolic.domains.ranges import Ranges
 from flowopt.symbolic.domains.requirements import vanishing_factors
 
@@ -49,13 +48,12 @@ def _terms(expression: sp.Expr, variables: frozenset[sp.Symbol]) -> Iterator[sp.
 def summand(expression: sp.Expr, variable: Vector) -> sp.Expr | None:
     """The f of a vector form that is sum(f(w)) plus a constant, or None for any other."""
     terms = []
-    for node in outer_contractions(expression):
-        if node.has(variable):
-            weight = partial(expression, node)
-            is_plain = isinstance(node, Total) and is_elementwise(node.operand, variable)
-            if not is_plain or weight.has(variable):
-                return None
-            terms.append(weight * node.operand)
+    for node in contractions_of(expression, variable):
+        weight = partial(expression, node)
+        is_plain = isinstance(node, Total) and is_elementwise(node.operand, variable)
+        if not is_plain or weight.has(variable):
+            return None
+        terms.append(weight * node.operand)
     return sp.Add(*terms)
 
 

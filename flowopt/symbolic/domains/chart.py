@@ -42,9 +42,15 @@ class Chart:
     def at(self, points: np.ndarray, digits: int | None = None) -> Evaluator:
         return Evaluator(self.values | self.bind(points), digits)
 
-    def table(self, expressions: Iterable[sp.Expr], points: np.ndarray) -> np.ndarray:
-        """All elements of all the expressions, side by side: (n, k)."""
-        at = self.at(points)
+    def table(
+        self,
+        expressions: Iterable[sp.Expr],
+        points: np.ndarray,
+        digits: int | None = None,
+        symbols: Sequence[sp.Symbol] = (),
+    ) -> np.ndarray:
+        """All elements of all the expressions, side by side: (n, k). The points may be of other `symbols`."""
+        at = Evaluator(self.values | self.bind(points, symbols), digits)
         return np.column_stack([np.empty((len(points), 0)), *map(at, expressions)])
 
     def satisfies(self, conditions: Iterable[sp.Expr], points: np.ndarray) -> np.ndarray:

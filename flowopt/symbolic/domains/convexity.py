@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import sympy as sp
 
 from flowopt.errors import FormulaError
-from flowopt.symbolic.arrays import Matrix, Vector, axis_of, outer_contractions
-from flowopt.symbolic.calculus import partial
+from flowopt.symbolic.arrays import Matrix, Vector, axis_of, is_elementwise, outer_contractions
+from flowopt.symbolic.calculus import second_partial
 from flowopt.symbolic.domains.blocks import independent_blocks, landmarks, summand, switches
 from flowopt.symbolic.domains.chart import Chart
-from flowopt.symbolic.domains.domain import Domain, EmptyDomainError, is_elementwise, read_domain
+from flowopt.symbolic.domains.domain import Domain, EmptyDomainError, read_domain
 from flowopt.symbolic.domains.flaws import Inspection
 from flowopt.symbolic.domains.pieces import hole, pieces
 from flowopt.symbolic.domains.ranges import Ranges
@@ -131,7 +130,7 @@ def _flaws(expression: sp.Expr, region: Region, seams: Sequence[sp.Expr]) -> Ite
     kinks = [s for s in (*switches(expression, chart.variables), *seams) if s not in edges and not ranges.is_nonzero(s)]
     single = summand(expression, variable) if chart.is_vector else expression if chart.dimension == 1 else None
     if single is not None and all(is_elementwise(condition, variable) for condition in domain.conditions):
-        bend = _second_derivative(single, variable)
+        bend = second_partial(single, variable)
         at = chart.at(region.center)
         # An analytic function that is not zero at one point has only isolated zeros.
         if not kinks and ranges.sign(bend) > 0 and np.all(at(bend) > 0) and np.isfinite(at(expression)):
@@ -153,7 +152,7 @@ def _flaws_of_elements(single: sp.Expr, region: Region, seams: Sequence[sp.Expr]
     arrays = [number for number in numbers.values() if np.ndim(number)]
     if arrays:
         points = np.vstack([region.center, region.spread(1, decades=1)])
-        bend = _second_derivative(single, variable)
+        bend = second_partial(single, variable)
         arrays += [at(single), *(chart.at(point)(bend) for point in points)]
     elements = {int(extreme(array)) for array in arrays for extreme in (np.argmin, np.argmax)}
     names = {constant: sp.Symbol(f"<{k}>", real=True) for k, constant in enumerate(numbers)}
@@ -168,8 +167,3 @@ def _flaws_of_elements(single: sp.Expr, region: Region, seams: Sequence[sp.Expr]
 def _is_plain(constant: sp.Expr) -> bool:
     """Whether it has one value for each element of the variable, unlike the arrays inside a product."""
     return not isinstance(constant, Matrix) and axis_of(constant) in (None, DIMENSION)
-
-
-@lru_cache(maxsize=1024)
-def _second_derivative(expression: sp.Expr, variable: sp.Symbol) -> sp.Expr:
-    return partial(partial(expression, variable), variable)

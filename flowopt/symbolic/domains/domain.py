@@ -12,7 +12,8 @@ from typing import Any
 import sympy as sp
 
 from flowopt.errors import FormulaError
-from flowopt.symbolic.arrays import Vector, outer_contractions
+from flowopt.symbolic.arrays import Vector, is_elementwise
+from flowopt.symbolic.constants import exact
 from flowopt.symbolic.domains.intervals import LINE, Interval, Line
 from flowopt.symbolic.domains.ranges import Range, Ranges
 from flowopt.symbolic.domains.requirements import Requirement, requirements, sign_factors
@@ -180,11 +181,6 @@ def pruned(domain: Domain) -> Domain:
     return replace(domain, conditions=tuple(kept))
 
 
-def is_elementwise(expression: sp.Expr, variable: sp.Symbol) -> bool:
-    """Whether no sum or matrix product mixes the variable's elements."""
-    return not any(contraction.has(variable) for contraction in outer_contractions(expression))
-
-
 def _text(expression: sp.Expr) -> str:
     unwieldy = {n: sp.Float(n, 15) for n in expression.atoms(sp.Rational) if n.q > 100 or abs(n.p) > 10**9}
     return sp.sstr(expression.xreplace(unwieldy), full_prec=False).replace("**", "^")
@@ -222,9 +218,7 @@ def _condition(need: Requirement, variables: tuple[sp.Symbol, ...], ranges: Rang
             sign *= known
         else:
             factors.append(factor)
-    condition = sign * sp.Mul(*factors) if factors or sign > 0 else need.expression
-    if need.guard is not sp.true:
-        condition = sp.Piecewise((condition, need.guard), (1, True), evaluate=False)
+    condition = need.guarded(sign * sp.Mul(*factors) if factors or sign > 0 else need.expression)
     symbols = condition.free_symbols
     if len(symbols) == 1 and not condition.is_polynomial() and is_elementwise(condition, variable := min(symbols)):
         match _solve_plain(condition):
@@ -259,4 +253,4 @@ def _exact_end(end: Any, default: sp.Expr) -> sp.Expr:
         return end
     if not isinstance(end, Real | sp.Float) or isinstance(end, bool) or math.isnan(end):
         raise FormulaError(f"An end in domain= must be a real number, or None for no bound, not {end!r}.")
-    return sp.Rational(repr(float(end))) if math.isfinite(end) else sp.oo * int(math.copysign(1, end))
+    return exact(float(end)) if math.isfinite(end) else sp.oo * int(math.copysign(1, end))

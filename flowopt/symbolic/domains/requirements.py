@@ -22,6 +22,10 @@ class Requirement:
     # For the base of a power whose exponent is a parameter: what is needed depends on its value.
     exponent: sp.Expr | None = None
 
+    def guarded(self, condition: sp.Expr) -> sp.Expr:
+        """A condition that is met wherever the guard fails."""
+        return condition if self.guard is sp.true else sp.Piecewise((condition, self.guard), (1, True), evaluate=False)
+
 
 @lru_cache(maxsize=256)
 def requirements(formula: Formula) -> tuple[Requirement, ...]:

@@ -55,7 +55,7 @@ def keeps_its_digits(
         return True
     kept = affordable(np.arange(len(thetas)), thetas.size)
     found, thetas = found[kept], thetas[kept]
-    exact = trial.table(expressions, block.duals, thetas, DIGITS).astype(float)
+    exact = trial.at_duals(expressions, thetas, DIGITS).astype(float)
     # Past an overflow, or at the edge of the range, there is nothing to keep.
     unclear = np.isfinite(exact).all(axis=1)
     is_coupled = len(block.variables) > 1 or outer_contractions(sp.Tuple(*block.gradient))
@@ -63,7 +63,7 @@ def keeps_its_digits(
         found, thetas, exact = found[unclear], thetas[unclear], exact[unclear]
         moved = exact
         if np.any(directions):
-            moved = trial.table(expressions, block.duals, thetas * (1 + _WOBBLE * directions), DIGITS)
+            moved = trial.at_duals(expressions, thetas * (1 + _WOBBLE * directions), DIGITS)
         size = abs(exact) + abs(moved - exact).astype(float) / _WOBBLE
         size = size.max(axis=1, keepdims=True) if is_coupled else size
         unclear = ~((abs(found - exact) <= _TOLERANCE * size + _UNDERFLOW) | ~np.isfinite(size)).all(axis=1)

@@ -9,7 +9,7 @@ from functools import reduce
 import sympy as sp
 
 from flowopt.symbolic.inverse.roots import root
-from flowopt.symbolic.inverse.terms import affine, split
+from flowopt.symbolic.inverse.terms import affine, exponent_of, split
 from flowopt.symbolic.inverse.witness import Equation, NoClosedForm, Witness
 from flowopt.symbolic.tidying.fractions import Fraction, lowest_terms
 from flowopt.symbolic.tidying.powers import power
@@ -107,7 +107,7 @@ def in_exponentials(equation: Equation, x: sp.Symbol, witness: Witness) -> tuple
 def _exponent(node: sp.Basic, x: sp.Symbol) -> sp.Expr | None:
     if node.func in _IN_EXPONENTIALS and node.has(x):
         return node.args[0]
-    return node.exp * sp.log(node.base) if node.is_Pow and node.exp.has(x) and not node.base.has(x) else None
+    return exponent_of(node, x) if node.is_Pow else None
 
 
 def in_a_power(equation: Equation, x: sp.Symbol, witness: Witness) -> tuple[sp.Expr, ...] | None:

@@ -38,12 +38,12 @@ def _verified(forms: list[sp.Expr], trial: Trial, inverse: tuple[sp.Expr, ...]) 
     thetas = between(trial.thetas)
     thetas = affordable(thetas, thetas.size)
     digits = None if trial.is_rough else DIGITS
-    points = trial.table(inverse, block.duals, thetas, digits)
-    potential = trial.table([block.potential], block.variables, points, digits)[:, 0]
+    points = trial.at_duals(inverse, thetas, digits)
+    potential = trial.chart.table([block.potential], points, digits)[:, 0]
     wanted = (thetas * points).sum(axis=1) - potential
     known = np.isfinite(wanted.astype(float))
     for form in forms if known.any() else ():
-        error = abs(trial.table([form], block.duals, thetas[known], digits)[:, 0] - wanted[known])
+        error = abs(trial.at_duals([form], thetas[known], digits)[:, 0] - wanted[known])
         if np.all(error <= 1e-9 * (abs(wanted) + abs(potential))[known] + 1e-40):
             yield form
 

@@ -14,8 +14,8 @@ import numpy as np
 import sympy as sp
 from sympy.core.relational import Relational
 
+from flowopt.symbolic.arrays import is_elementwise
 from flowopt.symbolic.calculus import partial
-from flowopt.symbolic.domains.domain import is_elementwise
 from flowopt.symbolic.inverse.algebraic import quadratic_zeros
 from flowopt.symbolic.inverse.peeling import preimages
 from flowopt.symbolic.inverse.witness import Equation, NoClosedForm, Witness

@@ -83,5 +83,5 @@ def _generic_point(trial: Trial) -> Values:
     chart, block = trial.chart, trial.block
     nearby = trial.points[0] + np.outer([0.0137, 1.37e-5, 0], np.clip(trial.points[1] - trial.points[0], -1, 1))
     point = nearby[chart.satisfies(block.conditions, nearby).argmax()]
-    theta = trial.table(block.gradient, block.variables, point[None], DIGITS)[0]
+    theta = trial.chart.table(block.gradient, point[None], DIGITS)[0]
     return chart.values | chart.bind(point) | chart.bind(theta, block.duals)

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 import sympy as sp
 
-from flowopt.symbolic.arrays import Total, axis_of, outer_contractions
+from flowopt.symbolic.arrays import Total, axis_of, contractions_of, is_elementwise
 from flowopt.symbolic.inverse.pieces import switches
 from flowopt.symbolic.inverse.terms import affine, collect, combine
 from flowopt.symbolic.inverse.witness import NoClosedForm, Witness
@@ -54,8 +54,8 @@ def _innermost_sums(lefts: Sequence[sp.Expr], unknowns: Sequence[sp.Symbol]) -> 
             if len(innermost) <= _MOST_SUMS and not node.has_xfree(set(innermost)):
                 innermost.append(node)
         return innermost
-    totals = [node for node in outer_contractions(sp.Tuple(*lefts)) if node.has(*unknowns)]
-    if any(inner.has(*unknowns) for total in totals for inner in outer_contractions(total.operand)):
+    totals = contractions_of(sp.Tuple(*lefts), *unknowns)
+    if not all(is_elementwise(total.operand, *unknowns) for total in totals):
         raise NoClosedForm
     return totals
 

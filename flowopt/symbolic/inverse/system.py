@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import sympy as sp
 
-from flowopt.symbolic.arrays import outer_contractions
+from flowopt.symbolic.arrays import is_elementwise
 from flowopt.symbolic.inverse import scalar
 from flowopt.symbolic.inverse.linear import MOST_UNKNOWNS, solve_linear
 from flowopt.symbolic.inverse.shared import balance, mask_shared_sums
@@ -62,7 +62,7 @@ def _one_by_one(
     owners = [equation.left.free_symbols & wanted for equation in equations]
     if any(len(own) != 1 for own in owners) or set().union(*owners) != wanted:
         return None
-    if any(node.has(*unknowns) for e in equations for node in outer_contractions(e.left)):
+    if not all(is_elementwise(equation.left, *unknowns) for equation in equations):
         return None
     values, conditions = {}, []
     shapes: dict[tuple[sp.Basic, ...], tuple[sp.Symbol, sp.Expr, Equation]] = {}

@@ -35,3 +35,9 @@ def affine(expression: sp.Expr, x: sp.Expr) -> tuple[sp.Expr, sp.Expr] | None:
     """The (a, b) of a*x + b, if the expression is that with a non-zero a."""
     terms = collect(expression, x)
     return (terms[x], terms.get(sp.S.One, sp.S.Zero)) if terms.keys() - {sp.S.One} == {x} else None
+
+
+def exponent_of(node: sp.Expr, x: sp.Symbol) -> sp.Expr | None:
+    """The t of a node that is exp(t)."""
+    base, exponent = node.as_base_exp()
+    return exponent * sp.log(base) if exponent.has(x) and not base.has(x) else None

@@ -7,7 +7,7 @@ import math
 import sympy as sp
 
 from flowopt.symbolic.functions import WrightOmega
-from flowopt.symbolic.inverse.terms import affine, collect, combine, split
+from flowopt.symbolic.inverse.terms import affine, collect, combine, exponent_of, split
 from flowopt.symbolic.inverse.witness import Equation, NoClosedForm, Witness
 from flowopt.symbolic.tidying.fractions import common_factor, lowest_terms
 from flowopt.symbolic.tidying.identities import exponential
@@ -51,7 +51,7 @@ def omega(equation: Equation, x: sp.Symbol, witness: Witness) -> Equation | None
         return None
     for node, coefficient in terms.items():
         others = combine({part: c for part, c in terms.items() if part != node})
-        if (t := _exponent(node, x)) is not None:
+        if (t := exponent_of(node, x)) is not None:
             z, line = node, _affine_in(others, t, x)
             if line is None:
                 continue
@@ -93,7 +93,7 @@ def lambert(equation: Equation, x: sp.Symbol, witness: Witness) -> Equation | No
         return None
     for factor in left.args:
         base, exponent = factor.as_base_exp()
-        t = _exponent(factor, x)
+        t = exponent_of(factor, x)
         if t is None and not exponent.has(x) and left.has(sp.log(base)):
             t = exponent * sp.log(base)
         if t is None:
@@ -123,12 +123,6 @@ def _lambert(target: sp.Expr, argument: sp.Expr, witness: Witness) -> sp.Expr:
             return witness.matching(target, [sp.LambertW(argument)])
         return WrightOmega(sp.Add(*(f.exp for f in exponentials), sp.log(sp.Mul(*constant))))
     return witness.matching(target, (sp.LambertW(argument, *branch) for branch in ((), (-1,))))
-
-
-def _exponent(node: sp.Expr, x: sp.Symbol) -> sp.Expr | None:
-    """The t of a node that is exp(t)."""
-    base, exponent = node.as_base_exp()
-    return exponent * sp.log(base) if exponent.has(x) and not base.has(x) else None
 
 
 def _affine_in(expression: sp.Expr, inner: sp.Expr, x: sp.Symbol) -> tuple[sp.Expr, sp.Expr] | None:

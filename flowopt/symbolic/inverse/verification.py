@@ -13,7 +13,6 @@ import sympy as sp
 
 from flowopt.symbolic.arrays import Matrix
 from flowopt.symbolic.domains.chart import Chart, show
-from flowopt.symbolic.evaluate import Evaluator
 from flowopt.symbolic.inverse.block import Block, Inverse
 from flowopt.symbolic.inverse.points import anywhere, around_corners, between
 
@@ -42,7 +41,7 @@ class Trial:
             ]
         )
         points = np.vstack([points, special[chart.satisfies(block.conditions, special)]])
-        thetas = self.table(block.gradient, block.variables, points)
+        thetas = self.chart.table(block.gradient, points)
         usable = (abs(thetas) < _LARGEST_DUAL * np.fmax(1, abs(thetas[0]))).all(axis=1)
         self.points, self.thetas = points[usable], thetas[usable]
 
@@ -78,29 +77,26 @@ class Trial:
         unsolved = self._unsolved(inverse, np.vstack([anywhere(self.thetas), corners]), excuse_all=True)
         return self._outcome(inverse, unsolved[0]) + ", whose gradient is not that" if len(unsolved) else None
 
-    def table(
-        self, expressions: Sequence[sp.Expr], symbols: Sequence[sp.Symbol], rows: np.ndarray, digits: int | None = None
-    ) -> np.ndarray:
-        """All elements of the expressions, with the rows as values of the variables or the duals: (n, k)."""
-        at = Evaluator(self.chart.values | self.chart.bind(rows, symbols), digits)
-        return np.column_stack([np.empty((len(rows), 0)), *map(at, expressions)])
+    def at_duals(self, expressions: Sequence[sp.Expr], thetas: np.ndarray, digits: int | None = None) -> np.ndarray:
+        """`Chart.table` for expressions in the dual variables."""
+        return self.chart.table(expressions, thetas, digits, self.block.duals)
 
     def _returns(self, inverse: Inverse, points: np.ndarray, digits: int | None) -> tuple[np.ndarray, np.ndarray]:
         """Whether each point comes back, and its gradient."""
-        thetas = self.table(self.block.gradient, self.block.variables, points, digits)
+        thetas = self.chart.table(self.block.gradient, points, digits)
         back, allowed = self._apply(inverse, thetas, digits)
         return allowed & self._agree(back, points, _TINY if digits else 0), thetas
 
     def _apply(self, inverse: Inverse, thetas: np.ndarray, digits: int | None) -> tuple[np.ndarray, np.ndarray]:
         """The primal points, and whether each is finite and meets the inverse's conditions."""
-        values = self.table((*inverse.expressions, *inverse.conditions), self.block.duals, thetas, digits)
+        values = self.at_duals((*inverse.expressions, *inverse.conditions), thetas, digits)
         points, conditions = np.split(values, [self.chart.dimension], axis=1)
         return points, _all(abs(points) < np.inf) & _all(conditions >= 0)
 
     def _solves(self, inverse: Inverse, thetas: np.ndarray, digits: int | None) -> tuple[np.ndarray, ...]:
         """Whether each dual point's result is right, is allowed by the inverse, and is in the domain."""
         points, allowed = self._apply(inverse, thetas, digits)
-        values = self.table((*self.block.gradient, *self.block.conditions), self.block.variables, points, digits)
+        values = self.chart.table((*self.block.gradient, *self.block.conditions), points, digits)
         slopes, gaps = np.split(values, [self.chart.dimension], axis=1)
         inside = _all(gaps >= 0)
         right = self._agree(slopes, thetas, 1e-3 * _TOLERANCE * abs(self.thetas[0]))
@@ -128,7 +124,7 @@ class Trial:
         reach = _TINY * np.where(points == 0, 1, abs(points))
         between_slopes = np.ones(len(points), dtype=bool)
         for direction in (*directions, *-directions):
-            slopes = self.table(self.block.gradient, self.block.variables, points + reach * direction, DIGITS)
+            slopes = self.chart.table(self.block.gradient, points + reach * direction, DIGITS)
             between_slopes &= _all(~((thetas - slopes) * direction > _TOLERANCE * abs(thetas)))
         return between_slopes
 
@@ -139,7 +135,7 @@ class Trial:
 
     def _outcome(self, inverse: Inverse, theta: np.ndarray) -> str:
         theta = theta.astype(float)
-        point = self.table(inverse.expressions, self.block.duals, theta[None])[0]
+        point = self.at_duals(inverse.expressions, theta[None])[0]
         return f"for the dual point {show(theta)} it gives {show(point)}"
 
 

@@ -15,7 +15,7 @@ from typing import TypeAlias
 import sympy as sp
 
 from flowopt.errors import TooLargeError
-from flowopt.symbolic.calculus import directional, partial
+from flowopt.symbolic.calculus import Derivative, directional, partial
 from flowopt.symbolic.series.forests import Forest
 from flowopt.symbolic.tidying.signs import Signs
 from flowopt.symbolic.tidying.tidy import Tidier
@@ -24,7 +24,6 @@ MAX_PRODUCTS = 20_000
 _LARGEST_BY_COFACTORS = 4
 
 Column: TypeAlias = tuple[sp.Expr, ...]
-Derivative: TypeAlias = Callable[[sp.Expr], sp.Expr]
 Solver: TypeAlias = Callable[[list[sp.Expr]], list[sp.Expr]]
 
 
