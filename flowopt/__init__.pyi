@@ -27,6 +27,7 @@ from .model.potential import Potential as Potential
 from .model.problem import Problem as Problem
 from .report import Report as Report
 from .studies.comparison.compare import compare as compare
+from .studies.comparison.study import Study as Study
 from .studies.constants.moduli import lipschitz as lipschitz
 from .studies.constants.moduli import relative_smoothness as relative_smoothness
 from .studies.constants.moduli import strong_convexity as strong_convexity

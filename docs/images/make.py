@@ -47,6 +47,19 @@ def portrait() -> Any:
 
 
 @picture
+def example() -> Any:
+    problem, (left, right) = valley(), two_panels()
+    fo.plot.portrait(problem, *three_runs(problem, [0.2, 2], 0.04, 5), ax=left)
+    return fo.compare(problem, [0.2, 2], t=5).plot(ax=right)
+
+
+@picture
+def bifurcation() -> Any:
+    problem = fo.Problem("w*log(w) - w", "(w - 1)^2/2")
+    return fo.bifurcation(problem, "mirror_descent", 0.5, np.linspace(1.8, 3, 1500)).plot()
+
+
+@picture
 def triangle() -> Any:
     problem, (left, right) = simplex(), two_panels()
     fo.plot.portrait(problem, *three_runs(problem, [0.05, 0.15, 0.8], 0.6, 8), ax=left)
