@@ -48,6 +48,11 @@ def compilations() -> int:
     return _compilations
 
 
+def functions_in_use() -> int:
+    """How many functions this process has compiled or loaded."""
+    return len(_loaded)
+
+
 def machine_code(identity: str, define: Callable[[str], tuple[Callable[..., None], Any]]) -> int:
     """The address of a C function. Only if it is new does `define(key)` supply its source and signature."""
     key = hashlib.sha256((_environment() + identity).encode()).hexdigest()[:32]

@@ -16,6 +16,7 @@ from flowopt.dynamics.schemes import Scheme
 from flowopt.dynamics.steps import Plan, plan_steps
 from flowopt.dynamics.system import GradientFlow
 from flowopt.dynamics.trajectory import Trajectory
+from flowopt.kernels.cache import functions_in_use
 from flowopt.model.points import Points
 from flowopt.model.problem import Problem
 from flowopt.progress import progress
@@ -123,14 +124,21 @@ class Experiment:
                 for (step, span), own in zip(spans, wanted, strict=True):
                     flow = reference if len(own) == len(times) else reference.take(times.searchsorted(own), axis=1)
                     for scheme in self.schemes:
-                        began = perf_counter()
-                        run = self.run(scheme, starts, step, **span)
-                        seconds = (perf_counter() - began) * ("t" in span)
+                        run, seconds = self._timed_run(scheme, starts, step, span)
                         with np.errstate(all="ignore"):
                             errors = self._errors(flow, run.w)
-                        yield rows, step, run, errors, seconds
+                        yield rows, step, run, errors, seconds * ("t" in span)
                     done += len(starts.rows) / step
                     report(done)
+
+    def _timed_run(self, scheme: Scheme, starts: Points, step: float, span: dict[str, Any]) -> tuple[Trajectory, float]:
+        """A run that first had to fetch a kernel, as the first long one does, is timed again."""
+        ready, began = functions_in_use(), perf_counter()
+        run = self.run(scheme, starts, step, **span)
+        if functions_in_use() > ready:
+            began = perf_counter()
+            run = self.run(scheme, starts, step, **span)
+        return run, perf_counter() - began
 
     def _spans(self, step: float, at: str) -> list[dict[str, Any]]:
         """The keywords of the runs that between them find the error at one step size."""
