@@ -21,7 +21,7 @@ least_l1 = np.subtract(*linprog(np.ones(2 * d), A_eq=np.hstack([X, -X]), b_eq=y)
 squares = fo.Objective("sum((X @ w - y)^2)/2", params={"X": X, "y": y})
 w0 = np.zeros(d)
 methods = ["flow", "mirror_descent", "natural_gradient"]
-betas = np.logspace(-4, 1, 6 if report.quick else 16)
+betas = np.logspace(-3, 1, 5) if report.quick else np.logspace(-4, 1, 16)
 
 
 def solve(method, beta):
@@ -32,7 +32,7 @@ def solve(method, beta):
     else:
         # The inverse Hessian is sqrt(w^2 + beta^2), and the weights near zero move at a rate of about beta.
         step = 1 / (np.linalg.norm(X, 2) ** 2 * np.hypot(1, beta))
-        w = fo.run(problem, method, w0, step, t=100 / beta**0.85, save="last").final
+        w = fo.run(problem, method, w0, step, t=1000 + 50 / beta, save="last").final
     return {
         "l1_norm": np.linalg.norm(w, 1),
         "residual": np.linalg.norm(X @ w - y),
@@ -50,7 +50,7 @@ for method, size in zip(methods, (10, 6, 3), strict=True):
 for w, name, dashes in [(least_l2, r"$\ell_2$", "--"), (least_l1, r"$\ell_1$", ":")]:
     norms.axhline(np.linalg.norm(w, 1), color="gray", linestyle=dashes, label=f"solution of least {name} norm")
 norms.set(xlabel="β", ylabel=r"$\ell_1$ norm of the end point", title="A small β picks the sparse solution")
-misses.set(xlabel="β", ylabel="distance to the Bregman projection", title="Only natural gradient misses it")
+misses.set(xlabel="β", ylabel="distance to the Bregman projection")
 misses.set_title("Only natural gradient misses the projection")
 norms.legend(loc="upper left", bbox_to_anchor=(0, 0.93))
 report.save(table, figure)

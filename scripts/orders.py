@@ -4,6 +4,7 @@ Each scheme's distance to the flow is about C * step^p. The table has the fitted
 """
 
 import matplotlib.pyplot as plt
+import numpy as np
 import pandas as pd
 
 import flowopt as fo
@@ -11,7 +12,7 @@ import flowopt as fo
 report = fo.Report(__file__, __doc__)
 
 objective = "(x - 0.8)^2 + 2*(y - x^2)^2"
-start, horizon = [0.1, 0.7], 2
+start, horizon = [0.3, 0.9], 2
 potentials = {
     "Euclidean": "(x^2 + y^2)/2",
     "entropy": "x*log(x) + y*log(y)",
@@ -22,12 +23,11 @@ potentials = {
 }
 geometries = list(potentials)[: 3 if report.quick else None]
 schemes = ["mirror_descent", "natural_gradient", "heun_dual", "rk4_dual"]
-steps = [2.0**-k for k in range(3, 9)]
 
 
 def measure(geometry):
     problem = fo.Problem(potentials[geometry], objective)
-    return {"study": fo.compare(problem, start, horizon, step=steps, schemes=schemes)}
+    return {"study": fo.compare(problem, start, horizon, schemes=schemes)}
 
 
 studies = fo.sweep(measure, {"geometry": geometries}).set_index("geometry").study
@@ -36,7 +36,7 @@ table = pd.DataFrame(
         "geometry": geometry,
         "scheme": scheme,
         "order": order,
-        "constant": study.error[scheme][-1] / steps[-1] ** round(order),
+        "constant": np.median(study.error[scheme] / study.step ** np.round(order or np.nan)),
     }
     for geometry, study in studies.items()
     for scheme, order in study.order.items()
@@ -46,7 +46,9 @@ rows = len(geometries) // 3
 figure, axes = plt.subplots(rows, 3, figsize=(12, 0.6 + 3.8 * rows), sharey=True, layout="constrained")
 for ax, (geometry, study) in zip(axes.flat, studies.items(), strict=True):
     study.plot(ax=ax, predicted=False)
-    ax.set(title=geometry, ylim=(1e-17, 1))
-    ax.label_outer()
+    ax.set(title=geometry, ylim=(1e-19, 1))
+    ax.get_legend().set_loc("lower right")
+for ax in axes[..., 1:].flat:
+    ax.set_ylabel("")
 figure.suptitle("The scheme sets the order, and the geometry only the constant")
 report.save(table, figure)

@@ -12,7 +12,7 @@ import flowopt as fo
 report = fo.Report(__file__, __doc__)
 bounds = fo.learning.bounds
 
-rounds = 4 ** np.arange(1, 5) if report.quick else 2 ** np.arange(2, 12)
+rounds = 4 ** np.arange(1, 5) if report.quick else 2 ** np.arange(2, 11)
 alternating = np.append(0.5, (-1.0) ** np.arange(1, rounds[-1]))
 scattered = np.random.default_rng(0).uniform(0, 1, rounds[-1])
 # Both losses have slopes of at most 1 on [-1, 1].

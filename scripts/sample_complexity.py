@@ -15,24 +15,25 @@ report = fo.Report(__file__, __doc__)
 warnings.simplefilter("ignore", fo.RunWarning)  # the largest step sizes diverge, and are then not the best
 
 geometries = {
-    "Euclidean": lambda d: fo.potentials.euclidean(),
-    "p-norm, p = 1 + 1/log d": lambda d: fo.potentials.p_norm(1 + 1 / np.log(d)),
-    "entropy": lambda d: fo.potentials.entropy(),
+    "Euclidean": lambda d: (fo.potentials.euclidean(), None),
+    "p-norm, p = 1 + 1/log d": lambda d: (fo.potentials.p_norm(1 + 1 / np.log(d)), None),
+    "entropy, on the simplex": lambda d: (fo.potentials.entropy(), fo.Simplex()),
 }
 dimensions = 4 ** np.arange(2, 5) if report.quick else 2 ** np.arange(4, 11)
-steps = 2.0 ** np.arange(-11, 1)
+steps = 2.0 ** np.arange(-11, 2)
 
 
 def samples_needed(geometry, d, seed):
     target = np.append([0.5, 0.3, 0.2], np.zeros(d - 3))
     X = np.random.default_rng([d, seed]).choice([-1.0, 1.0], size=(6 * d + 500, d))
     loss = fo.Objective("(dot(x, w) - y)^2/2", data={"x": X, "y": X @ target})
-    problem = fo.Problem(geometries[geometry](d), loss)
+    psi, constraint = geometries[geometry](d)
+    problem = fo.Problem(psi, loss, constraint)
 
     w0 = np.full(d, 1 / d)
-    for m in np.geomspace(16, len(X), 64).astype(int):
+    for m in np.geomspace(16, len(X), 60).astype(int):
         w = fo.mirror_descent(problem, w0, steps, steps=m, batch_size=1, sampling="one_pass", save="last").final
-        if np.any(np.hypot.reduce(w - target, axis=-1) <= 0.1 * np.linalg.norm(target)):
+        if np.any(((w - target).clip(-1, 1) ** 2).sum(axis=-1) <= target @ target / 100):
             return {"samples": m}
     return {"samples": np.inf}
 
@@ -41,12 +42,12 @@ grid = {"geometry": geometries, "d": dimensions, "seed": range(3 if report.quick
 runs = fo.sweep(samples_needed, grid)
 table = runs.groupby(["geometry", "d"]).samples.agg(samples="mean", standard_error="sem")
 
-figure, ax = plt.subplots(figsize=(7, 5), layout="constrained")
+figure, ax = plt.subplots(figsize=(7.5, 5), layout="constrained")
 for geometry, color, marker in zip(geometries, ["#332288", "#44AA99", "#CC6677"], "os^", strict=True):
     rows = table.loc[geometry]
     ax.errorbar(rows.index, rows.samples, rows.standard_error, color=color, marker=marker, label=geometry)
-ax.plot(dimensions, np.log(100) * dimensions, "k--", linewidth=1, label="d log 100")
-ax.plot(dimensions, 10 * np.log(dimensions), "k:", linewidth=1, label="10 log d")
+ax.plot(dimensions, 4.6 * dimensions, "k--", linewidth=1, label="4.6 d")
+ax.plot(dimensions, 14 * np.log(dimensions), "k:", linewidth=1, label="14 log d")
 ax.set(xscale="log", yscale="log", xlabel="dimension d", ylabel="samples needed")
 ax.set_title("For a sparse target, the right geometry turns d samples into log d")
 ax.legend()

@@ -12,7 +12,7 @@ import flowopt as fo
 report = fo.Report(__file__, __doc__)
 erm, bounds = fo.learning.erm, fo.learning.bounds
 
-size, d = 20_000, 30
+size, d = 10_000, 20
 rng = np.random.default_rng(0)
 X = rng.normal(size=(size, d)) / np.arange(1, d + 1)
 X /= np.linalg.norm(X, axis=1, keepdims=True)
@@ -41,19 +41,19 @@ def learn(method, m, seed):
     return {"excess": risk(w) - risk(best), "bound": bound}
 
 
-sizes = 4 ** np.arange(2, 7) if report.quick else 2 ** np.arange(4, 15)
-runs = fo.sweep(learn, {"method": methods, "m": sizes, "seed": range(4 if report.quick else 30)})
+sizes = 4 ** np.arange(2, 6) if report.quick else 2 ** np.arange(4, 13)
+runs = fo.sweep(learn, {"method": methods, "m": sizes, "seed": range(4 if report.quick else 20)})
 table = runs.groupby(["method", "m"]).agg(
     excess=("excess", "mean"), standard_error=("excess", "sem"), bound=("bound", "first")
 )
 
-figure, ax = plt.subplots(figsize=(7, 5), layout="constrained")
-for (method, label), look in zip(methods.items(), ["mirror_descent", "ftl", "ftrl"], strict=True):
+figure, ax = plt.subplots(figsize=(7.5, 5), layout="constrained")
+for (method, label), color, marker in zip(methods.items(), ["#0072B2", "#882255", "#44AA99"], "os^", strict=True):
     rows = table.loc[method]
-    ax.errorbar(rows.index, rows.excess, rows.standard_error, **fo.plot.look(look) | {"label": label})
+    ax.errorbar(rows.index, rows.excess, rows.standard_error, color=color, marker=marker, label=label)
 ax.plot(sizes, table.bound["sgd"], "k--", label=r"guarantee of SGD, $BG/\sqrt{m}$")
 ax.plot(sizes, table.bound["erm"], "k:", label=r"guarantee of both ERMs, $2BG/\sqrt{m}$")
 ax.set(xscale="log", yscale="log", xlabel="samples m", ylabel="excess risk")
-ax.set_title("One pass of SGD")
+ax.set_title("One pass of SGD lands between the two ERMs, and all keep their guarantees")
 ax.legend()
 report.save(table, figure)

@@ -13,12 +13,12 @@ import flowopt as fo
 report = fo.Report(__file__, __doc__)
 
 problem = fo.Problem("w*log(w) - w", "(w - 1)^2/2")
-start, minimizer = 0.4, 1.0
+start, minimizer = 0.37, 1.0
 schemes = ["mirror_descent", "natural_gradient"]
 steps = np.linspace(1.7, 3.2, 301 if report.quick else 3001)
 
 figure, axes = plt.subplots(
-    2, len(schemes), figsize=(11, 6), sharex=True, sharey="row", height_ratios=(3, 1), layout="constrained"
+    2, len(schemes), figsize=(11, 6), sharex=True, sharey="row", height_ratios=(5, 2), layout="constrained"
 )
 tables = []
 for scheme, (orbits, exponents) in zip(schemes, axes.T, strict=True):
@@ -36,7 +36,7 @@ for scheme, (orbits, exponents) in zip(schemes, axes.T, strict=True):
 
     diagram.plot(ax=(orbits, exponents))
     orbits.axvline(critical, color="black", linewidth=1, label=f"critical step: {critical:.4g}")
-    orbits.legend(loc="upper left")
+    orbits.legend(loc="upper left", framealpha=1)
     orbits.label_outer()
     exponents.label_outer()
 

@@ -16,7 +16,7 @@ z = np.random.default_rng(0).normal(1, 0.3, 8)
 problem = fo.Problem("w*log(w) - w", fo.Objective("(w - z)^2/2", data={"z": z}))
 start, horizon = 0.1, 3
 steps = 2.0 ** -np.arange(3, 8 if report.quick else 10)
-repeats = 10_000 if report.quick else 100_000
+repeats = 10_000 if report.quick else 50_000
 samplings = {"uniform": "independent rows", "shuffle": "shuffled epochs"}
 
 
