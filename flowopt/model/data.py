@@ -19,8 +19,7 @@ from flowopt.kernels.routine import Routine, routine
 from flowopt.model.kernels import SmoothKernels
 from flowopt.model.routines import FormulaRoutines
 from flowopt.symbolic import calculus
-from flowopt.symbolic.formula import DIMENSION, Values
-from flowopt.symbolic.reading.reader import ROWS
+from flowopt.symbolic.formula import DIMENSION, ROWS, Values
 from flowopt.symbolic.rows import LinearModel, along_rows, linear_model, mean_formula, row_conditions, stacked
 
 Quantity = Literal["value", "gradient", "product", "inside"]

@@ -20,7 +20,6 @@ _HUGE_BITS = 1024
 _NUMPY: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in ("exp", "log", "sign", "sin", "cos", "tan", "sinh", "cosh", "tanh")},
     **{name: getattr(np, f"arc{name[1:]}") for name in ("asin", "acos", "atan", "asinh", "acosh", "atanh")},
-    "atan2": np.arctan2,
     "Abs": np.abs,
     "Pow": np.power,
     "Max": lambda *arguments: reduce(np.maximum, arguments),
@@ -56,7 +55,7 @@ def _special_functions() -> dict[str, Callable[..., Any]]:
         return np.where(x == -np.exp(-1), -1.0, np.where(value.imag == 0, value.real, np.nan))
 
     return {
-        **{name: getattr(special, name) for name in ("erf", "erfc", "erfinv", "erfcinv", "gamma")},
+        **{name: getattr(special, name) for name in ("erf", "erfc", "gamma")},
         "loggamma": lambda x: np.where(x >= 0, special.gammaln(x), np.nan),
         "polygamma": lambda n, x: special.polygamma(n, np.where(x > _LOWEST_POLYGAMMA, x, np.nan)),
         "LambertW": lambert,
@@ -71,7 +70,7 @@ class Precise:
         self.context = context = mpmath.mp.clone()
         context.dps = digits
         self.nan = context.nan
-        names = "exp log sign sin cos tan sinh cosh tanh asin acos atan atan2 asinh acosh atanh erf erfinv"
+        names = "exp log sign sin cos tan sinh cosh tanh asin acos atan asinh acosh atanh erf"
         self._functions: dict[str, Callable[..., Any]] = {
             **{name: getattr(context, name) for name in names.split()},
             "erfc": lambda x: context.erfc(x if abs(x) < 1e100 else x * context.inf),
@@ -79,7 +78,6 @@ class Precise:
             "Pow": self._power,
             "Max": max,
             "Min": min,
-            "erfcinv": lambda x: context.erfinv(context.fsub(1, x, exact=True)),
             "gamma": context.gamma,
             "loggamma": lambda x: context.loggamma(x) if x > 0 else context.nan if x else context.inf,
             "polygamma": lambda n, x: context.psi(int(n), x) if x > _LOWEST_POLYGAMMA else context.nan,

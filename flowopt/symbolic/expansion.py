@@ -10,9 +10,8 @@ import sympy as sp
 from flowopt.errors import FormulaError
 from flowopt.symbolic.arrays import CONTRACTIONS, Apply, Axis, Matrix, Total, Vector, axis_of, operand_axis
 from flowopt.symbolic.constants import exact
-from flowopt.symbolic.formula import DIMENSION, Formula, Values
+from flowopt.symbolic.formula import DIMENSION, ROWS, Formula, Values
 from flowopt.symbolic.reading.algebra import Algebra
-from flowopt.symbolic.reading.reader import ROWS
 
 # Names, numbers and operations of the formula once it is written out.
 MAX_EXPANDED = 50_000

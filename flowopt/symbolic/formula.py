@@ -16,6 +16,8 @@ Values: TypeAlias = Mapping[sp.Symbol, Any]
 
 # The axis of the variable, in every vector-form formula.
 DIMENSION = Axis("d")
+# The count of data rows.
+ROWS = Axis("m")
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,7 @@ from flowopt.symbolic.arrays import Apply, Matrix, Total, Vector, axis_of, contr
 from flowopt.symbolic.calculus import gradient
 from flowopt.symbolic.domains.ranges import Ranges
 from flowopt.symbolic.domains.requirements import requirements
-from flowopt.symbolic.formula import Formula, Values
-from flowopt.symbolic.reading.reader import ROWS
+from flowopt.symbolic.formula import ROWS, Formula, Values
 
 # No name of a user's holds a bracket.
 _PREDICTION = sp.Symbol("dot(x, w)", real=True)

@@ -194,3 +194,9 @@ def test_random_sums_of_convex_atoms_pass_and_their_negatives_fail(seed):
         domain = domain_of(text)
         assert all(evaluate(c, dict.fromkeys(domain.variables, 0.0)) > 0 for c in domain.conditions), text
         assert "downward" in refusal(f"-({text} + x^2)", (-0.1, 0.1)), text
+
+
+@pytest.mark.parametrize("condition", ["w > 0 and w < 1", "w < 0 or w > 1"])
+def test_joined_conditions_are_inspected(condition):
+    assert str(domain_of(f"where({condition}, w^2, w^2 + abs(w*(w - 1))^3/100)")) == "all of R"
+    assert "not strictly convex" in refusal(f"where({condition}, w^2, w^2 + 1)")

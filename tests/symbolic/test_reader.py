@@ -12,8 +12,8 @@ from scipy import sparse
 from flowopt.errors import FormulaError
 from flowopt.symbolic.arrays import Vector
 from flowopt.symbolic.expansion import expand
-from flowopt.symbolic.formula import DIMENSION
-from flowopt.symbolic.reading.reader import ROWS, read, read_all, rebind
+from flowopt.symbolic.formula import DIMENSION, ROWS
+from flowopt.symbolic.reading.reader import read, read_all, rebind
 
 x, y = sp.symbols("x y", real=True)
 random = np.random.default_rng(0)

@@ -11,11 +11,12 @@ import sympy as sp
 from flowopt.errors import FormulaError
 from flowopt.symbolic.arrays import Matrix, Vector, axis_of, is_elementwise, outer_contractions
 from flowopt.symbolic.calculus import second_partial
-from flowopt.symbolic.domains.blocks import independent_blocks, landmarks, summand, switches
+from flowopt.symbolic.domains.blocks import independent_blocks, summand
 from flowopt.symbolic.domains.chart import Chart
 from flowopt.symbolic.domains.domain import Domain, EmptyDomainError, read_domain
 from flowopt.symbolic.domains.flaws import Inspection
 from flowopt.symbolic.domains.pieces import hole, pieces
+from flowopt.symbolic.domains.places import landmarks, switches
 from flowopt.symbolic.domains.ranges import Ranges
 from flowopt.symbolic.domains.requirements import requirements, sign_factors, vanishing_factors
 from flowopt.symbolic.domains.sampling import Region

@@ -71,26 +71,18 @@ def _asked_by(node: sp.Basic, variables: set[sp.Symbol]) -> list[Requirement]:
             return [Requirement(u, ">")]
         case "asin" | "acos":
             return [Requirement(1 + u, ">="), Requirement(1 - u, ">=")]
-        case "atanh" | "erfinv":
+        case "atanh":
             return [Requirement(1 + u, ">"), Requirement(1 - u, ">")]
-        case "erfcinv":
-            return [Requirement(u, ">"), Requirement(2 - u, ">")]
         case "acosh":
             return [Requirement(u - 1, ">=")]
-        case "asech":
-            return [Requirement(u, ">"), Requirement(1 - u, ">=")]
-        case "asec" | "acsc":
-            return [Requirement(u**2 - 1, ">=")]
-        case "acoth":
-            return [Requirement(u**2 - 1, ">")]
         case "LambertW":
             lower_branch = [Requirement(-u, ">")] if node.args[1:] == (-1,) else []
             return [Requirement(u + sp.exp(-1), ">="), *lower_branch]
-        case "tan" | "sec":
+        case "tan":
             return [Requirement(sp.cos(u), "!=")]
-        case "cot" | "csc":
+        case "cot":
             return [Requirement(sp.sin(u), "!=")]
-        case "coth" | "csch" | "acsch" | "acot" | "gamma" | "polygamma":
+        case "gamma" | "polygamma":
             return [Requirement(u, "!=")]
     return []
 
@@ -115,8 +107,6 @@ def sign_factors(expression: sp.Expr) -> list[sp.Expr]:
         return sign_factors(expression.args[0])
     if isinstance(expression, sp.tan | sp.cot):
         return [sp.sin(expression.args[0]), sp.cos(expression.args[0])]
-    if isinstance(expression, sp.sec | sp.csc):
-        return [(sp.cos if isinstance(expression, sp.sec) else sp.sin)(expression.args[0])]
     return [expression]
 
 

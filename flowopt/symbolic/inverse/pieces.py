@@ -36,7 +36,7 @@ class Piece(NamedTuple):
     witness: Witness
 
 
-def switches(expression: sp.Basic, *symbols: sp.Symbol) -> list[sp.Basic]:
+def switching_nodes(expression: sp.Basic, *symbols: sp.Symbol) -> list[sp.Basic]:
     """The nodes that change their formula with the symbols, inner ones first."""
     return find(expression, lambda node: isinstance(node, _SWITCHES) and node.has(*symbols))
 
@@ -47,7 +47,7 @@ def trigger(switch: sp.Basic) -> sp.Expr:
 
 
 def solve_by_pieces(equation: Equation, x: sp.Symbol, witness: Witness, solve: Solver) -> Equation | None:
-    if not switches(equation.left, x):
+    if not switching_nodes(equation.left, x):
         return None
     pieces = _smooth_pieces(Piece(equation.left, None, None, witness), x)
     if len(pieces) == 1:
@@ -78,7 +78,7 @@ def _smooth_pieces(whole: Piece, x: sp.Symbol) -> list[Piece]:
     done, pending = [], [whole]
     while pending:
         piece = pending.pop()
-        if not (found := switches(piece.left, x)):
+        if not (found := switching_nodes(piece.left, x)):
             done.append(piece._replace(left=piece.witness.tidy(piece.left)))
             continue
         for part in reversed(_cut(piece, trigger(found[0]), x)):

@@ -11,7 +11,7 @@ from flowopt.symbolic.arrays import Matrix, Vector
 from flowopt.symbolic.domains.chart import Chart
 from flowopt.symbolic.evaluate import axis_lengths
 from flowopt.symbolic.formula import DIMENSION, Values
-from flowopt.symbolic.inverse.pieces import switches, trigger
+from flowopt.symbolic.inverse.pieces import switching_nodes, trigger
 from flowopt.symbolic.inverse.terms import affine
 
 FEW_ELEMENTS = 3
@@ -36,7 +36,7 @@ def around_corners(
     """Points at and on both sides of each place where the expressions change their formula: (n, d)."""
     rows = [np.empty((0, len(center)))]
     at = chart.at(center[None])
-    for switch in switches(sp.Tuple(*expressions), *symbols)[:_MOST_CORNERS]:
+    for switch in switching_nodes(sp.Tuple(*expressions), *symbols)[:_MOST_CORNERS]:
         own = (level := trigger(switch)).free_symbols.intersection(symbols)
         if len(own) != 1 or (line := affine(level, symbol := own.pop())) is None:
             continue

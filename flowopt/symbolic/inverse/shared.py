@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import sympy as sp
 
 from flowopt.symbolic.arrays import Total, axis_of, contractions_of, is_elementwise
-from flowopt.symbolic.inverse.pieces import switches
+from flowopt.symbolic.inverse.pieces import switching_nodes
 from flowopt.symbolic.inverse.terms import affine, collect, combine
 from flowopt.symbolic.inverse.witness import NoClosedForm, Witness
 from flowopt.symbolic.tidying.fractions import common_factor, lowest_terms
@@ -78,7 +78,7 @@ def balance(difference: sp.Expr, sums: Sequence[sp.Symbol], witness: Witness) ->
     """`difference = 0` as (left, right, meanings), with a short name for each coefficient."""
     terms, meanings = {}, {}
     for part, coefficient in _separated(difference, sums, witness).items():
-        if switches(part, *sums) or axis_of(part) is not None:
+        if switching_nodes(part, *sums) or axis_of(part) is not None:
             raise NoClosedForm
         factor, rest = common_factor(coefficient)
         totals, others = sp.sift(sp.Mul.make_args(factor), lambda f: f.has(Total), binary=True)

@@ -13,17 +13,14 @@ import sympy as sp
 from flowopt.errors import FormulaError
 from flowopt.symbolic.arrays import Axis, Matrix, Vector
 from flowopt.symbolic.constants import exact
-from flowopt.symbolic.formula import Formula, Values
+from flowopt.symbolic.formula import ROWS, Formula, Values
 from flowopt.symbolic.reading import inputs
 from flowopt.symbolic.reading.builder import build
 from flowopt.symbolic.reading.from_sympy import Translator
 from flowopt.symbolic.reading.parser import parse
-from flowopt.symbolic.reading.shapes import Shapes, axis_lengths, names_outside_sums, needs_vector
+from flowopt.symbolic.reading.shapes import Shapes, agreed_lengths, names_outside_sums, needs_vector
 from flowopt.symbolic.reading.syntax import MAX_VARIABLES, USE_VECTORS, Node, natural_order, plain_name
 from flowopt.symbolic.reading.vocabulary import resolve
-
-# The count of data rows.
-ROWS = Axis("m")
 
 _KINDS = ("a number", "a vector", "a matrix")
 
@@ -226,7 +223,7 @@ def _with_lengths(
                 yield axis, shape[k], f"{symbol.name!r} has {words[k].format(shape[k])}"
 
     rows = {ROWS: inputs.count_rows({symbol.name: values[symbol] for symbol in columns})} if columns else {}
-    return {**values, **axis_lengths([*stated, *claims()]), **rows}
+    return {**values, **agreed_lengths([*stated, *claims()]), **rows}
 
 
 def _some(names: Iterable[str]) -> str:

@@ -99,7 +99,7 @@ def names_outside_sums(tree: Node) -> set[str]:
     return set() if tree.op in ACROSS_ELEMENTS else set().union(*map(names_outside_sums, tree.args))
 
 
-def axis_lengths(claims: Iterable[tuple[Axis, int, str]]) -> dict[Axis, int]:
+def agreed_lengths(claims: Iterable[tuple[Axis, int, str]]) -> dict[Axis, int]:
     """The length of each axis, from (axis, length, the words for who says so)."""
     first: dict[Axis, tuple[int, str]] = {}
     for axis, length, words in claims:
