@@ -119,15 +119,12 @@ class Trajectory:
             return self._shaped(self._record.theta)
         if not isinstance(geometry := self.problem.geometry, Potential):
             return None
-        d = self.w.shape[-1]
-        return geometry.evaluate(geometry.routines.gradient, d, self.w.reshape(-1, d)).reshape(self.w.shape)
+        return geometry.gradients_at(self.w)
 
     @cached_property
     def value(self) -> np.ndarray:
         """The objective at the points, of shape (..., n)."""
-        objective, points = self.problem.objective, self.w.reshape(-1, self.w.shape[-1])
-        values = objective.evaluate(objective.routines.value, 1, points)[:, 0]
-        return np.where(np.isnan(points[:, 0]), np.nan, values).reshape(self.t.shape)
+        return self.problem.objective.values_at(self.w)
 
     @cached_property
     def average(self) -> np.ndarray:

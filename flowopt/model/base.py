@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import cached_property, partial
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
 import sympy as sp
@@ -37,6 +37,16 @@ class Model(Generic[Routines]):
     kernels: FormulaKernels
     routines: Routines
 
+    @classmethod
+    def _from_state(cls, *state: Any) -> Self:
+        """A model from what `__getstate__` gives, without reading its formula again."""
+        model = object.__new__(cls)
+        model.__setstate__(state)
+        return model
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        raise NotImplementedError
+
     @property
     def variables(self) -> tuple[sp.Symbol, ...]:
         """The variables, in the order of a point's coordinates."""
@@ -59,9 +69,7 @@ class Model(Generic[Routines]):
 
     def bounds(self, d: int) -> tuple[np.ndarray, np.ndarray]:
         """The lower and upper corners (d,) of the box around the domain."""
-        sides = zip(*map(self.domain.with_values(self.values).numeric_bounds, self.variables), strict=True)
-        low, high = (np.resize(np.array(side, float), d) for side in sides)
-        return low, high
+        return self.domain.with_values(self.values).box(d)
 
     def describe(self) -> list[str]:
         """The model's formulas, for typesetting."""
@@ -173,8 +181,19 @@ class ScalarModel(Model[Routines]):
         """The Hessian at `w`, of shape (..., d, d)."""
         return self._matrices_at(w, "the Hessian")
 
+    def values_at(self, w: np.ndarray) -> np.ndarray:
+        """The values (...) at points (..., d), unchecked: NaN outside the domain and for the NaN of a breakdown."""
+        rows = w.reshape(-1, w.shape[-1])
+        values = self.evaluate(self.routines.value, 1, rows)[:, 0]
+        return np.where(np.isnan(rows[:, 0]), np.nan, values).reshape(w.shape[:-1])
+
+    def gradients_at(self, w: np.ndarray) -> np.ndarray:
+        """The gradients (..., d) at points (..., d), unchecked: NaN outside the domain."""
+        d = w.shape[-1]
+        return self.evaluate(self.routines.gradient, d, w.reshape(-1, d)).reshape(w.shape)
+
     def contains(self, w: Any) -> Any:
         """Whether `w` is in the domain, as booleans of shape (...). An edge counts if the value is finite."""
         points = Points(w, self.coordinates, "w")
-        finite = np.isfinite(self.evaluate(self.routines.value, 1, points.rows)[:, 0])
+        finite = np.isfinite(self.values_at(points.rows))
         return points.restore((finite | self._is_interior(points.rows)) & np.isfinite(points.rows).all(axis=1))

@@ -76,9 +76,9 @@ class ConstrainedSpace(Space):
         inside = np.ones(len(rows), bool)
         for part in self.parts:
             if isinstance(part, Sublevel) and isinstance(psi := self.geometry, Potential):
-                slopes = np.nan_to_num(psi.evaluate(psi.routines.gradient, rows.shape[1], rows), posinf=0, neginf=0)
+                slopes = np.nan_to_num(psi.gradients_at(rows), posinf=0, neginf=0)
                 slack = TOLERANCE * (abs(part.bound) + np.abs(slopes * rows).sum(axis=1))
-                inside &= psi.evaluate(psi.routines.value, 1, rows)[:, 0] <= part.bound + slack
+                inside &= psi.values_at(rows) <= part.bound + slack
             else:
                 inside &= part.contains(rows)
         return inside

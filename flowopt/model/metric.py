@@ -81,9 +81,9 @@ class Metric(Model[MetricRoutines]):
 
     def with_params(self, /, **params: Any) -> Metric:
         """A copy with other values for some parameters. It is checked again, and shares the compiled code."""
-        copy = object.__new__(Metric)
-        copy.__setstate__((self.formula, rebind(self.formula, self.values, params=params), *self.__getstate__()[2:]))
-        return copy
+        return self._from_state(
+            self.formula, rebind(self.formula, self.values, params=params), *self.__getstate__()[2:]
+        )
 
     def __call__(self, w: Any) -> Any:
         """The matrix at `w`, of shape (..., d, d)."""

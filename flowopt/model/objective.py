@@ -21,7 +21,7 @@ from flowopt.model.symbolic import SymbolicObjective
 from flowopt.model.typeset import equation
 from flowopt.symbolic.arrays import Vector
 from flowopt.symbolic.domains.domain import Domain, read_domain
-from flowopt.symbolic.formula import DIMENSION, Formula, Values
+from flowopt.symbolic.formula import DIMENSION, Formula
 from flowopt.symbolic.reading.reader import read, rebind
 from flowopt.symbolic.rows import without_data
 
@@ -79,11 +79,11 @@ class Objective(ScalarModel[Smooth]):
 
     def with_params(self, /, **params: Any) -> Objective:
         """A copy with other values for some parameters. It shares the compiled code."""
-        return _restore(self.formula, rebind(self.formula, self.values, params=params))
+        return self._from_state(self.formula, rebind(self.formula, self.values, params=params))
 
     def with_data(self, /, **columns: Any) -> Objective:
         """The same loss on other rows, such as a held-out set."""
-        return _restore(self.formula, rebind(self.formula, self.values, data=columns))
+        return self._from_state(self.formula, rebind(self.formula, self.values, data=columns))
 
     def on_rows(self, rows: Any) -> Objective:
         """The same loss on some of its rows: a slice, which copies no dense data, indices, or a mask."""
@@ -109,7 +109,7 @@ class Objective(ScalarModel[Smooth]):
         for name in (symbol.name for symbol in self.values if symbol in variables):
             raise FormulaError(f"{name!r} is a variable of the geometry but has a value in the objective. Rename one.")
         assumed = tuple(margin for margin in self.formula.assumed if margin.free_symbols <= used | set(variables))
-        return _restore(replace(self.formula, variables=variables, assumed=assumed), self.values)
+        return self._from_state(replace(self.formula, variables=variables, assumed=assumed), self.values)
 
     def require_closure(self, points: Points) -> None:
         super().require_closure(points)
@@ -171,7 +171,7 @@ class _CallableObjective(Objective):
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         self._functions = state
         w = Vector("w", DIMENSION)
-        self.formula, self.values, self.domain = Formula(sp.Function("F")(w), (w,)), {}, Domain(())
+        self.formula, self.values, self.domain = Formula(sp.Function("F")(w), (w,)), {}, Domain((), (w,))
         self.routines = CallableRoutines(*state)
 
     def with_params(self, /, **params: Any) -> Objective:
@@ -181,12 +181,6 @@ class _CallableObjective(Objective):
 
     def describe(self) -> list[str]:
         return [equation("F", self.variables, None)]
-
-
-def _restore(formula: Formula, values: Values) -> Objective:
-    objective = object.__new__(Objective)
-    objective.__setstate__((formula, values))
-    return objective
 
 
 @lru_cache(maxsize=64)

@@ -77,9 +77,7 @@ class Potential(ScalarModel[PotentialRoutines]):
 
     def with_params(self, /, **params: Any) -> Potential:
         """A copy with other values for some parameters. It is checked again, and shares the compiled code."""
-        copy = object.__new__(Potential)
-        copy.__setstate__((self.formula, rebind(self.formula, self.values, params=params), *self._options))
-        return copy
+        return self._from_state(self.formula, rebind(self.formula, self.values, params=params), *self._options)
 
     @cached_property
     def symbolic(self) -> SymbolicPotential:
@@ -98,7 +96,7 @@ class Potential(ScalarModel[PotentialRoutines]):
         if (kernel := self.kernels.conjugate) is not None:
             results = self.evaluate(lambda layout: kernel.bind(self.values, layout), 1, points.rows)[:, 0]
         else:
-            results = (points.rows * w).sum(axis=1) - self.evaluate(self.routines.value, 1, w)[:, 0]
+            results = (points.rows * w).sum(axis=1) - self.values_at(w)
         return points.restore(results)
 
     def divergence(self, a: Any, b: Any) -> Any:
@@ -109,8 +107,8 @@ class Potential(ScalarModel[PotentialRoutines]):
         pair = np.broadcast_arrays(*(points.rows.reshape(*points.batch, first.d) for points in (first, second)))
         results = self.divergences(*(rows.reshape(-1, first.d) for rows in pair))
         if first_broken(results):
-            self.require_inside(first, self.evaluate(self.routines.value, 1, first.rows), "the value")
-            self.require_inside(second, self.evaluate(self.routines.gradient, second.d, second.rows), "the gradient")
+            self.require_inside(first, self.values_at(first.rows), "the value")
+            self.require_inside(second, self.gradients_at(second.rows), "the gradient")
         return results[0] if first.is_bare and second.is_bare else results.reshape(pair[0].shape[:-1])[()]
 
     def project(self, w: Any, constraint: Any) -> Any:
@@ -127,7 +125,7 @@ class Potential(ScalarModel[PotentialRoutines]):
 
     def to_dual(self, points: Points) -> np.ndarray:
         """The gradients (count, d) at some points, which must all be finite."""
-        theta = self.evaluate(self.routines.gradient, points.d, points.rows)
+        theta = self.gradients_at(points.rows)
         if broken := first_broken(theta) or first_broken(points.rows):
             raise self.outside(points, broken[0], "the gradient")
         return theta

@@ -193,9 +193,7 @@ class MetricRoutines(Curvature):
 
 def domain_extent(kernels: FormulaKernels, values: Values, d: int) -> Extent:
     formula, domain = kernels.formula, kernels.domain.with_values(values)
-    bounds = zip(*map(domain.numeric_bounds, formula.variables), strict=True)
-    low, high = (np.resize(np.array(side, float), d) for side in bounds)
-    return Extent(low, high, np.ascontiguousarray(sample_points(formula, values, domain, 1, dimension=d)[0]))
+    return Extent(*domain.box(d), np.ascontiguousarray(sample_points(formula, values, domain, 1, dimension=d)[0]))
 
 
 def hessians(product: Callable[[Layout], Routine], points: np.ndarray, *, in_lanes: bool) -> np.ndarray:

@@ -41,16 +41,15 @@ def relaxed(problem: Problem, d: int) -> Problem:
 
 def mirror_images(problem: Problem, w: np.ndarray) -> np.ndarray:
     """The potential's gradients at some points (..., d)."""
-    potential, d = problem.geometry, w.shape[-1]
-    assert isinstance(potential, Potential)
-    return potential.evaluate(potential.routines.gradient, d, w.reshape(-1, d)).reshape(w.shape)
+    assert isinstance(problem.geometry, Potential)
+    return problem.geometry.gradients_at(w)
 
 
 def values(problem: Problem, w: np.ndarray) -> np.ndarray:
     """The objective at some points (..., d)."""
     objective, found = problem.objective, np.full(w.shape[:-1], np.nan)
     is_point = np.isfinite(w).all(axis=-1)
-    found[is_point] = objective.evaluate(objective.routines.value, 1, w[is_point])[:, 0]
+    found[is_point] = objective.values_at(w[is_point])
     return found
 
 

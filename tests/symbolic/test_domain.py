@@ -167,3 +167,8 @@ def test_the_center_of_a_large_simplex():
     formula, values = read("sum(log(w)) + log(1 - sum(w))")
     (center,) = sample_points(formula, values, read_domain(formula, values), 1, dimension=100_000)
     assert center.min() > 1e-6 and 0.1 < center.sum() < 1
+
+
+def test_a_named_variable_is_bounded_by_every_element_of_an_array():
+    formula, values = read("x + y - sum(log(x - c)) - sum(log(c - y))", params={"c": [2.0, 3.0, 1.0]})
+    assert np.array_equal(read_domain(formula, values).box(2), [[3, -np.inf], [np.inf, 1]])

@@ -86,7 +86,7 @@ def _crosses_jumps(objective: Objective, start: np.ndarray, end: np.ndarray) -> 
     d, moves = len(start), np.tile(end - start, (_PROBES, 1))
     points = start + moves * (np.arange(_PROBES)[:, None] + 0.5) / _PROBES
     explained = objective.evaluate(objective.routines.product, d, points, moves).mean(axis=0)
-    before, after = objective.evaluate(objective.routines.gradient, d, np.array([start, end]))
+    before, after = objective.gradients_at(np.array([start, end]))
     allowed = 0.02 * np.abs(after - before).max() + 1e-12 * np.abs(before).max()
     return bool(np.abs(after - before - explained).max() > allowed)
 

@@ -73,22 +73,15 @@ class _Gap(Norm):
         self.label = "difference from the flow's objective"
 
     def distance(self, flow: np.ndarray, w: np.ndarray) -> np.ndarray:
-        return np.abs(self._value(w) - self._value(flow))
+        return np.abs(self.objective.values_at(w) - self.objective.values_at(flow))
 
     def size(self, flow: np.ndarray, offset: np.ndarray) -> np.ndarray:
-        return np.abs((self._gradient(flow) * offset).sum(axis=-1))
+        return np.abs((self.objective.gradients_at(flow) * offset).sum(axis=-1))
 
     def rounding(self, flow: np.ndarray) -> np.ndarray:
-        return np.abs(self._gradient(flow) * np.spacing(flow)).sum(axis=-1) + np.abs(np.spacing(self._value(flow)))
-
-    def _value(self, w: np.ndarray) -> np.ndarray:
-        rows = w.reshape(-1, w.shape[-1])
-        values = self.objective.evaluate(self.objective.routines.value, 1, rows)[:, 0]
-        return np.where(np.isnan(rows[:, 0]), np.nan, values).reshape(w.shape[:-1])
-
-    def _gradient(self, w: np.ndarray) -> np.ndarray:
-        d = w.shape[-1]
-        return self.objective.evaluate(self.objective.routines.gradient, d, w.reshape(-1, d)).reshape(w.shape)
+        return np.abs(self.objective.gradients_at(flow) * np.spacing(flow)).sum(axis=-1) + np.abs(
+            np.spacing(self.objective.values_at(flow))
+        )
 
 
 def read_norm(given: Any, problem: Problem) -> Norm:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from flowopt.dynamics.arguments import require_problem, whole_number
-from flowopt.model.base import Model
+from flowopt.model.base import Model, ScalarModel
 from flowopt.model.objective import Objective
 from flowopt.model.points import Coordinates
 from flowopt.model.potential import Potential
@@ -68,16 +68,13 @@ def lipschitz(objective: Any, region: Any, norm: Any = 2, *, dimension: int | No
 
     The other arguments are those of `strong_convexity`.
     """
-    function = objective if isinstance(objective, Model) else Objective(objective)
+    function = objective if isinstance(objective, ScalarModel) else Objective(objective)
     territory, directions = _setting([function], function.coordinates, region, norm, dimension)
-
-    def gradient(w: np.ndarray) -> np.ndarray:
-        return function.evaluate(function.routines.gradient, w.shape[1], w)
 
     return Modulus(
         *territory.maximize(
-            lambda w, u: (gradient(w) * u).sum(axis=1) / directions.length(u),
-            _on_finite(directions.steepest, lambda w: [gradient(w)]),
+            lambda w, u: (function.gradients_at(w) * u).sum(axis=1) / directions.length(u),
+            _on_finite(directions.steepest, lambda w: [function.gradients_at(w)]),
         )
     )
 

@@ -9,6 +9,7 @@ from functools import cached_property, lru_cache
 from numbers import Real
 from typing import Any
 
+import numpy as np
 import sympy as sp
 
 from flowopt.errors import FormulaError
@@ -51,6 +52,13 @@ class Domain:
     def numeric_bounds(self, variable: sp.Symbol) -> tuple[Any, Any]:
         """The values of `bounds`: floats, or arrays of shape (d,)."""
         low, high = map(self._line(variable).number, self.bounds(variable))
+        # Inside a sum, a named variable meets every element of an array.
+        return (low, high) if isinstance(variable, Vector) else (np.max(low), np.min(high))
+
+    def box(self, d: int) -> tuple[np.ndarray, np.ndarray]:
+        """The lower and upper corners (d,) that the bounds of all variables make."""
+        sides = zip(*map(self.numeric_bounds, self.variables), strict=True)
+        low, high = (np.full(d, np.ravel(side), float) for side in sides)
         return low, high
 
     @cached_property

@@ -41,8 +41,7 @@ class Region:
     def __init__(self, chart: Chart, domain: Domain, formula: sp.Expr | None = None) -> None:
         self.chart = chart
         self.domain = replace(domain, variables=chart.variables, values=chart.values)
-        ends = zip(*map(self.domain.numeric_bounds, chart.variables), strict=True)
-        self.low, self.high = (np.broadcast_to(np.ravel(end), chart.dimension) for end in ends)
+        self.low, self.high = self.domain.box(chart.dimension)
         self.rng = np.random.default_rng(0)
         self._formula = formula
         with np.errstate(all="ignore"):
