@@ -52,5 +52,5 @@ for w, name, dashes in [(least_l2, r"$\ell_2$", "--"), (least_l1, r"$\ell_1$", "
 norms.set(xlabel="β", ylabel=r"$\ell_1$ norm of the end point", title="A small β picks the sparse solution")
 misses.set(xlabel="β", ylabel="distance to the Bregman projection")
 misses.set_title("Only natural gradient misses the projection")
-norms.legend(loc="upper left", bbox_to_anchor=(0, 0.93))
+misses.legend(*norms.get_legend_handles_labels(), loc="center left", bbox_to_anchor=(0, 0.58))
 report.save(table, figure)

@@ -43,10 +43,10 @@ table = pd.DataFrame(
 )
 
 rows = len(geometries) // 3
-figure, axes = plt.subplots(rows, 3, figsize=(12, 0.6 + 3.8 * rows), sharey=True, layout="constrained")
+figure, axes = plt.subplots(rows, 3, figsize=(13, 0.6 + 3.8 * rows), sharey=True, layout="constrained")
 for ax, (geometry, study) in zip(axes.flat, studies.items(), strict=True):
     study.plot(ax=ax, predicted=False)
-    ax.set(title=geometry, ylim=(1e-19, 1))
+    ax.set(title=geometry, ylim=(1e-17, 1))
     ax.get_legend().set_loc("lower right")
 for ax in axes[..., 1:].flat:
     ax.set_ylabel("")

@@ -44,5 +44,7 @@ for ax, game in zip(axes, games, strict=True):
     ax.set(xscale="log", xlabel="rounds m", ylabel="average regret", title=game)
     ax.label_outer()
 figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
-figure.suptitle("Following the leader pays on curved losses, but only the regularized rules are always safe")
+figure.suptitle(
+    "Following the leader fails on alternating losses and wins on curved ones; regularizing is safe on both"
+)
 report.save(table, figure)

@@ -12,7 +12,6 @@ import numpy as np
 import flowopt as fo
 
 report = fo.Report(__file__, __doc__)
-warnings.simplefilter("ignore", fo.RunWarning)  # the largest step sizes diverge, and are then not the best
 
 geometries = {
     "Euclidean": lambda d: (fo.potentials.euclidean(), None),
@@ -32,7 +31,8 @@ def samples_needed(geometry, d, seed):
 
     w0 = np.full(d, 1 / d)
     for m in np.geomspace(16, len(X), 60).astype(int):
-        w = fo.mirror_descent(problem, w0, steps, steps=m, batch_size=1, sampling="one_pass", save="last").final
+        with warnings.catch_warnings(action="ignore", category=fo.RunWarning):  # the largest steps diverge
+            w = fo.mirror_descent(problem, w0, steps, steps=m, batch_size=1, sampling="one_pass", save="last").final
         if np.any(((w - target).clip(-1, 1) ** 2).sum(axis=-1) <= target @ target / 100):
             return {"samples": m}
     return {"samples": np.inf}
@@ -49,6 +49,8 @@ for geometry, color, marker in zip(geometries, ["#332288", "#44AA99", "#CC6677"]
 ax.plot(dimensions, 4.6 * dimensions, "k--", linewidth=1, label="4.6 d")
 ax.plot(dimensions, 14 * np.log(dimensions), "k:", linewidth=1, label="14 log d")
 ax.set(xscale="log", yscale="log", xlabel="dimension d", ylabel="samples needed")
+ax.set_xticks(dimensions, dimensions)
+ax.set_xticks([], minor=True)
 ax.set_title("For a sparse target, the right geometry turns d samples into log d")
 ax.legend()
 report.save(table, figure)

@@ -1,6 +1,5 @@
 import ast
 import runpy
-import warnings
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -22,8 +21,7 @@ def quick(tmp_path, monkeypatch):
     def run(name):
         path = str(ROOT / "scripts" / f"{name}.py")
         monkeypatch.setattr("sys.argv", [path, "--quick", "--out", str(tmp_path)])
-        with warnings.catch_warnings():
-            names = runpy.run_path(path, run_name="__main__")
+        names = runpy.run_path(path, run_name="__main__")
         assert plt.imread(tmp_path / f"{name}.png").std() > 0
         assert all(ax.has_data() for ax in names["figure"].axes)
         return pd.read_csv(tmp_path / f"{name}.csv"), names
