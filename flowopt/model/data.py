@@ -19,7 +19,8 @@ from flowopt.kernels.routine import Routine, routine
 from flowopt.model.kernels import SmoothKernels
 from flowopt.model.routines import FormulaRoutines
 from flowopt.symbolic import calculus
-from flowopt.symbolic.formula import DIMENSION, ROWS, Values
+from flowopt.symbolic.domains.domain import Domain
+from flowopt.symbolic.formula import DIMENSION, ROWS, Formula, Values
 from flowopt.symbolic.rows import LinearModel, along_rows, linear_model, mean_formula, row_conditions, stacked
 
 Quantity = Literal["value", "gradient", "product", "inside"]
@@ -201,6 +202,15 @@ class DataRoutines(FormulaRoutines):
         parts = self._row_by_row(quantity, Layout(d), Selection.listed(chosen))
         _each_row(length=length, spacing=d * (points.ndim - 1), **parts)(1, out, points)
         return out
+
+
+def kernels_of(formula: Formula, domain: Domain) -> SmoothKernels:
+    """The kernels of a formula, with data or without."""
+    return (DataKernels if formula.columns else SmoothKernels)(formula, domain)
+
+
+def routines_of(kernels: SmoothKernels, values: Values) -> FormulaRoutines:
+    return (DataRoutines if isinstance(kernels, DataKernels) else FormulaRoutines)(kernels, values)
 
 
 @routine

@@ -13,10 +13,10 @@ import sympy as sp
 from flowopt.errors import DomainError, FormulaError
 from flowopt.model.base import ScalarModel
 from flowopt.model.callables import CallableRoutines
-from flowopt.model.data import DataKernels, DataRoutines
+from flowopt.model.data import DataRoutines, kernels_of, routines_of
 from flowopt.model.kernels import SmoothKernels
 from flowopt.model.points import Points, first_broken
-from flowopt.model.routines import FormulaRoutines, Smooth
+from flowopt.model.routines import Smooth
 from flowopt.model.symbolic import SymbolicObjective
 from flowopt.model.typeset import equation
 from flowopt.symbolic.arrays import Vector
@@ -71,7 +71,7 @@ class Objective(ScalarModel[Smooth]):
         self.formula, self.values = state
         self.domain = read_domain(self.formula, without_data(self.formula, self.values))
         self.kernels = _kernels(self.formula, self.domain)
-        self.routines = (DataRoutines if self.formula.columns else FormulaRoutines)(self.kernels, self.values)
+        self.routines = routines_of(self.kernels, self.values)
 
     @property
     def has_matrices(self) -> bool:
@@ -183,6 +183,4 @@ class _CallableObjective(Objective):
         return [equation("F", self.variables, None)]
 
 
-@lru_cache(maxsize=64)
-def _kernels(formula: Formula, domain: Domain) -> SmoothKernels:
-    return (DataKernels if formula.columns else SmoothKernels)(formula, domain)
+_kernels = lru_cache(maxsize=64)(kernels_of)

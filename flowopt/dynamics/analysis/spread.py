@@ -15,6 +15,7 @@ from flowopt.kernels.blocks import Layout
 from flowopt.model.data import DataRoutines
 from flowopt.model.objective import Objective
 from flowopt.model.points import as_floats
+from flowopt.model.pointwise import Pointwise
 from flowopt.model.problem import Problem
 
 # On a stiff problem, the solver factors a matrix with d^4 / 4 entries.
@@ -98,7 +99,7 @@ class _Equation:
         layout, space = Layout(d), system.problem.space
         self._data, self._batch_size, self._is_dual, self._d = data, batch_size, system.is_dual, d
         self._rate = system.rate(layout, layout.rows(d + 1))
-        self._along = system.jacobian(d)
+        self._damping = Pointwise(system.jacobian(d), d).matrix
         self._reduce = space.reduce(layout, layout.rows(d + 1))
         self._solve = space.geometry.routines.solve(layout)
         # Where each entry of the symmetric matrix is kept.
@@ -144,13 +145,6 @@ class _Equation:
         w, rate = np.full((2, self._d), np.nan)
         self._rate(1, rate, y[: self._d].copy(), w)
         return w, rate
-
-    def _damping(self, w: np.ndarray) -> np.ndarray:
-        assert self._along is not None
-        columns = np.empty((self._d, self._d))
-        for column, unit in zip(columns, np.eye(self._d), strict=True):
-            self._along(1, column, w, unit)
-        return columns.T
 
     def _inverse_metric(self, w: np.ndarray) -> np.ndarray:
         columns = np.zeros((self._d, self._d))

@@ -17,7 +17,7 @@ from flowopt.model.routines import Smooth
 from flowopt.potentials import euclidean
 from flowopt.solvers.bounds import Bounds
 from flowopt.solvers.norm import Norm
-from flowopt.solvers.projection import Region, projection
+from flowopt.solvers.projection import projection
 
 # A sparse matrix with fewer entries than this, zeros included, is quicker as a dense one.
 _SMALL = 10**5
@@ -54,7 +54,7 @@ class Limits:
     def __init__(self, problem: Problem, d: int) -> None:
         self._psi, self._layout = require_potential(problem).routines, Layout(d)
         self._space = space = problem.space
-        self._region = space.region(d) if isinstance(space, ConstrainedSpace) else Region()
+        self._region = space.region(d)
         rows, bounds, level = self._region
         self.equalities = None if rows is None else (_dense_if_small(rows.matrix), rows.target)
         floor, ceiling = (np.full(d, -np.inf), np.full(d, np.inf)) if bounds is None else bounds[:2]
@@ -62,9 +62,7 @@ class Limits:
         finite = np.flatnonzero(np.isfinite(ends))
         self.sides = (finite % d, np.where(finite < d, 1.0, -1.0), ends[finite])
 
-        objective, extent = problem.objective, self._psi.extent(d)
-        own = zip(*map(objective.domain.numeric_bounds, objective.variables), strict=True)
-        low, high = (np.resize(np.array(side, float), d) for side in own)
+        (low, high), extent = problem.objective.bounds(d), self._psi.extent(d)
         self.low, self.high = np.max([floor, low, extent.low], 0), np.min([ceiling, high, extent.high], 0)
         self.reach = np.where(self.low < self.high, self.high - self.low, np.inf)
 

@@ -8,11 +8,11 @@ from functools import lru_cache
 import numpy as np
 import sympy as sp
 
+from flowopt.learning.minimizer import smoothing
 from flowopt.learning.minimizer.terms import Compiled
-from flowopt.model.data import DataKernels, DataRoutines
+from flowopt.model.data import DataKernels, kernels_of, routines_of
 from flowopt.model.kernels import SmoothKernels
 from flowopt.model.routines import FormulaRoutines, Smooth
-from flowopt.symbolic import smoothing
 from flowopt.symbolic.domains.domain import Domain
 from flowopt.symbolic.formula import Formula, Values
 
@@ -29,7 +29,7 @@ def rounded(function: Smooth, widths: np.ndarray, d: int, weight: float = 1.0) -
     if len(widths):
         assert isinstance(function, FormulaRoutines)
         kernels, symbols = _rounded(function.kernels)
-        function = _bind(kernels, {**function.values, **dict(zip(symbols, widths, strict=True))})
+        function = routines_of(kernels, {**function.values, **dict(zip(symbols, widths, strict=True))})
     return Compiled(function, d, weight)
 
 
@@ -56,7 +56,7 @@ def shortfalls(functions: Sequence[Smooth], d: int, margin: float) -> list[Compi
 
 def _on_conditions(cost: Cost, functions: Sequence[Smooth], values: Values, d: int, weight: float) -> list[Compiled]:
     return [
-        Compiled(_bind(kernels, {**function.values, **values}), d, weight)
+        Compiled(routines_of(kernels, {**function.values, **values}), d, weight)
         for function in functions
         if isinstance(function, FormulaRoutines) and (kernels := _of_conditions(cost, function.kernels))
     ]
@@ -65,7 +65,7 @@ def _on_conditions(cost: Cost, functions: Sequence[Smooth], values: Values, d: i
 @lru_cache(maxsize=128)
 def _rounded(kernels: SmoothKernels) -> tuple[SmoothKernels, tuple[sp.Symbol, ...]]:
     formula, widths = smoothing.round_kinks(kernels.formula)
-    return _kernels(formula, kernels.domain), widths
+    return kernels_of(formula, kernels.domain), widths
 
 
 @lru_cache(maxsize=128)
@@ -73,12 +73,4 @@ def _of_conditions(cost: Cost, kernels: SmoothKernels) -> SmoothKernels | None:
     conditions = (*kernels.domain.conditions, *(kernels.conditions if isinstance(kernels, DataKernels) else ()))
     if not conditions:
         return None
-    return _kernels(cost(kernels.formula, conditions), kernels.domain if cost is smoothing.barrier else Domain())
-
-
-def _kernels(formula: Formula, domain: Domain) -> SmoothKernels:
-    return (DataKernels if formula.columns else SmoothKernels)(formula, domain)
-
-
-def _bind(kernels: SmoothKernels, values: Values) -> FormulaRoutines:
-    return (DataRoutines if isinstance(kernels, DataKernels) else FormulaRoutines)(kernels, values)
+    return kernels_of(cost(kernels.formula, conditions), kernels.domain if cost is smoothing.barrier else Domain())

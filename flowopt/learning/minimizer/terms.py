@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from typing import NamedTuple, Protocol
 
@@ -11,12 +11,12 @@ import sympy as sp
 
 from flowopt.kernels.blocks import Layout
 from flowopt.kernels.kernel import Kernel
-from flowopt.kernels.routine import Routine
 from flowopt.learning.minimizer.hessian import Hessian
 from flowopt.model.data import DataRoutines
 from flowopt.model.kernels import SmoothKernels
+from flowopt.model.pointwise import Pointwise
 from flowopt.model.routines import FormulaRoutines, Smooth
-from flowopt.symbolic.arrays import Apply, ApplyTransposed, Matrix, outer_contractions, split_scalar_factor
+from flowopt.symbolic.arrays import Apply, ApplyTransposed, Matrix, contractions_of, is_elementwise, split_scalar_factor
 from flowopt.symbolic.calculus import partial
 from flowopt.symbolic.rows import stacked
 
@@ -67,39 +67,39 @@ class Compiled:
         self._routines, self._layout, self._weight = _over_all_rows(routines), Layout(d), weight
 
     def value(self, w: np.ndarray) -> float:
-        return float(self._value(w)[0])
+        return self._weight * float(self._value(w)[0])
 
     def gradient(self, w: np.ndarray) -> np.ndarray:
-        return self._gradient(w)
+        return self._weight * self._gradient(w)
 
     def hessian(self, w: np.ndarray) -> Hessian:
         grams, rest, is_diagonal = self._curvature
-        weighted = tuple((matrix, weights(w)) for matrix, weights in grams)
+        weighted = tuple((matrix, self._weight * weights(w)) for matrix, weights in grams)
         if rest is None:
             return Hessian(np.zeros(len(w)), weighted)
         if is_diagonal:
-            return Hessian(rest(w, np.ones(len(w))), weighted)
-        return Hessian(np.zeros(len(w)), weighted, (lambda u: rest(w, u),))
+            return Hessian(self._weight * rest(w, np.ones(len(w))), weighted)
+        return Hessian(np.zeros(len(w)), weighted, (lambda u: self._weight * rest(w, u),))
 
     @cached_property
-    def _value(self) -> _Call:
-        return _Call(self._routines.value(self._layout), 1, self._layout.d, self._weight)
+    def _value(self) -> Pointwise:
+        return Pointwise(self._routines.value(self._layout), self._layout.d, 1)
 
     @cached_property
-    def _gradient(self) -> _Call:
-        return _Call(self._routines.gradient(self._layout), self._layout.d, self._layout.d, self._weight)
+    def _gradient(self) -> Pointwise:
+        return Pointwise(self._routines.gradient(self._layout), self._layout.d)
 
     @cached_property
-    def _curvature(self) -> tuple[list[tuple[np.ndarray, _Call]], _Call | None, bool]:
+    def _curvature(self) -> tuple[list[tuple[np.ndarray, Pointwise]], Pointwise | None, bool]:
         routines, layout, d = self._routines, self._layout, self._layout.d
         if type(routines) is not FormulaRoutines or not routines.kernels.formula.is_vector:
-            return [], _Call(routines.product(layout), d, d, self._weight), routines.separable
+            return [], Pointwise(routines.product(layout), d), routines.separable
         values, parts = routines.values, _split_hessian(routines.kernels)
         grams = [
-            (values[matrix], _Call(weights.bind(values, layout), values[matrix].shape[0], d, self._weight))
+            (values[matrix], Pointwise(weights.bind(values, layout), d, values[matrix].shape[0]))
             for matrix, weights in parts.grams
         ]
-        rest = None if parts.rest is None else _Call(parts.rest.bind(values, layout), d, d, self._weight)
+        rest = None if parts.rest is None else Pointwise(parts.rest.bind(values, layout), d)
         return grams, rest, parts.is_diagonal
 
 
@@ -115,23 +115,6 @@ def _over_all_rows(routines: Smooth) -> Smooth:
     return FormulaRoutines(routines.kernels.mean, {**routines.values, **columns})
 
 
-class _Call:
-    """A routine of one or two points as a function, with little overhead."""
-
-    def __init__(self, routine: Routine, length: int, d: int, weight: float) -> None:
-        self._routine, self._weight = routine, weight
-        self._out, self._w, self._u = np.empty(length), np.empty(d), np.empty(d)
-        self._run: Callable[[], None] = routine.prepared(1, self._out, self._w, self._u)
-
-    def __call__(self, w: np.ndarray, u: np.ndarray | None = None) -> np.ndarray:
-        self._w[:] = w
-        if u is not None:
-            self._u[:] = u
-        self._run()
-        self._routine.raise_pending()
-        return self._weight * self._out
-
-
 class _HessianKernels(NamedTuple):
     # For each part A' diag(weights) A: the matrix, and the kernel of its weights.
     grams: list[tuple[Matrix, Kernel]]
@@ -145,16 +128,13 @@ def _split_hessian(kernels: SmoothKernels) -> _HessianKernels:
     """A part A' diag(weights) A takes one product of matrices to form, and not d products with vectors."""
     (u,) = kernels.direction
 
-    def across(expression: sp.Expr) -> list[sp.Expr]:
-        return [node for node in outer_contractions(expression) if node.has(u)]
-
     weights: dict[Matrix, sp.Expr] = {}
     rest = sp.S.Zero
     for term in sp.Add.make_args(kernels.rates[0]):
         factor, node = split_scalar_factor(term)
         if (
             isinstance(node, ApplyTransposed)
-            and across(node.operand) == [image := Apply(node.matrix, u)]
+            and contractions_of(node.operand, u) == [image := Apply(node.matrix, u)]
             and not (factor.has(u) or node.operand.xreplace({image: sp.S.Zero}).has(u))
         ):
             weights[node.matrix] = weights.get(node.matrix, 0) + factor * partial(node.operand, image)
@@ -165,4 +145,4 @@ def _split_hessian(kernels: SmoothKernels) -> _HessianKernels:
         for matrix, weight in weights.items()
     ]
     product = None if rest == 0 else kernels.vector_kernel("hessian_product", [kernels.stable(rest)], [u])
-    return _HessianKernels(grams, product, not across(rest))
+    return _HessianKernels(grams, product, is_elementwise(rest, u))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from flowopt.kernels.batch import Binder
 from flowopt.kernels.blocks import Layout
 from flowopt.memory import require_memory
+from flowopt.model.pointwise import Pointwise
 from flowopt.model.problem import Problem
 from flowopt.solvers.norm import Norm
 from flowopt.studies.orbits.edges import nearest_edges
@@ -19,14 +21,7 @@ _NEGLIGIBLE = 1e-9
 
 def at_point(bind: Binder, w: np.ndarray) -> Any:
     """A routine of the point `w` (d,) and perhaps of one more vector, as a function of that vector."""
-    routine = bind(Layout(len(w)))
-
-    def evaluate(u: np.ndarray = w) -> np.ndarray:
-        out = np.full(len(w), np.nan)
-        routine(1, out, w, np.ascontiguousarray(u, float))
-        return out
-
-    return evaluate
+    return partial(Pointwise(bind(Layout(len(w))), len(w)), w)
 
 
 class Optimality:
