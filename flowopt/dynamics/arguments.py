@@ -5,6 +5,9 @@ from __future__ import annotations
 import numbers
 from typing import Any
 
+import numpy as np
+
+from flowopt.model.points import as_floats
 from flowopt.model.problem import Problem
 
 # For `save`: keep the last point alone.
@@ -36,3 +39,9 @@ def save_interval(save: Any) -> int:
     if save not in ("all", "last"):
         raise ValueError(f"save must be 'all', 'last' or a whole number, not {save!r}.")
     return 1 if save == "all" else LAST_ONLY
+
+
+def positive_number(given: Any, name: str) -> float:
+    if np.ndim(given) or not 0 < as_floats(given, name) < np.inf:
+        raise ValueError(f"{name} must be one positive, finite number, not {given!r}.")
+    return float(given)

@@ -132,15 +132,24 @@ def read_sampling(problem: Problem, batch_size: Any, sampling: Any, seed: Any, r
     require_memory(size * (4.0 + width), f"A sample of {size:,} rows", "Take a smaller batch_size.")
     shape = () if repeats is None else (whole_number(repeats, "repeats"),)
     require_memory(8.0 * math.prod(shape), f"{math.prod(shape):,} repeats", "Ask for fewer.")
+    root = _generator(seed).integers(2**63)
+    # The first keys are the same however many follow.
+    keys = np.random.PCG64(root).random_raw(math.prod(shape)).view(np.int64)
+    return Sampling(data, size, sampling, shape, keys)
+
+
+def shared_seed(seed: Any) -> int:
+    """A seed that gives the same samples each time it is used, as None and a Generator would not."""
+    return int(seed if isinstance(seed, int | np.integer) else _generator(seed).integers(2**62))
+
+
+def _generator(seed: Any) -> np.random.Generator:
     try:
-        root = np.random.default_rng(seed).integers(2**63)
+        return np.random.default_rng(seed)
     except (TypeError, ValueError):
         raise ValueError(
             f"seed must be a whole number that is not negative, a NumPy Generator or None, not {seed!r}."
         ) from None
-    # The first keys are the same however many follow.
-    keys = np.random.PCG64(root).random_raw(math.prod(shape)).view(np.int64)
-    return Sampling(data, size, sampling, shape, keys)
 
 
 @inlined

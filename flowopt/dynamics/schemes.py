@@ -188,3 +188,11 @@ def as_scheme(given: Any) -> Scheme:
     if name not in NAMED:
         raise ValueError(f"There is no scheme {given!r}. Choose from {', '.join(NAMED)}, or give a scheme object.")
     return NAMED[name]
+
+
+def as_schemes(given: Any) -> list[Scheme]:
+    """One scheme or several."""
+    schemes = [as_scheme(one) for one in (given if np.iterable(given) and not isinstance(given, str) else [given])]
+    if not schemes:
+        raise ValueError("schemes is empty. Give at least one, such as 'mirror_descent'.")
+    return schemes

@@ -9,13 +9,12 @@ from matplotlib import pyplot
 from matplotlib.animation import FuncAnimation
 from matplotlib.lines import Line2D
 
-from flowopt.dynamics.arguments import whole_number
+from flowopt.dynamics.arguments import positive_number, whole_number
 from flowopt.dynamics.trajectory import Trajectory
 from flowopt.model.problem import Problem
 from flowopt.plot import marks, style
 from flowopt.plot.panel import Panel
 from flowopt.plot.paths import Path, last_true
-from flowopt.plot.quiet import positive
 from flowopt.plot.stage import LEVELS, STREAMS, open_panels, set_stages
 
 
@@ -64,7 +63,7 @@ def animate(
     matplotlib.animation.FuncAnimation
         What it draws on is its `ax`.
     """
-    frames, fps = whole_number(frames, "frames", 2), positive(fps, "fps")
+    frames, fps = whole_number(frames, "frames", 2), positive_number(fps, "fps")
     if not trajectories:
         raise ValueError("There is nothing to animate. Give a run, such as one of flow or mirror_descent.")
     stages = set_stages(problem, trajectories, coordinates, pair, window, log)

@@ -11,12 +11,12 @@ from matplotlib.colors import LinearSegmentedColormap, LogNorm
 from matplotlib.patches import PathPatch
 from matplotlib.path import Path
 
-from flowopt.dynamics.arguments import whole_number
-from flowopt.dynamics.schemes import Scheme
+from flowopt.dynamics.arguments import positive_number, whole_number
+from flowopt.dynamics.schemes import Scheme, as_schemes
 from flowopt.model.problem import Problem
 from flowopt.plot import marks, sets, style
 from flowopt.plot.plane import Plane
-from flowopt.plot.quiet import SCHEMES, positive, quiet_flow, quiet_run, read_schemes
+from flowopt.plot.quiet import SCHEMES, quiet_flow, quiet_run
 from flowopt.plot.scene import Scene
 from flowopt.plot.stage import plane_stage
 
@@ -53,7 +53,7 @@ def closer(
     resolution : int, optional
         The starts along each side: 120, or 30 under inequalities.
     """
-    step, t, schemes = positive(step, "step"), positive(t, "t"), read_schemes(schemes)
+    step, t, schemes = positive_number(step, "step"), positive_number(t, "t"), as_schemes(schemes)
     if len(schemes) != 2:
         raise ValueError(f"This map compares two schemes, not {len(schemes)}.")
     plane, frame, _ = plane_stage(problem, [], coordinates, pair, window, log)

@@ -8,7 +8,9 @@ import numpy as np
 from matplotlib.patches import Polygon
 
 from flowopt.dynamics.analysis.spread import MAX_COVARIANCE_DIMENSION, predicted_covariance
-from flowopt.dynamics.arguments import whole_number
+from flowopt.dynamics.arguments import positive_number, whole_number
+from flowopt.dynamics.sampling import shared_seed
+from flowopt.dynamics.schemes import as_schemes
 from flowopt.dynamics.trajectory import Trajectory
 from flowopt.model.points import as_floats
 from flowopt.model.problem import Problem
@@ -16,7 +18,7 @@ from flowopt.plot import marks, style
 from flowopt.plot.geometry import CIRCLE, roots
 from flowopt.plot.panel import Panel
 from flowopt.plot.plane import Plane
-from flowopt.plot.quiet import one_start, positive, quiet_flow, quiet_run, read_schemes
+from flowopt.plot.quiet import one_start, quiet_flow, quiet_run
 from flowopt.plot.stage import LEVELS, open_panels, plane_stage, time_stage
 
 # How many standard deviations hold 95% of a normal distribution, on a line and in a plane.
@@ -59,16 +61,14 @@ def cloud(
     coordinates, pair, window, ax
         As for `portrait`. The default pair is the first two coordinates.
     """
-    w0, step = one_start(problem, w0), positive(step, "step")
-    flow = quiet_flow(problem, w0, t if np.ndim(t) else positive(t, "t"))
+    w0, step = one_start(problem, w0), positive_number(step, "step")
+    flow = quiet_flow(problem, w0, t if np.ndim(t) else positive_number(t, "t"))
     times = as_floats(t, "t") if np.ndim(t) else _spread_times(flow, step, float(t))
     options = {"batch_size": batch_size, "repeats": whole_number(repeats, "repeats"), "save": "last"}
-    options["seed"] = (
-        np.random.default_rng(seed).integers(2**62) if seed is None or isinstance(seed, np.random.Generator) else seed
-    )
+    options["seed"] = shared_seed(seed)
     clouds = {
         scheme.name: np.array([quiet_run(problem, scheme, w0, step, t=end, **options).final for end in times])
-        for scheme in read_schemes(schemes)
+        for scheme in as_schemes(schemes)
     }
     points = np.vstack([_core(part) for cloud in clouds.values() for part in cloud])
     if len(w0) == 1:

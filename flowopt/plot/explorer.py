@@ -10,16 +10,17 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
+from flowopt.dynamics.arguments import positive_number
 from flowopt.dynamics.integrators.integrate import rates_at
 from flowopt.dynamics.integrators.tolerance import state_tolerance
-from flowopt.dynamics.schemes import Scheme
+from flowopt.dynamics.schemes import Scheme, as_schemes
 from flowopt.dynamics.system import GradientFlow
 from flowopt.dynamics.trajectory import Trajectory
 from flowopt.model.problem import Problem
 from flowopt.plot import marks, sets, style
 from flowopt.plot.landmarks import landmarks
 from flowopt.plot.plane import Plane
-from flowopt.plot.quiet import SCHEMES, one_start, positive, quiet_flow, quiet_run, read_schemes
+from flowopt.plot.quiet import SCHEMES, one_start, quiet_flow, quiet_run
 from flowopt.plot.sliders import make_sliders
 from flowopt.plot.stage import LEVELS, STREAMS, open_panels, set_stages
 from flowopt.plot.window import choose_window
@@ -64,7 +65,14 @@ def explore(
         ) from error
     start, view = one_start(problem, w0), (coordinates, pair, window, log)
     return Explorer(
-        problem, start, positive(step, "step"), positive(t, "t"), read_schemes(schemes), ranges or {}, view, ax
+        problem,
+        start,
+        positive_number(step, "step"),
+        positive_number(t, "t"),
+        as_schemes(schemes),
+        ranges or {},
+        view,
+        ax,
     )
 
 

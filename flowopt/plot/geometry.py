@@ -8,14 +8,13 @@ from typing import Any
 import numpy as np
 from matplotlib.collections import PolyCollection
 
-from flowopt.dynamics.arguments import require_problem, whole_number
+from flowopt.dynamics.arguments import positive_number, require_problem, whole_number
 from flowopt.dynamics.trajectory import Trajectory
 from flowopt.model.potential import Potential
 from flowopt.model.problem import Problem
 from flowopt.plot import marks, sets, style
 from flowopt.plot.outline import bisect
 from flowopt.plot.plane import CORNERS, Plane
-from flowopt.plot.quiet import positive
 from flowopt.plot.scene import Scene
 from flowopt.plot.stage import plane_stage
 from flowopt.plot.window import Window, choose_window
@@ -111,7 +110,7 @@ def _draw(
         volumes = np.linalg.det(_metric(plane, centres))
     if not len(centres := centres[(volumes > 0) & (volumes < np.inf)]):
         raise ValueError("The metric is singular or undefined at every centre. Give others in at=, or move window=.")
-    radius = _fitting_radius(plane, window, centres, count) if radius is None else positive(radius, "radius")
+    radius = _fitting_radius(plane, window, centres, count) if radius is None else positive_number(radius, "radius")
     shapes, label = make(plane, window, centres, radius)
     if given is not None and view[2] is None:
         shown = np.vstack([*shapes, window.part(0.1, 0.9).limits.T])

@@ -9,10 +9,9 @@ import numpy as np
 from flowopt.dynamics.arguments import require_problem
 from flowopt.dynamics.flow import flow_options, follow
 from flowopt.dynamics.run import run_quietly
-from flowopt.dynamics.schemes import Scheme, as_scheme
+from flowopt.dynamics.schemes import Scheme
 from flowopt.dynamics.system import GradientFlow
 from flowopt.dynamics.trajectory import Trajectory
-from flowopt.model.points import as_floats
 from flowopt.model.problem import Problem
 
 SCHEMES = ("mirror_descent", "natural_gradient")
@@ -27,22 +26,8 @@ def quiet_run(problem: Problem, scheme: Scheme, w0: Any, step: Any, **options: A
     return run_quietly(problem, scheme, problem.starts(w0), step, **options)
 
 
-def read_schemes(given: Any) -> list[Scheme]:
-    """One scheme or several."""
-    schemes = [as_scheme(one) for one in (given if isinstance(given, list | tuple) else [given])]
-    if not schemes:
-        raise ValueError("schemes is empty. Give at least one, such as 'mirror_descent'.")
-    return schemes
-
-
 def one_start(problem: Problem, w0: Any) -> np.ndarray:
     starts = require_problem(problem).starts(w0)
     if starts.batch:
         raise ValueError(f"This picture takes one start, and w0 is a batch of shape {starts.batch}.")
     return starts.rows[0]
-
-
-def positive(given: Any, name: str) -> float:
-    if np.ndim(given) or not 0 < as_floats(given, name) < np.inf:
-        raise ValueError(f"{name} must be one positive, finite number, not {given!r}.")
-    return float(given)

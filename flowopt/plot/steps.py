@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from flowopt.dynamics.analysis.modified import modified_flow
-from flowopt.dynamics.schemes import Scheme
+from flowopt.dynamics.arguments import positive_number
+from flowopt.dynamics.schemes import Scheme, as_schemes
 from flowopt.model.problem import Problem
 from flowopt.plot import marks, style
 from flowopt.plot.paths import Path, trace
 from flowopt.plot.plane import choose_plane, is_planar
-from flowopt.plot.quiet import SCHEMES, one_start, positive, quiet_flow, quiet_run, read_schemes
+from flowopt.plot.quiet import SCHEMES, one_start, quiet_flow, quiet_run
 from flowopt.plot.stage import LEVELS, Stage, given_window, open_panels, set_stages
 from flowopt.plot.timeline import choose_lines, time_window
 from flowopt.plot.window import Window, around, choose_window
@@ -46,9 +47,9 @@ def step(
     step : float
     schemes : a scheme or a list of them
     """
-    w0, step = one_start(problem, w0), positive(step, "step")
+    w0, step = one_start(problem, w0), positive_number(step, "step")
     (flow,) = trace([quiet_flow(problem, w0, step)])
-    paths = [flow, *(_growing_step(problem, scheme, flow, step) for scheme in read_schemes(schemes))]
+    paths = [flow, *(_growing_step(problem, scheme, flow, step) for scheme in as_schemes(schemes))]
     sides = [("primal", window), ("dual", None)] if coordinates == "both" else [(coordinates, window)]
     drawn, panels = open_panels([_close_up(problem, paths, pair, *side) for side in sides], ax)
     for panel in panels:
@@ -88,9 +89,9 @@ def modified(
     terms : int
         As for `modified_flow`.
     """
-    w0, step, t = one_start(problem, w0), positive(step, "step"), positive(t, "t")
+    w0, step, t = one_start(problem, w0), positive_number(step, "step"), positive_number(t, "t")
     runs = [quiet_flow(problem, w0, t)]
-    for scheme in read_schemes(schemes):
+    for scheme in as_schemes(schemes):
         runs.append(quiet_run(problem, scheme, w0, step, t=t))
         runs.append(modified_flow(problem, scheme, w0, t, step=step, terms=terms, rtol=1e-8))
     stages = set_stages(problem, runs, coordinates, pair, window, log)
