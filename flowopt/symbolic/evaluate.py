@@ -43,14 +43,6 @@ def evaluate(expression: sp.Basic, values: Values) -> np.ndarray:
     return Evaluator(values)(expression)
 
 
-def evaluate_precisely(expression: sp.Basic, values: Values, digits: int = 50) -> Any:
-    """An expression in mpmath: one number, or an object array. Values may be floats or mpmath numbers.
-
-    Further arithmetic on the result keeps `digits` digits, whatever mpmath's global precision is.
-    """
-    return Evaluator(values, digits)(expression)
-
-
 def axis_lengths(values: Values) -> dict[Axis, int]:
     """The length of each axis that the values fix."""
     lengths = {symbol: int(value) for symbol, value in values.items() if isinstance(symbol, Axis)}

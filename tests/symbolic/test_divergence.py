@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import sympy as sp
 from compiled import assert_accurate, run_compiled
+from precise import evaluate_precisely
 
 from flowopt.symbolic import calculus
 from flowopt.symbolic.bregman.divergence import divergence, stable_divergence
 from flowopt.symbolic.display import fresh_symbols
-from flowopt.symbolic.evaluate import evaluate_precisely
 from flowopt.symbolic.reading.reader import read
 
 ABOVE_ZERO = [1e-100, 1e-9, 0.3, 1.0, 7.0, 1e9, 1e100]

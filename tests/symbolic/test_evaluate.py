@@ -4,11 +4,12 @@ import mpmath
 import numpy as np
 import pytest
 import sympy as sp
+from precise import evaluate_precisely
 from scipy import sparse
 
 from flowopt.errors import FormulaError
 from flowopt.symbolic.arrays import Apply, ApplyTransposed, Axis, Largest, Matrix, Total, Vector
-from flowopt.symbolic.evaluate import evaluate, evaluate_precisely
+from flowopt.symbolic.evaluate import evaluate
 from flowopt.symbolic.formula import DIMENSION
 from flowopt.symbolic.functions import WrightOmega
 

@@ -5,10 +5,11 @@ import random
 import numpy as np
 import pytest
 import sympy as sp
+from precise import evaluate_precisely
 
 from flowopt.symbolic.derivation import derive
 from flowopt.symbolic.domains.chart import Chart
-from flowopt.symbolic.evaluate import evaluate, evaluate_precisely
+from flowopt.symbolic.evaluate import evaluate
 from flowopt.symbolic.reading.reader import read
 
 PARAMETERS = {"a": 0.7, "b": 2.5, "p": 1.5, "q": 0.4, "c": np.array([0.5, 3.0])}

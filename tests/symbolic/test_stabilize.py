@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import sympy as sp
 from compiled import assert_accurate, run_compiled
+from precise import evaluate_precisely
 
 from flowopt.symbolic import calculus
-from flowopt.symbolic.evaluate import evaluate_precisely
 from flowopt.symbolic.reading.reader import read
 from flowopt.symbolic.rewrites.stabilize import stabilize
 
