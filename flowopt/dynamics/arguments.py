@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from flowopt.model.data import DataRoutines
 from flowopt.model.points import as_floats
 from flowopt.model.problem import Problem
 
@@ -22,6 +23,29 @@ def require_problem(problem: Any) -> Problem:
             "Make one with Problem(potential, objective)."
         )
     return problem
+
+
+def require_rows(problem: Problem, reason: str) -> DataRoutines:
+    """The objective's data, which are needed for the given reason."""
+    if not isinstance(rows := require_problem(problem).objective.routines, DataRoutines):
+        raise ValueError(
+            f"{reason}, but there are no rows without data, and this objective has none. "
+            "Write it as the loss of one row, as in Objective('(dot(x, w) - y)^2', data={'x': X, 'y': y})."
+        )
+    return rows
+
+
+def one_start(problem: Problem, w0: Any) -> np.ndarray:
+    """A single start (d,), where a batch will not do."""
+    starts = require_problem(problem).starts(w0)
+    if starts.batch:
+        raise ValueError(f"w0 must be one point, not a batch of shape {starts.batch}. Take one start at a time.")
+    return starts.rows[0]
+
+
+def plain_spelling(given: Any) -> str | None:
+    """The name of a scheme or a rule as tables spell it: "Mirror descent" is "mirror_descent"."""
+    return given.strip().lower().replace("-", "_").replace(" ", "_") if isinstance(given, str) else None
 
 
 def whole_number(given: Any, name: str, least: int = 1) -> int:

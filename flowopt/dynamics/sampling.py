@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numba import int64, uint64
 
-from flowopt.dynamics.arguments import whole_number
+from flowopt.dynamics.arguments import require_rows, whole_number
 from flowopt.dynamics.status import DONE, LEFT_DOMAIN
 from flowopt.dynamics.stepping.driver import Lanes
 from flowopt.dynamics.stepping.oracle import SampledOracle
@@ -122,11 +122,7 @@ def read_sampling(problem: Problem, batch_size: Any, sampling: Any, seed: Any, r
                 f"Give batch_size=, or leave out {name}=."
             )
         return None
-    if not isinstance(data := problem.objective.routines, DataRoutines):
-        raise ValueError(
-            "batch_size= samples rows of data, and this objective has none. "
-            "Write it as the loss of one row, as in Objective('(dot(x, w) - y)^2', data={'x': X, 'y': y})."
-        )
+    data = require_rows(problem, "batch_size= samples rows")
     size = whole_number(batch_size, "batch_size")
     width = sum(column[0].size for column in data.columns if isinstance(column, np.ndarray))
     require_memory(size * (4.0 + width), f"A sample of {size:,} rows", "Take a smaller batch_size.")

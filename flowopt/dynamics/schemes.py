@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from flowopt.dynamics.arguments import plain_spelling
 from flowopt.dynamics.stepping.driver import Lanes
 from flowopt.dynamics.stepping.frozen import frozen_gradient_step
 from flowopt.dynamics.stepping.implicit import proximal_step
@@ -184,7 +185,7 @@ NAMED: dict[str, Scheme] = {
 def as_scheme(given: Any) -> Scheme:
     if isinstance(given, Scheme):
         return given
-    name = given.strip().lower().replace("-", "_").replace(" ", "_") if isinstance(given, str) else None
+    name = plain_spelling(given)
     if name not in NAMED:
         raise ValueError(f"There is no scheme {given!r}. Choose from {', '.join(NAMED)}, or give a scheme object.")
     return NAMED[name]

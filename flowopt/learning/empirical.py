@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from flowopt.dynamics.arguments import require_problem
+from flowopt.dynamics.arguments import require_rows
 from flowopt.learning.errors import NoMinimizerError
 from flowopt.learning.minimizer.minimizer import Minimizer
-from flowopt.model.data import DataRoutines
 from flowopt.model.points import as_floats
 from flowopt.model.problem import Problem
 from flowopt.progress import progress
@@ -73,15 +72,6 @@ def stability(problem: Problem, penalty: float) -> float:
             report(i + 1)
     changes = rows.losses(without) - rows.losses(w)
     return float(np.where(np.isnan(changes), np.inf, changes).mean())
-
-
-def require_rows(problem: Problem, reason: str) -> DataRoutines:
-    if not isinstance(rows := require_problem(problem).objective.routines, DataRoutines):
-        raise ValueError(
-            f"{reason}, and this objective has no rows. "
-            "Write it as the loss of one row, as in Objective('(dot(x, w) - y)^2', data={'x': X, 'y': y})."
-        )
-    return rows
 
 
 def _read_penalty(penalty: Any) -> float:

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from flowopt.dynamics.arguments import plain_spelling, require_rows
 from flowopt.dynamics.run import run
 from flowopt.dynamics.steps import Schedule, plan_steps
-from flowopt.learning.empirical import require_rows
 from flowopt.learning.errors import NoMinimizerError
 from flowopt.learning.leaders import leaders
 from flowopt.learning.linearized import LinearizedLeader
@@ -45,7 +45,7 @@ def online(problem: Problem, rule: str, step: Any = None) -> Play:
     array([0., 1., 0.])
     """
     rows = require_rows(problem, "online plays one row in each round")
-    name = rule.strip().lower().replace("-", "_").replace(" ", "_") if isinstance(rule, str) else None
+    name = plain_spelling(rule)
     if name not in _RULES:
         raise ValueError(f"There is no online rule {rule!r}. Choose from {', '.join(_RULES)}.")
     m, d = rows.count, require_dimension(problem)

@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.patches import Polygon
 
 from flowopt.dynamics.analysis.spread import MAX_COVARIANCE_DIMENSION, predicted_covariance
-from flowopt.dynamics.arguments import positive_number, whole_number
+from flowopt.dynamics.arguments import one_start, positive_number, whole_number
 from flowopt.dynamics.sampling import shared_seed
 from flowopt.dynamics.schemes import as_schemes
 from flowopt.dynamics.trajectory import Trajectory
@@ -18,7 +18,7 @@ from flowopt.plot import marks, style
 from flowopt.plot.geometry import CIRCLE, roots
 from flowopt.plot.panel import Panel
 from flowopt.plot.plane import Plane
-from flowopt.plot.quiet import one_start, quiet_flow, quiet_run
+from flowopt.plot.quiet import quiet_flow, quiet_run
 from flowopt.plot.stage import LEVELS, open_panels, plane_stage, time_stage
 
 # How many standard deviations hold 95% of a normal distribution, on a line and in a plane.

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from flowopt.dynamics.arguments import positive_number
+from flowopt.dynamics.arguments import one_start, positive_number
 from flowopt.dynamics.integrators.integrate import rates_at
 from flowopt.dynamics.integrators.tolerance import state_tolerance
 from flowopt.dynamics.schemes import Scheme, as_schemes
@@ -20,7 +20,7 @@ from flowopt.model.problem import Problem
 from flowopt.plot import marks, sets, style
 from flowopt.plot.landmarks import landmarks
 from flowopt.plot.plane import Plane
-from flowopt.plot.quiet import SCHEMES, one_start, quiet_flow, quiet_run
+from flowopt.plot.quiet import SCHEMES, quiet_flow, quiet_run
 from flowopt.plot.sliders import make_sliders
 from flowopt.plot.stage import LEVELS, STREAMS, open_panels, set_stages
 from flowopt.plot.window import choose_window

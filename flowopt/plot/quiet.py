@@ -4,9 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
-
-from flowopt.dynamics.arguments import require_problem
 from flowopt.dynamics.flow import flow_options, follow
 from flowopt.dynamics.run import run_quietly
 from flowopt.dynamics.schemes import Scheme
@@ -24,10 +21,3 @@ def quiet_flow(problem: Problem, w0: Any, t: Any, **options: Any) -> Trajectory:
 
 def quiet_run(problem: Problem, scheme: Scheme, w0: Any, step: Any, **options: Any) -> Trajectory:
     return run_quietly(problem, scheme, problem.starts(w0), step, **options)
-
-
-def one_start(problem: Problem, w0: Any) -> np.ndarray:
-    starts = require_problem(problem).starts(w0)
-    if starts.batch:
-        raise ValueError(f"This picture takes one start, and w0 is a batch of shape {starts.batch}.")
-    return starts.rows[0]

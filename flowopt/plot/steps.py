@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from flowopt.dynamics.analysis.modified import modified_flow
-from flowopt.dynamics.arguments import positive_number
+from flowopt.dynamics.arguments import one_start, positive_number
 from flowopt.dynamics.schemes import Scheme, as_schemes
 from flowopt.model.problem import Problem
 from flowopt.plot import marks, style
 from flowopt.plot.paths import Path, trace
 from flowopt.plot.plane import choose_plane, is_planar
-from flowopt.plot.quiet import SCHEMES, one_start, quiet_flow, quiet_run
+from flowopt.plot.quiet import SCHEMES, quiet_flow, quiet_run
 from flowopt.plot.stage import LEVELS, Stage, given_window, open_panels, set_stages
 from flowopt.plot.timeline import choose_lines, time_window
 from flowopt.plot.window import Window, around, choose_window

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from flowopt.dynamics.arguments import one_start
 from flowopt.learning.errors import ConvergenceError
 from flowopt.learning.minimizer.finish import finish
 from flowopt.learning.minimizer.limits import Limits, require_dimension, require_potential
@@ -31,12 +32,8 @@ class Minimizer:
 
     @np.errstate(all="ignore")
     def __init__(self, problem: Problem, penalty: float, w0: Any = None) -> None:
-        psi, objective, start = require_potential(problem).routines, problem.objective.routines, None
-        if w0 is not None:
-            starts = problem.starts(w0)
-            if starts.batch:
-                raise ValueError(f"w0 must be one point, but has the batch shape {starts.batch}.")
-            start = starts.rows[0].copy()
+        psi, objective = require_potential(problem).routines, problem.objective.routines
+        start = None if w0 is None else one_start(problem, w0).copy()
         limits = Limits(problem, require_dimension(problem) if start is None else len(start))
         whole = Relaxation(objective, psi, penalty, limits, find_origin(objective, psi, limits, start))
         self._whole = replace(whole, known=whole.scales)
