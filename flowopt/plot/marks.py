@@ -14,6 +14,7 @@ from matplotlib.transforms import offset_copy
 
 from flowopt.plot import style
 from flowopt.plot.paths import Path, joined, last_true
+from flowopt.plot.window import within_reach
 
 BREAKDOWNS = {
     "left_domain": "left the domain",
@@ -24,8 +25,6 @@ BREAKDOWNS = {
 }
 # Past so many points, their markers would hide the line.
 _MOST_MARKED = 400
-# Matplotlib's renderer overflows on lines that end much further away.
-_FARTHEST = 1e150
 # The width of a legend's character and of its sample, in font sizes.
 _CHARACTER, _SAMPLE = 0.5, 3.6
 
@@ -43,10 +42,10 @@ def draw_path(ax: Axes, path: Path, curves: np.ndarray, points: np.ndarray | Non
     if points is not None and not path.is_flow and points[..., 0].size <= _MOST_MARKED:
         size = (5.5 if points.shape[1] <= 40 else 3.5) * path.weight * thinning
         dots: dict[str, Any] = {"marker": style.marker(path.trajectory.name), "markersize": size, "markeredgewidth": 0}
-        ax.plot(*joined(_within_reach(points)), **{**look, **dots, "linestyle": "none"})
+        ax.plot(*joined(within_reach(points)), **{**look, **dots, "linestyle": "none"})
         # The line shows the marker in the legend only.
         look |= dots | {"markevery": []}
-    return ax.plot(*joined(_within_reach(curves)), label=path.label, **look)[0]
+    return ax.plot(*joined(within_reach(curves)), label=path.label, **look)[0]
 
 
 def draw_starts(ax: Axes, starts: np.ndarray) -> None:
@@ -116,7 +115,3 @@ def _columns(labels: np.ndarray, room: float) -> int:
     widths = _SAMPLE + _CHARACTER * np.char.str_len(labels)
     counts = range(2, min(len(labels), 4) + 1)
     return max((n for n in counts if sum(map(max, np.array_split(widths, n))) <= room), default=1)
-
-
-def _within_reach(curves: np.ndarray) -> np.ndarray:
-    return np.where(np.abs(curves) < _FARTHEST, curves, np.nan)

@@ -12,6 +12,7 @@ import numpy as np
 from flowopt.dynamics.trajectory import Trajectory
 from flowopt.model.problem import Problem
 from flowopt.plot import sets, style
+from flowopt.plot.window import within_reach
 
 # Points to a curve, and numbers to all the curves of a batch.
 _POINTS, _BUDGET = 400, 2_000_000
@@ -149,7 +150,7 @@ def _flow_curve(flow: Trajectory, positions: Positions) -> tuple[np.ndarray, np.
 
 
 def _coarse_pieces(curves: np.ndarray) -> np.ndarray:
-    curves = np.where(np.abs(curves) < 1e150, curves, np.nan)
+    curves = within_reach(curves)
     extent = np.fmax.reduce(curves, axis=(0, 1)) - np.fmin.reduce(curves, axis=(0, 1))
     noise = 1e-6 * np.fmax.reduce(np.abs(curves), axis=(0, 1))
     return np.flatnonzero((np.abs(np.diff(curves, axis=1)) > _LONGEST_PIECE * extent + noise).any(axis=(0, 2)))

@@ -7,8 +7,7 @@ from typing import Any
 from flowopt.dynamics.arguments import whole_number
 from flowopt.dynamics.trajectory import Trajectory
 from flowopt.model.problem import Problem
-from flowopt.plot import marks
-from flowopt.plot.stage import LEVELS, STREAMS, Stage, open_panels, set_stages, time_stage
+from flowopt.plot.stage import LEVELS, STREAMS, draw_stages, set_stages, time_stage
 
 
 def portrait(
@@ -50,7 +49,7 @@ def portrait(
     Axes, or an array of two for "both"
     """
     streams, levels = whole_number(streams, "streams", 0), whole_number(levels, "levels", 0)
-    return _draw(set_stages(problem, trajectories, coordinates, pair, window, log), streams, levels, ax)
+    return draw_stages(set_stages(problem, trajectories, coordinates, pair, window, log), streams, levels, ax)
 
 
 def history(
@@ -74,13 +73,4 @@ def history(
     log : bool, "x" or "y"
         With "x", time is logarithmic; with "y", the coordinates; with True, both.
     """
-    return _draw([time_stage(problem, trajectories, coordinates, only, window, log)], STREAMS, LEVELS, ax)
-
-
-def _draw(stages: list[Stage], streams: int, levels: int, ax: Any) -> Any:
-    drawn, panels = open_panels(stages, ax)
-    for panel, stage in zip(panels, stages, strict=True):
-        panel.draw_ground(streams, levels)
-        panel.draw_paths(stage.paths)
-    marks.legend(*(panel.ax for panel in panels))
-    return drawn
+    return draw_stages([time_stage(problem, trajectories, coordinates, only, window, log)], STREAMS, LEVELS, ax)

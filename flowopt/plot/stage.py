@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from flowopt.dynamics.arguments import require_problem
 from flowopt.dynamics.trajectory import Trajectory
 from flowopt.model.problem import Problem
-from flowopt.plot import style
+from flowopt.plot import marks, style
 from flowopt.plot.landmarks import central_point, dimension, landmarks, scout
 from flowopt.plot.outline import shows_something
 from flowopt.plot.panel import Panel
@@ -121,6 +121,16 @@ def open_panels(stages: Sequence[Stage], ax: Any) -> tuple[Any, list[Panel]]:
         for panel, title in zip(panels, ("primal coordinates", "dual coordinates"), strict=True):
             panel.ax.set_title(title)
     return drawn, panels
+
+
+def draw_stages(stages: list[Stage], streams: int, levels: int, ax: Any) -> Any:
+    """Draw the paths over their ground, with a legend. Gives what a picture returns."""
+    drawn, panels = open_panels(stages, ax)
+    for panel, stage in zip(panels, stages, strict=True):
+        panel.draw_ground(streams, levels)
+        panel.draw_paths(stage.paths)
+    marks.legend(*(panel.ax for panel in panels))
+    return drawn
 
 
 def _overview(plane: Plane, log: np.ndarray) -> Window:

@@ -15,7 +15,7 @@ from flowopt.plot import marks, style
 from flowopt.plot.paths import Path, trace
 from flowopt.plot.plane import choose_plane, is_planar
 from flowopt.plot.quiet import SCHEMES, quiet_flow, quiet_run
-from flowopt.plot.stage import LEVELS, Stage, given_window, open_panels, set_stages
+from flowopt.plot.stage import LEVELS, Stage, draw_stages, given_window, open_panels, set_stages
 from flowopt.plot.timeline import choose_lines, time_window
 from flowopt.plot.window import Window, around, choose_window
 
@@ -95,12 +95,9 @@ def modified(
         runs.append(quiet_run(problem, scheme, w0, step, t=t))
         runs.append(modified_flow(problem, scheme, w0, t, step=step, terms=terms, rtol=1e-8))
     stages = set_stages(problem, runs, coordinates, pair, window, log)
-    drawn, panels = open_panels(stages, ax)
-    for panel, stage in zip(panels, stages, strict=True):
-        panel.draw_ground(0, LEVELS)
-        panel.draw_paths([replace(path, dashes="-" if path.is_flow else "none") for path in stage.paths])
-    marks.legend(*(panel.ax for panel in panels))
-    return drawn
+    for stage in stages:
+        stage.paths[:] = [replace(path, dashes="-" if path.is_flow else "none") for path in stage.paths]
+    return draw_stages(stages, 0, LEVELS, ax)
 
 
 def _growing_step(problem: Problem, scheme: Scheme, flow: Path, step: float) -> Path:

@@ -18,7 +18,7 @@ from flowopt.plot.panel import Panel
 from flowopt.plot.paths import Path, last_true, trace
 from flowopt.plot.plane import read_coordinate, wants_dual
 from flowopt.plot.quiet import quiet_flow
-from flowopt.plot.window import MARGIN, Window, around
+from flowopt.plot.window import MARGIN, Window, around, within_reach
 
 _MOST_SHOWN, _MOST_NAMED = 40, 10
 _PROBES = 201
@@ -133,7 +133,7 @@ class Timeline(Panel):
         if len(w0 := w0[sets.can_start(self.lines.problem, w0)]):
             times = np.maximum(self.window.from_unit(np.linspace([0, 0], [1, 1], _PROBES))[:, 0], 0)
             heights = self.lines.heights(quiet_flow(self.lines.problem, w0, times, rtol=1e-6).w)[..., 0]
-            curves = np.stack(np.broadcast_arrays(times, np.where(abs(heights) < 1e150, heights, np.nan)), axis=-1)
+            curves = np.stack(np.broadcast_arrays(times, within_reach(heights)), axis=-1)
             lines = LineCollection(
                 list(curves), colors=style.STREAM, linewidths=0.75, label="flows from many starts", zorder=1.6
             )

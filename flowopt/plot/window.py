@@ -16,6 +16,8 @@ from flowopt.plot.plane import CORNERS, Plane
 _PROBES = 97
 # How much of the outside is shown beyond an edge, as a share of the window.
 MARGIN = 0.035
+# Matplotlib's renderer overflows on lines that end much further away.
+_FARTHEST = 1e150
 
 
 @dataclass(frozen=True)
@@ -93,6 +95,11 @@ def scaled(xy: np.ndarray, log: np.ndarray) -> np.ndarray:
         return np.where(log, np.log(xy), xy) if log.any() else xy
 
 
+def within_reach(curves: np.ndarray) -> np.ndarray:
+    """With NaN for the numbers that are too large to draw."""
+    return np.where(np.abs(curves) < _FARTHEST, curves, np.nan)
+
+
 def read_log(given: Any) -> np.ndarray:
     """Which of the two axes are logarithmic."""
     if not (isinstance(given, bool | np.bool_) or (isinstance(given, str) and given in ("x", "y", "xy"))):
@@ -151,7 +158,7 @@ def enclose(plane: Plane, window: Window, tries: int) -> Window | None:
 
 
 def _finite(xy: np.ndarray) -> np.ndarray:
-    return xy[(np.abs(xy) < 1e150).all(axis=1)]
+    return xy[(np.abs(xy) < _FARTHEST).all(axis=1)]
 
 
 def _box(points: np.ndarray, log: np.ndarray) -> Window:
