@@ -32,7 +32,7 @@ def exp(x: Real) -> Real:
 
 @traced
 def expm1(x: Real) -> Real:
-    excess, first, second = _exp_parts(x)
+    excess, first, second = _exp_parts(x, rounded_once=True)
     reciprocal = ((2 * _BIAS << _MANTISSA) - second.as_bits()).as_real()
     return (first * excess + (first - reciprocal)) * second
 
@@ -193,7 +193,7 @@ def _atanh_term(n: int) -> float:
     return 2 / (2 * n + 3)
 
 
-def _exp_parts(x: Real, low: Real | None = None) -> tuple[Real, Real, Real]:
+def _exp_parts(x: Real, low: Real | None = None, *, rounded_once: bool = False) -> tuple[Real, Real, Real]:
     """exp(x + low) as (1 + excess) times two powers of 2, each normal even if their product is not."""
     x = at_least(at_most(x, _EXP_LIMIT), -_EXP_LIMIT)
     # Adding this rounds to an integer, and leaves it in the last bits with the biases of both powers.
@@ -202,8 +202,9 @@ def _exp_parts(x: Real, low: Real | None = None) -> tuple[Real, Real, Real]:
     exponent = rounded - rounder
     r = x - exponent * _LN2_HIGH
     r = r - exponent * _LN2_LOW if low is None else r + (low - exponent * _LN2_LOW)
-    # Adding -0.0 is the one addition that LLVM may drop.
-    excess = polynomial(r, [-0.0, 1.0, *_economized(_exp_term, -LN2 / 2, LN2 / 2, 10)])
+    tail = _economized(_exp_term, -LN2 / 2, LN2 / 2, 10)
+    # Adding r last is more accurate, and one step slower. Adding -0.0 is the one addition that LLVM may drop.
+    excess = r + r * r * polynomial(r, tail) if rounded_once else polynomial(r, [-0.0, 1.0, *tail])
     both = rounded.as_bits()
     half = both >> 1
     return excess, (half << _MANTISSA).as_real(), ((both - half) << _MANTISSA).as_real()

@@ -15,12 +15,14 @@ import numpy as np
 import sympy as sp
 
 from flowopt.kernels.source import Program
-from flowopt.symbolic.arrays import CONTRACTIONS, Apply, Axis, Matrix, Vector
+from flowopt.symbolic.arrays import CONTRACTIONS, Apply, Axis, Largest, Matrix, Vector
 
 # A formula with fewer operations compiles quickly as it is, and runs faster.
 _LONG_FORMULA = 500
 # A sum inside a term is computed beforehand if it has more terms than this.
 _LONG_SUM = 8
+# So is a maximum of more than this, such as the shift in a log-sum-exp.
+_LONGEST_MAXIMUM = 20
 # A shape costs about as much to compile as this many operations.
 _COST_OF_A_SHAPE = 40
 
@@ -42,6 +44,10 @@ def roll(program: Program, margins: Sequence[sp.Expr]) -> tuple[Program, Sequenc
         return program, margins, {}
     rolled = Program(program.name, [[block] for block in roller.blocks], [output], output.axis, roller.definitions)
     return rolled, rolled_margins, roller.values
+
+
+def _is_long_maximum(node: sp.Basic) -> bool:
+    return isinstance(node, sp.Max) and len(node.args) > _LONGEST_MAXIMUM
 
 
 class _Roller:
@@ -102,6 +108,8 @@ class _Roller:
             return "again", seen[node]
         if not node.is_Number:
             seen[node] = len(seen)
+        if _is_long_maximum(node):
+            return node
         if self._is_leaf(node):
             leaves.append(node)
             return self._inputs[node][0] if node in self._inputs else bool(node.is_Number)
@@ -117,6 +125,9 @@ class _Roller:
     def _build(self, node: sp.Basic, columns: Iterator[sp.Expr], built: dict[sp.Basic, sp.Basic]) -> sp.Basic:
         if self._is_leaf(node):
             return next(columns)
+        if _is_long_maximum(node):
+            candidates = self.vector_of(node.args)
+            return Largest(candidates, candidates.axis)
         if node.is_Pow and node.exp.is_Number:
             return sp.Pow(self._rebuild(node.base, columns, built), node.exp, evaluate=False)
         arguments = [self._rebuild(argument, columns, built) for argument in node.args]

@@ -14,10 +14,14 @@ from flowopt.symbolic.bregman.divergence import stable_divergence
 from flowopt.symbolic.derivation import Derivation
 from flowopt.symbolic.display import fresh_symbols
 from flowopt.symbolic.domains.domain import Domain
-from flowopt.symbolic.elimination import Solution, solve_low_rank, solve_symmetric
+from flowopt.symbolic.elimination import Solution, low_rank_cancels, solve_low_rank, solve_symmetric
 from flowopt.symbolic.formula import DIMENSION, Formula
 from flowopt.symbolic.functions import Group
 from flowopt.symbolic.rewrites.stabilize import stabilize
+from flowopt.symbolic.tidying.tidy import tidy_all
+
+# Past this many named variables, a product with the Hessian is derived without its entries.
+_MOST_TIDIED = 4
 
 # The parameters of the kernels below: a constant Hessian's inverse, and the gradient at the origin.
 INVERSE_MATRIX = Matrix("inverse", DIMENSION, DIMENSION)
@@ -88,7 +92,7 @@ class SmoothKernels(FormulaKernels):
     def rates(self) -> Sequence[sp.Expr]:
         """The Hessian times `direction`."""
         motion = dict(zip(self.variables, self.direction, strict=True))
-        return [calculus.directional(slope, motion) for slope in self.slopes]
+        return calculus.directionals(self.slopes, motion)
 
     @cached_property
     def value(self) -> Kernel:
@@ -127,6 +131,23 @@ class PotentialKernels(SmoothKernels):
         return self.derivation.hessian
 
     @cached_property
+    def rates(self) -> Sequence[sp.Expr]:
+        """Where it is cheap, from the tidied Hessian, in which terms that would cancel in float64 have done so."""
+        if self.formula.is_vector or len(self.variables) > _MOST_TIDIED:
+            rates = super().rates
+            return tidy_all(rates, self.derivation.positive, self.domain) if self.separable else rates
+        entry, pairs = self.hessian.get, [*enumerate(self.direction)]
+        return [sp.Add(*(entry((max(i, j), min(i, j)), 0) * v for j, v in pairs)) for i, _ in pairs]
+
+    @cached_property
+    def has_coordinate_kinks(self) -> bool:
+        gradient, variables = sp.Tuple(*self.slopes), set(self.variables)
+        switches = [*gradient.atoms(sp.sign), *gradient.atoms(sp.Rel)]
+        return self.has_kinks and all(
+            len(node.free_symbols & variables) <= 1 and is_elementwise(node, *variables) for node in switches
+        )
+
+    @cached_property
     def inverse(self) -> Kernel | None:
         if (inverse := self.derivation.inverse) is None:
             return None
@@ -143,7 +164,10 @@ class PotentialKernels(SmoothKernels):
     @cached_property
     def solve(self) -> Kernel | None:
         if self.formula.is_vector:
-            return _solve_kernel(self, solve_low_rank(self.rates[0], self.direction[0], self.stable))
+            (product,), (w,), (u,) = self.rates, self.variables, self.direction
+            solution = solve_low_rank(product, u, self.stable)
+            is_sound = solution is not None and not low_rank_cancels(product, w, u, self.positive)
+            return _solve_kernel(self, solution if is_sound else None)
         return _solve_kernel(self, solve_symmetric(self.hessian, self.direction, self.stable))
 
     @cached_property
@@ -201,7 +225,7 @@ class MetricKernels(FormulaKernels):
     def change(self) -> Kernel:
         """`routine(out, w, v, u)`: the derivative along `u` of the metric times `v`."""
         motion = dict(zip(self.variables, self.symbols("u"), strict=True))
-        changes = [calculus.directional(entry, motion) for entry in self.matrix * sp.Matrix(self.direction)]
+        changes = calculus.directionals([*self.matrix * sp.Matrix(self.direction)], motion)
         return self.vector_kernel("metric_change", [*map(self.stable, changes)], self.direction, [*motion.values()])
 
     @cached_property

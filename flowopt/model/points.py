@@ -15,7 +15,7 @@ def as_floats(given: Any, name: str) -> np.ndarray:
         if given is None or array.dtype.kind in "USc":
             raise TypeError
         return array.astype(float, copy=False)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         shown = repr(given)
         raise ValueError(
             f"{name} must be a real number or a rectangular array of them, not {shown[:60]}{'...' * (len(shown) > 60)}."

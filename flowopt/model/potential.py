@@ -133,6 +133,11 @@ class Potential(ScalarModel[PotentialRoutines]):
     def _to_primal(self, points: Points) -> np.ndarray:
         w = self.evaluate(self.routines.inverse, points.d, points.rows)
         if broken := first_broken(points.rows) or first_broken(w):
+            if self.kernels.has_kinks and not (self.routines.has_closed_inverse or self.kernels.has_coordinate_kinks):
+                raise DomainError(
+                    f"{points.describe(*broken)}, which is outside the range of the potential's gradient, or belongs "
+                    "to a kink in several coordinates, such as abs(x - y). For that, give inverse_gradient=."
+                )
             raise DomainError(
                 f"{points.describe(*broken)}, which is outside the range of the potential's gradient: "
                 "no finite point of the domain has this gradient."

@@ -26,7 +26,7 @@ class Problem:
     Parameters
     ----------
     geometry : Potential, Metric or formula
-    objective : Objective or formula
+    objective : Objective, Potential or formula
         It may use only some of the geometry's variables. A side in the vector form takes the other's.
     constraint : a set, or a list of an `Affine` and a `Box`, optional
     params : mapping, optional
@@ -41,10 +41,12 @@ class Problem:
     def __init__(
         self, geometry: Any, objective: Any, constraint: Any = None, *, params: Mapping[str, Any] | None = None
     ) -> None:
-        if isinstance(geometry, Objective) or isinstance(objective, Potential | Metric):
+        if isinstance(geometry, Objective) or isinstance(objective, Metric):
             raise TypeError("Problem takes the geometry (a Potential or a Metric) first, and then the Objective.")
         if not isinstance(geometry, Potential | Metric):
             geometry = Potential(geometry, params=params)
+        if isinstance(objective, Potential):
+            objective = Objective._from_state(objective.formula, objective.values)
         if not isinstance(objective, Objective):
             objective = Objective(objective, params=params)
         if (not objective.variables and geometry.formula.is_vector) or not (

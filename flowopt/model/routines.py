@@ -117,6 +117,10 @@ class PotentialRoutines(FormulaRoutines, Convex):
     def has_closed_inverse(self) -> bool:
         return self.kernels.inverse is not None or (self.is_quadratic and not self.kernels.margins)
 
+    @property
+    def has_coordinate_kinks(self) -> bool:
+        return self.kernels.has_coordinate_kinks
+
     def preconditioner(self, layout: Layout) -> Routine | None:
         kernel = self.kernels.preconditioner
         return None if kernel is None else kernel.bind(self.values, layout)

@@ -11,6 +11,7 @@ from flowopt.kernels.blocks import Layout
 from flowopt.kernels.routine import Routine
 from flowopt.solvers import linear
 from flowopt.solvers.bracketed import bracketed_inverse
+from flowopt.solvers.kinks import across_kinks
 from flowopt.solvers.newton import newton_inverse
 
 
@@ -71,6 +72,11 @@ class Convex(Curvature):
         return False
 
     @property
+    def has_coordinate_kinks(self) -> bool:
+        """Whether the gradient may jump, and only where single coordinates pass fixed values."""
+        return False
+
+    @property
     def shifting(self) -> tuple[np.ndarray, ...]:
         """The arrays beside `varying` that the gradient depends on, and that may change between calls."""
         return ()
@@ -85,5 +91,8 @@ class Convex(Curvature):
 
     def inverse(self, layout: Layout) -> Routine:
         """`routine(w, theta)`: the point with this gradient. What `w` holds on entry is the first guess."""
-        invert = bracketed_inverse if self.separable else newton_inverse
-        return invert(self.gradient(layout), self.solve(layout), *self.extent(layout.d), layout)
+        invert, extent = bracketed_inverse if self.separable else newton_inverse, self.extent(layout.d)
+        inverse = invert(self.gradient(layout), self.solve(layout), *extent, layout)
+        if self.has_coordinate_kinks and not self.separable:
+            return across_kinks(inverse, self.gradient(layout), self.product(layout), *extent)
+        return inverse

@@ -22,11 +22,9 @@ from flowopt.symbolic.arrays import (
     contractions_of,
     operand_axis,
 )
+from flowopt.symbolic.trees import product, remembered, symbols_of
 
 Derivative = Callable[[sp.Expr], sp.Expr]
-
-# SymPy multiplies a number into a sum, after which the entries of a gradient no longer share that sum.
-_LONG_SUM = 12
 
 
 def partial(expression: sp.Expr, leaf: sp.Expr) -> sp.Expr:
@@ -42,6 +40,11 @@ def second_partial(expression: sp.Expr, leaf: sp.Expr) -> sp.Expr:
 def directional(expression: sp.Expr, direction: Mapping[sp.Symbol, sp.Expr]) -> sp.Expr:
     """The rate of change of an expression when each symbol moves at the given rate."""
     return _derivative(direction, through_contractions=True)(expression)
+
+
+def directionals(expressions: Sequence[sp.Expr], direction: Mapping[sp.Symbol, sp.Expr]) -> list[sp.Expr]:
+    """`directional` for several expressions, which share the work on their common parts."""
+    return [*map(_derivative(direction, through_contractions=True), expressions)]
 
 
 def gradient(expression: sp.Expr, variables: Sequence[sp.Symbol]) -> tuple[sp.Expr, ...]:
@@ -62,7 +65,7 @@ def jacobian(
     for i, expression in enumerate(expressions):
         # Term by term, so that a long sum of local terms costs time in proportion to its length.
         for term in sp.Add.make_args(expression):
-            for j in (column_of[symbol] for symbol in term.free_symbols if symbol in column_of):
+            for j in (column_of[symbol] for symbol in symbols_of(term) if symbol in column_of):
                 if j <= i or not lower:
                     terms.setdefault((i, j), []).append(by[j](term))
     sums = {position: sp.Add(*parts) for position, parts in sorted(terms.items())}
@@ -92,18 +95,31 @@ def _pull_back_along(contraction: sp.Expr, weight: sp.Expr, variable: Vector) ->
 
 def _derivative(rates: Mapping[sp.Expr, sp.Expr], *, through_contractions: bool) -> Derivative:
     known = dict(rates)
+    moving = frozenset().union(*map(symbols_of, rates))
 
     def derive(node: sp.Expr) -> sp.Expr:
         if node not in known:
             if node.is_Atom:
                 return sp.S.Zero
-            if isinstance(node, CONTRACTIONS):
+            if node.is_Add:
+                terms = _terms_by_symbol(node)
+                known[node] = sp.Add(*map(derive, {term for symbol in moving & terms.keys() for term in terms[symbol]}))
+            elif isinstance(node, CONTRACTIONS):
                 known[node] = node.with_operand(derive(node.operand)) if through_contractions else sp.S.Zero
             else:
                 known[node] = _chain_rule(node, derive)
         return known[node]
 
     return derive
+
+
+@remembered
+def _terms_by_symbol(total: sp.Add) -> dict[sp.Symbol, list[sp.Expr]]:
+    terms: dict[sp.Symbol, list[sp.Expr]] = {}
+    for term in total.args:
+        for symbol in symbols_of(term):
+            terms.setdefault(symbol, []).append(term)
+    return terms
 
 
 def _chain_rule(node: sp.Expr, derive: Derivative) -> sp.Expr:
@@ -114,8 +130,6 @@ def _chain_rule(node: sp.Expr, derive: Derivative) -> sp.Expr:
     if isinstance(node, sp.Max | sp.Min):
         return _extremum_rule(node, derive)
     rates = [derive(argument) for argument in node.args]
-    if node.is_Add:
-        return sp.Add(*rates)
     return sp.Add(*(_product(*_slope(node, k), rate) for k, rate in enumerate(rates) if rate != 0))
 
 
@@ -133,15 +147,12 @@ def _slope(node: sp.Expr, position: int) -> tuple[sp.Expr, ...]:
 
 def _product(*factors: sp.Expr) -> sp.Expr:
     """A product in which sign(u)**2 is 1, so that abs(w)**p keeps its curvature at 0."""
-    numbers, others = sp.sift(factors, lambda factor: factor.is_Number, binary=True)
-    if len(others) == 1 and others[0].is_Add and len(others[0].args) > _LONG_SUM and sp.Mul(*numbers) not in (0, 1):
-        return sp.Mul(sp.Mul(*numbers), *others, evaluate=False)
-    return sp.Mul(
+    return product(
         *(
             factor.base ** (factor.exp % 2)
             if factor.is_Pow and isinstance(factor.base, sp.sign) and factor.exp.is_Integer
             else factor
-            for factor in sp.Mul.make_args(sp.Mul(*factors))
+            for factor in sp.Mul.make_args(product(*factors))
         )
     )
 

@@ -62,7 +62,8 @@ class Derivation:
     @property
     def conjugate(self) -> sp.Expr | None:
         """The convex conjugate to compile, in the dual variables. It is valid where `inverse` is."""
-        return self._conjugate if self.is_accurate else None
+        conjugate, is_accurate = self._conjugate
+        return conjugate if self.is_accurate and is_accurate else None
 
     @property
     def shown_inverse(self) -> tuple[sp.Expr, ...] | sp.MatrixExpr | None:
@@ -75,7 +76,7 @@ class Derivation:
     def shown_conjugate(self) -> sp.Expr | None:
         """For display, like `shown_inverse`."""
         if self.closed_form is not None:
-            return self._conjugate
+            return self._conjugate[0]
         return None if self._quadratic is None else self._quadratic.conjugate
 
     @cached_property
@@ -90,22 +91,24 @@ class Derivation:
         return in_matrices(self.formula, self.gradient[0], self.dual_variables[0], self.symmetric)
 
     @cached_property
-    def _conjugate(self) -> sp.Expr | None:
+    def _conjugate(self) -> tuple[sp.Expr | None, bool]:
+        """The closed form, and whether float64 can evaluate it."""
         if self.closed_form is None:
-            return None
+            return None, False
         primal = dict(zip(self.formula.variables, self.closed_form.expressions, strict=True))
         blocks = _blocks(self.formula, self.gradient, self.domain.conditions)
-        terms = []
+        terms, all_accurate = [], True
         for family in families(blocks, lambda block: [block.potential, *map(primal.get, block.variables)]):
             block = family.first
             signs = Signs([*self.positive, *self.assumed, *block.conditions, *self.closed_form.conditions])
-            conjugate = find_conjugate(
+            conjugate, is_accurate = find_conjugate(
                 self._trials.of(block), tuple(primal[w] for w in block.variables), signs, self.positive
             )
             if conjugate is None:
-                return None
+                return None, False
+            all_accurate &= is_accurate
             terms += [term for _, (term,) in family.copies([conjugate])]
-        return sp.Add(*terms)
+        return sp.Add(*terms), all_accurate
 
 
 def dual_variables(formula: Formula) -> tuple[sp.Symbol, ...]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from flowopt.symbolic.arrays import Apply, Total, Vector, contractions_of
 from flowopt.symbolic.calculus import gradient, partial
 from flowopt.symbolic.evaluate import evaluate
 from flowopt.symbolic.formula import Values
+from flowopt.symbolic.tidying.signs import Signs
 from flowopt.symbolic.trees import Rewrite
 
 # Past these, a numerical factorization is the better choice.
@@ -111,6 +112,20 @@ def solve_low_rank(product: sp.Expr, u: Vector, rewrite: Rewrite) -> Solution | 
     moments = [Total(vector * scaled, u.axis) for vector in right]
     weights = capacitance.adjugate() * sp.Matrix(moments) / capacitance.det() if sums else []
     return Solution([scaled - sum(a * weight for a, weight in zip(left, weights, strict=True))], definitions)
+
+
+def low_rank_cancels(product: sp.Expr, w: Vector, u: Vector, positive: Set[sp.Symbol]) -> bool:
+    """Whether Woodbury's formula divides by a diagonal that can vanish while the rest of its row does not."""
+    for node in contractions_of(product, u):
+        leverage = partial(product, node) * gradient(node, [u])[0] / partial(product, u)
+        orders: dict[sp.Expr, sp.Expr] = {}
+        for base, exponent in (factor.as_base_exp() for factor in sp.Mul.make_args(leverage)):
+            base = base.args[0] if isinstance(base, sp.Abs) else base
+            if (slope := partial(base, w)) != 0 and not slope.has(w):
+                orders[base] = orders.get(base, 0) + exponent
+        if any(Signs(positive).sign(order) not in (0, 1) for order in orders.values()):
+            return True
+    return False
 
 
 def sparse_matrix(product: sp.Expr, u: Vector, values: Values) -> Any | None:

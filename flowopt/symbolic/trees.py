@@ -1,5 +1,6 @@
 """Walking and rebuilding the tree of an expression, without the work that SymPy would add."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
 
@@ -12,6 +13,7 @@ Branch = tuple[sp.Expr, sp.Basic]
 
 # The entries of a gradient or a Hessian share most of their parts, so results outlive a call.
 remembered = lru_cache(maxsize=2**15)
+_LONG_SUM = 12
 
 
 @remembered
@@ -43,6 +45,8 @@ def with_arguments(node: sp.Basic, arguments: Sequence[sp.Basic]) -> sp.Basic:
     """A node with new arguments. Functions and relations stay as written: simplifying them is slow, and not real."""
     if tuple(arguments) == node.args:
         return node
+    if node.is_Mul:
+        return product(*arguments)
     is_held = isinstance(node, sp.Function | sp.Max | sp.Min | sp.Rel) and not isinstance(node, CONTRACTIONS)
     return node.func(*arguments, evaluate=False) if is_held else node.func(*arguments)
 
@@ -68,3 +72,13 @@ def reachable(branches: Iterable[Branch]) -> list[Branch]:
         if condition is sp.true:
             break
     return kept
+
+
+def product(*factors: sp.Expr) -> sp.Expr:
+    """`Mul`, but a number stays outside a long sum, which the entries of a gradient can then still share."""
+    others = [factor for factor in factors if not factor.is_Number]
+    if len(others) == 1 and others[0].is_Add and len(others[0].args) > _LONG_SUM:
+        number = math.prod((factor for factor in factors if factor.is_Number), start=sp.S.One)
+        if number not in (0, 1):
+            return sp.Mul(number, *others, evaluate=False)
+    return sp.Mul(*factors)

@@ -20,7 +20,7 @@ ONE_VARIABLE = """
     abs(w)^p/p;  1/w;  -sqrt(w);  w^2/2 + w^4/4;  cosh(w);  exp(w);  log(1 + exp(w));  log(cosh(w));
     sqrt(1 + w^2);  w^2/2 - log(w);  -log(1 - w^2);  -log(w) - log(1 - w);  -log(cos(w));  -log(sin(w));
     w^2/2 + w*log(w);  w*log(w) - log(w);  exp(w) + w^2/2;  a*w^2 + b*abs(w);  -log(w - a) - log(b - w);
-    3*w^2.3712345678901234;  abs(2*w - 1)^1.2345678;  w^4/4 + w^3/3 + w^2;  exp((w - 1)^2);  w^1.5 + w^2;
+    3*w^2.3712345678901234;  abs(2*w - 1)^1.2345678;  w^4/4 + w^3/3 + w^2;  w^1.5 + w^2;
     w^2/2 + abs(w - 1) + abs(w + 2);  max(w^2, 2*w^2 - 1);  abs(w) - log(1 + abs(w));  a*exp(w) + b*exp(-w)
 """
 COUPLED = """
@@ -75,6 +75,12 @@ def check_against_differences(derivation, chart):
 def test_closed_forms(text):
     derivation, chart = derived(text)
     assert derivation.inverse is not None
+    check_against_differences(derivation, chart)
+
+
+def test_a_closed_form_that_overflows_before_its_result_is_only_shown():
+    derivation, chart = derived("exp((w - 1)^2)")
+    assert derivation.inverse is None
     check_against_differences(derivation, chart)
 
 

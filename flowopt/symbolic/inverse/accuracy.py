@@ -17,6 +17,9 @@ from flowopt.symbolic.rewrites.stabilize import stabilize
 _TOLERANCE = 2e-12
 _UNDERFLOW = 1e-290
 _WOBBLE = 2.0**-46
+# Dual values far beyond the trial's, where a form may yet cancel or overflow, and the digits that they need.
+_EXTREMES = np.outer([1, -1], [1e-200, 1e-12, 600, 1e12, 1e200]).reshape(-1, 1)
+_EXTREME_DIGITS = 500
 
 _KERNEL_FUNCTIONS: dict[type, Callable[..., np.ndarray]] = {
     functions.Log1p: np.log1p,
@@ -37,7 +40,6 @@ class _LikeKernels(Evaluator):
         return super()._branch(node) if function is None else function(*map(self._walk, node.args))
 
 
-@np.errstate(all="ignore")
 def keeps_its_digits(
     expressions: Sequence[sp.Expr], trial: Trial, positive: Set[sp.Symbol], near: np.ndarray | None = None
 ) -> bool:
@@ -45,9 +47,29 @@ def keeps_its_digits(
 
     `near` holds values, one row for each of the trial's points, that need no second look if they come out.
     """
-    block, thetas = trial.block, trial.thetas
+    stable = [stabilize(expression, frozenset(positive)) for expression in expressions]
+    extremes = _EXTREMES.repeat(trial.thetas.shape[1], axis=1)
+    return _agree(stable, expressions, trial, trial.thetas, DIGITS, near) and (
+        _is_coupled(trial) or _agree(stable, expressions, trial, extremes, _EXTREME_DIGITS)
+    )
+
+
+def _is_coupled(trial: Trial) -> bool:
+    return len(trial.block.variables) > 1 or bool(outer_contractions(sp.Tuple(*trial.block.gradient)))
+
+
+@np.errstate(all="ignore")
+def _agree(
+    stable: Sequence[sp.Expr],
+    expressions: Sequence[sp.Expr],
+    trial: Trial,
+    thetas: np.ndarray,
+    digits: int,
+    near: np.ndarray | None = None,
+) -> bool:
+    block = trial.block
     at = _LikeKernels(trial.chart.values | trial.chart.bind(thetas, block.duals))
-    found = np.column_stack([at(stabilize(expression, frozenset(positive))) for expression in expressions])
+    found = np.column_stack([*map(at, stable)])
     if near is not None:
         unclear = ~(abs(found - near) <= _TOLERANCE * abs(near)).all(axis=1)
         found, thetas = found[unclear], thetas[unclear]
@@ -55,17 +77,16 @@ def keeps_its_digits(
         return True
     kept = affordable(np.arange(len(thetas)), thetas.size)
     found, thetas = found[kept], thetas[kept]
-    exact = trial.at_duals(expressions, thetas, DIGITS).astype(float)
+    exact = trial.at_duals(expressions, thetas, digits).astype(float)
     # Past an overflow, or at the edge of the range, there is nothing to keep.
     unclear = np.isfinite(exact).all(axis=1)
-    is_coupled = len(block.variables) > 1 or outer_contractions(sp.Tuple(*block.gradient))
     for directions in (0, 1, -1, (-1) ** np.arange(thetas.shape[1])):
         found, thetas, exact = found[unclear], thetas[unclear], exact[unclear]
         moved = exact
         if np.any(directions):
-            moved = trial.at_duals(expressions, thetas * (1 + _WOBBLE * directions), DIGITS)
+            moved = trial.at_duals(expressions, thetas * (1 + _WOBBLE * directions), digits)
         size = abs(exact) + abs(moved - exact).astype(float) / _WOBBLE
-        size = size.max(axis=1, keepdims=True) if is_coupled else size
+        size = size.max(axis=1, keepdims=True) if _is_coupled(trial) else size
         unclear = ~((abs(found - exact) <= _TOLERANCE * size + _UNDERFLOW) | ~np.isfinite(size)).all(axis=1)
         if not unclear.any():
             return True

@@ -24,13 +24,13 @@ _MOST_TERMS = 60
 @np.errstate(all="ignore")
 def find_conjugate(
     trial: Trial, inverse: tuple[sp.Expr, ...], signs: Signs, positive: Set[sp.Symbol]
-) -> sp.Expr | None:
-    """The shortest verified form of <theta, w> - potential(w), preferring one that float64 can evaluate."""
+) -> tuple[sp.Expr | None, bool]:
+    """The shortest verified form of <theta, w> - potential(w) that float64 can evaluate, or any and False."""
     forms = _verified(sorted(dict.fromkeys(_forms(trial, inverse, signs)), key=size), trial, inverse)
     if (shortest := next(forms, None)) is None or trial.is_rough:
-        return shortest
+        return shortest, True
     accurate = (form for form in itertools.chain([shortest], forms) if keeps_its_digits([form], trial, positive))
-    return next(accurate, shortest)
+    return next(((form, True) for form in accurate), (shortest, False))
 
 
 def _verified(forms: list[sp.Expr], trial: Trial, inverse: tuple[sp.Expr, ...]) -> Iterator[sp.Expr]:

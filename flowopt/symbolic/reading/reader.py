@@ -18,7 +18,7 @@ from flowopt.symbolic.reading import inputs
 from flowopt.symbolic.reading.builder import build
 from flowopt.symbolic.reading.from_sympy import Translator
 from flowopt.symbolic.reading.parser import parse
-from flowopt.symbolic.reading.shapes import Shapes, agreed_lengths, names_outside_sums, needs_vector
+from flowopt.symbolic.reading.shapes import ACROSS_ELEMENTS, Shapes, agreed_lengths, needs_vector
 from flowopt.symbolic.reading.syntax import MAX_VARIABLES, USE_VECTORS, Node, natural_order, plain_name
 from flowopt.symbolic.reading.vocabulary import resolve
 
@@ -130,6 +130,8 @@ def rebind(formula: Formula, values: Values, *, params: Any = None, data: Any = 
 def _tree(source: Any, translator: Translator) -> Node:
     if isinstance(source, str):
         return parse(source)
+    if isinstance(source, sp.MatrixBase) and source.shape == (1, 1):
+        source = source[0]
     if isinstance(source, sp.Basic):
         return translator.translate(source)
     if isinstance(source, numbers.Rational):
@@ -186,8 +188,7 @@ def _is_vector_form(
         return True
     if len(names) != 1 or names[0] in stated:
         return False
-    is_used = any(names[0] in tree.names() for tree in trees)
-    return is_used and not any(names[0] in names_outside_sums(tree) for tree in trees)
+    return any(node.op in ACROSS_ELEMENTS and names[0] in node.names() for tree in trees for node in tree.walk())
 
 
 def _require_scalar(tree: Node, shapes: Shapes, along: str | None) -> None:

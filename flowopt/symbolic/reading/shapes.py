@@ -93,12 +93,6 @@ def needs_vector(tree: Node, ranks: Mapping[str, int], variables: Iterable[str])
     return found[0] if found else None
 
 
-def names_outside_sums(tree: Node) -> set[str]:
-    if tree.op == "name":
-        return {tree.value}
-    return set() if tree.op in ACROSS_ELEMENTS else set().union(*map(names_outside_sums, tree.args))
-
-
 def agreed_lengths(claims: Iterable[tuple[Axis, int, str]]) -> dict[Axis, int]:
     """The length of each axis, from (axis, length, the words for who says so)."""
     first: dict[Axis, tuple[int, str]] = {}

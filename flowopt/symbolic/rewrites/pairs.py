@@ -102,6 +102,10 @@ def _function_and_partner(f: sp.Expr, partner: sp.Expr, positive: Positive) -> s
     u = f.args[0]
     if partner == 1 and isinstance(f, sp.tanh | sp.erf):
         return -_LESS_ONE[type(f)](-u)
+    if partner == 1 and isinstance(f, sp.cos):
+        return 2 * sp.cos(u / 2) ** 2
+    if isinstance(f, sp.atan) and (side := 2 * partner / sp.pi) in (1, -1):
+        return IfPositive(-side * u, -sp.atan(1 / u, evaluate=False), Group(f) + partner)
     if isinstance(f, Expm1) and partner in (1, -u):
         return exp(u) if partner == 1 else ExpRemainder(u)
     if isinstance(f, sp.log) and u.is_Add and partner == 1 - u:

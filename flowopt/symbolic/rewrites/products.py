@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import permutations
 
 import sympy as sp
 
 from flowopt.symbolic.arrays import CONTRACTIONS, Largest, Total, axis_of
 from flowopt.symbolic.functions import Group, Hypot, IfPositive, Log1p, LogRatio, Times
 from flowopt.symbolic.rewrites.terms import coefficient, greatest, magnitude, multiply, powers, rebuild, without
-from flowopt.symbolic.trees import remembered, symbols_of
+from flowopt.symbolic.trees import product, remembered, symbols_of
 
 
 @dataclass(frozen=True)
@@ -29,11 +30,38 @@ class _Norm:
 def scale_norms(node: sp.Expr) -> sp.Expr:
     """Take the largest entry out of each root of a sum of powers, and out of the factors that it divides."""
     if not (node.is_Mul or node.is_Pow):
-        return rebuild(node, scale_norms)
+        return _scale_logarithm(rebuild(node, scale_norms))
     # The powers of a product must be seen together.
     old = sp.Mul.make_args(node)
     new = tuple(rebuild(factor, scale_norms) if factor.is_Pow else scale_norms(factor) for factor in old)
-    return _scale_product(_merge_magnitudes(node if new == old else sp.Mul(*new)))
+    return _scale_product(_merge_magnitudes(node if new == old else product(*new)))
+
+
+@remembered
+def divide_first(node: sp.Expr) -> sp.Expr:
+    """Pair each denominator that is a sum with a factor that grows with it, so that neither overflows alone."""
+    node = rebuild(node, divide_first)
+    factors = powers(node) if node.is_Mul else {}
+    whole = [base for base, exponent in factors.items() if exponent.is_Integer]
+    is_lone = sum(factors[base] for base in whole if factors[base] > 0) == 1
+    quotients = []
+    for above, below in permutations(whole, 2):
+        count = min(factors[above], -factors[below])
+        if count > 0 and below.is_Add and (quotient := _quotient(above, below, is_lone=is_lone)) is not None:
+            quotients.append(Group(quotient) ** count)
+            factors[above] -= count
+            factors[below] += count
+    return sp.Mul(coefficient(node), multiply(factors), *quotients) if quotients else node
+
+
+def _quotient(above: sp.Expr, below: sp.Add, *, is_lone: bool) -> sp.Expr | None:
+    """u/(1 + u^2) as 1/(1/u + u), and u/(1 + u) as it is if there are more factors to keep apart."""
+    constant, rest = below.as_coeff_Add()
+    if not any(exponent.is_Integer and exponent > 1 for term in below.args for exponent in powers(term).values()):
+        return None if is_lone or symbols_of(above).isdisjoint(symbols_of(below)) else above / below
+    if constant * coefficient(rest) > 0 and powers(rest).keys() == {above}:
+        return 1 / (constant / above + rest / above)
+    return None
 
 
 @remembered
@@ -52,6 +80,14 @@ def _merge_magnitudes(node: sp.Expr) -> sp.Expr:
             (u,) = base.args
             sign = sp.sign(u, evaluate=False) ** (count % 2)
             node = without(node, u, base) * sign * base ** (exponent + count)
+    return node
+
+
+def _scale_logarithm(node: sp.Expr) -> sp.Expr:
+    """log(1 + u^2) as 2*log(1 + |u|) where the square would overflow, with one logarithm for both."""
+    if isinstance(node, Log1p) and (power := node.args[0]).is_Pow and power.exp.is_Integer and power.exp > 1:
+        overflows = Group(power) - 2**1000
+        return IfPositive(overflows, power.exp, 1) * Log1p(IfPositive(overflows, magnitude(power.base), power))
     return node
 
 
@@ -169,6 +205,7 @@ def _vanish(node: sp.Expr) -> sp.Expr:
     return node
 
 
+@remembered
 def _is_logarithmic(node: sp.Expr) -> bool:
     """Whether a factor can be infinite, but only as slowly as a logarithm."""
     if node.is_Add:

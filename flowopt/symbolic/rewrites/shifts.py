@@ -62,6 +62,7 @@ def _grows(node: sp.Expr) -> bool:
     return _grows(node.base) if node.is_Pow else isinstance(node, _GROWING) and not node.is_number
 
 
+@remembered
 def _is_positive_sum(node: sp.Expr) -> bool:
     is_sum = isinstance(node, Total) or (node.is_Add and all(coefficient(term) > 0 for term in node.args))
     return is_sum and _grows(node)

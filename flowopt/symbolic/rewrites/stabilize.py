@@ -6,7 +6,7 @@ import sympy as sp
 
 from flowopt.symbolic.rewrites.cancellation import avoid_cancellation
 from flowopt.symbolic.rewrites.logistic import use_sigmoids
-from flowopt.symbolic.rewrites.products import scale_norms, take_limits
+from flowopt.symbolic.rewrites.products import divide_first, scale_norms, take_limits
 from flowopt.symbolic.rewrites.shifts import shift_exponentials
 
 
@@ -27,4 +27,4 @@ def stabilize(expression: sp.Expr, positive: frozenset[sp.Symbol] = frozenset())
         Removable singularities such as `w*log(w)` at 0 take their limits.
     """
     bounded = shift_exponentials(use_sigmoids(expression))
-    return take_limits(scale_norms(avoid_cancellation(bounded, positive)))
+    return divide_first(take_limits(scale_norms(avoid_cancellation(bounded, positive))))

@@ -1,0 +1,95 @@
+"""The inverse of a coupled gradient that jumps along single coordinates: one coordinate at a time.
+
+Newton's method cannot rest on a kink, but a bracket can. Where each kink belongs to one coordinate, a point that
+no coordinate can improve is the answer.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from flowopt.kernels.blocks import Layout, copy, count_broken, fill, lane_magnitude
+from flowopt.kernels.pointers import Floats, Ints, at, call
+from flowopt.kernels.routine import Routine, routine
+from flowopt.solvers.bracketed import bracketed_inverse
+from flowopt.solvers.linear import diagonal
+
+_SWEEPS = 20_000
+
+
+def across_kinks(
+    newton: Routine, gradient: Routine, product: Routine, low: np.ndarray, high: np.ndarray, centre: np.ndarray
+) -> Routine:
+    """`routine(w, theta)`, for one lane. It finishes or replaces the work of `newton`."""
+    d, line = len(low), Layout(1)
+    shared = {"point": np.zeros(d), "index": np.zeros(1, np.int64)}
+    slope, curvature = (_along(whole=f, unit=np.zeros(d), image=np.zeros(d), **shared) for f in (gradient, product))
+    extent = np.zeros(3)
+    solve_one = bracketed_inverse(slope, diagonal(curvature, line), *np.split(extent, 3), line)
+    return _sweep(
+        newton=newton,
+        gradient=gradient,
+        solve_one=solve_one,
+        extent=extent,
+        low=low,
+        high=high,
+        centre=centre,
+        d=d,
+        **shared,
+    )
+
+
+@routine
+def _along(
+    _: int, out: Floats, x: Floats, *, whole: Routine, point: Floats, index: Ints, unit: Floats, image: Floats
+) -> None:
+    i = index[0]
+    point[i], unit[i] = x[0], 1.0
+    call(whole, 1, image, point, unit)
+    out[0], unit[i] = image[i], 0.0
+
+
+@routine
+def _sweep(
+    _: int,
+    w: Floats,
+    theta: Floats,
+    *,
+    newton: Routine,
+    gradient: Routine,
+    solve_one: Routine,
+    extent: Floats,
+    low: Floats,
+    high: Floats,
+    centre: Floats,
+    point: Floats,
+    index: Ints,
+    d: int,
+) -> None:
+    copy(point, centre if count_broken(w, 1, d, 1) else w, d)
+    call(newton, 1, w, theta)
+    if count_broken(w, 1, d, 1):
+        copy(w, point, d)
+    else:
+        call(gradient, 1, point, w)
+        for i in range(d):
+            point[i] -= theta[i]
+        if lane_magnitude(point, 0, d, 1) <= 1e-13 * lane_magnitude(theta, 0, d, 1):
+            return
+    copy(point, w, d)
+    for sweep in range(_SWEEPS):
+        moved = 0.0
+        for i in range(d):
+            before = w[i]
+            index[0], extent[0], extent[1] = i, low[i], high[i]
+            extent[2] = before if low[i] < before < high[i] else centre[i]
+            call(solve_one, 1, at(w, i), at(theta, i))
+            point[i], moved = w[i], max(moved, abs(w[i] - before))
+        if count_broken(w, 1, d, 1):
+            break
+        # The slower the sweeps converge, the more rounding they gather.
+        if moved <= (1e-15 + 1e-17 * sweep) * lane_magnitude(w, 0, d, 1):
+            return
+    fill(w, math.nan, d)
