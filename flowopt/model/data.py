@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, Literal
@@ -16,7 +15,7 @@ from flowopt.kernels.gather import Selection, gather_batch, gather_row
 from flowopt.kernels.kernel import Kernel
 from flowopt.kernels.pointers import Floats, at, call
 from flowopt.kernels.routine import Routine, routine
-from flowopt.model.kernels import SmoothKernels
+from flowopt.model.kernels import RowKernels, SmoothKernels
 from flowopt.model.routines import FormulaRoutines
 from flowopt.symbolic import calculus
 from flowopt.symbolic.domains.domain import Domain
@@ -70,19 +69,7 @@ class DataKernels(SmoothKernels):
 
     @cached_property
     def of_row(self) -> SmoothKernels:
-        return _RowKernels(self.formula, replace(self.domain, conditions=(*self.domain.conditions, *self.conditions)))
-
-
-class _RowKernels(SmoothKernels):
-    @cached_property
-    def value(self) -> Kernel:
-        inputs = [self.variables, (), self.formula.columns]
-        return Kernel("value", inputs, [self.stable(self.formula.expression)], margins=self.margins)
-
-    def vector_kernel(
-        self, name: str, outputs: Sequence[sp.Expr], *others: Sequence[sp.Symbol], **options: object
-    ) -> Kernel:
-        return super().vector_kernel(name, outputs, *others or [()], self.formula.columns, **options)
+        return RowKernels(self.formula, replace(self.domain, conditions=(*self.domain.conditions, *self.conditions)))
 
 
 class DataRoutines(FormulaRoutines):

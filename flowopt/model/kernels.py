@@ -120,6 +120,20 @@ class SmoothKernels(FormulaKernels):
         return any(slope.has(sp.sign, sp.Piecewise) for slope in self.slopes)
 
 
+class RowKernels(SmoothKernels):
+    """Each is `routine(out, w, u, row)`, where the last block holds the formula's `columns`."""
+
+    @cached_property
+    def value(self) -> Kernel:
+        inputs = [self.variables, (), self.formula.columns]
+        return Kernel("value", inputs, [self.stable(self.formula.expression)], margins=self.margins)
+
+    def vector_kernel(
+        self, name: str, outputs: Sequence[sp.Expr], *others: Sequence[sp.Symbol], **options: object
+    ) -> Kernel:
+        return super().vector_kernel(name, outputs, *others or [()], self.formula.columns, **options)
+
+
 class PotentialKernels(SmoothKernels):
     def __init__(self, derivation: Derivation) -> None:
         super().__init__(derivation.formula, derivation.domain, derivation.positive)

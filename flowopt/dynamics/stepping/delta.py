@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
@@ -12,10 +12,9 @@ import sympy as sp
 
 from flowopt.errors import FormulaError
 from flowopt.kernels.blocks import Layout
-from flowopt.kernels.kernel import Kernel
 from flowopt.kernels.pointers import Floats, call
 from flowopt.kernels.routine import Routine, routine
-from flowopt.model.kernels import SmoothKernels
+from flowopt.model.kernels import RowKernels
 from flowopt.model.problem import Problem
 from flowopt.solvers.convex import Convex, Extent
 from flowopt.symbolic.arrays import Total, Vector, axis_of
@@ -90,22 +89,13 @@ def read_delta(source: Any, params: Mapping[str, Any], problem: Problem, d: int)
     )
 
 
-class _Kernels(SmoothKernels):
-    """Each is `routine(out, x, u, x_old)`."""
-
-    def vector_kernel(
-        self, name: str, outputs: Sequence[sp.Expr], *others: Sequence[sp.Symbol], **options: object
-    ) -> Kernel:
-        return super().vector_kernel(name, outputs, *others or [()], self.formula.columns, **options)
-
-
 @lru_cache(maxsize=64)
-def _kernels(formula: Formula, domain: Domain) -> _Kernels:
-    return _Kernels(formula, domain)
+def _kernels(formula: Formula, domain: Domain) -> RowKernels:
+    return RowKernels(formula, domain)
 
 
 class _Cost(Convex):
-    def __init__(self, kernels: _Kernels, values: Values, old: np.ndarray) -> None:
+    def __init__(self, kernels: RowKernels, values: Values, old: np.ndarray) -> None:
         self._kernels, self._values, self._old = kernels, values, old
 
     @property
