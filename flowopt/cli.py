@@ -127,7 +127,8 @@ def compare(options: argparse.Namespace) -> None:
     start, time = _numbers(options.start, "--start"), _numbers(options.time, "--time")
     if len(time) != 1:
         raise ValueError(f"--time takes one number, with a decimal point if any, not {options.time!r}.")
-    choices = {"schemes": options.scheme, "step": options.step and _numbers(options.step, "--step")}
+    schemes = list(dict.fromkeys(re.findall(r"[^,\s]+", " ".join(options.scheme or ()))))
+    choices = {"schemes": schemes, "step": options.step and _numbers(options.step, "--step")}
     _, problem = _models(options)
     problem.starts(start, "--start")
     out = options.out.expanduser()
@@ -173,12 +174,14 @@ def _numbers(text: str, option: str) -> list[float]:
 
 
 def _joined(arguments: Sequence[str]) -> Iterator[str]:
-    """Attach values to their options, or argparse would take `-log(x)` and `-1,2` for options themselves."""
+    """Attach values to their options: argparse takes `-log(x)` for an option, and the shell splits `0.2, 2`."""
     pending = list(arguments)
     while pending:
-        word = pending.pop(0)
-        takes_value = word.startswith("--") and "=" not in word and word not in _FLAGS
-        yield (f"{word}={pending.pop(0)}" if takes_value and pending and not pending[0].startswith("--") else word)
+        word, value = pending.pop(0), []
+        if word.startswith("--") and "=" not in word and word not in _FLAGS:
+            while pending and not pending[0].startswith("--") and not (value and pending[0] == "-h"):
+                value.append(pending.pop(0))
+        yield f"{word}={' '.join(value)}" if value else word
 
 
 def _in_command_line_terms(message: str) -> str:

@@ -65,3 +65,9 @@ def test_help_imports_nothing_heavy():
     finished = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "example:" in finished.stdout
     assert not any(library in finished.stderr for library in ("numpy", "sympy", "numba"))
+
+
+def test_values_that_the_shell_splits(tmp_path):
+    line = "compare --potential x^2 + y^2 --objective -x + y^2 --start 0.2, 2 --time 1 --scheme heun_dual,mirror_prox"
+    assert main([*line.split(), "--out", str(tmp_path)]) == 0
+    assert set(pd.read_csv(tmp_path / "study.csv").scheme) == {"heun_dual", "mirror_prox"}

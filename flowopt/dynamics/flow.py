@@ -20,6 +20,7 @@ from flowopt.model.problem import Problem
 
 _SOLVERS = ("RK23", "RK45", "DOP853", "Radau", "BDF", "LSODA")
 _TIGHTEST_RTOL = 1e-15
+_MAX_STEPS = 100_000
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(8)
 
 
@@ -32,7 +33,7 @@ def flow(
     rtol: float = 1e-9,
     atol: float = 1e-12,
     save: Any = "all",
-    max_steps: int = 100_000,
+    max_steps: int = _MAX_STEPS,
 ) -> Trajectory:
     """Follow the gradient flow w' = -H(w)^-1 grad F(w).
 
@@ -65,7 +66,7 @@ def flow(
     return warn_of_breakdown(follow(system, problem.starts(w0), t, options, save))
 
 
-def flow_options(method: Any = "auto", rtol: float = 1e-9, atol: float = 1e-12, max_steps: int = 100_000) -> Options:
+def flow_options(method: Any = "auto", rtol: float = 1e-9, atol: float = 1e-12, max_steps: int = _MAX_STEPS) -> Options:
     if method not in ("auto", "compiled"):
         from scipy import integrate as solvers
 
@@ -207,16 +208,17 @@ class _Flow:
 
     def average(self, record: Record) -> np.ndarray:
         means = np.full_like(record.start, np.nan)
+        options = self.options._replace(max_steps=max(self.options.max_steps, _MAX_STEPS))
         for run in np.flatnonzero(record.status == DONE):
             start, end = record.start[run], record.stopped_at[run]
             # Gauss's rule on each of the integrator's own steps.
-            ends = self._again(start, end, self.options._replace(method="compiled")).t
+            ends = self._again(start, end, options._replace(method="compiled")).t
             if end == 0:
                 means[run] = start
                 continue
             halves = np.diff(ends)[:, None] / 2
             times = ends[:-1, None] + halves * (1 + _NODES)
-            means[run] = (halves * _WEIGHTS).ravel() @ self._again(start, times.ravel(), self.options).w / end
+            means[run] = (halves * _WEIGHTS).ravel() @ self._again(start, times.ravel(), options).w / end
         return means
 
     def _again(self, w0: np.ndarray, t: Any, options: Options) -> Trajectory:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from flowopt.dynamics.arguments import require_problem, save_interval
+from flowopt.dynamics.arguments import SAVE_LESS, require_problem, save_interval, whole_number
 from flowopt.dynamics.sampling import read_sampling
 from flowopt.dynamics.schemes import Scheme, as_scheme
 from flowopt.dynamics.status import warn_of_breakdown
@@ -19,6 +20,7 @@ from flowopt.dynamics.steps import Schedule, plan_steps
 from flowopt.dynamics.trajectory import Record, Trajectory
 from flowopt.kernels.batch import apply
 from flowopt.kernels.routine import Routine
+from flowopt.memory import require_memory
 from flowopt.model.points import Points
 from flowopt.model.potential import Potential
 from flowopt.model.problem import Problem
@@ -110,6 +112,9 @@ def run_quietly(
     samples = read_sampling(problem, batch_size, sampling, seed, repeats)
     if samples and steps is None and t is None and not isinstance(step, Schedule):
         steps = samples.default_steps
+    if isinstance(step, str) and every and steps is not None and max_steps is None:
+        # Planning goes through all of a formula's steps.
+        require_memory(3.0 * whole_number(steps, "steps", least=0) / every * starts.d, "The history", SAVE_LESS)
     plan = plan_steps(step, steps, t, max_steps, one_start=not starts.batch)
     try:
         batch = np.broadcast_shapes(starts.batch, plan.scale.shape)
@@ -121,6 +126,7 @@ def run_quietly(
     if samples:
         samples.require_rows_for(plan)
         batch = samples.shape + batch
+    require_memory(math.prod(batch) * (4.0 * starts.d + 12), f"A batch of shape {batch}", "Run it in parts.")
     origin = np.full(batch, np.arange(len(starts.rows)).reshape(starts.batch)).ravel()
     geometry, theta0 = problem.geometry, None
     if scheme.is_dual(problem):
@@ -161,7 +167,7 @@ class _Steps:
             raise ValueError("Points between a scheme's steps need all of the steps. Run it with save='all'.")
         states = record.w if record.theta is None else record.theta
         runs, _, d = states.shape
-        after = np.array([t.searchsorted(times * (1 - 1e-14)) for t in record.t]).reshape(runs, len(times))
+        after = np.array([t.searchsorted(times * (1 - 1e-14)) for t in record.t], int).reshape(runs, len(times))
         is_over = after >= record.length[:, None]
         row, after = np.arange(runs)[:, None], np.minimum(after, record.length[:, None] - 1)
         before = np.maximum(after - 1, 0)

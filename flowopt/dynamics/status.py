@@ -36,7 +36,7 @@ _FLOW_REMEDIES = {
     "diverged": "The flow itself blows up there: take a shorter time, or add a constraint.",
     "singular": "The flow is not defined there: start elsewhere, or take a shorter time.",
     "max_steps": "Raise max_steps or rtol. If the problem is stiff, use method='auto' or 'Radau'.",
-    "failed": "It is stuck, as happens at a kink of the objective. Smooth the kink, or use a scheme.",
+    "failed": "It is stuck, as at a kink of the objective. Smooth it, or use a scheme. With no kink, raise rtol.",
 }
 
 

@@ -123,7 +123,7 @@ class Plan:
         """The times after some numbers of steps, of shape (runs, any) or broadcasting to it."""
         elapsed = taken * 1.0
         if self.schedule is not None:
-            for start, sums in self.schedule.running_sums(min(int(taken.max()), int(self.count.max()) - 1)):
+            for start, sums in self.schedule.running_sums(min(taken.max(initial=0), self.count.max(initial=0) - 1)):
                 inside = (start <= taken) & (taken < start + len(sums))
                 elapsed[inside] = sums[taken[inside] - start]
         return np.where(taken >= self.count[:, None], self.end[:, None], elapsed * self.scale[:, None])

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from flowopt.dynamics import status as statuses
+from flowopt.memory import require_memory
 from flowopt.model.points import as_floats
 from flowopt.model.potential import Potential
 from flowopt.model.problem import Problem
@@ -138,6 +139,7 @@ class Trajectory:
         end = self._record.t.max(initial=0)
         if not np.all((wanted >= 0) & (wanted <= end * (1 + 1e-12))):
             raise ValueError(f"The times must lie between 0 and {end:.15g}, where this trajectory ends.")
+        require_memory(6.0 * self._record.start.size * wanted.size, "These points", "Ask for fewer times or runs.")
         distinct, position = np.unique(np.minimum(wanted, end), return_inverse=True)
         points = self._motion.between(self._record, distinct)
         return self._shaped(points[:, position.reshape(wanted.shape)])

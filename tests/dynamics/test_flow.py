@@ -249,3 +249,43 @@ def test_a_smooth_flow_at_rest_is_not_taken_for_stuck():
     problem = fo.Problem(psi, fo.Objective("sum((X @ w - y)^2)/2", params={"X": X, "y": y}))
     w = fo.flow(problem, np.zeros(100), t=np.inf).final
     np.testing.assert_allclose(X @ w, y, atol=1e-9)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_an_ill_conditioned_flow_comes_to_rest(seed):
+    rng = np.random.default_rng(seed)
+    left, right = np.linalg.qr(rng.normal(size=(2, 3, 3)))[0]
+    A, minimizer = left * [1e5, 1e3, 1] @ right, rng.uniform(0.5, 2, 3)
+    objective = fo.Objective("sum((A @ w - b)^2)/2", params={"A": A, "b": A @ minimizer})
+    flow = fo.flow(fo.Problem(fo.potentials.entropy(), objective), np.ones(3), np.inf, save="last")
+    np.testing.assert_allclose(flow.final, minimizer, rtol=1e-8)
+
+
+@pytest.mark.parametrize("method", ["auto", "compiled"])
+def test_no_false_rest_under_a_metric(method):
+    metric = fo.Metric([["1/x", 0], [0, "1/y"]], domain=(0, np.inf))
+    flow = fo.flow(fo.Problem(metric, "(x - 1)^2 + 1e-3*(y - 1)^2"), [2, 1e-30], np.inf, method=method)
+    np.testing.assert_allclose(flow.final, 1)
+
+
+@pytest.mark.parametrize("method", ["auto", "RK23"])
+def test_leaving_zero_with_no_absolute_tolerance(method):
+    flow = fo.flow(fo.Problem("w^2/2", "(w - 1)^2/2"), 0, 5, method=method, rtol=1e-4, atol=0)
+    np.testing.assert_allclose(flow.w[:, 0], -np.expm1(-flow.t), rtol=1e-3)
+
+
+@pytest.mark.parametrize("method", ["auto", "LSODA", "compiled"])
+def test_a_gradient_may_run_a_flow_of_its_own(method):
+    inner = fo.Problem("w^2/2", "w^2/2")
+    objective = fo.Objective.from_functions(np.sum, lambda w: fo.flow(inner, w, 1, save="last").final)
+    flow = fo.flow(fo.Problem("w^2/2", objective), 1, 1, method=method, rtol=1e-6)
+    assert flow.final == pytest.approx(np.exp(-np.exp(-1)), rel=1e-6)
+
+
+def test_the_average_is_not_held_to_the_runs_own_max_steps():
+    problem = fo.Problem("w^2/2", "w^2/2")
+    steps = fo.flow(problem, 1, 1e-4, method="RK45").steps
+    assert fo.flow(problem, 1, 1e-4, method="RK45", max_steps=steps).average == pytest.approx(-np.expm1(-1e-4) / 1e-4)
+    with pytest.warns(fo.RunWarning):
+        flow = fo.flow(fo.Problem("-log(x) - log(y)", "y - x"), np.linspace([0.3, 0.3], [0.31, 2], 50), 3, max_steps=3)
+    np.testing.assert_array_equal(np.isfinite(flow.average).all(axis=1), flow.ok)

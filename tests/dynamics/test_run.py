@@ -272,3 +272,23 @@ def test_fused_steps_are_the_same_steps(scheme, potential, objective, shape, mon
     np.testing.assert_array_equal(fused.stopped_at, single.stopped_at)
     np.testing.assert_allclose(fused.w, single.w[..., ::10, :], rtol=1e-9)
     np.testing.assert_allclose(fused.average, single.average, rtol=1e-9)
+
+
+@pytest.mark.parametrize("step", [0.1, "0.1/k"])
+def test_an_empty_batch(step):
+    run = fo.mirror_descent(fo.Problem("w^2/2", "w^2/2"), np.ones((2, 0, 1)), step, t=0.2)
+    assert run.final.shape == run.average.shape == (2, 0, 1)
+    assert run([0, 0, 0]).shape == (2, 0, 3, 1)
+
+
+@pytest.mark.parametrize(
+    "too_much",
+    [
+        lambda problem: fo.mirror_descent(problem, 1, "1e-3/k", steps=1e13),
+        lambda problem: fo.mirror_descent(problem, np.ones((10**6, 1, 1)), np.full(10**6, 0.1), steps=1, save="last"),
+        lambda problem: fo.mirror_descent(problem, np.ones((10**6, 1)), 0.1, steps=1)(np.zeros(10**6)),
+    ],
+)
+def test_what_cannot_fit_is_refused_before_any_work(too_much):
+    with pytest.raises(fo.TooLargeError):
+        too_much(fo.Problem("w^2/2", "w^2/2"))

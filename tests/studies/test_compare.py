@@ -218,3 +218,30 @@ def test_the_seconds_leave_out_the_compilation_that_a_long_run_starts(monkeypatc
     monkeypatch.setattr("flowopt.studies.comparison.measure.perf_counter", functions_in_use)
     study = fo.compare(fo.Problem(ENTROPY, "w^2 + w^4/7"), 1.0, 1, step=[0.1, 2.0**-21], schemes=[MD], at="final")
     assert study.table().seconds.tolist() == [0, 0]
+
+
+@pytest.mark.parametrize(("potential", "t"), [("-log(w)", 0.99), ("w*log(w)", 500)])
+def test_the_rounding_of_theta_is_rounding(potential, t):
+    assert fo.compare(fo.Problem(potential, "-w"), 1, t, step=t / 2.0 ** np.arange(2, 14), schemes=MD).exact[MD]
+
+
+@pytest.mark.parametrize("size", [1e-200, 1e200])
+def test_distances_neither_overflow_nor_underflow(size):
+    study = fo.compare(fo.Problem("w^2/2", "w^2/2"), size, 1, step=[0.5], at="final", schemes=MD)
+    assert study.error[MD] / size == pytest.approx(np.exp(-1) - 0.25)
+
+
+def test_an_order_is_found_when_the_cost_comes_before_the_slopes_agree():
+    study = fo.compare(fo.Problem("w^2/2", "w^2/2"), 1, 5, step=[1.2, 0.6, 0.3, 0.15], schemes=MD)
+    assert study.order[MD] == pytest.approx(1, abs=0.05)
+
+
+def test_one_pass_takes_the_steps_that_the_rows_allow():
+    noisy = fo.Objective("(w - z)^2/2", data={"z": np.random.default_rng(0).normal(1, 0.3, 200)})
+    study = fo.compare(fo.Problem("w*log(w)", noisy), 0.2, 4, batch_size=1, sampling="one_pass", repeats=2)
+    assert study.step[-1] == 4 / 128
+
+
+def test_endless_steps_are_refused(valley):
+    with pytest.raises(ValueError, match="too small"):
+        fo.compare(valley, [1, 2], 5, step=[0.1, 1e-12])

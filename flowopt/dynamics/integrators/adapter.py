@@ -79,9 +79,12 @@ class Adapter:
         """The matrix (d, d), or for a separable system its diagonal (1, d)."""
         self.slope(t, state)
         directions = np.ones((1, self.d)) if diagonal else np.eye(self.d)
-        columns = np.empty_like(directions)
-        for column, direction in zip(columns, directions, strict=True):
-            self._product(1, column, self.trial_w, direction)
+        columns, (column, direction) = np.empty_like(directions), np.empty((2, self.d))
+        multiply = self._product.prepared(1, column, self.trial_w, direction)
+        for k, direction[:] in enumerate(directions):
+            multiply()
+            columns[k] = column
+        self._product.raise_pending()
         # It only steers Newton's iteration, so at a singular point any finite matrix will do.
         columns = np.where(np.isfinite(columns), -columns, 0.0)
         return columns if diagonal else columns.T

@@ -35,9 +35,6 @@ def integrate_to_rest(system: System, states: np.ndarray, every_step: bool, opti
             goes_on = part.outcome == DONE
             tolerance = options.atol + options.rtol * np.abs(part.last_w)
             is_still = goes_on & (np.abs(part.last_w - before) <= tolerance).all(axis=1)
-            if not system.is_dual:
-                # Here a weight that climbs out of 1e-30 is too small for the tolerances to see.
-                is_still &= (np.abs(part.last_w) <= 1.5 * np.abs(before)).all(axis=1)
             if is_still.any():
                 goes_on[is_still] = ~_is_optimal(system, part.last_state[is_still], part.last_w[is_still], options)
             part.outcome[goes_on & (part.steps >= options.max_steps)] = MAX_STEPS
@@ -53,6 +50,8 @@ def _is_optimal(system: System, states: np.ndarray, w: np.ndarray, options: Opti
     """Whether each coordinate's rate is zero to the tolerances, or only presses it against an edge."""
     with np.errstate(all="ignore"):
         rates, allowed = rates_at(system, states), allowed_errors(system, states, options.rtol, options.atol)
+        # A coordinate that climbs out of 1e-30 is too small for the tolerances to see.
+        allowed = np.where(np.sign(rates) * states < 0, np.minimum(allowed, 0.01 * np.abs(states)), allowed)
         # A rate is as good as zero if an error within the tolerances could account for it.
         signs = np.random.default_rng(0).choice([-1.0, 1.0], (3, states.shape[1]))
         noise = np.zeros_like(rates)

@@ -26,8 +26,11 @@ from flowopt.progress import progress
 _EPSILON = 2.0**-52
 # A state that is this many tolerances outside the constraint has crossed a face.
 _CROSSED = 100
-# Every so many steps, a run is checked for chattering.
+# Every so many steps, a run is checked for having stalled.
 _WINDOW = 200
+_MOST_NUDGES = 8
+# LSODA goes on when its steps no longer add to the time. This far out, that is a blow-up.
+_FAR = 1e30
 
 
 def integrate(system: System, state: np.ndarray, request: Request, options: Options) -> Segment:
@@ -54,7 +57,8 @@ class _Run:
         self._steps = 0
         self._at_times: list[np.ndarray] = []
         self._at_steps: list[tuple[float, np.ndarray, np.ndarray]] = []
-        self._window = self._t, self._state
+        self._windows = ((self._t, self._state),) * 2
+        self._nudges = 0
         self._fastest = float(np.abs(adapter.slope(0.0, state)).max())
 
     def finish(self, report: Callable[[float], None]) -> int:
@@ -79,10 +83,11 @@ class _Run:
                     adapter.look(self._state)
                     break
                 has_changed = self._accept(solver)
-                if self._steps % _WINDOW == 0 and self._is_chattering():
-                    if not self._turns_stiff():
+                if self._steps % _WINDOW == 0 and self._is_stalled():
+                    if self._reveals_stiffness(solver):
+                        break
+                    if self._is_chattering() or (self._t == self._windows[0][0] and abs(self._w).max() > _FAR):
                         return STUCK
-                    break
                 report(self._t)
                 if has_changed or self._t == bound:
                     bound = end
@@ -130,6 +135,11 @@ class _Run:
             return False  # Radau's linear algebra refuses the slope outside the domain.
         finally:
             self._adapter.rate.raise_pending()
+        if solver.status == "failed" and self._adapter.rate.callbacks and type(solver).__name__ == "LSODA":
+            from scipy.integrate import BDF
+
+            # LSODA fails if the user's function runs it too.
+            self._options = self._options._replace(method=BDF)
         if solver.status == "failed" or (self._may_miss_kinks and self._has_missed_a_kink(solver)):
             return False
         return self._adapter.look(solver.y)
@@ -180,21 +190,29 @@ class _Run:
             inside = outside
         return float(solver.t)
 
-    def _turns_stiff(self) -> bool:
-        """Hand LSODA's run to BDF: at rest its errors are only rounding, in which it cannot see stiffness."""
-        from scipy.integrate import BDF, LSODA
+    def _is_stalled(self) -> bool:
+        """Whether steps like the last ones would not reach the end, and are not growing."""
+        (then, _), _ = self._windows = self._windows[1], (self._t, self._state)
+        self._fastest = max(self._fastest, float(np.abs(self._adapter.slope(0.0, self._state)).max()))
+        is_endless = (self._t - then) * self._options.max_steps < _WINDOW * (self._request.end - self._t)
+        return bool(is_endless and self._t < 2 * then)
 
-        if self._options.method is not LSODA:
+    def _reveals_stiffness(self, solver: Any) -> bool:
+        """Nudge the state along its fastest modes, for LSODA cannot see stiffness in errors that are only rounding."""
+        adapter = self._adapter
+        is_slow = np.abs(self._state - self._windows[0][1]).max() <= 0.01 * (1 + adapter.peak.max())
+        if type(solver).__name__ != "LSODA" or solver.njev or self._nudges == _MOST_NUDGES or not is_slow:
             return False
-        self._options = self._options._replace(method=BDF)
-        return True
+        self._nudges += 1
+        offset = adapter.allowed * np.random.default_rng(self._nudges).normal(size=adapter.d)
+        fast = adapter.slope(0.0, self._state + offset) - adapter.slope(0.0, self._state)
+        if adapter.look(self._state + 30 * fast / np.abs(fast / adapter.allowed).max()):
+            self._state = adapter.state.copy()
+        return adapter.look(self._state)
 
     def _is_chattering(self) -> bool:
         """Whether the last steps went nowhere, although the field is not small: as across a kink."""
-        (then, before), self._window = self._window, (self._t, self._state)
         speed = float(np.abs(self._adapter.slope(0.0, self._state)).max())
-        self._fastest = max(self._fastest, speed)
         loosest = self._options.atol + self._options.rtol * (1 + self._adapter.peak)
-        is_still = (np.abs(self._state - before) <= 10 * _WINDOW * loosest).all()
-        is_endless = (self._t - then) * self._options.max_steps < _WINDOW * (self._request.end - self._t)
-        return bool(is_still and is_endless and speed > 1e-6 * self._fastest)
+        is_still = (np.abs(self._state - self._windows[0][1]) <= 10 * _WINDOW * loosest).all()
+        return bool(is_still and speed > 1e-6 * self._fastest)

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from flowopt.dynamics.arguments import require_problem, whole_number
-from flowopt.dynamics.integrators.integrate import rates_at
+from flowopt.dynamics.integrators.integrate import points_of, rates_at
+from flowopt.dynamics.sampling import read_sampling
 from flowopt.dynamics.schemes import Scheme, as_scheme
 from flowopt.dynamics.status import warn_of_breakdown
 from flowopt.dynamics.system import GradientFlow
@@ -27,7 +28,8 @@ _SURVEYED_TIMES, _SURVEYED_STARTS = 17, 64
 _FEWEST_LEVELS, _MOST_LEVELS = 6, 16
 # Limits on the steps times the coordinates of all runs at one level: to sharpen an order, and to find one at all.
 _WORK_TO_SHARPEN, _WORK_TO_FIND = 2**21, 2**27
-_MOST_STEPS = 2**26
+# Limits on the steps of a run, and on the work of any level that is not asked for.
+_MOST_STEPS, _MOST_GIVEN_STEPS, _MOST_WORK = 2**26, 10**9, 2**31
 
 
 def compare(
@@ -94,7 +96,7 @@ def compare(
     warn_of_breakdown(flow)
     accuracy = _accuracy(experiment, flow, times)
     if given is None:
-        return _descend(experiment, accuracy, _largest_step(experiment, flow))
+        return _descend(experiment, accuracy, flow)
     return Study(experiment, accuracy, given, experiment.measure(given.tolist()))
 
 
@@ -104,6 +106,11 @@ def _steps(given: Any, t: float) -> np.ndarray:
         raise ValueError(f"step must be a list of positive, finite step sizes, not {given!r}.")
     if len(np.unique(np.minimum(sizes, t))) < len(sizes):
         raise ValueError(f"The step sizes must all differ, and any beyond t = {t:g} are the same as t.")
+    if sizes.min() * _MOST_GIVEN_STEPS < t:
+        raise ValueError(
+            f"The step {sizes.min():g} is too small: a study takes at most {_MOST_GIVEN_STEPS:,} steps to reach "
+            f"t = {t:g}. Take larger steps or a shorter time."
+        )
     return sizes
 
 
@@ -134,13 +141,19 @@ def _sampling(batch_size: Any, sampling: str, repeats: Any, seed: Any) -> dict[s
 def _accuracy(experiment: Experiment, flow: Trajectory, times: np.ndarray) -> Accuracy:
     """The reference's error is taken to be its distance to a flow that is ten times less accurate."""
     coarser = experiment.reference(experiment.starts, times, 10 * REFERENCE_RTOL)
-    norm = experiment.norm
+    norm, d = experiment.norm, experiment.starts.d
     with np.errstate(all="ignore"):
         reference, rounding = norm.distance(flow.w, coarser.w), norm.rounding(flow.w)
+        if flow.dual is not None:
+            # Dual schemes round theta, which can move w much further. That is magnified here to be seen.
+            nudge = 1e3 * np.spacing(np.maximum.accumulate(np.abs(flow.dual), axis=-2)) * (-1) ** np.arange(d)
+            moved = points_of(GradientFlow(experiment.problem), (flow.dual + nudge).reshape(-1, d))
+            magnified = norm.distance(flow.w, moved.reshape(flow.w.shape))
+            rounding = np.fmin(np.fmax(rounding, magnified / 1e3), 1e3 * rounding)
     return Accuracy(np.ravel(reference.max(axis=-1)), np.ravel(rounding.max(axis=-1)))
 
 
-def _largest_step(experiment: Experiment, flow: Trajectory) -> float:
+def _largest_step(experiment: Experiment, flow: Trajectory, most_steps: int) -> float:
     """A whole fraction of the horizon that is stable: at most 1 over the field's fastest rate on the flow."""
     system, d = GradientFlow(experiment.problem), experiment.starts.d
     paths = (flow.w if flow.dual is None else flow.dual).reshape(-1, _SURVEYED_TIMES, d)[np.ravel(flow.ok)]
@@ -154,21 +167,26 @@ def _largest_step(experiment: Experiment, flow: Trajectory) -> float:
         growth = np.linalg.norm(direction, axis=1)
     # Across a face the field jumps, which says nothing about stability.
     growth = growth[growth < (1e-3 * np.abs(rates).max() / reach if system.has_faces else np.inf)]
-    steps = min(max(4, experiment.t * growth.max(initial=0)), _MOST_STEPS / 8)
+    steps = min(max(4, experiment.t * growth.max(initial=0)), max(most_steps // 8, 1))
     return experiment.t / 2 ** math.ceil(math.log2(steps))
 
 
-def _descend(experiment: Experiment, accuracy: Accuracy, step: float) -> Study:
+def _descend(experiment: Experiment, accuracy: Accuracy, flow: Trajectory) -> Study:
     """Halve the step until each scheme's order is clear, or finer runs would be too long."""
     sizes: list[float] = []
     outcomes: list[dict[str, Outcome]] = []
     width = experiment.starts.rows.size * experiment.repeats
+    most = min(max(_MOST_WORK // width, 2**12), _MOST_STEPS)
+    if experiment.sampling and (samples := read_sampling(experiment.problem, **experiment.sampling)):
+        most = min(most, samples.default_steps or most)
+    most = 2 ** int(math.log2(most))
+    step = _largest_step(experiment, flow, most)
     while True:
-        new = [step / 2**k for k in range(1 if sizes else _FEWEST_LEVELS) if experiment.t / step * 2**k <= _MOST_STEPS]
+        new = [step / 2**k for k in range(1 if sizes else _FEWEST_LEVELS) if experiment.t / step * 2**k <= most]
         sizes += new
         outcomes += experiment.measure(new)
         step, first = sizes[-1] / 2, _first_sound(outcomes)
-        is_last = experiment.t / step > _MOST_STEPS or len(sizes) >= _MOST_LEVELS
+        is_last = experiment.t / step > most or len(sizes) >= _MOST_LEVELS
         work = experiment.t / step * width
         # Noise hides the bend in the errors, so stochastic studies go further if they can afford to.
         fewest = _FEWEST_LEVELS + 3 * (bool(experiment.sampling) and work < _WORK_TO_FIND)

@@ -15,6 +15,8 @@ from flowopt.model.problem import Problem
 
 # NumPy is slow along a short last axis, which shows from about this many numbers.
 _WORTH_COMPILING = 2**17
+# Below this, squares underflow.
+_LEAST = 1e-140
 
 
 class Norm:
@@ -32,12 +34,12 @@ class Norm:
             return self.size(flow, w - flow)
         out = np.empty(w.shape[:-1])
         _distances(d=w.shape[-1])(out.size, out, np.ascontiguousarray(flow), np.ascontiguousarray(w))
-        return out
+        return out if _LEAST < np.fmax.reduce(out, axis=None) < np.inf else self.size(flow, w - flow)
 
     def size(self, flow: np.ndarray, offset: np.ndarray) -> np.ndarray:
         """The distance from `flow` to `flow + offset`, to first order in the offset."""
-        if self.p == 2:
-            return np.sqrt(np.einsum("...i,...i->...", offset, offset))
+        if self.p == 2 and _LEAST < (sizes := np.sqrt(np.einsum("...i,...i->...", offset, offset))).max() < np.inf:
+            return sizes
         largest = np.abs(offset).max(axis=-1)
         if self.p == np.inf:
             return largest

@@ -59,6 +59,9 @@ def fit_order(step: np.ndarray, error: np.ndarray, floor: np.ndarray, noise: np.
     if len(slopes) > 1 and not at_floor and (np.abs(slopes[-2:]) < _LEVEL).all():
         return Fit(is_settled=len(used) > 7)
 
+    if not is_noisy and (limit := _limit(step[used], slopes)) is not None:
+        return Fit(limit, 0.0, tuple(used[-_POINTS:]), False, True, at_floor)
+
     # The smallest steps are the most asymptotic. More are taken only to average out noise.
     lines = {count: _line(x[-count:], y[-count:], spread[-count:]) for count in range(_POINTS, len(used) + 1)}
     enough = next((count for count, line in lines.items() if line[1] <= 3 * _SHARP), len(used))
@@ -74,11 +77,6 @@ def fit_order(step: np.ndarray, error: np.ndarray, floor: np.ndarray, noise: np.
     if len(used) == 2 and not is_noisy and round(slopes[0]) > 0 and abs(slopes[0] - round(slopes[0])) < 0.1:
         # One slope cannot show that it is asymptotic, except by being a whole number.
         return Fit(float(slopes[0]), 0.0, tuple(used), False, True, at_floor)
-    if at_floor and len(slopes) >= _POINTS and not is_noisy:
-        # Rounding can come before the slopes agree. Those of C step^p (1 + a step) are a line that ends at p.
-        limit = np.polyfit(step[used[-_POINTS:]] / step[used[-1]], slopes[-_POINTS:], 1)[1]
-        if round(limit) > 0 and abs(limit - round(limit)) < _STRAIGHT and abs(limit - slopes[-1]) < _RAGGED:
-            return Fit(float(limit), 0.0, tuple(used[-_POINTS - 1 :]), False, True, True)
     if len(used) >= _RAGGED_POINTS and not is_noisy:
         x, y, used = x[-_RAGGED_POINTS:], y[-_RAGGED_POINTS:], used[-_RAGGED_POINTS:]
         slope, intercept = np.polyfit(x, y, 1)
@@ -86,6 +84,18 @@ def fit_order(step: np.ndarray, error: np.ndarray, floor: np.ndarray, noise: np.
         if is_ragged and slope > _RAGGED and np.abs(y - slope * x - intercept).max() < _RAGGED:
             return Fit(float(slope), 0.0, tuple(used), False, True, at_floor)
     return Fit(converges=bool(at_floor or error[used[-1]] < error[used[:-1]].max()), is_settled=at_floor)
+
+
+def _limit(step: np.ndarray, slopes: np.ndarray) -> float | None:
+    """The whole order that slopes are closing in on, for rounding or the cost can come before they agree."""
+    if len(slopes) < _POINTS:
+        return None
+    before, last = np.diff(slopes[-_POINTS:])
+    # The slopes of C step^p (1 + a step) lie on a line that ends at p.
+    middles = np.diff(step[-_POINTS:]) / np.diff(np.log(step[-_POINTS:]))
+    limit = float(slopes[-1] - last * middles[1] / (middles[1] - middles[0]))
+    is_closing = before * last > 0 and 2 * _SHARP < abs(last) < 0.75 * abs(before) and abs(limit - slopes[-1]) < _RAGGED
+    return limit if is_closing and round(limit) > 0 and abs(limit - round(limit)) < _STRAIGHT else None
 
 
 def _line(x: np.ndarray, y: np.ndarray, spread: np.ndarray) -> tuple[float, float]:
