@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from flowopt.model.points import as_floats
+from flowopt.solvers.norm import read_p
 
 # How far outside a set, relatively, rounding may leave a point.
 TOLERANCE = 1e-9
@@ -167,9 +168,9 @@ class Ball(Constraint):
     def __post_init__(self) -> None:
         if not (isinstance(self.radius, numbers.Real) and 0 < float(self.radius) < np.inf):
             raise ValueError(f"A ball's radius must be one positive, finite number, not {self.radius!r}.")
-        if not (self.p == "inf" or (isinstance(self.p, numbers.Real) and float(self.p) >= 1)):
+        if (p := read_p(self.p)) is None:
             raise ValueError(f"A ball needs p >= 1 or inf, not {self.p!r}: otherwise it is not convex.")
-        _assign(self, radius=float(self.radius), p=float(self.p))
+        _assign(self, radius=float(self.radius), p=p)
 
     def _holds(self, rows: np.ndarray) -> np.ndarray:
         return np.asarray(np.linalg.norm(rows / self.radius, self.p, axis=1) <= 1 + TOLERANCE)

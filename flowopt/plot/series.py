@@ -16,6 +16,7 @@ from flowopt.plot.landmarks import is_tame
 from flowopt.plot.paths import Path, require_trajectories, trace
 from flowopt.plot.quiet import quiet_flow
 from flowopt.plot.window import Window, around, read_log
+from flowopt.solvers.norm import read_p
 
 _MOST_TIMES = 4000
 # Distances that are this far below the greatest are of no interest, and would squash the rest.
@@ -36,11 +37,11 @@ def distance(
     log : bool, "x" or "y"
     """
     require_trajectories(trajectories, require_problem(problem))
-    if not (isinstance(norm, Real) and float(norm) >= 1):
+    if (p := read_p(norm)) is None:
         raise ValueError(f"norm must be a number from 1 to inf, not {norm!r}.")
     paths = _paths([run for run in trajectories if run.name != "flow" or run.problem is not problem])
-    series = [_distances(problem, path, norm) for path in paths]
-    return _draw(paths, series, f"distance to the flow ({norm:g}-norm)", read_log(log), ax)
+    series = [_distances(problem, path, p) for path in paths]
+    return _draw(paths, series, f"distance to the flow ({p:g}-norm)", read_log(log), ax)
 
 
 def objective(

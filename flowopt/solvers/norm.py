@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import numbers
 from functools import cache
+from typing import Any
 
 import numpy as np
 import sympy as sp
@@ -17,6 +19,12 @@ from flowopt.symbolic.arrays import Total, Vector
 from flowopt.symbolic.formula import DIMENSION
 
 _P, _SCALE = sp.symbols("p scale", positive=True)
+
+
+def read_p(given: Any) -> float | None:
+    """The p of a norm as users give it: a number of at least 1, or "inf". None for anything else."""
+    is_valid = given == "inf" if isinstance(given, str) else isinstance(given, numbers.Real) and float(given) >= 1
+    return float(given) if is_valid else None
 
 
 class Norm:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import numbers
 from collections.abc import Mapping
 from typing import Any
 
@@ -25,6 +24,7 @@ from flowopt.model.potential import Potential
 from flowopt.model.problem import Problem
 from flowopt.potentials import euclidean, mahalanobis
 from flowopt.solvers.convex import Convex
+from flowopt.solvers.norm import read_p
 from flowopt.symbolic.arrays import Largest, Total, Vector
 from flowopt.symbolic.formula import DIMENSION
 
@@ -95,7 +95,7 @@ class SteepestDescent(Scheme):
         elif np.ndim(self.norm) == 2:
             self.quadratic = _quadratic(self.norm)
             self.in_lanes = self.quadratic.routines.in_lanes
-        elif not (isinstance(self.norm, numbers.Real) and float(self.norm) >= 1):
+        elif read_p(norm) is None:
             raise ValueError(f"norm must be a number p >= 1, inf or a positive definite matrix, not {norm!r}.")
         elif self.norm == 2:
             self.quadratic = euclidean()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import numbers
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from flowopt.kernels.pointers import Floats
 from flowopt.kernels.routine import routine
 from flowopt.model.potential import Potential
 from flowopt.model.problem import Problem
+from flowopt.solvers.norm import read_p
 
 # NumPy is slow along a short last axis, which shows from about this many numbers.
 _WORTH_COMPILING = 2**17
@@ -87,11 +87,11 @@ class _Gap(Norm):
 
 
 def read_norm(given: Any, problem: Problem) -> Norm:
-    if isinstance(given, str) and given in ("bregman", "objective", "inf"):
-        return Norm(np.inf) if given == "inf" else _Bregman(problem) if given == "bregman" else _Gap(problem)
-    if not (isinstance(given, numbers.Real) and float(given) >= 1):
+    if isinstance(given, str) and given in ("bregman", "objective"):
+        return _Bregman(problem) if given == "bregman" else _Gap(problem)
+    if (p := read_p(given)) is None:
         raise ValueError(f"norm must be a number p >= 1, inf, 'bregman' or 'objective', not {given!r}.")
-    return Norm(float(given))
+    return Norm(p)
 
 
 def _rows(first: np.ndarray, second: np.ndarray) -> tuple[tuple[int, ...], list[np.ndarray]]:

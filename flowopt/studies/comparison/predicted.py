@@ -5,11 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from flowopt.dynamics.analysis.prediction import NoPrediction, leading_error
-from flowopt.dynamics.analysis.spread import predicted_covariance
+from flowopt.dynamics.analysis.spread import MAX_COVARIANCE_DIMENSION, predicted_covariance
 from flowopt.studies.comparison.measure import Experiment
 
 _TIMES = 257
-_LARGEST_COVARIANCE = 50
 
 
 def predicted_errors(experiment: Experiment, step: np.ndarray) -> dict[str, np.ndarray]:
@@ -49,7 +48,7 @@ def _variance(experiment: Experiment, times: np.ndarray, flow: np.ndarray) -> np
     variance = np.full(flow.shape[:2], np.nan)
     if sampling["sampling"] != "uniform" or problem.space.has_inequalities or not norm.is_quadratic:
         return variance
-    if flow.shape[2] <= _LARGEST_COVARIANCE:
+    if flow.shape[2] <= MAX_COVARIANCE_DIMENSION:
         for run in np.flatnonzero(np.isfinite(flow).all(axis=(1, 2))):
             covariance = predicted_covariance(problem, experiment.starts.rows[run], times, sampling["batch_size"])
             weights, axes = np.linalg.eigh(covariance)

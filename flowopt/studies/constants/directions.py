@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import numbers
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from flowopt.model.constrained import restrict
 from flowopt.model.constraints import Affine
 from flowopt.model.points import as_floats
 from flowopt.potentials import p_norm
+from flowopt.solvers.norm import read_p
 
 _STARTS = 16
 _POWER_ITERATIONS = 60
@@ -98,8 +98,8 @@ class Directions:
 
 
 def _read_norm(norm: Any, d: int) -> tuple[float, np.ndarray]:
-    if norm == "inf" if isinstance(norm, str) else isinstance(norm, numbers.Real) and float(norm) >= 1:
-        return float(norm), np.eye(d)
+    if (p := read_p(norm)) is not None:
+        return p, np.eye(d)
     if np.shape(norm) == (d, d):
         matrix = as_floats(norm.toarray() if hasattr(norm, "toarray") else norm, "norm")
         if np.allclose(matrix, matrix.T) and np.linalg.eigvalsh(matrix)[0] > 0:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import numbers
 from functools import cached_property
 from typing import Any
 
@@ -115,16 +114,13 @@ class Bifurcation:
         axes, or the pair.
         """
         from flowopt.plot.bifurcation import diagram
+        from flowopt.plot.plane import read_coordinate
 
         labels = [self.problem.coordinates.label(i) for i in range(self.points.shape[-1])]
-        index = labels.index(coordinate) if coordinate in labels else coordinate
-        if not (isinstance(index, numbers.Integral) and -len(labels) <= int(index) < len(labels)):
-            raise ValueError(
-                f"coordinate must be an index or a name of {self.problem.coordinates}, not {coordinate!r}."
-            )
+        index = read_coordinate(coordinate, labels)
         has_panel = np.size(ax) == 2 if lyapunov is None else lyapunov
-        points, rates = self.points[..., int(index)], self.lyapunov if has_panel else None
-        return diagram(self.name, self.step, points, labels[int(index)], self.doublings, rates, ax)
+        points, rates = self.points[..., index], self.lyapunov if has_panel else None
+        return diagram(self.name, self.step, points, labels[index], self.doublings, rates, ax)
 
     def __repr__(self) -> str:
         lines = [
