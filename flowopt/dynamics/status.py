@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 NAMES = np.array(["done", "left_domain", "diverged", "singular", "max_steps", "failed"])
 DONE, LEFT_DOMAIN, DIVERGED, SINGULAR, MAX_STEPS, FAILED = range(len(NAMES))
 
-_CAUSES = {
+CAUSES = {
     "left_domain": "left the domain",
     "diverged": "diverged",
     "singular": "met a singular metric",
@@ -56,7 +56,7 @@ def warn_of_breakdown(trajectory: Trajectory) -> Trajectory:
     subject = trajectory.name
     if index:
         subject += f": {(~ok).sum():,} of {ok.size:,} runs broke down. Run {list(index)}"
-    warnings.warn(f"{subject} {_CAUSES[status]} {where} (status {status!r}). {remedy}", RunWarning, _user_level())
+    warnings.warn(f"{subject} {CAUSES[status]} {where} (status {status!r}). {remedy}", RunWarning, _user_level())
     return trajectory
 
 

@@ -13,6 +13,7 @@ from matplotlib.path import Path
 
 from flowopt.dynamics.arguments import positive_number, whole_number
 from flowopt.dynamics.schemes import Scheme, as_schemes
+from flowopt.dynamics.status import CAUSES
 from flowopt.model.problem import Problem
 from flowopt.plot import marks, sets, style
 from flowopt.plot.plane import Plane
@@ -124,6 +125,6 @@ def _draw_breakdowns(scene: Scene, name: str, status: np.ndarray, hatch: str) ->
     contours: Any = contour_generator(z=np.pad(is_broken, 1, "edge") * 1.0, fill_type="ChunkCombinedCode")
     (cells,), (codes,) = contours.filled(0.5, 2)
     area = Path(scene.window.from_unit((cells - 0.5) / len(status)), codes)
-    causes = " or ".join(marks.BREAKDOWNS[cause] for cause in np.unique(status[is_broken]))
+    causes = " or ".join(CAUSES[cause] for cause in np.unique(status[is_broken]))
     look = {"fill": False, "hatch": hatch, "edgecolor": style.color(name), "zorder": 1.2}
     scene.ax.add_artist(PathPatch(area, label=f"{style.label(name)} {causes}", **look))

@@ -12,17 +12,11 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Rectangle
 from matplotlib.transforms import offset_copy
 
+from flowopt.dynamics.status import CAUSES
 from flowopt.plot import style
 from flowopt.plot.paths import Path, joined, last_true
 from flowopt.plot.window import within_reach
 
-BREAKDOWNS = {
-    "left_domain": "left the domain",
-    "diverged": "diverged",
-    "singular": "met a singular metric",
-    "max_steps": "ran out of steps",
-    "failed": "failed",
-}
 # Past so many points, their markers would hide the line.
 _MOST_MARKED = 400
 # The width of a legend's character and of its sample, in font sizes.
@@ -57,7 +51,7 @@ def draw_breakdowns(ax: Axes, path: Path, curves: np.ndarray, is_shown: np.ndarr
     """Put a cross on the last point that is shown of each run (runs, n, 2) that broke down."""
     last = last_true(np.isfinite(curves).all(axis=2) if is_shown is None else is_shown)
     statuses = path.status.repeat(len(curves) // len(path.status))
-    for status, text in BREAKDOWNS.items():
+    for status, text in CAUSES.items():
         if len(runs := np.flatnonzero((statuses == status) & (last >= 0))):
             ax.plot(
                 *curves[runs, last[runs]].T,

@@ -16,9 +16,10 @@ from flowopt.dynamics.integrators.tolerance import state_tolerance
 from flowopt.dynamics.system import System
 from flowopt.kernels.blocks import Layout
 from flowopt.kernels.routine import Routine
+from flowopt.solvers.search import EPSILON
 
 # All of the tolerance is in `Adapter.allowed`, so SciPy's relative one is the least that it accepts.
-LEAST_RTOL = 100 * 2.0**-52
+LEAST_RTOL = 100 * EPSILON
 # The error of a whole run is several times that of a step, and more so at low order.
 _SAFETY = {"DOP853": 0.1, "Radau": 0.1, "BDF": 0.002}
 _USUAL_SAFETY = 0.01

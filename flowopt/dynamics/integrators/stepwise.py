@@ -22,8 +22,8 @@ from flowopt.kernels.batch import apply
 from flowopt.kernels.blocks import Layout
 from flowopt.memory import require_memory
 from flowopt.progress import progress
+from flowopt.solvers.search import EPSILON
 
-_EPSILON = 2.0**-52
 # A state that is this many tolerances outside the constraint has crossed a face.
 _CROSSED = 100
 # Every so many steps, a run is checked for having stalled.
@@ -77,7 +77,7 @@ class _Run:
                 if not is_sound:
                     # Go half as far, and only then look further.
                     step = (step if step > 0 else (bound - self._t) / 50) / 2
-                    if step <= 4 * _EPSILON * self._t + 1e-300:
+                    if step <= 4 * EPSILON * self._t + 1e-300:
                         return STUCK
                     bound = self._t + step
                     adapter.look(self._state)

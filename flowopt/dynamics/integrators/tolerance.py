@@ -13,8 +13,8 @@ from flowopt.dynamics.system import System
 from flowopt.kernels.blocks import Layout, copy
 from flowopt.kernels.pointers import Floats, at, call
 from flowopt.kernels.routine import Routine, routine
+from flowopt.solvers.search import EPSILON
 
-_EPSILON = 2.0**-52
 # Coordinates are nudged in this many groups, so that in few dimensions each is nudged alone.
 _GROUPS = 4
 _ROUNDS = 30
@@ -83,7 +83,7 @@ def _tolerance(
             for i in range(group, d, groups):
                 # Off the edge of the domain, the other direction is tried before the nudge shrinks.
                 excess = max(moved[i], spill) if moved[i] == moved[i] else 1e3 if turn % 2 else math.nan
-                tightest = 4.0 * _EPSILON * abs(state[i]) + 1e-300
+                tightest = 4.0 * EPSILON * abs(state[i]) + 1e-300
                 if excess > 1.0:
                     allowed[i] = max(allowed[i] / excess, tightest)
                 if not excess <= 16.0 and allowed[i] > tightest:

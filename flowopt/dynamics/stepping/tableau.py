@@ -14,8 +14,8 @@ from flowopt.kernels.jit import inlined
 from flowopt.kernels.pointers import Floats, Ints, at, call
 from flowopt.kernels.routine import Routine, routine
 from flowopt.model.space import Space
+from flowopt.solvers.search import EPSILON
 
-_EPSILON = 2.0**-52
 _UNDERFLOW = 1e-300
 # With a gradient and a point below this size, an infinite velocity is the metric's doing and no overflow.
 _MODEST = 1e50
@@ -174,6 +174,6 @@ def _primal_step(
                     if abs(move) + abs(base[k]) <= _UNDERFLOW:
                         state[k] = base[k]
                     elif abs(meant) < abs(move) <= 1e-9 * abs(base[k]):
-                        state[k] -= math.copysign(0.6 * _EPSILON * base[k], move)
+                        state[k] -= math.copysign(0.6 * EPSILON * base[k], move)
         if interior:
             call(interior, n, w, state)
