@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from flowopt.dynamics.arguments import require_problem, whole_number
+from flowopt.dynamics.arguments import positive_number, require_problem, whole_number
 from flowopt.dynamics.integrators.integrate import points_of, rates_at
-from flowopt.dynamics.sampling import read_sampling
-from flowopt.dynamics.schemes import Scheme, as_scheme
+from flowopt.dynamics.sampling import read_sampling, shared_seed
+from flowopt.dynamics.schemes import Scheme, as_schemes
 from flowopt.dynamics.status import warn_of_breakdown
 from flowopt.dynamics.system import GradientFlow
 from flowopt.dynamics.trajectory import Trajectory
@@ -72,16 +72,14 @@ def compare(
     """
     starts = require_problem(problem).starts(w0)
     problem.space.require_flow()
-    horizon = as_floats(t, "t")
-    if horizon.ndim or not 0 < horizon < np.inf:
-        raise ValueError(f"t must be one positive, finite time, not {t!r}.")
+    horizon = positive_number(t, "t")
     if at not in ("sup", "final"):
         raise ValueError(f"at must be 'sup' or 'final', not {at!r}.")
     if not len(starts.rows):
         raise ValueError("w0 is an empty batch. Give at least one start.")
-    given = None if step is None else _steps(step, float(horizon))
+    given = None if step is None else _steps(step, horizon)
     keywords = _sampling(batch_size, sampling, repeats, seed)
-    experiment = Experiment(problem, starts, float(horizon), _schemes(schemes), read_norm(norm, problem), at, keywords)
+    experiment = Experiment(problem, starts, horizon, _schemes(schemes), read_norm(norm, problem), at, keywords)
     for scheme in experiment.schemes:
         # This checks the other arguments, and keeps compilation out of the seconds.
         experiment.run(scheme, starts, 1.0, steps=0)
@@ -115,9 +113,7 @@ def _steps(given: Any, t: float) -> np.ndarray:
 
 
 def _schemes(given: Any) -> list[Scheme]:
-    schemes = [as_scheme(scheme) for scheme in ([given] if isinstance(given, str | Scheme) else given)]
-    if not schemes:
-        raise ValueError("schemes is empty. Name at least one.")
+    schemes = as_schemes(given)
     for name, count in Counter(scheme.name for scheme in schemes).items():
         if count > 1:
             raise ValueError(f"{count} schemes are called {name!r}. Tell them apart with name=.")
@@ -133,8 +129,7 @@ def _sampling(batch_size: Any, sampling: str, repeats: Any, seed: Any) -> dict[s
         "batch_size": batch_size,
         "sampling": sampling,
         "repeats": _DEFAULT_REPEATS if repeats is None else whole_number(repeats, "repeats", least=2),
-        # One seed for all runs, so that every scheme sees the same samples.
-        "seed": seed if isinstance(seed, int | np.integer) else int(np.random.default_rng(seed).integers(2**62)),
+        "seed": shared_seed(seed),
     }
 
 
