@@ -128,7 +128,7 @@ def compare(options: argparse.Namespace) -> None:
     if len(time) != 1:
         raise ValueError(f"--time takes one number, with a decimal point if any, not {options.time!r}.")
     schemes = list(dict.fromkeys(re.findall(r"[^,\s]+", " ".join(options.scheme or ()))))
-    choices = {"schemes": schemes, "step": options.step and _numbers(options.step, "--step")}
+    choices: dict[str, Any] = {"schemes": schemes, "step": options.step and _numbers(options.step, "--step")}
     _, problem = _models(options)
     problem.starts(start, "--start")
     out = options.out.expanduser()
@@ -177,7 +177,8 @@ def _joined(arguments: Sequence[str]) -> Iterator[str]:
     """Attach values to their options: argparse takes `-log(x)` for an option, and the shell splits `0.2, 2`."""
     pending = list(arguments)
     while pending:
-        word, value = pending.pop(0), []
+        word = pending.pop(0)
+        value: list[str] = []
         if word.startswith("--") and "=" not in word and word not in _FLAGS:
             while pending and not pending[0].startswith("--") and not (value and pending[0] == "-h"):
                 value.append(pending.pop(0))

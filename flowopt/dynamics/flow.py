@@ -17,6 +17,7 @@ from flowopt.dynamics.trajectory import Record, Trajectory
 from flowopt.memory import require_memory
 from flowopt.model.points import Points, as_floats
 from flowopt.model.problem import Problem
+from flowopt.progress import progress
 
 _SOLVERS = ("RK23", "RK45", "DOP853", "Radau", "BDF", "LSODA")
 _TIGHTEST_RTOL = 1e-15
@@ -209,17 +210,20 @@ class _Flow:
     def average(self, record: Record) -> np.ndarray:
         means = np.full_like(record.start, np.nan)
         options = self.options._replace(max_steps=max(self.options.max_steps, _MAX_STEPS))
-        for run in np.flatnonzero(record.status == DONE):
-            start, end = record.start[run], record.stopped_at[run]
-            # Gauss's rule on each of the integrator's own steps.
-            ends = self._again(start, end, options._replace(method="compiled")).t
-            if end == 0:
-                means[run] = start
-                continue
-            halves = np.diff(ends)[:, None] / 2
-            times = ends[:-1, None] + halves * (1 + _NODES)
-            means[run] = (halves * _WEIGHTS).ravel() @ self._again(start, times.ravel(), options).w / end
+        with progress("average", len(means)) as report:
+            for run in np.flatnonzero(record.status == DONE):
+                means[run] = self._mean(record.start[run], record.stopped_at[run], options)
+                report(int(run))
         return means
+
+    def _mean(self, start: np.ndarray, end: float, options: Options) -> np.ndarray:
+        """By Gauss's rule on each of the integrator's own steps."""
+        if end == 0:
+            return start
+        ends = self._again(start, end, options._replace(method="compiled")).t
+        halves = np.diff(ends)[:, None] / 2
+        times = ends[:-1, None] + halves * (1 + _NODES)
+        return (halves * _WEIGHTS).ravel() @ self._again(start, times.ravel(), options).w / end
 
     def _again(self, w0: np.ndarray, t: Any, options: Options) -> Trajectory:
         return follow(self.system, Points(w0, self.problem.coordinates, "w0"), t, options)

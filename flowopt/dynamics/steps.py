@@ -16,6 +16,7 @@ from flowopt.kernels.kernel import Kernel
 from flowopt.kernels.pointers import Floats
 from flowopt.kernels.routine import Routine, routine
 from flowopt.model.points import as_floats
+from flowopt.progress import progress
 from flowopt.symbolic.evaluate import evaluate
 from flowopt.symbolic.reading.reader import read
 
@@ -53,10 +54,12 @@ class Schedule:
     def running_sums(self, stop: int) -> Iterator[tuple[int, np.ndarray]]:
         """In chunks, so that memory does not grow: (start, the times after steps start, start + 1, ...)."""
         elapsed = np.longdouble(0)
-        for start in range(0, stop, _CHUNK):
-            sums = np.cumsum(np.append(elapsed, self.sizes(start, min(start + _CHUNK, stop))))
-            elapsed = sums[-1]
-            yield start, sums.astype(float)
+        with progress("schedule", stop) as report:
+            for start in range(0, stop, _CHUNK):
+                sums = np.cumsum(np.append(elapsed, self.sizes(start, min(start + _CHUNK, stop))))
+                elapsed = sums[-1]
+                report(start)
+                yield start, sums.astype(float)
 
 
 class _FormulaSchedule(Schedule):

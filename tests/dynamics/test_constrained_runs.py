@@ -114,3 +114,15 @@ def test_other_flows_are_refused_by_name_while_schemes_run(psi, constraint, name
         fo.flow(problem, [0.2, 0.2], 1)
     for scheme in (fo.mirror_descent, fo.natural_gradient):
         np.testing.assert_allclose(scheme(problem, [0.2, 0.2], 0.2, steps=200).final, [1, 0], atol=1e-12)
+
+
+@pytest.mark.parametrize("method", ["auto", "RK45", "Radau"])
+@pytest.mark.parametrize("depth", [1e-4, 1e-6, 1e-7])
+def test_a_flow_that_grazes_a_face(depth, method):
+    """Free, y = exp(-2 t) - exp(-4 t) would peak at 1/4. It slides along y = top until x = 3 top."""
+    top = 0.25 - depth
+    u = 0.5 + np.sqrt(depth)
+    remaining = 1 + np.log(u) / 2 - np.log((u + u**2 - top / 3) / (8 * top / 3)) / 3
+    exact = top * (2 * np.exp(-2 * remaining) + np.array([1, -1]) * np.exp(-4 * remaining))
+    problem = fo.Problem("(x^2 + y^2)/2", "(3*x^2 + 3*y^2 - 2*x*y)/2", fo.Box(-9, [9, top]))
+    np.testing.assert_allclose(fo.flow(problem, [2, 0], 1, method=method).final, exact, rtol=5e-9)

@@ -245,3 +245,9 @@ def test_one_pass_takes_the_steps_that_the_rows_allow():
 def test_endless_steps_are_refused(valley):
     with pytest.raises(ValueError, match="too small"):
         fo.compare(valley, [1, 2], 5, step=[0.1, 1e-12])
+
+
+def test_shuffling_is_followed_over_enough_epochs_to_show_its_order():
+    noisy = fo.Objective("(w - z)^2/2", data={"z": np.random.default_rng(0).normal(1, 0.3, 100)})
+    study = fo.compare(fo.Problem("w*log(w)", noisy), 0.2, 4, schemes=MD, batch_size=1, sampling="shuffle", seed=1)
+    assert study.order[MD] == pytest.approx(1, abs=0.05)

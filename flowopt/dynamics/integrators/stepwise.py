@@ -182,7 +182,11 @@ class _Run:
             state = path(t)
             return not (adapter.look(state) and (abs(state - adapter.state) <= _CROSSED * adapter.allowed).all())
 
-        for outside in np.linspace(self._t, solver.t, 5)[1:]:
+        # A coordinate can graze a face and be back within the step, so look also at where each one turns.
+        first, half, last = path(np.linspace(self._t, solver.t, 3)).T
+        turns = np.round(64 * (3 * first - 4 * half + last) / (first - 2 * half + last)).clip(0, 256)
+        places = np.union1d(turns[turns > 0], [64, 128, 192, 256]).astype(int)
+        for outside in np.linspace(self._t, solver.t, 257)[places]:
             if has_crossed(outside):
                 while inside < (middle := (inside + outside) / 2) < outside:
                     inside, outside = (inside, middle) if has_crossed(middle) else (middle, outside)

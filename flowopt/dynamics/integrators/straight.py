@@ -16,8 +16,11 @@ from flowopt.kernels.batch import apply
 from flowopt.kernels.blocks import Layout
 from flowopt.kernels.pointers import Floats, call
 from flowopt.kernels.routine import Routine, routine
+from flowopt.progress import progress
 
 _MOST_EVALUATIONS = 10_000
+# With fewer numbers than this in a slope, all of those are over before a progress bar would show.
+_WORTH_A_BAR = 100_000
 # The call does not tell where its steps ended. So it reports at these fractions of the horizon, which crowd
 # towards the start, where a gradient flow is fastest.
 _FRACTIONS = np.concatenate([np.geomspace(1e-7, 1 / 32, 57)[:-1], np.arange(4, 129) / 128])
@@ -42,9 +45,13 @@ def integrate(system: System, state: np.ndarray, request: Request, options: Opti
         evaluate()
         return out
 
-    with quiet_solvers():
+    def slow_slope(t: float, state: np.ndarray) -> np.ndarray:
+        show(t)
+        return slope(t, state)
+
+    with quiet_solvers(), progress("flow", request.end) as show:
         states, report = odeint(
-            slope,
+            slow_slope if watched.callbacks or watched.size > _WORTH_A_BAR else slope,
             state,
             np.append(0.0, times),
             Dfun=adapter.jacobian if system.has_jacobian else None,

@@ -22,7 +22,7 @@ from flowopt.studies.comparison.measure import REFERENCE_RTOL, Experiment, Outco
 from flowopt.studies.comparison.norms import read_norm
 from flowopt.studies.comparison.study import Accuracy, Study
 
-_DEFAULT_REPEATS = 1000
+_DEFAULT_REPEATS, _FEWEST_EPOCHS = 1000, 400
 _SURVEYED_TIMES, _SURVEYED_STARTS = 17, 64
 # The steps halve at least the first number of times, and then until every order is settled.
 _FEWEST_LEVELS, _MOST_LEVELS = 6, 16
@@ -172,8 +172,11 @@ def _descend(experiment: Experiment, accuracy: Accuracy, flow: Trajectory) -> St
     outcomes: list[dict[str, Outcome]] = []
     width = experiment.starts.rows.size * experiment.repeats
     most = min(max(_MOST_WORK // width, 2**12), _MOST_STEPS)
+    least = 0.0
     if experiment.sampling and (samples := read_sampling(experiment.problem, **experiment.sampling)):
         most = min(most, samples.default_steps or most)
+        # Shuffling shows its order only over many epochs.
+        least = _FEWEST_EPOCHS * samples.data.count / samples.batch_size * (samples.rule == "shuffle")
     most = 2 ** int(math.log2(most))
     step = _largest_step(experiment, flow, most)
     while True:
@@ -185,7 +188,8 @@ def _descend(experiment: Experiment, accuracy: Accuracy, flow: Trajectory) -> St
         work = experiment.t / step * width
         # Noise hides the bend in the errors, so stochastic studies go further if they can afford to.
         fewest = _FEWEST_LEVELS + 3 * (bool(experiment.sampling) and work < _WORK_TO_FIND)
-        if len(sizes) - first < fewest and len(sizes) < 2 * _FEWEST_LEVELS and not is_last:
+        is_early = len(sizes) - first < fewest and len(sizes) < 2 * _FEWEST_LEVELS
+        if (is_early or (experiment.t / step < least and work < _WORK_TO_FIND)) and not is_last:
             continue
         study = Study(experiment, accuracy, np.array(sizes[first:]), outcomes[first:])
         unsettled = [fit for fit in study.fits.values() if not fit.is_settled]
