@@ -19,9 +19,12 @@ from flowopt.symbolic.formula import DIMENSION, Formula
 from flowopt.symbolic.functions import Group
 from flowopt.symbolic.rewrites.stabilize import stabilize
 from flowopt.symbolic.tidying.tidy import tidy_all
+from flowopt.symbolic.trees import symbols_of
 
 # Past this many named variables, a product with the Hessian is derived without its entries.
 _MOST_TIDIED = 4
+# Past this many entries off its diagonal, it is not worth deriving them to look for a solution in formulas.
+_MOST_COUPLINGS = 2500
 
 # The parameters of the kernels below: a constant Hessian's inverse, and the gradient at the origin.
 INVERSE_MATRIX = Matrix("inverse", DIMENSION, DIMENSION)
@@ -182,6 +185,9 @@ class PotentialKernels(SmoothKernels):
             solution = solve_low_rank(product, u, self.stable)
             is_sound = solution is not None and not low_rank_cancels(product, w, u, self.positive)
             return _solve_kernel(self, solution if is_sound else None)
+        variables = frozenset(self.variables)
+        if sum(len(symbols_of(slope) & variables) - 1 for slope in self.slopes) > _MOST_COUPLINGS:
+            return None
         return _solve_kernel(self, solve_symmetric(self.hessian, self.direction, self.stable))
 
     @cached_property

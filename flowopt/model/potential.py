@@ -96,7 +96,9 @@ class Potential(ScalarModel[PotentialRoutines]):
         if (kernel := self.kernels.conjugate) is not None:
             results = self.evaluate(lambda layout: kernel.bind(self.values, layout), 1, points.rows)[:, 0]
         else:
-            results = (points.rows * w).sum(axis=1) - self.values_at(w)
+            with np.errstate(over="ignore", invalid="ignore"):
+                results = (points.rows * w).sum(axis=1) - self.values_at(w)
+            results[np.isnan(results)] = np.inf  # Both terms overflowed.
         return points.restore(results)
 
     def divergence(self, a: Any, b: Any) -> Any:

@@ -27,7 +27,7 @@ def across_kinks(
     shared = {"point": np.zeros(d), "index": np.zeros(1, np.int64)}
     slope, curvature = (_along(whole=f, unit=np.zeros(d), image=np.zeros(d), **shared) for f in (gradient, product))
     extent = np.zeros(3)
-    solve_one = bracketed_inverse(slope, diagonal(curvature, line), *np.split(extent, 3), line)
+    solve_one = bracketed_inverse(slope, diagonal(curvature, line), extent[:1], extent[1:2], extent[2:], line)
     return _sweep(
         newton=newton,
         gradient=gradient,

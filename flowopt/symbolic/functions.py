@@ -24,6 +24,13 @@ class WrightOmega(sp.Function):
     def in_mpmath(x: Any) -> Any:
         return mpmath.lambertw(mpmath.exp(x))
 
+    @staticmethod
+    def _imp_(x: Any) -> Any:
+        """What a user's `lambdify` calls."""
+        from scipy.special import wrightomega
+
+        return WrightOmega.in_mpmath(x) if isinstance(x, mpmath.mpf) else wrightomega(x)
+
     def fdiff(self, argindex: int = 1) -> sp.Expr:
         return self / (1 + self)
 

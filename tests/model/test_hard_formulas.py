@@ -29,6 +29,17 @@ def test_hessians_whose_terms_cancel():
     assert_allclose(fo.Potential("sqrt(1 + x^2 + y^2)").hessian([1e30, 1])[0, 0], 2e-90, rtol=1e-13)
 
 
+def test_roots_whose_parts_overflow_in_the_hessian():
+    assert_allclose(fo.Potential("(1 + x^2)^1.5").hessian(1e200), 6e200, rtol=1e-13)
+    assert_allclose(fo.Potential("sqrt(1 + x^2 + y^2)").hessian([0, 1e200])[0, 0], 1e-200, rtol=1e-13)
+
+
+def test_a_shifted_entropy_near_its_minimum():
+    psi = fo.Potential("(1 + x)*log(1 + x) - x")
+    assert_allclose(psi([[1e-100], [-1], [1]]), [5e-201, 1, 2 * np.log(2) - 1], rtol=1e-13)
+    assert_allclose(psi.conjugate(1e-100), 5e-201, rtol=1e-13)
+
+
 def test_logarithm_of_a_square_that_overflows():
     points = [-1e300, 1e200, 1e150, 3, 1e-20]
     truth = [float(mp.log1p(mp.mpf(w) ** 2)) for w in points]
@@ -94,3 +105,21 @@ def test_a_one_by_one_matrix_is_its_entry():
 def test_a_potential_serves_as_an_objective():
     psi = fo.potentials.entropy()
     assert_allclose(fo.Problem(psi, psi).field([2, 3]), -np.log([2, 3]) * [2, 3])
+
+
+@pytest.mark.parametrize(("formula", "w"), [("-log(1 + cos(w))", -3), ("1/(1 - cos(w))", 6), ("-log(2 + 2*sin(w))", 4)])
+def test_a_wave_that_touches_zero_bounds_the_domain(formula, w):
+    psi = fo.Potential(formula)
+    assert_allclose(psi.inverse_gradient(psi.gradient(w)), w, rtol=1e-12)
+    assert not psi.contains(w + 2 * np.pi)
+
+
+@pytest.mark.parametrize("modules", ["numpy", "mpmath"])
+def test_an_inverse_in_wrights_function_can_be_lambdified(modules):
+    symbolic = fo.Potential("x^2/2 + x*log(x) - x").symbolic
+    inverse = sp.lambdify(symbolic.dual_variables, symbolic.inverse_gradient[0], modules)
+    assert_allclose(float(inverse(1000)), 993.099169472389, rtol=1e-14)
+
+
+def test_a_conjugate_that_overflows_is_infinite():
+    assert fo.Potential("x^1.5 - 3*log(x)").conjugate(1e150) == np.inf

@@ -110,12 +110,24 @@ def sign_factors(expression: sp.Expr) -> list[sp.Expr]:
     return [expression]
 
 
+def _half_angle(expression: sp.Expr) -> sp.Expr | None:
+    """A wave that changes sign where 1 ± cos(u) or 1 ± sin(u) only touches zero."""
+    constant, rest = expression.as_coeff_Add()
+    size, wave = rest.as_coeff_Mul()
+    if not isinstance(wave, sp.cos | sp.sin) or abs(constant) != abs(size):
+        return None
+    angle = wave.args[0] - (sp.pi / 2 if isinstance(wave, sp.sin) else 0)
+    return (sp.cos if constant == size else sp.sin)(angle / 2)
+
+
 def vanishing_factors(expression: sp.Expr) -> list[sp.Expr]:
     """The simplest expressions whose zeros are the zeros and poles of this one."""
     found = []
     for factor in sign_factors(expression):
         if factor.is_Pow or isinstance(factor, sp.Abs):
             found += vanishing_factors(factor.args[0])
+        elif (half := _half_angle(factor)) is not None:
+            found.append(half)
         elif not isinstance(factor, sp.exp):
             found.append(factor)
     return found

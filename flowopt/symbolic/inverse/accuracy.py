@@ -20,10 +20,12 @@ _WOBBLE = 2.0**-46
 # Dual values far beyond the trial's, where a form may yet cancel or overflow, and the digits that they need.
 _EXTREMES = np.outer([1, -1], [1e-200, 1e-12, 600, 1e12, 1e200]).reshape(-1, 1)
 _EXTREME_DIGITS = 500
+_EXP_TAIL = 1 / np.array([720, 120, 24, 6, 2])
 
 _KERNEL_FUNCTIONS: dict[type, Callable[..., np.ndarray]] = {
     functions.Log1p: np.log1p,
     functions.Expm1: np.expm1,
+    functions.ExpRemainder: lambda x: np.where(abs(x) < 1e-3, x * x * np.polyval(_EXP_TAIL, x), np.expm1(x) - x),
     functions.Softplus: lambda x: np.logaddexp(0, x),
     functions.Sigmoid: lambda x: np.exp(-np.logaddexp(0, -x)),
     functions.Hypot: np.hypot,

@@ -97,6 +97,8 @@ def _common_factor(a: sp.Expr, b: sp.Expr) -> tuple[sp.Expr, sp.Expr, sp.Expr]:
 def _function_and_partner(f: sp.Expr, partner: sp.Expr, positive: Positive) -> sp.Expr | None:
     if partner == -1:
         return less_one(f, positive)
+    if f.is_Mul and set(f.args) == {u := 1 - partner, log(u)}:
+        return IfPositive(u - sp.S.Half, u * ExpRemainder(-log(u)), Group(f) + partner)
     if not isinstance(f, sp.Function):
         return None
     u = f.args[0]

@@ -123,6 +123,10 @@ def _scaled_sum(node: sp.Expr, norm: _Norm) -> tuple[sp.Expr, sp.Expr]:
         terms, degrees = zip(*(_scaled(term, norm) for term in node.args), strict=True)
         if len(set(degrees)) == 1 and degrees[0] != 0:
             return sp.Add(*terms), degrees[0]
+        # Where the size is never 0, the terms of lower degree can be divided by it.
+        if norm.divisor == norm.size and all(coefficient(t) > 0 for t in terms) and all(k.is_Integer for k in degrees):
+            top = max(degrees)
+            return sp.Add(*(term * norm.size ** (k - top) for term, k in zip(terms, degrees, strict=True))), top
     if isinstance(node, CONTRACTIONS) and not isinstance(node, Largest) and axis_of(norm.size) is None:
         operand, degree = _scaled(node.operand, norm)
         return node.with_operand(operand), degree
