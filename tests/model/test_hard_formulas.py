@@ -123,3 +123,10 @@ def test_an_inverse_in_wrights_function_can_be_lambdified(modules):
 
 def test_a_conjugate_that_overflows_is_infinite():
     assert fo.Potential("x^1.5 - 3*log(x)").conjugate(1e150) == np.inf
+
+
+def test_a_power_whose_exponent_becomes_one_or_zero():
+    power = fo.Objective("x^p", params={"p": 3})
+    assert power.with_params(p=1).hessian(0) == power.with_params(p=0).gradient(0) == 0
+    assert power.with_params(p=2).hessian(0) == 2
+    assert not fo.Objective("sum(abs(w)^p)", params={"p": 1}).hessian([0, 1]).any()

@@ -26,7 +26,7 @@ from flowopt.symbolic.rewrites.terms import (
     rebuild,
     without,
 )
-from flowopt.symbolic.trees import remembered
+from flowopt.symbolic.trees import product, remembered
 
 
 @remembered
@@ -38,7 +38,8 @@ def use_sigmoids(node: sp.Expr) -> sp.Expr:
     if node.is_Pow:
         return _reciprocal(node)
     if node.is_Mul:
-        return absorb_exponentials(_tangents(node))
+        number, rest = node.as_coeff_Mul()
+        return product(number, absorb_exponentials(_tangents(rest)))
     if node.is_Add:
         return _hyperbolic(node) or _cancel_asymptotes(_homogenize(node))
     return _logarithm(node) if isinstance(node, sp.log) else node
@@ -96,6 +97,7 @@ def _tangents(node: sp.Expr) -> sp.Expr:
     return node
 
 
+@remembered
 def absorb_exponentials(node: sp.Expr) -> sp.Expr:
     """Spend the exponentials of a product on its denominators."""
     for base, exponent in powers(node).items():
@@ -156,7 +158,17 @@ def _homogenize(node: sp.Add) -> sp.Expr:
 
 def _sigmoid_arguments(term: sp.Expr) -> set[sp.Expr]:
     found = [base.args[0] for base in powers(term) if isinstance(base, Sigmoid)]
-    return {-z if z.could_extract_minus_sign() else z for z in found}
+    return set(map(_unsigned, found))
+
+
+@remembered
+def _unsigned(z: sp.Expr) -> sp.Expr:
+    return -z if z.could_extract_minus_sign() else z
+
+
+@remembered
+def _sigmoids(z: sp.Expr) -> tuple[sp.Expr, sp.Expr]:
+    return Sigmoid(z), Sigmoid(-z)
 
 
 def _opened(term: sp.Expr) -> list[sp.Expr]:
@@ -177,7 +189,7 @@ def _opposes(terms: list[sp.Expr], free: sp.Expr) -> bool:
 
 
 def _bernstein(terms: Sequence[sp.Expr], z: sp.Expr) -> sp.Expr:
-    rising, falling = Sigmoid(z), Sigmoid(-z)
+    rising, falling = _sigmoids(z)
     monomials = []
     for term in terms:
         factors = powers(term)

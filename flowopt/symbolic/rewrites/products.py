@@ -206,6 +206,10 @@ def _vanish(node: sp.Expr) -> sp.Expr:
             sign = sp.sign(*base.args, evaluate=False)
             if factors.get(sign) == 1:
                 node = without(node, sign, base) * Times(sign, base**exponent)
+                continue
+        # The factor that the power rule brought down, as in (p - 1)*u^(p - 2).
+        if symbols_of(exponent) and factors.get(exponent + 1) == 1 and base in powers(node):
+            node = without(node, exponent + 1, base) * Times(exponent + 1, base**exponent)
     return node
 
 
