@@ -289,3 +289,14 @@ def test_the_average_is_not_held_to_the_runs_own_max_steps():
     with pytest.warns(fo.RunWarning):
         flow = fo.flow(fo.Problem("-log(x) - log(y)", "y - x"), np.linspace([0.3, 0.3], [0.31, 2], 50), 3, max_steps=3)
     np.testing.assert_array_equal(np.isfinite(flow.average).all(axis=1), flow.ok)
+
+
+@pytest.mark.parametrize("method", ["auto", "compiled"])
+@pytest.mark.parametrize("seed", range(4))
+def test_a_tiny_weight_with_a_tiny_gradient_is_not_at_rest(seed, method):
+    rng = np.random.default_rng(seed)
+    left, right = np.linalg.qr(rng.normal(size=(2, 3, 3)))[0]
+    A, minimizer = left * [1, 3e-3, 1e-5] @ right, rng.uniform(0.1, 1, 3)
+    objective = fo.Objective("sum((A @ w - b)^2)/2", params={"A": A, "b": A @ minimizer})
+    flow = fo.flow(fo.Problem(fo.potentials.entropy(), objective), [1, 1e-40, 1e-80], np.inf, method=method)
+    np.testing.assert_allclose(flow.final, minimizer, rtol=1e-8)

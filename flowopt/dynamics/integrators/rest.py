@@ -10,6 +10,7 @@ from flowopt.dynamics.integrators.tolerance import allowed_errors
 from flowopt.dynamics.status import DIVERGED, DONE, MAX_STEPS
 from flowopt.dynamics.system import System
 from flowopt.progress import progress
+from flowopt.solvers.search import EPSILON
 
 _GROWTH = 3
 _END_OF_TIME = 1e200
@@ -23,20 +24,21 @@ def integrate_to_rest(system: System, states: np.ndarray, every_step: bool, opti
     elapsed, span = 0.0, 1.0
     with progress("flow", runs) as report:
         while len(moving):
-            before, steps = whole.last_w[moving], whole.steps[moving]
+            origin, before, steps = whole.last_state[moving], whole.last_w[moving], whole.steps[moving]
             budget = options._replace(max_steps=max(options.max_steps - int(steps.min()), 1))
-            part = integrate(system, whole.last_state[moving], Request(span, every_step=every_step), budget)
+            part = integrate(system, origin, Request(span, every_step=every_step), budget)
             part.t[np.arange(part.t.shape[1]) < part.count[:, None]] += elapsed
             part.last_t += elapsed
             part.steps += steps
-            elapsed += span
-            span = (_GROWTH - 1) * elapsed
 
             goes_on = part.outcome == DONE
             tolerance = options.atol + options.rtol * np.abs(part.last_w)
             is_still = goes_on & (np.abs(part.last_w - before) <= tolerance).all(axis=1)
             if is_still.any():
-                goes_on[is_still] = ~_is_optimal(system, part.last_state[is_still], part.last_w[is_still], options)
+                ends = origin[is_still], part.last_state[is_still], part.last_w[is_still]
+                goes_on[is_still] = ~_is_optimal(system, *ends, span, options)
+            elapsed += span
+            span = (_GROWTH - 1) * elapsed
             part.outcome[goes_on & (part.steps >= options.max_steps)] = MAX_STEPS
             if elapsed > _END_OF_TIME:
                 part.outcome[goes_on] = DIVERGED
@@ -46,7 +48,9 @@ def integrate_to_rest(system: System, states: np.ndarray, every_step: bool, opti
     return whole
 
 
-def _is_optimal(system: System, states: np.ndarray, w: np.ndarray, options: Options) -> np.ndarray:
+def _is_optimal(
+    system: System, origin: np.ndarray, states: np.ndarray, w: np.ndarray, span: float, options: Options
+) -> np.ndarray:
     """Whether each coordinate's rate is zero to the tolerances, or only presses it against an edge."""
     with np.errstate(all="ignore"):
         rates, allowed = rates_at(system, states), allowed_errors(system, states, options.rtol, options.atol)
@@ -54,10 +58,19 @@ def _is_optimal(system: System, states: np.ndarray, w: np.ndarray, options: Opti
         allowed = np.where(np.sign(rates) * states < 0, np.minimum(allowed, 0.01 * np.abs(states)), allowed)
         # A rate is as good as zero if an error within the tolerances could account for it.
         signs = np.random.default_rng(0).choice([-1.0, 1.0], (3, states.shape[1]))
-        noise = np.zeros_like(rates)
+        noise, response = np.zeros((2, *rates.shape))
         for direction in (np.sign(rates), -np.sign(rates), *signs):
             noise = np.fmax(noise, np.abs(rates_at(system, states + direction * allowed) - rates))
-        pressing = np.where(np.abs(rates) <= 10 * noise, 0.0, rates)
+            response = np.fmax(response, np.abs(points_of(system, states + direction * allowed) - w))
+        # A coordinate whose state moves unseen gets only the error that the others still show.
+        is_hidden = response < 0.01 * (options.atol + options.rtol * np.abs(w))
+        rounding = min(10 * EPSILON / options.rtol, 1)
+        shown = np.fmax.reduce(np.where(is_hidden, 0, np.abs(rates) / noise), axis=1, keepdims=True, initial=rounding)
+        pressing = np.where(np.abs(rates) <= 10 * noise * np.where(is_hidden, np.minimum(shown, 1), 1), 0.0, rates)
+        # An explicit method keeps that error alive, but it cancels over the span.
+        drift = origin - states
+        is_drifting = is_hidden & (pressing == 0) & (np.abs(drift) > allowed + 10 * rounding * noise * span)
+        pressing = np.where(is_drifting, drift / span, pressing)
         # Follow the others far beyond the present state. If they point inward, the point moves visibly.
         reach = np.where(pressing, 100 * (1 + np.abs(states)) / np.abs(pressing), 0.0).max(axis=1, keepdims=True)
         shift = np.abs(points_of(system, states - reach * pressing) - w)
