@@ -34,7 +34,7 @@ def imported_parts(path):
                     yield parts[0] if parts and parts[0] in LEVEL else "__init__"
 
 
-@pytest.mark.parametrize("part", LEVEL)
+@pytest.mark.parametrize("part", sorted(LEVEL))
 def test_imports_only_go_down(part):
     paths = [path for path in PACKAGE.rglob("*.py") if path.relative_to(PACKAGE).parts[0].removesuffix(".py") == part]
     assert paths

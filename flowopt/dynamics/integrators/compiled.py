@@ -18,6 +18,7 @@ from flowopt.kernels.pointers import Floats, Ints, advance_counter, at, call, wh
 from flowopt.kernels.routine import Routine, routine
 from flowopt.kernels.threads import NEXT_BLOCK, STOP
 from flowopt.memory import require_memory
+from flowopt.solvers.search import EPSILON
 
 _PROGRESS = threads.DONE
 # The error of a whole run is a few times that of a step.
@@ -25,7 +26,6 @@ _SAFETY = 0.1
 # Every so many attempts, a run's pace is compared with the steps that it may still take.
 _WINDOW = 256
 _FIRST_CAPACITY = 96
-_EPSILON = 2.0**-52
 
 
 def integrate(system: System, states: np.ndarray, request: Request, options: Options, patience: int) -> Segment:
@@ -62,7 +62,7 @@ def bind(
     control: np.ndarray,
 ) -> Routine:
     """A worker that fills in a segment. If there are lanes for all, each run is in the lane of its number."""
-    rtol, atol = max(_SAFETY * options.rtol, _EPSILON), _SAFETY * options.atol
+    rtol, atol = max(_SAFETY * options.rtol, EPSILON), _SAFETY * options.atol
     stepper = Stepper(system, layout, rtol, atol, dense=request.times is not None)
     times = np.empty(0) if request.times is None else request.times
     return _integrate(
@@ -212,7 +212,7 @@ def _integrate(
             step[lane] *= where(growth > 0.2, min(growth, 10.0), 0.2)
             taken[lane] += error[lane] <= 1.0
             attempts[lane] += 1.0
-            is_routine = (left[lane] > 0.0) & (step[lane] > _EPSILON * t[lane] + 1e-300)
+            is_routine = (left[lane] > 0.0) & (step[lane] > EPSILON * t[lane] + 1e-300)
             is_routine &= (taken[lane] < max_steps) & (attempts[lane] < _WINDOW)
             unusual[lane] = where(is_routine, every_step or d > 64, 1.0)
 
@@ -229,7 +229,7 @@ def _integrate(
                 count[lane] += 1
             if left[lane] <= 0.0:
                 outcome = DONE
-            elif not step[lane] > _EPSILON * t[lane] + 1e-300:
+            elif not step[lane] > EPSILON * t[lane] + 1e-300:
                 outcome = STUCK
             elif taken[lane] >= max_steps:
                 outcome = STIFF if patience <= max_steps else MAX_STEPS
