@@ -11,6 +11,7 @@ from flowopt.kernels.blocks import Layout, copy, count_broken
 from flowopt.kernels.pointers import Floats, at, call, where
 from flowopt.kernels.routine import Routine, routine
 from flowopt.solvers.convex import Convex, Curvature
+from flowopt.solvers.kinks import across_kinks
 from flowopt.solvers.newton import newton_inverse
 from flowopt.solvers.watch import watch
 
@@ -71,16 +72,12 @@ class Bounded:
     def _searched(self, bounds: Bounds) -> Routine:
         function, layout = self.function, self.layout
         low, high, centre = function.extent(layout.d)
-        search = newton_inverse(
-            function.gradient(layout),
-            self.curvature.solve(layout),
-            low,
-            high,
-            centre if bounds.start is None else bounds.start,
-            layout,
-            (bounds.floor, bounds.ceiling, self.free),
-        )
+        extent = low, high, centre if bounds.start is None else bounds.start
+        faces = bounds.floor, bounds.ceiling, self.free
+        search = newton_inverse(function.gradient(layout), self.curvature.solve(layout), *extent, layout, faces)
         if not function.has_closed_inverse:
+            if function.has_coordinate_kinks:
+                return across_kinks(search, function.gradient(layout), function.product(layout), *extent, faces)
             return search
         return _unless_within(
             inverse=function.inverse(layout),

@@ -41,6 +41,10 @@ class Penalized(Convex):
         return self._function.separable and self._penalty.separable
 
     @property
+    def has_coordinate_kinks(self) -> bool:
+        return self._penalty.separable and self._function.has_coordinate_kinks and not self._function.has_closed_inverse
+
+    @property
     def varying(self) -> tuple[np.ndarray, ...]:
         return (*self._function.varying, self._weight)
 

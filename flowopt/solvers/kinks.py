@@ -17,13 +17,24 @@ from flowopt.solvers.bracketed import bracketed_inverse
 from flowopt.solvers.linear import diagonal
 
 _SWEEPS = 20_000
+# A sweep evaluates the whole gradient many times for each coordinate.
+_MOST_COORDINATES = 1000
 
 
 def across_kinks(
-    newton: Routine, gradient: Routine, product: Routine, low: np.ndarray, high: np.ndarray, centre: np.ndarray
+    newton: Routine,
+    gradient: Routine,
+    product: Routine,
+    low: np.ndarray,
+    high: np.ndarray,
+    centre: np.ndarray,
+    bounds: tuple[np.ndarray, np.ndarray, np.ndarray] | None = None,
 ) -> Routine:
-    """`routine(w, theta)`, for one lane. It finishes or replaces the work of `newton`."""
+    """`routine(w, theta)`, for one lane. It finishes or replaces the work of `newton`, whose `bounds` these are."""
     d, line = len(low), Layout(1)
+    if d > _MOST_COORDINATES:
+        return newton
+    floor, ceiling, free = bounds or (np.full(d, -np.inf), np.full(d, np.inf), np.ones(d))
     shared = {"point": np.zeros(d), "index": np.zeros(1, np.int64)}
     slope, curvature = (_along(whole=f, unit=np.zeros(d), image=np.zeros(d), **shared) for f in (gradient, product))
     extent = np.zeros(3)
@@ -36,6 +47,9 @@ def across_kinks(
         low=low,
         high=high,
         centre=centre,
+        floor=floor,
+        ceiling=ceiling,
+        free=free,
         d=d,
         **shared,
     )
@@ -64,6 +78,9 @@ def _sweep(
     low: Floats,
     high: Floats,
     centre: Floats,
+    floor: Floats,
+    ceiling: Floats,
+    free: Floats,
     point: Floats,
     index: Ints,
     d: int,
@@ -75,8 +92,8 @@ def _sweep(
     else:
         call(gradient, 1, point, w)
         for i in range(d):
-            point[i] -= theta[i]
-        if lane_magnitude(point, 0, d, 1) <= 1e-13 * lane_magnitude(theta, 0, d, 1):
+            point[i] = point[i] - theta[i] if free[i] else 0.0
+        if lane_magnitude(point, 0, d, 1) <= 1e-12 * lane_magnitude(theta, 0, d, 1):
             return
     copy(point, w, d)
     for sweep in range(_SWEEPS):
@@ -86,6 +103,9 @@ def _sweep(
             index[0], extent[0], extent[1] = i, low[i], high[i]
             extent[2] = before if low[i] < before < high[i] else centre[i]
             call(solve_one, 1, at(w, i), at(theta, i))
+            free[i] = 1.0 if floor[i] < w[i] < ceiling[i] else 0.0
+            if w[i] == w[i]:
+                w[i] = min(max(w[i], floor[i]), ceiling[i])
             point[i], moved = w[i], max(moved, abs(w[i] - before))
         if count_broken(w, 1, d, 1):
             break

@@ -130,3 +130,16 @@ def test_a_power_whose_exponent_becomes_one_or_zero():
     assert power.with_params(p=1).hessian(0) == power.with_params(p=0).gradient(0) == 0
     assert power.with_params(p=2).hessian(0) == 2
     assert not fo.Objective("sum(abs(w)^p)", params={"p": 1}).hessian([0, 1]).any()
+
+
+@pytest.mark.parametrize(
+    ("w", "constraint", "u"),
+    [
+        ([2, -0.2], fo.Ball(1), [1, 0]),
+        ([2, 0.1], fo.Simplex(), [1, 0]),
+        ([2, -0.1], fo.Box(-1, 1), [1, 0]),
+        ([3, 0.1], fo.Box(-2, 2), [2, 0.6]),
+    ],
+)
+def test_projection_of_a_coupled_potential_with_kinks(w, constraint, u):
+    assert_allclose(fo.Potential("x^2 + x*y + y^2 + abs(x) + abs(y)").project(w, constraint), u, atol=1e-12)
