@@ -300,3 +300,21 @@ def test_a_tiny_weight_with_a_tiny_gradient_is_not_at_rest(seed, method):
     objective = fo.Objective("sum((A @ w - b)^2)/2", params={"A": A, "b": A @ minimizer})
     flow = fo.flow(fo.Problem(fo.potentials.entropy(), objective), [1, 1e-40, 1e-80], np.inf, method=method)
     np.testing.assert_allclose(flow.final, minimizer, rtol=1e-8)
+
+
+@pytest.mark.parametrize("size", [1e-12, 1e-20])
+def test_a_flow_from_tiny_weights_comes_to_rest_at_a_sparse_solution(size):
+    X, sparse = np.random.default_rng(0).normal(size=(15, 40)) / 4, np.append([1, 2, 0.5], np.zeros(37))
+    objective = fo.Objective("sum((X @ w - y)^2)/2", params={"X": X, "y": X @ sparse})
+    flow = fo.flow(fo.Problem(fo.potentials.entropy(), objective), np.full(40, size), np.inf, save="last")
+    # The projection of the start: it fits the data, and theta has moved only along their rows.
+    np.testing.assert_allclose(X @ flow.final, X @ sparse, atol=1e-10)
+    moved = flow.dual[-1] - fo.potentials.entropy().gradient(np.full(40, size))
+    np.testing.assert_allclose(np.linalg.pinv(X) @ X @ moved, moved, atol=1e-4)
+    np.testing.assert_allclose(flow.final, sparse, atol=1e-4)
+
+
+@pytest.mark.parametrize("scale", [1e-12, 1e12])
+def test_rest_does_not_depend_on_the_scale_of_theta(scale):
+    problem = fo.Problem(fo.Potential("a*w*log(w)", params={"a": scale}), "(w - 1e12)^2")
+    assert fo.flow(problem, 1e11, np.inf).final == pytest.approx(1e12, rel=1e-9)

@@ -55,7 +55,8 @@ def _is_optimal(
     with np.errstate(all="ignore"):
         rates, allowed = rates_at(system, states), allowed_errors(system, states, options.rtol, options.atol)
         # A coordinate that climbs out of 1e-30 is too small for the tolerances to see.
-        allowed = np.where(np.sign(rates) * states < 0, np.minimum(allowed, 0.01 * np.abs(states)), allowed)
+        is_climbing = (np.sign(rates) * states < 0) & (0.01 * np.abs(states) < allowed)
+        allowed = np.where(is_climbing, 0.01 * np.abs(states), allowed)
         # A rate is as good as zero if an error within the tolerances could account for it.
         signs = np.random.default_rng(0).choice([-1.0, 1.0], (3, states.shape[1]))
         noise, response = np.zeros((2, *rates.shape))
@@ -64,6 +65,7 @@ def _is_optimal(
             response = np.fmax(response, np.abs(points_of(system, states + direction * allowed) - w))
         # A coordinate whose state moves unseen gets only the error that the others still show.
         is_hidden = response < 0.01 * (options.atol + options.rtol * np.abs(w))
+        is_hidden &= is_climbing | (allowed >= options.rtol)
         rounding = min(10 * EPSILON / options.rtol, 1)
         shown = np.fmax.reduce(np.where(is_hidden, 0, np.abs(rates) / noise), axis=1, keepdims=True, initial=rounding)
         pressing = np.where(np.abs(rates) <= 10 * noise * np.where(is_hidden, np.minimum(shown, 1), 1), 0.0, rates)

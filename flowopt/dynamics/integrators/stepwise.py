@@ -83,10 +83,12 @@ class _Run:
                     adapter.look(self._state)
                     break
                 has_changed = self._accept(solver)
-                if self._steps % _WINDOW == 0 and self._is_stalled():
-                    if self._reveals_stiffness(solver):
+                if self._steps % _WINDOW == 0:
+                    self._windows = self._windows[1], (self._t, self._state)
+                    is_crawling = type(solver).__name__ == "LSODA" and self._is_crawling()
+                    if is_crawling and not solver.njev and self._reveals_stiffness():
                         break
-                    if self._is_chattering() or (self._t == self._windows[0][0] and abs(self._w).max() > _FAR):
+                    if not (is_crawling and solver.njev and self._loosens()) and self._is_stuck():
                         return STUCK
                 report(self._t)
                 if has_changed or self._t == bound:
@@ -194,18 +196,28 @@ class _Run:
             inside = outside
         return float(solver.t)
 
-    def _is_stalled(self) -> bool:
-        """Whether steps like the last ones would not reach the end, and are not growing."""
-        (then, _), _ = self._windows = self._windows[1], (self._t, self._state)
-        self._fastest = max(self._fastest, float(np.abs(self._adapter.slope(0.0, self._state)).max()))
-        is_endless = (self._t - then) * self._options.max_steps < _WINDOW * (self._request.end - self._t)
-        return bool(is_endless and self._t < 2 * then)
+    def _needs_over(self, steps: int) -> bool:
+        """Whether so many steps like the last ones would not reach the end, and they are not growing."""
+        then = self._windows[0][0]
+        return bool((self._t - then) * steps < _WINDOW * (self._request.end - self._t) and self._t < 2 * then)
 
-    def _reveals_stiffness(self, solver: Any) -> bool:
+    def _has_moved_under(self, distance: Any) -> bool:
+        return bool((np.abs(self._state - self._windows[0][1]) <= distance).all())
+
+    def _is_crawling(self) -> bool:
+        return self._needs_over(10 * _WINDOW) and self._has_moved_under(0.01 * (1 + np.abs(self._state).max()))
+
+    def _loosens(self) -> bool:
+        """Loosen the state's own tolerance, which the gradient's rounding can exceed. That on w stays."""
+        peak = self._adapter.peak
+        can_grow = peak * self._options.rtol < 0.01
+        peak[can_grow] = 10 * (peak[can_grow] + 1)
+        return bool(can_grow.any())
+
+    def _reveals_stiffness(self) -> bool:
         """Nudge the state along its fastest modes, for LSODA cannot see stiffness in errors that are only rounding."""
         adapter = self._adapter
-        is_slow = np.abs(self._state - self._windows[0][1]).max() <= 0.01 * (1 + adapter.peak.max())
-        if type(solver).__name__ != "LSODA" or solver.njev or self._nudges == _MOST_NUDGES or not is_slow:
+        if self._nudges == _MOST_NUDGES:
             return False
         self._nudges += 1
         offset = adapter.allowed * np.random.default_rng(self._nudges).normal(size=adapter.d)
@@ -214,9 +226,12 @@ class _Run:
             self._state = adapter.state.copy()
         return adapter.look(self._state)
 
-    def _is_chattering(self) -> bool:
+    def _is_stuck(self) -> bool:
         """Whether the last steps went nowhere, although the field is not small: as across a kink."""
         speed = float(np.abs(self._adapter.slope(0.0, self._state)).max())
-        loosest = self._options.atol + self._options.rtol * (1 + self._adapter.peak)
-        is_still = (np.abs(self._state - self._windows[0][1]) <= 10 * _WINDOW * loosest).all()
-        return bool(is_still and speed > 1e-6 * self._fastest)
+        self._fastest = max(self._fastest, speed)
+        if self._t == self._windows[0][0] and np.abs(self._w).max() > _FAR:
+            return True
+        loosest = self._options.atol + self._options.rtol * (1 + np.abs(self._state))
+        is_still = self._has_moved_under(10 * _WINDOW * loosest)
+        return is_still and self._needs_over(self._options.max_steps) and speed > 1e-6 * self._fastest
