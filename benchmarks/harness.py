@@ -38,7 +38,8 @@ def race(
         np.testing.assert_allclose(
             compared(theirs), compared(answer), rtol=rtol, atol=rtol * 1e-3, equal_nan=False, err_msg=name
         )
-    report(job, seconds, times, target)
+    on_one = [time for name, time in times.items() if "pmap" not in name]
+    report(job, seconds, times, target, f"({min(on_one) / seconds:.2f}x without pmap)" * (len(on_one) < len(times)))
 
 
 def report(job: str, seconds: float, peers: Mapping[str, float], target: float | None, note: str = "") -> None:

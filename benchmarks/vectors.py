@@ -15,10 +15,10 @@ from benchmarks.jax_peers import on_one_device
 from benchmarks.schemes import final
 
 
-def p_norm_map(x: Any, p: float) -> Any:
+def p_norm_map(p: float, scale: float, x: Any) -> Any:
     """The gradient of half the squared p-norm. Its inverse is the same with the conjugate exponent."""
     powers = jnp.abs(x) ** (p - 1)
-    return jnp.sign(x) * powers * jnp.sum(powers * jnp.abs(x)) ** (2 / p - 1)
+    return scale * jnp.sign(x) * powers * jnp.sum(powers * jnp.abs(x)) ** (2 / p - 1)
 
 
 def jax_descent(to_dual: Any, to_primal: Any, steps: int, w0: Any, target: Any) -> Any:
@@ -31,13 +31,11 @@ def long_vectors() -> None:
         "Euclid": (fo.potentials.euclidean(), None, lambda w: w, lambda theta: theta),
         "entropy": (fo.potentials.entropy(), None, jnp.log, jnp.exp),
         "entropy on the simplex": (fo.potentials.entropy(), fo.Simplex(), jnp.log, jax.nn.softmax),
-        "p_norm(1.5)": (
-            fo.potentials.p_norm(1.5),
-            None,
-            lambda w: 2 * p_norm_map(w, 1.5),
-            lambda theta: p_norm_map(theta / 2, 3.0),
-        ),
     }
+    # JAX takes p as a constant, and at 1.5 its powers become a square and a root.
+    for p in (1.5, 1.3):
+        to_dual, to_primal = partial(p_norm_map, p, 1 / (p - 1)), partial(p_norm_map, p / (p - 1), p - 1)
+        geometries[f"p_norm({p})"] = fo.potentials.p_norm(p), None, to_dual, to_primal
     for d, steps, target in ((1000, 10_000, 2), (1_000_000, 100, 1.5)):
         w0, goal = np.random.default_rng(0).dirichlet(np.full(d, 5.0), 2)
         objective = fo.Objective("sum((w - c)^2)/2", params={"c": goal})

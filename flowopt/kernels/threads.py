@@ -3,8 +3,10 @@
 The workers share a `control` array, through which they claim work, report progress and are told to stop.
 """
 
-import threading
+import os
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import cache
 
 import numba
 import numpy as np
@@ -42,18 +44,21 @@ def run_workers(
     if not workers[0].callbacks:
         workers += [bind(control) for _ in range(min(thread_count(), blocks) - 1)]
     # This thread stays in Python, where it can see Ctrl-C and draw the bar.
-    threads = [threading.Thread(target=worker.prepared(0)) for worker in workers]
+    futures = []
     try:
         with progress(description, total) as report:
-            for thread in threads:
-                thread.start()
-            for thread in threads:
-                while thread.is_alive():
-                    thread.join(_POLL_SECONDS)
-                    report(control[DONE])
+            for worker in workers:
+                futures.append(_pool(os.getpid()).submit(worker, 0))
+            while wait(futures, _POLL_SECONDS).not_done:
+                report(control[DONE])
     finally:
         control[STOP] = 1
-        for thread in threads:
-            if thread.is_alive():
-                thread.join()
-    workers[0].raise_pending()
+        wait(futures)
+    for future in futures:
+        future.result()
+
+
+@cache
+def _pool(_process: int) -> ThreadPoolExecutor:
+    """Threads that outlive one call. A forked process needs its own, and no call ever waits for another's."""
+    return ThreadPoolExecutor(max_workers=4096, thread_name_prefix="flowopt")

@@ -1,6 +1,5 @@
 import multiprocessing
 import pickle
-import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -238,15 +237,19 @@ def test_threads_and_forks(problem):
 def test_ctrl_c_stops_a_run_that_would_take_days():
     script = """
 import flowopt as fo
-problem = fo.Problem("w^2/2", "-w")
-fo.mirror_descent(problem, 0, 1, steps=1)
-import threading; threading.Timer(0.2, print, ["running"], {"flush": True}).start()
-fo.mirror_descent(problem, 0, 1, steps=10**14, save="last")
+import signal, numpy as np
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+problem, w0 = fo.Problem("sum(w^2)/2", "-sum(w)"), np.zeros(10**6)
+fo.mirror_descent(problem, w0, 1, steps=9, save="last")
+for _ in range(3):  # A worker that outlived its call would write to freed memory.
+    signal.setitimer(signal.ITIMER_REAL, 0.2)
+    try:
+        fo.mirror_descent(problem, w0, 1, steps=10**12, save="last")
+    except KeyboardInterrupt:
+        print("stopped")
 """
-    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE, stderr=subprocess.PIPE) as child:
-        child.stdout.readline()
-        child.send_signal(signal.SIGINT)
-        assert b"KeyboardInterrupt" in child.communicate(timeout=30)[1]
+    finished = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120, check=True)
+    assert finished.stdout.split() == ["stopped"] * 3
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)

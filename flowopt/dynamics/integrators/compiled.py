@@ -39,7 +39,7 @@ def integrate(system: System, states: np.ndarray, request: Request, options: Opt
         threads.run_workers(
             partial(bind, system, layout, states, ends, request, options, patience, segment),
             blocks=-(-runs // layout.stride),
-            calls=min(patience, options.max_steps, 10_000),
+            calls=min(patience, options.max_steps, 1000),
             description="flow",
             total=runs * 1000,
         )
