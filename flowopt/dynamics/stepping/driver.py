@@ -19,6 +19,7 @@ from flowopt.dynamics.steps import Plan
 from flowopt.dynamics.trajectory import Record
 from flowopt.kernels import threads
 from flowopt.kernels.blocks import Layout, count_broken, fill, lane_magnitude, padded, put_lane, take_lane
+from flowopt.kernels.jit import inlined
 from flowopt.kernels.pointers import Floats, Ints, advance_counter, at, call
 from flowopt.kernels.routine import Routine, routine
 from flowopt.kernels.threads import NEXT_BLOCK, STOP
@@ -139,6 +140,23 @@ def drive(job: Job) -> Record:
     )
 
 
+@inlined
+def _save(
+    saved_w: Floats,
+    saved_state: Floats,
+    place: int,
+    w: Floats,
+    state: Floats,
+    is_dual: bool,
+    lane: int,
+    d: int,
+    stride: int,
+) -> None:
+    take_lane(at(saved_w, place * d), w, lane, d, stride)
+    if is_dual:
+        take_lane(at(saved_state, place * d), state, lane, d, stride)
+
+
 @routine
 def _drive(
     _: int,
@@ -181,6 +199,8 @@ def _drive(
     state, w, total = blocks, at(blocks, size), at(blocks, 2 * size)
     checked = at(blocks, 3 * size) if inside else w
     step, scale, factor = rows, at(rows, stride), at(rows, 2 * stride)
+    # If every point is saved, attending to the lanes for each would take longer than the steps.
+    saves_in_passing = every == 1 and not (settle or leap)
     burst = 4096 if settle else max(1, min(4096, (2**27 if leap else 2**20) // size))
 
     while True:
@@ -200,7 +220,9 @@ def _drive(
         while n:
             # Attend to the lanes: save points, retire runs, shorten last steps, and see when to do so again.
             pause, is_due = min(limit, k + burst), False
-            if every != LAST_ONLY:
+            if saves_in_passing:
+                slot, is_due = k, True
+            elif every != LAST_ONLY:
                 slot += k > slot * every
                 is_due = k == slot * every
                 pause = min(pause, (slot + is_due) * every)
@@ -223,9 +245,7 @@ def _drive(
                         # A run that has ended repeats its last point to the end of the history.
                         unsaved = slots if ends else slot + 1
                         for place in range(index * slots + slot, index * slots + unsaved):
-                            take_lane(at(saved_w, place * d), w, lane, d, stride)
-                            if is_dual:
-                                take_lane(at(saved_state, place * d), state, lane, d, stride)
+                            _save(saved_w, saved_state, place, w, state, is_dual, lane, d, stride)
                     if outcome:
                         for place in range((index * slots + unsaved) * d, (index + 1) * slots * d):
                             saved_w[place] = saved_state[place] = math.nan
@@ -265,5 +285,9 @@ def _drive(
                     call(inside, width, checked, w)
                 broken = alarm[0] if settle else count_broken(checked, width, d, stride)
                 k += 1
+                if saves_in_passing and k < pause and not broken:
+                    for lane in range(n):
+                        if live[lane]:
+                            _save(saved_w, saved_state, run[lane] * slots + k, w, state, is_dual, lane, d, stride)
             if k - begin > 1 or d > 64 or k % 64 == 0:
                 advance_counter(at(control, _PROGRESS), n * (k - begin if k - begin > 1 or d > 64 else 64))

@@ -14,7 +14,8 @@ from flowopt.model.problem import Problem
 from flowopt.solvers.norm import read_p
 
 # NumPy is slow along a short last axis, which shows from about this many numbers.
-_WORTH_COMPILING = 2**17
+_WORTH_COMPILING, _SHORT = 2**12, 8
+_TILE = 512
 # Below this, squares underflow.
 _LEAST = 1e-140
 
@@ -30,7 +31,7 @@ class Norm:
         self.label = f"distance to the flow ({p:g}-norm)"
 
     def distance(self, flow: np.ndarray, w: np.ndarray) -> np.ndarray:
-        if self.p != 2 or flow.shape != w.shape or w.size < _WORTH_COMPILING:
+        if self.p != 2 or flow.shape != w.shape or w.size < _WORTH_COMPILING or w.shape[-1] > _SHORT:
             return self.size(flow, w - flow)
         out = np.empty(w.shape[:-1])
         _distances(d=w.shape[-1])(out.size, out, np.ascontiguousarray(flow), np.ascontiguousarray(w))
@@ -101,8 +102,12 @@ def _rows(first: np.ndarray, second: np.ndarray) -> tuple[tuple[int, ...], list[
 
 @routine
 def _distances(count: int, out: Floats, first: Floats, second: Floats, *, d: int) -> None:
-    for row in range(count):
-        squares = 0.0
-        for k in range(row * d, (row + 1) * d):
-            squares += (first[k] - second[k]) ** 2
-        out[row] = math.sqrt(squares)
+    for start in range(0, count, _TILE):
+        rows = range(start, min(start + _TILE, count))
+        for row in rows:
+            out[row] = 0.0
+        for i in range(d):
+            for row in rows:
+                out[row] += (first[row * d + i] - second[row * d + i]) ** 2
+        for row in rows:
+            out[row] = math.sqrt(out[row])
