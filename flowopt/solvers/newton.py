@@ -106,7 +106,7 @@ def _invert(
             started = _evaluate(gradient, residual, w, theta, d)
 
     best, tolerance, idle, polished, solved = math.inf, 1e-14, 0, 0, False
-    for _ in range(_ITERATIONS + d if started else 0):
+    for iteration in range(_ITERATIONS + d if started else 0):
         unmet, coarse, pull = 0, 0, 0.0
         for i in range(d):
             is_held = w[i] == (floor[i] if residual[i] > 0.0 else ceiling[i])
@@ -116,8 +116,8 @@ def _invert(
             else:
                 pull = max(pull, abs(theta[i]))
             unmet += abs(residual[i]) > EPSILON * abs(theta[i])
-            coarse += abs(residual[i]) > 1e-12 * abs(theta[i])
-        # Where the Hessian is singular to rounding, the steps never become small.
+            coarse += abs(residual[i]) > (1e-12 if iteration < _ITERATIONS // 2 else 1e-10) * abs(theta[i])
+        # Where the Hessian is singular to rounding, the steps never become small, and may only zigzag.
         polished += not coarse
         if not unmet or polished > 10:
             solved = True
