@@ -148,6 +148,21 @@ def test_an_infinite_slope_at_the_start(method):
         assert fo.flow(fo.Problem("w^2/2", "sqrt(w)"), 0, 1, method=method).stopped_at == 0
 
 
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(
+    ("potential", "objective", "exact"),
+    [
+        ("x^4/4 + y^2/2", "(x^2 + y^2)/2", lambda t: np.sqrt(np.maximum(1 - 2 * t / 3, 0))),
+        ("x^6/6 + y^2/2", "(x^2 + y^2)/2", lambda t: np.maximum(1 - 4 * t / 5, 0) ** 0.25),
+        ("(x^2 + y^2)/2", "abs(x)^1.5 + y^2/2", lambda t: np.maximum(1 - 0.75 * t, 0) ** 2),
+    ],
+)
+def test_a_coordinate_that_comes_to_rest_in_finite_time(potential, objective, exact, method):
+    problem, times = fo.Problem(potential, objective), np.array([1, 2, 5])
+    flow = fo.flow(problem, [1, 1], times, method=method)
+    assert in_tolerances(flow.w, np.c_[exact(times), np.exp(-times)]) < 3
+
+
 def test_max_steps():
     with pytest.warns(fo.RunWarning, match="max_steps"):
         flow = fo.flow(fo.Problem("w^2/2", "1e6*w^2/2"), 1, 5, method="RK45", max_steps=300)

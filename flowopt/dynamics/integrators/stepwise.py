@@ -58,6 +58,7 @@ class _Run:
         self._at_times: list[np.ndarray] = []
         self._at_steps: list[tuple[float, np.ndarray, np.ndarray]] = []
         self._windows = ((self._t, self._state),) * 2
+        self._size = np.abs(self._w)
         self._nudges = 0
         self._fastest = float(np.abs(adapter.slope(0.0, state)).max())
 
@@ -78,12 +79,18 @@ class _Run:
                     # Go half as far, and only then look further.
                     step = (step if step > 0 else (bound - self._t) / 50) / 2
                     if step <= 4 * EPSILON * self._t + 1e-300:
-                        return STUCK
+                        if not self._lands():
+                            return STUCK
+                        bound, step = end, 0.0
+                        break
                     bound = self._t + step
                     adapter.look(self._state)
                     break
                 has_changed = self._accept(solver)
                 if self._steps % _WINDOW == 0:
+                    if self._lands():
+                        bound, step = end, 0.0
+                        break
                     self._windows = self._windows[1], (self._t, self._state)
                     is_crawling = type(solver).__name__ == "LSODA" and self._is_crawling()
                     if is_crawling and not solver.njev and self._reveals_stiffness():
@@ -126,6 +133,29 @@ class _Run:
                 return {"jac": lambda t, state: diags_array(diagonal(t, state)[0], format="csc")}
         require_memory(6.0 * d * d, f"The Jacobian in {d:,} coordinates", "Use an explicit method.")
         return {"jac": adapter.jacobian} if self._system.has_jacobian else {}
+
+    def _lands(self) -> bool:
+        """Put at 0 the coordinates of the state that are arriving there to rest, and say whether any were.
+
+        Where the slope is like a root of the state, that takes a finite time, and no step is short enough.
+        """
+        adapter, state = self._adapter, self._state
+        slope = adapter.slope(0.0, state)
+        # In so short a time, a point so close to its rest moves the others by less than the tolerance.
+        is_due = np.abs(state) < self._options.rtol ** (2 / 3) * self._t * np.abs(slope)
+        is_due &= np.abs(state) < 1e-3 * adapter.peak
+        is_there = np.abs(self._w) < 10 * self._options.atol
+        arriving = (np.sign(state) * slope < 0) & (is_due | is_there)
+        if not arriving.any():
+            return False
+        # Closer in, such a slope is smaller, but far from in proportion. Across a kink it is no smaller.
+        share = adapter.slope(0.0, np.where(arriving, 1e-12 * state, state)) / slope
+        arriving &= (share > 1e-11) & (share < 0.5) & (adapter.slope(0.0, np.where(arriving, 0.0, state)) == 0)
+        if has_landed := bool(arriving.any() and adapter.look(np.where(arriving, 0.0, state))):
+            self._state, self._w = adapter.state.copy(), adapter.w.copy()
+        else:
+            adapter.look(state)
+        return has_landed
 
     def _takes_sound_step(self, solver: Any) -> bool:
         """Take a step, and look at its end."""
@@ -232,6 +262,9 @@ class _Run:
         self._fastest = max(self._fastest, speed)
         if self._t == self._windows[0][0] and np.abs(self._w).max() > _FAR:
             return True
+        size, before, self._size = np.abs(self._w), self._size, np.abs(self._w)
+        if (1.001 * size + 1e4 * self._options.atol < before).any():
+            return False  # The state may barely move while the point is still on its way to 0.
         loosest = self._options.atol + self._options.rtol * (1 + np.abs(self._state))
         is_still = self._has_moved_under(10 * _WINDOW * loosest)
         return is_still and self._needs_over(self._options.max_steps) and speed > 1e-6 * self._fastest
