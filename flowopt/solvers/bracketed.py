@@ -94,7 +94,10 @@ def _invert(
                 last_move[k] = _SOLVED
                 if x == low[i] or x == high[i]:
                     # The bracket closed on an edge. Beyond a finite slope there, theta is out of range.
-                    if (error if x == low[i] else -error) > 4 * EPSILON * abs(theta[k]):
+                    # An edge that is no float shows an infinite slope only by how fast the slope grows.
+                    inward = 1.0 if x == low[i] else -1.0
+                    is_steep = 0.0 < -inward * (error + theta[k]) * correction[k] / error < 1e-12 * abs(x)
+                    if inward * error > 4 * EPSILON * abs(theta[k]) and not is_steep:
                         w[k] = math.nan
                     continue
                 room = min(abs(x), x - low[i], high[i] - x)

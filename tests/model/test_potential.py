@@ -100,6 +100,22 @@ def test_outside_the_domain(formula, member, argument, message):
         getattr(fo.Potential(formula), member)(argument)
 
 
+@pytest.mark.parametrize(
+    ("formula", "d", "margin"),
+    [
+        ("x*log(x) + y*log(y) + (1 - x - y)*log(1 - x - y)", 2, lambda w: 1 - w.sum(axis=1)),
+        ("sum(w*log(w)) + (1 - sum(w))*log(1 - sum(w))", 50, lambda w: 1 - w.sum(axis=1)),
+        ("-log(1 - x^2 - y^2)", 2, lambda w: 1 - (w**2).sum(axis=1)),
+        ("-log(x - 2) - log(5 - x)", 1, lambda w: 5 - w),
+        ("-sqrt(2 - 3*x^2) + x^6", 1, lambda w: 2 - 3 * w**2),
+    ],
+)
+def test_rounding_at_an_edge_is_not_outside_the_range(formula, d, margin):
+    random = np.random.default_rng(0)
+    theta = random.normal(size=(500, d)) + (50 if "*log" in formula else 10 ** random.uniform(18, 20, (500, 1)))
+    assert np.abs(margin(fo.Potential(formula).inverse_gradient(theta))).max() < 1e-14
+
+
 def test_contains_and_a_narrowed_domain():
     assert fo.Potential(ENTROPY).contains([[-1], [0], [1], [np.inf]]).tolist() == [False, True, True, False]
     assert fo.Potential("-log(w)").contains([[0], [1]]).tolist() == [False, True]
