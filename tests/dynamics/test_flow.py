@@ -189,6 +189,7 @@ def test_piecewise_and_kinked_potentials(method):
         ("w^2/2 + 100*abs(w)", "(w + 1)^2/2", [1], [-1]),
         ("-log(w)", "w", [1], [0]),
         ("w^2/2", "w^2", [0], [0]),
+        ("(x^2 + y^2)/2", "(x - 1e12)^2 + 1e-3*(y - 1)^2", [1e12, 0], [1e12, 1]),
     ],
 )
 def test_running_to_rest(potential, objective, w0, rest, method):
@@ -197,6 +198,14 @@ def test_running_to_rest(potential, objective, w0, rest, method):
     assert np.isfinite(flow.t).all()
     assert (np.diff(flow.t) >= 0).all()
     np.testing.assert_allclose(flow.final, rest, atol=1e-8)
+
+
+@pytest.mark.parametrize("constraint", [fo.Simplex(), fo.Ball(0.9)])
+def test_rest_at_an_edge_that_is_approached_slowly(constraint):
+    goal = np.array([1.6, 0.9, -0.7])
+    problem = fo.Problem(fo.potentials.burg(), fo.Objective("sum((w - c)^2)/2", params={"c": goal}), constraint)
+    rest = [0.85, 0.15, 0] if isinstance(constraint, fo.Simplex) else np.array([1.6, 0.9, 0]) * 0.9 / np.hypot(1.6, 0.9)
+    np.testing.assert_allclose(fo.flow(problem, np.ones(3) / 3, np.inf).final, rest, atol=1e-8)
 
 
 def test_a_batch_runs_to_rest(logistic):

@@ -21,7 +21,7 @@ def integrate_to_rest(system: System, states: np.ndarray, every_step: bool, opti
     whole = Segment.empty(runs, 0, d)
     whole.last_state[:], whole.last_w[:] = states, points_of(system, states)
     moving = np.flatnonzero((rates_at(system, states) != 0).any(axis=1))
-    elapsed, span = 0.0, 1.0
+    elapsed, span, first_size = 0.0, 1.0, np.abs(whole.last_w)
     with progress("flow", runs) as report:
         while len(moving):
             origin, before, steps = whole.last_state[moving], whole.last_w[moving], whole.steps[moving]
@@ -32,7 +32,10 @@ def integrate_to_rest(system: System, states: np.ndarray, every_step: bool, opti
             part.steps += steps
 
             goes_on = part.outcome == DONE
-            tolerance = options.atol + options.rtol * np.abs(part.last_w)
+            # A weight that decays like 1/t would outlast the gradient's precision, so it is judged by its start.
+            size = np.abs(part.last_w)
+            scale = np.maximum(size, 30 * np.minimum(first_size[moving], size.max(axis=1, keepdims=True)))
+            tolerance = options.atol + options.rtol * scale
             is_still = goes_on & (np.abs(part.last_w - before) <= tolerance).all(axis=1)
             if is_still.any():
                 ends = origin[is_still], part.last_state[is_still], part.last_w[is_still]
