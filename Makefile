@@ -14,8 +14,9 @@ lint: .venv/installed-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# JupyterLab refuses to start as root, as in a container, unless it is told.
 notebooks: .venv/installed-notebooks
-	$(BIN)/jupyter lab notebooks
+	$(BIN)/jupyter lab notebooks $(if $(filter 0,$(shell id -u)),--allow-root)
 
 benchmark: .venv/installed-benchmark
 	$(BIN)/python -m benchmarks $(ARGS)
