@@ -14,6 +14,7 @@ from flowopt.symbolic.bregman.divergence import stable_divergence
 from flowopt.symbolic.derivation import Derivation
 from flowopt.symbolic.display import fresh_symbols
 from flowopt.symbolic.domains.domain import Domain
+from flowopt.symbolic.domains.edges import with_slack, within_bounds
 from flowopt.symbolic.elimination import Solution, low_rank_cancels, solve_low_rank, solve_symmetric
 from flowopt.symbolic.formula import DIMENSION, Formula
 from flowopt.symbolic.functions import Group
@@ -30,7 +31,6 @@ _MOST_COUPLINGS = 2500
 INVERSE_MATRIX = Matrix("inverse", DIMENSION, DIMENSION)
 OFFSET = Vector("offset", DIMENSION)
 
-_SLACK = sp.Float(1e-14)
 _W, _U = Vector("w", DIMENSION), Vector("u", DIMENSION)
 CONSTANT_SOLVE = Kernel("solve", [[_W], [_U]], [Apply(INVERSE_MATRIX, _U)], along=DIMENSION)
 AFFINE_INVERSE = Kernel("inverse_gradient", [[_U]], [Apply(INVERSE_MATRIX, _U - OFFSET)], along=DIMENSION)
@@ -173,28 +173,11 @@ class PotentialKernels(SmoothKernels):
         return Kernel(
             "inverse_gradient",
             [self.derivation.dual_variables],
-            [self._within_bounds(w) for w in self.variables],
+            within_bounds(self.variables, self.domain.conditions),
             along=self.along,
-            margins=[*map(self.stable, inverse.conditions), *map(_with_slack, self.domain.conditions, self.margins)],
+            margins=[*map(self.stable, inverse.conditions), *map(with_slack, self.domain.conditions, self.margins)],
             definitions=points,
         )
-
-    def _within_bounds(self, w: sp.Symbol) -> sp.Expr:
-        """A coordinate that rounding cannot have taken past a bound such as w >= 2."""
-        point = w
-        for condition in self._bounds.get(w, ()):
-            is_low = w in condition.args
-            point = (sp.Max if is_low else sp.Min)(point, w - condition if is_low else w + condition, evaluate=False)
-        return point
-
-    @cached_property
-    def _bounds(self) -> dict[sp.Symbol, list[sp.Expr]]:
-        bounds: dict[sp.Symbol, list[sp.Expr]] = {}
-        for condition in (condition for condition in self.domain.conditions if condition.is_Add):
-            w, *others = condition.free_symbols.intersection(self.variables) or [None]
-            if w is not None and not others and not ((condition - w).has(w) and (condition + w).has(w)):
-                bounds.setdefault(w, []).append(condition)
-        return bounds
 
     @cached_property
     def solve(self) -> Kernel | None:
@@ -273,14 +256,6 @@ class MetricKernels(FormulaKernels):
     @cached_property
     def interior(self) -> Kernel:
         return _interior_kernel(self, {w: self.matrix[i, i] for i, w in enumerate(self.variables)})
-
-
-def _with_slack(condition: sp.Expr, margin: sp.Expr) -> sp.Expr:
-    """A margin that allows for rounding. Far out in theta, the exact point is closer to an edge than that."""
-    if not condition.is_Add:
-        return margin
-    # On the edge the terms balance, so any one of them, the simplest, gives their size.
-    return Group(margin) + _SLACK * sp.Abs(condition.args[0], evaluate=False)
 
 
 def _solve_kernel(kernels: FormulaKernels, solution: Solution | None) -> Kernel | None:
