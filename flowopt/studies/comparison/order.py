@@ -18,8 +18,6 @@ _SHARP, _LEVEL = 0.005, 0.15
 class Fit(NamedTuple):
     order: float | None = None
     standard_error: float | None = None
-    # The positions of the steps that the fit used.
-    used: tuple[int, ...] = ()
     exact: bool = False
     converges: bool = False
     # Whether smaller steps would tell nothing new.
@@ -60,7 +58,7 @@ def fit_order(step: np.ndarray, error: np.ndarray, floor: np.ndarray, noise: np.
         return Fit(is_settled=len(used) > 7)
 
     if not is_noisy and (limit := _limit(step[used], slopes)) is not None:
-        return Fit(limit, 0.0, tuple(used[-_POINTS:]), False, True, at_floor)
+        return Fit(limit, 0.0, converges=True, is_settled=at_floor)
 
     # The smallest steps are the most asymptotic. More are taken only to average out noise.
     lines = {count: _line(x[-count:], y[-count:], spread[-count:]) for count in range(_POINTS, len(used) + 1)}
@@ -73,16 +71,16 @@ def fit_order(step: np.ndarray, error: np.ndarray, floor: np.ndarray, noise: np.
         tolerance = _STRAIGHT * max(1, slope / 2) if is_usual else _SHARP * (x[-count] - x[-1]) ** 2
         if slope > _LEVEL > standard_error and (deviation <= min(tolerance, 2 * _STRAIGHT)).all():
             is_settled = at_floor or deviation.max() <= _SHARP
-            return Fit(slope, standard_error, tuple(used[-count:]), False, True, bool(is_settled))
+            return Fit(slope, standard_error, converges=True, is_settled=bool(is_settled))
     if len(used) == 2 and not is_noisy and round(slopes[0]) > 0 and abs(slopes[0] - round(slopes[0])) < 0.1:
         # One slope cannot show that it is asymptotic, except by being a whole number.
-        return Fit(float(slopes[0]), 0.0, tuple(used), False, True, at_floor)
+        return Fit(float(slopes[0]), 0.0, converges=True, is_settled=at_floor)
     if len(used) >= _RAGGED_POINTS and not is_noisy:
         x, y, used = x[-_RAGGED_POINTS:], y[-_RAGGED_POINTS:], used[-_RAGGED_POINTS:]
         slope, intercept = np.polyfit(x, y, 1)
         is_ragged = np.ptp(np.sign(np.diff(slopes[1 - _RAGGED_POINTS :]))) > 0
         if is_ragged and slope > _RAGGED and np.abs(y - slope * x - intercept).max() < _RAGGED:
-            return Fit(float(slope), 0.0, tuple(used), False, True, at_floor)
+            return Fit(float(slope), 0.0, converges=True, is_settled=at_floor)
     return Fit(converges=bool(at_floor or error[used[-1]] < error[used[:-1]].max()), is_settled=at_floor)
 
 
