@@ -19,11 +19,11 @@ def apply(bind: Binder, layout: Layout, length: int, *inputs: np.ndarray) -> np.
 
     `out` is NaN on entry, which tells an iterative routine that there is no earlier answer to start from.
     """
-    first, second = (np.array(inputs[k], order="C") for k in (0, -1))
+    first, second = (np.ascontiguousarray(inputs[k]) for k in (0, -1))
     count = len(first)
     out = np.full((count, length), np.nan)
     if count == 1 and layout.stride == 1:
-        bind(layout)(1, out, first, second)
+        bind(layout)(1, out, first.copy(), second.copy())  # A routine may write to its blocks.
     elif count:
         run_workers(
             lambda control: _apply_to_rows(
