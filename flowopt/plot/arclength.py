@@ -41,7 +41,7 @@ def follow_lines(
     w, theta = np.full((2, len(seeds), n, plane.d), np.nan)
     moving, filled = np.arange(len(seeds)), np.zeros(len(seeds), int)
     for _ in range(_ROUNDS):
-        part = compiled.integrate(system, states, Request(lengths[-1], lengths), options, patience=2**61)
+        part = compiled.integrate(system, states, Request(lengths[-1], lengths), options, patience=compiled.ENDLESS)
         line, place = np.nonzero(np.arange(n) < np.minimum(part.count, n - filled)[:, None])
         at = moving[line], filled[line] + place
         w[at], theta[at] = part.w[line, place], part.state[line, place]

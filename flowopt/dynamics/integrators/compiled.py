@@ -25,6 +25,8 @@ _PROGRESS = threads.DONE
 _SAFETY = 0.1
 # Every so many attempts, a run's pace is compared with the steps that it may still take.
 _WINDOW = 256
+# The patience of a run that has no stiff solver to go to.
+ENDLESS = 2**61
 _FIRST_CAPACITY = 96
 
 

@@ -27,7 +27,9 @@ def integrate(system: System, states: np.ndarray, request: Request, options: Opt
         return quick
     if isinstance(method, str) and not (is_single or system.has_faces):
         patience = min(_PATIENCE_IF_KEPT if request.every_step else _PATIENCE, options.max_steps)
-        segment = compiled.integrate(system, states, request, options, patience + (not can_be_implicit) * 2**61)
+        segment = compiled.integrate(
+            system, states, request, options, patience if can_be_implicit else compiled.ENDLESS
+        )
         _explain_stuck(system, states, segment)
         # Stiffness, too, can shrink explicit steps to nothing.
         (remaining,) = np.nonzero((segment.outcome == STIFF) | ((segment.outcome == FAILED) & can_be_implicit))

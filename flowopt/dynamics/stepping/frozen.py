@@ -38,7 +38,7 @@ def frozen_gradient_step(problem: Problem, gradient: Routine, lanes: Lanes) -> R
     system = _FrozenFlow(problem, g)
     return _step(
         gradient=gradient,
-        integrate=compiled.bind(system, layout, starts, ends, Request(0), _OPTIONS, 2**61, segment, control),
+        integrate=compiled.bind(system, layout, starts, ends, Request(0), _OPTIONS, compiled.ENDLESS, segment, control),
         control=control,
         g=g,
         starts=starts,
