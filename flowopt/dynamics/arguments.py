@@ -51,8 +51,10 @@ def plain_spelling(given: Any) -> str | None:
 def whole_number(given: Any, name: str, least: int = 1) -> int:
     """A count, which may be written as a float such as 1e6."""
     is_real = isinstance(given, numbers.Real) and not isinstance(given, bool)
-    if not (is_real and least <= given < 2**62 and given == int(given)):
+    if not (is_real and least <= given < np.inf and given == int(given)):
         raise ValueError(f"{name} must be a whole number of at least {least}, not {given!r}.")
+    if given >= 2**62:
+        raise ValueError(f"{name} is too large to count to. Give a number below 2**62, which is about 4.6e18.")
     return int(given)
 
 

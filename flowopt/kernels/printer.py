@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import sympy as sp
 
-from flowopt.errors import FormulaError
 from flowopt.kernels.functions import NAMES
+from flowopt.symbolic.reading.elementwise import spelled_out
 
 _MULTIPLIED_OUT = 16  # The largest power that is cheaper by multiplication.
 _TERMS_ON_A_LINE = 12
@@ -114,7 +114,7 @@ class Printer:
         if isinstance(node, sp.Abs):
             return f"abs({arguments[0]})"
         if type(node) not in NAMES:
-            raise FormulaError(f"flowopt cannot compile {type(node).__name__}. Write the formula without it.")
+            return self._print(spelled_out(node))
         while isinstance(node, sp.Max | sp.Min) and len(arguments) > 2:
             arguments[-2:] = [self._store(self._apply(node, arguments[-2:]))]
         return f"f.{NAMES[type(node)]}({', '.join(arguments)})"

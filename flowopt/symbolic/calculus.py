@@ -22,6 +22,7 @@ from flowopt.symbolic.arrays import (
     contractions_of,
     operand_axis,
 )
+from flowopt.symbolic.reading.elementwise import COMPLEX_PARTS, spelled_out
 from flowopt.symbolic.trees import product, remembered, symbols_of
 
 Derivative = Callable[[sp.Expr], sp.Expr]
@@ -129,6 +130,8 @@ def _chain_rule(node: sp.Expr, derive: Derivative) -> sp.Expr:
         return sp.S.Zero
     if isinstance(node, sp.Max | sp.Min):
         return _extremum_rule(node, derive)
+    if type(node).__name__ in COMPLEX_PARTS:
+        return derive(spelled_out(node))
     rates = [derive(argument) for argument in node.args]
     return sp.Add(*(_product(*_slope(node, k), rate) for k, rate in enumerate(rates) if rate != 0))
 

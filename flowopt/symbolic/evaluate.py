@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 import sympy as sp
 
-from flowopt.errors import FormulaError
 from flowopt.symbolic.arithmetic import Float64, Precise, precise
 from flowopt.symbolic.arrays import CONTRACTIONS, Apply, Axis, Matrix, Reduction, Total, Vector, axis_of, operand_axis
 from flowopt.symbolic.formula import Values
+from flowopt.symbolic.reading.elementwise import spelled_out
 
 _OPERATORS: dict[str, Callable[..., Any]] = {
     "Add": lambda *terms: reduce(operator.add, terms),
@@ -33,9 +33,6 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "Not": np.logical_not,
     "ITE": np.where,
 }
-# f(x) = 1/g(x), and f(x) = g(1/x).
-_RECIPROCALS = {"cot": "tan", "sec": "cos", "csc": "sin", "coth": "tanh", "sech": "cosh", "csch": "sinh"}
-_OF_RECIPROCALS = {f"a{name}": f"a{other}" for name, other in _RECIPROCALS.items()}
 
 
 def evaluate(expression: sp.Basic, values: Values) -> np.ndarray:
@@ -101,22 +98,15 @@ class Evaluator:
         if isinstance(node, sp.Piecewise):
             return self._select(node, self._walk)
         name = type(node).__name__
-        if name in _RECIPROCALS:
-            return self._reciprocal(self._call(_RECIPROCALS[name], self._walk(node.args[0])))
-        if name in _OF_RECIPROCALS:
-            return self._call(_OF_RECIPROCALS[name], self._reciprocal(self._walk(node.args[0])))
         if hasattr(node, "plain"):
             return self._walk(node.plain())
+        if name not in _OPERATORS and self._arithmetic.function(name) is None:
+            return self._walk(spelled_out(node))
         return self._call(name, *map(self._walk, node.args))
 
     def _call(self, name: str, *arguments: np.ndarray) -> np.ndarray:
-        function = _OPERATORS.get(name) or self._arithmetic.function(name)
-        if function is None:
-            raise FormulaError(f"The function {name} is not supported. Write it with elementary functions.")
+        function: Any = _OPERATORS.get(name) or self._arithmetic.function(name)
         return function(*arguments)
-
-    def _reciprocal(self, value: np.ndarray) -> np.ndarray:
-        return self._call("Pow", value, self._walk(sp.S.NegativeOne))
 
     def _select(self, node: sp.Piecewise, of_piece: Callable[[sp.Expr], np.ndarray]) -> np.ndarray:
         value = np.array([self._arithmetic.nan])

@@ -196,6 +196,8 @@ def test_a_hessian_given_as_a_metric(scheme, count):
         ({"t": 1}, "not both"),
         ({"steps": None}, "either"),
         ({"steps": 2.5}, "whole number"),
+        ({"steps": 10**19}, "steps is too large"),
+        ({"steps": 3, "save": 1e30}, "too large"),
         ({"steps": None, "t": np.inf}, "finite"),
         ({"steps": 10**13}, "save="),
         ({"steps": None, "t": 1, "step": 1e-300}, "save="),

@@ -77,7 +77,7 @@ def _substituted(
 
 def _in_common_part(equation: Equation, x: sp.Symbol, witness: Witness) -> tuple[sp.Expr, ...] | None:
     """(t, the left side in t, what t stands for), for the largest repeated part that holds every x."""
-    mask = sp.Dummy()
+    mask = sp.Dummy(real=True)
     for part in reversed(find(equation.left, lambda node: isinstance(node, sp.Expr) and node.has(x))):
         masked = equation.left.xreplace({part: mask})
         if part != x and not masked.has(x) and masked.count(mask) > 1:

@@ -9,6 +9,7 @@ import sympy as sp
 
 from flowopt.errors import FormulaError
 from flowopt.symbolic.reading.algebra import ELEMENTARY, Algebra
+from flowopt.symbolic.trees import substitution
 
 MAX_POLYGAMMA_ORDER = 20
 
@@ -35,6 +36,23 @@ def _lambert_w(a: Algebra, x: sp.Expr, branch: sp.Expr = _ZERO) -> sp.Expr:
 def _heaviside(a: Algebra, x: sp.Expr, at_zero: sp.Expr = _HALF) -> sp.Expr:
     below, above = a.compare("<", x, _ZERO), a.compare(">", x, _ZERO)
     return a.piecewise([(_ZERO, below), (_ONE, above), (at_zero, sp.true)])
+
+
+def _atan2(a: Algebra, y: sp.Expr, x: sp.Expr) -> sp.Expr:
+    """Each branch divides by the larger coordinate, so its derivatives hold on the axes too."""
+    if y == 0:
+        return a.piecewise([(sp.pi, a.compare("<", x, _ZERO)), (_ZERO, sp.true)])
+    if x == 0:
+        return a.apply(sp.sign, y) * sp.pi / 2
+    flat, steep = a.apply(sp.atan, a.divide(y, x)), a.apply(sp.atan, a.divide(x, y))
+    width, height = a.apply(sp.Abs, x), a.apply(sp.Abs, y)
+    sectors = [
+        (flat, x, height),
+        (sp.pi / 2 - steep, y, width),
+        (-sp.pi / 2 - steep, -y, width),
+        (flat + sp.pi, y, _ZERO),
+    ]
+    return a.piecewise([*((angle, a.compare(">=", u, v)) for angle, u, v in sectors), (flat - sp.pi, sp.true)])
 
 
 def _log_beta(a: Algebra, x: sp.Expr, y: sp.Expr) -> sp.Expr:
@@ -89,13 +107,20 @@ FUNCTIONS: dict[str, Callable[..., sp.Expr]] = {
     "asech": partial(_of_reciprocal, sp.acosh),
     "acsch": partial(_of_reciprocal, sp.asinh),
     "acoth": partial(_of_reciprocal, sp.atanh),
+    "atan2": _atan2,
     "factorial": lambda a, x: a.apply(sp.gamma, x + 1),
     "betaln": _log_beta,
     "polygamma": _polygamma,
     "digamma": lambda a, x: _polygamma(a, _ZERO, x),
     "trigamma": lambda a, x: _polygamma(a, _ONE, x),
     "lambertw": _lambert_w,
+    "re": lambda a, x: x,
+    "conjugate": lambda a, x: x,
+    "im": lambda a, x: _ZERO,
+    "arg": lambda a, x: _atan2(a, _ZERO, x),
 }
+# SymPy writes these around what it does not know to be real. In text, they are likelier to be factors.
+COMPLEX_PARTS = ("re", "conjugate", "im", "arg")
 
 ALIASES = {
     **{
@@ -104,6 +129,7 @@ ALIASES = {
         if name[0] == "a" and name[1:] in FUNCTIONS
         for prefix in ("arc", "ar")
     },
+    "arctan2": "atan2",
     "ln": "log",
     "fabs": "abs",
     "absolute": "abs",
@@ -117,3 +143,13 @@ ALIASES = {
     "inner": "dot",
     "matmul": "dot",
 }
+
+
+def spelled_out(node: sp.Basic) -> sp.Expr:
+    """A function that SymPy's own simplifications brought in, such as cot or re, in those that flowopt has."""
+    name, algebra = type(node).__name__, Algebra()
+    if name.lower() not in FUNCTIONS:
+        raise FormulaError(f"The function {name} is not supported. Write it with elementary functions.")
+    holes = [sp.Dummy(real=True) for _ in node.args]
+    template = algebra.finished(FUNCTIONS[name.lower()](algebra, *holes))
+    return substitution(dict(zip(holes, node.args, strict=True)))(template)

@@ -80,6 +80,10 @@ class Translator:
             return self._matrix_scalar(expression)
         if isinstance(expression, sp.Sum):
             return self._sum(expression, index)
+        if isinstance(expression, sp.Derivative) and isinstance(part := expression.expr, sp.re | sp.im | sp.arg):
+            # SymPy leaves these in the derivative of Abs(u), unless it knows u to be real.
+            real = part.args[0] if isinstance(part, sp.re) else sp.S.Zero
+            return self._node(real.diff(*expression.variable_count), index)
         if expression.is_Atom:
             return self._atom(expression)
         if isinstance(expression, sp.Piecewise):

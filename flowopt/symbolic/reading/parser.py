@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -9,9 +10,12 @@ from flowopt.errors import FormulaError
 from flowopt.symbolic.constants import decimal
 from flowopt.symbolic.reading.syntax import MAX_NESTING, TOO_DEEP, Node, Place
 from flowopt.symbolic.reading.tokens import Token, tokenize
+from flowopt.symbolic.reading.vocabulary import is_function, library_constant
 
 RELATIONS = ("<", "<=", ">", ">=", "==", "!=")
 _COMMA = "A comma only separates a function's arguments. Write decimals with a point, as in 0.5."
+_OPERANDS = ("name", "dotted", "number", "(", "√")
+_REDUCTIONS = ("sum", "mean", "logsumexp", "norm")
 
 
 def parse(text: str) -> Node:
@@ -97,19 +101,28 @@ class _Parser:
         base = self.atom()
         while token := self.take(".T"):
             base = self.node(".T", token, base)
-        if token := self.take("raised"):
-            return self.node("^", token, base, self.number(token))
-        if token := self.take("^"):
-            return self.node("^", token, base, self.nested(self.signed))
-        return base
+        if not (token := self.take("^", "raised")):
+            return base
+        exponent = self.nested(self.signed if token.kind == "^" else self.atom)
+        if base.op == "name" and is_function(name := base.value) and self.next.kind in _OPERANDS:
+            # sin²(x) is the square of sin(x), but sin⁻¹(x) may be either an inverse or a reciprocal.
+            if exponent.op == "negative" or not (opening := self.take("(")):
+                raise self.error(token, f"Write {name}(...)^n for a power, or an inverse by its name, such as asin.")
+            base = Node("call", *self.bracketed(opening, name), value=name, place=base.place)
+        return self.node("^", token, base, exponent)
 
     def atom(self) -> Node:
         if token := self.take("number"):
             return self.number(token)
-        if token := self.take("name"):
+        if token := self.take("name", "dotted"):
             if opening := self.take("("):
                 return self.node("call", token, *self.bracketed(opening, token.text), value=token.text)
-            return self.node("true" if token.text == "True" else "name", token, value=token.text)
+            name = self.node("true" if token.text == "True" else "name", token, value=token.text)
+            return (
+                name
+                if token.kind == "name" or (self.next.kind in ("^", "raised") and is_function(token.text))
+                else library_constant(name)
+            )
         if token := self.take("("):
             items = self.bracketed(token)
             return items[0] if len(items) == 1 else self.node("pair", token, *items)
@@ -123,6 +136,10 @@ class _Parser:
         while comma := self.take(","):
             if self.next.kind == ")":
                 break
+            is_named = self.next.kind == "name" and self.tokens[self.position + 1].kind == "="
+            if is_named and callee:
+                items += self.keyword(callee.lower())
+                continue
             before = self.tokens[self.position - 2]
             # In log(0,5*w) the comma would silently make a second argument. max(0,5*w) means what it says.
             if callee.lower() in ("log", "ln") and self.is_decimal_comma(before, comma):
@@ -133,6 +150,19 @@ class _Parser:
         if not self.take(")"):
             raise self.unexpected()
         return items
+
+    def keyword(self, callee: str) -> list[Node]:
+        """The argument that `name=value` stands for. The one axis of a vector needs none."""
+        name = self.next
+        self.position += 2
+        start, value = self.position, self.nested(self.disjunction)
+        if callee == "norm" and name.text in ("ord", "p"):
+            return [value]
+        if callee not in _REDUCTIONS or name.text not in ("axis", "dim"):
+            raise self.error(name, "Give arguments in order, without names, and leave out options such as dtype=.")
+        if "".join(token.text for token in self.tokens[start : self.position]) not in ("0", "-1", "None"):
+            raise self.error(name, f"A vector has one axis, so leave out {name.text}=. For a matrix, write A @ v.")
+        return []
 
     def is_decimal_comma(self, before: Token, comma: Token) -> bool:
         return before.kind == self.next.kind == "number" and self.next.offset == comma.offset + 1
@@ -177,8 +207,23 @@ class _Parser:
             return self.error(token, "This bracket closes nothing. Remove it, or add '(' before it.")
         if token.text == "if":
             return self.error(token, "Write where(condition, a, b) for 'a if condition else b'.")
-        if token.kind not in ("name", "number", "(", "√"):
+        if token.kind == "=":
+            return self.error(token, "Give only the right-hand side of a formula. To compare, write ==.")
+        if token.kind not in _OPERANDS:
             return self.error(token, f"Did not expect {token.text!r} here. Add brackets to show what it acts on.")
-        left, right = before.text[:20], token.text[:20]
-        call = f", or {left}({right}) for a function" if before.kind == "name" and token.kind != "(" else ""
-        return self.error(token, f"An operator is missing. Write {left}*{right} for a product{call}.")
+        left = re.split(r"[\s()*/+^,-]", self.text[: token.offset].rstrip())[-1][-20:] or "(...)"
+        product = f"{left}*{self.spelled(self.position)} for a product"
+        if before.kind == "number" or not is_function(before.text):
+            return self.error(token, f"An operator is missing. Write {product}.")
+        also = f", or {product}" if before.text.lower() == "gamma" else ""
+        return self.error(token, f"A function needs brackets. Write {self.spelled(self.position - 1)}{also}.")
+
+    def spelled(self, position: int) -> str:
+        """The operand that starts here, as it should be written."""
+        first, second, third = [*self.tokens[position : position + 3], self.tokens[-1]][:3]
+        if first.kind in ("(", "√"):
+            return "(...)"
+        if first.kind == "number" or not (second.kind == "(" or (is_function(first.text) and second.kind in _OPERANDS)):
+            return first.text[:20]
+        is_whole = second.kind in ("name", "number") and third.kind in ("+", "-", ",", ")", "end")
+        return f"{first.text[:20]}({second.text[:20] if is_whole else '...'})"

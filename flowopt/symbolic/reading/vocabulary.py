@@ -8,9 +8,11 @@ import math
 from collections.abc import Collection
 from functools import cache
 
+import numpy as np
 import sympy as sp
 
-from flowopt.symbolic.reading.elementwise import ALIASES, FUNCTIONS
+from flowopt.symbolic.constants import rounded
+from flowopt.symbolic.reading.elementwise import ALIASES, COMPLEX_PARTS, FUNCTIONS
 from flowopt.symbolic.reading.syntax import Node
 
 _CONSTANTS = {"pi": sp.pi, "E": sp.E}
@@ -24,6 +26,7 @@ _FORMS: dict[str, tuple[int, float]] = {
     "norm": (1, 2),
     "where": (3, 3),
 }
+_SPELLINGS = [name for name in (*FUNCTIONS, *_FORMS, *ALIASES) if name not in COMPLEX_PARTS]
 _NO_LARGEST = "The largest element of a vector is not supported. Use logsumexp(v) or norm(v, p) with a finite p."
 
 
@@ -43,6 +46,21 @@ def resolve(tree: Node, declared: Collection[str]) -> Node:
         return Node(node.op, *map(visit, node.args), place=node.place) if node.args else node
 
     return visit(tree)
+
+
+def is_function(spelling: str) -> bool:
+    return spelling.lower() in _SPELLINGS
+
+
+def library_constant(name: Node) -> Node:
+    """The meaning of a name such as np.e, whatever else is declared."""
+    constants = {**_CONSTANTS, "e": sp.E, "tau": 2 * sp.pi, "euler_gamma": rounded(sp.EulerGamma)}
+    if name.value in constants:
+        return Node("number", value=constants[name.value], place=name.place)
+    if name.value in _NOT_FINITE:
+        return name
+    remedy = f"Write {name.value}(...)." if is_function(name.value) else "Write its value, or give it in params=."
+    raise name.error(f"{name.value!r} is not a library's constant that flowopt knows. {remedy}")
 
 
 def _undeclared(node: Node) -> Node:
@@ -71,11 +89,9 @@ def _is_exponential(power: Node, declared: Collection[str]) -> bool:
 def _function_name(call: Node, ambiguous: Collection[str]) -> str:
     spelling = call.value
     name = ALIASES.get(spelling.lower(), spelling.lower())
-    if name not in FUNCTIONS and name not in _FORMS:
-        close = difflib.get_close_matches(name[:30], [*FUNCTIONS, *_FORMS, *ALIASES], n=1, cutoff=0.7)
-        guess = f" Did you mean {close[0]}?" if close else ""
-        product = f" For a product, write {spelling}*(...)." if call.place else ""
-        raise call.error(f"{spelling!r} is not a function that flowopt knows.{guess}{product}")
+    if not is_function(name) and (call.place or name not in COMPLEX_PARTS):
+        product = f" If it is a factor, write {spelling}*(...)." if call.place else ""
+        raise call.error(f"{spelling!r} is not a function that flowopt knows.{_guess(spelling)}{product}")
     if call.place and spelling in ambiguous:
         raise call.error(
             f"{spelling!r} is both a function and one of your names. Write {spelling}*(...) for a product, "
@@ -88,8 +104,23 @@ def _function_name(call: Node, ambiguous: Collection[str]) -> str:
         raise call.error(_NO_LARGEST)
     if not fewest <= len(call.args) <= most:
         wanted = f"{fewest} argument{'s' * (fewest > 1)}" if fewest == most else f"{fewest} or {most} arguments"
-        raise call.error(f"{spelling} takes {wanted}, not {len(call.args)}. Write decimals with a point: 0.5.")
+        is_split = any(arg.op == "number" for arg in call.args[:-1])
+        remedy = "Write decimals with a point: 0.5." if is_split else "Check its commas and brackets."
+        remedy = "Give one vector, and no axis." if name in ("sum", "mean", "logsumexp") else remedy
+        raise call.error(f"{spelling} takes {wanted}, not {len(call.args)}. {remedy}")
     return name
+
+
+def _guess(spelling: str) -> str:
+    """Advice on an unknown function. One that other libraries have is no slip for a function with a similar name."""
+    from scipy import special
+
+    if len(spelling) > 2 and any(spelling in dir(library) for library in (np, np.linalg, sp, special)):
+        return " Write it out in elementary functions, or use Objective.from_functions."
+    close = difflib.get_close_matches(spelling.lower()[:30], _SPELLINGS, n=1, cutoff=0.8)
+    if len(spelling) > 3 and is_function(spelling[1:]):
+        close = [f"{spelling[0]}*{spelling[1:]}(...)"]
+    return f" Did you mean {close[0]}?" if close else ""
 
 
 @cache
