@@ -4,12 +4,17 @@ The workers share a `control` array, through which they claim work, report progr
 """
 
 import os
+import sys
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
+from typing import Any
 
 import numba
 import numpy as np
+from threadpoolctl import ThreadpoolController
 
 from flowopt.kernels.routine import Routine
 from flowopt.progress import progress
@@ -26,7 +31,17 @@ def new_control() -> np.ndarray:
 
 
 def thread_count() -> int:
-    return int(numba.config.NUMBA_NUM_THREADS)
+    """As many threads as Numba would use, and by default no more than the process has cores or a quota for."""
+    from joblib import cpu_count
+
+    try:
+        numba.threading_layer()
+    except ValueError:
+        # So `set_num_threads` was never called. Asking for the count would start Numba's threads.
+        count = numba.config.NUMBA_NUM_THREADS
+    else:
+        count = numba.get_num_threads()
+    return int(count if "NUMBA_NUM_THREADS" in os.environ else min(count, cpu_count()))
 
 
 def run_workers(
@@ -41,21 +56,44 @@ def run_workers(
     if workers[0].inner_size * calls * blocks < _QUICK and not workers[0].callbacks:
         workers[0](0)
         return
-    if not workers[0].callbacks:
+    if is_shared := blocks > 1 and not workers[0].callbacks:
         workers += [bind(control) for _ in range(min(thread_count(), blocks) - 1)]
     # This thread stays in Python, where it can see Ctrl-C and draw the bar.
     futures = []
-    try:
-        with progress(description, total) as report:
-            for worker in workers:
-                futures.append(_pool(os.getpid()).submit(worker, 0))
-            while wait(futures, _POLL_SECONDS).not_done:
-                report(control[DONE])
-    finally:
-        control[STOP] = 1
-        wait(futures)
+    # Compiled code has only SciPy's BLAS, which is loaded by now if it is used.
+    limit = _serial_blas if is_shared and "scipy.linalg" in sys.modules else nullcontext
+
+    def work(worker: Routine) -> None:
+        with limit():  # Some libraries have a limit for each thread, and others one for the process.
+            worker(0)
+
+    with limit():
+        try:
+            with progress(description, total) as report:
+                for worker in workers:
+                    futures.append(_pool(os.getpid()).submit(work, worker))
+                while wait(futures, _POLL_SECONDS).not_done:
+                    report(control[DONE])
+        finally:
+            control[STOP] = 1
+            wait(futures)
     for future in futures:
         future.result()
+
+
+def _serial_blas() -> AbstractContextManager[Any]:
+    """Keep BLAS from starting threads under ours."""
+    libraries, lock = _blas(os.getpid())
+    with lock:
+        # One that another call has limited is left alone, or this call would restore that limit for good.
+        threaded = [library.filepath for library in libraries.lib_controllers if library.num_threads != 1]
+        return libraries.select(filepath=threaded).limit(limits=1)
+
+
+@cache
+def _blas(_process: int) -> tuple[ThreadpoolController, threading.Lock]:
+    """Finding the libraries takes milliseconds, and setting them microseconds."""
+    return ThreadpoolController().select(user_api="blas"), threading.Lock()
 
 
 @cache

@@ -4,7 +4,6 @@ import tracemalloc
 from collections import Counter
 from math import factorial
 
-import numba
 import numpy as np
 import pytest
 from scipy import sparse, stats
@@ -83,8 +82,8 @@ def test_a_seed_fixes_the_rows_of_each_repeat(sampling, monkeypatch):
     assert np.array_equal(seen(seed=5), many[0])
     assert np.array_equal(seen(seed=np.random.default_rng(5), repeats=3), many[:3])
     assert len(np.unique([*many, seen(seed=6), seen(), seen()], axis=0)) == 203
-    for threads in (1, 2):
-        monkeypatch.setattr(numba.config, "NUMBA_NUM_THREADS", threads)
+    for count in (1, 2):
+        monkeypatch.setattr("flowopt.kernels.threads.thread_count", lambda count=count: count)
         assert np.array_equal(seen(seed=5, repeats=200), many)
 
 
