@@ -9,12 +9,16 @@ import contextlib
 import hashlib
 import os
 import pickle
+import re
+import sys
 import threading
+import warnings
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+import llvmlite
 import numba
 import platformdirs
 from numba.core.compiler_lock import global_compiler_lock
@@ -25,7 +29,11 @@ from flowopt.progress import announce
 
 SIZE_LIMIT = 256 * 2**20
 _SUFFIX = ".kernel"
+# The name of a function's file or of its draft. The folder may hold other files.
+_OURS = re.compile(r"[0-9a-f]{32}\.kernel(\.\d+\.\d+)?")
 _SAVES_BETWEEN_TRIMS = 100
+# Numba's settings, but for those with no bearing on our code: the count of threads differs in a sweep's workers.
+_SETTING = re.compile("(?!.*(THREAD|CUDA|CACHE|GDB))[A-Z][A-Z0-9_]*")
 
 # By key: the address of the code, and the library that owns it.
 _loaded: dict[str, tuple[int, Any]] = {}
@@ -39,7 +47,7 @@ def folder() -> Path:
 
 def clear_cache() -> None:
     """Delete all compiled code from the disk. It is compiled again when next needed."""
-    for path in folder().glob(f"*{_SUFFIX}*"):
+    for path in _files():
         path.unlink(missing_ok=True)
 
 
@@ -55,7 +63,7 @@ def functions_in_use() -> int:
 
 def machine_code(identity: str, define: Callable[[str], tuple[Callable[..., None], Any]]) -> int:
     """The address of a C function. Only if it is new does `define(key)` supply its source and signature."""
-    key = hashlib.sha256((_environment() + identity).encode()).hexdigest()[:32]
+    key = hashlib.sha256((_environment() + _settings() + identity).encode()).hexdigest()[:32]
     if key not in _loaded:
         with global_compiler_lock:
             if key not in _loaded:
@@ -67,11 +75,38 @@ def machine_code(identity: str, define: Callable[[str], tuple[Callable[..., None
 
 @cache
 def _environment() -> str:
-    """A digest of what machine code depends on beside its own source: this layer, Numba and the processor."""
-    digest = hashlib.sha256(repr((numba.__version__, _codegen().magic_tuple())).encode())
+    """A digest of what machine code depends on beside its own source: this layer, the compilers and the processor."""
+    compilers = sys.version, numba.__version__, llvmlite.__version__
+    digest = hashlib.sha256(repr((compilers, _codegen().magic_tuple())).encode())
     for path in sorted(Path(__file__).parent.glob("*.py")):
         digest.update(path.read_bytes())
     return digest.hexdigest()
+
+
+def _settings() -> str:
+    """Numba's settings, as its compiler would find them now."""
+    numba.config.reload_config()
+    return repr(sorted(item for item in vars(numba.config).items() if _SETTING.fullmatch(item[0])))
+
+
+def _files() -> list[Path]:
+    return [path for path in folder().glob(f"*{_SUFFIX}*") if _OURS.fullmatch(path.name)]
+
+
+def _is_private(status: os.stat_result) -> bool:
+    """Whether only this user and root can write to a file or folder. Windows does not tell by these fields."""
+    return sys.platform == "win32" or (status.st_uid in (0, os.geteuid()) and not status.st_mode & 0o022)
+
+
+def _require_private(place: Path) -> None:
+    """What is loaded is run, so a folder that others can write to counts as one that cannot be used."""
+    if not _is_private(place.stat()):
+        warnings.warn(
+            f"Other users can write to {place}, so flowopt keeps no compiled code there and compiles afresh. "
+            "Make it private with chmod 700, or set FLOWOPT_CACHE_DIR to a folder of your own.",
+            stacklevel=1,
+        )
+        raise PermissionError(place)
 
 
 def _codegen() -> Any:
@@ -80,7 +115,9 @@ def _codegen() -> Any:
 
 def _load(path: Path) -> tuple[str, Any] | None:
     try:
-        content = path.read_bytes()
+        _require_private(path.parent)
+        with path.open("rb") as file:
+            content = file.read() if _is_private(os.fstat(file.fileno())) else b""
     except OSError:
         return None
     checksum, payload = content[:32], content[32:]
@@ -94,13 +131,15 @@ def _load(path: Path) -> tuple[str, Any] | None:
 
 def _compile(path: Path, function: Callable[..., None], signature: Any) -> tuple[str, Any]:
     global _compilations
-    if _compilations == 0 and not any(path.parent.glob(f"*{_SUFFIX}")):
+    if _compilations == 0 and not _files():
         announce("flowopt is compiling, which takes some seconds. Later runs load the result from disk.")
     compiled = numba.cfunc(signature, **OPTIONS)(function)
     payload = pickle.dumps((compiled.native_name, compiled._library.serialize_using_object_code()))
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+        _require_private(path.parent)
         draft = path.with_name(f"{path.name}.{os.getpid()}.{threading.get_ident()}")
+        draft.touch(mode=0o644)
         draft.write_bytes(hashlib.sha256(payload).digest() + payload)
         draft.replace(path)
         if _compilations % _SAVES_BETWEEN_TRIMS == 0:
@@ -110,7 +149,7 @@ def _compile(path: Path, function: Callable[..., None], signature: Any) -> tuple
 
 
 def _trim() -> None:
-    files = [(path.stat(), path) for path in folder().glob(f"*{_SUFFIX}*")]
+    files = [(path.stat(), path) for path in _files()]
     size = 0
     for status, path in sorted(files, key=lambda file: -file[0].st_mtime):
         size += status.st_size
