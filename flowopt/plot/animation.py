@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 import numpy as np
-from matplotlib import pyplot
-from matplotlib.animation import FuncAnimation
+from matplotlib import pyplot, rcParams
+from matplotlib.animation import FuncAnimation, writers
 from matplotlib.lines import Line2D
 
 from flowopt.dynamics.arguments import positive_number, whole_number
@@ -17,6 +18,8 @@ from flowopt.plot.panel import Panel
 from flowopt.plot.paths import Path, last_true
 from flowopt.plot.stage import LEVELS, STREAMS, open_panels, set_stages
 
+_BY_PILLOW = (".gif", ".png", ".apng", ".webp", ".avif", ".tif", ".tiff", ".pdf")
+
 
 class Animation(FuncAnimation):
     """An animation that plays in a notebook. It draws on `ax`, and has a frame for each of its `times`."""
@@ -26,8 +29,16 @@ class Animation(FuncAnimation):
 
     def save(self, filename: Any, writer: Any = None, *args: Any, **options: Any) -> None:
         """Write a file. A GIF needs no other program."""
-        is_gif = str(filename).lower().endswith(".gif")
-        super().save(filename, writer or ("pillow" if is_gif else None), *args, **options)
+        suffix = os.path.splitext(filename)[1].lower()
+        if writer is None and suffix == ".gif":
+            writer = "pillow"
+        name = writer or rcParams["animation.writer"]
+        # Matplotlib would fall back on Pillow, draw every frame, and then not know the extension.
+        if isinstance(name, str) and not writers.is_available(name) and suffix not in _BY_PILLOW:
+            raise RuntimeError(
+                f"Saving a {suffix} file needs the program {name}, which was not found. Install it, or save a .gif."
+            )
+        super().save(filename, writer, *args, **options)
 
     def _repr_html_(self) -> str:
         # Or the notebook would also show the last frame, as a figure of its own.

@@ -120,7 +120,7 @@ class Explorer:
         self._params = [name for name, value in problem.params.items() if np.ndim(value) == 0]
         visited = landmarks(problem, self._stages[0].paths, is_dual=False)[0]
         self.sliders = make_sliders(problem, start, step, self._names, self._params, visited, ranges)
-        self.message = widgets.HTML(style={"text_color": "#B00020"})
+        self.message = widgets.HTML()
         self.image = widgets.Image(format="png")
         controls = widgets.VBox([*self.sliders.values()], layout={"flex": "0 0 auto"})
         beside = {"flex_flow": "row wrap", "align_items": "flex-start"}
@@ -136,7 +136,12 @@ class Explorer:
     def _repr_mimebundle_(self, **options: Any) -> Any:
         # The picture is for wherever the notebook is read with no kernel behind it.
         return {
-            **self.widget._repr_mimebundle_(**options),
+            # ipywidgets 7 has no method that gives this.
+            "application/vnd.jupyter.widget-view+json": {
+                "version_major": 2,
+                "version_minor": 0,
+                "model_id": self.widget.model_id,
+            },
             "text/plain": repr(self),
             "image/png": bytes(self.image.value),
         }
@@ -160,7 +165,7 @@ class Explorer:
             self.problem, self.trajectories, self._stages = problem, trajectories, stages
             self._draw(is_new_ground=bool(changed))
         except ValueError as refusal:
-            self.message.value = escape(str(refusal), quote=False)
+            self.message.value = f'<span style="color: #B00020">{escape(str(refusal), quote=False)}</span>'
         else:
             self.message.value = ""
 

@@ -29,6 +29,23 @@ def test_an_animation_saves_as_a_gif_whose_paths_grow(problem, drawn, tmp_path):
     np.testing.assert_allclose(reached, np.exp(-animation.times), atol=0.02)
 
 
+def test_a_film_without_ffmpeg_names_it(problem, tmp_path):
+    animation = fo.plot.animate(problem, fo.flow(problem, [1, 1], 2), frames=2)
+    with pyplot.rc_context({"animation.ffmpeg_path": str(tmp_path / "absent")}):
+        for name, options in ("a.mp4", {}), ("a.WEBM", {}), ("a.mov", {"writer": "ffmpeg"}):
+            with pytest.raises(RuntimeError, match="needs the program ffmpeg"):
+                animation.save(tmp_path / name, **options)
+        animation.save(tmp_path / "a.apng", dpi=20)
+    assert [path.name for path in tmp_path.iterdir()] == ["a.apng"]
+
+
+def test_the_explorer_needs_nothing_that_ipywidgets_7_lacks(problem, monkeypatch):
+    monkeypatch.setattr("ipywidgets.Widget._repr_mimebundle_", None, raising=False)
+    explorer = fo.plot.explore(problem, [1, 1], 0.1, 1)
+    view = explorer._repr_mimebundle_(include=None, exclude=None)["application/vnd.jupyter.widget-view+json"]
+    assert view == {"version_major": 2, "version_minor": 0, "model_id": explorer.widget.model_id}
+
+
 def test_sliders_redraw_and_compile_nothing(problem, drawn):
     explorer = fo.plot.explore(problem, [1, 1], 0.1, 1)
     assert list(explorer.sliders) == ["step", "x", "y", "c", "a"]
