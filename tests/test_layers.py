@@ -6,8 +6,8 @@ import pytest
 PACKAGE = Path(__file__).parents[1] / "flowopt"
 # From the bottom up. Names on one level do not import one another.
 LAYERS = [
-    {"errors"},
-    {"progress", "memory", "report"},
+    {"errors", "labels"},
+    {"arrays", "progress", "memory", "report"},
     {"symbolic"},
     {"kernels"},
     {"solvers"},

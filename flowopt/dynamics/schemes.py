@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from flowopt.arrays import read_array, read_only
 from flowopt.dynamics.arguments import plain_spelling
 from flowopt.dynamics.stepping.driver import Lanes
 from flowopt.dynamics.stepping.frozen import frozen_gradient_step
@@ -157,16 +158,17 @@ def _read_tableau(given: Any) -> Tableau:
         given = _TABLEAUX[given.lower()]
     if not isinstance(given, tuple | list) or len(given) != 2:
         raise ValueError("A tableau is a name or a pair (A, b).")
-    a, b = as_floats(given[0], "A").copy(), as_floats(given[1], "b").ravel().copy()
+    a, b = as_floats(given[0], "A"), as_floats(given[1], "b").ravel()
     if a.shape != b.shape * 2 or not np.isfinite(a).all():
         raise ValueError(f"A must be a finite square matrix with a row for each of b's {b.size} weights.")
     if np.triu(a).any():
         raise ValueError(
             "A must be strictly lower triangular: tableaux are explicit. For implicit Euler, use 'proximal_point'."
         )
-    if not abs(b.sum() - 1) <= 1e-12:
+    rounding = read_array(given[1], "b").rounding
+    if not abs(b.sum() - 1) <= 1e-12 + rounding:
         raise ValueError(f"The weights b must sum to 1, not {b.sum():.15g}, or the scheme would follow another flow.")
-    return Tableau(a, b)
+    return Tableau(read_only(a), read_only(b / b.sum() if rounding else b))
 
 
 NAMED: dict[str, Scheme] = {

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import sympy as sp
 
+from flowopt.arrays import read_only
 from flowopt.dynamics.arguments import LAST_ONLY, whole_number
 from flowopt.kernels.blocks import Layout
 from flowopt.kernels.kernel import Kernel
@@ -31,7 +32,7 @@ class Schedule:
     """Step sizes that are listed one by one, as in ``Schedule([0.5, 0.25, 0.125])``."""
 
     def __init__(self, values: Any) -> None:
-        self.values = as_floats(values, "A schedule").copy()
+        self.values = read_only(as_floats(values, "A schedule"))
         if self.values.ndim != 1 or not self.values.size:
             raise ValueError(f"A schedule is a list of step sizes, but this has shape {self.values.shape}.")
         _require_positive(self.values, "Each step of a schedule")

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+from copy import copy
 from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
 
+from flowopt.arrays import read_array, read_only
 from flowopt.dynamics import status as statuses
 from flowopt.memory import require_memory
-from flowopt.model.points import as_floats
 from flowopt.model.potential import Potential
 from flowopt.model.problem import Problem
 
@@ -64,7 +65,8 @@ class Trajectory:
     """A run of the flow or of a scheme, or a batch of runs. Shapes begin with the batch's, written `...`.
 
     Runs that are shorter than the longest repeat their last time and point. After a breakdown, points are NaN.
-    Index a batch to get one run without the padding, and call a trajectory to get points at other times.
+    Index a batch to get one run without the padding, and call a trajectory to get points at other times. The arrays
+    that it keeps are read-only.
 
     Attributes
     ----------
@@ -100,13 +102,13 @@ class Trajectory:
     @property
     def ok(self) -> Any:
         """Whether each run reached its end, of shape (...)."""
-        return self._shaped(self._record.status == statuses.DONE)
+        return copy(self._shaped(self._record.status == statuses.DONE))
 
     @property
     def status(self) -> Any:
         """ "done", "left_domain", "diverged", "singular", "max_steps" or "failed", of shape (...)."""
         names = self._shaped(statuses.NAMES[self._record.status])
-        return names if self.batch else str(names)
+        return copy(names) if self.batch else str(names)
 
     @property
     def step(self) -> Any:
@@ -120,12 +122,12 @@ class Trajectory:
             return self._shaped(self._record.theta)
         if not isinstance(geometry := self.problem.geometry, Potential):
             return None
-        return geometry.gradients_at(self.w)
+        return read_only(geometry.gradients_at(self.w))
 
     @cached_property
     def value(self) -> np.ndarray:
         """The objective at the points, of shape (..., n)."""
-        return self.problem.objective.values_at(self.w)
+        return read_only(self.problem.objective.values_at(self.w))
 
     @cached_property
     def average(self) -> np.ndarray:
@@ -135,14 +137,14 @@ class Trajectory:
 
     def __call__(self, times: Any) -> np.ndarray:
         """The points at other times, of shape (..., len(times), d). They are NaN after a run's end."""
-        wanted = as_floats(times, "times")
+        wanted, _, rounding = read_array(times, "times")
         end = self._record.t.max(initial=0)
-        if not np.all((wanted >= 0) & (wanted <= end * (1 + 1e-12))):
+        if not np.all((wanted >= 0) & (wanted <= end * (1 + 1e-12 + rounding))):
             raise ValueError(f"The times must lie between 0 and {end:.15g}, where this trajectory ends.")
         require_memory(6.0 * self._record.start.size * wanted.size, "These points", "Ask for fewer times or runs.")
         distinct, position = np.unique(np.minimum(wanted, end), return_inverse=True)
         points = self._motion.between(self._record, distinct)
-        return self._shaped(points[:, position.reshape(wanted.shape)])
+        return points[:, position.ravel()].reshape(self.batch + wanted.shape + points.shape[-1:])
 
     def __getitem__(self, index: Any) -> Trajectory:
         if not self.batch:
@@ -161,4 +163,4 @@ class Trajectory:
 
     def _shaped(self, array: np.ndarray) -> Any:
         shaped = array.reshape(self.batch + array.shape[1:])
-        return shaped if shaped.ndim else shaped.item()
+        return read_only(shaped) if shaped.ndim else shaped.item()

@@ -19,7 +19,7 @@ def apply(bind: Binder, layout: Layout, length: int, *inputs: np.ndarray) -> np.
 
     `out` is NaN on entry, which tells an iterative routine that there is no earlier answer to start from.
     """
-    first, second = (np.ascontiguousarray(inputs[k]) for k in (0, -1))
+    first, second = (np.ascontiguousarray(inputs[k], float) for k in (0, -1))
     count = len(first)
     out = np.full((count, length), np.nan)
     if count == 1 and layout.stride == 1:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from flowopt.arrays import read_only
 from flowopt.learning.empirical import erm
 from flowopt.learning.errors import ConvergenceError
 from flowopt.model.data import DataRoutines
@@ -28,15 +29,15 @@ class Play:
     """
 
     def __init__(self, problem: Problem, rule: str, w: np.ndarray) -> None:
-        self.problem, self.rule, self.w = problem, rule, w
-        self.losses = self._rows.losses(w)
-        self.average = w.mean(axis=0)
+        self.problem, self.rule, self.w = problem, rule, read_only(w)
+        self.losses = read_only(self._rows.losses(w))
+        self.average = read_only(w.mean(axis=0))
 
     @cached_property
     def best(self) -> np.ndarray:
         """The best fixed point (d,) in hindsight, over the constraint."""
         try:
-            return erm(self.problem)
+            return read_only(erm(self.problem))
         except (ValueError, ConvergenceError) as error:
             raise type(error)(
                 f"Regret is measured against the best fixed point, and none was found. {error} "
@@ -51,7 +52,7 @@ class Play:
     @cached_property
     def regrets(self) -> np.ndarray:
         """The average regret (m,) after each round, against the point that is best over all the rounds."""
-        return self._regrets(self.best)
+        return read_only(self._regrets(self.best))
 
     def regrets_against(self, point: Any) -> np.ndarray:
         """The average regret (m,) after each round, against any fixed point (d,) of the constraint."""

@@ -8,9 +8,11 @@ from typing import Any, Generic, Self, TypeVar
 import numpy as np
 import sympy as sp
 
+from flowopt.arrays import read_only
 from flowopt.errors import DomainError
 from flowopt.kernels.batch import Binder, apply
 from flowopt.kernels.blocks import Layout
+from flowopt.labels import labels_along
 from flowopt.memory import require_memory
 from flowopt.model.kernels import FormulaKernels
 from flowopt.model.points import Coordinates, Points, first_broken
@@ -20,6 +22,7 @@ from flowopt.symbolic.arrays import Matrix, axis_of
 from flowopt.symbolic.domains.domain import Domain
 from flowopt.symbolic.evaluate import Evaluator
 from flowopt.symbolic.formula import DIMENSION, Formula, Values
+from flowopt.symbolic.reading.inputs import reordered
 from flowopt.symbolic.rows import without_data
 
 Routines = TypeVar("Routines", bound=Smooth | MetricRoutines, covariant=True)
@@ -54,14 +57,24 @@ class Model(Generic[Routines]):
 
     @property
     def params(self) -> dict[str, Any]:
-        """The values of the parameters, by name."""
-        return {symbol.name: self.values[symbol] for symbol in self.formula.parameters}
+        """The values of the parameters, by name. Arrays are read-only."""
+        return {symbol.name: read_only(self.values[symbol]) for symbol in self.formula.parameters}
 
     @cached_property
     def coordinates(self) -> Coordinates:
         is_vector = self.formula.is_vector
         dimension = self.values.get(DIMENSION) if is_vector else len(self.variables)
         return Coordinates([variable.name for variable in self.variables], is_vector, dimension)
+
+    def matched(self, coordinates: Coordinates) -> tuple[Coordinates, Self]:
+        """`coordinates.match` for the labels of this model's vector, and the model with its entries in that order."""
+        labels = labels_along(self.coordinates.dimension)
+        coordinates, order = coordinates.match(labels, f"the {type(self).__name__.lower()}'s arrays")
+        if order is None:
+            return coordinates, self
+        state: Any = self.__getstate__()
+        values = reordered(self.values, self.formula.columns, order, labels[order])
+        return coordinates, self._from_state(self.formula, values, *state[2:])
 
     @property
     def has_matrices(self) -> bool:

@@ -12,6 +12,7 @@ import numpy as np
 from numba.core.errors import NumbaError
 from numba.extending import is_jitted
 
+from flowopt.arrays import read_array
 from flowopt.kernels.blocks import Layout, copy, count_broken
 from flowopt.kernels.pointers import Floats, call
 from flowopt.kernels.routine import Callback, Routine, signature
@@ -87,8 +88,8 @@ class CallableRoutines:
 
 
 def _shaped(result: Any, shape: tuple[int, ...], name: str) -> np.ndarray:
-    array = np.asarray(result, dtype=float)
-    if result is None or array.size != math.prod(shape):
+    array = np.empty(0) if result is None else read_array(result, f"The {name} function's result").array
+    if array.size != math.prod(shape):
         found = "None" if result is None else f"shape {array.shape}"
         wanted = "one number" if name == "value" else f"shape {shape}"
         raise ValueError(f"The {name} function returned {found}. For one point it must return {wanted}.")

@@ -12,7 +12,7 @@ from flowopt.errors import DomainError
 from flowopt.kernels.batch import apply
 from flowopt.kernels.blocks import Layout
 from flowopt.kernels.routine import Routine
-from flowopt.model.constraints import TOLERANCE, Ball, Box, Constraint, Sublevel, parts_of
+from flowopt.model.constraints import TOLERANCE, Ball, Box, Constraint, Simplex, Sublevel, onto, parts_of
 from flowopt.model.metric import Metric
 from flowopt.model.points import Points, first_broken
 from flowopt.model.potential import Potential
@@ -71,17 +71,39 @@ class ConstrainedSpace(Space):
             )
         return routines.in_lanes and (region.bounds is None or routines.separable)
 
-    def contains(self, rows: np.ndarray) -> np.ndarray:
-        """Whether each of some points (count, d) meets the constraint, up to rounding."""
+    def contains(self, rows: np.ndarray, rounding: float = 0.0) -> np.ndarray:
+        """Whether each of some points (count, d) meets the constraint, up to float64's rounding and this much more."""
         inside = np.ones(len(rows), bool)
         for part in self.parts:
             if isinstance(part, Sublevel) and isinstance(psi := self.geometry, Potential):
                 slopes = np.nan_to_num(psi.gradients_at(rows), posinf=0, neginf=0)
-                slack = TOLERANCE * (abs(part.bound) + np.abs(slopes * rows).sum(axis=1))
+                slack = (TOLERANCE + rounding) * (abs(part.bound) + np.abs(slopes * rows).sum(axis=1))
                 inside &= psi.values_at(rows) <= part.bound + slack
             else:
-                inside &= part.contains(rows)
+                inside &= part.holds(rows, rounding)
         return inside
+
+    def settle(self, points: Points) -> None:
+        if not (rounding := max(points.rounding, *(part.rounding for part in self.parts))):
+            return
+        is_near = self.contains(points.rows, rounding) & ~self.contains(points.rows)
+        if not is_near.any():
+            return
+        w, first, box = points.rows[is_near], self.parts[0], box_of(self.parts) or Box(None, None)
+        w = w.clip(box.low, box.high)
+        matrix, target = self.equalities(points.d)
+        if isinstance(first, Simplex):
+            w /= w.sum(axis=1, keepdims=True)
+        elif isinstance(first, Ball):
+            w /= np.linalg.norm(w / first.radius, first.p, axis=1, keepdims=True).clip(1)
+        elif isinstance(first, Sublevel):
+            w = self.project(Points(w, points.coordinates, points.name))
+        elif len(target):
+            # A coordinate that is zero or on an edge stays there, which may decide the whole path.
+            low, high = self.geometry.bounds(points.d)
+            room = np.minimum.reduce([np.abs(w), w - np.maximum(low, box.low), np.minimum(high, box.high) - w]).clip(0)
+            w = np.array([onto(matrix, target, *pair) for pair in zip(w, room, strict=True)])
+        points.rows[is_near] = w
 
     def require_feasible(self, points: Points) -> None:
         if not (inside := self.contains(points.rows)).all():

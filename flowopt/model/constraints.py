@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import copy
 import numbers
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Self
 
 import numpy as np
 
-from flowopt.model.points import as_floats
+from flowopt.arrays import Given, read_array, read_only, rounding_of
+from flowopt.labels import Length, agree, labels_along
+from flowopt.model.points import Coordinates, Points
 from flowopt.solvers.norm import read_p
 
 # How far outside a set, relatively, rounding may leave a point.
@@ -22,33 +24,47 @@ _LARGEST_DENSE_RANK = 10**7
 class Constraint:
     """A closed convex set."""
 
-    @property
-    def dimension(self) -> int | None:
-        """The number of coordinates, if its arrays fix it."""
-        return None
+    # The number of coordinates, if its arrays fix it: a `Length`, if they are labelled.
+    dimension: int | None = None
+    # The relative rounding of the type that its numbers came in, if that is coarser than float64.
+    rounding = 0.0
 
     def contains(self, w: Any) -> Any:
-        """Whether `w` (..., d) is in the set up to rounding, as booleans of shape (...)."""
-        points = np.atleast_1d(as_floats(w, "w"))
-        if self.dimension not in (None, points.shape[-1]):
-            raise ValueError(f"w has {points.shape[-1]} coordinates, but {self} is for {self.dimension}.")
-        rows = points.reshape(-1, points.shape[-1])
-        with np.errstate(all="ignore"):
-            return (self._holds(rows) & np.isfinite(rows).all(axis=1)).reshape(points.shape[:-1])[()]
+        """Whether `w` (..., d) is in the set up to the rounding of their types, as booleans of shape (...)."""
+        points = Points(w, Coordinates([f"those of {type(self).__name__}"], True, self.dimension), "w")
+        return points.restore(self.holds(points.rows, max(points.rounding, self.rounding)))
 
-    def _holds(self, rows: np.ndarray) -> np.ndarray:
+    def holds(self, rows: np.ndarray, rounding: float = 0.0) -> np.ndarray:
+        """`contains` for points (count, d), up to float64's rounding and this much more."""
+        with np.errstate(all="ignore"):
+            return np.asarray(self._holds(rows, rounding) & np.isfinite(rows).all(axis=1))
+
+    def _holds(self, rows: np.ndarray, rounding: float) -> np.ndarray:
         raise TypeError(f"{self} depends on the potential. Compare psi(w) with its bound.")
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), tuple(getattr(self, name) for name in self.__match_args__)  # type: ignore[attr-defined]
+    def matched(self, coordinates: Coordinates) -> tuple[Coordinates, Self]:
+        """`coordinates.match` for the labels of this set's arrays, and the set with its coordinates in that order."""
+        labels = labels_along(self.dimension)
+        coordinates, order = coordinates.match(labels, f"the {type(self).__name__}")
+        if order is None:
+            return coordinates, self
+        moved = copy.copy(self)
+        _assign(moved, dimension=Length.of(len(order), labels[order]), **self._in_order(order))
+        return coordinates, moved
+
+    def _in_order(self, order: np.ndarray) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        _assign(self, **state)
 
 
 @dataclass(frozen=True)
 class Simplex(Constraint):
     """The points with no negative coordinate and the sum 1."""
 
-    def _holds(self, rows: np.ndarray) -> np.ndarray:
-        return (rows.min(axis=1) >= -TOLERANCE) & (np.abs(rows.sum(axis=1) - 1) <= TOLERANCE)
+    def _holds(self, rows: np.ndarray, rounding: float) -> np.ndarray:
+        return (rows.min(axis=1) >= -TOLERANCE - rounding) & (np.abs(rows.sum(axis=1) - 1) <= TOLERANCE + rounding)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -64,6 +80,8 @@ class Affine(Constraint):
 
     A: Any
     b: Any
+    # `(A, b)` without the rows that follow from the others.
+    independent: tuple[Any, np.ndarray] = field(init=False)
 
     def __post_init__(self) -> None:
         if hasattr(self.A, "tocsr"):
@@ -71,10 +89,13 @@ class Affine(Constraint):
 
             matrix = csr_array(self.A.reshape(-1, self.A.shape[-1]), copy=True)
             matrix.sum_duplicates()
-            entries = matrix.data = _frozen(matrix.data, "A")
+            entries = matrix.data = read_array(matrix.data, "A").array
+            a = Given(matrix, (None, None), rounding_of(self.A.dtype))
         else:
-            entries = matrix = np.atleast_2d(_frozen(self.A, "A"))
-        target = as_floats(self.b, "b")
+            a = read_array(self.A, "A")
+            entries = matrix = np.array(a.array, order="C", ndmin=2)
+        b, (*_, row_labels, labels) = read_array(self.b, "b"), (None, None, *a.labels)
+        target = b.array
         if matrix.ndim != 2 or not matrix.shape[1] or target.shape not in ((), matrix.shape[:1]):
             raise ValueError(
                 f"Affine needs A of shape (m, d) and b of shape (m,), not {matrix.shape} and {target.shape}."
@@ -83,42 +104,57 @@ class Affine(Constraint):
             raise ValueError("Every entry of Affine's A and b must be a finite number.")
         if min(matrix.shape) > MOST_ROWS:
             raise ValueError(f"Affine takes up to {MOST_ROWS:,} equalities, not {matrix.shape[0]:,}.")
-        _assign(self, A=matrix, b=_frozen(np.broadcast_to(target, matrix.shape[:1]), "b"))
-        self.independent  # noqa: B018
+        target = b.in_order(agree([("A's rows", row_labels), *(("b", own) for own in b.labels)])[1][-1])
+        _assign(self, A=matrix, b=np.full(matrix.shape[:1], target), rounding=max(a.rounding, b.rounding))
+        _assign(self, dimension=Length.of(matrix.shape[1], labels), independent=self._independent(a.rounding))
 
-    @property
-    def dimension(self) -> int:
-        return int(self.A.shape[1])
-
-    @cached_property
-    def independent(self) -> tuple[Any, np.ndarray]:
-        """`(A, b)` without the rows that follow from the others."""
+    def _independent(self, blur: float) -> tuple[Any, np.ndarray]:
+        """`blur` is the rounding of A, within which a row follows from the others."""
         from scipy.linalg import qr, solve_triangular
 
         m, d = self.A.shape
         if not m:
             return self.A, self.b
-        largest = abs(self.A).max(axis=1)
-        largest = largest if isinstance(self.A, np.ndarray) else largest.toarray().ravel()
+        if blur:  # Rows of one length have pivots that are relative to each.
+            largest = np.sqrt((self.A**2).sum(axis=1))
+        else:
+            largest = abs(self.A).max(axis=1)
+            largest = largest if isinstance(self.A, np.ndarray) else largest.toarray().ravel()
         scale = 1 / np.where(largest, largest, 1)
         columns, target = (self.A * scale[:, None]).T, self.b * scale
         if not isinstance(columns, np.ndarray):
-            # The Gram matrix has the same dependencies, and is small.
-            columns = (columns if m * d <= _LARGEST_DENSE_RANK or m > d else columns.T @ columns).toarray()
+            if m * d > _LARGEST_DENSE_RANK and m <= d:
+                # The Gram matrix has the same dependencies, and is small.
+                columns, blur = columns.T @ columns, blur**2
+            columns = columns.toarray()
         triangle, order = qr(columns, mode="r", pivoting=True)
-        rank = int((np.abs(triangle.diagonal()) > 1e-12 * abs(triangle[0, 0])).sum())
+        rank = int((np.abs(triangle.diagonal()) > max(1e-12, blur) * abs(triangle[0, 0])).sum())
         kept, dropped = order[:rank], order[rank:]
         mix = solve_triangular(triangle[:rank, :rank], triangle[:rank, rank:])
         allowed = TOLERANCE * np.abs(mix).max(axis=0, initial=0) * np.abs(target[kept]).sum()
+        allowed += self.rounding * (np.abs(target[kept]) @ np.abs(mix) + np.abs(target[dropped]))
         if (wrong := np.abs(target[kept] @ mix - target[dropped]) > allowed).any():
             raise ValueError(f"The affine set is empty: row {dropped[wrong][0]} of A @ w = b contradicts the others.")
-        return (self.A, self.b) if rank == m else (self.A[np.sort(kept)], self.b[np.sort(kept)])
+        if rank == m:
+            return self.A, self.b
+        b = self.b
+        if self.rounding:
+            # All rows share the discrepancy, as a small one that bore it alone would lose its digits.
+            relations = np.vstack([mix, -np.eye(m - rank)]).T[:, np.argsort(order)]
+            b = onto(relations, 0, target, np.abs(target)) / scale
+        return self.A[np.sort(kept)], b[np.sort(kept)]
 
-    def _holds(self, rows: np.ndarray) -> np.ndarray:
-        sizes = abs(self.A)
+    def _holds(self, rows: np.ndarray, rounding: float) -> np.ndarray:
+        matrix, target = self.independent if self.rounding else (self.A, self.b)
+        sizes = abs(matrix)
         # The second term is the rounding of coordinates that ought to be zero.
-        scale = np.abs(rows) @ sizes.T + 1e-3 * np.abs(rows).max(axis=1)[:, None] * sizes.sum(axis=1)
-        return np.asarray((np.abs(rows @ self.A.T - self.b) <= TOLERANCE * scale).all(axis=1))
+        slack = (TOLERANCE + rounding) * np.abs(rows) @ sizes.T
+        slack += 1e-3 * TOLERANCE * np.abs(rows).max(axis=1)[:, None] * sizes.sum(axis=1)
+        return np.asarray((np.abs(rows @ matrix.T - target) <= slack).all(axis=1))
+
+    def _in_order(self, order: np.ndarray) -> dict[str, Any]:
+        matrix, target = self.independent
+        return {"A": self.A.take(order, 1), "independent": (matrix.take(order, 1), target)}
 
     def __repr__(self) -> str:
         return f"Affine(A={_shown(self.A)}, b={_shown(self.b)})"
@@ -132,8 +168,10 @@ class Box(Constraint):
     high: Any
 
     def __post_init__(self) -> None:
-        low = _frozen(-np.inf if self.low is None else self.low, "low")
-        high = _frozen(np.inf if self.high is None else self.high, "high")
+        lows = read_array(-np.inf if self.low is None else self.low, "low")
+        highs = read_array(np.inf if self.high is None else self.high, "high")
+        labels, orders = agree([("low", (None, *lows.labels)[-1]), ("high", (None, *highs.labels)[-1])])
+        low, high = lows.array.copy(), highs.in_order(orders[1]).copy()
         shapes = {low.shape, high.shape} - {()}
         if len(shapes) > 1 or any(len(shape) > 1 or not shape[0] for shape in shapes):
             raise ValueError(
@@ -145,14 +183,17 @@ class Box(Constraint):
             place = f" in coordinate {empty.argmax()}" if shapes else ""
             raise ValueError(f"The box is empty: no number lies between low and high{place}.")
         _assign(self, low=low if low.ndim else float(low), high=high if high.ndim else float(high))
+        dimension = Length.of(max(low.size, high.size), labels) if shapes else None
+        _assign(self, dimension=dimension, rounding=max(lows.rounding, highs.rounding))
 
-    @property
-    def dimension(self) -> int | None:
-        return next((len(end) for end in (self.low, self.high) if np.ndim(end)), None)
-
-    def _holds(self, rows: np.ndarray) -> np.ndarray:
+    def _holds(self, rows: np.ndarray, rounding: float) -> np.ndarray:
         slack = 1e-3 * TOLERANCE * np.abs(rows).max(axis=1, keepdims=True)
+        if rounding:
+            slack = slack + rounding * np.abs(rows)
         return np.asarray(((rows + slack >= self.low) & (rows - slack <= self.high)).all(axis=1))
+
+    def _in_order(self, order: np.ndarray) -> dict[str, Any]:
+        return {name: end[order] for name, end in (("low", self.low), ("high", self.high)) if np.ndim(end)}
 
     def __repr__(self) -> str:
         return f"Box({_shown(self.low)}, {_shown(self.high)})"
@@ -170,10 +211,10 @@ class Ball(Constraint):
             raise ValueError(f"A ball's radius must be one positive, finite number, not {self.radius!r}.")
         if (p := read_p(self.p)) is None:
             raise ValueError(f"A ball needs p >= 1 or inf, not {self.p!r}: otherwise it is not convex.")
-        _assign(self, radius=float(self.radius), p=p)
+        _assign(self, radius=float(self.radius), p=p, rounding=read_array(self.radius, "radius").rounding)
 
-    def _holds(self, rows: np.ndarray) -> np.ndarray:
-        return np.asarray(np.linalg.norm(rows / self.radius, self.p, axis=1) <= 1 + TOLERANCE)
+    def _holds(self, rows: np.ndarray, rounding: float) -> np.ndarray:
+        return np.asarray(np.linalg.norm(rows / self.radius, self.p, axis=1) <= 1 + TOLERANCE + rounding)
 
     def __repr__(self) -> str:
         return f"Ball({_shown(self.radius)}{'' if self.p == 2 else f', p={_shown(self.p)}'})"
@@ -188,7 +229,7 @@ class Sublevel(Constraint):
     def __post_init__(self) -> None:
         if not (isinstance(self.bound, numbers.Real) and np.isfinite(float(self.bound))):
             raise ValueError(f"Sublevel's bound must be one finite number, not {self.bound!r}.")
-        _assign(self, bound=float(self.bound))
+        _assign(self, bound=float(self.bound), rounding=read_array(self.bound, "bound").rounding)
 
     def __repr__(self) -> str:
         return f"Sublevel({_shown(self.bound)})"
@@ -210,14 +251,27 @@ def parts_of(constraint: Any) -> tuple[Constraint, ...]:
     return parts
 
 
-def _frozen(given: Any, name: str) -> np.ndarray:
-    array = np.array(as_floats(given, name), order="C")
-    array.flags.writeable = False
-    return array
+def matched(constraint: Any, coordinates: Coordinates) -> tuple[Coordinates, Any]:
+    """`Constraint.matched` for a `constraint=` argument."""
+    parts = list(parts_of(constraint))
+    for k, part in enumerate(parts):
+        coordinates, parts[k] = part.matched(coordinates)
+    return coordinates, parts if isinstance(constraint, list | tuple) else next(iter(parts), None)
+
+
+def onto(matrix: Any, target: Any, w: np.ndarray, room: np.ndarray) -> np.ndarray:
+    """The point u near `w` with `matrix @ u = target`, where each coordinate moves in proportion to its `room`."""
+    weighted = matrix * room
+    gram = weighted @ matrix.T
+    gram = gram if isinstance(gram, np.ndarray) else gram.toarray()
+    scale = np.sqrt(np.where(gram.diagonal() > 0, gram.diagonal(), 1))
+    multipliers = np.linalg.lstsq(gram / np.outer(scale, scale), (target - matrix @ w) / scale)[0] / scale
+    return np.asarray(w + weighted.T @ multipliers)
 
 
 def _assign(constraint: Constraint, **fields: Any) -> None:
     for name, value in fields.items():
+        value = tuple(map(read_only, value)) if isinstance(value, tuple) else read_only(value)
         object.__setattr__(constraint, name, value)
 
 

@@ -9,12 +9,14 @@ from typing import Any, Literal
 import numpy as np
 import sympy as sp
 
+from flowopt.arrays import read_array
 from flowopt.kernels.batch import apply
 from flowopt.kernels.blocks import Layout, fill
 from flowopt.kernels.gather import Selection, gather_batch, gather_row
 from flowopt.kernels.kernel import Kernel
 from flowopt.kernels.pointers import Floats, at, call
 from flowopt.kernels.routine import Routine, routine
+from flowopt.labels import Length, agree, labels_along
 from flowopt.model.kernels import RowKernels, SmoothKernels
 from flowopt.model.routines import FormulaRoutines
 from flowopt.symbolic import calculus
@@ -156,12 +158,15 @@ class DataRoutines(FormulaRoutines):
 
     def subset(self, rows: Any) -> DataRoutines:
         """The mean over a slice of the rows, which copies no dense data, or over indices or a mask."""
+        labels = labels_along(self.values[ROWS])
+        rows = rows if isinstance(rows, slice) else _positions(rows, labels)
         if not (chosen := np.arange(self.count)[rows]).size or chosen.ndim != 1:
             raise ValueError("Choose at least one row, by a slice, a list of indices or a mask.")
         columns = [column[rows] for column in self.columns]
         columns = [np.ascontiguousarray(c) if isinstance(c, np.ndarray) else c for c in columns]
         values = dict(zip(self.kernels.formula.columns, columns, strict=True))
-        return DataRoutines(self.kernels, {**self.values, **values, ROWS: len(chosen)})
+        count = Length.of(len(chosen), None if labels is None else labels[rows])
+        return DataRoutines(self.kernels, {**self.values, **values, ROWS: count})
 
     def _stacked(self, columns: list[Any]) -> Values:
         symbols = map(stacked, self.kernels.formula.columns)
@@ -189,6 +194,18 @@ class DataRoutines(FormulaRoutines):
         parts = self._row_by_row(quantity, Layout(d), Selection.listed(chosen))
         _each_row(length=length, spacing=d * (points.ndim - 1), **parts)(1, out, points)
         return out
+
+
+def _positions(rows: Any, labels: Any) -> np.ndarray:
+    """Indices or a mask. If the data have labels, a pandas Index and a mask that is a Series go by label."""
+    if labels is not None and hasattr(rows, "get_indexer") and rows.dtype != bool:
+        if not (is_known := rows.isin(labels)).all():
+            raise ValueError(f"No row of the data has the label {rows[~is_known].tolist()[0]!r}.")
+        return np.asarray(labels.get_indexer_for(rows))
+    found, kind = read_array(rows, "rows"), np.asarray(rows).dtype
+    if kind.kind != "b" or found.array.ndim != 1:
+        return np.asarray(rows, None if found.array.size else int)
+    return found.in_order(agree([("the data", labels), ("the mask", found.labels[0])])[1][1]) > 0
 
 
 def kernels_of(formula: Formula, domain: Domain) -> SmoothKernels:

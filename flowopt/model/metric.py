@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from copy import deepcopy
 from dataclasses import replace
 from functools import cached_property, lru_cache
 from itertools import combinations
@@ -11,10 +12,12 @@ from typing import Any
 import numpy as np
 import sympy as sp
 
+from flowopt.arrays import read_array, symmetrized
 from flowopt.errors import FormulaError
+from flowopt.labels import labels_of
 from flowopt.model.base import Model
 from flowopt.model.kernels import MetricKernels
-from flowopt.model.points import Points
+from flowopt.model.points import Coordinates, Points
 from flowopt.model.routines import MetricRoutines
 from flowopt.model.symbolic import SymbolicMetric
 from flowopt.model.typeset import equation, summary
@@ -54,6 +57,8 @@ class Metric(Model[MetricRoutines]):
         table = np.array(rows.tolist() if isinstance(rows, sp.MatrixBase) else rows, dtype=object)
         if table.ndim != 2 or table.shape[0] != table.shape[1] or not table.size:
             raise FormulaError("A metric is a square table of formulas, such as [['1/x', 0], [0, '1/y']].")
+        is_numbers = all(isinstance(entry, int | float | np.number) for entry in table.flat)
+        given = read_array(rows, "The metric") if is_numbers else None
         entries, values = read_all(list(table.flat), variables=variables, params=params)
         d, formula = len(table), entries[0]
         if formula.is_vector or len(formula.variables) != d:
@@ -65,8 +70,12 @@ class Metric(Model[MetricRoutines]):
         # The domain is where every entry is defined. The absolute values keep entries from cancelling.
         everything = sp.Add(*(sp.Abs(entry.expression, evaluate=False) for entry in entries))
         assumed = tuple(dict.fromkeys(margin for entry in entries for margin in entry.assumed))
-        matrix = sp.ImmutableMatrix(d, d, [entry.expression for entry in entries])
-        self.__setstate__((replace(formula, expression=everything, assumed=assumed), values, matrix, domain))
+        coordinates = Coordinates([variable.name for variable in formula.variables], False, d)
+        places = coordinates.square(np.arange(d * d).reshape(d, d), labels_of(rows, 2), "the metric")
+        matrix = sp.ImmutableMatrix(d, d, [entries[place].expression for place in places.flat])
+        if given and symmetrized(given.array.ravel()[places], given.rounding) is not None:
+            matrix = (matrix + matrix.T) / 2
+        self.__setstate__((replace(formula, expression=everything, assumed=assumed), values, matrix, deepcopy(domain)))
 
     def __getstate__(self) -> tuple[Any, ...]:
         return self.formula, self.values, self._matrix, self._narrow

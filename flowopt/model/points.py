@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from flowopt.arrays import read_array
+from flowopt.labels import Length, agree, as_labels, labels_along
+from flowopt.symbolic.reading.syntax import plain_name
+
 
 def as_floats(given: Any, name: str) -> np.ndarray:
-    """Real numbers as a float64 array."""
-    try:
-        array = np.asarray(given)
-        if given is None or array.dtype.kind in "USc":
-            raise TypeError
-        return array.astype(float, copy=False)
-    except (TypeError, ValueError, OverflowError):
-        shown = repr(given)
-        raise ValueError(
-            f"{name} must be a real number or a rectangular array of them, not {shown[:60]}{'...' * (len(shown) > 60)}."
-        ) from None
+    """Real numbers that go by position, as a new float64 array."""
+    if isinstance(given, Mapping):
+        raise ValueError(f"{name} must be a real number or a rectangular array of them, not a mapping.")
+    return read_array(given, name).array.copy()
 
 
 class Coordinates(NamedTuple):
@@ -28,11 +25,32 @@ class Coordinates(NamedTuple):
     # The named variables in order, or the one vector variable.
     names: Sequence[str]
     is_vector: bool
-    # None if any dimension will do.
+    # None if any dimension will do. A `Length`, if labelled arrays name the entries of the vector.
     dimension: int | None
 
     def label(self, i: int) -> str:
         return f"{self.names[0]}[{i}]" if self.is_vector else self.names[i]
+
+    def match(self, labels: Any, who: str) -> tuple[Coordinates, np.ndarray | None]:
+        """These coordinates, labelled so if they had no labels, and the order in which to take what is labelled so."""
+        if labels is None:
+            return self, None
+        own = labels_along(self.dimension) if self.is_vector else as_labels(self.names)
+        if not self.is_vector and labels.dtype.kind == "O":
+            # A dual point may also be labelled by the dual variables, as theta_x.
+            duals = {f"{who}_{name}": name for name in self.names if f"{who}_{name}" not in self.names}
+            labels = as_labels([duals.get(name, name) for name in map(plain_name, labels)])
+        shared, (_, order) = agree([("the coordinates", own), (who, labels)])
+        if self.is_vector and self.dimension in (None, len(shared)):
+            return self._replace(dimension=Length.of(len(shared), shared)), order
+        return self, order
+
+    def square(self, matrix: np.ndarray, labels: Sequence[Any], who: str) -> np.ndarray:
+        """A matrix (d, d) in the order of these coordinates. Labels on one axis stand for both."""
+        shared, (_, columns) = agree([(f"the rows of {who}", labels[0]), ("its columns", labels[1])])
+        matrix = matrix if columns is None else matrix[:, columns]
+        order = self.match(shared, who)[1]
+        return matrix if order is None else matrix[np.ix_(order, order)]
 
     def __str__(self) -> str:
         if self.is_vector:
@@ -44,13 +62,18 @@ class Coordinates(NamedTuple):
 class Points:
     """An array-like of points: `rows` (count, d), from a `batch` of any shape."""
 
+    # The relative rounding of the type that they came in, if it is coarser than float64.
+    rounding = 0.0
+
     def __init__(self, given: Any, coordinates: Coordinates, name: str) -> None:
-        array = as_floats(given, name)
-        self.coordinates, self.name = coordinates, name
-        self.is_bare = array.ndim == 0
+        found = read_array(given, name)
+        self.is_bare = found.array.ndim == 0
+        self.coordinates, order = coordinates.match(None if self.is_bare else found.labels[-1], name)
+        array, self.name, self.rounding = found.in_order(order), name, found.rounding
         self.batch = array.shape[:-1]
         self.d = 1 if self.is_bare else array.shape[-1]
         if self.d == 0 or coordinates.dimension not in (None, self.d):
+            self.coordinates = coordinates
             raise ValueError(self._wrong_length(array.shape))
         self.rows = array.reshape(-1, self.d)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -11,7 +12,7 @@ import sympy as sp
 
 from flowopt.errors import DomainError, FormulaError
 from flowopt.model.base import ScalarModel
-from flowopt.model.constraints import parts_of
+from flowopt.model.constraints import matched, parts_of
 from flowopt.model.kernels import PotentialKernels
 from flowopt.model.points import Points, first_broken
 from flowopt.model.routines import PotentialRoutines
@@ -63,7 +64,7 @@ class Potential(ScalarModel[PotentialRoutines]):
         if not parsed.variables:
             raise FormulaError(f"The potential {parsed.expression} has no variable. Write one, as in 'w^2/2'.")
         inverse = None if inverse_gradient is None else _read_inverse(inverse_gradient, parsed, values)
-        self.__setstate__((parsed, values, domain, inverse))
+        self.__setstate__((parsed, values, deepcopy(domain), inverse))
 
     def __getstate__(self) -> tuple[Any, ...]:
         return self.formula, self.values, *self._options
@@ -103,7 +104,8 @@ class Potential(ScalarModel[PotentialRoutines]):
 
     def divergence(self, a: Any, b: Any) -> Any:
         """The Bregman divergence D(a, b) = psi(a) - psi(b) - <gradient(b), a - b>. Batches broadcast."""
-        first, second = Points(a, self.coordinates, "a"), Points(b, self.coordinates, "b")
+        first = Points(a, self.coordinates, "a")
+        second = Points(b, first.coordinates, "b")
         if first.d != second.d:
             raise ValueError(f"a has {first.d} coordinates and b has {second.d}. They must have as many.")
         pair = np.broadcast_arrays(*(points.rows.reshape(*points.batch, first.d) for points in (first, second)))
@@ -118,7 +120,8 @@ class Potential(ScalarModel[PotentialRoutines]):
         from flowopt.model.constrained import ConstrainedSpace
 
         points = Points(w, self.coordinates, "w")
-        return points.restore(ConstrainedSpace(self, parts_of(constraint), points.d).project(points))
+        parts = parts_of(matched(constraint, points.coordinates)[1])
+        return points.restore(ConstrainedSpace(self, parts, points.d).project(points))
 
     def divergences(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         """`divergence` for two arrays (count, d), with NaN outside the domain."""

@@ -12,6 +12,7 @@ from flowopt.errors import DomainError, FormulaError
 from flowopt.kernels.batch import apply
 from flowopt.kernels.blocks import Layout
 from flowopt.model.constrained import restrict
+from flowopt.model.constraints import matched
 from flowopt.model.field import symbolic_field, velocity
 from flowopt.model.metric import Metric
 from flowopt.model.objective import Objective
@@ -53,11 +54,12 @@ class Problem:
             geometry.formula.is_vector or objective.formula.is_vector
         ):
             objective = objective.over(geometry.variables)
+        coordinates, objective = objective.matched(_shared(geometry.coordinates, objective.coordinates))
+        coordinates, geometry = geometry.matched(coordinates)
+        coordinates, self.constraint = matched(constraint, coordinates)
         self.geometry: Potential | Metric = geometry
         self.objective: Objective = objective
-        self.constraint = constraint
-        coordinates = _shared(geometry.coordinates, objective.coordinates)
-        self.space = restrict(geometry, constraint, coordinates.dimension)
+        self.space = restrict(geometry, self.constraint, coordinates.dimension)
         self.coordinates = coordinates._replace(dimension=self.space.dimension)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -81,7 +83,7 @@ class Problem:
         parts = []
         for part in (self.geometry, self.objective):
             own = {name: value for name, value in params.items() if name in part.params}
-            parts.append(part.with_params(**own) if own else part)
+            parts.append(part.with_params(**own).matched(self.coordinates)[1] if own else part)
         return Problem(parts[0], parts[1], self.constraint)
 
     def field(self, w: Any) -> Any:
@@ -102,10 +104,12 @@ class Problem:
         return SymbolicProblem(self)
 
     def starts(self, w0: Any, name: str = "w0") -> Points:
-        """Points from which a run can start: in both domains and in the constraint."""
+        """Points from which a run can start: in both domains and in the constraint. They are a copy."""
         points = Points(w0, self.coordinates, name)
+        points.rows = points.rows.copy()
         if broken := first_broken(points.rows):
             raise self.geometry.outside(points, broken[0], "the point")
+        self.space.settle(points)
         self.geometry.require_closure(points)
         self.objective.require_closure(points)
         self.space.require_feasible(points)
@@ -149,4 +153,4 @@ def _shared(geometry: Coordinates, objective: Coordinates) -> Coordinates:
             f"{objective.dimension} ({objective}). If a name is a constant, give it in params=."
         )
     named = objective if geometry.is_vector and not objective.is_vector else geometry
-    return named._replace(dimension=next(iter(dimensions), None))
+    return named._replace(dimension=next(map(int, filter(None, dimensions)), None))

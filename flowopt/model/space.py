@@ -39,6 +39,9 @@ class Space:
         """Whether all the routines take a stride above 1."""
         return self.geometry.routines.in_lanes
 
+    def settle(self, points: Points) -> None:
+        """Move onto the constraint the points that miss it only by the rounding of a type such as float32."""
+
     def require_feasible(self, points: Points) -> None:
         """Raise unless every point meets the constraint, up to rounding."""
 

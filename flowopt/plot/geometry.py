@@ -101,7 +101,7 @@ def _draw(
     ax: Any,
 ) -> Any:
     """`make` gives the outlines (n, m, 2) round some centres (n, d), and their label."""
-    given = require_problem(problem).starts(at, "at").rows if np.ndim(at) else None
+    given = require_problem(problem).starts(at, "at").rows if np.iterable(at) else None
     count = whole_number(at, "at") if given is None else max(int(np.sqrt(len(given))), 3)
     plane, window, paths = plane_stage(problem, trajectories, *view, points=given)
     assert isinstance(plane, Plane)

@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 
 from flowopt.dynamics.trajectory import Trajectory
+from flowopt.labels import is_default, labels_along
+from flowopt.model.points import Coordinates
 from flowopt.model.problem import Problem
 from flowopt.plot import sets, style
 from flowopt.plot.window import within_reach
@@ -72,8 +74,8 @@ class Path:
         return theta, self.saved("dual")
 
 
-def require_trajectories(trajectories: Sequence[Any], problem: Problem | None = None) -> None:
-    """Raise unless these are trajectories with runs, all in one dimension, which is the problem's."""
+def require_trajectories(trajectories: Sequence[Any], problem: Problem) -> None:
+    """Raise unless these are trajectories with runs, all in the problem's variables."""
     for given in trajectories:
         if not isinstance(given, Trajectory):
             remedy = "Unpack a list with *." if isinstance(given, list | tuple) else "Give options by name."
@@ -81,10 +83,27 @@ def require_trajectories(trajectories: Sequence[Any], problem: Problem | None = 
         if not given.w.size:
             raise ValueError(f"The batch of {given.name} is empty, so there is nothing to draw.")
     dimensions = {given.w.shape[-1] for given in trajectories}
-    if problem is not None and problem.coordinates.dimension is not None:
+    if problem.coordinates.dimension is not None:
         dimensions.add(problem.coordinates.dimension)
     if len(dimensions) > 1:
         raise ValueError(f"One picture cannot mix points of different dimensions: {sorted(dimensions)}.")
+    owners = [("the problem", problem), *((f"the run of {run.name}", run.problem) for run in trajectories)]
+    named = [(who, names) for who, owner in owners if (names := _names(owner.coordinates))]
+    for who, names in named[1:]:
+        if names != named[0][1]:
+            (first, wanted), shown = named[0], slice(12)
+            raise ValueError(
+                f"One picture cannot mix variables: {who} is in ({', '.join(names[shown])}), but {first} is in "
+                f"({', '.join(wanted[shown])}). Draw each run with a problem in its own variables, in their order."
+            )
+
+
+def _names(coordinates: Coordinates) -> list[str]:
+    """What the coordinates are called. Those of a vector have no names, unless its arrays are labelled."""
+    if not coordinates.is_vector:
+        return list(coordinates.names)
+    labels = labels_along(coordinates.dimension)
+    return [] if labels is None or is_default(labels) else list(map(str, labels))
 
 
 def trace(trajectories: Sequence[Trajectory], positions: Positions = np.asarray) -> list[Path]:

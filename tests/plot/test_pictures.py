@@ -149,3 +149,12 @@ def test_bad_arguments_are_refused_before_a_figure_is_made(decay, picture, argum
     with pytest.raises(ValueError, match=message):
         getattr(fo.plot, picture)(decay, *arguments, **options)
     assert not pyplot.get_fignums()
+
+
+@pytest.mark.parametrize("name", ["portrait", "history", "distance", "objective", "ellipses", "balls", "animate"])
+@pytest.mark.parametrize("variables", ["u, v", "y, x"])
+def test_a_run_in_other_variables_is_refused_by_name(name, variables):
+    formula = " + ".join(f"{variable}^2" for variable in variables.split(", "))
+    run = fo.mirror_descent(fo.Problem(fo.Potential(formula, variables=variables), formula), [1, 2], 0.1, steps=2)
+    with pytest.raises(ValueError, match=rf"mirror_descent is in \({variables}\), but the problem is in \(x, y\)"):
+        getattr(fo.plot, name)(fo.Problem("x^2 + y^2", "x*y"), run)

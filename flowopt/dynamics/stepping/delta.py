@@ -14,6 +14,7 @@ from flowopt.errors import FormulaError
 from flowopt.kernels.blocks import Layout
 from flowopt.kernels.pointers import Floats, call
 from flowopt.kernels.routine import Routine, routine
+from flowopt.labels import labels_along
 from flowopt.model.kernels import RowKernels
 from flowopt.model.problem import Problem
 from flowopt.solvers.convex import Convex, Extent
@@ -22,6 +23,7 @@ from flowopt.symbolic.domains.convexity import potential_domain
 from flowopt.symbolic.domains.domain import Domain
 from flowopt.symbolic.domains.sampling import sample_points
 from flowopt.symbolic.formula import DIMENSION, Formula, Values
+from flowopt.symbolic.reading.inputs import reordered
 from flowopt.symbolic.reading.parser import parse
 from flowopt.symbolic.reading.reader import read_all
 
@@ -73,6 +75,10 @@ def read_delta(source: Any, params: Mapping[str, Any], problem: Problem, d: int)
             params={**params, **dict(zip(olds, [point] if is_vector else point, strict=True))},
             elementwise=True,
         )
+        labels = labels_along(values.get(DIMENSION))
+        if (order := problem.coordinates.match(labels, "delta's arrays")[1]) is not None:
+            current = {symbol: value for symbol, value in values.items() if symbol.name in olds}
+            values = {**reordered(values, (), order, labels[order]), **current}
         if axis_of(formula.expression) is not None:
             formula = replace(formula, expression=Total(formula.expression, DIMENSION))
         try:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from flowopt.kernels.blocks import Layout, add_scaled, copy, count_broken, fill
 from flowopt.kernels.kernel import Kernel
 from flowopt.kernels.pointers import Floats, Ints, call, where
 from flowopt.kernels.routine import Routine, routine
+from flowopt.labels import labels_along
 from flowopt.model.constraints import Sublevel, parts_of
 from flowopt.model.potential import Potential
 from flowopt.model.problem import Problem
@@ -27,6 +29,7 @@ from flowopt.solvers.convex import Convex
 from flowopt.solvers.norm import read_p
 from flowopt.symbolic.arrays import Largest, Total, Vector
 from flowopt.symbolic.formula import DIMENSION
+from flowopt.symbolic.reading.inputs import by_name
 
 _W, _G = Vector("w", DIMENSION), Vector("g", DIMENSION)
 # The power q - 1 = 1/(p - 1), for the dual norm q.
@@ -80,8 +83,8 @@ class SteepestDescent(Scheme):
     def __init__(
         self, norm: Any = 1, *, delta: Any = None, params: Mapping[str, Any] | None = None, name: str | None = None
     ) -> None:
-        self.name, self.delta, self.params = name or "steepest_descent", delta, dict(params or {})
-        self.norm = math.inf if isinstance(norm, str) and norm == "inf" else norm
+        self.name, self.delta, self.params = name or "steepest_descent", delta, deepcopy(by_name(params, "params"))
+        self.norm = math.inf if isinstance(norm, str) and norm == "inf" else deepcopy(norm)
         self._deltas: dict[tuple[Any, ...], Delta] = {}
         # The potential whose divergence is delta, if the norm comes from an inner product.
         self.quadratic: Potential | None = None
@@ -90,7 +93,7 @@ class SteepestDescent(Scheme):
                 raise ValueError("Give either norm= or delta=, and not both.")
             old_names(delta)
             self.in_lanes = False
-        elif params:
+        elif self.params:
             raise ValueError("params= holds the parameters of delta=, and there is no delta.")
         elif np.ndim(self.norm) == 2:
             self.quadratic = _quadratic(self.norm)
@@ -118,7 +121,7 @@ class SteepestDescent(Scheme):
             move = _by_delta(invert=self.cost(problem, old).inverse(layout), old=old, status=lanes.status, d=layout.d)
         else:
             move = _by_norm(
-                direction=self._direction(layout),
+                direction=self._direction(problem, layout),
                 project=self._projection(problem, layout),
                 slope=layout.block(),
                 d=layout.d,
@@ -139,20 +142,22 @@ class SteepestDescent(Scheme):
 
     def cost(self, problem: Problem, old: np.ndarray) -> Convex:
         """`delta` as a function of the new point, from whatever point the array `old` (d,) holds."""
-        if (key := (*problem.coordinates.names, len(old))) not in self._deltas:
+        labels = labels_along(problem.coordinates.dimension)
+        if (key := (*(problem.coordinates.names if labels is None else labels), len(old))) not in self._deltas:
             self._deltas[key] = read_delta(self.delta, self.params, problem, len(old))
         return self._deltas[key].from_point(old)
 
     def in_own_geometry(self, problem: Problem) -> Problem:
         """The problem on which this scheme is NGD, for a norm that comes from an inner product."""
-        return Problem(self.quadratic, problem.objective, problem.constraint)
+        assert self.quadratic is not None
+        return Problem(self.quadratic.matched(problem.coordinates)[1], problem.objective, problem.constraint)
 
-    def _direction(self, layout: Layout) -> Routine:
+    def _direction(self, problem: Problem, layout: Layout) -> Routine:
         """`routine(slope, w, g)`, where the step is -step * slope."""
         if self.quadratic is not None:
             if (size := self.quadratic.coordinates.dimension) not in (None, layout.d):
                 raise ValueError(f"The norm's matrix is {size} by {size}, but a point has {layout.d} coordinates.")
-            return self.quadratic.routines.solve(layout)
+            return self.quadratic.matched(problem.coordinates)[1].routines.solve(layout)
         if self.norm == 1:
             return _largest_alone(largest=layout.rows(), d=layout.d, stride=layout.stride)
         if self.norm == math.inf:

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from flowopt.arrays import read_array, symmetrized
 from flowopt.kernels.batch import apply
 from flowopt.kernels.blocks import Layout
 from flowopt.model.constrained import restrict
 from flowopt.model.constraints import Affine
-from flowopt.model.points import as_floats
+from flowopt.model.points import Coordinates
 from flowopt.potentials import p_norm
 from flowopt.solvers.norm import read_p
 
@@ -21,7 +22,7 @@ _POWER_ITERATIONS = 60
 class Directions:
     """The vectors orthogonal to `normals` (m, d). Each method takes a batch, and gives vectors (count, d)."""
 
-    def __init__(self, norm: Any, normals: np.ndarray) -> None:
+    def __init__(self, norm: Any, normals: np.ndarray, coordinates: Coordinates) -> None:
         from scipy.linalg import null_space
 
         d = normals.shape[1]
@@ -29,7 +30,7 @@ class Directions:
         if not self._basis.size:
             raise ValueError("The region is a single point, so there is no direction to measure along.")
         # A matrix norm is the 2-norm of `w @ root`.
-        self._p, self._root = _read_norm(norm, d)
+        self._p, self._root = _read_norm(norm, d, coordinates)
         if self._p == 2:
             self._basis = self._basis @ np.linalg.inv(np.linalg.qr(self._root.T @ self._basis, mode="r"))
 
@@ -97,11 +98,12 @@ class Directions:
         return np.asarray(u / self.length(u)[..., None])
 
 
-def _read_norm(norm: Any, d: int) -> tuple[float, np.ndarray]:
+def _read_norm(norm: Any, d: int, coordinates: Coordinates) -> tuple[float, np.ndarray]:
     if (p := read_p(norm)) is not None:
         return p, np.eye(d)
     if np.shape(norm) == (d, d):
-        matrix = as_floats(norm.toarray() if hasattr(norm, "toarray") else norm, "norm")
-        if np.allclose(matrix, matrix.T) and np.linalg.eigvalsh(matrix)[0] > 0:
+        given = read_array(norm.toarray() if hasattr(norm, "toarray") else norm, "norm")
+        matrix = symmetrized(coordinates.square(given.array, given.labels, "norm"), given.rounding)
+        if matrix is not None and np.linalg.eigvalsh(matrix)[0] > 0:
             return 2.0, np.linalg.cholesky(matrix)
     raise ValueError(f"norm must be p >= 1, inf, or a symmetric positive definite {d} by {d} matrix.")

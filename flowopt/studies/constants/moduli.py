@@ -9,6 +9,7 @@ import numpy as np
 
 from flowopt.dynamics.arguments import require_problem, whole_number
 from flowopt.model.base import Model, ScalarModel
+from flowopt.model.constraints import matched
 from flowopt.model.objective import Objective
 from flowopt.model.points import Coordinates
 from flowopt.model.potential import Potential
@@ -105,8 +106,9 @@ def _setting(
         raise ValueError(f"The model, region, norm and dimension= disagree on the dimension: {fixed}.")
     if (d := fixed[0]) > LARGEST_DIMENSION:
         raise ValueError(f"Moduli are estimated in up to {LARGEST_DIMENSION} coordinates, not {d:,}.")
+    coordinates, region = matched(region, coordinates)
     territory = Territory(models, region, d)
-    return territory, Directions(norm, territory.normals)
+    return territory, Directions(norm, territory.normals, coordinates)
 
 
 def _form(model: Model[Any], w: np.ndarray, u: np.ndarray) -> np.ndarray:

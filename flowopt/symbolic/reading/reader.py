@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import sympy as sp
 
+from flowopt.arrays import Given
 from flowopt.errors import FormulaError
 from flowopt.symbolic.arrays import Axis, Matrix, Vector
 from flowopt.symbolic.constants import exact
@@ -71,7 +72,7 @@ def read_all(
     columns = {name: inputs.column(name, data[name]) for name in used if name in data}
     if data and not columns:
         raise FormulaError(f"The formula uses none of the data's columns, which are {_some(data)}.")
-    ranks = {name: np.ndim(value) - (name in columns) for name, value in (given | columns).items()}
+    ranks = {name: found.array.ndim - (name in columns) for name, found in (given | columns).items()}
     names = _variable_names(trees, [name for name in used if name not in ranks], listed)
     for symbol in listed or ():
         if isinstance(symbol, sp.Basic):
@@ -96,11 +97,13 @@ def read_all(
     stated = [
         (axis, int(length), f"the formula gives {name!r} length {length}")
         for name, shape in translator.shapes.items()
-        for axis, length in zip(_axes(symbols[name]), shape, strict=True)
+        for axis, length in zip(inputs.axes_of(symbols[name]), shape, strict=True)
         if length.is_Integer
     ]
-    values = {symbols[name]: value for name, value in (given | columns).items()}
-    return formulas, _with_lengths(values, groups[2], stated)
+    # The first labels along an axis set its order: those of the data, and then as the user listed them.
+    arrays = given | columns
+    new = {symbols[name]: arrays[name] for name in (*data, *params) if name in arrays}
+    return formulas, _with_lengths(new, groups[2], stated, {})
 
 
 def rebind(formula: Formula, values: Values, *, params: Any = None, data: Any = None) -> dict[sp.Symbol, Any]:
@@ -108,7 +111,7 @@ def rebind(formula: Formula, values: Values, *, params: Any = None, data: Any = 
 
     Each keeps its number of dimensions. Lengths may change, as long as they still agree.
     """
-    updated = {symbol: value for symbol, value in values.items() if not isinstance(symbol, Axis)}
+    updated = {}
     for keyword, kind, given, symbols, convert in (
         ("params", "parameter", params, formula.parameters, inputs.parameter),
         ("data", "data column", data, formula.columns, inputs.column),
@@ -118,13 +121,12 @@ def rebind(formula: Formula, values: Values, *, params: Any = None, data: Any = 
             if name not in known:
                 raise FormulaError(f"The formula has no {kind} {name!r}. It has {_some(known) or 'none'}.")
             old, new = values[known[name]], convert(name, value)
-            if np.ndim(new) != np.ndim(old):
+            if new.array.ndim != np.ndim(old):
                 raise FormulaError(
-                    f"The {kind} {name!r} must stay {_KINDS[np.ndim(old)]}, but has shape {np.shape(new)}."
+                    f"The {kind} {name!r} must stay {_KINDS[np.ndim(old)]}, but has shape {new.array.shape}."
                 )
             updated[known[name]] = new
-    lengths = {axis: length for axis, length in values.items() if isinstance(axis, Axis)}
-    return lengths | _with_lengths(updated, formula.columns, [])
+    return _with_lengths(updated, formula.columns, [], values)
 
 
 def _tree(source: Any, translator: Translator) -> Node:
@@ -209,22 +211,20 @@ def _symbol(name: str, rank: int, shapes: Shapes) -> sp.Symbol:
     return (Vector, Matrix)[rank - 1](name, *axes) if rank else sp.Symbol(name, real=True)
 
 
-def _axes(symbol: sp.Symbol) -> tuple[Axis, ...]:
-    return symbol.axes if isinstance(symbol, Vector | Matrix) else ()
-
-
 def _with_lengths(
-    values: dict[sp.Symbol, Any], columns: Sequence[sp.Symbol], stated: list[tuple[Axis, int, str]]
+    new: Mapping[sp.Symbol, Given], columns: Sequence[sp.Symbol], stated: list[tuple[Axis, int, str]], old: Values
 ) -> dict[sp.Symbol, Any]:
+    values = {**old, **{symbol: found.array for symbol, found in new.items()}}
+
     def claims() -> Iterator[tuple[Axis, int, str]]:
         for symbol, value in values.items():
             shape = np.shape(value)
             words = ("length {}",) if len(shape) == 1 else ("{} rows", "{} columns")
-            for k, axis in enumerate(_axes(symbol), start=symbol in columns):
+            for k, axis in enumerate(inputs.axes_of(symbol), start=symbol in columns):
                 yield axis, shape[k], f"{symbol.name!r} has {words[k].format(shape[k])}"
 
     rows = {ROWS: inputs.count_rows({symbol.name: values[symbol] for symbol in columns})} if columns else {}
-    return {**values, **agreed_lengths([*stated, *claims()]), **rows}
+    return {**old, **inputs.aligned(new, agreed_lengths([*stated, *claims()]) | rows, columns, old)}
 
 
 def _some(names: Iterable[str]) -> str:
