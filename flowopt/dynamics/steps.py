@@ -21,7 +21,9 @@ from flowopt.progress import progress
 from flowopt.symbolic.evaluate import evaluate
 from flowopt.symbolic.reading.reader import read
 
-# A schedule's sum may never reach the horizon, so it needs a limit. Constant steps need none.
+# The most steps of a run, which take hours at the very best, and of all the runs of a batch.
+MAX_STEPS, MAX_BATCH_STEPS = 10**12, 10**15
+# A schedule's sum may never reach the horizon, so by default it stops much sooner.
 MAX_SCHEDULED_STEPS = 1_000_000
 # A horizon this close to a whole number of steps is that many steps: 0.3 / 0.1 is not quite 3.
 _SLACK = 1e-12
@@ -54,13 +56,18 @@ class Schedule:
 
     def running_sums(self, stop: int) -> Iterator[tuple[int, np.ndarray]]:
         """In chunks, so that memory does not grow: (start, the times after steps start, start + 1, ...)."""
-        elapsed = np.longdouble(0)
+        elapsed = lost = 0.0
         with progress("schedule", stop) as report:
             for start in range(0, stop, _CHUNK):
-                sums = np.cumsum(np.append(elapsed, self.sizes(start, min(start + _CHUNK, stop))))
-                elapsed = sums[-1]
+                terms = np.append(elapsed, self.sizes(start, min(start + _CHUNK, stop)))
+                with np.errstate(all="ignore"):
+                    sums = np.cumsum(terms)
+                    # Knuth's two-sum gives what each addition lost to rounding.
+                    added = np.diff(sums)
+                    losses = np.cumsum(np.append(lost, (sums[:-1] - (sums[1:] - added)) + (terms[1:] - added)))
+                elapsed, lost = sums[-1], losses[-1]
                 report(start)
-                yield start, sums.astype(float)
+                yield start, np.where(np.isfinite(losses), sums + losses, sums)
 
 
 class _FormulaSchedule(Schedule):
@@ -108,6 +115,11 @@ class Plan:
         scale, count, last, end = (
             np.full(batch, array).ravel() for array in (self.scale, self.count, self.last, self.end)
         )
+        if (total := np.minimum(count, self.limit).sum(dtype=float)) > MAX_BATCH_STEPS:
+            raise ValueError(
+                f"These {len(count):,} runs would take {total:.3g} steps in all, and the limit is "
+                f"{MAX_BATCH_STEPS:.0e}. Take fewer runs, or fewer steps."
+            )
         return Plan(scale, self.schedule, count, last, end, self.limit)
 
     def lengths(self, every: int) -> np.ndarray:
@@ -142,6 +154,7 @@ def plan_steps(step: Any, steps: Any, t: Any, max_steps: Any, *, one_start: bool
     count = None if steps is None else whole_number(steps, "steps", least=0)
     horizon = None if t is None else _horizon(t)
     limit = None if max_steps is None else whole_number(max_steps, "max_steps")
+    _require_an_end(count or 0, limit, "Ask for fewer steps.")
     if isinstance(step, str | Schedule) or (isinstance(step, sp.Basic) and step.free_symbols):
         return _scheduled(step if isinstance(step, Schedule) else _FormulaSchedule(step), count, horizon, limit)
 
@@ -152,18 +165,19 @@ def plan_steps(step: Any, steps: Any, t: Any, max_steps: Any, *, one_start: bool
             f"step has {count} entries and steps={count}, which could mean two things. For one run with these "
             "steps in turn, pass step=Schedule(values). For a batch with one run each, pass w0=[w0]."
         )
-    limit = limit or 2**62
+    with np.errstate(over="ignore"):
+        exact = (horizon or 0) / size
+    _require_an_end(exact.max() * (1 - _SLACK), limit, "Take a larger step or a shorter time.")
+    limit = min(limit or MAX_STEPS, MAX_STEPS)
     if horizon is None:
         return Plan(size, None, np.array(min(count or 0, limit + 1)), size, size * count, limit)
-    with np.errstate(over="ignore"):
-        exact = horizon / size
     counts = np.minimum(np.ceil(exact * (1 - _SLACK)), limit + 1)
     last = np.where(abs(counts - exact) <= _SLACK * exact, size, horizon - (counts - 1) * size)
     return Plan(size, None, counts.astype(np.int64), last, np.array(horizon), limit)
 
 
 def _scheduled(schedule: Schedule, count: int | None, horizon: float | None, limit: int | None) -> Plan:
-    limit = limit or int(min(schedule.most, MAX_SCHEDULED_STEPS if count is None else 2**62))
+    limit = min(limit or int(min(schedule.most, MAX_SCHEDULED_STEPS if count is None else MAX_STEPS)), MAX_STEPS)
     is_listed = isinstance(schedule.most, int)
     if is_listed and ((count or 0) > schedule.most or (horizon or 0) * (1 - _SLACK) > schedule.values.sum()):
         raise ValueError(
@@ -187,6 +201,13 @@ def _scheduled(schedule: Schedule, count: int | None, horizon: float | None, lim
     is_cut_short = after < target if count is None else taken < count
     end = after if horizon is None else horizon
     return Plan(np.array(1.0), schedule, np.array(taken + is_cut_short), np.array(last), np.array(end), limit)
+
+
+def _require_an_end(count: float, limit: int | None, remedy: str) -> None:
+    if min(count, limit or np.inf) > MAX_STEPS:
+        raise ValueError(
+            f"A run would take {count:.3g} steps, and the limit is {MAX_STEPS:.0e}, even with save='last'. {remedy}"
+        )
 
 
 def _horizon(t: Any) -> float:
