@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import flowopt as fo
+from flowopt.report import escape_unprintable, write_csv
 
 _EXAMPLE = {"potential": "x*log(x) + y*log(y)", "objective": "(1 - x)^2 + 5*(y - x^2)^2", "start": "0.2,2", "time": "5"}
 _FLAGS = ("--help", "--version", "--latex")
@@ -18,6 +19,7 @@ _FORMULAS = "Formulas use + - * / ^ and functions such as exp, log, sqrt and abs
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    escape_unprintable()
     options = _parser().parse_args(list(_joined(sys.argv[1:] if arguments is None else arguments)))
     try:
         options.command(options)
@@ -143,7 +145,7 @@ def compare(options: argparse.Namespace) -> None:
 
     from matplotlib.figure import Figure
 
-    table.to_csv(out / "study.csv", index=False)
+    write_csv(table, out / "study.csv")
     figure = Figure(layout="constrained")
     study.plot(ax=figure.add_subplot())
     figure.savefig(out / "study.png", dpi=150)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import argparse
+import io
 import os
+import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -36,6 +38,7 @@ class Report:
     def __init__(
         self, name: str | os.PathLike[str], description: str | None = None, arguments: Sequence[str] | None = None
     ) -> None:
+        escape_unprintable()
         self.name = Path(name).name.removesuffix(".py")
         parser = argparse.ArgumentParser(
             description=description,
@@ -62,7 +65,49 @@ class Report:
         if "error" in table and all(error is None for error in table["error"]):
             table = table.drop(columns="error")
         csv, png, pdf = (self.out / f"{self.name}.{kind}" for kind in ("csv", "png", "pdf"))
-        table.to_csv(csv, index=any(name is not None for name in table.index.names))
+        write_csv(table, csv)
         for path in (png, pdf):
             figure.savefig(path, dpi=150)
         print(f"Wrote {csv}, {png} and {pdf}")
+
+
+def escape_unprintable() -> None:
+    """Let `print` escape a character that the output's encoding lacks, as it does in error messages."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors in ("strict", "surrogateescape"):
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
+def write_csv(table: pd.DataFrame, path: Path) -> None:
+    """With every digit of every value, and nothing that a spreadsheet would take for a formula."""
+    import numpy as np
+
+    cells = table.astype(object)
+    cells.iloc[:, :] = np.frompyfunc(_cell, 1, 1)(cells.to_numpy())
+    cells = cells.rename(index=_cell, columns=_cell).rename_axis(index=_cell, columns=_cell)
+    cells.to_csv(path, index=any(name is not None for name in table.index.names), lineterminator="\r\n")
+
+
+def _cell(value: Any) -> Any:
+    plain = _plain(value)
+    if plain is None or isinstance(plain, int | float):
+        return plain
+    text = str(plain)
+    if text.lstrip().startswith(("=", "+", "-", "@")):
+        return f"'{text}"
+    return text if isinstance(plain, list | tuple | dict) else plain
+
+
+def _plain(value: Any) -> Any:
+    """In Python's own containers, which print in full."""
+    import numpy as np
+    import pandas as pd
+
+    if isinstance(value, pd.Series | pd.DataFrame):
+        value = value.to_dict() if value.index.is_unique else value.to_numpy()
+    if isinstance(value, np.ndarray | np.number | np.bool_ | pd.Index):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {_plain(key): _plain(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(_plain, value))
+    return value

@@ -1,6 +1,14 @@
+import ast
+import csv
+import os
+import subprocess
+import sys
+
 import matplotlib.image
+import numpy as np
 import pandas as pd
 import pytest
+import sympy as sp
 from matplotlib.figure import Figure
 
 import flowopt as fo
@@ -39,3 +47,39 @@ def test_a_bad_folder_is_refused_before_any_work(tmp_path, capsys):
     with pytest.raises(SystemExit, match="2"):
         fo.Report("study", arguments=["--out", str(tmp_path / "file")])
     assert "--out must name a folder" in capsys.readouterr().err
+
+
+def test_values_are_written_in_full(tmp_path):
+    long, matrix = np.random.default_rng(0).normal(size=3000), np.eye(40) / 3
+    cell = {"long": long, "nested": {"m": (matrix, np.float64(0.1))}, "series": pd.Series(long), "seed": 2**60 + 1}
+    with pytest.warns(fo.RunWarning):
+        table = fo.sweep(lambda x: cell | {"y": -1 / x}, {"x": [3, 0]})
+    saved(table, tmp_path)
+    row, failed = csv.DictReader((tmp_path / "beta_0.1.csv").read_text().splitlines())
+    assert ast.literal_eval(row["long"]) == list(ast.literal_eval(row["series"]).values()) == long.tolist()
+    assert ast.literal_eval(row["nested"]) == {"m": (matrix.tolist(), 0.1)}
+    assert (int(row["seed"]), float(row["y"]), row["error"], failed["long"]) == (2**60 + 1, -1 / 3, "", "")
+
+
+def test_text_is_no_formula_to_a_spreadsheet(tmp_path):
+    texts = ["-log(x)", "=1+1", " +x", "@a", -sp.Symbol("x")]
+    table = pd.DataFrame({"=name": [*texts, "a\r=1"], "n": -2}, pd.Index(["-a", *"bcdeβ"], name="+key"))
+    assert saved(table, tmp_path) == {
+        "'+key": ["'-a", *"bcdeβ"],
+        "'=name": [*(f"'{text}" for text in texts), "a\r=1"],
+        "n": [-2] * 6,
+    }
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["-m", "flowopt", "compare", "--potential", "β^2", "--objective", "β^4", "--start", "1", "--time", "1"],
+        ["-c", "import flowopt; flowopt.Report('study', 'As β shrinks')", "--help"],
+    ],
+)
+def test_greek_letters_reach_a_pipe_that_lacks_them(arguments, tmp_path):
+    printed = subprocess.check_output(
+        [sys.executable, *arguments], cwd=tmp_path, env=os.environ | {"PYTHONIOENCODING": "cp1252"}
+    )
+    assert "β" in printed.decode("unicode_escape")
