@@ -251,3 +251,84 @@ def test_shuffling_is_followed_over_enough_epochs_to_show_its_order():
     noisy = fo.Objective("(w - z)^2/2", data={"z": np.random.default_rng(0).normal(1, 0.3, 100)})
     study = fo.compare(fo.Problem("w*log(w)", noisy), 0.2, 4, schemes=MD, batch_size=1, sampling="shuffle", seed=1)
     assert study.order[MD] == pytest.approx(1, abs=0.05)
+
+
+EUCLID = "(x^2 + y^2)/2"
+
+
+@pytest.mark.parametrize(
+    ("objective", "w0", "t", "options"),
+    [
+        # The start is a rounding away from the top of a hill, which the flow leaves at about t = 36.
+        ("cos(x) + y^2", [2 * np.pi, 1], 50, {}),
+        ("cos(x) + y^2", [2 * np.pi, 0], 50, {}),
+        ("sin(x) + y", [np.pi / 2, 0], 60, {"step": [0.1, 0.01]}),
+        # The whole motion is 400 roundings.
+        ("(x - 1e13)^2/2 + y", [1e13 + 1, 0], 2, {}),
+        # All runs end on the minimizer, by other ways than the flow's.
+        ("(x - 1)^2 + (y - 1)^2", [2, 3], 50, {"at": "final"}),
+        # All that moves is far below the reference's absolute tolerance.
+        ("(x - 1e-20)^2/2 + (y - 1)^2/2", [3e-20, 1], 2, {}),
+        # The error in y is lost beside the rounding of x.
+        ("-1e14*x + (y - 1)^2/2", [1e14, 0], 2, {}),
+    ],
+)
+def test_there_is_no_verdict_where_the_reference_cannot_resolve_the_error(objective, w0, t, options):
+    study = fo.compare(fo.Problem(EUCLID, objective), w0, t, **options)
+    assert (study.exact[MD], study.order[MD], study.converges[MD]) == (False, None, None)
+    assert np.all(study.error[MD] <= 10 * study.resolution)
+    assert "no verdict: the reference cannot resolve" in str(study)
+    assert "close" not in str(study)
+
+
+@pytest.mark.parametrize(("objective", "x"), [("(x - 1e13)^2/2", 1e13), ("cos(x)", 0)])
+def test_a_coordinate_at_rest_hides_no_error_of_another(objective, x):
+    study = fo.compare(fo.Problem(EUCLID, f"{objective} + (y - 1)^2/2"), [x, 0], 2)
+    for step, error in zip(study.step, study.error[MD], strict=True):
+        k = np.arange(2 / step + 1)
+        assert error == pytest.approx(np.abs(np.exp(-k * step) - (1 - step) ** k).max())
+    assert (study.exact[MD], study.order[MD]) == (False, pytest.approx(1, abs=0.02))
+
+
+def test_exactness_is_judged_for_each_start_and_coordinate():
+    study = fo.compare(fo.Problem(EUCLID, "x + y^2/2"), [[1, 0], [1, 1e-30], [1, 1]], 1)
+    assert [study[i].exact[MD] for i in range(3)] == [True, False, False]
+    assert not study.exact[MD]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_verdicts_do_not_depend_on_the_origin_or_the_unit(seed):
+    rng = np.random.default_rng(seed)
+    unit = 10 ** rng.uniform(-9, 9)
+    params = {"s": unit, "c": unit * 10 ** rng.uniform(0, 6)}
+    entropy = "(w - c)/s*log((w - c)/s)"
+    for objective, exact in (("(w - c)/s", [MD, "heun_dual"]), ("log((w - c)/s)", [NGD]), ("((w - c)/s - 2)^2", [])):
+        problem = fo.Problem(entropy, objective, params=params)
+        study = fo.compare(problem, params["c"] + unit, 0.5, schemes=[MD, NGD, "heun_dual"])
+        for name, order in ((MD, 1), (NGD, 1), ("heun_dual", 2)):
+            assert study.exact[name] == (name in exact)
+            assert study.order[name] == (None if name in exact else pytest.approx(order, abs=0.05))
+
+
+RALSTON = (
+    [[0, 0, 0, 0], [0.4, 0, 0, 0], [0.29697761, 0.15875964, 0, 0], [0.21810040, -3.05096516, 3.83286476, 0]],
+    [0.17476028, -0.55148066, 1.20553560, 0.17118478],
+)
+KUTTA = [[0, 0, 0], [0.5, 0, 0], [-1, 2, 0]], [0.16666667, 0.66666667, 0.16666666]
+MISTYPED = [[0, 0], [1.01, 0]], [0.5, 0.5]
+
+
+@pytest.mark.parametrize("step", [None, 2.0 ** -np.arange(1, 15)])
+@pytest.mark.parametrize(("tableau", "order"), [(RALSTON, 4), (KUTTA, 3), (MISTYPED, 1)])
+def test_rounded_weights_keep_their_order_and_wrong_ones_do_not(tableau, order, step):
+    scheme = fo.RungeKutta(tableau, "primal")
+    study = fo.compare(fo.Problem("x^2/2", "-cos(x)"), 2, 3, schemes=scheme, step=step)
+    assert study.order[scheme.name] == pytest.approx(order, abs=0.05)
+
+
+def test_a_study_keeps_its_own_inputs():
+    w0, step = np.array([1.0]), np.array([0.002, 0.001])
+    study = fo.compare(fo.Problem("w^2/2", "w^2/2"), w0, 1, step=step)
+    w0 *= 5
+    step *= 3
+    assert study.predicted[MD] == pytest.approx(np.array([0.002, 0.001]) / (2 * np.e), rel=1e-4)

@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Sequence
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
 
 from flowopt.dynamics.arguments import positive_number, require_problem, whole_number
-from flowopt.dynamics.integrators.integrate import points_of, rates_at
+from flowopt.dynamics.integrators.integrate import rates_at
 from flowopt.dynamics.sampling import read_sampling, shared_seed
 from flowopt.dynamics.schemes import Scheme, as_schemes
 from flowopt.dynamics.status import warn_of_breakdown
@@ -18,12 +19,14 @@ from flowopt.dynamics.system import GradientFlow
 from flowopt.dynamics.trajectory import Trajectory
 from flowopt.model.points import as_floats
 from flowopt.model.problem import Problem
-from flowopt.studies.comparison.measure import REFERENCE_RTOL, Experiment, Outcome
+from flowopt.studies.comparison.measure import Experiment, Outcome
 from flowopt.studies.comparison.norms import read_norm
+from flowopt.studies.comparison.order import is_resolved
 from flowopt.studies.comparison.study import Accuracy, Study
+from flowopt.studies.comparison.survey import Survey
 
 _DEFAULT_REPEATS, _FEWEST_EPOCHS = 1000, 400
-_SURVEYED_TIMES, _SURVEYED_STARTS = 17, 64
+_SURVEYED_STARTS = 64
 # The steps halve at least the first number of times, and then until every order is settled.
 _FEWEST_LEVELS, _MOST_LEVELS = 6, 16
 # Limits on the steps times the coordinates of all runs at one level: to sharpen an order, and to find one at all.
@@ -70,7 +73,7 @@ def compare(
     >>> compare(Problem("w*log(w)", "w"), 1.0, t=2).exact
     {'mirror_descent': True, 'natural_gradient': False}
     """
-    starts = require_problem(problem).starts(w0)
+    starts = deepcopy(require_problem(problem).starts(w0))  # a study goes back to them on demand
     problem.space.require_flow()
     horizon = positive_number(t, "t")
     if at not in ("sup", "final"):
@@ -84,18 +87,28 @@ def compare(
         # This checks the other arguments, and keeps compilation out of the seconds.
         experiment.run(scheme, starts, 1.0, steps=0)
 
-    times = np.linspace(0, horizon, _SURVEYED_TIMES)
-    flow = experiment.reference(starts, times)
+    survey = Survey(experiment)
+    experiment, flow = survey.experiment, survey.flow
     if not np.any(flow.ok):
         raise ValueError(
             f"The flow itself ends at t = {np.max(flow.stopped_at):.6g} (status {np.ravel(flow.status)[0].item()!r}), "
             "so there is nothing to compare with beyond that. Take a shorter time."
         )
     warn_of_breakdown(flow)
-    accuracy = _accuracy(experiment, flow, times)
+    accuracy = Accuracy(*survey.accuracy())
     if given is None:
-        return _descend(experiment, accuracy, flow)
-    return Study(experiment, accuracy, given, experiment.measure(given.tolist()))
+        given, outcomes = _descend(experiment, accuracy, flow)
+    else:
+        outcomes = experiment.measure(given.tolist())
+    for scheme in experiment.schemes:
+        # Only an error that is too small to measure can be rounding, and the largest step shows the most.
+        errors = np.array([level[scheme.name].errors.error for level in outcomes])
+        is_small = ~is_resolved(errors, accuracy.floor(horizon / given).T).any(axis=0)
+        if (levels := np.flatnonzero(np.isfinite(errors[:, is_small]).any(axis=1))).size:
+            is_exact = is_small & survey.is_exact(scheme, given[levels].max())
+            for level in outcomes:
+                level[scheme.name].is_exact = is_exact
+    return Study(experiment, accuracy, given, outcomes)
 
 
 def _steps(given: Any, t: float) -> np.ndarray:
@@ -133,27 +146,12 @@ def _sampling(batch_size: Any, sampling: str, repeats: Any, seed: Any) -> dict[s
     }
 
 
-def _accuracy(experiment: Experiment, flow: Trajectory, times: np.ndarray) -> Accuracy:
-    """The reference's error is taken to be its distance to a flow that is ten times less accurate."""
-    coarser = experiment.reference(experiment.starts, times, 10 * REFERENCE_RTOL)
-    norm, d = experiment.norm, experiment.starts.d
-    with np.errstate(all="ignore"):
-        reference, rounding = norm.distance(flow.w, coarser.w), norm.rounding(flow.w)
-        if flow.dual is not None:
-            # Dual schemes round theta, which can move w much further. That is magnified here to be seen.
-            nudge = 1e3 * np.spacing(np.maximum.accumulate(np.abs(flow.dual), axis=-2)) * (-1) ** np.arange(d)
-            moved = points_of(GradientFlow(experiment.problem), (flow.dual + nudge).reshape(-1, d))
-            magnified = norm.distance(flow.w, moved.reshape(flow.w.shape))
-            rounding = np.fmin(np.fmax(rounding, magnified / 1e3), 1e3 * rounding)
-    return Accuracy(np.ravel(reference.max(axis=-1)), np.ravel(rounding.max(axis=-1)))
-
-
 def _largest_step(experiment: Experiment, flow: Trajectory, most_steps: int) -> float:
     """A whole fraction of the horizon that is stable: at most 1 over the field's fastest rate on the flow."""
     system, d = GradientFlow(experiment.problem), experiment.starts.d
-    paths = (flow.w if flow.dual is None else flow.dual).reshape(-1, _SURVEYED_TIMES, d)[np.ravel(flow.ok)]
+    paths = (flow.w if flow.dual is None else flow.dual)[flow.ok]
     states = paths[:: -(-len(paths) // _SURVEYED_STARTS)].reshape(-1, d)
-    reach = 1e-6 * (np.abs(paths).max() or 1.0)
+    reach = 1e-6 * np.ptp(paths, axis=1).max() + 1e-12 * np.abs(paths).max() or 1e-6
     rates, direction = rates_at(system, states), np.random.default_rng(0).normal(size=states.shape)
     with np.errstate(all="ignore"):
         for _ in range(4):  # Power iteration, on differences.
@@ -166,7 +164,9 @@ def _largest_step(experiment: Experiment, flow: Trajectory, most_steps: int) -> 
     return experiment.t / 2 ** math.ceil(math.log2(steps))
 
 
-def _descend(experiment: Experiment, accuracy: Accuracy, flow: Trajectory) -> Study:
+def _descend(
+    experiment: Experiment, accuracy: Accuracy, flow: Trajectory
+) -> tuple[np.ndarray, list[dict[str, Outcome]]]:
     """Halve the step until each scheme's order is clear, or finer runs would be too long."""
     sizes: list[float] = []
     outcomes: list[dict[str, Outcome]] = []
@@ -195,7 +195,7 @@ def _descend(experiment: Experiment, accuracy: Accuracy, flow: Trajectory) -> St
         unsettled = [fit for fit in study.fits.values() if not fit.is_settled]
         limits = [_WORK_TO_FIND if fit.order is None else _WORK_TO_SHARPEN for fit in unsettled]
         if is_last or work > max(limits, default=0):
-            return study
+            return study.step, outcomes[first:]
 
 
 def _first_sound(outcomes: Sequence[dict[str, Outcome]]) -> int:

@@ -22,7 +22,6 @@ from flowopt.model.problem import Problem
 from flowopt.progress import progress
 from flowopt.studies.comparison.norms import Norm
 
-REFERENCE_RTOL = 1e-12
 # Starts are taken a few at a time, with about this many numbers in their histories.
 _CHUNK = 2**21
 # Longer runs are compared at this many first steps, and at as many spread over the rest.
@@ -49,6 +48,8 @@ class Outcome:
     # For one run: NaN if the count varies from step to step.
     gradients: float
     seconds: float = 0.0
+    # For each start, whether the error is only rounding.
+    is_exact: np.ndarray | bool = False
 
 
 @dataclass
@@ -63,6 +64,8 @@ class Experiment:
     at: str
     # The keywords that make a run stochastic, if any.
     sampling: dict[str, Any]
+    # The tolerance of the reference flow.
+    rtol: float = 1e-12
 
     @property
     def repeats(self) -> int:
@@ -71,10 +74,12 @@ class Experiment:
     def subset(self, rows: Any) -> Points:
         return Points(self.starts.rows[rows], self.starts.coordinates, "w0")
 
-    def reference(self, starts: Points, t: Any, rtol: float = REFERENCE_RTOL) -> Trajectory:
-        scale = float(np.abs(self.starts.rows).max()) or 1e-3
-        options = flow_options("compiled", rtol, 1e-3 * rtol * min(scale, 1.0))
-        return follow(GradientFlow(self.problem), starts, t, options)
+    @property
+    def atol(self) -> float:
+        return 1e-3 * self.rtol * min(float(np.abs(self.starts.rows).max()) or 1e-3, 1.0)
+
+    def reference(self, starts: Points, t: Any) -> Trajectory:
+        return follow(GradientFlow(self.problem), starts, t, flow_options("compiled", self.rtol, self.atol))
 
     def run(self, scheme: Scheme, starts: Points, step: float, **options: Any) -> Trajectory:
         return run_quietly(self.problem, scheme, starts, step, **options, **self.sampling)
@@ -109,7 +114,14 @@ class Experiment:
         return list(outcomes.values())
 
     def curves(self, sizes: Sequence[float], at: str) -> Iterator[tuple[slice, float, Trajectory, Errors, float]]:
-        """For some starts, a step and a scheme at a time: the run, its errors at each saved time, and its seconds."""
+        """As `pairs`, with the run's errors at each saved time in place of the flow."""
+        for rows, step, run, flow, seconds in self.pairs(sizes, at):
+            with np.errstate(all="ignore"):
+                errors = self._errors(flow, run.w)
+            yield rows, step, run, errors, seconds
+
+    def pairs(self, sizes: Sequence[float], at: str) -> Iterator[tuple[slice, float, Trajectory, np.ndarray, float]]:
+        """For some starts, a step and a scheme at a time: the run, the flow at its saved times, and its seconds."""
         count, d = self.starts.rows.shape
         spans = [(step, span) for step in sizes for span in self._spans(step, at)]
         wanted = [self._plan(step, span).saved_times(save_interval(span["save"]))[0] for step, span in spans]
@@ -125,9 +137,7 @@ class Experiment:
                     flow = reference if len(own) == len(times) else reference.take(times.searchsorted(own), axis=1)
                     for scheme in self.schemes:
                         run, seconds = self._timed_run(scheme, starts, step, span)
-                        with np.errstate(all="ignore"):
-                            errors = self._errors(flow, run.w)
-                        yield rows, step, run, errors, seconds * ("t" in span)
+                        yield rows, step, run, flow, seconds * ("t" in span)
                     done += len(starts.rows) / step
                     report(done)
 

@@ -46,9 +46,9 @@ class Norm:
             return largest
         return largest * np.linalg.norm(offset / np.where(largest, largest, 1)[..., None], self.p, axis=-1)
 
-    def rounding(self, flow: np.ndarray) -> np.ndarray:
+    def rounding(self, flow: np.ndarray, spacing: np.ndarray) -> np.ndarray:
         """The distance that one rounding of each coordinate can make."""
-        return self.size(flow, np.spacing(flow))
+        return self.size(flow, spacing)
 
 
 class _Bregman(Norm):
@@ -81,10 +81,9 @@ class _Gap(Norm):
     def size(self, flow: np.ndarray, offset: np.ndarray) -> np.ndarray:
         return np.abs((self.objective.gradients_at(flow) * offset).sum(axis=-1))
 
-    def rounding(self, flow: np.ndarray) -> np.ndarray:
-        return np.abs(self.objective.gradients_at(flow) * np.spacing(flow)).sum(axis=-1) + np.abs(
-            np.spacing(self.objective.values_at(flow))
-        )
+    def rounding(self, flow: np.ndarray, spacing: np.ndarray) -> np.ndarray:
+        values, gradients = self.objective.values_at(flow), self.objective.gradients_at(flow)
+        return np.abs(gradients * spacing).sum(axis=-1) + np.abs(np.spacing(values))
 
 
 def read_norm(given: Any, problem: Problem) -> Norm:

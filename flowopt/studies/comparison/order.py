@@ -1,27 +1,44 @@
-"""The order of a scheme, read from its errors where they follow a power of the step and nowhere else."""
+"""The order of a scheme: the power law that accounts best for the fall of its errors before they meet a floor."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 # An error counts if it is this many times the reference's error and rounding, and its standard error.
 _ABOVE_FLOOR, _ABOVE_NOISE = 10, 4
-# How far local slopes may stray from the fit: in the asymptotic range, and where faces make errors ragged.
-_STRAIGHT, _RAGGED = 0.05, 0.25
-_POINTS, _RAGGED_POINTS = 3, 6
-# Slopes that agree this closely are within about 0.02 of their limit. One below _LEVEL is no convergence.
-_SHARP, _LEVEL = 0.005, 0.15
+# Below this share of the flow's motion, errors may rest on a floor of the scheme's own, such as rounded weights.
+_FINE = 1e-6
+# The doubt that an order may have, and that at which smaller steps would add nothing.
+_DOUBT, _SHARP = 0.1, 0.003
+# A slope below this is no convergence.
+_LEVEL = 0.15
+_LONGEST_STRETCH = 8
 
 
 class Fit(NamedTuple):
     order: float | None = None
     standard_error: float | None = None
     exact: bool = False
-    converges: bool = False
+    # None if the reference cannot resolve the errors.
+    converges: bool | None = False
     # Whether smaller steps would tell nothing new.
     is_settled: bool = False
+    # The error at which the order ends, if smaller steps show that it does.
+    floor: float | None = None
+
+
+class _Law(NamedTuple):
+    order: float
+    standard_error: float
+    # How far off the order may be for other reasons than noise.
+    doubt: float
+    # All that speaks against the law, over the fall in the logarithm of the error that it accounts for.
+    weakness: float
+    # The index at which its stretch ends.
+    last: int
 
 
 def local_slopes(step: np.ndarray, error: np.ndarray) -> np.ndarray:
@@ -33,8 +50,12 @@ def local_slopes(step: np.ndarray, error: np.ndarray) -> np.ndarray:
     return np.where(np.isfinite(slopes), slopes, np.nan)
 
 
-def fit_order(step: np.ndarray, error: np.ndarray, floor: np.ndarray, noise: np.ndarray) -> Fit:
-    """Fit errors, each with the floor below which it is rounding, and with its sampling noise."""
+def is_resolved(error: np.ndarray, floor: np.ndarray) -> np.ndarray:
+    return error > _ABOVE_FLOOR * floor
+
+
+def fit_order(step: np.ndarray, error: np.ndarray, floor: np.ndarray, noise: np.ndarray, motion: float) -> Fit:
+    """Fit errors, each with the floor below which the reference cannot resolve it, and with its sampling noise."""
     order = np.argsort(-step)
     # Only steps below every breakdown can be asymptotic.
     ran = np.flatnonzero(np.isfinite(error[order]))
@@ -42,63 +63,43 @@ def fit_order(step: np.ndarray, error: np.ndarray, floor: np.ndarray, noise: np.
         return Fit()
     gaps = np.flatnonzero(np.diff(ran) > 1)
     order = order[ran[gaps[-1] + 1 :] if len(gaps) else ran]
-    is_real = error[order] > _ABOVE_FLOOR * floor[order]
+    is_real = is_resolved(error[order], floor[order])
     if not is_real.any():
-        is_exact = not (error > _ABOVE_FLOOR * floor).any()
-        return Fit(exact=is_exact, converges=True, is_settled=True)
-    used = order[is_real & (error[order] > _ABOVE_NOISE * noise[order])]
-    at_floor = not is_real[-1]
-    x, y, spread = np.log(step[used]), np.log(error[used]), noise[used] / error[used]
-    is_noisy = bool(spread.any())
-    if len(used) < 2:
-        return Fit(converges=True, is_settled=at_floor)
-    slopes = np.diff(y) / np.diff(x)
-    slack = 2.5 * np.hypot(spread[1:], spread[:-1]) / -np.diff(x)
-    if len(slopes) > 1 and not at_floor and (np.abs(slopes[-2:]) < _LEVEL).all():
+        return Fit(converges=None, is_settled=True)
+    used, at_floor = order[is_real & (error[order] > _ABOVE_NOISE * noise[order])], not is_real[-1]
+    step, error, spread = step[used], error[used], noise[used] / error[used]
+
+    last_coarse = int(np.flatnonzero(error > _FINE * motion).max(initial=0))
+    if laws := [law for last in range(last_coarse, len(used)) for law in _laws(step, error, spread, last)]:
+        law = min(laws, key=lambda law: law.weakness)
+        foreseen = error[law.last] * (step[-1] / step[law.last]) ** law.order
+        own_floor = float(error[-1]) if error[-1] > 2 * foreseen else None
+        is_settled = bool(at_floor or own_floor or law.doubt <= _SHARP)
+        return Fit(law.order, law.standard_error, converges=True, is_settled=is_settled, floor=own_floor)
+    if len(used) > 2 and not at_floor and (np.abs(local_slopes(step, error)[-2:]) < _LEVEL).all():
         return Fit(is_settled=len(used) > 7)
-
-    if not is_noisy and (limit := _limit(step[used], slopes)) is not None:
-        return Fit(limit, 0.0, converges=True, is_settled=at_floor)
-
-    # The smallest steps are the most asymptotic. More are taken only to average out noise.
-    lines = {count: _line(x[-count:], y[-count:], spread[-count:]) for count in range(_POINTS, len(used) + 1)}
-    enough = next((count for count, line in lines.items() if line[1] <= 3 * _SHARP), len(used))
-    for count in range(enough, _POINTS - 1, -1):
-        slope, standard_error = lines[count]
-        deviation = np.abs(slopes[1 - count :] - slope) - slack[1 - count :]
-        # Any curve looks straight over a short stretch, so an unusual order needs stronger evidence.
-        is_usual = abs(slope - round(slope)) < 0.1 or is_noisy
-        tolerance = _STRAIGHT * max(1, slope / 2) if is_usual else _SHARP * (x[-count] - x[-1]) ** 2
-        if slope > _LEVEL > standard_error and (deviation <= min(tolerance, 2 * _STRAIGHT)).all():
-            is_settled = at_floor or deviation.max() <= _SHARP
-            return Fit(slope, standard_error, converges=True, is_settled=bool(is_settled))
-    if len(used) == 2 and not is_noisy and round(slopes[0]) > 0 and abs(slopes[0] - round(slopes[0])) < 0.1:
-        # One slope cannot show that it is asymptotic, except by being a whole number.
-        return Fit(float(slopes[0]), 0.0, converges=True, is_settled=at_floor)
-    if len(used) >= _RAGGED_POINTS and not is_noisy:
-        x, y, used = x[-_RAGGED_POINTS:], y[-_RAGGED_POINTS:], used[-_RAGGED_POINTS:]
-        slope, intercept = np.polyfit(x, y, 1)
-        is_ragged = np.ptp(np.sign(np.diff(slopes[1 - _RAGGED_POINTS :]))) > 0
-        if is_ragged and slope > _RAGGED and np.abs(y - slope * x - intercept).max() < _RAGGED:
-            return Fit(float(slope), 0.0, converges=True, is_settled=at_floor)
-    return Fit(converges=bool(at_floor or error[used[-1]] < error[used[:-1]].max()), is_settled=at_floor)
+    return Fit(converges=bool(at_floor or len(used) < 2 or error[-1] < error[:-1].max()), is_settled=at_floor)
 
 
-def _limit(step: np.ndarray, slopes: np.ndarray) -> float | None:
-    """The whole order that slopes are closing in on, for rounding or the cost can come before they agree."""
-    if len(slopes) < _POINTS:
-        return None
-    before, last = np.diff(slopes[-_POINTS:])
-    # The slopes of C step^p (1 + a step) lie on a line that ends at p.
-    middles = np.diff(step[-_POINTS:]) / np.diff(np.log(step[-_POINTS:]))
-    limit = float(slopes[-1] - last * middles[1] / (middles[1] - middles[0]))
-    is_closing = before * last > 0 and 2 * _SHARP < abs(last) < 0.75 * abs(before) and abs(limit - slopes[-1]) < _RAGGED
-    return limit if is_closing and round(limit) > 0 and abs(limit - round(limit)) < _STRAIGHT else None
+def _laws(step: np.ndarray, error: np.ndarray, spread: np.ndarray, last: int) -> Iterator[_Law]:
+    """The credible fits of C step^p, and of C step^p exp(a step), to the stretches that end at an index."""
+    from scipy.special import stdtrit
 
-
-def _line(x: np.ndarray, y: np.ndarray, spread: np.ndarray) -> tuple[float, float]:
-    """The least-squares slope, and its standard error given those of y."""
-    weights = 1 / (spread**2 + 1e-4)
-    centred = x - np.average(x, weights=weights)
-    coefficients = weights * centred / (weights @ centred**2)
-    return float(coefficients @ y), float(np.linalg.norm(coefficients * spread))
+    for first in range(max(last + 1 - _LONGEST_STRETCH, 0), last):
+        h, y, noise = step[first : last + 1], np.log(error[first : last + 1]), spread[first : last + 1]
+        weights = 1 / np.hypot(noise, 0.01)
+        # A law that has a term for each point is tried only for want of more points.
+        for terms in (terms for terms in (2, 3) if len(h) > terms or len(h) == terms >= len(step) / 2 + 1):
+            design = np.stack([np.log(h / h[0]), np.ones(len(h)), h / h[0]][:terms], axis=1)
+            solver = np.linalg.pinv(design * weights[:, None]) * weights
+            fitted, spare = solver @ y, len(h) - terms
+            order, standard_error = float(fitted[0]), float(np.linalg.norm(solver[0] * noise))
+            # Student's interval from the scatter that noise does not explain, and a share of the correction.
+            scatter = np.linalg.norm(np.maximum(np.abs(y - design @ fitted) - 2 * noise, 0))
+            doubt = stdtrit(spare, 0.9) * scatter / np.sqrt(spare) * np.linalg.norm(solver[0]) if spare else _DOUBT / 4
+            doubt = float(doubt + 0.2 * abs(fitted[2:].sum()) * h[-1] / h[0])
+            # Any curve looks straight over a short stretch, so an order that is no whole number needs more evidence.
+            oddness = 0.0 if spare and noise.any() else min(abs(order - round(order)), _DOUBT)
+            allowed = max(min(2 * (_DOUBT - oddness), _DOUBT), 2 * _SHARP * min(np.log(h[0] / h[-1]), 2) ** 2)
+            if order > _LEVEL > standard_error and doubt <= allowed and y[0] > y[-1]:
+                yield _Law(order, standard_error, doubt, (doubt + standard_error + oddness) / (y[0] - y[-1]), last)

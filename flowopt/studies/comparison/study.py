@@ -13,16 +13,22 @@ from flowopt.studies.comparison.measure import Errors, Experiment, Outcome
 from flowopt.studies.comparison.order import Fit, fit_order, local_slopes
 from flowopt.studies.comparison.predicted import predicted_errors, predicted_spread
 from flowopt.studies.comparison.summary import summarize
+from flowopt.studies.comparison.survey import roundings
 
 if TYPE_CHECKING:
     import pandas as pd
 
 
 class Accuracy(NamedTuple):
-    """For each start: the error of the reference flow, and the size of one rounding."""
+    """For each start: the error of the reference flow, the size of one rounding, and how far the flow moves."""
 
     reference: np.ndarray
     rounding: np.ndarray
+    motion: np.ndarray | float = 0.0
+
+    def floor(self, steps: np.ndarray) -> np.ndarray:
+        """The errors (starts, levels) that runs of these lengths can show without any fault of the scheme."""
+        return self.reference[:, None] + self.rounding[:, None] * roundings(steps)
 
 
 class Study:
@@ -40,9 +46,12 @@ class Study:
     order : floats
         The slope of the error against the step in the asymptotic range, or None if none was seen.
     exact : bools
-        Whether the error is only rounding.
+        Whether the error is only rounding, in each coordinate.
     converges : bools
-        False where the error levels off, as for a scheme that follows another flow.
+        False where the error levels off, as for a scheme that follows another flow. None where the
+        reference cannot resolve the errors, so that there is no verdict.
+    resolution : (..., steps)
+        How far off any error may be, through the reference's own error and rounding.
     standard_error, order_standard_error
         If stochastic: the standard errors of `error` and of `order`.
     mean_error, mean_standard_error, mean_order, mean_order_standard_error
@@ -74,6 +83,12 @@ class Study:
         self.mean_fits = self._fit(self.mean_error, self.mean_standard_error)
         self.mean_order = {name: fit.order for name, fit in self.mean_fits.items()}
         self.mean_order_standard_error = {name: fit.standard_error for name, fit in self.mean_fits.items()}
+
+    @property
+    def resolution(self) -> np.ndarray:
+        return np.nan_to_num(self._accuracy.floor(self.t / self.step), nan=np.inf, posinf=np.inf).reshape(
+            *self.batch, -1
+        )
 
     @cached_property
     def predicted(self) -> dict[str, np.ndarray]:
@@ -148,14 +163,19 @@ class Study:
         outcomes = [
             {
                 name: replace(
-                    outcome, errors=Errors(*np.array(outcome.errors)[:, chosen]), status=outcome.status[chosen]
+                    outcome,
+                    errors=Errors(*np.array(outcome.errors)[:, chosen]),
+                    status=outcome.status[chosen],
+                    is_exact=np.broadcast_to(outcome.is_exact | self.exact[name], outcome.status.shape)[chosen],
                 )
                 for name, outcome in level.items()
             }
             for level in self._outcomes
         ]
         experiment = replace(self._experiment, starts=self._experiment.subset(rows))
-        return Study(experiment, Accuracy(*np.array(self._accuracy)[:, chosen]), self.step, outcomes)
+        return Study(
+            experiment, Accuracy(*np.array(np.broadcast_arrays(*self._accuracy))[:, chosen]), self.step, outcomes
+        )
 
     def __repr__(self) -> str:
         return summarize(self)
@@ -167,11 +187,15 @@ class Study:
         }
 
     def _fit(self, errors: dict[str, np.ndarray], noises: dict[str, np.ndarray]) -> dict[str, Fit]:
-        reference, rounding = (part[:, None] for part in self._accuracy)
-        # Roundings can add up in step with one another, as when the same number is added again and again.
-        floor = reference + rounding * (20 + self.t / self.step / 20)
-        floors, noises = self.pooled(dict.fromkeys(errors, floor)), self.pooled(noises)
-        return {name: fit_order(self.step, e, floors[name], noises[name]) for name, e in self.pooled(errors).items()}
+        motion = np.broadcast_to(self._accuracy.motion, self._accuracy.rounding.shape).repeat(len(self.step))
+        floors, motions = (self.pooled(dict.fromkeys(errors, part)) for part in (self.resolution, motion))
+        fits, noises = {}, self.pooled(noises)
+        for name, error in self.pooled(errors).items():
+            fits[name] = fit_order(self.step, error, floors[name], noises[name], motions[name][0])
+            ran = np.isfinite(self.error[name]).any(axis=-1).ravel()
+            if ran.any() and np.all(self._outcomes[0][name].is_exact | ~ran):
+                fits[name] = Fit(exact=True, converges=True, is_settled=True)
+        return fits
 
     def _costs(self) -> dict[str, dict[str, np.ndarray]]:
         return {

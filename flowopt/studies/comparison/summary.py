@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from flowopt.studies.comparison.order import Fit
+from flowopt.studies.comparison.order import Fit, is_resolved
 
 if TYPE_CHECKING:
     from flowopt.studies.comparison.study import Study
@@ -23,7 +23,9 @@ def summarize(study: Study) -> str:
     lines = [f"Against the flow in {study.problem.coordinates} up to t = {study.t:g}{starts}, at {sizes}:"]
     for name, fit in study.fits.items():
         clauses = [_order(fit) if np.isfinite(study.error[name]).any() else "no run finished"]
-        if study.is_stochastic:
+        if fit.converges is None:
+            clauses[0] += f", since it may itself be off by {_resolution(study, name).min():.2g}"
+        elif study.is_stochastic:
             mean = study.mean_fits[name]
             clauses.append(f"its mean: {'no order above the sampling noise' if mean.order is None else _order(mean)}")
         lines.append(f"  {name}: {'; '.join([*clauses, _breakdown(study, name)])}.")
@@ -36,8 +38,14 @@ def _order(fit: Fit) -> str:
     if fit.order is not None:
         # "± 0.00" would claim that there is no noise.
         noise = f" ± {max(fit.standard_error, 0.01):.2f}" if fit.standard_error else ""
-        return f"order {fit.order:.2f}{noise}"
+        return f"order {fit.order:.2f}{noise}" + (f", down to a floor near {fit.floor:.0e}" if fit.floor else "")
+    if fit.converges is None:
+        return "no verdict: the reference cannot resolve its errors"
     return "no order is visible at these steps" if fit.converges else "does not converge to the flow at these steps"
+
+
+def _resolution(study: Study, name: str) -> np.ndarray:
+    return study.pooled({name: study.resolution})[name]
 
 
 def _breakdown(study: Study, name: str) -> str:
@@ -59,10 +67,14 @@ def _ranking(study: Study) -> Iterator[str]:
         return
     best, *others = sorted(errors, key=lambda name: 0 if study.exact[name] else errors[name])
     for other in others:
+        if not (study.exact[other] or is_resolved(errors[other], _resolution(study, other)[level])):
+            continue
         if study.exact[other] or errors[other] <= _SAME * errors[best]:
             verdict = f"{best} and {other} are equally close to the flow"
-        elif study.exact[best] or errors[best] == 0:
+        elif study.exact[best]:
             verdict = f"{best} is on the flow, and {other} is {errors[other]:.3g} away"
+        elif not is_resolved(errors[best], _resolution(study, best)[level]):
+            verdict = f"{best} is closer to the flow than {other}, which is {errors[other]:.3g} away"
         else:
             factor = float(f"{errors[other] / errors[best]:.3g}")
             verdict = f"{best} is closer to the flow than {other}, by a factor of {factor:,g}"
