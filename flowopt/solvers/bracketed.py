@@ -16,15 +16,28 @@ from flowopt.solvers.search import EPSILON, HUGE, between, rank, unrank
 _ITERATIONS = 400
 # In place of the last move: this element is solved.
 _SOLVED = -1.0
+_LEAST = math.ulp(0.0)
 
 
 def bracketed_inverse(
-    gradient: Routine, solve: Routine, low: np.ndarray, high: np.ndarray, centre: np.ndarray, layout: Layout
+    gradient: Routine,
+    solve: Routine,
+    low: np.ndarray,
+    high: np.ndarray,
+    centre: np.ndarray,
+    layout: Layout,
+    *,
+    has_kinks: bool = True,
 ) -> Routine:
-    """`routine(w, theta)`. A jump in the gradient is no obstacle: the bracket closes on the kink."""
+    """`routine(w, theta)`, which is NaN unless the gradient there meets theta, or jumps across it at a kink."""
+    # A residual that is allowed whatever theta is, since the gradient's own terms may cancel.
+    slack = layout.block()
+    if not has_kinks:
+        gradient(layout.stride, slack, centre.repeat(layout.stride))
     return _invert(
         gradient=gradient,
         solve=solve,
+        slack=np.full_like(slack, np.inf) if has_kinks else 1e-12 * np.nan_to_num(abs(slack), posinf=0),
         low=low,
         high=high,
         centre=centre,
@@ -33,6 +46,8 @@ def bracketed_inverse(
         residual=layout.block(),
         correction=layout.block(),
         last_move=layout.block(),
+        last_error=layout.block(),
+        opposite=layout.block(),
         d=layout.d,
         stride=layout.stride,
     )
@@ -61,6 +76,7 @@ def _invert(
     *,
     gradient: Routine,
     solve: Routine,
+    slack: Floats,
     low: Floats,
     high: Floats,
     centre: Floats,
@@ -69,12 +85,14 @@ def _invert(
     residual: Floats,
     correction: Floats,
     last_move: Floats,
+    last_error: Floats,
+    opposite: Floats,
     d: int,
     stride: int,
 ) -> None:
     for i in range(d):
         for k in range(i * stride, i * stride + n):
-            below[k], above[k], last_move[k] = low[i], high[i], math.inf
+            below[k], above[k], last_move[k], last_error[k] = low[i], high[i], math.inf, math.nan
             if not low[i] < w[k] < high[i]:
                 w[k] = centre[i]
             if theta[k] != theta[k]:
@@ -101,12 +119,27 @@ def _invert(
                         w[k] = math.nan
                     continue
                 room = min(abs(x), x - low[i], high[i] - x)
-                converging = 0.0 < abs(correction[k]) < min(1e-11 * room, 1e-3 * move) and move < math.inf
+                # A small correction counts only if the last move bears out the curvature behind it.
+                secant = abs(error / (error - last_error[k])) * move
+                converging = 0.5 * secant < abs(correction[k]) < min(1e-11 * room, 1e-3 * move, 2.0 * secant)
                 if converging or abs(error) <= EPSILON * abs(theta[k]) < math.inf:
                     w[k] = x - correction[k] if converging else x
                     continue
+                if error != error and x == 0.0:
+                    # The floats beside 0 tell whether a 0/0 there is a kink that holds theta.
+                    if above[k] > _LEAST or below[k] < -_LEAST:
+                        w[k], last_move[k] = _LEAST if above[k] > _LEAST else -_LEAST, math.inf
+                        unsolved += 1
+                    elif not abs(last_error[k] - opposite[k]) < math.inf:
+                        w[k] = math.nan
+                    continue
                 # Where the gradient cannot be evaluated, the way back is towards the centre.
-                if error > 0.0 or (error != error and x > centre[i]):
+                if error != error:
+                    error = math.inf if x > centre[i] else -math.inf
+                if (error > 0.0) != (last_error[k] > 0.0):
+                    opposite[k] = last_error[k]
+                last_error[k] = error
+                if error > 0.0:
                     above[k] = x
                 else:
                     below[k] = x
@@ -116,7 +149,9 @@ def _invert(
                     w[k] = low[i] if below[k] == low[i] else high[i]
                 else:
                     w[k] = 0.0 if below[k] == 0.0 or above[k] == 0.0 else x
-                    if error != error:
+                    # A formula that overflows inside changes sign too, but not between two finite values.
+                    is_jump = abs(error - opposite[k]) < math.inf and (abs(error) <= slack[k] or abs(x) < 1e-300)
+                    if not (is_jump or abs(error) <= 1e-9 * abs(theta[k]) or 0.0 < abs(correction[k]) < 1e-12 * abs(x)):
                         w[k] = math.nan
                     continue
                 if abs(w[k]) >= HUGE:

@@ -72,6 +72,11 @@ class Convex(Curvature):
         return False
 
     @property
+    def has_kinks(self) -> bool:
+        """Whether the gradient may jump."""
+        return True
+
+    @property
     def has_coordinate_kinks(self) -> bool:
         """Whether the gradient may jump, and only where single coordinates pass fixed values."""
         return False
@@ -91,8 +96,10 @@ class Convex(Curvature):
 
     def inverse(self, layout: Layout) -> Routine:
         """`routine(w, theta)`: the point with this gradient. What `w` holds on entry is the first guess."""
-        invert, extent = bracketed_inverse if self.separable else newton_inverse, self.extent(layout.d)
-        inverse = invert(self.gradient(layout), self.solve(layout), *extent, layout)
-        if self.has_coordinate_kinks and not self.separable:
+        parts = self.gradient(layout), self.solve(layout), *(extent := self.extent(layout.d))
+        if self.separable:
+            return bracketed_inverse(*parts, layout, has_kinks=self.has_kinks)
+        inverse = newton_inverse(*parts, layout)
+        if self.has_coordinate_kinks:
             return across_kinks(inverse, self.gradient(layout), self.product(layout), *extent)
         return inverse

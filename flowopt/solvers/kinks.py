@@ -91,13 +91,15 @@ def _sweep(
         copy(w, point, d)
     else:
         call(gradient, 1, point, w)
+        unmet, least = 0, min(lane_magnitude(theta, 0, d, 1), 1.0)
         for i in range(d):
-            point[i] = point[i] - theta[i] if free[i] else 0.0
-        if lane_magnitude(point, 0, d, 1) <= 1e-12 * lane_magnitude(theta, 0, d, 1):
+            unmet += free[i] and not abs(point[i] - theta[i]) <= 1e-12 * max(abs(theta[i]), least)
+        if not unmet:
             return
     copy(point, w, d)
+    moved = math.inf
     for sweep in range(_SWEEPS):
-        moved = 0.0
+        moved, last = 0.0, moved
         for i in range(d):
             before = w[i]
             index[0], extent[0], extent[1] = i, low[i], high[i]
@@ -110,6 +112,8 @@ def _sweep(
         if count_broken(w, 1, d, 1):
             break
         # The slower the sweeps converge, the more rounding they gather.
-        if moved <= (1e-15 + 1e-17 * sweep) * lane_magnitude(w, 0, d, 1):
+        # Beside a large coordinate, the small ones go on for as long as they gain.
+        size = lane_magnitude(w, 0, d, 1)
+        if moved <= (1e-15 + 1e-17 * sweep) * (size if moved >= last else min(size, 1.0)):
             return
     fill(w, math.nan, d)

@@ -38,7 +38,7 @@ def newton_inverse(
     floor, ceiling, free = bounds or (np.full(d, -np.inf), np.full(d, np.inf), np.ones(d))
     shared = {"gradient": gradient, "low": low, "high": high, "floor": floor, "ceiling": ceiling, "d": d}
     search = _search(work=layout.block(2), **shared)
-    return _invert(solve=solve, search=search, centre=centre, free=free, work=layout.block(3), **shared)
+    return _invert(solve=solve, search=search, centre=centre, free=free, work=layout.block(6), **shared)
 
 
 @inlined
@@ -73,6 +73,28 @@ def _evaluate(gradient: Routine, residual: Floats, w: Floats, theta: Floats, d: 
     for i in range(d):
         residual[i] -= theta[i]
     return count_broken(residual, 1, d, 1) == 0
+
+
+@inlined
+def _meets(gradient: Routine, residual: Floats, w: Floats, theta: Floats, floor: float, work: Floats, d: int) -> bool:
+    """Whether each entry of the residual is small beside its own theta, or beside what rounding `w` does to it."""
+    excess, nearby, shaken = work, at(work, d), at(work, 2 * d)
+    for i in range(d):
+        excess[i] = abs(residual[i]) - 1e-9 * abs(theta[i]) - floor
+    for shake in range(5):
+        unmet = 0
+        for i in range(d):
+            unmet += excess[i] > 0.0
+        if not unmet or shake == 4:
+            break
+        for i in range(d):
+            nearby[i] = w[i] * (
+                1.0 + (1 - 2 * (shake % 2)) * 1e-12 * ((i * 0.618 + 0.3) * (1 + shake // 2) % 1.0 - 0.5)
+            )
+        if _evaluate(gradient, shaken, nearby, theta, d):
+            for i in range(d):
+                excess[i] -= abs(shaken[i] - residual[i])
+    return not unmet
 
 
 @routine
@@ -140,8 +162,10 @@ def _invert(
         if size < 1e-7 or scale < 1e-7:
             is_stalled = error > 0.9 * best
             tolerance = min(tolerance * where(is_stalled, 10.0, 1.0), 1e-4)
-            if error <= tolerance * pull + where(is_stalled and tolerance > 1e-12, 1e-12, 0.0) and (
-                size < 1e-14 or (is_stalled and (size < 1e-7 or tolerance == 1e-4))
+            if (
+                error <= tolerance * pull + where(is_stalled and tolerance > 1e-12, 1e-12, 0.0)
+                and (size < 1e-14 or (is_stalled and (size < 1e-7 or tolerance == 1e-4)))
+                and _meets(gradient, residual, w, theta, 1e-12 + 1e-9 * min(pull, 1.0), at(work, 3 * d), d)
             ):
                 solved = True
                 break

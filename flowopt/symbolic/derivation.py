@@ -197,6 +197,8 @@ def _derived(
         except EmptyDomainError:
             # With only a few elements of its arrays, a coupled domain can be empty.
             return _Found()
+        if len(trial.points) < 2:
+            return _Found()  # The gradient overflows at the samples, so nothing could be verified.
         inverse, facts = find_inverse(trial, values)
         if inverse is None:
             return _Found()

@@ -10,7 +10,9 @@ import sympy as sp
 import flowopt as fo
 from flowopt.kernels.batch import apply
 from flowopt.kernels.blocks import Layout
+from flowopt.kernels.kernel import Kernel
 from flowopt.solvers import linear
+from flowopt.solvers.bracketed import bracketed_inverse
 from flowopt.solvers.convex import Convex
 from flowopt.solvers.functions import Penalized
 
@@ -116,3 +118,60 @@ def test_a_factor_is_not_kept_when_the_weight_changes():
     for weight[0] in (0, 1, 5):
         solve(1, out, w, g)
         np.testing.assert_allclose((psi.hessian(w) + weight * penalty.hessian(w)) @ out, g)
+
+
+def langevin(k):
+    return mp.coth(k) - 1 / k
+
+
+def test_no_point_is_returned_that_misses_theta():
+    """Whether or not float64 can evaluate these gradients so far out, a result is right or there is none."""
+    rng, found = np.random.default_rng(4), 0
+    for formula, slope in [
+        ("log(sinh(k)/k)", langevin),
+        ("log((exp(k) - 1)/k)", lambda k: 1 / -mp.expm1(-k) - 1 / k),
+        ("log(sinh(k)/k) + abs(k - 1)", lambda k: langevin(k) + 1),
+    ]:
+        psi = potential(formula, domain=(0, None))
+        with mp.workdps(50):
+            points = [1000, 10_000 / 3, *10 ** rng.uniform(0.5, 6, 20)]
+            thetas = np.array([slope(mp.mpf(k)) for k in points], float)
+        for point, (w,) in zip(points, numerical(psi, np.c_[thetas]), strict=True):
+            assert np.isnan(w) or w == pytest.approx(point, rel=1e-8)
+            found += np.isfinite(w)
+    assert found > 15
+
+
+@pytest.mark.parametrize("beyond", ["nan", "inf", "2"])
+def test_a_sign_change_that_is_no_root(beyond):
+    """The gradient is tanh(w), which turns to nonsense past 1."""
+    w, g = sp.symbols("w g", real=True)
+    nonsense = {"nan": sp.log(1 - w), "inf": sp.exp(1000 * w), "2": 2}[beyond]
+    layout = Layout(1)
+    gradient = Kernel("gradient", [[w]], [sp.Piecewise((sp.tanh(w), w <= 1), (nonsense, True))]).bind({}, layout)
+    solve = Kernel("solve", [[w], [g]], [g * sp.cosh(w) ** 2]).bind({}, layout)
+    ends = np.array([[-np.inf], [np.inf], [0.5]])
+    inverse = bracketed_inverse(gradient, solve, *ends, layout, has_kinks=False)
+    found = apply(lambda _: inverse, layout, 1, np.c_[[0.5, 0.8, 0.99]])[:, 0]
+    np.testing.assert_allclose(found, [np.arctanh(0.5), np.nan, np.nan])
+
+
+def test_a_kink_at_which_the_gradient_is_zero_over_zero():
+    w = np.array([-0.4, 0.7])
+    thetas = [0, 0.5, -0.9, *(2 * w + (w + 2 * w**3) / np.sqrt(w**2 + w**4))]
+    np.testing.assert_allclose(numerical(potential("sqrt(w^2 + w^4) + w^2"), np.c_[thetas])[:, 0], [0, 0, 0, *w])
+
+
+@pytest.mark.parametrize("large", [1e9, 1e15, 1e20])
+def test_a_large_coordinate_does_not_excuse_a_small_one(large):
+    smooth = potential("x^2/2 + cosh(y) + y^4 + 1e-60*(x + y)^2")
+    np.testing.assert_allclose(numerical(smooth, [large, np.sinh(2) + 32]), [[large, 2]], rtol=1e-9)
+    kinked = potential("x^2/2 + abs(y) + abs(z) + (y + z)^2 + y^2/10 + z^4 + 1e-60*(x + y)^2")
+    np.testing.assert_allclose(numerical(kinked, [large, 5, 3]), [[large, 4 / 2.2, 0]], rtol=1e-9)
+
+
+@pytest.mark.parametrize("shift", [1e6, 1e12])
+def test_a_shifted_potential_has_a_shifted_inverse(shift):
+    psi = fo.Potential("cosh(w - c) + (w - c)^4", params={"c": shift})
+    w = np.array([[0.0], [1], [-9], [70]])
+    np.testing.assert_allclose(psi.inverse_gradient(np.sinh(w) + 4 * w**3), shift + w, rtol=1e-15)
