@@ -11,7 +11,9 @@ import numpy as np
 import sympy as sp
 
 from flowopt.errors import DomainError, FormulaError
+from flowopt.kernels.batch import Binder
 from flowopt.model.base import ScalarModel
+from flowopt.model.conjugate import conjugates
 from flowopt.model.constraints import matched, parts_of
 from flowopt.model.kernels import PotentialKernels
 from flowopt.model.points import Points, first_broken
@@ -19,6 +21,7 @@ from flowopt.model.routines import PotentialRoutines
 from flowopt.model.symbolic import SymbolicPotential
 from flowopt.model.typeset import equation
 from flowopt.symbolic.derivation import Derivation, derive, dual_variables
+from flowopt.symbolic.domains.convexity import require_above_tangents, require_convex
 from flowopt.symbolic.formula import Formula, Values
 from flowopt.symbolic.reading.reader import read, read_all, rebind
 
@@ -75,6 +78,21 @@ class Potential(ScalarModel[PotentialRoutines]):
         self.domain = derivation.domain
         self.kernels = _kernels(derivation)
         self.routines = PotentialRoutines(self.kernels, self.values)
+        self._convex_in = {self.coordinates.dimension}
+
+    def require_convex(self, d: int) -> None:
+        """Raise unless it is strictly convex with d coordinates. A vector form may be so with some d alone."""
+        if d not in self._convex_in and self.formula.is_vector:
+            require_convex(self.formula, self.domain, d)
+            self._convex_in.add(d)
+
+    def require_closure(self, points: Points) -> None:
+        self.require_convex(points.d)
+        super().require_closure(points)
+
+    def evaluate(self, bind: Binder, length: int, *rows: np.ndarray) -> np.ndarray:
+        self.require_convex(rows[0].shape[1])
+        return super().evaluate(bind, length, *rows)
 
     def with_params(self, /, **params: Any) -> Potential:
         """A copy with other values for some parameters. It is checked again, and shares the compiled code."""
@@ -88,18 +106,17 @@ class Potential(ScalarModel[PotentialRoutines]):
     def inverse_gradient(self, theta: Any) -> Any:
         """The point at which the gradient is `theta`, of shape (..., d)."""
         points = Points(theta, self.coordinates, "theta")
-        return points.restore(self._to_primal(points))
+        w = self.primal_at(points.rows)
+        if broken := first_broken(w):
+            raise self._out_of_range(points, broken[0])
+        return points.restore(w)
 
     def conjugate(self, theta: Any) -> Any:
-        """The convex conjugate at `theta`, of shape (...)."""
+        """The convex conjugate at `theta`, of shape (...). On the edge of the gradient's range, it is the limit."""
         points = Points(theta, self.coordinates, "theta")
-        w = self._to_primal(points)
-        if (kernel := self.kernels.conjugate) is not None:
-            results = self.evaluate(lambda layout: kernel.bind(self.values, layout), 1, points.rows)[:, 0]
-        else:
-            with np.errstate(over="ignore", invalid="ignore"):
-                results = (points.rows * w).sum(axis=1) - self.values_at(w)
-            results[np.isnan(results)] = np.inf  # Both terms overflowed.
+        results = conjugates(self, points.rows)
+        for row in np.flatnonzero(np.isnan(results)).tolist():
+            raise self._out_of_range(points, row)
         return points.restore(results)
 
     def divergence(self, a: Any, b: Any) -> Any:
@@ -120,13 +137,18 @@ class Potential(ScalarModel[PotentialRoutines]):
         from flowopt.model.constrained import ConstrainedSpace
 
         points = Points(w, self.coordinates, "w")
+        self.require_convex(points.d)
         parts = parts_of(matched(constraint, points.coordinates)[1])
         return points.restore(ConstrainedSpace(self, parts, points.d).project(points))
 
     def divergences(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         """`divergence` for two arrays (count, d), with NaN outside the domain."""
         kernel = self.kernels.divergence
-        return self.evaluate(lambda layout: kernel.bind(self.values, layout), 1, a, b)[:, 0]
+        results = self.evaluate(lambda layout: kernel.bind(self.values, layout), 1, a, b)[:, 0]
+        # The kernel gives 0 for a negative value, which is rounding, or else a dent that the search has missed.
+        if (is_zero := results == 0).any() and (is_zero := is_zero & (a != b).any(axis=1)).any():
+            require_above_tangents(self.formula, self.values, a[is_zero], b[is_zero])
+        return results
 
     def to_dual(self, points: Points) -> np.ndarray:
         """The gradients (count, d) at some points, which must all be finite."""
@@ -135,19 +157,22 @@ class Potential(ScalarModel[PotentialRoutines]):
             raise self.outside(points, broken[0], "the gradient")
         return theta
 
-    def _to_primal(self, points: Points) -> np.ndarray:
-        w = self.evaluate(self.routines.inverse, points.d, points.rows)
-        if broken := first_broken(points.rows) or first_broken(w):
-            if self.kernels.has_kinks and not (self.routines.has_closed_inverse or self.kernels.has_coordinate_kinks):
-                raise DomainError(
-                    f"{points.describe(*broken)}, which is outside the range of the potential's gradient, or belongs "
-                    "to a kink in several coordinates, such as abs(x - y). For that, give inverse_gradient=."
-                )
-            raise DomainError(
-                f"{points.describe(*broken)}, which is outside the range of the potential's gradient: "
-                "no finite point of the domain has this gradient."
+    def primal_at(self, theta: np.ndarray) -> np.ndarray:
+        """`inverse_gradient` for an array (count, d), with NaN outside the range."""
+        w = self.evaluate(self.routines.inverse, theta.shape[1], theta)
+        return np.where(np.isfinite(theta), w, np.nan) if first_broken(theta) else w
+
+    def _out_of_range(self, points: Points, row: int) -> DomainError:
+        theta = points.rows[[row]]
+        _, involved = first_broken(theta) or first_broken(self.primal_at(theta)) or (0, None)
+        cause = ": no finite point of the domain has this gradient, as far as float64 can evaluate the formula."
+        if self.kernels.has_kinks and not (self.routines.has_closed_inverse or self.kernels.has_coordinate_kinks):
+            cause = (
+                ", or belongs to a kink in several coordinates, such as abs(x - y). For that, give inverse_gradient=."
             )
-        return w
+        return DomainError(
+            f"{points.describe(row, involved)}, which is outside the range of the potential's gradient{cause}"
+        )
 
     def describe(self) -> list[str]:
         symbolic = self.symbolic

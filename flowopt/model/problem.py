@@ -61,6 +61,8 @@ class Problem:
         self.objective: Objective = objective
         self.space = restrict(geometry, self.constraint, coordinates.dimension)
         self.coordinates = coordinates._replace(dimension=self.space.dimension)
+        if isinstance(geometry, Potential) and self.space.dimension:
+            geometry.require_convex(self.space.dimension)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Problem, (self.geometry, self.objective, self.constraint)

@@ -89,7 +89,7 @@ def test_accepted_everywhere(text):
         *((text, "no curvature") for text in ("log(e^x + e^y)", "log(sum(exp(w)))", "abs(w)", "x^2 + y")),
         *((text, "no curvature") for text in ("x^2/y", "x*log(x/y)", "sqrt(sum(w^2))", "max(0, w)^2")),
         ("Piecewise((w^2/2, abs(w) < 1000), (1000*abs(w) - 5e5, True))", "no curvature"),
-        *((text, "downward") for text in ("x^2 - y^2", "sin(w)", "x^4 + y^4 + x*y", "sum(w^2) - sum(w)^2/4")),
+        *((text, "downward") for text in ("x^2 - y^2", "sin(w)", "x^4 + y^4 + x*y", "sum(w^2) - sum(w)^2")),
         ("x^2 + y^2 + 0.01*exp(-1000*((x - 3)^2 + (y - 2)^2))", "downward"),
         ("x^2/y + x^2", "no curvature at x = 0"),
         ("w^2 - abs(w)", "slope drops at w = 0"),

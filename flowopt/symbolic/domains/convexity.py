@@ -9,10 +9,12 @@ import numpy as np
 import sympy as sp
 
 from flowopt.errors import FormulaError
-from flowopt.symbolic.arrays import Matrix, Vector, axis_of, is_elementwise, outer_contractions
+from flowopt.symbolic.arrays import Matrix, Total, axis_of, is_elementwise, outer_contractions
 from flowopt.symbolic.calculus import second_partial
 from flowopt.symbolic.domains.blocks import independent_blocks, summand
 from flowopt.symbolic.domains.chart import Chart
+from flowopt.symbolic.domains.composition import is_proved_convex
+from flowopt.symbolic.domains.curvature import Curvature
 from flowopt.symbolic.domains.domain import Domain, EmptyDomainError, read_domain
 from flowopt.symbolic.domains.flaws import Inspection
 from flowopt.symbolic.domains.pieces import hole, pieces
@@ -22,9 +24,10 @@ from flowopt.symbolic.domains.requirements import requirements, sign_factors, va
 from flowopt.symbolic.domains.sampling import Region
 from flowopt.symbolic.evaluate import axis_lengths
 from flowopt.symbolic.formula import DIMENSION, Formula, Values
+from flowopt.symbolic.trees import find
 
-# Where a vector form is checked if no array fixes its dimension.
-_TRIAL_DIMENSIONS = (2, 5)
+# A vector form with no array to fix its dimension must be convex in the first, or if it uses its length, in any.
+_TRIAL_DIMENSIONS = (2, 5, 100)
 
 
 def potential_domain(formula: Formula, values: Values, narrow: Any = None) -> Domain:
@@ -43,6 +46,17 @@ def potential_domain(formula: Formula, values: Values, narrow: Any = None) -> Do
     FormulaError
         If there is no such piece. The message gives a point that shows it.
     """
+    is_free = formula.is_vector and DIMENSION not in axis_lengths(values)
+    errors = []
+    for d in _TRIAL_DIMENSIONS if is_free and _uses_length(formula.expression) else _TRIAL_DIMENSIONS[:1]:
+        try:
+            return _domain_in(formula, values, narrow, d)
+        except FormulaError as error:
+            errors.append(error)
+    raise errors[0]
+
+
+def _domain_in(formula: Formula, values: Values, narrow: Any, d: int) -> Domain:
     try:
         natural = read_domain(formula, values, narrow, positive_bases=True)
         walls = _walls(formula, natural)
@@ -53,10 +67,59 @@ def potential_domain(formula: Formula, values: Values, narrow: Any = None) -> Do
             own = {link for link, symbols in symbols_of.items() if not symbols.isdisjoint(variables)}
             domain = Domain(tuple(c for c in natural.conditions if c in own), variables, natural.closed, values)
             with np.errstate(all="ignore"):
-                conditions += _convex_piece(part, domain, [wall for wall in walls if wall in own]).conditions
+                conditions += _convex_piece(part, domain, [wall for wall in walls if wall in own], d).conditions
     except EmptyDomainError as error:
         raise FormulaError(f"The potential is not strictly convex anywhere. {error}") from None
     return Domain(tuple(conditions), formula.variables, natural.closed - {*walls}, values)
+
+
+def require_convex(formula: Formula, domain: Domain, d: int) -> None:
+    """Raise unless a vector form, which `potential_domain` has passed in some dimension, is strictly convex in d."""
+    expression, (variable,) = formula.expression, formula.variables
+    dimensions = [d]
+    if not _uses_length(expression, *domain.conditions):
+        is_separable = summand(expression, variable) is not None and all(
+            is_elementwise(condition, variable) for condition in domain.conditions
+        )
+        parts, ranges = (expression, *(-condition for condition in domain.conditions)), _ranges(domain)
+        if d == _TRIAL_DIMENSIONS[0] or is_separable or all(is_proved_convex(e, [variable], ranges) for e in parts):
+            return
+        # The search is keener in few dimensions, and their flaws persist in more.
+        dimensions = sorted({d, min(d, _TRIAL_DIMENSIONS[1])})
+    for dimension in dimensions:
+        region = Region(Chart(formula.variables, domain.values, dimension), domain)
+        with np.errstate(all="ignore"):
+            for flaw in _flaws(expression, region, _walls(formula, domain)):
+                raise FormulaError(
+                    f"The potential is not strictly convex in {d} dimensions: {flaw}. Use fewer or more coordinates, "
+                    "weigh its terms by len(w), or add a strictly convex term."
+                )
+
+
+@np.errstate(all="ignore")
+def require_above_tangents(formula: Formula, values: Values, a: np.ndarray, b: np.ndarray) -> None:
+    """Raise if high precision shows a potential at points a (n, d) to be below its tangents at the points b."""
+    expression, chart = formula.expression, Chart(formula.variables, values, a.shape[1])
+    curvature = Curvature(expression, chart)
+
+    def shares(pairs: Any, digits: int | None) -> np.ndarray:
+        moves = chart.table(chart.variables, a[pairs], digits) - b[pairs]
+        at = curvature.moving(np.stack([a[pairs], b[pairs]]), moves, digits)
+        divergences = at(expression)[0] - at(expression)[1] - at(curvature.slope)[1]
+        return (divergences / ((at.size(expression) + at.size(curvature.slope)).sum(axis=0) + 1e-300)).astype(float)
+
+    worst = shares(slice(None), None).argsort()[:4]
+    # Branches with decimal constants meet only to the rounding of those.
+    for k in worst[shares(worst, 100) < (-1e-12 if expression.has(sp.Piecewise) else -1e-50)]:
+        raise FormulaError(
+            f"The potential is not convex: its divergence of {chart.describe(a[k])} from {chart.describe(b[k])} "
+            "is negative. Add a strictly convex term, or keep to a part where it is convex with domain=."
+        )
+
+
+def _uses_length(*expressions: sp.Expr) -> bool:
+    """Whether the dimension is a number in them, as in a mean."""
+    return bool(find(sp.Tuple(*expressions), lambda node: DIMENSION in node.args and not isinstance(node, Total)))
 
 
 def _walls(formula: Formula, domain: Domain) -> list[sp.Expr]:
@@ -90,15 +153,14 @@ def _ranges(domain: Domain) -> Ranges:
     return ranges
 
 
-def _convex_piece(expression: sp.Expr, domain: Domain, walls: list[sp.Expr]) -> Domain:
+def _convex_piece(expression: sp.Expr, domain: Domain, walls: list[sp.Expr], d: int) -> Domain:
     first = domain.variables[0]
     if not expression.has(first):
         raise FormulaError(
             f"The potential is not strictly convex: it does not depend on {first}. "
             f"Add a strictly convex term in {first}, or take it out of variables=."
         )
-    is_free = isinstance(first, Vector) and DIMENSION not in axis_lengths(domain.values)
-    chart, *others = (Chart(domain.variables, domain.values, d) for d in _TRIAL_DIMENSIONS[: 1 + is_free])
+    chart = Chart(domain.variables, domain.values, d)
     ranges = _ranges(domain)
     barriers = [wall for wall in walls if not ranges.sign(wall)]
     if barriers:
@@ -107,8 +169,7 @@ def _convex_piece(expression: sp.Expr, domain: Domain, walls: list[sp.Expr]) -> 
     seams = [wall for wall in walls if wall not in barriers]
     first_flaw = None
     for region in pieces(expression, chart, domain, barriers):
-        regions = (region, *(Region(other, region.domain) for other in others))
-        flaw = next((flaw for each in regions for flaw in _flaws(expression, each, seams)), None)
+        flaw = next(_flaws(expression, region, seams), None)
         if flaw is None:
             return region.domain
         first_flaw = first_flaw or flaw

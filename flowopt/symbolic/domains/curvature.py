@@ -15,6 +15,8 @@ from flowopt.symbolic.domains.chart import Chart
 from flowopt.symbolic.domains.rounding import Rounding
 
 _LARGEST_DENSE = 2000
+# Sums alone give a diagonal plus a low rank, which the search finishes in a few steps.
+_LARGEST_DENSE_OF_SUMS = 300
 _DENSE_ELEMENTS = 4 * 10**6
 # The most elements, over all iterations, that a search without a Hessian visits at one point.
 _SEARCH_WORK = 5 * 10**7
@@ -30,7 +32,9 @@ class Curvature:
         self.expression = expression
         self._rates = _rates(chart.variables)
         self._products = _hessian_products(expression, chart.variables)
-        self.is_dense = chart.dimension <= _LARGEST_DENSE and chart.dimension * chart.width <= max(
+        is_low_rank = chart.is_vector and not any(isinstance(symbol, Matrix) for symbol in chart.values)
+        largest = _LARGEST_DENSE_OF_SUMS if is_low_rank else _LARGEST_DENSE
+        self.is_dense = chart.dimension <= largest and chart.dimension * chart.width <= max(
             [_DENSE_ELEMENTS, *(np.size(value) for value in chart.values.values())]
         )
         self.elements = chart.width + sum(v.size for s, v in chart.values.items() if isinstance(s, Matrix))
