@@ -45,6 +45,8 @@ def read_array(given: Any, name: str) -> Given:
     else:
         array, rounding = _numbers(given, name)
         found = Given(array, (None,) * array.ndim, rounding)
+        if type(given) in (int, list, tuple):
+            return found
     own = labels_of(given, found.array.ndim)
     return found._replace(labels=tuple(a if a is not None else b for a, b in zip(own, found.labels, strict=True)))
 
@@ -58,7 +60,7 @@ def read_only(array: Any) -> Any:
     """A view of a dense or CSR array, through which it cannot be changed. Anything else is returned as it is."""
     if isinstance(array, np.ndarray):
         array = array.view()
-        array.flags.writeable = False
+        array.setflags(write=False)
     elif hasattr(array, "indptr"):
         array = copy.copy(array)
         array.data, array.indices, array.indptr = map(read_only, (array.data, array.indices, array.indptr))
@@ -80,9 +82,10 @@ def _numbers(given: Any, name: str) -> tuple[np.ndarray, float]:
             raise TypeError
         if array.dtype.kind == "O" and hasattr(given, "isna"):  # pandas marks what is missing with no float
             array = np.where(np.asarray(given.isna()), np.nan, array)
-        columns = set(getattr(given, "dtypes", ())) if array.ndim == 2 else ()
-        rounding = rounding_of(*columns, *[array.dtype] * (array.itemsize < 8))
-        return array.astype(float, order="C", copy=False), rounding
+        rounding = rounding_of(array.dtype) if array.itemsize < 8 else 0.0
+        if array.ndim == 2 and hasattr(given, "dtypes"):  # The columns of a table may differ.
+            rounding = rounding_of(*set(given.dtypes))
+        return array.astype(float, copy=False), rounding
     except (TypeError, ValueError, OverflowError):
         shown = repr(given)
         raise _not_rectangular(name, shown[:60] + "..." * (len(shown) > 60)) from None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -47,7 +48,7 @@ def labels_of(given: Any, ndim: int) -> list[Any]:
     """For each axis of an array-like, its labels or None."""
     if hasattr(given, "iloc"):
         return list(given.axes)
-    if hasattr(given, "indexes"):  # xarray
+    if hasattr(given, "indexes") and not isinstance(given, Mapping):  # xarray
         return [given.indexes.get(dimension) for dimension in given.dims]
     labels = [None] * ndim
     # Polars makes up these names for a table that has none.
@@ -83,17 +84,17 @@ def is_default(labels: Any) -> bool:
 def _order(who: str, labels: Any, owner: str, wanted: Any) -> np.ndarray | None:
     if labels.equals(wanted):
         return None
-    for name, own, other, others in ((who, labels, owner, wanted), (owner, wanted, who, labels)):
-        if len(extra := own[~own.isin(others)]):
-            fault = f"{extra.tolist()[0]!r} is among those of {name}, but not of {other} ({_some(others)})"
-            break
-        if not own.is_unique:
-            fault = f"{own[own.duplicated()].tolist()[0]!r} is repeated in those of {name}, which differ from {other}"
-            break
-    else:
-        return np.asarray(labels.get_indexer(wanted))
+    if len(labels) == len(wanted) and labels.is_unique and wanted.is_unique:
+        order = labels.to_flat_index().get_indexer(wanted.to_flat_index())
+        if (order >= 0).all():
+            return np.asarray(order)
+    fault = f"some are repeated, and those of {who} are not as those of {owner}"
+    for name, own, other, others in ((owner, wanted, who, labels), (who, labels, owner, wanted)):
+        known = set(others)
+        for extra in islice((label for label in own if label not in known), 1):
+            fault = f"{extra!r} is among those of {name}, but not of {other} ({listed(others)})"
     raise ValueError(f"Labels conflict: {fault}. Give the same labels, or plain arrays to match by position.")
 
 
-def _some(labels: Any) -> str:
+def listed(labels: Any) -> str:
     return ", ".join(map(repr, labels[:6].tolist())) + ", ..." * (len(labels) > 6)

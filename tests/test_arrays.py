@@ -56,6 +56,16 @@ def test_the_container_and_the_type_do_not_matter(door):
         assert np.array_equal(door(given), expected)
 
 
+def test_the_layout_of_a_matrix_does_not_matter():
+    matrix = np.asfortranarray([[1.0, 2], [3, 4]])
+    for given in matrix, matrix.astype(int), matrix.view(np.matrix), pd.DataFrame(matrix, columns=["x", "y"]):
+        assert PROBLEM.objective(given).tolist() == [7, 15]
+        assert fo.flow(PROBLEM, given, 1).final == pytest.approx(matrix * np.exp([-1, -3]))
+        assert fo.Objective("sum(A @ w)", params={"A": given})([1, 10]) == 64
+        assert fo.Objective("dot(a, w)", data={"a": given})([1, 10]) == 32
+        assert fo.potentials.euclidean().project([0, 0], fo.Affine(given, [21, 43])) == pytest.approx([1, 10])
+
+
 def test_a_masked_choice_of_rows_is_refused():
     with pytest.raises(ValueError, match="masked"):
         ROWS.on_rows(np.ma.masked_equal([0, 1], 1))

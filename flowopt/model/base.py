@@ -12,7 +12,6 @@ from flowopt.arrays import read_only
 from flowopt.errors import DomainError
 from flowopt.kernels.batch import Binder, apply
 from flowopt.kernels.blocks import Layout
-from flowopt.labels import labels_along
 from flowopt.memory import require_memory
 from flowopt.model.kernels import FormulaKernels
 from flowopt.model.points import Coordinates, Points, first_broken
@@ -68,7 +67,7 @@ class Model(Generic[Routines]):
 
     def matched(self, coordinates: Coordinates) -> tuple[Coordinates, Self]:
         """`coordinates.match` for the labels of this model's vector, and the model with its entries in that order."""
-        labels = labels_along(self.coordinates.dimension)
+        labels = self.coordinates.labels
         coordinates, order = coordinates.match(labels, f"the {type(self).__name__.lower()}'s arrays")
         if order is None:
             return coordinates, self

@@ -31,7 +31,7 @@ class Constraint:
 
     def contains(self, w: Any) -> Any:
         """Whether `w` (..., d) is in the set up to the rounding of their types, as booleans of shape (...)."""
-        points = Points(w, Coordinates([f"those of {type(self).__name__}"], True, self.dimension), "w")
+        points = Points(w, Coordinates(["w"], True, self.dimension), "w")
         return points.restore(self.holds(points.rows, max(points.rounding, self.rounding)))
 
     def holds(self, rows: np.ndarray, rounding: float = 0.0) -> np.ndarray:

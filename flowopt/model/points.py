@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from flowopt.arrays import read_array
-from flowopt.labels import Length, agree, as_labels, labels_along
+from flowopt.labels import Length, agree, as_labels, is_default, labels_along, listed
 from flowopt.symbolic.reading.syntax import plain_name
 
 
@@ -28,6 +28,11 @@ class Coordinates(NamedTuple):
     # None if any dimension will do. A `Length`, if labelled arrays name the entries of the vector.
     dimension: int | None
 
+    @property
+    def labels(self) -> Any:
+        """The labels of a vector's entries in order, as a pandas Index, if its arrays have any."""
+        return labels_along(self.dimension)
+
     def label(self, i: int) -> str:
         return f"{self.names[0]}[{i}]" if self.is_vector else self.names[i]
 
@@ -35,7 +40,7 @@ class Coordinates(NamedTuple):
         """These coordinates, labelled so if they had no labels, and the order in which to take what is labelled so."""
         if labels is None:
             return self, None
-        own = labels_along(self.dimension) if self.is_vector else as_labels(self.names)
+        own = self.labels if self.is_vector else as_labels(self.names)
         if not self.is_vector and labels.dtype.kind == "O":
             # A dual point may also be labelled by the dual variables, as theta_x.
             duals = {f"{who}_{name}": name for name in self.names if f"{who}_{name}" not in self.names}
@@ -54,7 +59,8 @@ class Coordinates(NamedTuple):
 
     def __str__(self) -> str:
         if self.is_vector:
-            return self.names[0] + ("" if self.dimension is None else f" in R^{self.dimension}")
+            shown = "" if self.labels is None or is_default(self.labels) else f" ({listed(self.labels)})"
+            return self.names[0] + ("" if self.dimension is None else f" in R^{self.dimension}{shown}")
         names = self.names if len(self.names) <= 12 else [*self.names[:3], "...", self.names[-1]]
         return ", ".join(names)
 
@@ -68,7 +74,8 @@ class Points:
     def __init__(self, given: Any, coordinates: Coordinates, name: str) -> None:
         found = read_array(given, name)
         self.is_bare = found.array.ndim == 0
-        self.coordinates, order = coordinates.match(None if self.is_bare else found.labels[-1], name)
+        labels = None if self.is_bare else found.labels[-1]
+        self.coordinates, order = _by_place(coordinates, labels).match(labels, name)
         array, self.name, self.rounding = found.in_order(order), name, found.rounding
         self.batch = array.shape[:-1]
         self.d = 1 if self.is_bare else array.shape[-1]
@@ -95,6 +102,15 @@ class Points:
         shown = range(self.d) if only is None else only
         listed = ", ".join(f"{self.coordinates.label(i)} = {self.rows[row, i]:.15g}" for i in shown[:6])
         return f"{self.name}{index} has {listed}{', ...' * (len(shown) > 6)}"
+
+
+def _by_place(coordinates: Coordinates, labels: Any) -> Coordinates:
+    """A vector without labels takes 0, 1, ... or w[0], w[1], ..., if a point has those in some order."""
+    if labels is None or not coordinates.is_vector or coordinates.labels is not None:
+        return coordinates
+    places = range(len(labels))
+    own = as_labels([*map(coordinates.label, places)] if coordinates.label(0) in labels else places)
+    return coordinates.match(own, "")[0] if own.difference(labels.to_flat_index(), sort=False).empty else coordinates
 
 
 def first_broken(results: np.ndarray) -> tuple[int, list[int]] | None:

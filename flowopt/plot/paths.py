@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from flowopt.dynamics.trajectory import Trajectory
-from flowopt.labels import is_default, labels_along
+from flowopt.labels import is_default
 from flowopt.model.points import Coordinates
 from flowopt.model.problem import Problem
 from flowopt.plot import sets, style
@@ -102,7 +102,7 @@ def _names(coordinates: Coordinates) -> list[str]:
     """What the coordinates are called. Those of a vector have no names, unless its arrays are labelled."""
     if not coordinates.is_vector:
         return list(coordinates.names)
-    labels = labels_along(coordinates.dimension)
+    labels = coordinates.labels
     return [] if labels is None or is_default(labels) else list(map(str, labels))
 
 

@@ -59,6 +59,17 @@ def test_a_point_goes_by_its_labels(point):
     assert problem.geometry.inverse_gradient(point).ravel() == pytest.approx(np.exp([-0.75, 1]))
 
 
+@pytest.mark.parametrize("labels", [[2, 0, 1], ["w[2]", "w[0]", "w[1]"]])
+def test_the_entries_of_a_vector_are_labelled_by_their_places(labels):
+    assert fo.Objective("dot(c, w)", params={"c": [1, 10, 100]})(pd.Series([3, 1, 2], labels)) == 321
+
+
+def test_a_model_shows_the_order_of_its_labels():
+    problem = fo.Problem(EUCLID, loss(X[["c", "a", "b"]]))
+    assert list(problem.coordinates.labels) == ["c", "a", "b"]
+    assert "w in R^3 ('c', 'a', 'b')" in repr(problem)
+
+
 def test_theta_may_be_labelled_by_the_dual_variables():
     assert fo.Potential("x^2/2 + y^2").inverse_gradient({"θ_y": 2, "theta_x": 3}) == pytest.approx([3, 1])
 
@@ -68,7 +79,7 @@ def test_theta_may_be_labelled_by_the_dual_variables():
     [
         (pd.Series({"x": 1, "z": 2}), "'z' is among those of w"),
         ({"x": 1}, "'y' is among those of the coordinates"),
-        (pd.Series([1, 2, 3], list("xyx")), "'x' is repeated"),
+        (pd.Series([1, 2, 3], list("xyx")), "repeated"),
         (pd.DataFrame([[1, 2], [3, 4]], index=["x", "y"], columns=["first", "second"]), "'first'"),
     ],
 )
@@ -103,6 +114,7 @@ def test_a_default_index_is_a_label_only_among_numbers():
     [
         (lambda: loss(y=Y.rename({"p": "z"})), "'z' is among those of 'y', but not of 'x'"),
         (lambda: loss(X.reset_index(drop=True), Y.set_axis(range(1, 7))), "Labels conflict: 6"),
+        (lambda: loss(y=Y.set_axis(pd.MultiIndex.from_product([[1, 2], [3, 4, 5]]))), r"\(1, 3\) is among"),
         (lambda: loss().with_data(x=X.rename(columns={"a": "d"})), "'d'"),
         (lambda: fo.Objective("a*b*c*w", data={"a": Y, "b": Y[::-1], "c": np.ones(6)}), "none on 'c'"),
         (lambda: fo.Problem("x^2 + y^2 + z^2", loss()), "'a'"),

@@ -20,7 +20,6 @@ from flowopt.kernels.blocks import Layout, add_scaled, copy, count_broken, fill
 from flowopt.kernels.kernel import Kernel
 from flowopt.kernels.pointers import Floats, Ints, call, where
 from flowopt.kernels.routine import Routine, routine
-from flowopt.labels import labels_along
 from flowopt.model.constraints import Sublevel, parts_of
 from flowopt.model.potential import Potential
 from flowopt.model.problem import Problem
@@ -142,7 +141,7 @@ class SteepestDescent(Scheme):
 
     def cost(self, problem: Problem, old: np.ndarray) -> Convex:
         """`delta` as a function of the new point, from whatever point the array `old` (d,) holds."""
-        labels = labels_along(problem.coordinates.dimension)
+        labels = problem.coordinates.labels
         if (key := (*(problem.coordinates.names if labels is None else labels), len(old))) not in self._deltas:
             self._deltas[key] = read_delta(self.delta, self.params, problem, len(old))
         return self._deltas[key].from_point(old)
