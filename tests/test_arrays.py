@@ -142,12 +142,14 @@ def test_rounded_marginals_have_a_plan(kind, seed):
         fo.Affine(sums, np.append(rows, columns * (1 + 40 * eps)).astype(kind))
 
 
-def test_rows_that_are_dependent_up_to_their_rounding_count_once():
-    a = np.float32([[0.1, 0.7, 0.3], [0.9, 0.2, 0.6]])
-    a = np.vstack([a, a[0] + a[1]])
-    along = np.cross(a[0], a[1])
-    nearest = fo.potentials.euclidean().project(1 + along, fo.Affine(a, a.sum(axis=1)))
-    assert nearest == pytest.approx(1 + along, rel=1e-5)
+@pytest.mark.parametrize("seed", range(8))
+def test_rows_that_are_dependent_up_to_their_rounding_count_once(seed):
+    rng = np.random.default_rng(seed)
+    a, point = rng.normal(size=(3, 5)).astype(np.float32), rng.normal(size=5)
+    for b in np.float32([0, 0, 1]), rng.normal(size=3).astype(np.float32):
+        redundant = fo.Affine(np.vstack([a, a[0] + a[1], 3 * a[0]]), np.append(b, [b[0] + b[1], 3 * b[0]]))
+        nearest = point + np.linalg.lstsq(a.astype(float), b - a @ point)[0]
+        assert fo.potentials.euclidean().project(point, redundant) == pytest.approx(nearest, abs=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -94,8 +94,8 @@ class Affine(Constraint):
         else:
             a = read_array(self.A, "A")
             entries = matrix = np.array(a.array, order="C", ndmin=2)
-        b, (*_, row_labels, labels) = read_array(self.b, "b"), (None, None, *a.labels)
-        target = b.array
+        *_, row_labels, labels = None, None, *a.labels
+        target = (b := read_array(self.b, "b")).array
         if matrix.ndim != 2 or not matrix.shape[1] or target.shape not in ((), matrix.shape[:1]):
             raise ValueError(
                 f"Affine needs A of shape (m, d) and b of shape (m,), not {matrix.shape} and {target.shape}."
@@ -131,7 +131,8 @@ class Affine(Constraint):
         rank = int((np.abs(triangle.diagonal()) > max(1e-12, blur) * abs(triangle[0, 0])).sum())
         kept, dropped = order[:rank], order[rank:]
         mix = solve_triangular(triangle[:rank, :rank], triangle[:rank, rank:])
-        allowed = TOLERANCE * np.abs(mix).max(axis=0, initial=0) * np.abs(target[kept]).sum()
+        noise = (TOLERANCE + blur) * np.abs(mix).max(axis=0, initial=0)
+        allowed = noise * np.abs(target[kept]).sum()
         allowed += self.rounding * (np.abs(target[kept]) @ np.abs(mix) + np.abs(target[dropped]))
         if (wrong := np.abs(target[kept] @ mix - target[dropped]) > allowed).any():
             raise ValueError(f"The affine set is empty: row {dropped[wrong][0]} of A @ w = b contradicts the others.")
@@ -140,7 +141,7 @@ class Affine(Constraint):
         b = self.b
         if self.rounding:
             # All rows share the discrepancy, as a small one that bore it alone would lose its digits.
-            relations = np.vstack([mix, -np.eye(m - rank)]).T[:, np.argsort(order)]
+            relations = np.vstack([mix * (np.abs(mix) > noise), -np.eye(m - rank)]).T[:, np.argsort(order)]
             b = onto(relations, 0, target, np.abs(target)) / scale
         return self.A[np.sort(kept)], b[np.sort(kept)]
 
