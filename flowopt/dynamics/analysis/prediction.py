@@ -64,7 +64,7 @@ def leading_error(problem: Problem, scheme: Any, w0: Any, times: Any) -> tuple[i
         raise NoPrediction(f"There is no predicted error for {scheme.name}. {error}") from error
     _, e = system.follow(starts.rows, times)
     if problem.objective.routines.has_kinks:
-        e[_has_jumped(problem, starts.rows, times)] = np.nan
+        e = np.where(_has_jumped(problem, starts.rows, times)[..., None], np.nan, e)
     return system.order, e
 
 
