@@ -25,6 +25,7 @@ Chooser = Callable[[np.ndarray], np.ndarray]
 _SAMPLES = 300
 _CLIMBERS = 4
 _CLIMBS = 80
+_CHORDS, _HALVINGS = 24, 96
 # Matrices are taken this far inside the region, relatively, since on its edge they may be infinite.
 _INSET = 1e-10
 # An unbounded region is searched to this many times the size of its centre.
@@ -65,13 +66,17 @@ class Territory:
     def dimension_of(region: Any) -> int | None:
         return next((part.dimension for part in parts_of(region) if part.dimension), None)
 
-    def maximize(self, ratio: Ratio, choose: Chooser) -> tuple[float, np.ndarray, np.ndarray]:
-        """The greatest `ratio(w, u)`, with its w and u. `choose(w)` gives each point's best u."""
+    def maximize(self, ratio: Ratio, choose: Chooser, mean: Ratio) -> tuple[float, np.ndarray, np.ndarray]:
+        """The greatest `ratio(w, u)`, with its w and u. `choose(w)` gives each point's best u.
+
+        `mean(a, b)` is the ratio's mean along the chord from a to b.
+        """
         with np.errstate(all="ignore"):
-            u = choose(self._inset(self._samples))
-            values = self._best_of(ratio, self._samples, u)[0]
-            starts = np.argsort(-values)[:_CLIMBERS]
-            ends = [self._climb(ratio, choose, self._samples[k], u[k]) for k in starts]
+            samples = np.vstack([self._samples, self._bisect(mean)])
+            u = choose(self._inset(samples))
+            values = self._best_of(ratio, samples, u)[0]
+            starts = np.argsort(-values, kind="stable")[:_CLIMBERS]
+            ends = [self._climb(ratio, choose, samples[k], u[k]) for k in starts]
             value, w, u = max(ends, key=lambda end: end[0])
             if value == -np.inf:
                 raise ValueError("The derivatives are not finite anywhere in the region.")
@@ -104,6 +109,19 @@ class Territory:
         first, second = rng.choice(outer, (2, count))
         return np.vstack([outer, self._project(first + rng.uniform(size=(count, 1)) * (second - first))])
 
+    def _bisect(self, mean: Ratio) -> np.ndarray:
+        """Where the halves with the greater mean lead. A chord feels a peak that is far from every sample."""
+        reach = np.geomspace(1 / _FAR, 1e-3, _CHORDS)[:, None] * self._far * self._rng.normal(size=(_CHORDS, self._d))
+        ends = self._inset(self._project(self._centre + np.vstack([reach, -reach[::-1]])))
+        a, b = (np.vstack([self._centre, side[: len(ends) // 2]]) for side in (ends, ends[::-1]))
+        for _ in range(_HALVINGS):
+            middle = (a + b) / 2
+            first, second = np.nan_to_num(mean(np.vstack([a, middle]), np.vstack([middle, b])), nan=-np.inf).reshape(
+                2, -1, 1
+            )
+            a, b = np.where(first > second, a, middle), np.where(first > second, middle, b)
+        return self._project(a)
+
     def _inset(self, w: np.ndarray) -> np.ndarray:
         return w + _INSET * (self._centre - w)
 
@@ -117,12 +135,14 @@ class Territory:
     def _climb(self, ratio: Ratio, choose: Chooser, w: np.ndarray, u: np.ndarray) -> tuple[Any, ...]:
         """Improve the point and the direction in turn."""
         (value,), (w,) = self._best_of(ratio, w[None], u)
-        former, lengths = w, 2.0 ** np.arange(-30, 12)[:, None]
+        former, lengths = w, 2.0 ** np.append(np.arange(-50, -20, 2), np.arange(-20, 12))[:, None]
         for _ in range(_CLIMBS):
             if not np.isfinite(value):
                 break
             inside, size = self._inset(w), np.abs(w).max() + np.abs(w - self._centre).max() or 1.0
-            steps = np.diag(1e-5 * np.maximum(np.abs(inside), 1e-7 * size))
+            # Far from the origin, the last moves tell better than the point's size how fast the ratio changes.
+            widths = 1e-5 * np.maximum(np.abs(inside), 1e-7 * size)
+            steps = np.diag(np.clip(np.abs(w - former).max() or np.inf, 1e-9 * widths, widths))
             ahead, behind = (ratio(inside + side, np.broadcast_to(u, side.shape)) for side in (steps, -steps))
             slope = np.nan_to_num((ahead - behind) / steps.diagonal(), posinf=0, neginf=0)
             # Beside the gradient: the way that it came, which follows a valley, and a random way.

@@ -26,7 +26,8 @@ LARGEST_DIMENSION = 200
 class Modulus(NamedTuple):
     """An estimate, with the point (d,) and the direction (d,) that attain it.
 
-    It is attained, so the true constant can only be worse: a search may miss a narrow extreme.
+    It is attained, so the true constant can only be worse: a search may miss a narrow extreme, or in an
+    unbounded region one that is over 1e9 from the origin and from every edge.
     """
 
     value: float
@@ -60,6 +61,7 @@ def strong_convexity(potential: Any, region: Any, norm: Any = 2, *, dimension: i
     value, w, u = territory.maximize(
         lambda w, u: -_form(psi, w, u) / directions.length(u) ** 2,
         _on_finite(directions.flattest, lambda w: [_matrices(psi, w)]),
+        lambda a, b: -_mean_form(psi, a, b) / directions.length(b - a) ** 2,
     )
     return Modulus(max(0.0, -value), w, u)
 
@@ -76,6 +78,7 @@ def lipschitz(objective: Any, region: Any, norm: Any = 2, *, dimension: int | No
         *territory.maximize(
             lambda w, u: (function.gradients_at(w) * u).sum(axis=1) / directions.length(u),
             _on_finite(directions.steepest, lambda w: [function.gradients_at(w)]),
+            lambda a, b: np.abs(function.values_at(b) - function.values_at(a)) / directions.length(b - a),
         )
     )
 
@@ -92,6 +95,7 @@ def relative_smoothness(problem: Problem, region: Any = None, *, dimension: int 
     value, w, u = territory.maximize(
         lambda w, u: _form(objective, w, u) / _form(geometry, w, u),
         _on_finite(directions.most_curved, lambda w: [_matrices(objective, w), _matrices(geometry, w)]),
+        lambda a, b: _mean_form(objective, a, b) / _mean_form(geometry, a, b),
     )
     return Modulus(max(0.0, value), w, u)
 
@@ -113,6 +117,13 @@ def _setting(
 
 def _form(model: Model[Any], w: np.ndarray, u: np.ndarray) -> np.ndarray:
     return np.asarray((model.evaluate(model.routines.product, w.shape[1], w, u) * u).sum(axis=1))
+
+
+def _mean_form(model: Model[Any], a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """The mean of `_form` along each chord. A metric has no gradient to tell it, and is taken at the middle."""
+    if not isinstance(model, ScalarModel):
+        return _form(model, (a + b) / 2, b - a)
+    return np.asarray(((model.gradients_at(b) - model.gradients_at(a)) * (b - a)).sum(axis=1))
 
 
 def _matrices(model: Model[Any], w: np.ndarray) -> np.ndarray:

@@ -18,6 +18,7 @@ from flowopt.model.problem import Problem
 from flowopt.studies.orbits import cycles
 from flowopt.studies.orbits.lyapunov import exponents
 from flowopt.studies.orbits.stepmap import TAIL, StepMap
+from flowopt.studies.orbits.units import Units, units_of
 
 _FEWEST_STEPS = 8
 
@@ -78,7 +79,7 @@ class Bifurcation:
     """
 
     def __init__(self, stepmap: StepMap, step: np.ndarray, steps: int, lead: Trajectory) -> None:
-        self._unscaled = stepmap
+        self._unscaled = stepmap  # `_units` has its scales
         self._lead = np.asarray(lead.dual if stepmap.is_dual else lead.w).reshape(len(step), -1)
         self.problem, self.name, self.step, self.steps = lead.problem, lead.name, step, steps
         self.points, status = stepmap.trace(self._lead, step, _kept(steps), as_points=True)
@@ -95,7 +96,7 @@ class Bifurcation:
     def lyapunov(self) -> np.ndarray:
         """The largest Lyapunov exponent (n,), per step: positive for chaos, and NaN after a breakdown."""
         with np.errstate(all="ignore"):
-            found = exponents(self._map, self.step, self.steps, self._tails[:, -1], self._free)
+            found = exponents(self._unscaled, self._units, self.step, self.steps, self._tails[:, -1], self._free)
         return np.where(self.ok, found, np.nan)
 
     @cached_property
@@ -105,7 +106,7 @@ class Bifurcation:
         They run from the smallest step size that has a cycle to the largest, or to the onset of chaos.
         """
         with np.errstate(all="ignore"):
-            return cycles.doublings(self._map, self.step, self._limits, self._free)
+            return cycles.doublings(self._unscaled, self._units, self.step, self._limits, self._free)
 
     def plot(self, ax: Any = None, *, coordinate: int | str = 0, lyapunov: bool | None = None) -> Any:
         """Draw one coordinate of the last points against the step size.
@@ -147,14 +148,15 @@ class Bifurcation:
         return np.ascontiguousarray(self._unscaled.trace(self._lead, self.step, _kept(self.steps))[0])
 
     @cached_property
-    def _map(self) -> StepMap:
-        return self._unscaled.scaled_for(self._tails[:, -1])
+    def _units(self) -> Units:
+        with np.errstate(all="ignore"):
+            return units_of(self._unscaled, self._tails[:, -1], self.step, self._free)
 
     @cached_property
     def _free(self) -> np.ndarray:
-        return ~cycles.fading(self._map, self._tails)
+        return ~cycles.fading(self._unscaled, self._tails)
 
     @cached_property
     def _limits(self) -> cycles.Limits:
         with np.errstate(all="ignore"):
-            return cycles.limits(self._map, self._tails, self.step, self._free)
+            return cycles.limits(self._unscaled, self._units, self._tails, self.step, self._free)

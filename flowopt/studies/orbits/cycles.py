@@ -6,23 +6,28 @@ Newton's method on the repeated map can, and its derivative gives the cycle's mu
 
 from __future__ import annotations
 
+import warnings
 from typing import NamedTuple
 
 import numpy as np
 
+from flowopt.errors import RunWarning
 from flowopt.studies.orbits.edges import nearest_edges
 from flowopt.studies.orbits.stepmap import TAIL, StepMap
+from flowopt.studies.orbits.units import Units
 
 _LONGEST_PERIOD = TAIL // 2
-# Distances between states, relative to their size: the same; on the same cycle soon; near enough for Newton.
+# Distances between states, in their `Units`: the same; on the same cycle soon; near enough for Newton.
 _SAME, _SETTLING, _NEAR = 1e-9, 1e-3, 0.05
 _DIFFERENCE = 1e-6
 # In more dimensions than this, derivatives are taken within a Krylov space of this size.
 _DIRECTIONS = 32
-_NEWTON_STEPS = 12
+_NEWTON_STEPS = 16
 _PROBES = 16
 _MOST_BRANCHES = 24
 _SETTLING_STEPS = 5000
+# Cycles get finer with their period. They are followed while its fourth power times the rounding is below this.
+_COARSEST = 1e-2
 
 
 class Cycles(NamedTuple):
@@ -46,18 +51,18 @@ def fading(stepmap: StepMap, tails: np.ndarray) -> np.ndarray:
     drift = (late.min(axis=1) > early.max(axis=1)) * 1.0 - (late.max(axis=1) < early.min(axis=1))
     edge, inward = nearest_edges(stepmap.problem.geometry, stepmap.points(last))
     remaining = np.abs(stepmap.points(last) - edge)
-    is_close = remaining <= _SETTLING * np.abs(stepmap.w0 - edge).clip(max=np.abs(stepmap.w0).max() or 1)
-    has_arrived = (drift == 0) & (remaining <= _SAME * np.abs(edge) + 1e-200) & (not stepmap.is_dual)
+    is_close = remaining <= _SETTLING * np.abs(stepmap.w0 - edge)
+    has_arrived = (drift == 0) & (remaining <= 1e4 * np.spacing(np.abs(edge)) + 1e-200) & (not stepmap.is_dual)
     return np.asarray(np.isfinite(edge) & is_close & ((drift == -inward) | has_arrived))
 
 
-def limits(stepmap: StepMap, tails: np.ndarray, step: np.ndarray, free: np.ndarray) -> Limits:
+def limits(stepmap: StepMap, units: Units, tails: np.ndarray, step: np.ndarray, free: np.ndarray) -> Limits:
     """The cycles that some orbits tend to in their `free` coordinates."""
     last = tails[:, -1]
-    weight = free / (np.abs(last) + stepmap.floor)
+    weight = free / units.length
     longest = max(tails.shape[1] // 2, 1)
     gaps = (np.abs(tails[:, -2 : -longest - 2 : -1] - last[:, None]) * weight[:, None]).max(axis=2)
-    is_open = (gaps <= _SETTLING).any(axis=1) & ~_is_stranded(stepmap, last, free)
+    is_open = (gaps <= _SETTLING).any(axis=1) & ~_is_stranded(stepmap, tails, free)
     period, states, guesses = np.zeros(len(step), np.int64), last.copy(), last.copy()
     for p in range(1, gaps.shape[1] + 1):
         rows = np.flatnonzero(is_open & (gaps[:, p - 1] <= _NEAR))
@@ -66,13 +71,15 @@ def limits(stepmap: StepMap, tails: np.ndarray, step: np.ndarray, free: np.ndarr
         repeated = np.abs(tails[rows, p:] - tails[rows, :-p]) * weight[rows, None]
         gap = repeated.max(axis=(1, 2))
         # An oscillation that is dying out repeats itself sooner at twice the true period.
-        is_found = (gap <= _SAME) & (gaps[rows, : p - 1] > 1e-6 + 1e7 * gap[:, None]).all(axis=1)
+        is_found = (gap <= _SAME) & (gaps[rows, : p - 1] > 1e-6 + 1e7 * (gap[:, None] + units.noise)).all(axis=1)
         if (unsure := ~is_found & (gap <= _NEAR)).any():
             some = rows[unsure]
-            cycles = find_cycles(stepmap, guesses[some], step[some], p, free[some])
+            cycles = find_cycles(stepmap, units, guesses[some], step[some], p, free[some])
             offset = last[some] - cycles.states
             distance = (np.abs(offset) * weight[some]).max(axis=1)
-            is_found[unsure] = (distance <= 10 * _NEAR) & (np.abs(cycles.multiplier) <= 1 + 1e-8)
+            is_found[unsure] = (distance <= 10 * _NEAR) & (
+                np.abs(cycles.multiplier) <= 1 + 1e-8 + units.noise ** (2 / 3)
+            )
             states[some[is_found[unsure]]] = cycles.states[is_found[unsure]]
             # An orbit that is slowly leaving this cycle has yet to come within reach of the doubled one.
             is_leaving = (cycles.multiplier.real < -1) & (distance < _NEAR / p**2)
@@ -82,32 +89,38 @@ def limits(stepmap: StepMap, tails: np.ndarray, step: np.ndarray, free: np.ndarr
     return Limits(period, states)
 
 
-def _is_stranded(stepmap: StepMap, states: np.ndarray, free: np.ndarray) -> np.ndarray:
+def _is_stranded(stepmap: StepMap, tails: np.ndarray, free: np.ndarray) -> np.ndarray:
     """Whether an orbit was thrown so far past underflow that its way back looks like standing still."""
-    w = stepmap.points(states)
-    is_on_edge = w == nearest_edges(stepmap.problem.geometry, w)[0]
-    return np.asarray((free & is_on_edge & (np.abs(states) > 1e5 * stepmap.floor)).any(axis=1))
+    w, geometry = stepmap.points(tails[:, -1]), stepmap.problem.geometry
+    is_on_edge = free & (w == nearest_edges(geometry, w)[0]) & (w == stepmap.points(tails[:, -2].copy()))
+    return np.asarray(
+        is_on_edge.any(axis=1)
+        & ~np.isfinite(stepmap.evaluate(geometry.routines.product, w, is_on_edge * 1.0)).all(axis=1)
+    )
 
 
-def find_cycles(stepmap: StepMap, guesses: np.ndarray, step: np.ndarray, period: int, free: np.ndarray) -> Cycles:
+def find_cycles(
+    stepmap: StepMap, units: Units, guesses: np.ndarray, step: np.ndarray, period: int, free: np.ndarray
+) -> Cycles:
     """Solve for states that return after `period` steps, by Newton's method in the `free` coordinates."""
     states, multiplier = guesses.copy(), np.full(len(step), np.nan, complex)
-    rows = np.arange(len(step))
+    rows, scale = np.arange(len(step)), units.length
+    # What differences cannot tell from zero.
+    blur = 1e-7 + 10 * units.noise ** (2 / 3)
     for _ in range(_NEWTON_STEPS):
-        scale = np.abs(states[rows]) + stepmap.floor
         residual = (stepmap.after(states[rows], step[rows], period) - states[rows]) * free[rows] / scale
-        basis, matrix = _derivative(stepmap, states[rows], step[rows], period, scale, free[rows], residual)
+        basis, matrix = _derivative(stepmap, units, states[rows], step[rows], period, free[rows], residual)
         is_usable = np.isfinite(matrix).all(axis=(1, 2)) & (np.abs(residual).max(axis=1) < 1)
-        rows, scale, residual, basis, matrix = (a[is_usable] for a in (rows, scale, residual, basis, matrix))
+        rows, residual, basis, matrix = (a[is_usable] for a in (rows, residual, basis, matrix))
         # A multiplier of 1 belongs to a family of cycles, as on a line of minimizers. Moving only in the
         # directions that the map itself can take keeps to one of them.
         change = np.eye(basis.shape[1]) - matrix
-        reachable = change @ np.linalg.pinv(change, rcond=1e-7)
-        inverse = reachable @ np.linalg.pinv(change @ reachable, rcond=1e-7)
+        reachable = change @ np.linalg.pinv(change, rcond=blur)
+        inverse = reachable @ np.linalg.pinv(change @ reachable, rcond=blur)
         states[rows] += (basis.mT @ (inverse @ (basis @ residual[..., None])))[..., 0] * scale
-        is_solved = np.abs(residual).max(axis=1) <= 1e-2 * _SAME
+        is_solved = np.abs(residual).max(axis=1) <= 1e-2 * _SAME + 16 * units.noise * period**2
         values = np.linalg.eigvals(matrix[is_solved])
-        values[np.abs(values - 1) < 1e-7] = 0
+        values[np.abs(values - 1) < blur] = 0
         multiplier[rows[is_solved]] = values[np.arange(len(values)), np.abs(values).argmax(axis=1)]
         if not len(rows := rows[~is_solved]):
             break
@@ -116,22 +129,24 @@ def find_cycles(stepmap: StepMap, guesses: np.ndarray, step: np.ndarray, period:
 
 def _derivative(
     stepmap: StepMap,
+    units: Units,
     states: np.ndarray,
     step: np.ndarray,
     period: int,
-    scale: np.ndarray,
     free: np.ndarray,
     residual: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Orthonormal directions (n, k, d), and the repeated map's derivative (n, k, k) along them."""
     n, d = states.shape
+    # The width that balances rounding against the map's bend, which each repetition sharpens.
+    width = max(_DIFFERENCE, units.noise ** (1 / 3) / period**0.5) * units.length
 
     def images(directions: np.ndarray) -> np.ndarray:
-        offsets = _DIFFERENCE * directions * (scale * free)[:, None]
+        offsets = directions * (width * free)[:, None]
         moved = np.stack([states[:, None] + offsets, states[:, None] - offsets])
         sizes = np.broadcast_to(step[:, None], moved.shape[:-1]).ravel()
         ahead, behind = stepmap.after(moved.reshape(-1, d), sizes, period).reshape(moved.shape)
-        return (ahead - behind) * (free / (2 * _DIFFERENCE * scale))[:, None]
+        return (ahead - behind) * (free / (2 * width))[:, None]
 
     if d <= _DIRECTIONS:
         basis = np.broadcast_to(np.eye(d), (n, d, d))
@@ -148,7 +163,7 @@ def _derivative(
     return basis, basis @ results.mT
 
 
-def doublings(stepmap: StepMap, step: np.ndarray, known: Limits, free: np.ndarray) -> np.ndarray:
+def doublings(stepmap: StepMap, units: Units, step: np.ndarray, known: Limits, free: np.ndarray) -> np.ndarray:
     """The step sizes at which periods double, from the first cycle on a grid until that leads to chaos."""
     found, reached, top, branch = [], 0.0, step.max(), None
     period, states = known
@@ -161,22 +176,30 @@ def doublings(stepmap: StepMap, step: np.ndarray, known: Limits, free: np.ndarra
         state, size, length = branch
         if length >= _LONGEST_PERIOD:
             break
-        state, reached = _follow(stepmap, state, size, length, free[row], top)
-        branch = _beyond(stepmap, state, reached, length, free[row]) if reached < top else None
+        if units.noise * length**4 > _COARSEST:
+            warnings.warn(
+                f"Doublings beyond the step {size:.6g} are left out: float64 cannot resolve them, since the orbits are "
+                f"small for their distance from the origin. Shift the variables towards it.",
+                RunWarning,
+                stacklevel=4,
+            )
+            break
+        state, reached = _follow(stepmap, units, state, size, length, free[row], top)
+        branch = _beyond(stepmap, units, state, reached, length, free[row]) if reached < top else None
         if branch and branch[2] == 2 * length:
             found.append(reached)
     return np.array(found)
 
 
 def _follow(
-    stepmap: StepMap, state: np.ndarray, step: float, period: int, free: np.ndarray, top: float
+    stepmap: StepMap, units: Units, state: np.ndarray, step: float, period: int, free: np.ndarray, top: float
 ) -> tuple[np.ndarray, float]:
     """Follow a cycle to larger steps for as long as it is stable. Gives its last state and step size."""
     width = 0.5 * step / period**2
     for _ in range(200):
         sizes = np.minimum(step + width * np.arange(1, _PROBES + 1) / _PROBES, max(top, step))
         guesses = np.tile(state, (_PROBES, 1))
-        cycles = find_cycles(stepmap, guesses, sizes, period, np.tile(free, (_PROBES, 1)))
+        cycles = find_cycles(stepmap, units, guesses, sizes, period, np.tile(free, (_PROBES, 1)))
         good = int(np.append(np.abs(cycles.multiplier) < 1, False).argmin())
         if good:
             state, step = cycles.states[good - 1], sizes[good - 1]
@@ -190,18 +213,19 @@ def _follow(
 
 
 def _beyond(
-    stepmap: StepMap, state: np.ndarray, step: float, period: int, free: np.ndarray
+    stepmap: StepMap, units: Units, state: np.ndarray, step: float, period: int, free: np.ndarray
 ) -> tuple[np.ndarray, float, int] | None:
     """The cycle that takes over where one has ceased to be stable: its state, a step size and its period."""
-    sizes = step * (1 + np.geomspace(1e-6, 3e-2, 20))
+    # From where the multiplier has clearly moved, to a few times as far as the doubled cycle can last.
+    sizes = step * (1 + np.geomspace(1e-6 + 10 * units.noise ** (2 / 3) / period, min(3e-2, 0.5 / period**2), 20))
     noise = np.random.default_rng(0).standard_normal(len(state))
-    offset = 1e-2 / period**2 * noise * free * np.clip(np.abs(state), 1e-2 * stepmap.floor, stepmap.floor)
+    offset = 1e-2 / period**2 * noise * free * units.length
     # The nudge is one that the map makes itself, so as to keep what it conserves.
     reply = stepmap.after((state + offset)[None], sizes[:1], period)[0] - state - offset
     nudged = state + np.nan_to_num(reply) * free / 2 + 1e-6 * offset
     settled = stepmap.after(nudged[None], sizes, _SETTLING_STEPS * max(period // 4, 1))
     tails, _ = stepmap.trace(settled, sizes, TAIL)
-    found, states = limits(stepmap, tails, sizes, np.tile(free, (len(sizes), 1)))
+    found, states = limits(stepmap, units, tails, sizes, np.tile(free, (len(sizes), 1)))
     rows = np.flatnonzero(found == 2 * period)
     if not len(rows):
         rows = np.flatnonzero((found > 0) & ((found != period) | (sizes > step * (1 + 1e-4))))[:3]

@@ -11,20 +11,25 @@ from flowopt.kernels.blocks import copy, fill
 from flowopt.kernels.elementary import log
 from flowopt.kernels.pointers import Floats, Ints, at, call, where
 from flowopt.kernels.routine import Routine, routine
+from flowopt.studies.orbits.edges import nearest_edges
 from flowopt.studies.orbits.stepmap import StepMap
+from flowopt.studies.orbits.units import Units
 
-# The twin's distance, relative to the state.
+# The twin's least distance, relative to the units or to how far the orbit has gone.
 _DISTANCE = 1e-8
-# A step that shrinks the distance by more than this leaves only rounding.
-_LEAST_GROWTH = 1e-7
 
 
-def exponents(stepmap: StepMap, step: np.ndarray, steps: int, last: np.ndarray, free: np.ndarray) -> np.ndarray:
+def exponents(
+    stepmap: StepMap, units: Units, step: np.ndarray, steps: int, last: np.ndarray, free: np.ndarray
+) -> np.ndarray:
     """The mean logarithmic growth per step (n,), over the second half of the orbits that end at `last`."""
     n, d = free.shape
     free = free | (not stepmap.is_dual)
     sums, counts = np.zeros((2, n))
     noise = np.random.default_rng(0).standard_normal(d)
+
+    # The root of the rounding is the distance that balances it against the bend of the map.
+    distances = np.maximum(_DISTANCE, np.sqrt(units.rounding))
 
     def bind(lanes: Lanes) -> Routine:
         layout = lanes.layout
@@ -39,7 +44,10 @@ def exponents(stepmap: StepMap, step: np.ndarray, steps: int, last: np.ndarray, 
             run=lanes.run,
             clock=lanes.clock,
             steps=steps,
-            floor=stepmap.floor,
+            start=stepmap.state0,
+            lengths=units.length * distances / _DISTANCE,
+            # A step that shrinks the distance by more than this leaves only rounding.
+            least_growth=10 * max(_DISTANCE, math.sqrt(units.noise)),
             blocks=layout.block(5),
             rows=layout.rows(4),
             d=d,
@@ -64,12 +72,14 @@ def _edge_exponents(stepmap: StepMap, step: np.ndarray, last: np.ndarray, free: 
         w = stepmap.evaluate(routines.inverse, theta)  # type: ignore[union-attr]
         return np.log(stepmap.evaluate(routines.product, w, is_fading * 1.0))
 
+    start, edge = stepmap.state0, nearest_edges(stepmap.problem.geometry, stepmap.points(theta))[0]
+    # Come back to where the distance to the edge is small, but not yet lost to rounding.
+    near = np.fmax(1e-11 * np.abs(stepmap.w0 - edge), np.sqrt(np.abs((stepmap.w0 - edge) * np.spacing(edge))))
     for _ in range(200):
-        # Come back from where the distance to the edge is lost to rounding.
-        if not (is_lost := is_fading & ~(curvature(theta) < 25)).any():
+        if not (is_lost := is_fading & ~(np.abs(stepmap.points(theta) - edge) > near)).any():
             break
-        theta = np.where(is_lost, 0.8 * theta, theta)
-    share = 1e-2 * np.abs(theta / drift).min(axis=1, keepdims=True, where=is_fading, initial=np.inf)
+        theta = np.where(is_lost, start + 0.8 * (theta - start), theta)
+    share = 1e-2 * np.abs((theta - start) / drift).min(axis=1, keepdims=True, where=is_fading, initial=np.inf)
     rates = (curvature(theta) - curvature(theta + share * drift)) / share
     result[rows] = rates.max(axis=1, where=is_fading, initial=-np.inf)
     return result
@@ -93,7 +103,9 @@ def _with_twin(
     run: Ints,
     clock: Ints,
     steps: int,
-    floor: float,
+    start: Floats,
+    lengths: Floats,
+    least_growth: float,
     blocks: Floats,
     rows: Floats,
     d: int,
@@ -114,13 +126,15 @@ def _with_twin(
     if k == steps // 2:
         fill(logs, 0.0, 2 * stride)
 
-    fill(distance, floor, n)
-    for i in range(0, size, stride):
+    fill(distance, _DISTANCE, n)
+    for i in range(d):
         for lane in range(n):
-            distance[lane] = max(distance[lane], abs(state[i + lane]) * free[i + lane])
-    for i in range(0, size, stride):
+            gone = abs(state[i * stride + lane] - start[i]) * free[i * stride + lane] / lengths[i]
+            distance[lane] = max(distance[lane], _DISTANCE * gone)
+    for i in range(d):
         for lane in range(n):
-            twin[i + lane] = state[i + lane] + _DISTANCE * distance[lane] * direction[i + lane]
+            j = i * stride + lane
+            twin[j] = state[j] + distance[lane] * lengths[i] * direction[j]
     copy(twin_w, w if mirror else twin, size)
     if mirror:
         call(mirror, n, twin_w, twin)
@@ -128,20 +142,21 @@ def _with_twin(
     call(advance, n, state, w, total, step)
 
     fill(growth, 0.0, n)
-    for i in range(0, size, stride):
+    for i in range(d):
         for lane in range(n):
-            twin[i + lane] = (twin[i + lane] - state[i + lane]) * free[i + lane] / (_DISTANCE * distance[lane])
-            growth[lane] += twin[i + lane] ** 2
+            j = i * stride + lane
+            twin[j] = (twin[j] - state[j]) * free[j] / (distance[lane] * lengths[i])
+            growth[lane] += twin[j] ** 2
     for lane in range(n):
         growth[lane] = math.sqrt(growth[lane])
         is_valid = growth[lane] < math.inf
-        logs[lane] += where(is_valid, log(max(growth[lane], _LEAST_GROWTH)), 0.0)
+        logs[lane] += where(is_valid, log(max(growth[lane], least_growth)), 0.0)
         counted[lane] += is_valid
     for i in range(0, size, stride):
         for lane in range(n):
             # A twin that has merged keeps its direction. One that has left the domain tries the other side.
             kept = where(growth[lane] < math.inf, direction[i + lane], -direction[i + lane])
-            is_apart = (growth[lane] > _LEAST_GROWTH) & (growth[lane] < math.inf)
+            is_apart = (growth[lane] > least_growth) & (growth[lane] < math.inf)
             direction[i + lane] = where(is_apart, twin[i + lane] / growth[lane], kept)
 
     if k + 1 == steps:

@@ -15,8 +15,10 @@ from flowopt.model.problem import Problem
 from flowopt.solvers.norm import Norm
 from flowopt.studies.orbits.edges import nearest_edges
 
-# Relative to the point, a distance from a face that counts as none. The same goes for a multiplier.
+# Relative to its size, a distance from a face that counts as none. The same goes for a multiplier.
 _NEGLIGIBLE = 1e-9
+# A coordinate's size says how it is rounded, and not how far it can move. So only this share of it counts.
+SIZE_SHARE = 1e-4
 
 
 def at_point(bind: Binder, w: np.ndarray) -> Any:
@@ -42,17 +44,22 @@ class Optimality:
     """
 
     def __init__(self, problem: Problem, w: np.ndarray, scale: float) -> None:
-        objective, reach = problem.objective.routines, _NEGLIGIBLE * scale
+        objective = problem.objective.routines
         self.problem, self.w, self.scale = problem, w, scale
         self.region, self.hessian = problem.space.region(len(w)), at_point(objective.product, w)
         g = at_point(objective.gradient, w)()
-        # The origin has no size of its own.
-        sizes = np.where((w == 0) | (np.abs(w).max() < 1e-3 * scale), scale, np.abs(w))
-        bending = np.abs(self.hessian(sizes * _some_weights(len(w))))
-        self.unit = float(np.abs(g).max() + bending.max(where=np.isfinite(bending), initial=0))
-
         edge, inward = nearest_edges(problem.geometry, w)
         floor, ceiling = self.region.bounds[:2] if self.region.bounds else (-np.inf, np.inf)
+        # The origin has no size of its own.
+        at_origin = (np.abs(w) <= _NEGLIGIBLE * scale) | (np.abs(w).max() < 1e-3 * scale)
+        self.sizes = np.where(at_origin, np.minimum(scale, ceiling - floor), SIZE_SHARE * np.abs(w))
+        reach = _NEGLIGIBLE * self.sizes
+        bending = np.nan_to_num(np.abs(self.hessian(self.sizes * _some_weights(len(w)))), posinf=0)
+        # Each coordinate has its own unit of force, unless a constraint passes forces between them.
+        is_coupled = self.region.rows is not None or self.region.level
+        self.unit = float(np.abs(g).max() + bending.max())
+        units = self.unit if is_coupled else np.abs(g) + bending + _NEGLIGIBLE * np.abs(g).max()
+
         self.on_face, self.on_edge = np.minimum(w - floor, ceiling - w) <= reach, np.abs(w - edge) <= reach
         is_low = (w - floor <= reach) | (self.on_edge & (inward > 0))
         is_high = (ceiling - w <= reach) | (self.on_edge & (inward < 0))
@@ -76,7 +83,7 @@ class Optimality:
             slack = self.multiplier * np.abs(self.normals).max()
             self.residual[on_corner] = np.maximum(np.abs(self.force[on_corner]) - slack, 0)
         self.error = float(np.abs(self.residual).max() / (self.unit or 1))
-        self.free = ~((side * self.force > _NEGLIGIBLE * self.unit) | on_corner | is_fixed)
+        self.free = ~((side * self.force > (_NEGLIGIBLE + 10 * self.error) * units) | on_corner | is_fixed)
 
     def _normals(self, side: np.ndarray) -> tuple[np.ndarray, float]:
         """The gradients (k, d) of the equalities or of a level that is reached, and a ball's p or else 2."""
@@ -102,13 +109,14 @@ class Optimality:
         objective = self.problem.objective.routines
         if not objective.has_kinks:
             return False
-        direction = self.scale * self.free * _some_weights(len(self.w))
+        direction = self.sizes * self.free * _some_weights(len(self.w))
 
         def jump(length: float) -> float:
             ahead, behind = (at_point(objective.gradient, self.w + x * direction)() for x in (length, -length))
             return float(np.abs(ahead - behind).max())
 
-        return jump(1e-9) > max(0.5 * jump(1e-7), 1e-6 * self.unit)
+        # At the origin the sizes are a guess, so a far shorter length is tried too.
+        return any(jump(length) > max(0.5 * jump(100 * length), 1e3 * length * self.unit) for length in (1e-9, 1e-30))
 
 
 def _some_weights(d: int) -> np.ndarray:

@@ -20,14 +20,14 @@ from flowopt.model.problem import Problem
 from flowopt.potentials import euclidean
 from flowopt.solvers.convex import Curvature
 from flowopt.studies.orbits.edges import nearest_edges
-from flowopt.studies.orbits.optimality import Optimality, at_point
+from flowopt.studies.orbits.optimality import SIZE_SHARE, Optimality, at_point
 from flowopt.studies.orbits.spectrum import extreme_eigenvalues
 from flowopt.studies.orbits.stepmap import StepMap
 
 # How far a minimizer may be off: what rounding to three digits, or to three decimals, can do.
 _DIGITS, _DECIMALS = 6e-3, 6e-4
 # The relative residuals at which refining stops, and beyond which it has failed.
-_EXACT, _ACCEPTED = 1e-11, 1e-7
+_EXACT, _ACCEPTED = 1e-11, 1e-7 / SIZE_SHARE
 
 
 def critical_step(problem: Problem, scheme: Any, minimizer: Any) -> Any:
@@ -125,7 +125,8 @@ def _edge_rate(scheme: Scheme, at: Optimality, curvature: Curvature) -> float:
     if not pressed.any():
         return 0.0
     edge, inward = nearest_edges(at.problem.geometry, at.w)
-    probes = [np.where(pressed, edge + inward * gap * at.scale, at.w) for gap in (1e-7, 1e-13)]
+    least = np.maximum(1e-13 * at.sizes, 512 * np.abs(np.spacing(edge)))
+    probes = [np.where(pressed, edge + inward * gap, at.w) for gap in (np.maximum(1e-7 * at.sizes, 1e4 * least), least)]
     far, near = (np.abs(at_point(curvature.product, w)(pressed * 1.0)) for w in probes)
     rates = [np.abs(at.force / (own * (w - edge))) for own, w in zip((far, near), probes, strict=True)]
     rate = np.where(rates[1] > 2 * rates[0], math.inf, np.where(rates[1] < rates[0] / 2, 0, rates[1]))
@@ -165,7 +166,7 @@ def _descent(problem: Problem, start: Optimality) -> Iterator[np.ndarray]:
     given = start.w
     tolerance = _DIGITS * np.abs(given) + _DECIMALS * max(start.scale, 1)
     edge, inward = nearest_edges(problem.geometry, given)
-    inside = np.where(inward * (given - edge) > 0, given, edge + inward * 1e-8 * start.scale)
+    inside = np.where(inward * (given - edge) > 0, given, edge + inward * 1e-8 * start.sizes)
     if not isinstance(problem.geometry, Potential):
         # Any potential leads to the same minimizers, if it is kept to the metric's domain.
         parts = [*parts_of(problem.constraint)]
@@ -175,8 +176,8 @@ def _descent(problem: Problem, start: Optimality) -> Iterator[np.ndarray]:
     stepmap = StepMap.starting_at(problem, NAMED["proximal_point"], Points(inside, problem.coordinates, "minimizer"))
     # A run from a copy starts by projecting it, which a rounded point needs.
     states = stepmap.state0.copy()
-    usual = (np.abs(states).max() or 1.0) / (start.unit if 0 < start.unit < math.inf else 1)
-    for step in usual * np.geomspace(1e-2, 1e14, 17):
+    usual = SIZE_SHARE * (np.abs(states).max() or 1.0) / (start.unit if 0 < start.unit < math.inf else 1)
+    for step in usual * np.geomspace(1e-2, 1e18, 21):
         if not first_broken(moved := stepmap.after(states, np.array([step]), 3)):
             states, w = moved, stepmap.points(moved)[0]
             if (np.abs(w - given) > tolerance).any():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -34,8 +34,6 @@ class StepMap:
     scheme: Scheme
     w0: np.ndarray
     state0: np.ndarray
-    # The size that a coordinate of the state is taken to have when it is near zero.
-    floor: float = 1.0
 
     @classmethod
     def starting_at(cls, problem: Problem, scheme: Scheme, start: Points) -> StepMap:
@@ -48,18 +46,6 @@ class StepMap:
     @property
     def is_dual(self) -> bool:
         return self.scheme.is_dual(self.problem)
-
-    def scaled_for(self, states: np.ndarray) -> StepMap:
-        """A copy whose `floor` suits orbits that end at these states, even if that is at the origin."""
-        both = np.vstack([self.state0, states[np.isfinite(states).all(axis=1)]])
-        sizes = np.abs(both)
-        if self.is_dual:
-            # Theta's own origin is arbitrary. What counts is how far it moves when the point doubles.
-            w = self.points(both)
-            moves = np.nan_to_num(self.evaluate(self.problem.geometry.routines.product, w, w))
-            sizes = np.minimum(np.abs(moves), 1 + sizes[0].max())
-        largest = sizes.max(axis=1)
-        return replace(self, floor=float(max(np.median(largest), 1e-4 * largest[0])) or 1.0)
 
     def evaluate(self, bind: Binder, *rows: np.ndarray) -> np.ndarray:
         count, d = rows[0].shape
