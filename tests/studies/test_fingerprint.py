@@ -46,6 +46,7 @@ PROGRAMS = {
     "library state": "from random import random\nfrom numpy.random import rand\nfrom os import environ\n"
     "f = lambda x: (random(), rand(), environ.get('A'), ?)",
     "tools": "t = threading.Lock(), logging.getLogger('a'), re.compile('?'), np.exp\nf = lambda x: t",
+    "keyword": "g = lambda a2=0, a3=1: a2 - a3\nf = lambda x: g(a?=5)",
     "inherited": "class A(abc.ABC): c = ?\nclass B(A): pass\nf = lambda x: B.c",
     "local class": "c = ?\ndef f(x):\n class A: d = c\n return A.d",
     "property": "class A:\n p = property(lambda self: ?)\n def m(self, x): return self.p\nf = A().m",

@@ -2,6 +2,7 @@ import dataclasses
 import importlib
 import itertools
 import os
+import random
 import signal
 import subprocess
 import sys
@@ -325,3 +326,90 @@ def test_a_stopped_sweep_resumes(tmp_path, stop, n_jobs):
     take(log)
     assert subprocess.check_output([*command, "1"], cwd=tmp_path, text=True).strip() == "[0, 1, 4, 9]"
     assert take(log) == rest
+
+
+# Each program defines f, whose result is the number that the setting was made with.
+HIDDEN_INPUTS = {
+    "query": ("f = lambda: len(frame.query('a < @CUT'))", "CUT = ?"),
+    "composed query": ("f = lambda: len(frame.query('a < @' + 'cut'.upper()))", "CUT = ?"),
+    "eval": ("f = lambda: pd.eval('CUT + 0')", "CUT = ?"),
+    "own globals": ("f = lambda: f.__globals__['CUT']", "CUT = ?"),
+    "file": ("f = lambda: np.loadtxt('cu' + 't'.lower())", "Path('cut').write_text('?')"),
+    "folder": (
+        "f = lambda: len(list(Path('d').glob('*')))",
+        "Path('d').mkdir(exist_ok=True); Path('d/1').touch(); Path('d/?').touch()",
+    ),
+    "cached file": (
+        "g = functools.cache(lambda: int(Path('c').read_text()))\nf = lambda: g()",
+        "Path('c').write_text('?'); g.cache_clear()",
+    ),
+    "file that is only named": ("f = lambda: os.path.getsize('data.h5')", "Path('data.h5').write_bytes(bytes(?))"),
+    "environment": ("f = lambda: int(os.environ['FLOWOPT_CUT'])", "patch.setenv('FLOWOPT_CUT', '?')"),
+    "library attribute": ("f = lambda: math.tau", "patch.setattr(math, 'tau', ?)"),
+    "precision": ("f = lambda: len(str(mpmath.mpf(1) / 3)) - 22", "patch.setattr(mpmath.mp, 'dps', 20 + ?)"),
+}
+
+
+@pytest.mark.parametrize("name", HIDDEN_INPUTS)
+def test_what_a_cell_reads_in_passing_renews_it(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    program, setting = HIDDEN_INPUTS[name]
+    space = {"__name__": "__main__", "patch": monkeypatch, "frame": pd.DataFrame({"a": range(5)})}
+    exec(f"import functools, math, os, mpmath, numpy as np, pandas as pd\nfrom pathlib import Path\n{program}", space)
+    f = space["f"]
+    run = logged(tmp_path / "log", lambda x: {"y": x * f()})
+    for value, computed in ((2, 2), (2, 0), (3, 2)):
+        exec(setting.replace("?", str(value)), space)
+        assert sweep(run, {"x": [1, 10]}, checkpoint="cells").y.tolist() == [value, 10 * value]
+        assert len(take(tmp_path / "log")) == computed
+
+
+@pytest.mark.parametrize("module", [np.random, random])
+def test_a_global_generator_is_trusted_only_once_the_cell_has_seeded_it(module, tmp_path):
+    def draw(seed):
+        if seed is not None:
+            module.seed(seed)
+        return {"y": module.random()}
+
+    def first(seed):
+        return (np.random.RandomState if module is np.random else random.Random)(seed).random()
+
+    for outer, computed in ((1, ["None", "7"]), (2, ["None"])):
+        module.seed(outer)
+        with pytest.warns(RunWarning, match="1 of 2 cells.*without first calling"):
+            table = sweep(logged(tmp_path / "log", draw), {"seed": [None, 7]}, checkpoint=tmp_path)
+        assert (table.y.tolist(), take(tmp_path / "log")) == ([first(outer), first(7)], computed)
+
+
+def test_the_answer_of_another_program_is_not_stored(tmp_path):
+    with pytest.warns(RunWarning, match="another program"):
+        sweep(lambda x: {"y": subprocess.call([sys.executable, "-c", ""])}, {"x": [1]}, checkpoint=tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+PATCHED = """
+import threading
+RATE, TABLE, MISSING, LOCK = 1, {"a": 1}, object(), threading.Lock()
+class Settings:
+    gain = 1
+def shape(): return 1
+def offset(by=1): return by
+def run(x, given=MISSING):
+    with LOCK:
+        return {"y": (RATE, TABLE["a"], Settings.gain, shape(), offset(), given is MISSING)}
+"""
+
+
+@pytest.mark.parametrize("backend", ["loky", "multiprocessing", "dask"])
+def test_what_is_assigned_in_a_module_reaches_the_workers(backend, tmp_path, monkeypatch, request):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / f"patched_{backend}.py").write_text(PATCHED)
+    if backend == "dask":
+        request.getfixturevalue("cluster").run(lambda: sys.path.append(str(tmp_path)))
+    module = importlib.import_module(f"patched_{backend}")
+    module.RATE, module.TABLE["a"], module.Settings.gain = 2, 3, 4
+    module.shape, module.offset.__defaults__ = lambda: 5, (6,)
+    with joblib.parallel_config(backend=backend):
+        table = sweep(module.run, {"x": range(5)}, n_jobs=2, checkpoint=tmp_path / "cells")
+    assert table.y.tolist() == [(2, 3, 4, 5, 6, True)] * 5
+    assert len(list((tmp_path / "cells").iterdir())) == 5

@@ -50,7 +50,7 @@ def sweep(
         unless an enclosing ``joblib.parallel_config`` sends them elsewhere, such as to a Dask cluster.
     checkpoint : path, optional
         A folder that keeps each cell as it finishes. A later sweep computes only the cells that are new or
-        that failed; or all, if `function` or anything that it refers to has changed.
+        that failed; or all, if `function` or anything that it refers to or reads has changed.
 
     Returns
     -------
@@ -80,18 +80,15 @@ def sweep(
                 stacklevel=2,
             )
 
-    outcomes = {}
-    for index in range(len(cells)):
-        if store and (result := store.load(index)) is not None:
-            outcomes[index] = Outcome(result)
+    outcomes = {index: Outcome(result) for index, result in (store.load() if store else {}).items()}
     calls = {index: partial(function, **cell) for index, cell in enumerate(cells) if index not in outcomes}
     unsaved = {}
     with progress("sweep", len(calls)) as report, closing(run_calls(calls, n_jobs, store is not None)) as finished:
         for done, (index, outcome) in enumerate(finished, 1):
             outcomes[index] = outcome
-            if store and outcome.error is None:
+            if store and outcome.reads and outcome.error is None:
                 try:
-                    store.save(index, outcome.result)
+                    store.save(index, outcome.result, outcome.reads)
                 except Exception as error:  # a full disk or an unpicklable entry must not cost the result
                     unsaved[index] = describe(error)
             report(done)

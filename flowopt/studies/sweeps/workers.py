@@ -4,14 +4,20 @@ import pickle
 import traceback
 from collections.abc import Callable, Generator, Mapping
 from concurrent.futures import Future
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from typing import Any
 
 from flowopt.progress import no_progress
 from flowopt.studies.sweeps.checkpoint import serialize
+from flowopt.studies.sweeps.modules import Modules, adopt
+from flowopt.studies.sweeps.watch import Reads, watching
 
 Call = Callable[[], Any]
+# The state of the modules that the local workers were started for.
+_started_for: Any = None
 
 
 def describe(error: Exception) -> str:
@@ -25,18 +31,19 @@ class Outcome:
 
     result: dict[Any, Any]
     error: str | None = None
+    reads: Reads | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Leave the worker as bytes, since joblib gives up every call over one result that cannot travel."""
         try:
-            return _arrive, (serialize(self.result), self.error)
+            return _arrive, (serialize(self.result), self.error, self.reads)
         except Exception as error:
             return Outcome, ({}, f"the result cannot be sent from the worker: {describe(error)}")
 
 
-def _arrive(result: bytes, error: str | None) -> Outcome:
+def _arrive(result: bytes, error: str | None, reads: Reads | None) -> Outcome:
     try:
-        return Outcome(pickle.loads(result), error)
+        return Outcome(pickle.loads(result), error, reads)
     except Exception as unreadable:
         return Outcome({}, f"the worker's result cannot be read: {describe(unreadable)}")
 
@@ -68,14 +75,16 @@ def _refuse(reason: str) -> None:
     raise pickle.PicklingError(reason)
 
 
-def _evaluate(index: int, call: Call) -> tuple[int, Outcome]:
+def _evaluate(index: int, call: Call, kept: bool, *parcel: Any) -> tuple[int, Outcome]:
     try:
-        with no_progress():
+        if parcel:
+            adopt(*parcel)
+        with no_progress(), watching() if kept else nullcontext() as reads:
             result = call()
         if not isinstance(result, Mapping):
             kind = type(result).__name__
             raise TypeError(f"function must return a dict, such as {{'value': x}}, not {kind}")
-        return index, Outcome(dict(result))
+        return index, Outcome(dict(result), None, reads)
     except Exception as error:
         return index, Outcome({}, describe(error))
 
@@ -92,25 +101,40 @@ def _submit_watched(backend: Any, batch: Call, callback: Callable[[Any], None]) 
     return future
 
 
-def run_calls(calls: Mapping[int, Call], n_jobs: int, kept: bool) -> Generator[tuple[int, Outcome], None, None]:
+def run_calls(calls: Mapping[int, partial[Any]], n_jobs: int, kept: bool) -> Generator[tuple[int, Outcome], None, None]:
     """Each call's index and outcome, as it finishes. `kept` says that they go into a checkpoint."""
     from joblib import Parallel, delayed, effective_n_jobs
     from joblib.externals.loky import get_reusable_executor
     from joblib.parallel import LokyBackend, get_active_backend
 
+    global _started_for
     workers = None if n_jobs == 1 else n_jobs  # None defers to parallel_config
-    backend = get_active_backend()[0]
-    if type(backend).__name__ == "DaskDistributedBackend":  # to import the class would import Dask
+    backend, count = get_active_backend()[0], effective_n_jobs(workers)
+    parcel: tuple[Any, ...] = ()
+    is_loky, is_dask = isinstance(backend, LokyBackend), type(backend).__name__ == "DaskDistributedBackend"
+    if is_dask:  # known by its name, since to import the class would import Dask
         backend.submit = partial(_submit_watched, backend)
-    if not isinstance(backend, LokyBackend):  # loky must see large arrays, to share them
-        calls = {index: _Sealed(call) for index, call in calls.items()}
-    elif kept and calls and effective_n_jobs(workers) > 1:
-        # Workers left from an earlier call would still run the user's modules as they were before an edit.
-        get_reusable_executor(reuse=True).shutdown()
+    if calls and (is_dask or (count > 1 and not getattr(backend, "uses_threads", False))):
+        values = {id(value): value for call in calls.values() for value in (call.func, *call.keywords.values())}
+        modules = Modules(values.values())
+        parcel = modules.parcel
+        if is_loky and (kept or modules.state != _started_for):
+            # Workers left from an earlier call would still hold what they read or compiled then.
+            get_reusable_executor(reuse=True).shutdown()
+            _started_for = modules.state
+    # loky must see large arrays, to share them.
+    tasks = (
+        delayed(_evaluate)(index, call if is_loky else _Sealed(call), kept, *parcel) for index, call in calls.items()
+    )
     parallel = Parallel(
         n_jobs=workers,
-        return_as="generator_unordered",
+        return_as="generator_unordered" if backend.supports_return_generator else "list",
         batch_size=1 if kept else "auto",  # in a batch, a finished cell waits unsaved for the others
         mmap_mode="c",  # shared arrays stay writable, as they are in a serial sweep
     )
-    return parallel(delayed(_evaluate)(index, call) for index, call in calls.items())
+    if backend.supports_return_generator:
+        yield from parallel(tasks)
+        return
+    with parallel:
+        while some := list(islice(tasks, count if kept else max(count, len(calls) // 20))):
+            yield from parallel(some)
