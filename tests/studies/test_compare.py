@@ -99,6 +99,11 @@ def test_a_start_at_rest():
     study.plot().figure.canvas.draw()
 
 
+def test_a_start_at_rest_that_projection_rounds():
+    study = fo.compare(fo.Problem(fo.potentials.entropy(), "sum(w^2)", fo.Simplex()), np.ones(3) / 3, 5)
+    assert study.exact == {MD: True, NGD: True}
+
+
 def test_a_batch_of_starts(valley):
     w0 = np.random.default_rng(0).uniform(0.5, 1.5, (3, 4, 2))
     study = pickle.loads(pickle.dumps(fo.compare(valley, w0, 1)))

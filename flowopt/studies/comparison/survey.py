@@ -14,7 +14,7 @@ from flowopt.model.points import Points
 from flowopt.studies.comparison.measure import Experiment
 
 # Shares of the horizon: evenly spread, and closer together where a fast transient would be.
-_TIMES = np.union1d(np.linspace(0, 1, 17), np.geomspace(1e-12, 0.02, 12))
+_TIMES = np.union1d(np.linspace(0, 1, 17), np.geomspace(1e-8, 0.02, 8))
 _TIGHT_RTOL, _TIGHTEST_RTOL = 1e-14, 1e-15
 # In roundings, how far the second flow's start is moved: enough that the integrator's own rounding cannot hold it.
 _NUDGE = 64
@@ -47,7 +47,7 @@ class Survey:
                 experiment, self.flow = tight, flow
             self.experiment = experiment
             self.second = replace(experiment, rtol=10 * experiment.rtol).reference(self._nudged(), times).w
-            self.motion = np.ptp(self.flow.w[:, 1:], axis=1, keepdims=True)
+            self.motion = np.ptp(self.flow.w, axis=1, keepdims=True)
             self.spacing = self._spacing(self.flow)
 
     def accuracy(self) -> np.ndarray:
@@ -57,8 +57,10 @@ class Survey:
             # Where no tolerance binds, the two flows take the same steps and agree on any error within it.
             share = experiment.rtol + experiment.atol / np.abs(w).max(axis=1, keepdims=True)
             unseen = norm.size(w, np.fmin(share * np.abs(w), self.motion))
-            # A coordinate that stays where it is gathers no rounding.
-            rounding = norm.rounding(w, self.spacing * (self.motion > 0))
+            # A coordinate that stays at its start while others move gathers no rounding, unless it is projected.
+            moves = self.motion > 0
+            is_idle = ~moves & moves.any(axis=2, keepdims=True) & (experiment.problem.constraint is None)
+            rounding = norm.rounding(w, self.spacing * ~is_idle)
             error = np.maximum(norm.distance(w, self.second), unseen)
             return np.max([error, rounding, norm.distance(w[:, :1], w)], axis=-1)
 
