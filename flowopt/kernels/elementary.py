@@ -168,7 +168,7 @@ def at_least(x: Real, limit: Real | float) -> Real:
     return where(x < limit, limit, x)
 
 
-def polynomial(x: Real, coefficients: Sequence[float]) -> Real:
+def polynomial(x: Real, coefficients: Sequence[Real | float]) -> Real:
     """Estrin's scheme, whose latency is the logarithm of Horner's. The constant term comes first."""
     terms: list = list(coefficients)
     while len(terms) > 1:

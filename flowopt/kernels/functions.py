@@ -4,8 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from math import acos, asin, atan, cos, erf, erfc, gamma, nan, sin, tan
+from typing import Any
 
 import sympy as sp
+from numba import float64
+from numba.core.cgutils import unpack_tuple
+from numba.extending import intrinsic
 
 from flowopt.kernels.elementary import (
     acosh,
@@ -21,6 +25,7 @@ from flowopt.kernels.elementary import (
     log,
     log1p,
     log_ratio,
+    polynomial,
     power,
     sigmoid,
     sinh,
@@ -28,7 +33,7 @@ from flowopt.kernels.elementary import (
     tanh,
 )
 from flowopt.kernels.elementary import cbrt as cbrt
-from flowopt.kernels.special import lambert_w, polygamma, wright_omega
+from flowopt.kernels.special import erfc_tail, lambert_w, polygamma, wright_omega
 from flowopt.kernels.tracing import Real, call, traced, where
 from flowopt.symbolic import functions as heads
 
@@ -64,6 +69,17 @@ def if_positive(test: Real, chosen: Real, otherwise: Real) -> Real:
     return where(test > 0, chosen, otherwise)
 
 
+@intrinsic
+def series(_: Any, x: Any, coefficients: Any) -> Any:
+    """A polynomial from a tuple, which Numba compiles as one operation however long it is."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        x, *terms = (Real(builder, value) for value in (arguments[0], *unpack_tuple(builder, arguments[1])))
+        return polynomial(x, terms).value
+
+    return float64(float64, coefficients), generate
+
+
 @traced
 def identity(x: Real) -> Real:
     return x
@@ -90,11 +106,13 @@ _FUNCTIONS: dict[type, Callable[..., object]] = {
     sp.atanh: atanh,
     sp.erf: erf,
     sp.erfc: erfc,
+    heads.ErfcTail: erfc_tail,
     sp.gamma: gamma,
     sp.loggamma: loggamma,
     sp.polygamma: polygamma,
     sp.LambertW: lambert_w,
     heads.WrightOmega: wright_omega,
+    heads.HeldExp: exp,
     heads.Log1p: log1p,
     heads.Expm1: expm1,
     heads.ExpRemainder: exp_remainder,
@@ -105,6 +123,7 @@ _FUNCTIONS: dict[type, Callable[..., object]] = {
     heads.Times: times,
     heads.IfPositive: if_positive,
     heads.Group: identity,
+    heads.Polynomial: series,
 }
 
 NAMES = {head: function.__name__ for head, function in _FUNCTIONS.items()}

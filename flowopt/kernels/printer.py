@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import sympy as sp
 
 from flowopt.kernels.functions import NAMES
+from flowopt.symbolic.functions import Polynomial
 from flowopt.symbolic.reading.elementwise import spelled_out
 
 _MULTIPLIED_OUT = 16  # The largest power that is cheaper by multiplication.
@@ -111,6 +112,8 @@ class Printer:
         arguments = [_bare(argument) for argument in arguments]
         if isinstance(node, Guarded):
             return f"where({arguments[1]}, {arguments[0]}, nan)"
+        if isinstance(node, Polynomial):
+            arguments[1:] = [f"({', '.join(arguments[1:])},)"]
         if isinstance(node, sp.Abs):
             return f"abs({arguments[0]})"
         if type(node) not in NAMES:

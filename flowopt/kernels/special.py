@@ -9,6 +9,7 @@ import numpy as np
 from flowopt.kernels.elementary import at_least, exp, log, log1p, log_ratio, polynomial, softplus, sqrt
 from flowopt.kernels.jit import inlined
 from flowopt.kernels.tracing import Real, traced, where
+from flowopt.symbolic.functions import ErfcTail
 
 # 1/e as a float and the rest.
 _INVERSE_E_HIGH, _INVERSE_E_LOW = 0.36787944117144233, -1.2428753672788363e-17
@@ -16,6 +17,7 @@ _INVERSE_E_HIGH, _INVERSE_E_LOW = 0.36787944117144233, -1.2428753672788363e-17
 _BRANCH_SERIES = (-1, 1, -1 / 3, 11 / 72, -43 / 540, 769 / 17280, -221 / 8505, 680863 / 43545600)
 # The Bernoulli numbers B2, B4, ...
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)
+_ERFC_NODES = ErfcTail.nodes
 
 
 @traced
@@ -96,6 +98,15 @@ def _hurwitz_zeta(s: float, x: float) -> float:
         factor *= (s + k - 1.0) * (s + k) / ((k + 1.0) * (k + 2.0)) * inverse * inverse
         k += 2.0
     return total + leading * tail + (-log(x) if order == 1 else leading / (s - 1.0))
+
+
+@inlined
+def erfc_tail(order: float, z: float) -> float:
+    total = 0.0
+    for square, weight in _ERFC_NODES:
+        share = 1.0 / (1.0 + square * z)
+        total += weight * share * _raised(square * share, int(order))
+    return total
 
 
 @inlined

@@ -49,7 +49,7 @@ class DataKernels(SmoothKernels):
         """`routine(out, prediction, labels)`: the derivative of a linear model's loss."""
         model = self.linear_model
         assert model is not None
-        slope = self.stable(calculus.partial(model.loss, model.prediction))
+        slope = self.stable(calculus.partial(self.regularized(model.loss), model.prediction))
         margins = [*map(self.stable, model.conditions)]
         return Kernel("slope", [[model.prediction], model.labels], [slope], margins=margins)
 
@@ -66,7 +66,7 @@ class DataKernels(SmoothKernels):
         """`routine(out, w)`: the losses of all rows, if the mean has a vector form."""
         if self.mean is None:
             return None
-        losses = self.stable(along_rows(self.formula.expression, self.formula.columns))
+        losses = self.stable(self.mean.regularized(along_rows(self.formula.expression, self.formula.columns)))
         return Kernel("losses", [self.variables], [losses], along=ROWS, margins=self.mean.margins)
 
     @cached_property

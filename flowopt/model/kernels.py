@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Self
 
 import sympy as sp
 
@@ -18,9 +20,11 @@ from flowopt.symbolic.domains.edges import with_slack, within_bounds
 from flowopt.symbolic.elimination import Solution, low_rank_cancels, solve_low_rank, solve_symmetric
 from flowopt.symbolic.formula import DIMENSION, Formula
 from flowopt.symbolic.functions import Group
+from flowopt.symbolic.regular.regularize import regular_margin, regularize
+from flowopt.symbolic.regular.ties import at_ties
 from flowopt.symbolic.rewrites.stabilize import stabilize
 from flowopt.symbolic.tidying.tidy import tidy_all
-from flowopt.symbolic.trees import symbols_of
+from flowopt.symbolic.trees import substitution, symbols_of
 
 # Past this many named variables, a product with the Hessian is derived without its entries.
 _MOST_TIDIED = 4
@@ -49,6 +53,9 @@ class FormulaKernels:
     def stable(self, expression: sp.Expr) -> sp.Expr:
         return stabilize(expression, self.positive)
 
+    def regularized(self, expression: sp.Expr) -> sp.Expr:
+        return regularize(expression, frozenset(self.formula.parameters))
+
     def symbols(self, stem: str) -> tuple[sp.Symbol, ...]:
         """Symbols for another point like the variables."""
         formula = self.formula
@@ -61,7 +68,8 @@ class FormulaKernels:
 
     @cached_property
     def margins(self) -> list[sp.Expr]:
-        return [self.stable(margin) for margin in self.domain.conditions]
+        fixed = frozenset(self.formula.parameters)
+        return [self.stable(regular_margin(condition, fixed)) for condition in self.domain.conditions]
 
     @cached_property
     def inside(self) -> Kernel:
@@ -84,6 +92,19 @@ class SmoothKernels(FormulaKernels):
     """The value and the derivatives of a scalar formula."""
 
     @cached_property
+    def regular(self) -> Self:
+        """The same function in the form to compute with, which is not one to show or to solve."""
+        expression = self.regularized(self.formula.expression)
+        return self if expression == self.formula.expression else self._of(replace(self.formula, expression=expression))
+
+    def _of(self, formula: Formula) -> Self:
+        return type(self)(formula, self.domain, self.positive)
+
+    def compiled(self, derivative: sp.Expr, order: int) -> sp.Expr:
+        """A derivative of the `regular` form, ready to print."""
+        return self.stable(at_ties(derivative, self.formula, order))
+
+    @cached_property
     def slopes(self) -> tuple[sp.Expr, ...]:
         return calculus.gradient(self.formula.expression, self.variables)
 
@@ -100,15 +121,17 @@ class SmoothKernels(FormulaKernels):
 
     @cached_property
     def value(self) -> Kernel:
-        return Kernel("value", [self.variables], [self.stable(self.formula.expression)], margins=self.margins)
+        return Kernel("value", [self.variables], [self.stable(self.regular.formula.expression)], margins=self.margins)
 
     @cached_property
     def gradient(self) -> Kernel:
-        return self.vector_kernel("gradient", [*map(self.stable, self.slopes)], margins=self.margins)
+        slopes = [self.compiled(slope, 1) for slope in self.regular.slopes]
+        return self.vector_kernel("gradient", slopes, margins=self.margins)
 
     @cached_property
     def product(self) -> Kernel:
-        return self.vector_kernel("hessian_product", [*map(self.stable, self.rates)], self.direction)
+        rates = [self.compiled(rate, 2) for rate in self.regular.rates]
+        return self.vector_kernel("hessian_product", rates, self.direction)
 
     @cached_property
     def separable(self) -> bool:
@@ -130,7 +153,7 @@ class RowKernels(SmoothKernels):
     @cached_property
     def value(self) -> Kernel:
         inputs = [self.variables, (), self.formula.columns]
-        return Kernel("value", inputs, [self.stable(self.formula.expression)], margins=self.margins)
+        return Kernel("value", inputs, [self.stable(self.regular.formula.expression)], margins=self.margins)
 
     def vector_kernel(
         self, name: str, outputs: Sequence[sp.Expr], *others: Sequence[sp.Symbol], **options: object
@@ -143,6 +166,10 @@ class PotentialKernels(SmoothKernels):
         super().__init__(derivation.formula, derivation.domain, derivation.positive)
         self.derivation = derivation
         self.slopes = derivation.gradient
+
+    def _of(self, formula: Formula) -> Self:
+        slopes = tidy_all(calculus.gradient(formula.expression, self.variables), self.derivation.positive, self.domain)
+        return type(self)(replace(self.derivation, formula=formula, gradient=slopes))
 
     @cached_property
     def hessian(self) -> Mapping[tuple[int, int], sp.Expr]:
@@ -181,20 +208,21 @@ class PotentialKernels(SmoothKernels):
 
     @cached_property
     def solve(self) -> Kernel | None:
+        rewrite = partial(self.compiled, order=2)
         if self.formula.is_vector:
-            (product,), (w,), (u,) = self.rates, self.variables, self.direction
-            solution = solve_low_rank(product, u, self.stable)
+            (product,), (w,), (u,) = self.regular.rates, self.variables, self.direction
+            solution = solve_low_rank(product, u, rewrite)
             is_sound = solution is not None and not low_rank_cancels(product, w, u, self.positive)
             return _solve_kernel(self, solution if is_sound else None)
         variables = frozenset(self.variables)
         if sum(len(symbols_of(slope) & variables) - 1 for slope in self.slopes) > _MOST_COUPLINGS:
             return None
-        return _solve_kernel(self, solve_symmetric(self.hessian, self.direction, self.stable))
+        return _solve_kernel(self, solve_symmetric(self.regular.hessian, self.direction, rewrite))
 
     @cached_property
     def preconditioner(self) -> Kernel | None:
         """Division by the part of the Hessian that is plainly diagonal."""
-        if not self.formula.is_vector or (own := calculus.partial(self.slopes[0], self.variables[0])) == 0:
+        if not self.formula.is_vector or (own := calculus.partial(self.regular.slopes[0], *self.variables)) == 0:
             return None
         scaled = sp.Piecewise((self.stable(1 / own), self.stable(own) > 0), (1, True), evaluate=False)
         return self.vector_kernel("precondition", [self.direction[0] * scaled], self.direction)
@@ -202,8 +230,8 @@ class PotentialKernels(SmoothKernels):
     @cached_property
     def interior(self) -> Kernel:
         if self.formula.is_vector:
-            return _interior_kernel(self, {self.variables[0]: self.rates[0].xreplace({self.direction[0]: 1})})
-        return _interior_kernel(self, {w: self.hessian[i, i] for i, w in enumerate(self.variables)})
+            return _interior_kernel(self, {self.variables[0]: self.regular.rates[0].xreplace({self.direction[0]: 1})})
+        return _interior_kernel(self, {w: self.regular.hessian[i, i] for i, w in enumerate(self.variables)})
 
     @cached_property
     def conjugate(self) -> Kernel | None:
@@ -214,12 +242,12 @@ class PotentialKernels(SmoothKernels):
     @cached_property
     def divergence(self) -> Kernel:
         base = self.symbols("u")
-        at_base = [margin.xreplace(dict(zip(self.variables, base, strict=True))) for margin in self.domain.conditions]
+        moved = substitution(dict(zip(self.variables, base, strict=True)))
         return Kernel(
             "divergence",
             [self.variables, base],
-            [stable_divergence(self.formula, base, self.positive)],
-            margins=[*self.margins, *map(self.stable, at_base)],
+            [stable_divergence(self.regular.formula, base, self.positive)],
+            margins=[*self.margins, *map(moved, self.margins)],
         )
 
     @cached_property
@@ -231,7 +259,8 @@ class MetricKernels(FormulaKernels):
     def __init__(self, formula: Formula, domain: Domain, matrix: sp.ImmutableMatrix) -> None:
         super().__init__(formula, domain)
         self.matrix = matrix
-        self.lower = {(i, j): entry for (i, j), entry in matrix.todok().items() if j <= i}
+        self.regular = matrix.applyfunc(self.regularized)
+        self.lower = {(i, j): entry for (i, j), entry in self.regular.todok().items() if j <= i}
         variables = set(self.variables)
         self.separable = all(
             i == j and entry.free_symbols & variables <= {self.variables[i]} for (i, j), entry in self.lower.items()
@@ -239,14 +268,14 @@ class MetricKernels(FormulaKernels):
 
     @cached_property
     def product(self) -> Kernel:
-        rates = self.matrix.applyfunc(self.stable) * sp.Matrix(self.direction)
+        rates = self.regular.applyfunc(self.stable) * sp.Matrix(self.direction)
         return self.vector_kernel("metric_product", list(rates), self.direction, margins=self.margins)
 
     @cached_property
     def change(self) -> Kernel:
         """`routine(out, w, v, u)`: the derivative along `u` of the metric times `v`."""
         motion = dict(zip(self.variables, self.symbols("u"), strict=True))
-        changes = calculus.directionals([*self.matrix * sp.Matrix(self.direction)], motion)
+        changes = calculus.directionals([*self.regular * sp.Matrix(self.direction)], motion)
         return self.vector_kernel("metric_change", [*map(self.stable, changes)], self.direction, [*motion.values()])
 
     @cached_property
@@ -255,7 +284,7 @@ class MetricKernels(FormulaKernels):
 
     @cached_property
     def interior(self) -> Kernel:
-        return _interior_kernel(self, {w: self.matrix[i, i] for i, w in enumerate(self.variables)})
+        return _interior_kernel(self, {w: self.regular[i, i] for i, w in enumerate(self.variables)})
 
 
 def _solve_kernel(kernels: FormulaKernels, solution: Solution | None) -> Kernel | None:

@@ -22,6 +22,7 @@ from flowopt.symbolic.arrays import (
     contractions_of,
     operand_axis,
 )
+from flowopt.symbolic.functions import IfPositive
 from flowopt.symbolic.reading.elementwise import COMPLEX_PARTS, spelled_out
 from flowopt.symbolic.trees import product, remembered, symbols_of
 
@@ -126,6 +127,9 @@ def _terms_by_symbol(total: sp.Add) -> dict[sp.Symbol, list[sp.Expr]]:
 def _chain_rule(node: sp.Expr, derive: Derivative) -> sp.Expr:
     if isinstance(node, sp.Piecewise):
         return _branches([(derive(piece), condition) for piece, condition in node.args])
+    if isinstance(node, IfPositive):
+        chosen, otherwise = map(derive, node.args[1:])
+        return chosen if chosen == otherwise else IfPositive(node.args[0], chosen, otherwise)
     if isinstance(node, sp.sign):
         return sp.S.Zero
     if isinstance(node, sp.Max | sp.Min):
@@ -133,10 +137,10 @@ def _chain_rule(node: sp.Expr, derive: Derivative) -> sp.Expr:
     if type(node).__name__ in COMPLEX_PARTS:
         return derive(spelled_out(node))
     rates = [derive(argument) for argument in node.args]
-    return sp.Add(*(_product(*_slope(node, k), rate) for k, rate in enumerate(rates) if rate != 0))
+    return sp.Add(*(_product(*slope(node, k), rate) for k, rate in enumerate(rates) if rate != 0))
 
 
-def _slope(node: sp.Expr, position: int) -> tuple[sp.Expr, ...]:
+def slope(node: sp.Expr, position: int) -> tuple[sp.Expr, ...]:
     """The factors of a node's derivative by one of its arguments."""
     if node.is_Mul:
         return node.args[:position] + node.args[position + 1 :]

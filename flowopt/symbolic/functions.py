@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -73,3 +74,37 @@ Times = _stable("Times", lambda factor, other: factor if factor.is_zero else fac
 IfPositive = _stable("IfPositive", lambda test, chosen, otherwise: sp.Piecewise((chosen, test > 0), (otherwise, True)))
 # Brackets that SymPy cannot open.
 Group = _stable("Group", lambda x: x)
+
+
+class HeldExp(Stable):
+    """An exponential that no rule moves into a denominator, where it could overflow."""
+
+    definition = sp.exp
+
+    def fdiff(self, argindex: int = 1) -> sp.Expr:
+        return self
+
+
+class ErfcTail(Stable):
+    """`ErfcTail(n, z)`: derivative n of u*exp(u^2)*erfc(u) by z = 1/u^2, over (-1)^n n!. It serves past u = 2."""
+
+    # The midpoint rule for its integral over t is exact to rounding there: (t^2, weight).
+    nodes = tuple((t * t, math.exp(-t * t) / math.tau) for t in ((k + 0.5) / 4 for k in range(28)))
+
+    @staticmethod
+    def definition(n: sp.Expr, z: sp.Expr) -> sp.Expr:
+        return sp.Add(*(weight * s**n / (1 + s * z) ** (n + 1) for s, weight in ErfcTail.nodes))
+
+    def fdiff(self, argindex: int = 2) -> sp.Expr:
+        n, z = self.args
+        return -(n + 1) * ErfcTail(n + 1, z)
+
+
+class Polynomial(Stable):
+    """`Polynomial(x, c0, c1, ...)` with numbers for coefficients, which compiles as one operation."""
+
+    definition = staticmethod(lambda x, *coefficients: sp.Add(*(c * x**n for n, c in enumerate(coefficients))))
+
+    def fdiff(self, argindex: int = 1) -> sp.Expr:
+        x, _, *rest = self.args
+        return Polynomial(x, *(n * c for n, c in enumerate(rest, start=1))) if len(rest) > 1 else sp.Add(*rest)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import sympy as sp
 
 from flowopt.symbolic.functions import Group, IfPositive
-from flowopt.symbolic.rewrites.terms import grouped, magnitude
+from flowopt.symbolic.rewrites.terms import grouped, least, magnitude
 
 # A bound on the rounding error of a few operations, relative to their operands.
 _ROUNDING = sp.Rational(1, 2**46)
@@ -16,11 +16,6 @@ _ROUNDING = sp.Rational(1, 2**46)
 def improves(estimate: sp.Expr, known: sp.Expr, size: sp.Expr) -> sp.Expr:
     """Positive where `known`, from terms of that size, has cancelled, and `estimate` fits its rounding."""
     return least(_ROUNDING * size - magnitude(estimate - known), size / 256 - magnitude(known))
-
-
-def least(a: sp.Expr, b: sp.Expr) -> sp.Expr:
-    """The smaller, or `a` if either is NaN. SymPy's Min would walk through all of both."""
-    return IfPositive(grouped(a) - grouped(b), b, a)
 
 
 def total_size(terms: Sequence[sp.Expr]) -> sp.Expr:

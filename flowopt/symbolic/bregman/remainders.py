@@ -16,11 +16,12 @@ import sympy as sp
 
 from flowopt.symbolic import calculus
 from flowopt.symbolic.arrays import CONTRACTIONS, Total, outer_contractions
-from flowopt.symbolic.bregman.choices import better_sum, improves, least, total_size
+from flowopt.symbolic.bregman.choices import better_sum, improves, total_size
 from flowopt.symbolic.functions import Expm1, ExpRemainder, Group, IfPositive, Log1p, LogRatio, Times
-from flowopt.symbolic.rewrites.stabilize import stabilize
-from flowopt.symbolic.rewrites.terms import coefficient, exp, grouped, log, magnitude
+from flowopt.symbolic.rewrites.stabilize import stabilize, with_bodies
+from flowopt.symbolic.rewrites.terms import coefficient, exp, grouped, least, log, magnitude
 from flowopt.symbolic.trees import substitution, symbols_of
+from flowopt.symbolic.unary import Unary
 
 _QUADRATURE_POINTS = 10
 
@@ -70,7 +71,7 @@ class Remainders:
             return self._product(node)
         if node.is_Pow and self._varies(node.exp):
             return self.change(exp(node.exp * log(node.base)))
-        if isinstance(node, sp.Piecewise | sp.Abs | sp.Max | sp.Min | sp.sign):
+        if isinstance(node, sp.Piecewise | IfPositive | sp.Abs | sp.Max | sp.Min | sp.sign):
             return self._branches(node)
         return self._log_sum_exp(node) or self._length(node) or self._chain(node)
 
@@ -141,7 +142,7 @@ class Remainders:
         pieces, conditions = zip(*branches, strict=True)
 
         def choose(options: Sequence[sp.Expr | int]) -> sp.Expr:
-            return sp.Piecewise(*zip(options, conditions, strict=True), evaluate=False)
+            return sp.Piecewise(*zip(options, map(with_bodies, conditions), strict=True), evaluate=False)
 
         index = choose(range(len(pieces)))
         same = sp.S.Half - magnitude(index - self._moved(index))
@@ -168,6 +169,9 @@ class Remainders:
             test, near = _power(here, base, step, self._here(node.exp), old)
         else:
             own, size = self._quadrature(node, u), total_size([new, old, tangent, base_slope * base])
+            if isinstance(node, Unary):
+                # A logarithm inside it rounds by a share of 1, even where its value is 0.
+                size += least(sp.S.One, magnitude(tangent * Group(tangent / own)))
             test, near = improves(own, Group(increment - tangent), size), Change(tangent + own, own)
         own = IfPositive(test, near.remainder, grouped(increment) - tangent)
         increment = IfPositive(test, near.increment, increment)
@@ -249,6 +253,8 @@ def _pieces(node: sp.Expr) -> list[tuple[sp.Expr, sp.Basic]]:
     """The smooth pieces of a node and where each holds. None holds at a tie."""
     if isinstance(node, sp.Piecewise):
         return [tuple(pair) for pair in node.args]
+    if isinstance(node, IfPositive):
+        return [(node.args[1], sp.Gt(node.args[0], 0, evaluate=False)), (node.args[2], sp.true)]
     if isinstance(node, sp.sign):
         return []
     options = (node.args[0], -node.args[0]) if isinstance(node, sp.Abs) else node.args

@@ -19,6 +19,7 @@ from flowopt.symbolic.domains.intervals import LINE, Interval, Line
 from flowopt.symbolic.domains.ranges import Range, Ranges
 from flowopt.symbolic.domains.requirements import Requirement, requirements, sign_factors
 from flowopt.symbolic.formula import Formula, Values
+from flowopt.symbolic.regular.regularize import has_removable_singularity
 from flowopt.symbolic.trees import size
 
 
@@ -232,7 +233,9 @@ def _condition(need: Requirement, variables: tuple[sp.Symbol, ...], ranges: Rang
         match _solve_plain(condition):
             case [(low, high)]:
                 return sp.Mul(*_between(variable, low, high))
-    return condition
+    # The product of the factors is 0 at a removable singularity, which is no edge.
+    is_whole = has_removable_singularity(need.expression, frozenset(need.expression.free_symbols - {*variables}))
+    return need.guarded(need.expression) if is_whole and not condition.is_polynomial() else condition
 
 
 def _between(variable: sp.Symbol, low: sp.Expr, high: sp.Expr) -> list[sp.Expr]:

@@ -75,7 +75,9 @@ class Inspection:
 
     def _unreal(self) -> Iterator[str]:
         center = self._region.center
-        if np.isfinite(self._chart.at(center)(self._expression)):
+        # The center itself may be a removable singularity.
+        beside = center + 1e-3 * (self._starts[0] - center)
+        if np.isfinite(self._chart.at(np.stack([center, beside]))(self._expression)).any():
             return
         if self._curvature.elements <= _PRECISE_ELEMENTS:
             value = self._chart.at(center, 30)(self._expression)

@@ -13,6 +13,7 @@ from flowopt.symbolic.calculus import directional, jacobian
 from flowopt.symbolic.domains.chart import Chart
 from flowopt.symbolic.domains.curvature import Curvature
 from flowopt.symbolic.domains.domain import Domain, EmptyDomainError, pruned
+from flowopt.symbolic.domains.flaws import Inspection
 from flowopt.symbolic.domains.requirements import sign_factors
 from flowopt.symbolic.domains.sampling import Region
 
@@ -27,7 +28,7 @@ def pieces(potential: sp.Expr, chart: Chart, domain: Domain, walls: Sequence[sp.
     choices = (piece for side in _sides(domain, walls) for piece in _sides(side, _gaps(side)))
     for choice in islice(choices, max(2, _MOST_CHOICES // (1 + chart.width // 8))):
         try:
-            yield _separated(potential, _one_period(Region(chart, choice)))
+            yield _separated(potential, _one_period(potential, Region(chart, choice), walls))
         except EmptyDomainError:
             continue
 
@@ -78,7 +79,7 @@ def _with(domain: Domain, added: Sequence[sp.Expr], without: Sequence[sp.Expr] =
     return pruned(Domain(conditions, domain.variables, domain.closed - set(added), domain.values))
 
 
-def _one_period(region: Region) -> Region:
+def _one_period(potential: sp.Expr, region: Region, walls: Sequence[sp.Expr]) -> Region:
     """Replaces each condition such as cos(u) by the bounds on u of the arch that holds the center."""
     waves = [c for c in region.domain.conditions if isinstance(c.as_coeff_Mul()[1], sp.sin | sp.cos)]
     if not waves:
@@ -89,7 +90,11 @@ def _one_period(region: Region) -> Region:
         angle, first_zero = wave.args[0], -sp.pi / 2 if isinstance(wave, sp.cos) else sp.S.Zero
         turns = np.ravel(region.chart.at(region.center)((angle - first_zero) / sp.pi))
         start = first_zero + sp.pi * int(np.floor(turns[0]))
-        ends += [angle - start, start + sp.pi - angle]
+        for end in (angle - start, start + sp.pi - angle):
+            # A removable singularity joins two arches.
+            is_wall = condition in walls or -condition in walls
+            whole = is_wall and Inspection(potential, Region(region.chart, _with(region.domain, [], without=waves)))
+            ends.append(end + sp.pi if whole and whole.is_convex_across(end) else end)
     return Region(region.chart, _with(region.domain, ends, without=waves))
 
 

@@ -112,7 +112,7 @@ class Region:
         formula, self._formula = self._formula, None
         center = self._shrunk(guess, corner)
         if center is None and self.domain.beyond_bounds:
-            scattered = np.clip(self.rng.normal(0, 3, len(guess)), self.low + room, self.high - room)
+            scattered = np.clip(self.rng.normal(0, 3, len(guess)), self.low + room / 2, self.high - room / 2)
             found = map(self._pushed_inside, (guess, mirrored, scattered))
             center = next((point for point in found if point is not None), None)
         if center is not None and formula is not None and np.isfinite(self.chart.at(center[None])(formula)):

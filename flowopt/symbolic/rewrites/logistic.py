@@ -45,7 +45,7 @@ def use_sigmoids(node: sp.Expr) -> sp.Expr:
     return _logarithm(node) if isinstance(node, sp.log) else node
 
 
-def _binomial(node: sp.Expr) -> tuple[sp.Expr, int, sp.Expr] | None:
+def binomial(node: sp.Expr) -> tuple[sp.Expr, int, sp.Expr] | None:
     """(c, sign, z) where the node is c*(exp(z) + sign)."""
     if node.is_Add and len(node.args) == 2:
         for constant, other in (node.args, node.args[::-1]):
@@ -57,7 +57,7 @@ def _binomial(node: sp.Expr) -> tuple[sp.Expr, int, sp.Expr] | None:
 
 
 def _reciprocal(node: sp.Pow) -> sp.Expr:
-    if node.exp.is_Integer and node.exp < 0 and (found := _binomial(node.base)):
+    if node.exp.is_Integer and node.exp < 0 and (found := binomial(node.base)):
         scale, sign, z = found
         return scale**node.exp * (Sigmoid(-z) ** -node.exp if sign > 0 else Expm1(z) ** node.exp)
     return node
@@ -65,7 +65,7 @@ def _reciprocal(node: sp.Pow) -> sp.Expr:
 
 def _logarithm(node: sp.log) -> sp.Expr:
     (argument,) = node.args
-    if (found := _binomial(argument)) and found[0].is_Rational and found[0] > 0:
+    if (found := binomial(argument)) and found[0].is_Rational and found[0] > 0:
         scale, sign, z = found
         return log(scale) + Softplus(z) if sign > 0 else z + log(scale - scale * exp(-z))
     scale, rest = argument.as_coeff_Mul()

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import sympy as sp
 
-from flowopt.symbolic.functions import Expm1, ExpRemainder, Group, IfPositive, LogRatio, Sigmoid, Times
+from flowopt.symbolic.functions import Expm1, ExpRemainder, Group, HeldExp, IfPositive, LogRatio, Sigmoid, Times
 from flowopt.symbolic.rewrites.logistic import absorb_exponentials
 from flowopt.symbolic.rewrites.terms import (
     coefficient,
@@ -27,6 +27,7 @@ Positive = frozenset[sp.Symbol]
 # f(u) - 1, by the head of f.
 _LESS_ONE: dict[type, Callable[[sp.Expr], sp.Expr]] = {
     sp.exp: Expm1,
+    HeldExp: Expm1,
     sp.cosh: lambda u: 2 * sp.sinh(u / 2) ** 2,
     sp.cos: lambda u: -2 * sp.sin(u / 2) ** 2,
     sp.tanh: lambda u: -2 * Sigmoid(-2 * u),

@@ -9,7 +9,16 @@ import sympy as sp
 
 from flowopt.symbolic.arrays import CONTRACTIONS, Largest, Total, axis_of
 from flowopt.symbolic.functions import Group, Hypot, IfPositive, Log1p, LogRatio, Times
-from flowopt.symbolic.rewrites.terms import coefficient, greatest, magnitude, multiply, powers, rebuild, without
+from flowopt.symbolic.rewrites.terms import (
+    coefficient,
+    greatest,
+    magnitude,
+    multiply,
+    powers,
+    rebuild,
+    unsigned,
+    without,
+)
 from flowopt.symbolic.trees import product, remembered, symbols_of
 
 
@@ -108,7 +117,7 @@ def _scaled(term: sp.Expr, norm: _Norm) -> tuple[sp.Expr, sp.Expr]:
     """(scaled, degree) with term = scaled * size**degree."""
     factors, degree = [coefficient(term)], sp.S.Zero
     for base, exponent in powers(term).items():
-        if _unsigned(base) in norm.bases and not exponent.is_negative:
+        if unsigned(base) in norm.bases and not exponent.is_negative:
             base, degree = Group(base / norm.divisor), degree + exponent
         elif exponent.is_Integer and exponent > 0:
             base, inner = _scaled_sum(base, norm)
@@ -133,10 +142,6 @@ def _scaled_sum(node: sp.Expr, norm: _Norm) -> tuple[sp.Expr, sp.Expr]:
     return node, sp.S.Zero
 
 
-def _unsigned(base: sp.Expr) -> sp.Expr:
-    return base.args[0] if isinstance(base, sp.Abs) else base
-
-
 @remembered
 def _norm(radicand: sp.Expr) -> _Norm | None:
     """Read a sum, also over an axis, as weighted powers of one degree plus constants."""
@@ -150,7 +155,7 @@ def _norm(radicand: sp.Expr) -> _Norm | None:
     if degree is None:
         return None
     weights, entries = zip(*(_weighted_power(body, degree) for body in bodies), strict=True)
-    bases = frozenset(_unsigned(b) for entry in entries for b, e in powers(entry).items() if e > 0)
+    bases = frozenset(unsigned(b) for entry in entries for b, e in powers(entry).items() if e > 0)
     constants = [term for term, entry in zip(terms, entries, strict=True) if entry == 1]
     if any(symbols_of(term) & symbols_of(entry) for term in constants for entry in entries):
         return None
@@ -181,7 +186,7 @@ def _weighted_power(term: sp.Expr, degree: sp.Expr) -> tuple[sp.Expr, sp.Expr]:
     else:
         # Only whole powers of a product are sure to split.
         counts = dict([(base, count) for base, count in counts.items() if count == 1][:1])
-    taken = {*counts, *(_unsigned(base) for base in counts if _unsigned(base) not in _folded_powers(term))}
+    taken = {*counts, *(unsigned(base) for base in counts if unsigned(base) not in _folded_powers(term))}
     return without(term, *taken), multiply(counts)
 
 

@@ -25,8 +25,10 @@ def shift_exponentials(node: sp.Expr) -> sp.Expr:
     elif node.is_Mul or node.is_Pow:
         growing = [factor for factor in sp.Mul.make_args(node) if _grows(factor)]
         sums = [f.exp for f in growing if f.is_Pow and (_is_positive_sum(f.base) or f.base.func == sp.cosh)]
-        # A root or a quotient can be finite although its parts overflow.
-        if any(not power.is_Integer or (power < 0 and len(growing) > 1) for power in sums):
+        exponents = [factor.args[0] for factor in growing if isinstance(factor, sp.exp)]
+        # A root, a quotient or exp(u)*exp(-exp(u)) can be finite although its parts overflow.
+        is_nested = len(exponents) > 1 and any(map(_grows, exponents))
+        if is_nested or any(not power.is_Integer or (power < 0 and len(growing) > 1) for power in sums):
             shift, rest = _split(node)
             return rest * exp(shift)
     elif node.is_Add and len(node.args) <= SEARCHED_TERMS and (relative := _relative_to_a_term(node)):

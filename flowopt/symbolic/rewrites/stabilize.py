@@ -8,6 +8,9 @@ from flowopt.symbolic.rewrites.cancellation import avoid_cancellation
 from flowopt.symbolic.rewrites.logistic import use_sigmoids
 from flowopt.symbolic.rewrites.products import divide_first, scale_norms, take_limits
 from flowopt.symbolic.rewrites.shifts import shift_exponentials
+from flowopt.symbolic.rewrites.terms import grouped
+from flowopt.symbolic.trees import remembered, substitution, with_arguments
+from flowopt.symbolic.unary import ARGUMENT, Unary
 
 
 def stabilize(expression: sp.Expr, positive: frozenset[sp.Symbol] = frozenset()) -> sp.Expr:
@@ -27,4 +30,13 @@ def stabilize(expression: sp.Expr, positive: frozenset[sp.Symbol] = frozenset())
         Removable singularities such as `w*log(w)` at 0 take their limits.
     """
     bounded = shift_exponentials(use_sigmoids(expression))
-    return divide_first(take_limits(scale_norms(avoid_cancellation(bounded, positive))))
+    return with_bodies(divide_first(take_limits(scale_norms(avoid_cancellation(bounded, positive)))))
+
+
+@remembered
+def with_bodies(node: sp.Basic) -> sp.Basic:
+    """Each `Unary` replaced by its body, which is stabilized on its own."""
+    node = with_arguments(node, [*map(with_bodies, node.args)])
+    if not isinstance(node, Unary):
+        return node
+    return grouped(substitution({ARGUMENT: grouped(node.args[0])})(stabilize(node.body)))

@@ -6,7 +6,7 @@ from itertools import product
 
 import sympy as sp
 
-from flowopt.symbolic.functions import Group
+from flowopt.symbolic.functions import Group, IfPositive
 from flowopt.symbolic.trees import Rewrite, with_arguments
 
 # Longer sums are not searched for the terms that cancel a sigmoid or a logarithm's asymptote.
@@ -67,9 +67,18 @@ def magnitude(expression: sp.Expr) -> sp.Expr:
     return sp.Abs(expression, evaluate=expression.is_Number or isinstance(expression, sp.Abs))
 
 
+def unsigned(expression: sp.Expr) -> sp.Expr:
+    return expression.args[0] if isinstance(expression, sp.Abs) else expression
+
+
 def greatest(*candidates: sp.Expr) -> sp.Expr:
     distinct = dict.fromkeys(candidates)
     return sp.Max(*distinct, evaluate=False) if len(distinct) > 1 else candidates[0]
+
+
+def least(a: sp.Expr, b: sp.Expr) -> sp.Expr:
+    """The smaller, or `a` if either is NaN. SymPy's Min would walk through all of both."""
+    return IfPositive(grouped(a) - grouped(b), b, a)
 
 
 def exp(argument: sp.Expr) -> sp.Expr:
