@@ -259,8 +259,8 @@ class MetricKernels(FormulaKernels):
     def __init__(self, formula: Formula, domain: Domain, matrix: sp.ImmutableMatrix) -> None:
         super().__init__(formula, domain)
         self.matrix = matrix
-        self.regular = matrix.applyfunc(self.regularized)
-        self.lower = {(i, j): entry for (i, j), entry in self.regular.todok().items() if j <= i}
+        self.entries = matrix.applyfunc(self.regularized)
+        self.lower = {(i, j): entry for (i, j), entry in self.entries.todok().items() if j <= i}
         variables = set(self.variables)
         self.separable = all(
             i == j and entry.free_symbols & variables <= {self.variables[i]} for (i, j), entry in self.lower.items()
@@ -268,14 +268,14 @@ class MetricKernels(FormulaKernels):
 
     @cached_property
     def product(self) -> Kernel:
-        rates = self.regular.applyfunc(self.stable) * sp.Matrix(self.direction)
+        rates = self.entries.applyfunc(self.stable) * sp.Matrix(self.direction)
         return self.vector_kernel("metric_product", list(rates), self.direction, margins=self.margins)
 
     @cached_property
     def change(self) -> Kernel:
         """`routine(out, w, v, u)`: the derivative along `u` of the metric times `v`."""
         motion = dict(zip(self.variables, self.symbols("u"), strict=True))
-        changes = calculus.directionals([*self.regular * sp.Matrix(self.direction)], motion)
+        changes = calculus.directionals([*self.entries * sp.Matrix(self.direction)], motion)
         return self.vector_kernel("metric_change", [*map(self.stable, changes)], self.direction, [*motion.values()])
 
     @cached_property
@@ -284,7 +284,7 @@ class MetricKernels(FormulaKernels):
 
     @cached_property
     def interior(self) -> Kernel:
-        return _interior_kernel(self, {w: self.regular[i, i] for i, w in enumerate(self.variables)})
+        return _interior_kernel(self, {w: self.entries[i, i] for i, w in enumerate(self.variables)})
 
 
 def _solve_kernel(kernels: FormulaKernels, solution: Solution | None) -> Kernel | None:
