@@ -16,6 +16,7 @@ from flowopt.symbolic import calculus
 from flowopt.symbolic.constants import exact
 from flowopt.symbolic.expansion import expand
 from flowopt.symbolic.formula import Formula, Values
+from flowopt.symbolic.regular.regularize import regularize
 from flowopt.symbolic.series.differentials import Column, Equations
 from flowopt.symbolic.tidying.tidy import tidy_all
 
@@ -23,8 +24,11 @@ from flowopt.symbolic.tidying.tidy import tidy_all
 MAX_COUPLED, MAX_SEPARABLE = 20, 200
 
 
-def written_out(space: Space, objective: Objective, d: int) -> tuple[Equations, Values]:
-    """The flow's equations in d coordinates, without inequalities, and the values of their parameters."""
+def written_out(space: Space, objective: Objective, d: int, *, regular: bool = False) -> tuple[Equations, Values]:
+    """The flow's equations in d coordinates, without inequalities, and the values of their parameters.
+
+    If `regular`, they are in the form to compute with, and not that to show.
+    """
     if objective.symbolic is None:
         raise FormulaError("An objective made from functions has no formula to differentiate. Give a formula.")
     geometry = space.geometry
@@ -34,6 +38,8 @@ def written_out(space: Space, objective: Objective, d: int) -> tuple[Equations, 
         expand(replace(model.formula, assumed=model.domain.conditions), model.values, d)
         for model in (geometry, objective)
     )
+    if regular:
+        psi, loss = (replace(f, expression=regularize(f.expression, frozenset(f.parameters))) for f in (psi, loss))
     is_named = geometry.formula.is_vector and not objective.formula.is_vector
     variables = (loss if is_named else psi).variables
     values = {name: value for name, value in (own | others).items() if name not in variables}
@@ -49,9 +55,12 @@ def written_out(space: Space, objective: Objective, d: int) -> tuple[Equations, 
         *(margin.xreplace(in_psi) for margin in psi.assumed),
         *(margin.xreplace(in_loss) for margin in loss.assumed),
     )
+    metric = _metric(geometry, psi, facts)
+    if regular and isinstance(geometry, Metric):
+        metric = metric.applyfunc(geometry.kernels.regularized)
     equations = Equations(
         variables,
-        _metric(geometry, psi, facts).xreplace(in_psi),
+        metric.xreplace(in_psi),
         _gradient(loss.expression.xreplace(in_loss), variables),
         *_equalities(space, d),
         facts,

@@ -154,7 +154,7 @@ def _modified_rate(
 
 def correction(problem: Problem, scheme: Scheme, terms: int, step: float, layout: Layout) -> Routine:
     """`routine(out, w)`: what a scheme's terms add to the velocity of the gradient flow's state."""
-    equations, values = written_out(problem.space, problem.objective, layout.d)
+    equations, values = written_out(problem.space, problem.objective, layout.d, regular=True)
     frame = scheme.coordinates == "primal", isinstance(problem.geometry, Potential)
     tape = _correction_tape(equations, _series(problem, scheme, terms), *frame)
     return tape.bind({**values, _STEP: step}, layout)

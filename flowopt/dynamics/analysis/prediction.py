@@ -128,6 +128,7 @@ def _bend_kernel(kernels: PotentialKernels | MetricKernels) -> tuple[Kernel, boo
     """`routine(out, w, v, v)` for T[v, v], and whether it takes H v in place of v."""
     if isinstance(kernels, MetricKernels):
         return kernels.change, False
+    kernels = kernels.regular
     motion = dict(zip(kernels.variables, kernels.direction, strict=True))
     if kernels.separable:
         # The slope of 1/H stays finite where a weight underflows, and that of H does not.

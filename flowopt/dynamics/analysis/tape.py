@@ -16,6 +16,7 @@ from flowopt.kernels.kernel import Kernel
 from flowopt.kernels.pointers import Floats, Ints, at, call
 from flowopt.kernels.routine import Routine, routine
 from flowopt.symbolic.formula import Values
+from flowopt.symbolic.functions import Stable
 from flowopt.symbolic.rewrites.stabilize import stabilize
 
 
@@ -44,7 +45,7 @@ class Tape:
                 code += [slot, len(factors), *factors]
                 weights.append(float(weight))
         self._code, self._weights = np.array(code, np.int64), np.array(weights)
-        formulas = [stabilize(f, positive) if f.has(sp.exp) else f for f in self._formulas]
+        formulas = [stabilize(f, positive) if f.has(sp.exp, Stable) else f for f in self._formulas]
         self._kernel = Kernel("factors", [variables], formulas or [sp.S.One])
 
     def _factors(self, product: sp.Expr) -> list[int]:

@@ -130,7 +130,7 @@ def _split_hessian(kernels: SmoothKernels) -> _HessianKernels:
 
     weights: dict[Matrix, sp.Expr] = {}
     rest = sp.S.Zero
-    for term in sp.Add.make_args(kernels.rates[0]):
+    for term in sp.Add.make_args(kernels.regular.rates[0]):
         factor, node = split_scalar_factor(term)
         if (
             isinstance(node, ApplyTransposed)
@@ -141,8 +141,8 @@ def _split_hessian(kernels: SmoothKernels) -> _HessianKernels:
         else:
             rest += term
     grams = [
-        (matrix, Kernel("weights", [kernels.variables], [kernels.stable(weight)], along=matrix.axes[0]))
+        (matrix, Kernel("weights", [kernels.variables], [kernels.compiled(weight, 2)], along=matrix.axes[0]))
         for matrix, weight in weights.items()
     ]
-    product = None if rest == 0 else kernels.vector_kernel("hessian_product", [kernels.stable(rest)], [u])
+    product = None if rest == 0 else kernels.vector_kernel("hessian_product", [kernels.compiled(rest, 2)], [u])
     return _HessianKernels(grams, product, is_elementwise(rest, u))

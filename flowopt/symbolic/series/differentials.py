@@ -16,6 +16,7 @@ import sympy as sp
 
 from flowopt.errors import TooLargeError
 from flowopt.symbolic.calculus import Derivative, directional, partial
+from flowopt.symbolic.functions import IfPositive
 from flowopt.symbolic.series.forests import Forest
 from flowopt.symbolic.tidying.signs import Signs
 from flowopt.symbolic.tidying.tidy import Tidier
@@ -131,7 +132,7 @@ class Differentials:
                 return derive(self.definitions[node])
             support = self._support(node)
             is_simple = len(support) < 2 and support <= self._index.keys()
-            if is_simple or isinstance(node, sp.Piecewise | sp.Max | sp.Min):
+            if is_simple or isinstance(node, sp.Piecewise | IfPositive | sp.Max | sp.Min):
                 return self._name(by_variables(node))
             if node.is_Mul and any(map(_is_exponential_divisor, node.args)):
                 # Taken apart, the exponentials would overflow where their quotient does not.
