@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from flowopt.dynamics.arguments import LAST_ONLY, SAVE_LESS, require_problem, save_interval, whole_number
-from flowopt.dynamics.integrators.integrate import integrate, points_of
-from flowopt.dynamics.integrators.rest import integrate_to_rest
 from flowopt.dynamics.integrators.segment import Options, Request, Segment
+from flowopt.dynamics.integrators.solve import solve
 from flowopt.dynamics.status import DONE, warn_of_breakdown
 from flowopt.dynamics.system import GradientFlow, System
 from flowopt.dynamics.trajectory import Record, Trajectory
 from flowopt.memory import require_memory
 from flowopt.model.points import Points, as_floats
 from flowopt.model.problem import Problem
+from flowopt.model.saturation import FAR_THETA
 from flowopt.progress import progress
 
 _SOLVERS = ("RK23", "RK45", "DOP853", "Radau", "BDF", "LSODA")
@@ -32,7 +32,7 @@ def flow(
     *,
     method: Any = "auto",
     rtol: float = 1e-9,
-    atol: float = 1e-12,
+    atol: float | None = None,
     save: Any = "all",
     max_steps: int = _MAX_STEPS,
 ) -> Trajectory:
@@ -49,7 +49,7 @@ def flow(
         "auto" gives one start to SciPy and a batch to the compiled stepper, and copes with stiffness in
         both. "compiled" always begins with that stepper. Any name or class that `solve_ivp` takes will do too.
     rtol, atol : float
-        The tolerances on w.
+        The tolerances on w. By default atol is 1e-12, times the size of a coordinate that has stayed below 1.
     save : "all", "last" or int
         Which points to keep: with n, every n-th and the last.
     max_steps : int
@@ -67,7 +67,15 @@ def flow(
     return warn_of_breakdown(follow(system, problem.starts(w0), t, options, save))
 
 
-def flow_options(method: Any = "auto", rtol: float = 1e-9, atol: float = 1e-12, max_steps: int = _MAX_STEPS) -> Options:
+def flow_options(
+    method: Any = "auto",
+    rtol: float = 1e-9,
+    atol: float | None = None,
+    max_steps: int = _MAX_STEPS,
+    *,
+    default_atol: float = 1e-12,
+) -> Options:
+    is_relative, atol = atol is None, default_atol if atol is None else atol
     if method not in ("auto", "compiled"):
         from scipy import integrate as solvers
 
@@ -82,7 +90,7 @@ def flow_options(method: Any = "auto", rtol: float = 1e-9, atol: float = 1e-12, 
     for name, tolerance, least in (("rtol", rtol, _TIGHTEST_RTOL), ("atol", atol, 0)):
         if np.ndim(tolerance) or not least <= as_floats(tolerance, name) < np.inf:
             raise ValueError(f"{name} must be one finite number of at least {least}, not {tolerance!r}.")
-    return Options(method, float(rtol), max(float(atol), 1e-290), whole_number(max_steps, "max_steps"))
+    return Options(method, float(rtol), max(float(atol), 1e-290), whole_number(max_steps, "max_steps"), is_relative)
 
 
 def follow(
@@ -95,12 +103,14 @@ def follow(
         times = times[-1:] if every == LAST_ONLY else np.append(times[:-1:every], times[-1])
         record = _at_times(system, starts.rows, states, times, options)
     else:
-        if times == np.inf:
-            segment = integrate_to_rest(system, states, every != LAST_ONLY, options)
-        else:
-            segment = _integrate(system, states, Request(float(times), every_step=every != LAST_ONLY), options)
+        segment = solve(system, starts.rows, states, Request(float(times), every_step=every != LAST_ONLY), options)
         record = _at_steps(system, starts.rows, states, segment, float(times), every)
     return Trajectory(_Flow(name, system, options), record, starts.batch)
+
+
+def states_of(trajectory: Trajectory) -> np.ndarray:
+    """The states (..., n, d) of the gradient flow at a trajectory's points."""
+    return np.array(trajectory.w) if trajectory.dual is None else trajectory.dual.clip(-FAR_THETA, FAR_THETA)
 
 
 def _times(t: Any) -> np.ndarray:
@@ -112,18 +122,10 @@ def _times(t: Any) -> np.ndarray:
     return times
 
 
-def _integrate(system: System, states: np.ndarray, request: Request, options: Options) -> Segment:
-    if request.end > 0 and len(states):
-        return integrate(system, states, request, options)
-    segment = Segment.empty(len(states), 0, states.shape[1])
-    segment.last_state[:], segment.last_w[:] = states, points_of(system, states)
-    return segment
-
-
 def _at_times(system: System, w0: np.ndarray, states: np.ndarray, times: np.ndarray, options: Options) -> Record:
     runs, d = w0.shape
     require_memory(3.0 * runs * len(times) * d, f"{runs:,} flows at {len(times):,} times", SAVE_LESS)
-    segment = _integrate(system, states, Request(float(times[-1]), times), options)
+    segment = solve(system, w0, states, Request(float(times[-1]), times), options)
     w, theta = segment.w, segment.state
     if w.shape[1] != len(times) or segment.count.min(initial=len(times)) < len(times):
         w, theta = np.full((2, runs, len(times), d), np.nan)

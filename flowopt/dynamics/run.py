@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -14,8 +14,10 @@ from flowopt.dynamics.sampling import read_sampling
 from flowopt.dynamics.schemes import Scheme, as_scheme
 from flowopt.dynamics.status import warn_of_breakdown
 from flowopt.dynamics.stepping.driver import Job, Lanes, drive
+from flowopt.dynamics.stepping.frozen import frozen_gradient_step
 from flowopt.dynamics.stepping.leap import WORTH_FUSING, euler_leap, is_euler
 from flowopt.dynamics.stepping.oracle import Oracle
+from flowopt.dynamics.stepping.saturated import mend
 from flowopt.dynamics.steps import Schedule, plan_steps
 from flowopt.dynamics.trajectory import Record, Trajectory
 from flowopt.kernels.batch import apply
@@ -24,6 +26,7 @@ from flowopt.memory import require_memory
 from flowopt.model.points import Points
 from flowopt.model.potential import Potential
 from flowopt.model.problem import Problem
+from flowopt.model.saturation import mirror_images, starts_on_a_face
 
 
 def run(
@@ -128,26 +131,36 @@ def run_quietly(
         batch = samples.shape + batch
     require_memory(math.prod(batch) * (4.0 * starts.d + 12), f"A batch of shape {batch}", "Run it in parts.")
     origin = np.full(batch, np.arange(len(starts.rows)).reshape(starts.batch)).ravel()
-    geometry, theta0 = problem.geometry, None
+    geometry, theta0, on_face = problem.geometry, None, False
     if scheme.is_dual(problem):
         assert isinstance(geometry, Potential)
-        theta0 = geometry.to_dual(starts)
+        theta0 = mirror_images(geometry, starts)
     else:
-        geometry.require_interior(starts)
+        on_face = starts_on_a_face(geometry, starts)
+
+    def oracle(lanes: Lanes) -> Oracle:
+        return samples.oracle(lanes, len(origin)) if samples else Oracle(objective, lanes.layout)
 
     def bind_advance(lanes: Lanes) -> Routine:
-        oracle = samples.oracle(lanes, len(origin)) if samples else Oracle(objective, lanes.layout)
-        return scheme.bind(problem, oracle, lanes)
+        return scheme.bind(problem, oracle(lanes), lanes)
+
+    def bind_frozen(lanes: Lanes) -> Routine:
+        return frozen_gradient_step(problem, oracle(lanes).gradient(), lanes)
 
     objective, count = problem.objective.routines, len(origin) if scheme.in_lanes else 1
     layout = samples.layout(problem, count, starts.d) if samples else problem.layout(count, starts.d)
     inside = samples.data.inside_without_rows if samples else objective.inside
     w0 = np.ascontiguousarray(starts.rows)
-    job = Job(scheme.name, bind_advance, inside, layout, plan.flatten(batch), every, w0, theta0, origin)
+    job = Job(scheme.name, bind_advance, inside, layout, plan.flatten(batch), every, w0, theta0, origin, on_face)
     is_long = every != 1 and job.plan.count.sum(dtype=float) * starts.d >= WORTH_FUSING
     if is_long and is_euler(scheme, problem) and not (samples or plan.schedule):
         job.bind_leap = partial(euler_leap, problem, is_dual=theta0 is not None)
     record = drive(job)
+    if theta0 is not None and isinstance(geometry, Potential) and geometry.kernels.may_saturate:
+        # An MD step is also the flow of a frozen gradient, which needs no theta.
+        has_flow = is_euler(scheme, problem) and not (problem.space.has_inequalities or geometry.kernels.has_kinks)
+        primal = replace(job, bind_advance=bind_frozen, theta0=None, bind_leap=lambda *_: None)
+        mend(problem, record, every, partial(drive, primal) if has_flow else None)
     if samples:
         samples.check_ends(problem, record, job.plan)
     return Trajectory(_Steps(scheme.name, problem, plan.schedule, every == 1), record, batch)

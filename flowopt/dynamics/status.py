@@ -14,8 +14,10 @@ from flowopt.errors import RunWarning
 if TYPE_CHECKING:
     from flowopt.dynamics.trajectory import Trajectory
 
-NAMES = np.array(["done", "left_domain", "diverged", "singular", "max_steps", "failed"])
-DONE, LEFT_DOMAIN, DIVERGED, SINGULAR, MAX_STEPS, FAILED = range(len(NAMES))
+NAMES = np.array(["done", "left_domain", "diverged", "singular", "max_steps", "failed", "imprecise"])
+DONE, LEFT_DOMAIN, DIVERGED, SINGULAR, MAX_STEPS, FAILED, IMPRECISE = range(len(NAMES))
+# A flow that is still moving at this time has no rest.
+END_OF_TIME = 1e200
 
 CAUSES = {
     "left_domain": "left the domain",
@@ -23,6 +25,7 @@ CAUSES = {
     "singular": "met a singular metric",
     "max_steps": "ran out of steps",
     "failed": "failed",
+    "imprecise": "outran the precision of float64",
 }
 _SCHEME_REMEDIES = {
     "left_domain": "Take a smaller step.",
@@ -30,14 +33,17 @@ _SCHEME_REMEDIES = {
     "singular": "Start elsewhere, or use mirror descent, which does not invert the metric.",
     "max_steps": "Raise max_steps, or take larger steps.",
     "failed": "The equations of its step could not be solved. Take a smaller step.",
+    "imprecise": "Theta rounds to the end of its range there. Use mirror_descent or a scheme in primal coordinates.",
 }
 _FLOW_REMEDIES = {
     "left_domain": "The flow itself ends there: take a shorter time, or add a constraint.",
     "diverged": "The flow itself blows up there: take a shorter time, or add a constraint.",
     "singular": "The flow is not defined there: start elsewhere, or take a shorter time.",
     "max_steps": "Raise max_steps or rtol. If the problem is stiff, use method='auto' or 'Radau'.",
-    "failed": "It is stuck, as at a kink of the objective. Smooth it, or use a scheme. With no kink, raise rtol.",
+    "failed": "It is stuck, as on a kink in several coordinates, such as abs(x - y). Smooth that, or use a scheme.",
+    "imprecise": "Rounding hides where it goes from there. Take a shorter time, raise rtol, or rescale the problem.",
 }
+_NO_REST = "It never comes to rest, because the objective keeps falling. Give a finite t, or add a constraint."
 
 
 def warn_of_breakdown(trajectory: Trajectory) -> Trajectory:
@@ -53,6 +59,8 @@ def warn_of_breakdown(trajectory: Trajectory) -> Trajectory:
         size = f"{first.step:.6g}" if isinstance(first.step, float) else repr(first.step)
         where = f"at step {first.steps + 1:,}, {where}, with step = {size}"
     remedy = (_FLOW_REMEDIES if first.step is None else _SCHEME_REMEDIES)[status]
+    if status == "diverged" and first.t[-1] == np.inf and first.stopped_at > END_OF_TIME:
+        remedy = _NO_REST
     subject = trajectory.name
     if index:
         subject += f": {(~ok).sum():,} of {ok.size:,} runs broke down. Run {list(index)}"

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
+from copy import copy as shallow_copy
 
 import numpy as np
 
 from flowopt.kernels.blocks import Layout, copy, fill
 from flowopt.kernels.pointers import Floats, at, call
 from flowopt.kernels.routine import Routine, routine
+from flowopt.model.data import DataRoutines
 from flowopt.model.metric import Metric
 from flowopt.model.points import Points
 from flowopt.model.potential import Potential
 from flowopt.model.problem import Problem
+from flowopt.model.routines import FormulaRoutines, MetricRoutines, Smooth
+from flowopt.model.saturation import mirror_images
 
 
 class System(ABC):
@@ -27,6 +31,10 @@ class System(ABC):
     separable = False
     # Without it, SciPy's implicit solvers take differences.
     has_jacobian = False
+    # Whether the state may be too coarse to hold the point: see `PotentialKernels.may_saturate`.
+    may_saturate = False
+    # The point is blind to multipliers in theta, which are taken off only to keep theta small: see `Space.reduce`.
+    ridge = 1e-4
 
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
@@ -57,13 +65,33 @@ class System(ABC):
 
     def isolated_rate(self, layout: Layout) -> Routine:
         """`routine(rate, state)` for states on no common path, each holding the faces that it lies on."""
-        held = layout.rows(layout.d + 1)
-        parts = {"rate": self.rate(layout, held), "hold": self.hold(layout, held)}
+        held, exact = layout.rows(layout.d + 1), shallow_copy(self)
+        exact.ridge = 0.0
+        parts = {"rate": exact.rate(layout, held), "hold": self.hold(layout, held)}
         return _isolated_rate(held=held, w=layout.block(), size=layout.d * layout.stride, stride=layout.stride, **parts)
 
     def jacobian(self, d: int) -> Routine:
         """`routine(out, w, u)`: the derivative of the rate along `u`, if `has_jacobian`."""
         raise NotImplementedError
+
+    def point_layout(self, layout: Layout) -> Layout:
+        """The leading part of a block that holds the problem's own variables."""
+        return layout
+
+    def surveys(self, layout: Layout) -> list[Routine]:
+        """Those of the formulas that the field is made of, on blocks of `point_layout`."""
+        geometry = self.problem.geometry
+        # An inverse in closed form is monotone and simple, and hides nothing.
+        is_plain = self.is_dual and isinstance(geometry, Potential) and geometry.routines.has_closed_inverse
+        return surveys([self.problem.objective.routines, *([] if is_plain else [geometry.routines])], layout)
+
+    def may_regrow(self, d: int) -> np.ndarray | bool:
+        """Which coordinates (d,) can decay far below any absolute tolerance, and then grow back."""
+        return False
+
+    def in_primal_coordinates(self) -> System | None:
+        """The same equation with the point as its state, if it has such a form."""
+        return None
 
 
 class GradientFlow(System):
@@ -81,9 +109,33 @@ class GradientFlow(System):
         parts = problem.geometry.routines, problem.objective.routines
         return problem.constraint is None and all(part.separable for part in parts)
 
+    @property
+    def may_saturate(self) -> bool:  # type: ignore[override]
+        geometry = self.problem.geometry
+        return self.is_dual and isinstance(geometry, Potential) and geometry.kernels.may_saturate
+
+    def may_regrow(self, d: int) -> np.ndarray | bool:
+        geometry, objective = self.problem.geometry, self.problem.objective.routines
+        if self.problem.constraint is not None or self.separable:
+            return False
+        regrows = np.zeros(d, bool) if self.is_dual else geometry.routines.extent(d).low == 0
+        if geometry.routines.separable and isinstance(objective, FormulaRoutines):
+            regrows |= objective.kernels.may_regrow
+        return regrows
+
+    def in_primal_coordinates(self) -> System | None:
+        geometry = self.problem.geometry
+        if not isinstance(geometry, Potential) or geometry.kernels.has_kinks:
+            return None  # The Hessian does not show the time that a flow spends at a kink.
+        primal = shallow_copy(self)
+        primal.is_dual = primal.has_jacobian = False
+        return primal
+
     def initial_state(self, starts: Points) -> np.ndarray:
         geometry = self.problem.geometry
-        return geometry.to_dual(starts) if isinstance(geometry, Potential) else super().initial_state(starts)
+        if self.is_dual and isinstance(geometry, Potential):
+            return mirror_images(geometry, starts)
+        return super().initial_state(starts)
 
     def view(self, layout: Layout) -> Routine:
         return self.problem.space.mirror(layout) if self.is_dual else super().view(layout)
@@ -96,7 +148,7 @@ class GradientFlow(System):
         return _rate(
             view=self.view(layout),
             gradient=self.gradient(layout),
-            reduce=space.reduce(layout, held),
+            reduce=space.reduce(layout, held, self.ridge * self.is_dual),
             solve=None if self.is_dual else space.geometry.routines.solve(layout),
             g=layout.block(int(not self.is_dual)),
         )
@@ -119,6 +171,15 @@ class GradientFlow(System):
             change = geometry.kernels.change.bind(geometry.values, layout)
             return _primal_jacobian(gradient=self.gradient(layout), change=change, **parts)
         return _dual_jacobian(**parts)
+
+
+def surveys(models: list[Smooth | MetricRoutines], layout: Layout) -> list[Routine]:
+    """`FormulaKernels.survey` for each model whose formula can hide a feature."""
+    return [
+        one.mean("survey", layout) if isinstance(one, DataRoutines) else one.kernels.survey.bind(one.values, layout)
+        for one in models
+        if isinstance(one, FormulaRoutines | MetricRoutines) and any(one.kernels.features)
+    ]
 
 
 @routine

@@ -14,6 +14,7 @@ from flowopt.dynamics import status as statuses
 from flowopt.memory import require_memory
 from flowopt.model.potential import Potential
 from flowopt.model.problem import Problem
+from flowopt.model.saturation import FAR_THETA
 
 
 @dataclass
@@ -118,8 +119,9 @@ class Trajectory:
     @cached_property
     def dual(self) -> np.ndarray | None:
         """The mirror images of the points, of shape (..., n, d). None under a `Metric`."""
-        if self._record.theta is not None:
-            return self._shaped(self._record.theta)
+        if (theta := self._record.theta) is not None:
+            is_on_face = np.abs(theta[:, :1]) == FAR_THETA
+            return self._shaped(np.where(is_on_face, np.copysign(np.inf, theta), theta) if is_on_face.any() else theta)
         if not isinstance(geometry := self.problem.geometry, Potential):
             return None
         return read_only(geometry.gradients_at(self.w))

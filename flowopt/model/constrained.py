@@ -164,8 +164,8 @@ class ConstrainedSpace(Space):
         region = self.region(layout.d)
         return metric_projection(self.geometry.routines, region, layout) if any(region) else None
 
-    def reduce(self, layout: Layout, held: np.ndarray) -> Routine | None:
-        return cone.reduce(self.geometry.routines, self.region(layout.d), layout, held)
+    def reduce(self, layout: Layout, held: np.ndarray, ridge: float = 0.0) -> Routine | None:
+        return cone.reduce(self.geometry.routines, self.region(layout.d), layout, held, ridge)
 
     def hold(self, layout: Layout, held: np.ndarray) -> Routine | None:
         return cone.hold(self.geometry.routines, self.region(layout.d), layout, held)

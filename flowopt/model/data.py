@@ -24,7 +24,7 @@ from flowopt.symbolic.domains.domain import Domain
 from flowopt.symbolic.formula import DIMENSION, ROWS, Formula, Values
 from flowopt.symbolic.rows import LinearModel, along_rows, linear_model, mean_formula, row_conditions, stacked
 
-Quantity = Literal["value", "gradient", "product", "inside"]
+Quantity = Literal["value", "gradient", "product", "inside", "survey"]
 
 # In lanes, the vector form keeps a number for each row and lane: 130 MB at this count.
 _MOST_ROWS_IN_LANES = 2**18
@@ -138,7 +138,7 @@ class DataRoutines(FormulaRoutines):
                 gather, batch = gather_batch(self.columns, selection)
                 return _after(first=gather, second=kernel.bind(self._stacked(batch), layout))
         selection = selection or Selection.listed(np.arange(self.count), layout.stride)
-        length = 1 if quantity == "value" else layout.d
+        length = 1 if quantity in ("value", "survey") else layout.d
         mean = _mean_of_rows(
             term=layout.rows(length), size=length * layout.stride, **self._row_by_row(quantity, layout, selection)
         )

@@ -16,9 +16,10 @@ from flowopt.symbolic.bregman.divergence import stable_divergence
 from flowopt.symbolic.derivation import Derivation
 from flowopt.symbolic.display import fresh_symbols
 from flowopt.symbolic.domains.domain import Domain
-from flowopt.symbolic.domains.edges import with_slack, within_bounds
+from flowopt.symbolic.domains.edges import is_well_conditioned, with_slack, within_bounds
 from flowopt.symbolic.elimination import Solution, low_rank_cancels, solve_low_rank, solve_symmetric
-from flowopt.symbolic.formula import DIMENSION, Formula
+from flowopt.symbolic.features import Features, excess, find_features, may_regrow
+from flowopt.symbolic.formula import DIMENSION, ROWS, Formula
 from flowopt.symbolic.functions import Group
 from flowopt.symbolic.regular.regularize import regular_margin, regularize
 from flowopt.symbolic.regular.ties import at_ties
@@ -81,6 +82,18 @@ class FormulaKernels:
         """The same, but also NaN on the edges where a geometry's metric is infinite."""
         return self.inside
 
+    @cached_property
+    def features(self) -> Features:
+        return find_features(self.formula.expression, self.variables)
+
+    @cached_property
+    def survey(self) -> Kernel:
+        """`routine(excess, ends, middles, row)`: `features.excess`, with two points in each block."""
+        points = [self.symbols(stem) for stem in ("start", "end", "middle", "nudged")]
+        # Rows are averaged, and no one of them may be drowned.
+        total = excess(self.features, self.variables, points) * (ROWS if self.formula.columns else 1)
+        return Kernel("survey", [points[0] + points[1], points[2] + points[3], self.formula.columns], [total])
+
     def vector_kernel(
         self, name: str, outputs: Sequence[sp.Expr], *others: Sequence[sp.Symbol], **options: object
     ) -> Kernel:
@@ -125,8 +138,20 @@ class SmoothKernels(FormulaKernels):
 
     @cached_property
     def gradient(self) -> Kernel:
-        slopes = [self.compiled(slope, 1) for slope in self.regular.slopes]
+        slopes = [self.compiled(slope, 1) for slope in self.regular.factored_slopes]
         return self.vector_kernel("gradient", slopes, margins=self.margins)
+
+    @cached_property
+    def factored_slopes(self) -> Sequence[sp.Expr]:
+        """SymPy spreads the 2 over 2*(x - y), and the rounding of that swamps a gentle pull along x = y."""
+        terms, variables = sp.Add.make_args(self.formula.expression), frozenset(self.variables)
+        powers = (term.as_independent(*variables, as_Add=False)[1] for term in terms)
+        squares = [p for p in powers if p.is_Pow and p.exp == 2 and len(symbols_of(p) & variables) > 1]
+        squares = [square for square in squares if square.base.is_Add and square.base.is_polynomial(*variables)]
+        if not squares or isinstance(self, PotentialKernels):
+            return self.slopes
+        grouped = {square: Group(square.base) ** 2 for square in squares}
+        return calculus.gradient(sp.Add(*(term.xreplace(grouped) for term in terms)), self.variables)
 
     @cached_property
     def product(self) -> Kernel:
@@ -145,6 +170,10 @@ class SmoothKernels(FormulaKernels):
     @cached_property
     def has_kinks(self) -> bool:
         return any(slope.has(sp.sign, sp.Piecewise) for slope in self.slopes)
+
+    @cached_property
+    def may_regrow(self) -> list[bool]:
+        return may_regrow(self.slopes, self.variables)
 
 
 class RowKernels(SmoothKernels):
@@ -207,6 +236,22 @@ class PotentialKernels(SmoothKernels):
         )
 
     @cached_property
+    def nearness(self) -> SmoothKernels | None:
+        """A convex function that rises to 0 at the edges in several coordinates, if the domain has any."""
+        if not (margins := self.domain.beyond_bounds):
+            return None
+        total = sp.Add(*(1 / m if (axis := axis_of(m)) is None else Total(1 / m, axis) for m in margins))
+        return SmoothKernels(replace(self.formula, expression=-1 / total), Domain())
+
+    @cached_property
+    def may_saturate(self) -> bool:
+        """Whether theta may round to the end of its range, or otherwise be too coarse to tell points apart."""
+        if self.is_quadratic and not self.separable:
+            return False  # The point would have the same rounding.
+        inverse, theta = self.derivation.inverse, self.derivation.dual_variables
+        return inverse is None or not all(is_well_conditioned(image, theta) for image in inverse.expressions)
+
+    @cached_property
     def solve(self) -> Kernel | None:
         rewrite = partial(self.compiled, order=2)
         if self.formula.is_vector:
@@ -265,6 +310,10 @@ class MetricKernels(FormulaKernels):
         self.separable = all(
             i == j and entry.free_symbols & variables <= {self.variables[i]} for (i, j), entry in self.lower.items()
         )
+
+    @cached_property
+    def features(self) -> Features:
+        return find_features(sp.Tuple(*self.matrix), self.variables)
 
     @cached_property
     def product(self) -> Kernel:

@@ -22,6 +22,7 @@ from flowopt.model.kernels import (
     SmoothKernels,
 )
 from flowopt.solvers.convex import Convex, Curvature, Extent
+from flowopt.solvers.edge import up_to_edges
 from flowopt.solvers.linear import SparseFactors
 from flowopt.symbolic.domains.sampling import sample_points
 from flowopt.symbolic.elimination import sparse_matrix
@@ -105,8 +106,10 @@ class PotentialRoutines(FormulaRoutines, Convex):
         kernels = self.kernels
         return self.separable or (kernels.inverse is not None and kernels.solve is not None)
 
-    def interior(self, layout: Layout) -> Routine | None:
+    def interior(self, layout: Layout, *, closed: bool = False) -> Routine | None:
         """`routine(out, w)`: the point itself if NGD may stand on it. None if it may stand anywhere."""
+        if closed:
+            return self.inside(layout)
         return self.kernels.interior.bind(self.values, layout) if self.kernels.margins else None
 
     @property
@@ -137,7 +140,11 @@ class PotentialRoutines(FormulaRoutines, Convex):
         if self.kernels.inverse is not None:
             return self.kernels.inverse.bind(self.values, layout)
         factors = None if self.kernels.margins else self._constant_factors(layout.d)
-        return AFFINE_INVERSE.bind(factors, layout) if isinstance(factors, dict) else super().inverse(layout)
+        if isinstance(factors, dict):
+            return AFFINE_INVERSE.bind(factors, layout)
+        if self.separable or (nearness := self.kernels.nearness) is None:
+            return super().inverse(layout)
+        return up_to_edges(self, super().inverse(layout), FormulaRoutines(nearness, self.values), layout)
 
     def extent(self, d: int) -> Extent:
         if d not in self._extents:
@@ -191,7 +198,7 @@ class MetricRoutines(Curvature):
         kernel = self.kernels.solve
         return super().solve(layout) if kernel is None else kernel.bind(self.values, layout)
 
-    def interior(self, layout: Layout) -> Routine | None:
+    def interior(self, layout: Layout, *, closed: bool = False) -> Routine | None:
         return self.kernels.interior.bind(self.values, layout) if self.kernels.margins else None
 
 

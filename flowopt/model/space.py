@@ -61,11 +61,12 @@ class Space:
         """`routine(u, w)`: `u` becomes its projection in the metric at `w`."""
         return None
 
-    def reduce(self, layout: Layout, held: np.ndarray) -> Routine | None:
+    def reduce(self, layout: Layout, held: np.ndarray, ridge: float = 0.0) -> Routine | None:
         """`routine(g, w)`: add multipliers to `g`, so that -H^-1 g is the flow's velocity at `w`.
 
         They are those of the equalities, and of the inequalities that are held and would otherwise be broken.
-        `held` is `layout.rows(d + 1)`, zero at first, and is written by `hold` alone.
+        `held` is `layout.rows(d + 1)`, zero at first, and is written by `hold` alone. With a `ridge`, the
+        multipliers of several equalities are approximate, and stay smooth where weights vanish.
         """
         return None
 

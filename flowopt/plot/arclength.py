@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from flowopt.dynamics.integrators import compiled
-from flowopt.dynamics.integrators.segment import Options, Request
+from flowopt.dynamics.integrators.segment import Options, Request, Runs
 from flowopt.dynamics.status import MAX_STEPS
 from flowopt.dynamics.system import GradientFlow
 from flowopt.kernels.blocks import Layout
@@ -21,7 +21,7 @@ from flowopt.plot.window import Window
 # At a minimizer the direction jumps, and the steps shrink for ever. So lines are integrated in rounds of a
 # few steps, and one that gets nowhere in a round ends there.
 _ROUNDS, _STEPS = 8, 16
-_RTOL = 1e-5
+_RTOL = 3e-4
 
 
 def follow_lines(
@@ -37,11 +37,12 @@ def follow_lines(
     else:
         states = plane.lift(seeds) if plane.is_dual else sets.mirror_images(plane.problem, plane.lift(seeds))
     atol = 1e-12 if plane.is_dual or window.log.any() else 1e-3 * _RTOL * window.span.min()
-    options = Options("compiled", _RTOL / _magnification(window), atol, _STEPS)
+    options = Options("compiled", _RTOL / _magnification(window), atol, _STEPS, checks_rounding=False)
     w, theta = np.full((2, len(seeds), n, plane.d), np.nan)
     moving, filled = np.arange(len(seeds)), np.zeros(len(seeds), int)
     for _ in range(_ROUNDS):
-        part = compiled.integrate(system, states, Request(lengths[-1], lengths), options, patience=compiled.ENDLESS)
+        runs = Runs(states, states, np.ones(len(states)))
+        part = compiled.integrate(system, runs, Request(lengths[-1], lengths), options, patience=compiled.ENDLESS)
         line, place = np.nonzero(np.arange(n) < np.minimum(part.count, n - filled)[:, None])
         at = moving[line], filled[line] + place
         w[at], theta[at] = part.w[line, place], part.state[line, place]

@@ -11,11 +11,13 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from flowopt.dynamics.arguments import one_start, positive_number
+from flowopt.dynamics.flow import flow_options
 from flowopt.dynamics.integrators.integrate import rates_at
-from flowopt.dynamics.integrators.tolerance import state_tolerance
+from flowopt.dynamics.integrators.tolerance import Tolerance
 from flowopt.dynamics.schemes import Scheme, as_schemes
 from flowopt.dynamics.system import GradientFlow
 from flowopt.dynamics.trajectory import Trajectory
+from flowopt.kernels.blocks import Layout
 from flowopt.model.problem import Problem
 from flowopt.plot import marks, sets, style
 from flowopt.plot.landmarks import landmarks
@@ -192,7 +194,7 @@ def _compile_rare_paths(problem: Problem, start: np.ndarray) -> None:
     """Compile now what a breakdown, a stiff flow or a longer path would need, so that no slider waits."""
     system, d = GradientFlow(problem), len(start)
     system.jacobian(d)
-    state_tolerance(system, d, rtol=1e-6, atol=1e-12)
+    Tolerance(system, Layout(d), flow_options(), 1.0).on_state()
     # A few points and many have different kernels.
     for count in 1, 512:
         w = np.tile(start, (count, 1))

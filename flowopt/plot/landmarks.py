@@ -46,7 +46,8 @@ def samples(problem: Problem, d: int) -> np.ndarray:
 
 def scout(problem: Problem, start: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Times (n,) and points (n, d) of the flow, until it is nearly at rest, runs away or meets a face."""
-    system, options = (GradientFlow(sets.relaxed(problem, len(start))), flow_options("compiled", 1e-4, 1e-9, 400))
+    system = GradientFlow(sets.relaxed(problem, len(start)))
+    options = flow_options("compiled", 1e-4, max_steps=400, default_atol=1e-9)
     flow = follow(system, Points(start, problem.coordinates, "w0"), np.inf, options)
     is_kept = np.isfinite(flow.w).all(axis=1)
     if flow.status == "diverged" or not np.abs(flow.w[is_kept]).max() < 1e8 * (1 + np.abs(start).max()):

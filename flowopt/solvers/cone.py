@@ -25,7 +25,7 @@ _FLOOR, _CEILING, _BOTH = 1.0, 2.0, 3.0
 _ON_LEVEL = 1e-12
 
 
-def reduce(curvature: Curvature, region: Region, layout: Layout, held: np.ndarray) -> Routine | None:
+def reduce(curvature: Curvature, region: Region, layout: Layout, held: np.ndarray, ridge: float) -> Routine | None:
     """`routine(g, w)`: add to `g` the multipliers of the equalities and of the held faces."""
     if region.level is not None:
         return _against_level(curvature, region.level, layout, held, layout.rows())
@@ -36,7 +36,7 @@ def reduce(curvature: Curvature, region: Region, layout: Layout, held: np.ndarra
     solve = curvature.solve(layout)
     if region.is_one_row:
         return slide(solve, region.rows.first, None, layout)
-    return region.rows.reduce(solve, region.rows.multipliers(curvature, solve))
+    return region.rows.reduce(solve, region.rows.multipliers(curvature, solve, ridge))
 
 
 def hold(curvature: Curvature, region: Region, layout: Layout, held: np.ndarray) -> Routine | None:

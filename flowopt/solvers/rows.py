@@ -52,8 +52,11 @@ class Rows:
             d=self.d,
         )
 
-    def multipliers(self, curvature: Curvature, solve: Routine) -> Routine:
-        """`routine(y, w, r)` solves A H^-1 A' y = r. Where that is singular, y is long in its null space."""
+    def multipliers(self, curvature: Curvature, solve: Routine, ridge: float = 0.0) -> Routine:
+        """`routine(y, w, r)` solves A H^-1 A' y = r. Where that is singular, y is long in its null space.
+
+        The matrix's diagonal is first raised by the share `ridge`.
+        """
         m, d = self.count, self.d
         point = np.zeros(d)
         return _multipliers(
@@ -62,6 +65,7 @@ class Rows:
             ),
             changed=watch([*curvature.varying, *([] if curvature.is_quadratic else [point])]),
             stale=np.ones(1),
+            ridge=ridge,
             point=point,
             factor=np.zeros(m * m),
             unit=np.zeros(m),
@@ -125,6 +129,7 @@ def _multipliers(
     image: Routine,
     changed: Routine | None,
     stale: Floats,
+    ridge: float,
     point: Floats,
     factor: Floats,
     unit: Floats,
@@ -141,6 +146,7 @@ def _multipliers(
             fill(unit, 0.0, m)
             unit[j] = 1.0
             call(image, 1, at(factor, j * m), w, unit)
+            factor[j * m + j] *= 1.0 + ridge
             largest = max(largest, factor[j * m + j])
         for j in range(m):
             row = at(factor, j * m)
@@ -172,8 +178,8 @@ def _reduce(
     d: int,
 ) -> None:
     drift, y = at(work, d), at(work, d + m)
-    # The second pass wins back the digits that the normal equations lose.
-    for _ in range(min(m, 2)):
+    # Further passes win back the digits that the normal equations lose.
+    for _ in range(1 if m == 1 else 3):
         call(solve, 1, work, w, g)
         call(apply, 1, drift, work)
         call(multipliers, 1, y, w, drift)

@@ -74,6 +74,7 @@ Times = _stable("Times", lambda factor, other: factor if factor.is_zero else fac
 IfPositive = _stable("IfPositive", lambda test, chosen, otherwise: sp.Piecewise((chosen, test > 0), (otherwise, True)))
 # Brackets that SymPy cannot open.
 Group = _stable("Group", lambda x: x)
+Group.fdiff = lambda self, argindex=1: sp.S.One
 
 
 class HeldExp(Stable):

@@ -116,8 +116,8 @@ def test_other_flows_are_refused_by_name_while_schemes_run(psi, constraint, name
         np.testing.assert_allclose(scheme(problem, [0.2, 0.2], 0.2, steps=200).final, [1, 0], atol=1e-12)
 
 
-@pytest.mark.parametrize("method", ["auto", "RK45", "Radau"])
-@pytest.mark.parametrize("depth", [1e-4, 1e-6, 1e-7])
+@pytest.mark.parametrize("method", ["auto", "RK45", "DOP853", "Radau"])
+@pytest.mark.parametrize("depth", [1e-4, 1e-6, 1e-7, 1e-8])
 def test_a_flow_that_grazes_a_face(depth, method):
     """Free, y = exp(-2 t) - exp(-4 t) would peak at 1/4. It slides along y = top until x = 3 top."""
     top = 0.25 - depth

@@ -100,7 +100,6 @@ def test_blow_up(method):
         ("w^2/2", "-exp(w)", "diverged", np.exp(-1)),
         ("w^2/2", "log(w)", "left_domain", 0.5),
         ("w^1.5", "w", "left_domain", 1.5),
-        ("w^2/2", "abs(w) + 0.3*w", "failed", 1 / 1.3),
     ],
 )
 def test_flows_that_end(potential, objective, status, end, method):
@@ -256,7 +255,6 @@ def test_the_jacobian_is_exact(geometry):
         ({"save": "some"}, "save"),
         ({"max_steps": 0}, "max_steps"),
         ({"w0": [1, -1]}, "y = -1"),
-        ({"w0": [0, 1]}, "x = 0"),
         ({"w0": [[1, 1], [1, np.nan]]}, r"w0\[1\] has y = nan"),
         ({"w0": [1, 2, 3]}, r"2 coordinates \(x, y\)"),
     ],

@@ -202,7 +202,6 @@ def test_a_hessian_given_as_a_metric(scheme, count):
         ({"steps": 10**13}, "save="),
         ({"steps": None, "t": 1, "step": 1e-300}, "save="),
         ({"scheme": "adam"}, "mirror_descent"),
-        ({"scheme": "natural_gradient", "w0": [0, 1]}, "x = 0"),
         ({"w0": [1, -1]}, "y = -1"),
         ({"w0": "1, 2"}, "real number"),
         ({"w0": [1j, 1]}, "real number"),

@@ -34,7 +34,7 @@ MAX_TERMS = 5
 # Names, numbers and operations in a field. SymPy takes many seconds to print or to substitute in so many.
 MAX_SIZE = 2_000_000
 
-_TOLERANCES: dict[str, Any] = {"rtol": 1e-12, "atol": 1e-14}
+_TOLERANCES: dict[str, Any] = {"rtol": 1e-12, "default_atol": 1e-14}
 # No parameter of a user's can have this name.
 _STEP = sp.Symbol("[step]", real=True)
 
@@ -136,7 +136,7 @@ class ModifiedFlow(GradientFlow):
     def rate(self, layout: Layout, held: np.ndarray) -> Routine:
         return _modified_rate(
             flow=super().rate(layout, held),
-            correction=correction(self.problem, self._scheme, self._terms, self._step, layout),
+            correction=correction(self.problem, self._scheme, self._terms, self._step, layout, is_dual=self.is_dual),
             work=layout.block(),
             size=layout.d * layout.stride,
         )
@@ -152,10 +152,12 @@ def _modified_rate(
         rate[k] -= work[k]
 
 
-def correction(problem: Problem, scheme: Scheme, terms: int, step: float, layout: Layout) -> Routine:
+def correction(
+    problem: Problem, scheme: Scheme, terms: int, step: float, layout: Layout, *, is_dual: bool = True
+) -> Routine:
     """`routine(out, w)`: what a scheme's terms add to the velocity of the gradient flow's state."""
     equations, values = written_out(problem.space, problem.objective, layout.d, regular=True)
-    frame = scheme.coordinates == "primal", isinstance(problem.geometry, Potential)
+    frame = scheme.coordinates == "primal", is_dual and isinstance(problem.geometry, Potential)
     tape = _correction_tape(equations, _series(problem, scheme, terms), *frame)
     return tape.bind({**values, _STEP: step}, layout)
 

@@ -50,6 +50,9 @@ class Tangent(System):
     def layout(self, count: int, d: int) -> Layout:
         return Layout(d)
 
+    def point_layout(self, layout: Layout) -> Layout:
+        return self._half
+
     def view(self, layout: Layout) -> Routine:
         half = self._half
         return _view(view=self._flow.view(half), push=self._push() if self.is_dual else None, d=half.d)

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import math
-import threading
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from flowopt.dynamics.integrators.segment import Options
-from flowopt.dynamics.integrators.tolerance import state_tolerance
+from flowopt.dynamics.integrators.review import Review
+from flowopt.dynamics.integrators.segment import Options, Runs
+from flowopt.dynamics.integrators.tolerance import Tolerance
 from flowopt.dynamics.system import System
 from flowopt.kernels.blocks import Layout
 from flowopt.kernels.routine import Routine
@@ -21,40 +23,47 @@ from flowopt.solvers.search import EPSILON
 # All of the tolerance is in `Adapter.allowed`, so SciPy's relative one is the least that it accepts.
 LEAST_RTOL = 100 * EPSILON
 # The error of a whole run is several times that of a step, and more so at low order.
-_SAFETY = {"DOP853": 0.1, "Radau": 0.1, "BDF": 0.002}
+_SAFETY = {"DOP853": 0.02, "Radau": 0.1, "BDF": 0.002}
 _USUAL_SAFETY = 0.01
-# Warning filters belong to the whole process.
-_filters = threading.RLock()
+_IGNORED = ("ignore", None, Warning, re.compile(r"scipy\.|flowopt\.dynamics\.integrators"), 0)
 
 
 @contextmanager
 def quiet_solvers() -> Iterator[None]:
     """What the solvers warn of shows in their status, and then in ours."""
-    with _filters, warnings.catch_warnings(), np.errstate(all="ignore"):
-        warnings.filterwarnings("ignore", module=r"scipy\.(integrate|linalg)|flowopt\.dynamics\.integrators")
-        yield
+    # `catch_warnings` swaps the whole list, which threads could do only under a lock.
+    filters: Any = warnings.filters
+    filters.insert(0, _IGNORED)
+    try:
+        with np.errstate(all="ignore"):
+            yield
+    finally:
+        if _IGNORED in filters:
+            filters.remove(_IGNORED)
 
 
 class Adapter:
     """The routines of one run, bound to buffers because SciPy calls them thousands of times."""
 
-    def __init__(self, system: System, state: np.ndarray, options: Options) -> None:
-        self._system, self._rtol, self.d = system, options.rtol, len(state)
+    def __init__(self, system: System, run: Runs, options: Options) -> None:
+        self._system, self._rtol, self.d = system, options.rtol, run.states.shape[1]
         buffers = np.full((7, self.d), np.nan)
         # Where the slope was last asked for.
         self.trial, self.trial_w, self._rate = buffers[:3]
         # What `look` found. A solver keeps `allowed` itself as its atol, and so follows every change to it.
-        self.state, self.w, self.allowed, self.peak = buffers[3:]
-        self.peak[:] = 0
+        self.state, self.w, self.allowed, self.on_w = buffers[3:]
         layout = Layout(self.d)
         self.held = layout.rows(self.d + 1)
         # SciPy's norm is a root mean square, which hides the error of one coordinate among many.
-        safety = _SAFETY.get(options.method.__name__, _USUAL_SAFETY) / min(math.sqrt(self.d), 3)
+        self.safety = _SAFETY.get(options.method.__name__, _USUAL_SAFETY) / min(math.sqrt(self.d), 3)
         self.rate = system.rate(layout, self.held)
-        self.tolerance = state_tolerance(system, self.d, safety * options.rtol, safety * options.atol)
+        self.tolerance = Tolerance(system, layout, options, self.safety)
+        self.tolerance.begin(run)
+        self.review = Review(system, layout, options, self.tolerance)
+        self.on_state = self.tolerance.on_state()
         self._evaluate = self.rate.prepared(1, self._rate, self.trial, self.trial_w)
-        self._look = self.tolerance.prepared(1, self.allowed, self.state, self.w, self.peak)
-        self.look(state)
+        self._look = self.on_state.prepared(1, self.allowed, self.state, self.w, self.on_w)
+        self.look(run.states[0])
 
     def look(self, state: np.ndarray) -> bool:
         """Move a state into the constraint, and find its point and tolerances. Says if it is in the domain."""

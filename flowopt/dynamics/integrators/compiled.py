@@ -9,8 +9,10 @@ import numpy as np
 
 from flowopt.dynamics.arguments import SAVE_LESS
 from flowopt.dynamics.integrators.dop853 import Stepper
-from flowopt.dynamics.integrators.segment import STIFF, STUCK, Options, Request, Segment
-from flowopt.dynamics.status import DONE, MAX_STEPS
+from flowopt.dynamics.integrators.review import COARSE
+from flowopt.dynamics.integrators.segment import STIFF, STUCK, Options, Request, Runs, Segment
+from flowopt.dynamics.integrators.tolerance import begin_lane
+from flowopt.dynamics.status import DONE, IMPRECISE, MAX_STEPS
 from flowopt.dynamics.system import System
 from flowopt.kernels import threads
 from flowopt.kernels.blocks import Layout, copy, padded, put_lane, take_lane
@@ -21,8 +23,6 @@ from flowopt.memory import require_memory
 from flowopt.solvers.search import EPSILON
 
 _PROGRESS = threads.DONE
-# The error of a whole run is a few times that of a step.
-_SAFETY = 0.1
 # Every so many attempts, a run's pace is compared with the steps that it may still take.
 _WINDOW = 256
 # The patience of a run that has no stiff solver to go to.
@@ -30,16 +30,16 @@ ENDLESS = 2**61
 _FIRST_CAPACITY = 96
 
 
-def integrate(system: System, states: np.ndarray, request: Request, options: Options, patience: int) -> Segment:
-    """Integrate from each of the states (runs, d). A run that would need over `patience` steps is STIFF."""
-    runs, d = states.shape
+def integrate(system: System, starts: Runs, request: Request, options: Options, patience: int) -> Segment:
+    """Integrate some runs. One that would need over `patience` steps is STIFF."""
+    runs, d = starts.states.shape
     capacity = len(request.times) if request.times is not None else _FIRST_CAPACITY * request.every_step
     layout, ends = system.layout(runs, d), np.full(runs, request.end)
     while True:
         require_memory(runs * capacity * (2.0 * d + 1), f"The steps of {runs:,} flows", SAVE_LESS)
         segment = Segment.empty(runs, capacity, d)
         threads.run_workers(
-            partial(bind, system, layout, states, ends, request, options, patience, segment),
+            partial(bind, system, layout, starts, ends, request, options, patience, segment),
             blocks=-(-runs // layout.stride),
             calls=min(patience, options.max_steps, 1000),
             description="flow",
@@ -55,7 +55,7 @@ def integrate(system: System, states: np.ndarray, request: Request, options: Opt
 def bind(
     system: System,
     layout: Layout,
-    states: np.ndarray,
+    starts: Runs,
     ends: np.ndarray,
     request: Request,
     options: Options,
@@ -64,8 +64,7 @@ def bind(
     control: np.ndarray,
 ) -> Routine:
     """A worker that fills in a segment. If there are lanes for all, each run is in the lane of its number."""
-    rtol, atol = max(_SAFETY * options.rtol, EPSILON), _SAFETY * options.atol
-    stepper = Stepper(system, layout, rtol, atol, dense=request.times is not None)
+    stepper = Stepper(system, layout, options, dense=request.times is not None)
     times = np.empty(0) if request.times is None else request.times
     return _integrate(
         attempt=stepper.attempt,
@@ -74,9 +73,12 @@ def bind(
         state=stepper.state,
         new_state=stepper.new_state,
         new_w=stepper.new_w,
-        peak=stepper.peak,
+        scales=stepper.tolerance.scales,
+        first_reach=stepper.tolerance.first_reach,
         control=control,
-        starts=states,
+        starts=starts.states,
+        origins=starts.origins,
+        units=starts.units,
         ends=ends,
         times=times,
         outputs=len(times),
@@ -96,7 +98,7 @@ def bind(
         blocks=layout.block(3 if len(times) else 1),
         rows=layout.rows(10),
         tallies=np.zeros(3 * layout.stride, np.int64),
-        runs=len(states),
+        runs=len(starts.states),
         d=layout.d,
         stride=layout.stride,
     )
@@ -112,9 +114,12 @@ def _integrate(
     state: Floats,
     new_state: Floats,
     new_w: Floats,
-    peak: Floats,
+    scales: Floats,
+    first_reach: float,
     control: Ints,
     starts: Floats,
+    origins: Floats,
+    units: Floats,
     ends: Floats,
     times: Floats,
     outputs: int,
@@ -166,8 +171,9 @@ def _integrate(
                 count[lane] = reported[lane] = 0
                 left[lane] = end[lane] = ends[run[lane]]
                 put_lane(state, lane, at(starts, run[lane] * d), d, stride)
+                begin_lane(scales, lane, at(origins, run[lane] * d), units[run[lane]], first_reach, d, stride)
                 for k in range(lane, size, stride):
-                    w[k], new_w[k], peak[k] = math.nan, math.nan, 0.0
+                    w[k] = new_w[k] = math.nan
         has_room = False
         while n and run[n - 1] < 0:
             n -= 1
@@ -215,7 +221,7 @@ def _integrate(
             taken[lane] += error[lane] <= 1.0
             attempts[lane] += 1.0
             is_routine = (left[lane] > 0.0) & (step[lane] > EPSILON * t[lane] + 1e-300)
-            is_routine &= (taken[lane] < max_steps) & (attempts[lane] < _WINDOW)
+            is_routine &= (taken[lane] < max_steps) & (attempts[lane] < _WINDOW) & (error[lane] != COARSE)
             unusual[lane] = where(is_routine, every_step or d > 64, 1.0)
 
         for lane in range(n):
@@ -229,7 +235,9 @@ def _integrate(
                     take_lane(at(kept_w, place * d), w, lane, d, stride)
                     take_lane(at(kept_state, place * d), state, lane, d, stride)
                 count[lane] += 1
-            if left[lane] <= 0.0:
+            if error[lane] == COARSE:
+                outcome = IMPRECISE
+            elif left[lane] <= 0.0:
                 outcome = DONE
             elif not step[lane] > EPSILON * t[lane] + 1e-300:
                 outcome = STUCK

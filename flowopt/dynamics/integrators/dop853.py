@@ -7,6 +7,9 @@ from functools import cache
 
 import numpy as np
 
+from flowopt.dynamics.integrators.review import COARSE, Review
+from flowopt.dynamics.integrators.segment import Options
+from flowopt.dynamics.integrators.tolerance import PEAK, Tolerance, own_tolerance, point_tolerances, remember
 from flowopt.dynamics.system import System
 from flowopt.kernels.blocks import Layout, copy, lane_maxima
 from flowopt.kernels.jit import inlined
@@ -15,13 +18,19 @@ from flowopt.kernels.routine import Routine, routine
 
 _STAGES, _DENSE_STAGES = 12, 16
 _WIDTH = 16
+# No sound step ends so many tolerances from its last stage, and further than it has moved.
+THROWN = 1e4
+# The error of a whole run is a few times that of a step, and more so between the steps' ends.
+_SAFETY, _DENSE_SAFETY = 0.1, 0.002
 
 
 class Stepper:
     """The blocks and routines of one thread."""
 
-    def __init__(self, system: System, layout: Layout, rtol: float, atol: float, *, dense: bool) -> None:
-        self.state, self.new_state, self.new_w, self.peak = (layout.block() for _ in range(4))
+    def __init__(self, system: System, layout: Layout, options: Options, *, dense: bool) -> None:
+        self.state, self.new_state, self.new_w = (layout.block() for _ in range(3))
+        self.tolerance = tolerance = Tolerance(system, layout, options, _DENSE_SAFETY if dense else _SAFETY)
+        review = Review(system, layout, options, tolerance)
         weights, stages = _table()
         rate, view = system.rate(layout, layout.rows(layout.d + 1)), system.view(layout)
         shared = {
@@ -38,8 +47,19 @@ class Stepper:
             "stride": layout.stride,
         }
         # `attempt(step, left, error)`: try a step of at most `left` from `state`. An error of 1 is just
-        # acceptable. A step of 0 is replaced by a first guess.
-        self.attempt = _attempt(view=view, peak=self.peak, rtol=rtol, atol=atol, **shared)
+        # acceptable, and it may also be `COARSE`. A step of 0 is replaced by a first guess.
+        self.attempt = _attempt(
+            view=view,
+            review=review.routine,
+            has_features=review.has_features,
+            start=review.start,
+            middle=review.middle,
+            scales=tolerance.scales,
+            rows=layout.rows(2),
+            rtol=tolerance.rtol,
+            atol=tolerance.atol,
+            **shared,
+        )
         # After an attempt, `extend()` lets `interpolate(w, state, fraction)` give points within the step.
         self.extend = self.interpolate = None
         if dense:
@@ -89,12 +109,17 @@ def _attempt(
     *,
     rate: Routine,
     view: Routine,
+    review: Routine | None,
+    has_features: bool,
+    start: Floats,
+    middle: Floats,
     weights: Floats,
     stages: Ints,
     state: Floats,
     new_state: Floats,
     new_w: Floats,
-    peak: Floats,
+    scales: Floats,
+    rows: Floats,
     slopes: Floats,
     work: Floats,
     zeros: Floats,
@@ -107,14 +132,26 @@ def _attempt(
     steps, trial, w, high, low = (work, at(work, size), at(work, 2 * size), at(work, 3 * size), at(work, 4 * size))
     # The first stage is not carried over from the last step, so that any lane can take up a new run.
     copy(w, new_w, size)
+    last, gap, stiffness = at(slopes, (_STAGES - 1) * size), rows, at(rows, stride)
     call(rate, n, slopes, state, w)
+    # The last stage of a step and the first of the next are at one time, so they show the fastest rate of decay.
+    for k in range(size):
+        high[k] = abs(slopes[k] - last[k])
+    lane_maxima(low, high, n, d, stride)
+    for lane in range(n):
+        # A fast mode that has died down shows less, so it is forgotten slowly.
+        measured = max(0.9 * stiffness[lane], low[lane] / gap[lane])
+        measured = where((error[lane] <= 1.0) & (gap[lane] > 0.0), measured, stiffness[lane])
+        stiffness[lane] = where(step[lane] == 0.0, 0.0, measured)
+    remember(scales, state, w, size)
+    copy(start, w, size * has_features)
     for lane in range(n):
         if step[lane] == 0.0:
             step[lane] = math.inf
             for k in range(lane, size, stride):
                 step[lane] = min(step[lane], 0.1 * (abs(state[k]) + 0.1) / abs(slopes[k]))
     for lane in range(n):
-        step[lane] = min(step[lane], left[lane])
+        step[lane] = where(1.01 * step[lane] >= left[lane], left[lane], step[lane])
     for i in range(d):
         copy(at(steps, i * stride), step, stride)
 
@@ -125,19 +162,26 @@ def _attempt(
         if row < _STAGES:
             call(rate, n, at(slopes, row * size), trial, w)
 
-    # The tolerances are on w, so the estimate is carried there through the view. The state is held to a
-    # tolerance too, since w may have underflowed or be resting at a kink.
+    for k in range(size):
+        trial[k] = abs(trial[k] - new_state[k])
+    lane_maxima(gap, trial, n, d, stride)
+    # The estimates skip the early stages. One that meets a steep wall throws the later ones back to where all is calm.
+    for k in range(size):
+        is_thrown = trial[k] > abs(new_state[k] - state[k]) + THROWN * own_tolerance(abs(state[k]), rtol, atol)
+        low[k] = where(is_thrown, math.nan, low[k])
+
+    # The tolerances are on w, so the estimate is carried there through the view.
     for k in range(size):
         trial[k] = new_state[k] + high[k]
     call(view, n, w, trial)
     copy(new_w, w, size)
     call(view, n, new_w, new_state)
+    on_w = at(slopes, size)  # No later formula uses the second stage.
+    point_tolerances(on_w, scales, new_w, rtol, size)
     for k in range(size):
-        w[k] = abs(w[k] - new_w[k]) / (atol + rtol * abs(new_w[k]))
+        w[k] = abs(w[k] - new_w[k]) / on_w[k]
     for k in range(size):
-        peak[k] = max(peak[k], abs(state[k]))
-    for k in range(size):
-        scale = 1.0 / (atol + rtol * (1.0 + 0.1 * peak[k]))
+        scale = 1.0 / own_tolerance(scales[PEAK * size + k], rtol, atol)
         high[k], low[k] = abs(high[k]) * scale, abs(low[k]) * scale
     lane_maxima(error, w, n, d, stride)
     lane_maxima(trial, high, n, d, stride)
@@ -146,9 +190,19 @@ def _attempt(
         fifth, third = trial[lane], high[lane]
         # Hairer's extrapolation from the estimates of orders 5 and 3. A NaN in any of them comes through.
         damping = (fifth + 1e-150) / math.sqrt(fifth * fifth + 0.01 * third * third + 1e-300)
+        # It fails for a mode that decays within the step. For that, this bounds the error's ratio to the estimate.
+        least = (step[lane] * stiffness[lane] / 3.5) ** 8
+        damping = where(least > damping, min(least, 4.0), damping)
         error[lane] = where(fifth > error[lane], fifth + 0.0 * error[lane], error[lane]) * where(
             third > 1e100, 1.0, damping
         )
+    if review:
+        for k in range(size * has_features):
+            middle[k] = 0.5 * (state[k] + new_state[k]) + 0.125 * steps[k] * (last[k] - slopes[k])
+        call(review, n, trial, new_state, new_w, on_w)
+        for lane in range(n):
+            is_telling = (trial[lane] > error[lane]) | ((trial[lane] == COARSE) & (error[lane] <= 1.0))
+            error[lane] = where(is_telling, trial[lane], error[lane])
 
 
 @routine

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from flowopt.dynamics.integrators import compiled, stepwise, straight
-from flowopt.dynamics.integrators.segment import STIFF, STUCK, Options, Request, Segment
+from flowopt.dynamics.integrators.segment import STIFF, STUCK, Options, Request, Runs, Segment
 from flowopt.dynamics.status import DIVERGED, FAILED, LEFT_DOMAIN, SINGULAR
 from flowopt.dynamics.system import System
 from flowopt.kernels.batch import apply
@@ -17,18 +17,18 @@ _LARGEST_FOR_SCIPY, _LARGEST_STIFF = 200, 4000
 _PATIENCE, _PATIENCE_IF_KEPT = 50_000, 1000
 
 
-def integrate(system: System, states: np.ndarray, request: Request, options: Options) -> Segment:
-    """Integrate from each of the states (runs, d) over a finite, positive time."""
+def integrate(system: System, starts: Runs, request: Request, options: Options) -> Segment:
+    """Integrate some runs over a finite, positive time."""
+    states, method = starts.states, options.method
     runs, d = states.shape
-    method = options.method
     can_be_implicit = d <= _LARGEST_STIFF or system.separable
     is_single = method == "auto" and runs == 1 and d <= _LARGEST_FOR_SCIPY
-    if is_single and not system.has_faces and (quick := straight.integrate(system, states[0], request, options)):
+    if is_single and not system.has_faces and (quick := straight.integrate(system, starts, request, options)):
         return quick
     if isinstance(method, str) and not (is_single or system.has_faces):
         patience = min(_PATIENCE_IF_KEPT if request.every_step else _PATIENCE, options.max_steps)
         segment = compiled.integrate(
-            system, states, request, options, patience if can_be_implicit else compiled.ENDLESS
+            system, starts, request, options, patience if can_be_implicit else compiled.ENDLESS
         )
         _explain_stuck(system, states, segment)
         # Stiffness, too, can shrink explicit steps to nothing.
@@ -43,7 +43,7 @@ def integrate(system: System, states: np.ndarray, request: Request, options: Opt
             options = options._replace(method=LSODA if can_be_implicit else DOP853)
         with progress("flow", len(remaining)) as report:
             for done, run in enumerate(remaining):
-                part = stepwise.integrate(system, states[run], request, options)
+                part = stepwise.integrate(system, starts.select([run]), request, options)
                 if runs == 1:
                     segment = part
                 else:
@@ -51,6 +51,18 @@ def integrate(system: System, states: np.ndarray, request: Request, options: Opt
                 report(done + 1)
         _explain_stuck(system, states, segment)
     return segment
+
+
+def begin(system: System, states: np.ndarray, w0: np.ndarray, horizon: float) -> Runs:
+    """Some runs at their starts. A start of zeros has no size, so how far it would go at its first speed serves."""
+    units = np.abs(w0).max(axis=1)
+    if not units.all():
+        at_zero = states[units == 0]
+        with np.errstate(all="ignore"):
+            moves = points_of(system, at_zero - 1e-6 * min(horizon, 1.0) * rates_at(system, at_zero))
+        units[units == 0] = np.nan_to_num(1e6 * np.abs(moves).max(axis=1), nan=1.0, posinf=1.0)
+        units[units == 0] = 1.0
+    return Runs(states, np.ascontiguousarray(w0), units)
 
 
 def points_of(system: System, states: np.ndarray) -> np.ndarray:

@@ -5,58 +5,91 @@ from __future__ import annotations
 import numpy as np
 
 from flowopt.dynamics.integrators.integrate import integrate, points_of, rates_at
-from flowopt.dynamics.integrators.segment import Options, Request, Segment
+from flowopt.dynamics.integrators.segment import Options, Request, Runs, Segment
 from flowopt.dynamics.integrators.tolerance import allowed_errors
-from flowopt.dynamics.status import DIVERGED, DONE, MAX_STEPS
+from flowopt.dynamics.status import DIVERGED, DONE, END_OF_TIME, IMPRECISE, MAX_STEPS
 from flowopt.dynamics.system import System
+from flowopt.model.plateau import is_on_a_plateau
 from flowopt.progress import progress
 from flowopt.solvers.search import EPSILON
 
 _GROWTH = 3
-_END_OF_TIME = 1e200
+# Up to this dimension, rest is also tested along the directions of least curvature.
+_LARGEST_WITH_CURVATURE = 1000
+# A run whose moves have shrunk in a steady ratio for so many spans is nearing a degenerate minimum. It gets
+# `_PATIENCE` steps for each further one, and has arrived if it stalls with so small a share of its way left.
+_STEADY, _PATIENCE, _NEAR = 4, 20_000, 0.01
 
 
-def integrate_to_rest(system: System, states: np.ndarray, every_step: bool, options: Options) -> Segment:
-    runs, d = states.shape
+def integrate_to_rest(system: System, starts: Runs, every_step: bool, options: Options) -> Segment:
+    runs, d = starts.states.shape
     whole = Segment.empty(runs, 0, d)
-    whole.last_state[:], whole.last_w[:] = states, points_of(system, states)
-    moving = np.flatnonzero((rates_at(system, states) != 0).any(axis=1))
-    elapsed, span, first_size = 0.0, 1.0, np.abs(whole.last_w)
-    with progress("flow", runs) as report:
+    whole.last_state[:], whole.last_w[:] = starts.states, points_of(system, starts.states)
+    moving = np.flatnonzero((rates_at(system, starts.states) != 0).any(axis=1))
+    moves, way = np.zeros((runs, _STEADY + 1)), np.zeros(runs)
+    elapsed, span = 0.0, 1.0
+    with progress("flow", runs) as report, np.errstate(all="ignore"):
         while len(moving):
             origin, before, steps = whole.last_state[moving], whole.last_w[moving], whole.steps[moving]
-            budget = options._replace(max_steps=max(options.max_steps - int(steps.min()), 1))
-            part = integrate(system, origin, Request(span, every_step=every_step), budget)
+            here = starts.select(moving)._replace(states=origin)
+            ratios = moves[moving, 1:] / moves[moving, :-1]
+            is_near = (np.abs(ratios / ratios[:, -1:] - 1) < 0.1).all(axis=1) & (ratios < 0.99).all(axis=1)
+            is_near &= moves[moving, -1] < _NEAR * way[moving] * (1 / ratios[:, -1] - 1)
+            budget = min(options.max_steps - int(steps.min()), _PATIENCE if is_near.all() else options.max_steps)
+            part = integrate(system, here, Request(span, every_step=every_step), options._replace(max_steps=budget))
             part.t[np.arange(part.t.shape[1]) < part.count[:, None]] += elapsed
             part.last_t += elapsed
             part.steps += steps
 
-            goes_on = part.outcome == DONE
+            goes_on, move = part.outcome == DONE, np.abs(part.last_w - before)
+            has_stalled = (part.outcome >= MAX_STEPS) & (part.steps < options.max_steps)
+            part.outcome[has_stalled & is_near] = DONE
+            moves[moving] = np.column_stack([moves[moving, 1:], move.max(axis=1)])
+            way[moving] += moves[moving, -1]
             # A weight that decays like 1/t would outlast the gradient's precision, so it is judged by its start.
             size = np.abs(part.last_w)
-            scale = np.maximum(size, 30 * np.minimum(first_size[moving], size.max(axis=1, keepdims=True)))
-            tolerance = options.atol + options.rtol * scale
-            is_still = goes_on & (np.abs(part.last_w - before) <= tolerance).all(axis=1)
+            scale = np.maximum(size, 30 * np.minimum(np.abs(here.origins), size.max(axis=1, keepdims=True)))
+            is_still = goes_on & (move <= options.atol + options.rtol * scale).all(axis=1)
             if is_still.any():
-                ends = origin[is_still], part.last_state[is_still], part.last_w[is_still]
-                goes_on[is_still] = ~_is_optimal(system, *ends, span, options)
+                ends = here._replace(states=part.last_state).select(is_still)
+                goes_on[is_still] = ~_is_optimal(system, ends, origin[is_still], part.last_w[is_still], span, options)
             elapsed += span
             span = (_GROWTH - 1) * elapsed
             part.outcome[goes_on & (part.steps >= options.max_steps)] = MAX_STEPS
-            if elapsed > _END_OF_TIME:
+            if elapsed > END_OF_TIME:
                 part.outcome[goes_on] = DIVERGED
             whole.put(moving, part, after=whole.count[moving])
             moving = moving[goes_on & (part.outcome == DONE)]
             report(runs - len(moving))
+    for run in np.flatnonzero(whole.outcome == DONE):
+        if is_on_a_plateau(system.problem, whole.last_w[run]):
+            whole.outcome[run] = IMPRECISE
     return whole
 
 
+def _is_level(system: System, state: np.ndarray, rate: np.ndarray, allowed: np.ndarray, free: np.ndarray) -> bool:
+    """Whether a move within the tolerances could cancel the rates of the free coordinates all at once.
+
+    Each of them alone is easily cancelled by the fastest mode, behind which a slow one may hide.
+    """
+    count = int(free.sum())
+    if system.separable or not 1 < count <= _LARGEST_WITH_CURVATURE:
+        return True
+    nudges = allowed * np.random.default_rng(0).normal(size=(2 * count + 8, len(state)))
+    changes = np.nan_to_num(rates_at(system, state + nudges) - rate, nan=0.0)[:, free]
+    scale = np.abs(changes).max(axis=0) + np.abs(rate[free]) + 1e-300
+    _, curvatures, directions = np.linalg.svd(changes / scale / np.sqrt(len(nudges)), full_matrices=False)
+    reach = 10 * np.sqrt(count) * (curvatures + EPSILON * curvatures[0])
+    return bool((np.abs(directions @ (rate[free] / scale)) <= reach).all())
+
+
 def _is_optimal(
-    system: System, origin: np.ndarray, states: np.ndarray, w: np.ndarray, span: float, options: Options
+    system: System, ends: Runs, origin: np.ndarray, w: np.ndarray, span: float, options: Options
 ) -> np.ndarray:
-    """Whether each coordinate's rate is zero to the tolerances, or only presses it against an edge."""
+    """The KKT conditions: each rate is zero to the tolerances, or only presses its coordinate against an edge."""
+    states = ends.states
     with np.errstate(all="ignore"):
-        rates, allowed = rates_at(system, states), allowed_errors(system, states, options.rtol, options.atol)
+        rates, (allowed, on_w) = rates_at(system, states), allowed_errors(system, ends, options)
         # A coordinate that climbs out of 1e-30 is too small for the tolerances to see.
         is_climbing = (np.sign(rates) * states < 0) & (0.01 * np.abs(states) < allowed)
         allowed = np.where(is_climbing, 0.01 * np.abs(states), allowed)
@@ -67,7 +100,7 @@ def _is_optimal(
             noise = np.fmax(noise, np.abs(rates_at(system, states + direction * allowed) - rates))
             response = np.fmax(response, np.abs(points_of(system, states + direction * allowed) - w))
         # A coordinate whose state moves unseen gets only the error that the others still show.
-        is_hidden = response < 0.01 * (options.atol + options.rtol * np.abs(w))
+        is_hidden = response < 0.01 * on_w
         is_hidden &= is_climbing | (allowed >= options.rtol)
         rounding = min(10 * EPSILON / options.rtol, 1)
         shown = np.fmax.reduce(np.where(is_hidden, 0, np.abs(rates) / noise), axis=1, keepdims=True, initial=rounding)
@@ -80,4 +113,8 @@ def _is_optimal(
         reach = np.where(pressing, 100 * (1 + np.abs(states)) / np.abs(pressing), 0.0).max(axis=1, keepdims=True)
         shift = np.abs(points_of(system, states - reach * pressing) - w)
     scale = np.abs(w).max(axis=1, keepdims=True)
-    return np.asarray((shift <= 1e3 * options.atol + np.sqrt(options.rtol) * scale).all(axis=1))
+    is_optimal = (shift <= 1e3 * on_w + np.sqrt(options.rtol) * scale).all(axis=1)
+    free = (pressing == 0) & ~is_hidden
+    for run in np.flatnonzero(is_optimal):
+        is_optimal[run] = _is_level(system, states[run], rates[run], allowed[run], free[run])
+    return np.asarray(is_optimal)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +19,22 @@ class Options(NamedTuple):
     rtol: float
     atol: float
     max_steps: int
+    # Whether the tolerances tighten for a run that is small, or that moves little: see `tolerance.py`.
+    is_relative: bool = False
+    # Whether a run ends as soon as its state is too coarse to hold the point.
+    checks_rounding: bool = True
+
+
+class Runs(NamedTuple):
+    """Where some runs are, and where they began. The first axis of each array counts them."""
+
+    states: np.ndarray
+    origins: np.ndarray
+    # The size of a coordinate that began at zero.
+    units: np.ndarray
+
+    def select(self, runs: Any) -> Runs:
+        return Runs(*(array[runs] for array in self))
 
 
 class Request(NamedTuple):
@@ -51,6 +67,9 @@ class Segment:
         points, last = (runs, capacity, d), (runs, d)
         t, last_t = np.empty((runs, capacity)), np.zeros(runs)
         return cls(t, np.empty(points), np.empty(points), count, last_t, np.empty(last), np.empty(last), outcome, steps)
+
+    def select(self, runs: Any) -> Segment:
+        return Segment(*(getattr(self, field.name)[runs] for field in fields(self)))
 
     def put(self, runs: np.ndarray, other: Segment, after: np.ndarray | int = 0) -> None:
         """Take over another segment as these runs, keeping the first `after` of their points."""

@@ -1,107 +1,78 @@
 """One run through one of SciPy's solvers, a step at a time.
 
-SciPy's solvers do not guard a domain, limit their own work, or notice that their answer is NaN. So each step
-is checked here, and the solver starts afresh from the last good point when one is bad or meets a face.
+SciPy's solvers do not guard a domain, limit their own work, or notice that their answer is NaN. So each step is
+reviewed here, and the solver starts afresh from the last good point after a bad step, an event or a stall.
 """
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 from flowopt.dynamics.arguments import SAVE_LESS
-from flowopt.dynamics.integrators.adapter import LEAST_RTOL, Adapter, quiet_solvers
-from flowopt.dynamics.integrators.segment import STUCK, Options, Request, Segment
-from flowopt.dynamics.status import DONE, MAX_STEPS
+from flowopt.dynamics.integrators import methods
+from flowopt.dynamics.integrators.adapter import Adapter, quiet_solvers
+from flowopt.dynamics.integrators.events import Faces, first_event
+from flowopt.dynamics.integrators.kinks import Pins
+from flowopt.dynamics.integrators.review import COARSE
+from flowopt.dynamics.integrators.segment import STUCK, Options, Request, Runs, Segment
+from flowopt.dynamics.integrators.tolerance import ATOL, PEAK, REACH
+from flowopt.dynamics.status import DONE, IMPRECISE, MAX_STEPS
 from flowopt.dynamics.system import System
 from flowopt.kernels.batch import apply
 from flowopt.kernels.blocks import Layout
 from flowopt.memory import require_memory
 from flowopt.progress import progress
 from flowopt.solvers.search import EPSILON
+from flowopt.symbolic.features import ORDER
 
-# A state that is this many tolerances outside the constraint has crossed a face.
-_CROSSED = 100
 # Every so many steps, a run is checked for having stalled.
 _WINDOW = 200
 _MOST_NUDGES = 8
-# LSODA goes on when its steps no longer add to the time. This far out, that is a blow-up.
-_FAR = 1e30
+# Outcomes beside those of a run: go on with this solver, or with a new one.
+_CONTINUE, _RESTART = -1, -2
 
 
-def integrate(system: System, state: np.ndarray, request: Request, options: Options) -> Segment:
-    """Integrate from one state (d,)."""
-    run = _Run(system, state, request, options)
+def integrate(system: System, run: Runs, request: Request, options: Options) -> Segment:
+    """Integrate one run."""
     with quiet_solvers(), progress("flow", request.end) as report:
-        outcome = run.finish(report)
-    return run.segment(outcome)
+        walk = _Walk(system, run, request, options)
+        outcome = walk.finish(report)
+    return walk.segment(outcome)
 
 
-@cache
-def _takes_jacobian(method: type) -> bool:
-    return "jac" in inspect.signature(method).parameters
-
-
-class _Run:
-    def __init__(self, system: System, state: np.ndarray, request: Request, options: Options) -> None:
+class _Walk:
+    def __init__(self, system: System, run: Runs, request: Request, options: Options) -> None:
         self._system, self._request, self._options = system, request, options
-        self._adapter = adapter = Adapter(system, state, options)
-        self._hold = system.hold(Layout(adapter.d), adapter.held)
-        self._may_miss_kinks = options.method.__name__ == "Radau" and system.problem.objective.routines.has_kinks
+        self._adapter = adapter = Adapter(system, run, options)
+        self._faces, self._pins = Faces(system, adapter) if system.has_faces else None, Pins(adapter)
+        self._has_kinks = system.problem.objective.routines.has_kinks
         # The last good point.
         self._t, self._state, self._w = 0.0, adapter.state.copy(), adapter.w.copy()
-        self._steps = 0
+        self._steps = self._nudges = 0
         self._at_times: list[np.ndarray] = []
         self._at_steps: list[tuple[float, np.ndarray, np.ndarray]] = []
-        self._windows = ((self._t, self._state),) * 2
-        self._size = np.abs(self._w)
-        self._nudges = 0
-        self._fastest = float(np.abs(adapter.slope(0.0, state)).max())
+        self._window = self._t, self._state
+        # How far the next solver may go, and its first step, or 0 for a guess.
+        self._bound, self._step = request.end, 0.0
+        self._slacks: np.ndarray | None = None
 
     def finish(self, report: Callable[[float], None]) -> int:
-        adapter, end = self._adapter, self._request.end
-        if not np.isfinite(self._fastest):
-            return STUCK
-        self._holds_more()
-        bound, step = end, adapter.first_step()
-        while self._t < end:
-            solver = self._solver(bound, step)
-            while solver.status == "running":
-                if self._steps >= self._options.max_steps:
-                    return MAX_STEPS
-                is_sound = self._takes_sound_step(solver)
-                step = solver.t - self._t
-                if not is_sound:
-                    # Go half as far, and only then look further.
-                    step = (step if step > 0 else (bound - self._t) / 50) / 2
-                    if step <= 4 * EPSILON * self._t + 1e-300:
-                        if not self._lands():
-                            return STUCK
-                        bound, step = end, 0.0
-                        break
-                    bound = self._t + step
-                    adapter.look(self._state)
-                    break
-                has_changed = self._accept(solver)
-                if self._steps % _WINDOW == 0:
-                    if self._lands():
-                        bound, step = end, 0.0
-                        break
-                    self._windows = self._windows[1], (self._t, self._state)
-                    is_crawling = type(solver).__name__ == "LSODA" and self._is_crawling()
-                    if is_crawling and not solver.njev and self._reveals_stiffness():
-                        break
-                    if not (is_crawling and solver.njev and self._loosens()) and self._is_stuck():
-                        return STUCK
-                report(self._t)
-                if has_changed or self._t == bound:
-                    bound = end
-                    break
-        return DONE
+        adapter, outcome = self._adapter, _RESTART
+        if self._faces:
+            self._faces.holds_more()
+        while outcome == _RESTART and self._t < self._request.end:
+            if not (adapter.look(self._state) and np.isfinite(self._pins.slope(0.0, self._state)).all()):
+                return STUCK
+            self._slacks = self._slacks_at(self._state)
+            start = self._t, self._state, self._bound, self._step or adapter.first_step()
+            with methods.started(self._options.method, self._system, adapter, self._pins, *start) as solver:
+                while (outcome := self._advance(solver)) == _CONTINUE:
+                    report(self._t)
+        return max(outcome, DONE)
 
     def segment(self, outcome: int) -> Segment:
         times, d = self._request.times, self._adapter.d
@@ -114,157 +85,131 @@ class _Run:
         last = np.array([self._t]), self._w[None], self._state[None]
         return Segment(*kept, *last, np.array([outcome]), np.array([self._steps]))
 
-    def _solver(self, bound: float, step: float) -> Any:
-        adapter, method = self._adapter, self._options.method
-        options = self._jacobian_options() if _takes_jacobian(method) else {}
-        options |= {"atol": adapter.allowed, "rtol": LEAST_RTOL}
-        first_step = min(step if step > 0 else adapter.first_step(), bound - self._t)
-        return method(adapter.slope, self._t, self._state, bound, first_step=first_step, **options)
+    def _advance(self, solver: Any) -> int:
+        if self._steps >= self._options.max_steps:
+            return MAX_STEPS
+        verdict, end = self._attempt(solver), self._request.end
+        self._step = solver.t - self._t
+        if verdict == COARSE:
+            return IMPRECISE
+        if verdict > 1:
+            # Go less far, and only then look further.
+            self._step = (self._step or (self._bound - self._t) / 50) * max(0.9 / verdict ** (1 / ORDER), 0.2)
+            self._bound = self._t + self._step
+            return _RESTART if self._step > 4 * EPSILON * self._t + 1e-300 else self._recover(solver, is_halted=True)
+        has_changed = self._accept(solver)
+        if self._steps % _WINDOW == 0 and self._t < end:
+            outcome = self._recover(solver, is_halted=self._t == self._window[0])
+            self._window = self._t, self._state
+            if outcome != _CONTINUE:
+                return outcome
+        if has_changed or self._t == self._bound:
+            self._bound = end
+            return _RESTART
+        return _CONTINUE
 
-    def _jacobian_options(self) -> dict[str, Any]:
-        from scipy.sparse import diags_array
-
-        adapter, method, d = self._adapter, self._options.method, self._adapter.d
-        if self._system.has_jacobian and d > 1 and self._system.separable:
-            diagonal = partial(adapter.jacobian, diagonal=True)
-            if method.__name__ == "LSODA":
-                return {"jac": lambda t, state: diagonal(t, state), "lband": 0, "uband": 0}
-            if method.__name__ in ("Radau", "BDF"):
-                return {"jac": lambda t, state: diags_array(diagonal(t, state)[0], format="csc")}
-        require_memory(6.0 * d * d, f"The Jacobian in {d:,} coordinates", "Use an explicit method.")
-        return {"jac": adapter.jacobian} if self._system.has_jacobian else {}
-
-    def _lands(self) -> bool:
-        """Put at 0 the coordinates of the state that are arriving there to rest, and say whether any were.
-
-        Where the slope is like a root of the state, that takes a finite time, and no step is short enough.
-        """
-        adapter, state = self._adapter, self._state
-        slope = adapter.slope(0.0, state)
-        # In so short a time, a point so close to its rest moves the others by less than the tolerance.
-        is_due = np.abs(state) < self._options.rtol ** (2 / 3) * self._t * np.abs(slope)
-        is_due &= np.abs(state) < 1e-3 * adapter.peak
-        is_there = np.abs(self._w) < 10 * self._options.atol
-        arriving = (np.sign(state) * slope < 0) & (is_due | is_there)
-        if not arriving.any():
-            return False
-        # Closer in, such a slope is smaller, but far from in proportion. Across a kink it is no smaller.
-        share = adapter.slope(0.0, np.where(arriving, 1e-12 * state, state)) / slope
-        arriving &= (share > 1e-11) & (share < 0.5) & (adapter.slope(0.0, np.where(arriving, 0.0, state)) == 0)
-        if has_landed := bool(arriving.any() and adapter.look(np.where(arriving, 0.0, state))):
-            self._state, self._w = adapter.state.copy(), adapter.w.copy()
-        else:
-            adapter.look(state)
-        return has_landed
-
-    def _takes_sound_step(self, solver: Any) -> bool:
-        """Take a step, and look at its end."""
+    def _attempt(self, solver: Any) -> float:
+        """Take a step, look at its end, and give the review's verdict."""
+        adapter, review, unsound = self._adapter, self._adapter.review, 100.0
         try:
             solver.step()
         except ValueError as error:
             if "infs or NaNs" not in str(error):
                 raise
-            return False  # Radau's linear algebra refuses the slope outside the domain.
+            return unsound  # Radau's linear algebra refuses the slope outside the domain.
         finally:
-            self._adapter.rate.raise_pending()
-        if solver.status == "failed" and self._adapter.rate.callbacks and type(solver).__name__ == "LSODA":
-            from scipy.integrate import BDF
+            adapter.rate.raise_pending()
+        if solver.status == "failed" or not adapter.look(solver.y):
+            return unsound
+        if self._has_kinks and methods.is_fooled(solver, self._pins.slope, adapter.allowed):
+            return unsound
+        if review.routine is None:
+            return 0.0
+        if review.has_features:
+            review.start[:], review.middle[:] = self._w, solver.dense_output()((self._t + solver.t) / 2)
+        review.routine(1, verdict := np.empty(1), adapter.state, adapter.w, adapter.on_w)
+        return float(verdict[0])
 
-            # LSODA fails if the user's function runs it too.
-            self._options = self._options._replace(method=BDF)
-        if solver.status == "failed" or (self._may_miss_kinks and self._has_missed_a_kink(solver)):
-            return False
-        return self._adapter.look(solver.y)
-
-    def _has_missed_a_kink(self, solver: Any) -> bool:
-        """Whether the slope jumps before Radau's first node, where its error estimate can be blind."""
-        step, path = solver.t - self._t, solver.dense_output()
-        slopes = [self._adapter.slope(0.0, path(self._t + fraction * step)) for fraction in (0, 0.16, 0.32)]
-        early, later = np.abs(np.diff(slopes, axis=0))
-        return bool(((early > 100 * later) & (early * step > _CROSSED * self._adapter.allowed)).any())
+    def _slacks_at(self, state: np.ndarray) -> np.ndarray | None:
+        events = [part for part, is_on in ((self._faces, True), (self._pins, self._pins.pinned.any())) if is_on]
+        slacks = [part.slacks(state) for part in events if part]
+        return None if any(one is None for one in slacks) else np.concatenate([np.empty(0), *slacks])
 
     def _accept(self, solver: Any) -> bool:
-        """Take the solver's step, or its part up to a face. Says whether the field has changed."""
-        t = solver.t if self._hold is None else self._first_crossing(solver)
+        """Take the solver's step, or its part up to an event. Says whether the field has changed."""
+        adapter, t, event, dense = self._adapter, solver.t, None, cache(solver.dense_output)
+        if self._faces or self._pins.pinned.any():
+            path = dense()
+            if self._slacks is not None:
+                event = first_event(lambda t: self._slacks_at(path(t)), self._t, self._slacks, t)
+            if event:
+                t = event[1] if adapter.look(path(event[1])) else event[0]
+            self._slacks = self._slacks_at(state := path(t) if event else solver.y)
+            if self._slacks is None:
+                state = self._pins.release(state)
+            adapter.look(state)
+        self._keep(t, lambda times: dense()(times).T)
+        return bool(self._faces and self._faces.holds_more()) or event is not None or self._slacks is None
+
+    def _keep(self, t: float, path: Callable[[np.ndarray], np.ndarray]) -> None:
+        """Move on to the state last looked at."""
         if (times := self._request.times) is not None:
             due = times[self._steps and times.searchsorted(self._t, "right") : times.searchsorted(t, "right")]
             if len(due):
-                self._at_times.append(solver.dense_output()(due).T)
+                self._at_times.append(path(due))
         self._t, self._state, self._w = t, self._adapter.state.copy(), self._adapter.w.copy()
         self._steps += 1
         if self._request.every_step:
             self._at_steps.append((t, self._w, self._state))
             if (numbers := self._steps * len(self._w)) % 2**20 < len(self._w):
                 require_memory(4.0 * numbers, "The steps of this flow", SAVE_LESS)
-        return self._holds_more() or t < solver.t
 
-    def _holds_more(self) -> bool:
-        if self._hold is None:
-            return False
-        held = self._adapter.held
-        before = held.copy()
-        self._hold(1, self._adapter.w)
-        return bool(((held != before) & (held != 0)).any())
+    def _recover(self, solver: Any, *, is_halted: bool) -> int:
+        """Deal with the cause of a stall, if the run has stalled: a kink, rounding, or stiffness unseen."""
+        adapter, pins, state, (then, before) = self._adapter, self._pins, self._state, self._window
+        step, moved = (self._t - then) / _WINDOW, np.abs(state - before)
 
-    def _first_crossing(self, solver: Any) -> float:
-        """When the step first goes through a face that is not held, or its end. That state is looked at."""
-        adapter, path, inside = self._adapter, solver.dense_output(), self._t
+        def needs_over(steps: int) -> bool:
+            return is_halted or bool(step * steps < self._request.end - self._t and self._t < 2 * then)
 
-        def has_crossed(t: float) -> bool:
-            state = path(t)
-            return not (adapter.look(state) and (abs(state - adapter.state) <= _CROSSED * adapter.allowed).all())
-
-        # A coordinate can graze a face and be back within the step, so look also at where each one turns.
-        first, half, last = path(np.linspace(self._t, solver.t, 3)).T
-        turns = np.round(64 * (3 * first - 4 * half + last) / (first - 2 * half + last)).clip(0, 256)
-        places = np.union1d(turns[turns > 0], [64, 128, 192, 256]).astype(int)
-        for outside in np.linspace(self._t, solver.t, 257)[places]:
-            if has_crossed(outside):
-                while inside < (middle := (inside + outside) / 2) < outside:
-                    inside, outside = (inside, middle) if has_crossed(middle) else (middle, outside)
-                return next(float(t) for t in (outside, inside) if adapter.look(path(t)) or t == inside)
-            inside = outside
-        return float(solver.t)
-
-    def _needs_over(self, steps: int) -> bool:
-        """Whether so many steps like the last ones would not reach the end, and they are not growing."""
-        then = self._windows[0][0]
-        return bool((self._t - then) * steps < _WINDOW * (self._request.end - self._t) and self._t < 2 * then)
-
-    def _has_moved_under(self, distance: Any) -> bool:
-        return bool((np.abs(self._state - self._windows[0][1]) <= distance).all())
-
-    def _is_crawling(self) -> bool:
-        return self._needs_over(10 * _WINDOW) and self._has_moved_under(0.01 * (1 + np.abs(self._state).max()))
+        if not (is_halted or (needs_over(10 * _WINDOW) and (moved <= 0.01 * (1 + np.abs(state).max())).all())):
+            pins.tried[:] = False
+            return _CONTINUE
+        adapter.look(state)
+        # In so short a time, a point so close to its rest moves the others by less than the tolerance.
+        soon = min(self._options.rtol ** (2 / 3), 30 * _WINDOW * step / (self._t or 1) + 100 * EPSILON) * self._t
+        is_stuck = is_halted or (needs_over(self._options.max_steps) and (moved <= 1e5 * adapter.allowed).all())
+        if (rest := pins.catch(state, soon)) is not None:
+            self._state, self._w = rest, adapter.w.copy()
+        elif is_stuck and pins.jumps(state) and pins.is_minimum(state):
+            self._keep(self._request.end, lambda times: np.tile(state, (len(times), 1)))
+            return DONE
+        elif is_halted or (is_stuck and pins.jumps(state)):
+            return STUCK
+        elif type(solver).__name__ == "LSODA" and not solver.njev and self._nudges < _MOST_NUDGES:
+            self._reveal_stiffness()
+        else:
+            is_noisy = 100 * step * pins.noise(state) > adapter.allowed
+            is_hopeless = is_noisy.any() and not self._loosens() and needs_over(self._options.max_steps // 20)
+            return IMPRECISE if is_hopeless else _CONTINUE
+        self._bound, self._step = self._request.end, 0.0
+        return _RESTART
 
     def _loosens(self) -> bool:
-        """Loosen the state's own tolerance, which the gradient's rounding can exceed. That on w stays."""
-        peak = self._adapter.peak
-        can_grow = peak * self._options.rtol < 0.01
-        peak[can_grow] = 10 * (peak[can_grow] + 1)
-        return bool(can_grow.any())
+        """Let the tolerances that nobody asked for yield to the slope's rounding. rtol and atol stay."""
+        tolerance = self._adapter.tolerance
+        scales = tolerance.scales
+        before = scales.copy()
+        scales[PEAK] = np.maximum(scales[PEAK], np.minimum(10 * (scales[PEAK] + 1), 0.1 / self._options.rtol))
+        scales[REACH] = np.maximum(scales[REACH], np.minimum(1e3 * scales[REACH], 1 + np.abs(self._w)))
+        scales[ATOL] = np.minimum(1e20 * scales[ATOL], tolerance.atol)
+        return bool((scales[REACH:] > 2 * before[REACH:]).any())
 
-    def _reveals_stiffness(self) -> bool:
+    def _reveal_stiffness(self) -> None:
         """Nudge the state along its fastest modes, for LSODA cannot see stiffness in errors that are only rounding."""
-        adapter = self._adapter
-        if self._nudges == _MOST_NUDGES:
-            return False
+        adapter, slope = self._adapter, self._pins.slope
         self._nudges += 1
-        offset = adapter.allowed * np.random.default_rng(self._nudges).normal(size=adapter.d)
-        fast = adapter.slope(0.0, self._state + offset) - adapter.slope(0.0, self._state)
+        offset = adapter.allowed * np.random.default_rng(self._nudges).normal(size=adapter.d) * ~self._pins.pinned
+        fast = slope(0.0, self._state + offset) - slope(0.0, self._state)
         if adapter.look(self._state + 30 * fast / np.abs(fast / adapter.allowed).max()):
             self._state = adapter.state.copy()
-        return adapter.look(self._state)
-
-    def _is_stuck(self) -> bool:
-        """Whether the last steps went nowhere, although the field is not small: as across a kink."""
-        speed = float(np.abs(self._adapter.slope(0.0, self._state)).max())
-        self._fastest = max(self._fastest, speed)
-        if self._t == self._windows[0][0] and np.abs(self._w).max() > _FAR:
-            return True
-        size, before, self._size = np.abs(self._w), self._size, np.abs(self._w)
-        if (1.001 * size + 1e4 * self._options.atol < before).any():
-            return False  # The state may barely move while the point is still on its way to 0.
-        loosest = self._options.atol + self._options.rtol * (1 + np.abs(self._state))
-        is_still = self._has_moved_under(10 * _WINDOW * loosest)
-        return is_still and self._needs_over(self._options.max_steps) and speed > 1e-6 * self._fastest

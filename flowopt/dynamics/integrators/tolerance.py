@@ -1,6 +1,8 @@
-"""Tolerances on the point w, turned into tolerances on the state, which is what SciPy's solvers can take.
+"""How much error a step may make. Every integrator takes its tolerances from here.
 
-An absolute tolerance on theta says little about w. So the state is nudged, and w is watched.
+They are on the point w, coordinate by coordinate. By default they do not depend on the units or the origin: atol
+shrinks with a coordinate that has always been small, and rtol with one that has moved little for its size. An
+absolute tolerance on theta says little about w, so an error of the state is judged by how far it moves the point.
 """
 
 from __future__ import annotations
@@ -9,46 +11,113 @@ import math
 
 import numpy as np
 
+from flowopt.dynamics.integrators.segment import Options, Runs
 from flowopt.dynamics.system import System
 from flowopt.kernels.blocks import Layout, copy
-from flowopt.kernels.pointers import Floats, at, call
+from flowopt.kernels.jit import inlined
+from flowopt.kernels.pointers import Floats, at, call, where
 from flowopt.kernels.routine import Routine, routine
 from flowopt.solvers.search import EPSILON
 
+# The blocks of a run's scales: its start; the size of each coordinate there; how far each has been from it; the
+# largest size of the state; and atol.
+ORIGIN, SIZE, REACH, PEAK, ATOL = range(5)
+# A coordinate that may grow back is followed down to this share of atol.
+_DEEPEST = 1e-100
+# rtol holds in full for a coordinate that has moved by this share of its size.
+_MOVED = 1e-3
 # Coordinates are nudged in this many groups, so that in few dimensions each is nudged alone.
 _GROUPS = 4
 _ROUNDS = 30
 
 
-def state_tolerance(system: System, d: int, rtol: float, atol: float) -> Routine:
-    """`routine(allowed, state, w, peak)` for one lane: how far each coordinate of the state may be off.
+class Tolerance:
+    """The tolerances of the lanes of one thread, `safety` times tighter than the options."""
 
-    It also does what `view` does, and keeps in `peak` the largest sizes so far. On entry, `allowed` holds the
-    last answer, or NaN. It is NaN on return if the state is outside the domain.
-    """
-    layout = Layout(d)
-    groups = 1 if system.problem.geometry.routines.separable and not system.problem.space.has_constraint else _GROUPS
-    return _tolerance(view=system.view(layout), work=layout.block(2), rtol=rtol, atol=atol, groups=min(d, groups), d=d)
+    def __init__(self, system: System, layout: Layout, options: Options, safety: float) -> None:
+        self._system, self._layout = system, layout
+        self.rtol, self.atol = max(safety * options.rtol, EPSILON), safety * options.atol
+        self.scales = layout.block(5).reshape(5, -1)
+        self.scales[ATOL] = self.atol
+        if options.is_relative:
+            self.scales[ATOL].reshape(layout.d, -1)[system.may_regrow(layout.d)] *= _DEEPEST
+        self.first_reach = 0.0 if options.is_relative else math.inf
+
+    def begin(self, runs: Runs) -> None:
+        """`begin_lane`, for a layout of one lane and one run."""
+        origin = runs.origins[0]
+        self.scales[ORIGIN], self.scales[SIZE] = origin, np.where(origin, np.abs(origin), runs.units[0])
+        self.scales[REACH], self.scales[PEAK] = self.first_reach, 0.0
+
+    def on_state(self) -> Routine:
+        """`routine(allowed, state, w, on_w)` for one lane: how far each coordinate of the state may be off.
+
+        It also does what `view` does, and remembers the point. On entry, `allowed` holds the last answer, or NaN.
+        It is NaN on return if the state is outside the domain.
+        """
+        problem, d = self._system.problem, self._layout.d
+        groups = 1 if problem.geometry.routines.separable and not problem.space.has_constraint else min(d, _GROUPS)
+        parts = {"view": self._system.view(self._layout), "work": self._layout.block(2), "scales": self.scales}
+        return _on_state(rtol=self.rtol, atol=self.atol, groups=groups, d=d, **parts)
 
 
-def allowed_errors(system: System, states: np.ndarray, rtol: float, atol: float) -> np.ndarray:
-    """The same for many states (count, d)."""
-    d = states.shape[1]
-    find, allowed = state_tolerance(system, d, rtol, atol), np.full_like(states, np.nan)
-    for out, state in zip(allowed, states.copy(), strict=True):
-        find(1, out, state, np.full(d, np.nan), np.zeros(d))
-    return allowed
+@inlined
+def begin_lane(scales: Floats, lane: int, origin: Floats, unit: float, reach: float, d: int, stride: int) -> None:
+    size = d * stride
+    for i in range(d):
+        k = i * stride + lane
+        scales[ORIGIN * size + k], scales[SIZE * size + k] = origin[i], where(origin[i] != 0.0, abs(origin[i]), unit)
+        scales[REACH * size + k], scales[PEAK * size + k] = reach, 0.0
+
+
+@inlined
+def remember(scales: Floats, state: Floats, w: Floats, size: int) -> None:
+    """Take note of a point on the path."""
+    origin, reach, peak = at(scales, ORIGIN * size), at(scales, REACH * size), at(scales, PEAK * size)
+    for k in range(size):
+        reach[k] = max(reach[k], abs(w[k] - origin[k]))
+    for k in range(size):
+        peak[k] = max(peak[k], abs(state[k]))
+
+
+@inlined
+def point_tolerances(out: Floats, scales: Floats, w: Floats, rtol: float, size: int) -> None:
+    origin, first, known = at(scales, ORIGIN * size), at(scales, SIZE * size), at(scales, REACH * size)
+    atol = at(scales, ATOL * size)
+    for k in range(size):
+        reach = max(known[k], abs(w[k] - origin[k]))
+        relative = min(rtol * abs(w[k]), rtol / _MOVED * reach + 50 * EPSILON * abs(w[k]))
+        out[k] = atol[k] * min(1.0, first[k] + reach) + relative + 1e-300
+
+
+@inlined
+def own_tolerance(peak: float, rtol: float, atol: float) -> float:
+    """The state has a tolerance of its own, since w may have underflowed or be resting at a kink."""
+    return atol + rtol * (1.0 + 0.1 * peak)
+
+
+def allowed_errors(system: System, runs: Runs, options: Options) -> tuple[np.ndarray, np.ndarray]:
+    """The tolerances (count, d) on some states, and on their points. No coordinate is followed below atol."""
+    d = runs.states.shape[1]
+    tolerance = Tolerance(system, Layout(d), options, 1.0)
+    tolerance.scales[ATOL] = options.atol
+    find, (allowed, on_w) = tolerance.on_state(), np.full((2, *runs.states.shape), np.nan)
+    for run, state in enumerate(runs.states.copy()):
+        tolerance.begin(runs.select(slice(run, run + 1)))
+        find(1, allowed[run], state, np.full(d, np.nan), on_w[run])
+    return allowed, on_w
 
 
 @routine
-def _tolerance(
+def _on_state(
     _: int,
     allowed: Floats,
     state: Floats,
     w: Floats,
-    peak: Floats,
+    on_w: Floats,
     *,
     view: Routine,
+    scales: Floats,
     work: Floats,
     rtol: float,
     atol: float,
@@ -61,10 +130,10 @@ def _tolerance(
         if not abs(w[i]) + abs(state[i]) < math.inf:
             allowed[0] = math.nan
             return
+    remember(scales, state, w, d)
+    point_tolerances(on_w, scales, w, rtol, d)
     for i in range(d):
-        peak[i] = max(peak[i], abs(state[i]))
-        # The state is held to a tolerance of its own, since w may have underflowed or be resting at a kink.
-        loosest = atol + rtol * (1.0 + 0.1 * peak[i])
+        loosest = own_tolerance(scales[PEAK * d + i], rtol, atol)
         allowed[i] = min(8.0 * allowed[i], loosest) if allowed[i] > 0.0 else loosest
 
     for group in range(groups):
@@ -76,7 +145,7 @@ def _tolerance(
             call(view, 1, moved, nudged)
             spill = 0.0
             for i in range(d):
-                moved[i] = abs(moved[i] - w[i]) / (atol + rtol * abs(w[i]))
+                moved[i] = abs(moved[i] - w[i]) / on_w[i]
                 if i % groups != group and moved[i] > spill:
                     spill = moved[i]
             is_settled = True

@@ -33,8 +33,10 @@ _FAR = 1e100
 class Lanes:
     """What the driver shares with the routines of one thread."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: Layout, starts_on_face: bool = False) -> None:
         self.layout = layout
+        # Whether a run starts on a face where the metric is infinite, so that standing there is no breakdown.
+        self.starts_on_face = starts_on_face
         # The run in each lane, and the count of steps that they have all taken.
         self.run = np.zeros(layout.stride, np.int64)
         self.clock = np.zeros(1, np.int64)
@@ -61,11 +63,13 @@ class Job:
     w0: np.ndarray
     theta0: np.ndarray | None
     origin: np.ndarray
+    starts_on_face: bool = False
     # A quicker way to take many constant steps, given a layout and the cell for their count: see `euler_leap`.
     bind_leap: Callable[[Layout, np.ndarray], Routine | None] = lambda *_: None
 
 
-def drive(job: Job) -> Record:
+def drive(job: Job, only: np.ndarray | None = None) -> Record:
+    """Take all the runs, or `only` some of them, which leaves the rest of the record unset."""
     plan, layout, every = job.plan, job.layout, job.every
     runs, d = len(job.origin), layout.d
     length = plan.lengths(every)
@@ -79,9 +83,10 @@ def drive(job: Job) -> Record:
     totals, status, taken = np.empty((runs, d)), np.zeros(runs, np.int64), np.zeros(runs, np.int64)
     # With the longest runs first, the lanes of a block end together, and those that do not are at its front.
     order = np.argsort(-plan.count, kind="stable")
+    order = order if only is None else order[np.isin(order, only)]
 
     def bind(control: np.ndarray) -> Routine:
-        lanes, number = Lanes(layout), np.zeros(1)
+        lanes, number = Lanes(layout, job.starts_on_face), np.zeros(1)
         return _drive(
             advance=job.bind_advance(lanes),
             leap=job.bind_leap(layout, number),
@@ -113,14 +118,14 @@ def drive(job: Job) -> Record:
             live=np.zeros(layout.stride, np.int64),
             blocks=layout.block(4),
             rows=layout.rows(3),
-            runs=runs,
+            runs=len(order),
             d=d,
             stride=layout.stride,
         )
 
     threads.run_workers(
         bind,
-        blocks=-(-runs // layout.stride),
+        blocks=-(-len(order) // layout.stride),
         calls=float(plan.count.max(initial=0)),
         description=job.name,
         total=float(plan.count.sum(dtype=float)),

@@ -7,10 +7,10 @@ import math
 import numpy as np
 
 from flowopt.dynamics.integrators import compiled
-from flowopt.dynamics.integrators.segment import STUCK, Options, Request, Segment
+from flowopt.dynamics.integrators.segment import STUCK, Options, Request, Runs, Segment
 from flowopt.dynamics.status import FAILED
 from flowopt.dynamics.stepping.driver import Lanes
-from flowopt.dynamics.system import GradientFlow
+from flowopt.dynamics.system import GradientFlow, surveys
 from flowopt.kernels.blocks import Layout, add_scaled, copy, put_lane, take_lane
 from flowopt.kernels.pointers import Floats, Ints, at, call
 from flowopt.kernels.routine import Routine, routine
@@ -25,9 +25,13 @@ class _FrozenFlow(GradientFlow):
     def __init__(self, problem: Problem, g: np.ndarray) -> None:
         super().__init__(problem)
         self._g = g
+        self.is_dual = False
 
     def gradient(self, layout: Layout) -> Routine:
         return _constant(value=self._g, size=len(self._g))
+
+    def surveys(self, layout: Layout) -> list[Routine]:
+        return surveys([self.problem.geometry.routines], layout)
 
 
 def frozen_gradient_step(problem: Problem, gradient: Routine, lanes: Lanes) -> Routine:
@@ -35,10 +39,10 @@ def frozen_gradient_step(problem: Problem, gradient: Routine, lanes: Lanes) -> R
     d, stride = layout
     g, control = layout.block(), new_control()
     starts, ends, segment = np.zeros((stride, d)), np.zeros(stride), Segment.empty(stride, 0, d)
-    system = _FrozenFlow(problem, g)
+    system, runs = _FrozenFlow(problem, g), Runs(starts, starts, np.ones(stride))
     return _step(
         gradient=gradient,
-        integrate=compiled.bind(system, layout, starts, ends, Request(0), _OPTIONS, compiled.ENDLESS, segment, control),
+        integrate=compiled.bind(system, layout, runs, ends, Request(0), _OPTIONS, compiled.ENDLESS, segment, control),
         control=control,
         g=g,
         starts=starts,

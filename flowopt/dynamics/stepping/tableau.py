@@ -58,7 +58,7 @@ def primal_step(tableau: Tableau, space: Space, gradient: Routine, lanes: Lanes)
         reduce=space.reduce(layout, layout.rows(layout.d + 1)) if stages > 1 else None,
         solve=space.geometry.routines.solve(layout),
         project=space.project_step(layout),
-        interior=space.geometry.routines.interior(layout),
+        interior=space.geometry.routines.interior(layout, closed=lanes.starts_on_face),
         weights=tableau.rows,
         slopes=layout.block(stages),
         work=layout.block(2),

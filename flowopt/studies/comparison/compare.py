@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from flowopt.dynamics.arguments import positive_number, require_problem, whole_number
+from flowopt.dynamics.flow import states_of
 from flowopt.dynamics.integrators.integrate import rates_at
 from flowopt.dynamics.sampling import read_sampling, shared_seed
 from flowopt.dynamics.schemes import Scheme, as_schemes
@@ -19,6 +20,7 @@ from flowopt.dynamics.system import GradientFlow
 from flowopt.dynamics.trajectory import Trajectory
 from flowopt.model.points import as_floats
 from flowopt.model.problem import Problem
+from flowopt.model.saturation import FAR_THETA
 from flowopt.studies.comparison.measure import Experiment, Outcome
 from flowopt.studies.comparison.norms import read_norm
 from flowopt.studies.comparison.order import is_resolved
@@ -149,9 +151,10 @@ def _sampling(batch_size: Any, sampling: str, repeats: Any, seed: Any) -> dict[s
 def _largest_step(experiment: Experiment, flow: Trajectory, most_steps: int) -> float:
     """A whole fraction of the horizon that is stable: at most 1 over the field's fastest rate on the flow."""
     system, d = GradientFlow(experiment.problem), experiment.starts.d
-    paths = (flow.w if flow.dual is None else flow.dual)[flow.ok]
+    paths = states_of(flow)[flow.ok]
     states = paths[:: -(-len(paths) // _SURVEYED_STARTS)].reshape(-1, d)
-    reach = 1e-6 * np.ptp(paths, axis=1).max() + 1e-12 * np.abs(paths).max() or 1e-6
+    size = np.abs(paths).max(where=abs(paths) < FAR_THETA, initial=0)
+    reach = 1e-6 * np.ptp(paths, axis=1).max() + 1e-12 * size or 1e-6
     rates, direction = rates_at(system, states), np.random.default_rng(0).normal(size=states.shape)
     with np.errstate(all="ignore"):
         for _ in range(4):  # Power iteration, on differences.

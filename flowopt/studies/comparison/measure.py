@@ -79,7 +79,8 @@ class Experiment:
         return 1e-3 * self.rtol * min(float(np.abs(self.starts.rows).max()) or 1e-3, 1.0)
 
     def reference(self, starts: Points, t: Any) -> Trajectory:
-        return follow(GradientFlow(self.problem), starts, t, flow_options("compiled", self.rtol, self.atol))
+        options = flow_options("compiled", self.rtol, default_atol=1e-3 * self.rtol)
+        return follow(GradientFlow(self.problem), starts, t, options)
 
     def run(self, scheme: Scheme, starts: Points, step: float, **options: Any) -> Trajectory:
         return run_quietly(self.problem, scheme, starts, step, **options, **self.sampling)

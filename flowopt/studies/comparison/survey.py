@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from flowopt.dynamics.flow import states_of
 from flowopt.dynamics.integrators.integrate import points_of, rates_at
 from flowopt.dynamics.schemes import Scheme
 from flowopt.dynamics.system import GradientFlow
@@ -77,7 +78,7 @@ class Survey:
     def _nudged(self) -> Points:
         """Each coordinate goes the way of its own rate, which keeps the flow's symmetries and points of rest."""
         problem, w0 = self.experiment.problem, self.experiment.starts.rows
-        states = (self.flow.w if self.flow.dual is None else self.flow.dual)[:, 0].copy()
+        states = states_of(self.flow)[:, 0]
         moved = w0 - _NUDGE * np.finfo(float).eps * np.abs(w0) * np.nan_to_num(np.sign(rates_at(self._system, states)))
         is_inside = problem.geometry._is_interior(moved)
         return Points(np.where(is_inside[:, None], moved, w0), problem.coordinates, "w0")
@@ -89,6 +90,6 @@ class Survey:
             return spacing
         # Dual schemes round theta, which can move w much further. That is magnified here to be seen.
         signs = (-1) ** np.arange(d) * np.random.default_rng(0).uniform(1, 2, d)
-        nudge = 1e3 * np.spacing(np.maximum.accumulate(np.abs(flow.dual), axis=-2)) * signs
-        moved = np.abs(points_of(self._system, (flow.dual + nudge).reshape(-1, d)).reshape(flow.w.shape) - flow.w)
+        nudge = 1e3 * np.spacing(np.maximum.accumulate(np.abs(theta := states_of(flow)), axis=-2)) * signs
+        moved = np.abs(points_of(self._system, (theta + nudge).reshape(-1, d)).reshape(flow.w.shape) - flow.w)
         return np.fmin(np.fmax(spacing, moved / 1e3), 1e3 * spacing.max(axis=(1, 2), keepdims=True))

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 import sympy as sp
 
-from flowopt.symbolic.functions import Group
+from flowopt.symbolic.arrays import Total
+from flowopt.symbolic.functions import Group, WrightOmega
 
 _SLACK = sp.Float(1e-14)
 
@@ -29,3 +30,15 @@ def within_bounds(variables: Sequence[sp.Symbol], conditions: Sequence[sp.Expr])
                 if not bound.has(w):
                     points[w] = extreme(points[w], bound, evaluate=False)
     return list(points.values())
+
+
+def is_well_conditioned(inverse: sp.Expr, theta: Sequence[sp.Symbol]) -> bool:
+    """Whether a formula plainly keeps the relative accuracy of theta: no sum cancels, and no range ends."""
+    if inverse.is_Atom or not inverse.has(*theta) or isinstance(inverse, sp.exp | sp.sinh | WrightOmega):
+        return True
+    parts = inverse.args[:1] if inverse.is_Pow or isinstance(inverse, Total) else inverse.args
+    if inverse.is_Add or isinstance(inverse, Total):
+        is_sound = all(part.is_nonnegative or (part.is_Pow and part.base.is_nonnegative) for part in parts)
+    else:
+        is_sound = inverse.is_Mul or inverse.is_Pow or isinstance(inverse, sp.Abs | sp.sign)
+    return is_sound and all(is_well_conditioned(part, theta) for part in parts)

@@ -1,0 +1,114 @@
+"""What no error estimate sees in a step: a feature that it passed, or a state too coarse to hold its point.
+
+Every integrator submits its steps to this review.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from flowopt.dynamics.integrators.segment import Options
+from flowopt.dynamics.integrators.tolerance import SIZE, Tolerance
+from flowopt.dynamics.system import System
+from flowopt.kernels.blocks import Layout, copy, fill
+from flowopt.kernels.pointers import Floats, at, call, where
+from flowopt.kernels.routine import Routine, routine
+from flowopt.solvers.search import EPSILON
+
+# The verdict on a step whose state is too coarse.
+COARSE = -1.0
+# The rounding of a state may move the point by this share of rtol, or by the least that is given.
+_ROUNDING_SHARE, _LEAST_ROUNDING = 0.01, 1e-13
+# Changes of an argument that so many tolerances could cause do not count.
+_RESOLUTION = 30
+
+
+class Review:
+    """`routine(verdict, state, w, on_w)` judges a step that has ended at `state`, with these tolerances on `w`.
+
+    `start` must hold the point where it began, and `middle` the state halfway. A verdict of 1 is just acceptable,
+    and it grows like the error of DOP853. `routine` is None if there is nothing to review.
+    """
+
+    def __init__(self, system: System, layout: Layout, options: Options, tolerance: Tolerance) -> None:
+        part = system.point_layout(layout)
+        surveys, may_saturate = system.surveys(part), system.may_saturate and options.checks_rounding
+        self.has_features = bool(surveys)
+        self.start, self.middle = layout.block(self.has_features), layout.block(self.has_features)
+        self.routine: Routine | None = None
+        if surveys or may_saturate:
+            first, second, *_ = *surveys, None, None
+            # No simple combination of these is zero.
+            pattern = _RESOLUTION * np.cos(np.arange(1, 1 + part.d * self.has_features) ** 2)
+            self.routine = _review(
+                view=system.view(layout),
+                first=first,
+                second=second,
+                start=self.start,
+                middle=self.middle,
+                pattern=pattern.repeat(layout.stride),
+                sizes=tolerance.scales[SIZE],
+                rounding=may_saturate * max(_ROUNDING_SHARE * options.rtol, _LEAST_ROUNDING),
+                points=part.block(4 * self.has_features),
+                work=layout.rows(2 * layout.d + 1),
+                part=part.d * part.stride,
+                **layout._asdict(),
+            )
+
+
+@routine
+def _review(
+    n: int,
+    verdict: Floats,
+    state: Floats,
+    w: Floats,
+    on_w: Floats,
+    *,
+    view: Routine,
+    first: Routine | None,
+    second: Routine | None,
+    start: Floats,
+    middle: Floats,
+    pattern: Floats,
+    sizes: Floats,
+    rounding: float,
+    points: Floats,
+    work: Floats,
+    part: int,
+    d: int,
+    stride: int,
+) -> None:
+    size = d * stride
+    moved, nudged, row = work, at(work, size), at(work, 2 * size)
+    fill(verdict, 0.0, n)
+    if first:
+        copy(moved, w, size)
+        call(view, n, moved, middle)
+        for k in range(part):
+            points[k], points[part + k] = start[k], w[k]
+        for k in range(part):
+            points[2 * part + k], points[3 * part + k] = moved[k], moved[k] + pattern[k] * on_w[k]
+        call(first, n, verdict, points, at(points, 2 * part))
+        if second:
+            call(second, n, row, points, at(points, 2 * part))
+            for lane in range(n):
+                verdict[lane] += row[lane]
+        for lane in range(n):
+            if verdict[lane] > 1.0:
+                # Nothing can hide within the tolerance, or within rounding.
+                is_long = False
+                for k in range(lane, part, stride):
+                    is_long |= abs(w[k] - start[k]) > max(on_w[k], 1e-15 * abs(w[k]))
+                verdict[lane] = min(verdict[lane], 1e10) if is_long else 0.0
+    if rounding:
+        copy(moved, w, size)
+        for k in range(size):
+            nudged[k] = state[k] * (1.0 - EPSILON)
+        call(view, n, moved, nudged)
+        for i in range(d):
+            for lane in range(n):
+                k = i * stride + lane
+                is_coarse = rounding * (abs(w[k]) + sizes[k]) < abs(moved[k] - w[k]) < math.inf
+                verdict[lane] = where(is_coarse & (verdict[lane] <= 1.0), COARSE, verdict[lane])

@@ -1,0 +1,58 @@
+"""Integrating in coordinates that can hold the point.
+
+Theta is the better state until it rounds to the end of its range, as that of log(1 + exp(w)) does at w = 37. A run
+that comes near there is taken again with w as its state.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from flowopt.dynamics.integrators.integrate import begin, integrate
+from flowopt.dynamics.integrators.rest import integrate_to_rest
+from flowopt.dynamics.integrators.segment import Options, Request, Segment
+from flowopt.dynamics.status import DONE, IMPRECISE
+from flowopt.dynamics.system import System
+from flowopt.model.potential import Potential
+from flowopt.model.saturation import rounding_of
+
+
+def solve(system: System, w0: np.ndarray, states: np.ndarray, request: Request, options: Options) -> Segment:
+    """Integrate from the points `w0` (runs, d), which have these states, over any time from 0 to inf."""
+    segment = _solve(system, w0, states, request, options)
+    if not system.may_saturate or not (runs := _is_lost(segment).nonzero()[0]).size:
+        return segment
+    potential = system.problem.geometry
+    assert isinstance(potential, Potential)
+    if primal := system.in_primal_coordinates():
+        part = _solve(primal, w0[runs], w0[runs], request, options)
+        part.state, part.last_state = potential.gradients_at(part.w), potential.gradients_at(part.last_w)
+        segment.put(runs, part)
+        runs = runs[part.outcome != DONE]
+    if runs.size:
+        # The Hessian may be singular on the way. Theta still serves if it is coarse only in passing.
+        part = _solve(system, w0[runs], states[runs], request, options._replace(checks_rounding=False))
+        for k, run in enumerate(runs):
+            theta = np.vstack([part.state[k, : part.count[k]], part.last_state[k]])
+            rounding = rounding_of(system.problem.space, theta, w0[run]).max()
+            if part.outcome[k] == DONE and rounding > max(options.rtol, 1e-11):
+                segment.outcome[run] = IMPRECISE
+            elif part.outcome[k] == DONE or part.last_t[k] >= segment.last_t[run] * (1 - options.rtol**0.5):
+                segment.put(runs[k : k + 1], part.select([k]))
+    return segment
+
+
+def _is_lost(segment: Segment) -> np.ndarray:
+    """Which runs' theta became too coarse, or was so from the start."""
+    return (segment.outcome == IMPRECISE) | ((segment.outcome != DONE) & (segment.steps == 0))
+
+
+def _solve(system: System, w0: np.ndarray, states: np.ndarray, request: Request, options: Options) -> Segment:
+    if request.end == 0 or not len(states):
+        segment = Segment.empty(len(states), 0, states.shape[1])
+        segment.last_state[:], segment.last_w[:] = states, w0
+        return segment
+    runs = begin(system, states, w0, request.end)
+    if request.end == np.inf:
+        return integrate_to_rest(system, runs, request.every_step, options)
+    return integrate(system, runs, request, options)
