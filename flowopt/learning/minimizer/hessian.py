@@ -73,8 +73,8 @@ class Hessian(NamedTuple):
         if failed:
             curvatures, directions = np.linalg.eigh(matrix)
             solution = directions @ ((gradient * scale) @ directions / np.maximum(abs(curvatures), _SHIFT))
-            if curvatures[0] < -1e-6:
-                away = directions[:, 0]
+            away = directions[:, 0]
+            if curvatures[0] < -1e-6 and abs(away @ solution) <= 1e-8 * abs(solution).max():
                 solution += away * np.copysign(1e-3, away @ solution)
         return -solution * scale
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from flowopt.dynamics.arguments import require_problem
 from flowopt.kernels.batch import apply
 from flowopt.kernels.blocks import Layout
+from flowopt.kernels.routine import Routine
 from flowopt.model.constrained import ConstrainedSpace
 from flowopt.model.objective import Objective
 from flowopt.model.potential import Potential
@@ -54,6 +56,7 @@ class Limits:
     def __init__(self, problem: Problem, d: int) -> None:
         self._psi, self._layout = require_potential(problem).routines, Layout(d)
         self._space = space = problem.space
+        self._rng = np.random.default_rng(0)
         self._region = space.region(d)
         rows, bounds, level = self._region
         self.equalities = None if rows is None else (_dense_if_small(rows.matrix), rows.target)
@@ -81,16 +84,46 @@ class Limits:
         is_simplex = rows is not None and rows.shape[0] == 1 and rows.min() > 0 and np.isfinite(self.low).all()
         return bool(is_simplex or self.measure is not None or np.isfinite(self.reach).all())
 
-    def restore(self, w: np.ndarray) -> np.ndarray:
-        """A point (d,) if it meets the constraint up to rounding, and otherwise the nearest that does.
+    @property
+    def is_box(self) -> bool:
+        return self.equalities is None and self.measure is None
 
-        That is in the Euclidean sense, since the point may be on an edge where psi has no gradient.
-        """
-        if not isinstance(self._space, ConstrainedSpace) or self._space.contains(w[None])[0]:
-            return w
-        region, nearest = self._region._replace(bounds=Bounds(self.low, self.high)), w.copy()
-        projection(euclidean().routines, region, self._layout)(1, nearest, w.copy())
+    def contains(self, points: np.ndarray) -> np.ndarray:
+        """Whether each of some points (count, d) is in the box and meets the constraint."""
+        inside = ((self.low <= points) & (points <= self.high)).all(axis=1)
+        return inside & self._space.contains(points) if isinstance(self._space, ConstrainedSpace) else inside
+
+    def inside(self, w: np.ndarray, origin: np.ndarray) -> np.ndarray:
+        """A point (d,) if it is within the limits, and otherwise one between the nearest that is and `origin`."""
+        nearest = self.restore(w)
+        return w if (nearest == w).all() else nearest + self._rng.random() ** 2 * (origin - nearest)
+
+    def tangential(self, vectors: np.ndarray) -> np.ndarray:
+        """The parts of vectors (..., d) that keep the equalities."""
+        return vectors if self.equalities is None else vectors - vectors @ self._normals @ self._normals.T
+
+    @cached_property
+    def _normals(self) -> np.ndarray:
+        assert self.equalities is not None
+        matrix = self.equalities[0]
+        return np.linalg.qr((matrix if isinstance(matrix, np.ndarray) else matrix.toarray()).T)[0]
+
+    def restore(self, w: np.ndarray) -> np.ndarray:
+        """A point (d,) if it is within the limits up to rounding, and otherwise the nearest that is."""
+        matrix, target = self.equalities or (np.empty((0, len(w))), 0)
+        is_on_planes = (abs(matrix @ w - target) <= 1e-14 * (abs(matrix) @ abs(w))).all()
+        return w if is_on_planes and self.contains(w[None])[0] else self.nearest(w)
+
+    def nearest(self, w: np.ndarray) -> np.ndarray:
+        """The Euclidean projection, since a point may be on an edge where psi has no gradient."""
+        if self.is_box:
+            return np.clip(w, self.low, self.high)
+        self._projection(1, nearest := w.copy(), w.copy())
         return nearest
+
+    @cached_property
+    def _projection(self) -> Routine:
+        return projection(euclidean().routines, self._region._replace(bounds=Bounds(self.low, self.high)), self._layout)
 
     def mirror(self, theta: np.ndarray) -> np.ndarray:
         """The minimizers (count, d) of psi - <theta, w> over the constraint, with NaN where none is found."""
@@ -100,7 +133,11 @@ class Limits:
         """The Bregman projections of some points (count, d), with NaN where none is found."""
         if not self._space.has_constraint:
             return w
-        return self.mirror(apply(self._psi.gradient, self._layout, self._layout.d, w))
+        return self.mirror(self.dual(w))
+
+    def dual(self, w: np.ndarray) -> np.ndarray:
+        """Psi's gradients at some points (count, d)."""
+        return apply(self._psi.gradient, self._layout, self._layout.d, w)
 
 
 def _dense_if_small(matrix: Any) -> Any:

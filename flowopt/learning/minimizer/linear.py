@@ -30,9 +30,13 @@ def unpenalized(limits: Limits, slopes: np.ndarray) -> np.ndarray:
         return np.full(slopes.shape, np.nan)  # So far out, several multipliers are slow to find.
     largest = abs(slopes).max(axis=1, keepdims=True)
     downhill = -slopes / np.where(largest, largest, 1)
-    near, far = (limits.mirror(weight * downhill) for weight in (_HEAVY, _HEAVIER))
+    # A slope that is tiny beside another would seem to have had its effect, and so would one that psi outweighs.
+    downhill[((downhill != 0) & (abs(downhill) < 1e-9)).any(axis=1)] = np.nan
+    least = limits.mirror(np.zeros((1, slopes.shape[1])))
+    unit = max(1.0, np.nan_to_num(abs(limits.dual(least)), posinf=0).max())
+    near, far = (limits.mirror(weight * unit * downhill) for weight in (_HEAVY, _HEAVIER))
     with np.errstate(invalid="ignore"):
         change = abs(far - near).max(axis=1, keepdims=True)
-    size = abs(near).max(axis=1, keepdims=True)
+    size = np.fmin(*(abs(points).max(axis=1, keepdims=True) for points in (near, near - least)))
     # Where both are at the limit, the nearer has less rounding.
     return np.where(change < 1e-7 * size, near, np.where(change <= 1e-5 * size, far, np.nan))

@@ -10,6 +10,7 @@ import numpy as np
 from flowopt.learning.minimizer.terms import Term
 
 _ITERATIONS = 200
+_LOOSE = 40
 _TRIALS = 100
 # Shares of the scale: a gain below the first is rounding, and values are trusted to the second.
 _ROUNDING, _TRUSTED = 1e-15, 1e-10
@@ -21,17 +22,25 @@ class Descent(NamedTuple):
     converged: bool
 
 
-def descend(term: Term, w: np.ndarray, tolerance: float, scale: float) -> Descent:
-    """Step from `w` until a step would gain less than `tolerance`, as a share of `scale`."""
+def descend(
+    term: Term, w: np.ndarray, tolerance: float, scale: float, rounding: float = 0.0, most: int = _ITERATIONS
+) -> Descent:
+    """Step from `w` until a step would gain less than `tolerance`, as a share of `scale`.
+
+    `rounding` is how much the value varies within the rounding of a point, if that is known.
+    """
     value, gradient, previous = term.value(w), term.gradient(w), math.inf
-    for iteration in range(1, _ITERATIONS + 1):
+    trusted, least = _TRUSTED * scale + rounding, _ROUNDING * scale + rounding / 10
+    for iteration in range(1, most + 1):
         direction = term.hessian(w).descent(gradient)
         gain = -float(gradient @ direction)
         if not abs(gain) < math.inf:
             break
-        if (found := _search(term, w, direction, value, gain, _TRUSTED * scale + 1e-14 * abs(value))) is None:
-            return Descent(w, iteration, gain <= _TRUSTED * scale)
-        is_stuck = previous / 4 < gain < _ROUNDING * scale or (abs(direction) <= 1e-15 * abs(w)).all()
+        # Loose searches zigzag across a narrow valley, as far from the data under Huber's loss. Exact ones land in it.
+        level = abs(gain) * (0.3 if iteration < _LOOSE else 1e-6)
+        if (found := _search(term, w, direction, value + trusted + 1e-14 * abs(value), level)) is None:
+            return Descent(w, iteration, gain <= trusted)
+        is_stuck = previous / 4 < gain < least or (abs(direction) <= 1e-15 * abs(w)).all()
         w, value, gradient = found
         if gain <= tolerance * scale or is_stuck:
             return Descent(w, iteration, True)
@@ -40,9 +49,9 @@ def descend(term: Term, w: np.ndarray, tolerance: float, scale: float) -> Descen
 
 
 def _search(
-    term: Term, w: np.ndarray, direction: np.ndarray, start: float, gain: float, noise: float
+    term: Term, w: np.ndarray, direction: np.ndarray, highest: float, level: float
 ) -> tuple[np.ndarray, float, np.ndarray] | None:
-    """A point near the least on a ray, with its value and gradient.
+    """A point on a ray whose slope is within `level` of 0, or else the last that falls, with its value and gradient.
 
     Slopes guide the search, because they keep their digits long after differences of values have lost theirs.
     """
@@ -50,16 +59,17 @@ def _search(
     for _ in range(_TRIALS):
         point = w + length * direction
         slope, value = math.inf, term.value(point)
-        if -math.inf < value <= start + noise:
+        if -math.inf < value <= highest:
             gradient = term.gradient(point)
             slope = float(gradient @ direction)
-        if abs(slope) <= 0.3 * abs(gain):
+        if abs(slope) <= level:
             return point, value, gradient
         if slope < 0:
             short, best = length, (point, value, gradient)
         else:
             long = length
-        if long - short <= 0.01 * short or short > 1e6:
+        if long - short <= 1e-12 * short or short > 1e6:
             break
-        length = 2 * length if long == math.inf else (short + long) / 2 if short else long * min(0.5, 100 * long)
+        middle = (short + long) / 2 if long < 1e3 * short else math.sqrt(short) * math.sqrt(long)
+        length = 2 * length if long == math.inf else middle if short else long * min(0.5, 100 * long)
     return best

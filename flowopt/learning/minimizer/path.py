@@ -48,7 +48,9 @@ def follow(relaxation: Relaxation, w: np.ndarray, softness: float) -> list[Stop]
         relaxed = relaxation.at(softness, anchor=w)
         if len(stops) > 1 and relaxed.value(guess := extrapolate(stops, softness).w) < relaxed.value(w):
             w = guess
-        w, iterations, converged = descend(relaxed, w, 1e-7 * softness / share, scales.value * share)
+        w, iterations, converged = descend(
+            relaxed, w, 1e-7 * softness / share, scales.value * share, relaxation.rounding
+        )
         stop = Stop(softness, w, relaxation.exact.value(w))
         if not converged:
             if not relaxation.penalty and (_is_escaping(relaxation, stops) or _is_escaping(relaxation, [*stops, stop])):

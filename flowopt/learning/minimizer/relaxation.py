@@ -25,6 +25,9 @@ class Scales(NamedTuple):
     value: float
     # (d,): how far each coordinate must move to change the objective by `value`.
     lengths: np.ndarray
+    # (d,): the objective's typical slopes, and those of its kinks alone.
+    rates: np.ndarray
+    jumps: np.ndarray
     # The widths of the kinks at softness 1: those of the objective, of psi, and of the constraint's measure.
     widths: tuple[np.ndarray, np.ndarray, np.ndarray]
     # How much the constraint's measure varies.
@@ -51,6 +54,12 @@ class Relaxation:
     known: Scales | None = None
     # More equalities: a matrix and its target.
     held: tuple[np.ndarray, np.ndarray] | None = None
+    # The change of value that sets the scales. By default, the size of the value at the origin.
+    height: float | None = None
+    # How much the value varies within the rounding of a point near the origin, if that is known.
+    rounding: float = 0.0
+    # Whether it is not convex, so that a path must keep near its start.
+    is_local: bool = False
 
     @cached_property
     def exact(self) -> Sum:
@@ -65,7 +74,7 @@ class Relaxation:
         """Whether softness changes more than the tether."""
         return self.has_kinks or len(self.at(1.0, self.origin).terms) > len(self.exact.terms) + 1
 
-    def rounded(self, widths: np.ndarray, psi_widths: np.ndarray) -> list[Term]:
+    def rounded(self, widths: np.ndarray, psi_widths: np.ndarray) -> list[Compiled]:
         d = len(self.origin)
         penalty = [rounded(self.psi, psi_widths, d, self.penalty)] if self.penalty else []
         return [rounded(self.objective, widths, d), *penalty]
@@ -75,7 +84,7 @@ class Relaxation:
         scales, limits, d = self.scales, self.limits, len(anchor)
         own, of_psi, of_measure = (softness * widths for widths in scales.widths)
         push, give = softness * scales.value, softness / scales.value
-        terms = [
+        terms: list[Term] = [
             *self.rounded(own, of_psi),
             *barriers([self.objective, self.psi], d, push),
             Tether(anchor, _TETHER * push / scales.lengths**2),
@@ -101,12 +110,18 @@ class Relaxation:
         w, limits = self.origin, self.limits
         slope = abs(np.nan_to_num(self.exact.gradient(w), posinf=0, neginf=0))
         value = float(abs(self.exact.value(w)) + slope @ abs(w) or slope @ np.nan_to_num(limits.reach, posinf=1) or 1)
+        value = self.height or value
         own = fit_widths(self.objective, w, value)
         of_psi = fit_widths(self.psi, w, value / self.penalty) if self.penalty else np.empty(0)
         smooth = Sum(self.rounded(own, of_psi))
         bend = smooth.hessian(w)
-        rate = abs(smooth.gradient(w)) + np.sqrt(value * abs(bend.entries_on_diagonal()))
-        lengths = np.minimum(np.where((rate > 0) & (rate < np.inf), value / rate, 1.0), limits.reach)
+        diagonal = bend.entries_on_diagonal()
+        rate = abs(smooth.gradient(w)) + np.sqrt(value) * np.sqrt(abs(diagonal))
+        of_kinks = diagonal - np.nan_to_num(self.exact.hessian(w).entries_on_diagonal()) if self.has_kinks else 0 * w
+        is_measured = (rate > 0) & (rate < np.inf)
+        jumps = np.where(is_measured, np.fmin(rate, np.sqrt(value) * np.sqrt(abs(of_kinks))), 0)
+        unmeasured = value / rate[is_measured].min() if self.height and is_measured.any() else 1.0
+        lengths = np.minimum(np.where(is_measured, value / rate, unmeasured), limits.reach)
         if limits.equalities is not None and limits.equalities[1].any() and w.any():
             # Equalities tie a coordinate that costs little to the others.
             lengths = np.minimum(lengths, 10 * abs(w).sum())
@@ -114,4 +129,4 @@ class Relaxation:
         if limits.measure is not None:
             variation = abs(limits.bound) + abs(Compiled(limits.measure, len(w)).value(w)) or 1.0
             of_measure = fit_widths(limits.measure, w, variation / 4)
-        return Scales(value, lengths, (own, of_psi, of_measure), variation, bend)
+        return Scales(value, lengths, rate, jumps, (own, of_psi, of_measure), variation, bend)

@@ -36,12 +36,13 @@ def rounded(function: Smooth, widths: np.ndarray, d: int, weight: float = 1.0) -
 def fit_widths(function: Smooth, w: np.ndarray, rise: float) -> np.ndarray:
     """The widths at which each kink alone changes the value at `w` by about `rise`, whatever its units."""
     count, exact = count_kinks(function), Compiled(function, len(w)).value(w)
-    decades = np.zeros(count)
+    # Beside a large value only a large change shows, and widths are taken to be in proportion to it.
+    decades, shown = np.zeros(count), max(rise, 1e-9 * abs(exact))
     for k, own in enumerate(np.eye(count)):
-        for leap in 32 / 2 ** np.arange(8):
+        for leap in 154 / 2 ** np.arange(10):
             change = abs(rounded(function, own * 10**decades, len(w)).value(w) - exact)
-            decades[k] += leap if change < rise / 2 else -leap
-    return 10**decades
+            decades[k] += leap if change < shown / 2 else -leap
+    return 10**decades / shown * rise
 
 
 def barriers(functions: Sequence[Smooth], d: int, weight: float = 1.0) -> list[Compiled]:

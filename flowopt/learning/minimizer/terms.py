@@ -18,6 +18,8 @@ from flowopt.model.pointwise import Pointwise
 from flowopt.model.routines import FormulaRoutines, Smooth
 from flowopt.symbolic.arrays import Apply, ApplyTransposed, Matrix, contractions_of, is_elementwise, split_scalar_factor
 from flowopt.symbolic.calculus import partial
+from flowopt.symbolic.domains.chart import Chart
+from flowopt.symbolic.domains.rounding import Rounding
 from flowopt.symbolic.rows import stacked
 
 
@@ -64,13 +66,23 @@ class Compiled:
     """A multiple of a compiled function."""
 
     def __init__(self, routines: Smooth, d: int, weight: float = 1.0) -> None:
-        self._routines, self._layout, self._weight = _over_all_rows(routines), Layout(d), weight
+        self._routines, self._layout, self._weight = over_all_rows(routines), Layout(d), weight
 
     def value(self, w: np.ndarray) -> float:
         return self._weight * float(self._value(w)[0])
 
     def gradient(self, w: np.ndarray) -> np.ndarray:
         return self._weight * self._gradient(w)
+
+    def gradient_size(self, w: np.ndarray) -> np.ndarray:
+        """What the gradient would be if none of its terms cancelled. It is NaN without a formula."""
+        routines = self._routines
+        if isinstance(routines, DataRoutines):
+            return self._weight * abs(routines.gradients(w)).mean(axis=0)
+        if not isinstance(routines, FormulaRoutines):
+            return w * np.nan
+        chart = Chart(routines.kernels.variables, routines.values, len(w))
+        return self._weight * np.hstack([*map(Rounding(chart.values | chart.bind(w)).size, routines.kernels.slopes)])
 
     def hessian(self, w: np.ndarray) -> Hessian:
         grams, rest, is_diagonal = self._curvature
@@ -103,7 +115,7 @@ class Compiled:
         return grams, rest, parts.is_diagonal
 
 
-def _over_all_rows(routines: Smooth) -> Smooth:
+def over_all_rows(routines: Smooth) -> Smooth:
     """With data, the mean in the vector form if it has one, which shows the Hessian's structure."""
     if not isinstance(routines, FormulaRoutines):
         return routines
@@ -111,8 +123,10 @@ def _over_all_rows(routines: Smooth) -> Smooth:
         return FormulaRoutines(routines.kernels, routines.values)
     if routines.kernels.mean is None:
         return routines
-    columns = {stacked(column): routines.values[column] for column in routines.kernels.formula.columns}
-    return FormulaRoutines(routines.kernels.mean, {**routines.values, **columns})
+    columns = routines.kernels.formula.columns
+    return FormulaRoutines(
+        routines.kernels.mean, {stacked(s) if s in columns else s: v for s, v in routines.values.items()}
+    )
 
 
 class _HessianKernels(NamedTuple):

@@ -8,9 +8,9 @@ import numpy as np
 from scipy.linalg import lapack
 
 from flowopt.learning.errors import ConvergenceError, NoMinimizerError
-from flowopt.learning.minimizer.finish import finish
 from flowopt.learning.minimizer.hessian import LARGEST_DENSE, Hessian, equilibrated
-from flowopt.learning.minimizer.path import Stop, follow
+from flowopt.learning.minimizer.optimality import Minimum, minimize
+from flowopt.learning.minimizer.path import Stop
 from flowopt.learning.minimizer.relaxation import Relaxation
 from flowopt.learning.minimizer.terms import Compiled
 
@@ -20,12 +20,13 @@ _FLAT = 1e-13
 _FAINT = 1e-11
 
 
-def break_ties(relaxation: Relaxation, last: Stop, w: np.ndarray) -> np.ndarray:
-    """`w` is any minimizer, and `last` the end of the path to it.
+def break_ties(found: Minimum, w: np.ndarray) -> np.ndarray:
+    """`w` is any minimizer, and `found` the end of a path that led to it.
 
     The others differ from it only in directions with no curvature. Along those, a penalty is lowered until it
     no longer raises the objective.
     """
+    relaxation, last = found.relaxation, found.last
     psi, exact, scales = Compiled(relaxation.psi, len(w)), relaxation.exact, relaxation.scales
     at_origin, scale = psi.value(relaxation.origin), scales.value * scales.share(last.w)
     # The path ends amid the minimizers, so if psi is infinite there, it is at all of them.
@@ -38,23 +39,33 @@ def break_ties(relaxation: Relaxation, last: Stop, w: np.ndarray) -> np.ndarray:
         return w
     if len(w) <= LARGEST_DENSE:
         flat, curved = _directions(hessian)
-        if not flat.size or _is_pinned(relaxation, last, flat):
+        if not flat.size or _is_pinned(relaxation, found.sharp, flat):
             return w
         held = (curved, curved @ w) if len(curved) else None
 
     least = exact.value(w)
+    reach = scales.lengths * min(abs(least) / scales.value, 1)
     for penalty in scale / (spread or 1) * 100.0 ** -np.arange(1, 7):
         tilted = replace(relaxation, penalty=penalty, known=None, held=held)
         try:
-            other = finish(tilted, follow(tilted, tilted.origin, 1.0))
+            other = minimize(tilted, tilted.origin, 1.0)[-1].w
         except (ConvergenceError, NoMinimizerError):
             break  # Psi need not have a least value among the minimizers.
-        if (abs(move := other - w) <= 1e-6 * np.minimum(scales.lengths, abs(w).max())).all():
+        if (abs(move := other - w) <= 1e-6 * np.minimum(reach, abs(w).max()) + 1e-14 * abs(w)).all():
             break
         is_curved = held is None and hessian.norm(move) > 1e-6 * diagonal.norm(move)
-        if not is_curved and exact.value(other) <= least + 1e-12 * scale + 1e-15 * abs(least):
+        is_level = not is_curved and exact.value(other) <= least + 1e-12 * scale + 1e-15 * abs(least)
+        if is_level and not _rises(relaxation, w, other):
             return other
     return w
+
+
+def _rises(relaxation: Relaxation, w: np.ndarray, other: np.ndarray) -> bool:
+    """Whether the objective slopes upward just short of `other`. Its values may be too large to show that."""
+    move, scales, rounding = other - w, relaxation.scales, 1e-12 * abs(w).max()
+    slope = relaxation.exact.gradient(other - move * min(1e-7 + rounding / abs(move).max(), 0.5))
+    doubt = 1e-7 * abs(move) + np.minimum(rounding, abs(move))
+    return bool(slope @ move > (abs(slope) + scales.jumps) @ doubt + 1e-12 * scales.rates @ abs(move))
 
 
 def _directions(hessian: Hessian) -> tuple[np.ndarray, np.ndarray]:

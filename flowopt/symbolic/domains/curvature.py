@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -25,9 +25,13 @@ _LONG_SUM = 8
 
 
 class Curvature:
-    """The second derivatives of an expression, through products of its Hessian with directions."""
+    """The second derivatives of an expression, through products of its Hessian with directions.
 
-    def __init__(self, expression: sp.Expr, chart: Chart) -> None:
+    `completed(points, hessians)` gives other matrices (n, d, d) to judge, wherever matrices are formed.
+    """
+
+    def __init__(self, expression: sp.Expr, chart: Chart, completed: Callable[..., np.ndarray] | None = None) -> None:
+        self._completed = completed
         self.chart = chart
         self.expression = expression
         self._rates = _rates(chart.variables)
@@ -119,6 +123,9 @@ class Curvature:
 
     def _scaled_hessians(self, points: np.ndarray, digits: int | None = None) -> tuple[np.ndarray, np.ndarray]:
         hessians, sizes = self._apply(points[:, None], np.eye(self.chart.dimension), digits)
+        if self._completed is not None:
+            hessians = self._completed(points, hessians)
+            sizes = np.maximum(sizes, abs(hessians))
         scales = sizes.diagonal(axis1=1, axis2=2) ** 0.5
         scales = np.where(scales == 0, 1, scales)
         return hessians / scales[:, :, None] / scales[:, None, :], scales

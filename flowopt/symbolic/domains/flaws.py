@@ -5,7 +5,7 @@ float64 finds the suspects and mpmath confirms them. What cannot be confirmed is
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -14,6 +14,7 @@ import sympy as sp
 from flowopt.symbolic.arrays import Matrix
 from flowopt.symbolic.domains.chart import show
 from flowopt.symbolic.domains.curvature import Curvature
+from flowopt.symbolic.domains.places import landmarks, switches
 from flowopt.symbolic.domains.sampling import Region
 
 # Scaled curvatures beyond this are not due to rounding in float64.
@@ -67,6 +68,28 @@ class Inspection:
         if self._is_small and self._chart.dimension > 1:
             yield from self._flat_planes()
 
+    def suspects(
+        self, feasible: Callable[[np.ndarray], np.ndarray], completed: Callable[..., np.ndarray]
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Points and directions (d,) along which it seems not to be convex, for a caller that can confirm them.
+
+        `feasible` moves points (n, d) to where they count, and `completed` is as for `Curvature`.
+        """
+        elements = self._chart.dimension * self._chart.width
+        self._count = int(np.clip(_POINT_BUDGET // (20 * elements), 16 if elements < 10**5 else 4, _MOST_POINTS // 4))
+        kinks, places = (kind(self._expression, self._chart.variables) for kind in (switches, landmarks))
+        for switch in kinks[:_MOST_SWITCHES]:
+            before, after = self._crossings(switch)
+            faults = np.flatnonzero(np.any(self._chord_faults(before, after), axis=0))
+            chosen = faults[_evenly(len(faults), _CONFIRMATIONS)]
+            yield from zip(feasible(before[chosen]), (after - before)[chosen], strict=True)
+        curvature = Curvature(self._expression, self._chart, completed)
+        points = feasible(self._points([*dict.fromkeys(kinks + places)][:_MOST_LANDMARKS], is_completed=True))
+        least = curvature.least(points)
+        order = least.argsort()[: np.count_nonzero(least < -1e-14)]
+        for point in points[order[_evenly(len(order), 2 * _CONFIRMATIONS)]]:
+            yield point, curvature.direction(point)
+
     def is_convex_across(self, wall: sp.Expr) -> bool:
         """Whether the zeros of `wall` are no obstacle, as at a removable singularity."""
         before, after = self._crossings(wall)
@@ -116,9 +139,9 @@ class Inspection:
         jumps = (rise < slope.min(axis=0) - error) | (rise > slope.max(axis=0) + error)
         return [jumps, slope[1] < slope[0] - slope_error]
 
-    def _points(self, landmarks: Sequence[sp.Expr]) -> np.ndarray:
+    def _points(self, landmarks: Sequence[sp.Expr], *, is_completed: bool = False) -> np.ndarray:
         region, rng, count = self._region, self._region.rng, self._count
-        if self._curvature.is_constant and not landmarks:
+        if self._curvature.is_constant and not (landmarks or is_completed):
             return self._starts[:1]
         groups = [
             region.spread(count - count // 5, decades=16 if count > 10 else 3),

@@ -38,14 +38,16 @@ class Region:
     Given a `formula`, the points keep to where that is finite, if the center can.
     """
 
-    def __init__(self, chart: Chart, domain: Domain, formula: sp.Expr | None = None) -> None:
+    def __init__(
+        self, chart: Chart, domain: Domain, formula: sp.Expr | None = None, center: np.ndarray | None = None
+    ) -> None:
         self.chart = chart
         self.domain = replace(domain, variables=chart.variables, values=chart.values)
         self.low, self.high = self.domain.box(chart.dimension)
         self.rng = np.random.default_rng(0)
         self._formula = formula
         with np.errstate(all="ignore"):
-            center = self._find_center() if np.all(self.low < self.high) else None
+            center = self._find_center() if center is None and np.all(self.low < self.high) else center
         if center is None:
             raise EmptyDomainError(domain)
         self.center = center

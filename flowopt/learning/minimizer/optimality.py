@@ -1,0 +1,142 @@
+"""The check of a minimizer, and the closer search that follows if it fails.
+
+A path takes its units from the objective at its start, which an outlier, a constant or a far origin inflates. The check
+uses only slopes around the result, so it sees none of these.
+"""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from flowopt.learning.errors import ConvergenceError, NoMinimizerError
+from flowopt.learning.minimizer.finish import finish
+from flowopt.learning.minimizer.newton import descend
+from flowopt.learning.minimizer.path import STALLED, Stop, follow
+from flowopt.learning.minimizer.relaxation import Relaxation
+from flowopt.learning.minimizer.terms import Sum, Tether
+from flowopt.model.routines import FormulaRoutines
+from flowopt.symbolic.evaluate import axis_lengths
+
+# The powers of larger units overflow, so they serve only if the minimizer is that far away.
+_LARGEST = 1e50
+# The share of a coordinate that counts as its rounding.
+_SHAKE = 4e-15
+# The size that a coordinate at 0 is taken to have.
+_LEAST = 1e-45
+_MOST_STEPS = 30
+# An error relative to both the point and its value: one worth a closer search, and the most if that fails.
+_CLOSE, _ACCEPTABLE = 1e-11, 1e-5
+
+
+class Minimum(NamedTuple):
+    """A point, and what its check found."""
+
+    w: np.ndarray
+    # The problem in the units of the path to it, and the end of that path.
+    relaxation: Relaxation
+    last: Stop
+    # Where Newton's method goes from it, with no more softness than its rounding.
+    sharp: Stop
+    # How much the objective varies within that rounding.
+    rounding: float = 0.0
+    # How much lower the objective is at `sharp`. It is 0 if the point has passed.
+    gain: float = 0.0
+    # The larger of the gain and the move, as shares of the value and of the point.
+    error: float = 0.0
+
+
+def minimize(relaxation: Relaxation, start: np.ndarray, softness: float) -> list[Minimum]:
+    """The ends of a path, and of others in ever smaller units, until no lower point is found beside the last."""
+    if relaxation.scales.value > _LARGEST:
+        with suppress(ConvergenceError, NoMinimizerError):
+            return minimize(replace(relaxation, known=None, height=_LARGEST), start, softness)
+    ends, boost = [found := _limit(relaxation, start, softness)], 1.0
+    while found.gain and boost <= 1e8:
+        height = boost * max(1e4 * found.gain, 1e7 * found.rounding)
+        closer = replace(relaxation, origin=found.sharp.w, known=None, height=height, rounding=found.rounding)
+        with suppress(ConvergenceError, NoMinimizerError):
+            if (nearer := _limit(closer, closer.origin, softness if closer.is_local else 1.0)).gain < found.gain / 2:
+                ends.append(found := nearer)
+                continue
+        boost *= 1e4  # The gain may have been a small part of what is left.
+    # A point and a value that both tend to 0 have no sizes of their own to be compared with.
+    scales = relaxation.scales
+    has_vanished = (abs(found.w) <= 1e-6 * scales.lengths).all() and abs(found.last.value) <= 1e-12 * scales.value
+    if found.error > _ACCEPTABLE and not (found.gain < 100 * found.rounding or has_vanished):
+        raise ConvergenceError(STALLED)
+    return ends
+
+
+def _checked(w: np.ndarray, relaxation: Relaxation, last: Stop) -> Minimum:
+    """Look for a lower point beside `w`."""
+    exact, scales, limits = relaxation.exact, relaxation.scales, relaxation.limits
+    shake = _SHAKE * (abs(w) + _LEAST) * np.random.default_rng(0).uniform(0.5, 1, len(w))
+    around = np.array([exact.gradient(point) for point in (w, w + shake, w - shake)])
+    slopes = np.fmax(scales.jumps, np.nan_to_num(np.fmax.reduce(abs(around)), posinf=0))
+    height = min(scales.value, (slopes * scales.lengths).max())
+    is_pressed = (w == np.where(around[0] > 0, limits.low, limits.high)) & (abs(around[0]) > scales.jumps)
+    is_pressed &= limits.is_box
+    slopes[is_pressed] = 0
+    if not (rounding := float(slopes @ shake)):
+        return Minimum(w, relaxation, last, last)  # Each coordinate is level, or pressed against its bound.
+    if (softness := rounding / scales.value) > 1e-4:
+        return Minimum(w, relaxation, last, last, rounding, 1e3 * rounding, 1.0)  # The units were too small.
+
+    # Walls that are stiffer than the slopes here call for would drown the curvature along them.
+    local = scales._replace(value=height, widths=tuple(height / scales.value * each for each in scales.widths))
+    relaxed = replace(relaxation, known=local).at(rounding / height, w)
+    # Near its limit the path is straight, and inside the domains.
+    starts = (w + share * (last.w - w) for share in (min(softness / last.softness, 1), 1e-4))
+    start = next((point for point in starts if np.isfinite(relaxed.value(point))), last.w)
+    pins = Tether(start, np.where(is_pressed, 1e300, 0))
+    lower, _, converged = descend(Sum([*relaxed.terms, pins]), start, 0.01, rounding, rounding, _MOST_STEPS)
+
+    found = Minimum(w, relaxation, last, Stop(softness, lower, np.nan), rounding)
+    size, extent = abs(np.float64(exact.value(w))), slopes @ (abs(w) + 1e20 * _LEAST)
+    gain, error = _fall(found, np.where(is_pressed, w, lower), slopes, size, extent)
+    if not (gain or converged) and (gap := last.softness * scales.value) > 1e-8 * min(size, extent):
+        # Newton's method is lost among the kinks, so all that is known is how soft the path was at its end.
+        gain, error = gap, gap / max(extent, height)
+    return found._replace(gain=gain, error=error)
+
+
+def _fall(found: Minimum, lower: np.ndarray, slopes: np.ndarray, size: float, extent: float) -> tuple[float, float]:
+    """The gain and the error that a lower point shows, or zeros if rounding can explain them."""
+    w, relaxation, rounding = found.w, found.relaxation, found.rounding
+    # The walls give way, so a gain must outlast the return to the constraint.
+    for returned in (np.asarray, relaxation.limits.nearest):
+        move = returned(lower) - w
+        # Halfway, a convex function's slope shows a fall that its values may be too large to show.
+        gain = -float(np.nan_to_num(relaxation.exact.gradient(w + move / 2), posinf=0, neginf=0) @ move)
+        error = max(gain / size, 100 * (travel := slopes @ abs(move)) / extent)
+        is_clear = gain > rounding / _count_kinked(relaxation) or (travel > 30 * rounding and gain > 1e-15 * size)
+        if not is_clear or error <= _CLOSE:
+            return 0.0, 0.0
+    sizes = sum(term.gradient_size(w + move / 2) for term in relaxation.rounded(np.empty(0), np.empty(0)))
+    return (gain, error) if gain > _SHAKE * np.fmin(relaxation.scales.rates, sizes) @ abs(move) else (0.0, 0.0)
+
+
+def _limit(relaxation: Relaxation, start: np.ndarray, softness: float) -> Minimum:
+    stops, limits = follow(relaxation, start, softness), relaxation.limits
+    found = _checked(finish(relaxation, stops), relaxation, stops[-1])
+    if not found.gain:
+        return found
+    # Where nothing presses a coordinate to 0 or to a bound, every path nears it slowly and none arrives.
+    snapped = lower = found.sharp.w
+    for end in (np.clip(0.0, limits.low, limits.high), limits.low, limits.high):
+        snapped = np.where(np.isfinite(end) & (abs(lower - end) < 0.01 * abs(found.last.w - end)), end, snapped)
+    if (snapped == lower).all() or not np.isfinite(relaxation.exact.value(snapped := limits.restore(snapped))):
+        return found
+    arrived = _checked(snapped, relaxation, found.last)
+    return arrived if arrived.gain < found.gain / 2 else found
+
+
+def _count_kinked(relaxation: Relaxation) -> int:
+    """How many terms may share one kink of the formula. Each of them changes a mean by little."""
+    if not relaxation.has_kinks or not isinstance(objective := relaxation.objective, FormulaRoutines):
+        return 1
+    return max([1, *axis_lengths(objective.values).values()])
