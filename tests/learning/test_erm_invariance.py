@@ -5,7 +5,7 @@ import pytest
 from scipy import optimize
 
 import flowopt as fo
-from flowopt.learning import ConvergenceError, erm, online
+from flowopt.learning import ConvergenceError, NoMinimizerError, erm, online
 from flowopt.learning.minimizer import optimality
 
 EUCLID = fo.potentials.euclidean()
@@ -134,6 +134,13 @@ def test_convexity_is_that_of_the_penalized_mean_within_the_constraint():
 def test_a_start_leads_to_a_local_minimizer(start):
     expected = optimize.brentq(lambda w: (w - NEAR_20) @ np.exp(-((w - NEAR_20) ** 2)), 19, 21)
     assert erm(problem(WELSCH, z=NEAR_20), w0=start) == pytest.approx(expected, rel=1e-10)
+
+
+@pytest.mark.parametrize("x", [[[1, -1, 0], [0, 1, 2]], [[2, 0, -1], [1, 0, 0]]])
+def test_an_escape_along_an_equality_is_seen(x):
+    """A Poisson rate can tend to 0 for the row that has no events, and stay right for the other."""
+    with pytest.raises(NoMinimizerError):
+        erm(problem("exp(dot(x, w)) - y*dot(x, w)", fo.Affine(np.ones(3), 1), x=x, y=[0, 3]))
 
 
 def test_a_plateau_is_no_minimizer():

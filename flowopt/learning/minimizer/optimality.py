@@ -15,7 +15,7 @@ import numpy as np
 from flowopt.learning.errors import ConvergenceError, NoMinimizerError
 from flowopt.learning.minimizer.finish import finish
 from flowopt.learning.minimizer.newton import descend
-from flowopt.learning.minimizer.path import STALLED, Stop, follow
+from flowopt.learning.minimizer.path import STALLED, UNBOUNDED, Stop, follow
 from flowopt.learning.minimizer.relaxation import Relaxation
 from flowopt.learning.minimizer.terms import Sum, Tether
 from flowopt.model.routines import FormulaRoutines
@@ -55,6 +55,8 @@ def minimize(relaxation: Relaxation, start: np.ndarray, softness: float) -> list
         with suppress(ConvergenceError, NoMinimizerError):
             return minimize(replace(relaxation, known=None, height=_LARGEST), start, softness)
     ends, boost = [found := _limit(relaxation, start, softness)], 1.0
+    if found.gain and _never_rises(found):
+        raise NoMinimizerError(UNBOUNDED)
     while found.gain and boost <= 1e8:
         height = boost * max(1e4 * found.gain, 1e7 * found.rounding)
         closer = replace(relaxation, origin=found.sharp.w, known=None, height=height, rounding=found.rounding)
@@ -93,11 +95,13 @@ def _checked(w: np.ndarray, relaxation: Relaxation, last: Stop) -> Minimum:
     starts = (w + share * (last.w - w) for share in (min(softness / last.softness, 1), 1e-4))
     start = next((point for point in starts if np.isfinite(relaxed.value(point))), last.w)
     pins = Tether(start, np.where(is_pressed, 1e300, 0))
-    lower, _, converged = descend(Sum([*relaxed.terms, pins]), start, 0.01, rounding, rounding, _MOST_STEPS)
+    lower, steps, converged = descend(Sum([*relaxed.terms, pins]), start, 0.01, rounding, rounding, _MOST_STEPS)
 
     found = Minimum(w, relaxation, last, Stop(softness, lower, np.nan), rounding)
     size, extent = abs(np.float64(exact.value(w))), slopes @ (abs(w) + 1e20 * _LEAST)
-    gain, error = _fall(found, np.where(is_pressed, w, lower), slopes, size, extent)
+    # Down an exponential tail, which takes many steps, the slope is gone long before the middle of the move.
+    moves = np.outer([1, 1 / 16] if steps > 3 else [1], np.where(is_pressed, 0, lower - w))
+    gain, error = max(_fall(found, w + move, slopes, size, extent) for move in moves)
     if not (gain or converged) and (gap := last.softness * scales.value) > 1e-8 * min(size, extent):
         # Newton's method is lost among the kinks, so all that is known is how soft the path was at its end.
         gain, error = gap, gap / max(extent, height)
@@ -118,6 +122,20 @@ def _fall(found: Minimum, lower: np.ndarray, slopes: np.ndarray, size: float, ex
             return 0.0, 0.0
     sizes = sum(term.gradient_size(w + move / 2) for term in relaxation.rounded(np.empty(0), np.empty(0)))
     return (gain, error) if gain > _SHAKE * np.fmin(relaxation.scales.rates, sizes) @ abs(move) else (0.0, 0.0)
+
+
+def _never_rises(found: Minimum) -> bool:
+    """Whether the objective still has not turned up far beyond the lower point. With no kink, it is never level."""
+    relaxation, move = found.relaxation, found.sharp.w - found.w
+    if (
+        relaxation.has_kinks
+        or relaxation.penalty
+        or relaxation.limits.is_bounded
+        or abs(move).max() < 0.01 * abs(found.w).max()
+    ):
+        return False
+    slope = relaxation.exact.gradient(far := relaxation.limits.nearest(found.w + 100 * move))
+    return bool(abs(far - found.w).max() > 50 * abs(move).max() and abs(slope @ move) < 0.01 * found.gain)
 
 
 def _limit(relaxation: Relaxation, start: np.ndarray, softness: float) -> Minimum:

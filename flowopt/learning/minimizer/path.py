@@ -18,7 +18,7 @@ _FINE, _FINEST = 1.1e-8, 1.1e-14
 # The relative change at which it has settled, and the most that may be left where rounding ends it.
 _SETTLED, _ACCEPTABLE = 1e-9, 1e-7
 
-_UNBOUNDED = (
+UNBOUNDED = (
     "The objective has no minimizer that float64 can show: it keeps falling as w moves off to infinity, as "
     "the logistic loss does on separable data, or a linear loss with no constraint. Give a penalty above 0, "
     "or a bounded constraint such as Ball(radius)."
@@ -54,7 +54,7 @@ def follow(relaxation: Relaxation, w: np.ndarray, softness: float) -> list[Stop]
         stop = Stop(softness, w, relaxation.exact.value(w))
         if not converged:
             if not relaxation.penalty and (_is_escaping(relaxation, stops) or _is_escaping(relaxation, [*stops, stop])):
-                raise NoMinimizerError(_UNBOUNDED)
+                raise NoMinimizerError(UNBOUNDED)
             break
         stops.append(stop)
         share = scales.share(w)
@@ -63,7 +63,7 @@ def follow(relaxation: Relaxation, w: np.ndarray, softness: float) -> list[Stop]
             if _has_settled(relaxation, stops):
                 return stops
             if (is_last or not relaxation.penalty) and _is_escaping(relaxation, stops):
-                raise NoMinimizerError(_TOO_WEAK if relaxation.penalty else _UNBOUNDED)
+                raise NoMinimizerError(_TOO_WEAK if relaxation.penalty else UNBOUNDED)
         if is_last:
             break
         softness /= 100 if iterations <= 3 or not relaxation.is_sharp else 10
