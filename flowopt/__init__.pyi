@@ -26,6 +26,7 @@ from .model.objective import Objective as Objective
 from .model.potential import Potential as Potential
 from .model.problem import Problem as Problem
 from .report import Report as Report
+from .stored import restore as restore
 from .studies.comparison.compare import compare as compare
 from .studies.comparison.study import Study as Study
 from .studies.constants.moduli import lipschitz as lipschitz

@@ -6,7 +6,7 @@ import pytest
 PACKAGE = Path(__file__).parents[1] / "flowopt"
 # From the bottom up. Names on one level do not import one another.
 LAYERS = [
-    {"errors", "labels"},
+    {"errors", "labels", "stored"},
     {"arrays", "progress", "memory", "report"},
     {"symbolic"},
     {"kernels"},
@@ -16,6 +16,7 @@ LAYERS = [
     {"dynamics"},
     {"plot"},
     {"studies", "learning"},
+    {"storage"},
     {"__init__"},
     {"cli"},
     {"__main__"},

@@ -105,7 +105,7 @@ def follow(
     else:
         segment = solve(system, starts.rows, states, Request(float(times), every_step=every != LAST_ONLY), options)
         record = _at_steps(system, starts.rows, states, segment, float(times), every)
-    return Trajectory(_Flow(name, system, options), record, starts.batch)
+    return Trajectory(Integration(name, system, options), record, starts.batch)
 
 
 def states_of(trajectory: Trajectory) -> np.ndarray:
@@ -191,7 +191,7 @@ def _record(
 
 
 @dataclass
-class _Flow:
+class Integration:
     """Between its saved points a flow is integrated again, which is as accurate and needs nothing kept."""
 
     name: str

@@ -163,11 +163,11 @@ def run_quietly(
         mend(problem, record, every, partial(drive, primal) if has_flow else None)
     if samples:
         samples.check_ends(problem, record, job.plan)
-    return Trajectory(_Steps(scheme.name, problem, plan.schedule, every == 1), record, batch)
+    return Trajectory(Iterates(scheme.name, problem, plan.schedule, every == 1), record, batch)
 
 
 @dataclass
-class _Steps:
+class Iterates:
     """Between its points, a scheme moves in a straight line in its own coordinates."""
 
     name: str

@@ -19,6 +19,7 @@ from flowopt.kernels.routine import Routine
 from flowopt.model.metric import Metric
 from flowopt.model.points import as_floats
 from flowopt.model.problem import Problem
+from flowopt.stored import Stored
 from flowopt.symbolic.series.forests import order_of
 
 _TABLEAUX = {
@@ -64,7 +65,7 @@ class Scheme(ABC):
         return f"{type(self).__name__}({self.name!r})"
 
 
-class RungeKutta(Scheme):
+class RungeKutta(Scheme, Stored):
     """An explicit Runge-Kutta method for the flow, in primal or in dual coordinates.
 
     Parameters
@@ -134,7 +135,7 @@ class _DualAveraging(RungeKutta):
         return dual_step(self.tableau, problem.space, oracle.gradient(), lanes, lazy=True)
 
 
-class _ProximalPoint(Scheme):
+class _ProximalPoint(Scheme, Stored):
     name, gradients, in_lanes = "proximal_point", None, False
     tableau = Tableau(np.ones((1, 1)), np.ones(1))
 

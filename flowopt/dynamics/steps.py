@@ -18,6 +18,7 @@ from flowopt.kernels.pointers import Floats
 from flowopt.kernels.routine import Routine, routine
 from flowopt.model.points import as_floats
 from flowopt.progress import progress
+from flowopt.stored import Stored
 from flowopt.symbolic.evaluate import evaluate
 from flowopt.symbolic.reading.reader import read
 
@@ -30,7 +31,7 @@ _SLACK = 1e-12
 _CHUNK = 2**16
 
 
-class Schedule:
+class Schedule(Stored):
     """Step sizes that are listed one by one, as in ``Schedule([0.5, 0.25, 0.125])``."""
 
     def __init__(self, values: Any) -> None:

@@ -15,6 +15,7 @@ from flowopt.memory import require_memory
 from flowopt.model.potential import Potential
 from flowopt.model.problem import Problem
 from flowopt.model.saturation import FAR_THETA
+from flowopt.stored import Stored, takes_relics
 
 
 @dataclass
@@ -62,7 +63,7 @@ class Motion(Protocol):
         """The mean points (runs, d)."""
 
 
-class Trajectory:
+class Trajectory(Stored):
     """A run of the flow or of a scheme, or a batch of runs. Shapes begin with the batch's, written `...`.
 
     Runs that are shorter than the longest repeat their last time and point. After a breakdown, points are NaN.
@@ -88,6 +89,7 @@ class Trajectory:
     problem : Problem
     """
 
+    @takes_relics
     def __init__(self, motion: Motion, record: Record, batch: tuple[int, ...]) -> None:
         self._motion, self._record = motion, record
         self.batch = batch
@@ -96,9 +98,6 @@ class Trajectory:
         self.final = self.w[..., -1, :]
         self.length, self.steps = self._shaped(record.length), self._shaped(record.steps)
         self.stopped_at = self._shaped(record.stopped_at)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Trajectory, (self._motion, self._record, self.batch)
 
     @property
     def ok(self) -> Any:

@@ -12,9 +12,10 @@ from flowopt.learning.empirical import erm
 from flowopt.learning.errors import ConvergenceError
 from flowopt.model.data import DataRoutines
 from flowopt.model.problem import Problem
+from flowopt.stored import Stored
 
 
-class Play:
+class Play(Stored):
     """What an online rule played. All that needs the best fixed point is computed when first asked for.
 
     Attributes

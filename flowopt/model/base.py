@@ -17,6 +17,7 @@ from flowopt.model.kernels import FormulaKernels
 from flowopt.model.points import Coordinates, Points, first_broken
 from flowopt.model.routines import MetricRoutines, Smooth, hessians
 from flowopt.model.typeset import summary, typeset, typeset_settings
+from flowopt.stored import Stored
 from flowopt.symbolic.arrays import Matrix, axis_of
 from flowopt.symbolic.domains.domain import Domain
 from flowopt.symbolic.evaluate import Evaluator
@@ -30,7 +31,7 @@ Routines = TypeVar("Routines", bound=Smooth | MetricRoutines, covariant=True)
 _FEWEST_FOR_LANES = 256
 
 
-class Model(Generic[Routines]):
+class Model(Stored, Generic[Routines]):
     """A formula with values for its parameters."""
 
     formula: Formula
@@ -41,12 +42,15 @@ class Model(Generic[Routines]):
 
     @classmethod
     def _from_state(cls, *state: Any) -> Self:
-        """A model from what `__getstate__` gives, without reading its formula again."""
+        """A model from what `_state` gives, without reading its formula again."""
         model = object.__new__(cls)
-        model.__setstate__(state)
+        model._set_state(state)
         return model
 
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
+    def _state(self) -> tuple[Any, ...]:
+        raise NotImplementedError
+
+    def _set_state(self, state: tuple[Any, ...]) -> None:
         raise NotImplementedError
 
     @property
@@ -71,7 +75,7 @@ class Model(Generic[Routines]):
         coordinates, order = coordinates.match(labels, f"the {type(self).__name__.lower()}'s arrays")
         if order is None:
             return coordinates, self
-        state: Any = self.__getstate__()
+        state = self._state()
         values = reordered(self.values, self.formula.columns, order, labels[order])
         return coordinates, self._from_state(self.formula, values, *state[2:])
 

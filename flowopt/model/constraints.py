@@ -13,6 +13,7 @@ from flowopt.arrays import Given, read_array, read_only, rounding_of
 from flowopt.labels import Length, agree, labels_along
 from flowopt.model.points import Coordinates, Points
 from flowopt.solvers.norm import read_p
+from flowopt.stored import Stored
 
 # How far outside a set, relatively, rounding may leave a point.
 TOLERANCE = 1e-9
@@ -21,7 +22,7 @@ MOST_ROWS = 5000
 _LARGEST_DENSE_RANK = 10**7
 
 
-class Constraint:
+class Constraint(Stored):
     """A closed convex set."""
 
     # The number of coordinates, if its arrays fix it: a `Length`, if they are labelled.
@@ -54,9 +55,6 @@ class Constraint:
 
     def _in_order(self, order: np.ndarray) -> dict[str, Any]:
         raise NotImplementedError
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        _assign(self, **state)
 
 
 @dataclass(frozen=True)

@@ -75,12 +75,12 @@ class Metric(Model[MetricRoutines]):
         matrix = sp.ImmutableMatrix(d, d, [entries[place].expression for place in places.flat])
         if given and symmetrized(given.array.ravel()[places], given.rounding) is not None:
             matrix = (matrix + matrix.T) / 2
-        self.__setstate__((replace(formula, expression=everything, assumed=assumed), values, matrix, deepcopy(domain)))
+        self._set_state((replace(formula, expression=everything, assumed=assumed), values, matrix, deepcopy(domain)))
 
-    def __getstate__(self) -> tuple[Any, ...]:
+    def _state(self) -> tuple[Any, ...]:
         return self.formula, self.values, self._matrix, self._narrow
 
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
+    def _set_state(self, state: tuple[Any, ...]) -> None:
         self.formula, self.values, self._matrix, self._narrow = state
         self.domain = read_domain(self.formula, self.values, self._narrow)
         self._samples = sample_points(self.formula, self.values, self.domain, _SAMPLES)
@@ -90,9 +90,7 @@ class Metric(Model[MetricRoutines]):
 
     def with_params(self, /, **params: Any) -> Metric:
         """A copy with other values for some parameters. It is checked again, and shares the compiled code."""
-        return self._from_state(
-            self.formula, rebind(self.formula, self.values, params=params), *self.__getstate__()[2:]
-        )
+        return self._from_state(self.formula, rebind(self.formula, self.values, params=params), *self._state()[2:])
 
     def __call__(self, w: Any) -> Any:
         """The matrix at `w`, of shape (..., d, d)."""

@@ -52,7 +52,7 @@ class Objective(ScalarModel[Smooth]):
     def __init__(
         self, formula: Any, *, variables: Any = None, params: Mapping[str, Any] | None = None, data: Any = None
     ) -> None:
-        self.__setstate__(read(formula, variables=variables, params=params, data=data))
+        self._set_state(read(formula, variables=variables, params=params, data=data))
 
     @staticmethod
     def from_functions(
@@ -64,10 +64,10 @@ class Objective(ScalarModel[Smooth]):
         """
         return _CallableObjective(value, gradient, hessian)
 
-    def __getstate__(self) -> tuple[Any, ...]:
+    def _state(self) -> tuple[Any, ...]:
         return self.formula, self.values
 
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
+    def _set_state(self, state: tuple[Any, ...]) -> None:
         self.formula, self.values = state
         self.domain = read_domain(self.formula, without_data(self.formula, self.values))
         self.kernels = _kernels(self.formula, self.domain)
@@ -163,12 +163,12 @@ class _CallableObjective(Objective):
         for name, function in zip(("value", "gradient", "hessian"), functions, strict=True):
             if not callable(function) and (name, function) != ("hessian", None):
                 raise TypeError(f"{name} must be a function of one point, not a {type(function).__name__}.")
-        self.__setstate__(functions)
+        self._set_state(functions)
 
-    def __getstate__(self) -> tuple[Any, ...]:
+    def _state(self) -> tuple[Any, ...]:
         return self._functions
 
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
+    def _set_state(self, state: tuple[Any, ...]) -> None:
         self._functions = state
         w = Vector("w", DIMENSION)
         self.formula, self.values, self.domain = Formula(sp.Function("F")(w), (w,)), {}, Domain((), (w,))

@@ -67,12 +67,12 @@ class Potential(ScalarModel[PotentialRoutines]):
         if not parsed.variables:
             raise FormulaError(f"The potential {parsed.expression} has no variable. Write one, as in 'w^2/2'.")
         inverse = None if inverse_gradient is None else _read_inverse(inverse_gradient, parsed, values)
-        self.__setstate__((parsed, values, deepcopy(domain), inverse))
+        self._set_state((parsed, values, deepcopy(domain), inverse))
 
-    def __getstate__(self) -> tuple[Any, ...]:
+    def _state(self) -> tuple[Any, ...]:
         return self.formula, self.values, *self._options
 
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
+    def _set_state(self, state: tuple[Any, ...]) -> None:
         self.formula, self.values, *self._options = state
         derivation = derive(*state)
         self.domain = derivation.domain

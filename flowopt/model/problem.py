@@ -19,9 +19,10 @@ from flowopt.model.objective import Objective
 from flowopt.model.points import Coordinates, Points, first_broken
 from flowopt.model.potential import Potential
 from flowopt.model.typeset import equation, typeset, typeset_settings
+from flowopt.stored import Stored
 
 
-class Problem:
+class Problem(Stored):
     """Minimize an objective in a geometry, optionally within a constraint.
 
     Parameters
@@ -63,9 +64,6 @@ class Problem:
         self.coordinates = coordinates._replace(dimension=self.space.dimension)
         if isinstance(geometry, Potential) and self.space.dimension:
             geometry.require_convex(self.space.dimension)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Problem, (self.geometry, self.objective, self.constraint)
 
     @property
     def variables(self) -> tuple[sp.Symbol, ...]:

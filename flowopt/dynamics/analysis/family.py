@@ -18,7 +18,7 @@ from flowopt.model.problem import Problem
 
 
 @dataclass
-class Family:
+class FlowFamily:
     """The motion of such a batch. In its records, each start has its setting as one more coordinate."""
 
     name: str

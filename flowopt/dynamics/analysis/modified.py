@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import sympy as sp
 
-from flowopt.dynamics.analysis.family import Family
+from flowopt.dynamics.analysis.family import FlowFamily
 from flowopt.dynamics.analysis.tape import Tape
 from flowopt.dynamics.arguments import require_problem, whole_number
 from flowopt.dynamics.flow import flow_options, follow
@@ -119,7 +119,7 @@ def modified_flow(
     system = partial(ModifiedFlow, problem, scheme, terms)
     if not (steps.ndim and starts.rows.size):
         return warn_of_breakdown(follow(system(float(steps.flat[0])), starts, t, settings, save, name))
-    family = Family(name, problem, system, settings)
+    family = FlowFamily(name, problem, system, settings)
     rows = np.broadcast_to(starts.rows.reshape(*starts.batch, -1), (*batch, starts.d)).reshape(-1, starts.d)
     record = family.follow(rows, np.broadcast_to(steps, batch).ravel(), t, save)
     return warn_of_breakdown(Trajectory(family, record, batch))

@@ -26,6 +26,7 @@ from flowopt.model.problem import Problem
 from flowopt.potentials import euclidean, mahalanobis
 from flowopt.solvers.convex import Convex
 from flowopt.solvers.norm import read_p
+from flowopt.stored import Stored
 from flowopt.symbolic.arrays import Largest, Total, Vector
 from flowopt.symbolic.formula import DIMENSION
 from flowopt.symbolic.reading.inputs import by_name
@@ -54,7 +55,7 @@ _IN_P_NORM = Kernel(
 )
 
 
-class SteepestDescent(Scheme):
+class SteepestDescent(Scheme, Stored):
     """The scheme w+ = argmin <g, u> + delta(u, w)/step. It uses the problem's geometry only for its domain.
 
     Parameters

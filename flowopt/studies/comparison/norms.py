@@ -25,9 +25,11 @@ class Norm:
 
     # Whether the square of `size` is a quadratic form.
     is_quadratic = True
+    # What `read_norm` takes for it.
+    name: float | str
 
     def __init__(self, p: float) -> None:
-        self.p, self.is_quadratic = p, p == 2
+        self.name, self.p, self.is_quadratic = p, p, p == 2
         self.label = f"distance to the flow ({p:g}-norm)"
 
     def distance(self, flow: np.ndarray, w: np.ndarray) -> np.ndarray:
@@ -52,6 +54,8 @@ class Norm:
 
 
 class _Bregman(Norm):
+    name = "bregman"
+
     def __init__(self, problem: Problem) -> None:
         if not isinstance(problem.geometry, Potential):
             raise ValueError("norm='bregman' needs a Potential, and a Metric has no divergence. Use a p-norm.")
@@ -71,6 +75,8 @@ class _Bregman(Norm):
 
 
 class _Gap(Norm):
+    name = "objective"
+
     def __init__(self, problem: Problem) -> None:
         self.objective = problem.objective
         self.label = "difference from the flow's objective"

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from flowopt.stored import Stored
 from flowopt.studies.comparison.measure import Errors, Experiment, Outcome
 from flowopt.studies.comparison.order import Fit, fit_order, local_slopes
 from flowopt.studies.comparison.predicted import predicted_errors, predicted_spread
@@ -31,7 +32,7 @@ class Accuracy(NamedTuple):
         return self.reference[:, None] + self.rounding[:, None] * roundings(steps)
 
 
-class Study:
+class Study(Stored):
     """The errors of some schemes against the flow. Print it for a summary; index a batch for one start.
 
     Members other than `step` are dictionaries by scheme name. Their arrays have shape (..., steps), where
@@ -61,7 +62,13 @@ class Study:
     """
 
     def __init__(
-        self, experiment: Experiment, accuracy: Accuracy, step: np.ndarray, outcomes: Sequence[dict[str, Outcome]]
+        self,
+        experiment: Experiment,
+        accuracy: Accuracy,
+        step: np.ndarray,
+        outcomes: Sequence[dict[str, Outcome]],
+        fits: dict[str, Fit] | None = None,
+        mean_fits: dict[str, Fit] | None = None,
     ) -> None:
         self._experiment, self._accuracy, self._outcomes = experiment, accuracy, outcomes
         self.problem, self.t, self.batch = experiment.problem, experiment.t, experiment.starts.batch
@@ -71,7 +78,7 @@ class Study:
             self._gather(lambda outcome, k=k: outcome.errors[k]) for k in range(len(Errors._fields))
         )
         self.status = self._gather(lambda outcome: outcome.status)
-        self.fits = self._fit(self.error, self.standard_error)
+        self.fits = fits or self._fit(self.error, self.standard_error)
         self.order = {name: fit.order for name, fit in self.fits.items()}
         self.exact = {name: fit.exact for name, fit in self.fits.items()}
         self.converges = {name: fit.converges for name, fit in self.fits.items()}
@@ -80,7 +87,7 @@ class Study:
             return
         self.order_standard_error = {name: fit.standard_error for name, fit in self.fits.items()}
         self.mean_standard_error = {name: s / np.sqrt(experiment.repeats) for name, s in self.spread.items()}
-        self.mean_fits = self._fit(self.mean_error, self.mean_standard_error)
+        self.mean_fits = mean_fits or self._fit(self.mean_error, self.mean_standard_error)
         self.mean_order = {name: fit.order for name, fit in self.mean_fits.items()}
         self.mean_order_standard_error = {name: fit.standard_error for name, fit in self.mean_fits.items()}
 

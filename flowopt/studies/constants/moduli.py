@@ -15,6 +15,7 @@ from flowopt.model.points import Coordinates
 from flowopt.model.potential import Potential
 from flowopt.model.problem import Problem
 from flowopt.model.routines import hessians
+from flowopt.stored import reduce
 from flowopt.studies.constants.directions import Directions
 from flowopt.studies.constants.extremes import Territory
 
@@ -36,6 +37,9 @@ class Modulus(NamedTuple):
 
     def __float__(self) -> float:
         return self.value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return reduce(self)
 
 
 def strong_convexity(potential: Any, region: Any, norm: Any = 2, *, dimension: int | None = None) -> Modulus:

@@ -15,6 +15,7 @@ from flowopt.dynamics.trajectory import Trajectory
 from flowopt.memory import require_memory
 from flowopt.model.points import as_floats
 from flowopt.model.problem import Problem
+from flowopt.stored import Stored
 from flowopt.studies.orbits import cycles
 from flowopt.studies.orbits.lyapunov import exponents
 from flowopt.studies.orbits.stepmap import TAIL, StepMap
@@ -66,7 +67,7 @@ def _kept(steps: int) -> int:
     return min(TAIL, steps // 2)
 
 
-class Bifurcation:
+class Bifurcation(Stored):
     """The ends of a scheme's orbits, for n step sizes. Periods, exponents and doublings come on demand.
 
     Attributes
@@ -86,7 +87,7 @@ class Bifurcation:
         self.status = np.where(lead.ok, statuses.NAMES[status], lead.status).ravel()
         self.ok = np.ravel(lead.ok) & (status == statuses.DONE)
 
-    @property
+    @cached_property
     def period(self) -> np.ndarray:
         """The period (n,) of the cycle that each orbit tends to, up to 64. It is 0 for chaos, for a breakdown
         and where the orbit is too short to tell."""

@@ -1,0 +1,76 @@
+"""SymPy expressions as a flat list of nodes, in which flowopt's own go by a name and not by their class."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import sympy as sp
+from sympy.core.function import Application
+from sympy.core.relational import Relational
+
+from flowopt.stored import State
+from flowopt.symbolic.arrays import Apply, ApplyTransposed, Axis, Largest, Matrix, Total, Vector
+from flowopt.symbolic.functions import WrightOmega
+
+# All that the reader can put in a formula. Files hold these keys, so they stay as they are.
+NODES: dict[str, Any] = {
+    "Axis": Axis,
+    "Vector": Vector,
+    "Matrix": Matrix,
+    "Total": Total,
+    "Largest": Largest,
+    "Apply": Apply,
+    "ApplyTransposed": ApplyTransposed,
+    "WrightOmega": WrightOmega,
+}
+_NAMES = {node: name for name, node in NODES.items()}
+_EVALUATING = (sp.Add, sp.Mul, sp.Pow, Application, Relational)
+
+
+def pack(**groups: Iterable[sp.Basic]) -> State:
+    """The nodes, and for each group the places of its expressions among them.
+
+    A node is an atom of SymPy's, or (head, the places of its arguments), with a name and assumptions if it is a symbol.
+    """
+    nodes: list[Any] = []
+    places: dict[sp.Basic, int] = {}
+
+    def place(node: Any) -> int:
+        if node not in places:
+            head = _NAMES.get(type(node), node.func)
+            if isinstance(node, Axis | Vector | Matrix):
+                assumptions = dict(sorted(node._assumptions_orig.items()))
+                nodes.append((head, tuple(map(place, getattr(node, "axes", ()))), node.name, assumptions))
+            else:
+                nodes.append((head, tuple(map(place, node.args))) if node.args else node)
+            places[node] = len(nodes) - 1
+        return places[node]
+
+    return {"nodes": nodes} | {name: tuple(map(place, group)) for name, group in groups.items()}
+
+
+def unpack(packed: Mapping[str, Any]) -> dict[str, tuple[Any, ...]]:
+    """The groups. Nothing is evaluated again, since that could cancel what gives a formula its domain."""
+    built: list[Any] = []
+    for node in packed["nodes"]:
+        if isinstance(node, tuple):
+            head, places, *symbol = node
+            head, arguments = NODES[head] if isinstance(head, str) else head, [built[place] for place in places]
+            if symbol:
+                node = head(symbol[0], *arguments, **symbol[1])
+            else:
+                node = head(*arguments, **({"evaluate": False} if issubclass(head, _EVALUATING) else {}))
+        built.append(node)
+    return {name: tuple(built[place] for place in group) for name, group in packed.items() if name != "nodes"}
+
+
+def pack_formula(formula: Any, values: Mapping[sp.Symbol, Any], **groups: Iterable[sp.Basic]) -> State:
+    """A formula, and the values of its symbols in an order that depends on nothing else."""
+    given = sorted(values, key=lambda symbol: (isinstance(symbol, Axis), symbol.name))
+    groups |= {name: getattr(formula, name) for name in ("variables", "parameters", "columns", "assumed")}
+    return {
+        "formula": pack(expression=[formula.expression], given=given, **groups),
+        "values": [int(values[symbol]) if isinstance(symbol, Axis) else values[symbol] for symbol in given],
+        "labels": [getattr(values[symbol], "labels", None) for symbol in given],
+    }

@@ -1,0 +1,92 @@
+"""The saved states of models and constraints."""
+
+from __future__ import annotations
+
+from dataclasses import fields
+from functools import partial
+from typing import Any
+
+import sympy as sp
+
+from flowopt.labels import Length, labels_along
+from flowopt.model.constraints import Affine, Ball, Box, Constraint, Simplex, Sublevel, _assign
+from flowopt.model.metric import Metric
+from flowopt.model.objective import Objective, _CallableObjective
+from flowopt.model.potential import Potential
+from flowopt.model.problem import Problem
+from flowopt.storage.expressions import pack_formula, unpack
+from flowopt.stored import State
+from flowopt.symbolic.formula import Formula, Values
+
+
+def _formula(formula: State, values: list[Any], labels: list[Any]) -> tuple[Formula, Values, dict[str, Any]]:
+    groups = unpack(formula)
+    parts = (groups[name] for name in ("variables", "parameters", "columns", "assumed"))
+    values = [value if own is None else Length.of(value, own) for value, own in zip(values, labels, strict=True)]
+    return Formula(*groups["expression"], *parts), dict(zip(groups["given"], values, strict=True)), groups
+
+
+def _save_potential(potential: Potential) -> State:
+    formula, values, domain, inverse = potential._state()
+    return pack_formula(formula, values, inverse=inverse or ()) | {"domain": domain}
+
+
+def _load_potential(domain: Any, **packed: Any) -> Potential:
+    formula, values, groups = _formula(**packed)
+    return Potential._from_state(formula, values, domain, groups["inverse"] or None)
+
+
+def _save_metric(metric: Metric) -> State:
+    formula, values, matrix, domain = metric._state()
+    return pack_formula(formula, values, entries=matrix.flat()) | {"domain": domain}
+
+
+def _load_metric(domain: Any, **packed: Any) -> Metric:
+    formula, values, groups = _formula(**packed)
+    d = len(formula.variables)
+    return Metric._from_state(formula, values, sp.ImmutableMatrix(d, d, groups["entries"]), domain)
+
+
+def _save_objective(objective: Objective) -> State:
+    state = objective._state()
+    return {"functions": state} if isinstance(objective, _CallableObjective) else pack_formula(*state)
+
+
+def _load_objective(functions: Any = None, **packed: Any) -> Objective:
+    return Objective.from_functions(*functions) if functions else Objective._from_state(*_formula(**packed)[:2])
+
+
+def _save_problem(problem: Problem) -> State:
+    return {"geometry": problem.geometry, "objective": problem.objective, "constraint": problem.constraint}
+
+
+def _save_constraint(constraint: Any) -> State:
+    state = {field.name: getattr(constraint, field.name) for field in fields(constraint)}
+    if isinstance(constraint, Affine) and len(constraint.independent[1]) == len(constraint.b):
+        del state["independent"]
+    dimension = constraint.dimension
+    return state | {
+        "dimension": dimension and int(dimension),
+        "labels": labels_along(dimension),
+        "rounding": constraint.rounding,
+    }
+
+
+def _load_constraint(cls: type[Constraint], dimension: int | None, labels: Any, **state: Any) -> Constraint:
+    if cls is Affine:
+        state.setdefault("independent", (state["A"], state["b"]))
+    constraint = object.__new__(cls)
+    _assign(constraint, dimension=dimension and Length.of(dimension, labels), **state)
+    return constraint
+
+
+KINDS = {
+    "Potential": (_save_potential, _load_potential),
+    "Metric": (_save_metric, _load_metric),
+    "Objective": (_save_objective, _load_objective),
+    "Problem": (_save_problem, Problem),
+    **{
+        cls.__name__: (_save_constraint, partial(_load_constraint, cls))
+        for cls in (Simplex, Affine, Box, Ball, Sublevel)
+    },
+}

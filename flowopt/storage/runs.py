@@ -1,0 +1,117 @@
+"""The saved states of schedules, schemes and trajectories."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from flowopt.dynamics.analysis.family import FlowFamily
+from flowopt.dynamics.analysis.modified import ModifiedFlow
+from flowopt.dynamics.flow import Integration
+from flowopt.dynamics.integrators.segment import Options
+from flowopt.dynamics.run import Iterates
+from flowopt.dynamics.schemes import RungeKutta, Scheme, as_scheme
+from flowopt.dynamics.status import NAMES
+from flowopt.dynamics.stepping.steepest import SteepestDescent
+from flowopt.dynamics.steps import Schedule, _FormulaSchedule
+from flowopt.dynamics.system import GradientFlow
+from flowopt.dynamics.trajectory import Motion, Record, Trajectory
+from flowopt.model.problem import Problem
+from flowopt.storage.expressions import pack, unpack
+from flowopt.stored import State
+
+_ARRAYS = ("t", "w", "theta", "length", "status", "stopped_at", "steps", "start", "step", "average")
+_OPTIONS = ("method", "rtol", "atol", "max_steps", "is_relative")
+
+
+def _save_schedule(schedule: Schedule) -> State:
+    if isinstance(schedule, _FormulaSchedule):
+        return {"formula": pack(step=[schedule.expression, schedule.k])}
+    return {"values": schedule.values}
+
+
+def _load_schedule(values: Any = None, formula: Any = None) -> Schedule:
+    if formula is None:
+        return Schedule(values)
+    schedule = object.__new__(_FormulaSchedule)
+    schedule.expression, schedule.k = unpack(formula)["step"]
+    return schedule
+
+
+def _save_named(scheme: Scheme) -> State:
+    return {"name": scheme.name}
+
+
+def _save_runge_kutta(scheme: RungeKutta) -> State:
+    if scheme.is_lazy or scheme._projects_stages:  # a tableau does not say that
+        return {"name": scheme.name}
+    return {"name": scheme.name, "tableau": tuple(scheme.tableau), "coordinates": scheme.coordinates}
+
+
+def _load_scheme(name: str, **state: Any) -> Scheme:
+    return RungeKutta(name=name, **state) if state else as_scheme(name)
+
+
+def _save_steepest(scheme: SteepestDescent) -> State:
+    return {"norm": scheme.norm, "delta": scheme.delta, "params": scheme.params, "name": scheme.name}
+
+
+def _save_trajectory(trajectory: Trajectory) -> State:
+    motion: Any = trajectory._motion
+    arrays = {name: getattr(trajectory._record, name) for name in _ARRAYS}
+    if not arrays["t"].strides[0]:  # the runs share their times
+        arrays["t"] = arrays["t"][:1]
+    state = {"name": trajectory.name, "problem": trajectory.problem, "batch": trajectory.batch}
+    state |= {"arrays": arrays, "statuses": NAMES.tolist()}
+    if isinstance(motion, Iterates):
+        return state | {"schedule": motion.schedule, "is_complete": motion.is_complete}
+    state["options"] = {name: getattr(motion.options, name) for name in _OPTIONS}
+    if isinstance(motion, FlowFamily):
+        system: Any = motion.system(0.0)
+        arrays["start"], step = arrays["start"][:, :-1], arrays["start"][:, -1]
+    elif isinstance(system := motion.system, ModifiedFlow):
+        step = system._step
+    else:
+        return state
+    return state | {"modified": {"scheme": system._scheme, "terms": system._terms, "step": step}}
+
+
+def _load_trajectory(
+    name: str,
+    problem: Problem,
+    batch: tuple[int, ...],
+    arrays: State,
+    statuses: list[str],
+    schedule: Schedule | None = None,
+    is_complete: bool = False,
+    options: State | None = None,
+    modified: State | None = None,
+) -> Trajectory:
+    """`arrays["status"]` indexes `statuses`. A flow has `options`, and a modified one a step, or one for each run."""
+    record = Record(**arrays)
+    record.t = np.broadcast_to(record.t, record.w.shape[:2])
+    record.status = np.array([NAMES.tolist().index(status) for status in statuses])[record.status]
+    motion: Motion
+    if options is None:
+        motion = Iterates(name, problem, schedule, is_complete)
+    elif modified is None:
+        motion = Integration(name, GradientFlow(problem), Options(**options))
+    else:
+        system, step = partial(ModifiedFlow, problem, modified["scheme"], modified["terms"]), modified["step"]
+        if np.ndim(step):
+            motion = FlowFamily(name, problem, system, Options(**options))
+            record.start = np.column_stack([record.start, step])
+        else:
+            motion = Integration(name, system(step), Options(**options))
+    return Trajectory(motion, record, batch)
+
+
+KINDS = {
+    "Schedule": (_save_schedule, _load_schedule),
+    "Scheme": (_save_named, _load_scheme),
+    "RungeKutta": (_save_runge_kutta, _load_scheme),
+    "SteepestDescent": (_save_steepest, SteepestDescent),
+    "Trajectory": (_save_trajectory, _load_trajectory),
+}
