@@ -109,6 +109,10 @@ def solve_low_rank(product: sp.Expr, u: Vector, rewrite: Rewrite) -> Solution | 
         for i in range(len(sums))
         for j in range(len(sums))
     }
+    if len(sums) == 1:
+        # For a softmax this is 1 less the sum of the weights, which is known exactly.
+        exact = sp.together(1 + Total(gradient(sums[0], [u])[0] * partial(product, sums[0]) / diagonal, u.axis))
+        definitions |= {capacitance[0]: rewrite(exact)} if sp.numer(exact).is_Number else {}
     moments = [Total(vector * scaled, u.axis) for vector in right]
     weights = capacitance.adjugate() * sp.Matrix(moments) / capacitance.det() if sums else []
     return Solution([scaled - sum(a * weight for a, weight in zip(left, weights, strict=True))], definitions)

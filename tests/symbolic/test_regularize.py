@@ -14,7 +14,7 @@ import flowopt as fo
 from flowopt.symbolic import calculus
 
 MP = mpmath.mp.clone()
-NAMES = "exp log sqrt sin cos tan sinh cosh tanh coth atan erf erfc gamma loggamma pi"
+NAMES = "exp log sqrt sin cos tan sinh cosh tanh coth atan asinh erf erfc gamma loggamma pi"
 NEAR = [0.0, 1e-30, 1e-8, 1e-4, 0.05, 0.3, 0.7, 1.2, 1.9, 2.6, 3.3, 5.0]
 LINE = sorted({sign * x for x in (*NEAR, 20.0, 40.0, 800.0, 1e8) for sign in (1, -1)})
 PLANE = [[0, 0], [1e-9, -2e-9], [1e-3, 2e-3], [0.3, 0.4], [0, 2], [5, -1], [600, 800]]
@@ -104,10 +104,32 @@ def test_the_truncated_normal():
         ("(exp(a*x) - cos(b*x))/x", 0),
         ("sin(a*(x - b))/sinh(x - b)", 0.5),
         ("log(log(1 + exp(9*x)))", 0),
+        ("x*gamma(x/8)", 0),
+        ("((x/8)^a - 1)/(x - 8)", 8),
+        # A series at 0 would see neither the hill nor the kink.
+        ("sin(x)/x*(1 + exp(-10000*(x - 1.2)^2))", 0),
+        ("coth(x) - 1/x + sqrt((x - 1/8)^2)", 0),
     ],
 )
 def test_other_singularities(text, center):
     check_on_a_line(text, [center + x for x in LINE if abs(x) <= 5], floor=1e-14, a=1.5, b=0.5)
+
+
+@pytest.mark.parametrize("text", ["log(1/(1 + exp(x - b)) - 1/(1 + exp(x - a)))", "asinh(exp(x))", "exp(x)*exp(-x^2)"])
+def test_other_tails(text):
+    check_on_a_line(text, [-800, -40, -5, 0.3, 5, 40, 800], digits=600, a=-1, b=2)
+
+
+@pytest.mark.parametrize("text", ["log(1 + sum(exp(w)))", "log(1 + exp(x) + exp(y))"])
+def test_one_category_has_nearly_all_the_weight(text):
+    check_in_a_plane(fo.Objective(text), in_mpmath("log(1 + exp(x) + exp(y))"), [[40, 0], [-3, 60], [0.2, 0.7]])
+    # The inverse Hessian is diag(1/p) + 1/p0.
+    field = fo.Problem("log(1 + sum(exp(w)))", "sum(w)").field([35, 0])
+    np.testing.assert_allclose(field, -(2 + np.exp(35)) * (np.exp([-35, 0]) + 2), rtol=1e-13)
+
+
+def test_a_singularity_elsewhere_costs_no_digits_near_0():
+    check_on_a_line("x*log(x)/(x - 1)", [1e-20, 1e-9, 0.5, 1, 1 + 1e-9])
 
 
 def test_a_singularity_recurs_with_the_period():
@@ -123,7 +145,7 @@ def random_quotient(rng, u):
     """A quotient of two functions of u that vanish at u = 0, the upper one at least as fast."""
     first = ["sin({0})", "(exp({0}) - 1)", "atan({0})", "sinh({0})", "tanh({0})", "erf({0})", "log(1 + {0}/9)"]
     second = ["(1 - cos({0}))", "(exp({0}) - 1 - {0})", "({0} - sin({0}))", "(sqrt(1 + {0}^2) - 1)", "log(cosh({0}))"]
-    below = rng.choice(["{0}", "{0}", "sinh({0})", "(exp({0}) - 1)"])
+    below = rng.choice(["{0}", "{0}", "sinh({0}/2)", "(exp(-{0}) - 1)"])
     above, below = rng.choice([(rng.choice(first), below), (rng.choice(second), rng.choice([below, "{0}^2"]))])
     quotient = f"{above}/{below}".format(f"({u})")
     return rng.choice(["{}", "{}", "log(3 + {})", "exp({})", "({})^2", "3*{}/2"]).format(quotient)
@@ -162,7 +184,7 @@ def test_an_even_function_of_a_norm_is_smooth_at_the_origin():
     check_in_a_plane(psi, in_mpmath("log(sinh(sqrt(x^2 + y^2))/sqrt(x^2 + y^2))"), PLANE)
 
 
-@pytest.mark.parametrize("text", ["(x - y)/(log(x) - log(y))", "log((exp(x) - exp(y))/(x - y))"])
+@pytest.mark.parametrize("text", ["(x - y)/(log(x) - log(y))", "(x - y)/log(x/y)", "log((exp(x) - exp(y))/(x - y))"])
 def test_a_singularity_along_a_line(text):
     check_in_a_plane(fo.Objective(text), in_mpmath(text), DIAGONAL)
 

@@ -11,13 +11,13 @@ import sympy as sp
 from flowopt.symbolic.arrays import CONTRACTIONS, outer_contractions
 from flowopt.symbolic.evaluate import evaluate
 from flowopt.symbolic.functions import Group
-from flowopt.symbolic.trees import size, substitution, symbols_of, with_arguments
+from flowopt.symbolic.trees import find, size, substitution, symbols_of, with_arguments
 from flowopt.symbolic.unary import ARGUMENT
 
 _MOST_TRIED = 12
 
 
-def inner_arguments(node: sp.Basic) -> list[sp.Expr]:
+def _inner_arguments(node: sp.Basic) -> list[sp.Expr]:
     """The arguments of functions and the bases of powers, largest first. Of 1 + u, it is u that may be small."""
     found: dict[sp.Expr, None] = {}
     pending = [node]
@@ -35,10 +35,10 @@ def vanishing_arguments(denominators: Iterable[sp.Expr], fixed: frozenset[sp.Sym
     """Expressions at whose zeros a denominator may vanish."""
     found = []
     for denominator in denominators:
-        inner = inner_arguments(denominator)[:3]
+        inner = _inner_arguments(denominator)[:3]
         found += [denominator, *inner, *(u - 1 for u in inner), *(u - v for u, v in combinations(inner, 2))]
     factors = (factor for u in found for factor in sp.Mul.make_args(sp.factor_terms(u)))
-    return [u for u in dict.fromkeys(factors) if not symbols_of(u) <= fixed]
+    return [u for u in dict.fromkeys(factors) if not (symbols_of(u) <= fixed or (u.is_Pow and u.exp.is_negative))]
 
 
 def images(node: sp.Expr, arguments: list[sp.Expr], fixed: frozenset[sp.Symbol]) -> Iterator[tuple[sp.Expr, sp.Expr]]:
@@ -46,6 +46,17 @@ def images(node: sp.Expr, arguments: list[sp.Expr], fixed: frozenset[sp.Symbol])
     for u in arguments[:_MOST_TRIED]:
         for leaf, value in _isolated(u, ARGUMENT, fixed):
             yield u, _replaced(node, leaf, value)
+
+
+def inner_images(node: sp.Expr, fixed: frozenset[sp.Symbol]) -> Iterator[tuple[sp.Expr, sp.Expr]]:
+    """`images` by the node's own arguments, for use far from their zeros as well."""
+    for u, image in images(node, _inner_arguments(node), fixed):
+        shift = sp.Add(*(term for term in sp.Add.make_args(u) if term.is_number))
+        # To get x back from x - 1 would round it.
+        if shift and find(image, lambda part: part.is_Add and ARGUMENT in (t.as_coeff_Mul()[1] for t in part.args)):
+            yield from images(node, [u - shift], fixed)
+        else:
+            yield u, image
 
 
 def is_equal_where(gap: sp.Expr, a: sp.Expr, b: sp.Expr, fixed: frozenset[sp.Symbol]) -> bool:
@@ -66,19 +77,22 @@ def _isolated(u: sp.Expr, value: sp.Expr, fixed: frozenset[sp.Symbol]) -> Iterat
     """The equation u = value, solved for each part in which it is linear. SymPy hides u in sums and products."""
     if u.is_Add or u.is_Mul:
         for part in u.args[:4]:
+            # In x/y it is x that vanishes, and y*log(1 + x/y) needs no help there.
+            if part.is_Pow and part.exp.is_negative and symbols_of(part) - fixed < symbols_of(u) - fixed:
+                continue
             rest = u.func(*(other for other in u.args if other != part))
             yield from _isolated(part, value - rest if u.is_Add else value / rest, fixed)
-    elif not (symbols_of(u) <= fixed or (u.is_Pow and u.exp.is_negative)):
+    elif not symbols_of(u) <= fixed:
         yield u, value
 
 
 def _replaced(node: sp.Expr, leaf: sp.Expr, value: sp.Expr) -> sp.Expr:
     if node == leaf:
         return value
-    if leaf.is_Pow and leaf.exp.is_Rational:
-        base, power = node.args if node.is_Pow else (node, sp.S.One)
-        if base == leaf.base and (power / leaf.exp).is_Integer:
-            return value ** (power / leaf.exp)
+    if (leaf.is_Pow or leaf.func == sp.exp) and isinstance(node, sp.Expr):
+        base, power = node.as_base_exp()
+        if base == leaf.base and (count := power / leaf.exp).is_Integer:
+            return value**count
     if isinstance(node, (sp.Piecewise, *CONTRACTIONS)):
         return node
     return with_arguments(node, [_replaced(part, leaf, value) for part in node.args])

@@ -7,6 +7,7 @@ factor of a sum comes from divided differences, which are functions of one argum
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 
 import sympy as sp
@@ -40,7 +41,7 @@ class Quotient:
         self._difference = cache(self._divided)
         self._order, self._factor = self._split(expression)
         parts = sp.Mul.make_args(expression.args[0]) if isinstance(expression, sp.log) else expression.args
-        if self._order < 0 or all(self._split(part)[0] >= 0 for part in parts):
+        if self._order < 0 or all(self._carried(part)[0] >= 0 for part in parts):
             raise NoSeriesError
 
     def written(self, function: Callable[[sp.Expr, sp.Expr], sp.Expr]) -> tuple[sp.Expr, sp.Expr]:
@@ -73,7 +74,7 @@ class Quotient:
             return order * node.exp, factor**node.exp
         if not all(isinstance(argument, sp.Expr) for argument in node.args):
             raise NoSeriesError
-        orders, factors = zip(*map(self._split, node.args), strict=True)
+        orders, factors = zip(*map(self._carried if node.is_Mul else self._split, node.args), strict=True)
         if node.is_Mul:
             return sum(orders), sp.Mul(*factors)
         order = min(orders) if node.is_Add else sp.S.Zero
@@ -85,6 +86,12 @@ class Quotient:
                 return order + extra, factor
             factor = self._difference(factor)
         raise NoSeriesError
+
+    def _carried(self, factor: sp.Expr) -> tuple[sp.Expr, sp.Expr]:
+        """A factor such as abs(t) or log(t) stays as it is."""
+        with suppress(NoSeriesError):
+            return self._split(factor)
+        return sp.S.Zero, factor
 
     def _value(self, node: sp.Expr) -> sp.Expr:
         if ARGUMENT not in symbols_of(node):

@@ -12,18 +12,19 @@ import sympy as sp
 
 from flowopt.symbolic.domains.ranges import Ranges
 from flowopt.symbolic.functions import ErfcTail, HeldExp, IfPositive
-from flowopt.symbolic.rewrites.terms import coefficient, exp, greatest, log, magnitude, powers, unsigned
+from flowopt.symbolic.rewrites.terms import coefficient, distributed, exp, greatest, log, magnitude, powers, unsigned
 from flowopt.symbolic.trees import product, remembered, symbols_of, with_arguments
 
 Fixed = frozenset[sp.Symbol]
 
 SPECIAL = (sp.erf, sp.erfc, sp.gamma)
+# These stay finite where their argument overflows.
+SLOW = (sp.asinh, sp.acosh, sp.atan)
 _BOUNDED = (sp.tanh, sp.erf, sp.erfc)
-_GROWING = (sp.exp, sp.sinh, sp.cosh, sp.tanh, *SPECIAL)
+GROWING = (sp.exp, sp.sinh, sp.cosh, sp.tanh, *SPECIAL)
 _MOST_TESTS = 6
 # While exponents are within this of one another, or the argument of erf of 0, the formula serves as it is.
 _NEAR = 2
-_UNDERFLOW = 800
 
 
 class _UndecidedError(Exception):
@@ -35,7 +36,7 @@ def growing(node: sp.Expr, fixed: Fixed) -> frozenset[sp.Expr]:
     """The exponentials and their like from which a node is built by sums, products and powers."""
     if symbols_of(node) <= fixed:
         return frozenset()
-    if isinstance(node, _GROWING) or (node.is_Pow and not symbols_of(node.exp) <= fixed):
+    if isinstance(node, GROWING) or (node.is_Pow and not symbols_of(node.exp) <= fixed):
         return frozenset([node] if not node.is_Pow or symbols_of(node.base) <= fixed else [])
     parts = node.args if node.is_Add or node.is_Mul else node.args[:1] if node.is_Pow else ()
     return frozenset().union(*(growing(part, fixed) for part in parts))
@@ -44,7 +45,7 @@ def growing(node: sp.Expr, fixed: Fixed) -> frozenset[sp.Expr]:
 @remembered
 def has_tails(node: sp.Expr, fixed: Fixed) -> bool:
     """Whether a node can be moderate where parts of it overflow or underflow."""
-    if isinstance(node, sp.log):
+    if isinstance(node, (sp.log, *SLOW)):
         return bool(growing(unsigned(node.args[0]), fixed))
     if is_contest(node, fixed):
         return True
@@ -87,7 +88,7 @@ def by_cases(node: sp.Expr, fixed: Fixed) -> sp.Expr:
     if not gaps:
         return far
     far = _held(far)
-    if node.has(*SPECIAL) or any(growing(gap, fixed) for gap in gaps):
+    if node.has(*SPECIAL, *SLOW, sp.tanh):
         return far
     return IfPositive(_NEAR - greatest(*map(magnitude, gaps)), node, far)
 
@@ -112,8 +113,22 @@ class _Case:
         if isinstance(node, sp.log):
             shift, rest = self._split(self._opened(inner := unsigned(node.args[0])))
             return self._collected(shift) + log_apart(rest, is_signed=inner == node.args[0])
+        if isinstance(node, SLOW):
+            return self._slow(node)
         shift, rest = self._split(self._opened(node))
         return rest * exp(self._collected(shift))
+
+    def _slow(self, node: sp.Expr) -> sp.Expr:
+        """For a large u, a function of 1/u."""
+        for sign in (1, -1):
+            if self._is_positive((u := sign * node.args[0]) - 10 * _NEAR):
+                shift, rest = self._split(self._opened(u))
+                small = exp(-shift) / rest
+                if isinstance(node, sp.atan):
+                    return sign * (sp.pi / 2 - sp.atan(small, evaluate=False))
+                root = sp.sqrt(1 + small**2 if isinstance(node, sp.asinh) else 1 - small**2)
+                return sign * (shift + log_apart(rest) + log(1 + root))
+        return node
 
     def _is_positive(self, test: sp.Expr) -> bool:
         if known := Ranges().sign(test):
@@ -127,7 +142,13 @@ class _Case:
     def _opened(self, node: sp.Expr) -> sp.Expr:
         """The node with no function that grows or saturates but exp."""
         if node.is_Add or node.is_Mul:
-            return node.func(*map(self._opened, node.args))
+            node = node.func(*map(self._opened, node.args))
+            factors = (factor for term in node.args if node.is_Add for factor in powers(term).items())
+            if any(base.is_Add and power.is_negative and growing(base, self._fixed) for base, power in factors):
+                # Terms that tend to one limit cancel only over a common denominator.
+                above, below = sp.fraction(sp.together(node), exact=True)
+                return distributed(above) / below
+            return node
         if node not in growing(node, self._fixed):
             return self._opened(node.base) ** node.exp if node.is_Pow else self.whole(node)
         if node.is_Pow:
@@ -135,13 +156,12 @@ class _Case:
         (u,) = node.args
         if isinstance(node, sp.sinh | sp.cosh):
             return (exp(u) + (1 if node.func == sp.cosh else -1) * exp(-u)) / 2
-        if isinstance(node, sp.tanh):
-            sign = 1 if self._is_positive(u) else -1
-            return sign - 2 * sign * exp(-2 * sign * u) / (1 + exp(-2 * sign * u))
         if isinstance(node, sp.gamma):
             return exp(sp.loggamma(u, evaluate=False)) if self._is_positive(u - 10 * _NEAR) else node
-        for sign in (1, -1) if isinstance(node, sp.erf | sp.erfc) else ():
+        for sign in (1, -1) if isinstance(node, _BOUNDED) else ():
             if self._is_positive(sign * u - _NEAR):
+                if isinstance(node, sp.tanh):
+                    return sign - 2 * sign * exp(-2 * sign * u) / (1 + exp(-2 * sign * u))
                 value = sign - exp(-(u**2)) * ErfcTail(0, u**-2) / u
                 return value if isinstance(node, sp.erf) else 1 - value
         return node
@@ -167,11 +187,7 @@ class _Case:
         for shift in others:
             if self._is_positive(self._gap(shift, top, weights[shift] / weights[top])):
                 top = shift
-        return top, sp.Add(*(weight * self._share(self._collected(shift - top)) for shift, weight in weights.items()))
-
-    def _share(self, gap: sp.Expr) -> sp.Expr:
-        # The derivatives of exp(-exp(u)) have factors that overflow after it has underflowed.
-        return sp.S.Zero if growing(gap, self._fixed) and self._is_positive(-gap - _UNDERFLOW) else exp(gap)
+        return top, sp.Add(*(weight * exp(self._collected(shift - top)) for shift, weight in weights.items()))
 
     def _gap(self, shift: sp.Expr, top: sp.Expr, ratio: sp.Expr) -> sp.Expr:
         """Positive where a term outweighs another, as far as their exponents and a constant ratio tell."""

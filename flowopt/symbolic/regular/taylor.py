@@ -13,8 +13,11 @@ import sympy as sp
 
 from flowopt.symbolic.arithmetic import precise
 from flowopt.symbolic.calculus import slope
-from flowopt.symbolic.rewrites.terms import unsigned
+from flowopt.symbolic.rewrites.terms import log, unsigned
 from flowopt.symbolic.unary import ARGUMENT
+
+WAVES = (sp.sin, sp.cos, sp.tan)
+GAMMAS = (sp.gamma, sp.loggamma, sp.polygamma)
 
 _DIGITS = 90
 # A sum that is this small beside its terms is 0.
@@ -53,13 +56,13 @@ class Series:
 
 
 class Expansion:
-    """The series of expressions in `ARGUMENT`, which is `center + t`, or `center*log(t)` if `is_tail`."""
+    """The series of expressions in `ARGUMENT`, which is `center + t`."""
 
-    def __init__(self, center: sp.Expr, *, is_tail: bool = False) -> None:
+    def __init__(self, center: sp.Expr) -> None:
         self._arithmetic = precise(_DIGITS)
         self._context = self._arithmetic.context
         c = self._arithmetic.number(center)
-        self._argument = Series(0, lambda n: 0, c) if is_tail else Series(0, lambda n: (c, 1, 0)[min(n, 2)])
+        self._argument = Series(0, lambda n: (c, 1, 0)[min(n, 2)])
         self.of = cache(self._series)
 
     def _series(self, node: sp.Expr) -> Series:
@@ -146,21 +149,28 @@ class Expansion:
         varying = [k for k, argument in enumerate(node.args) if not argument.is_number]
         if function is None or len(varying) != 1 or isinstance(node, sp.Max | sp.Min):
             raise NoSeriesError
-        u = self.of(node.args[varying[0]])
-        if u.logs and isinstance(node, sp.sinh | sp.cosh | sp.tanh):
-            return self.of(node.rewrite(sp.exp, deep=False))
-        start = int(self._context.nint(u.logs)) if isinstance(node, sp.exp) else 0
-        if self._sum([u.logs, -start]) or not u.is_finite:
+        if not (u := self._laurent(self.of(node.args[varying[0]]))).is_finite:
             raise NoSeriesError
+        if isinstance(node, GAMMAS) and -_HIGHEST_ORDER < u[0] <= 0 and self._context.isint(u[0]):
+            return self.of(_raised(node))
         value = self._finite(function(*(self._context.mpf(self.of(argument)[0]) for argument in node.args)))
         # SymPy's slope of W is 0/0 at 0.
         rate = sp.exp(-node) / (1 + node) if isinstance(node, sp.LambertW) else sp.Mul(*slope(node, varying[0]))
 
         def term(n: int) -> Any:
-            if not (m := n - start):
-                return 0 if isinstance(node, sp.sin | sp.cos | sp.tan) and abs(value) < _NOISE else value
-            if not (outer := self._laurent(self.of(rate))).is_finite and not start:
+            if not n:
+                return 0 if isinstance(node, WAVES) and abs(value) < _NOISE else value
+            if not (outer := self._laurent(self.of(rate))).is_finite:
                 raise NoSeriesError
-            return self._sum(k * u[k] * outer[n - k] for k in range(1, m + 1) if u[k]) / m
+            return self._sum(k * u[k] * outer[n - k] for k in range(1, n + 1) if u[k]) / n
 
-        return Series(start, term)
+        return Series(0, term)
+
+
+def _raised(node: sp.Expr) -> sp.Expr:
+    """A gamma function by its recurrence, which brings out the pole."""
+    *orders, u = node.args
+    higher = node.func(*orders, u + 1, evaluate=False)
+    if orders:
+        return higher - sp.factorial(*orders) / u / (-u) ** orders[0]
+    return higher / u if isinstance(node, sp.gamma) else higher - log(u)

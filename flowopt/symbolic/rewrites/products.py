@@ -8,7 +8,7 @@ from itertools import permutations
 import sympy as sp
 
 from flowopt.symbolic.arrays import CONTRACTIONS, Largest, Total, axis_of
-from flowopt.symbolic.functions import Group, Hypot, IfPositive, Log1p, LogRatio, Times
+from flowopt.symbolic.functions import Expm1, Group, HeldExp, Hypot, IfPositive, Log1p, LogRatio, Sigmoid, Times
 from flowopt.symbolic.rewrites.terms import (
     coefficient,
     greatest,
@@ -206,6 +206,9 @@ def _vanish(node: sp.Expr) -> sp.Expr:
     if singular and zeros:
         others = {base: e for base, e in factors.items() if base not in singular and base not in zeros}
         return coefficient(node) * multiply(others) * Times(multiply(zeros), multiply(singular))
+    fading = {base: e for base, e in factors.items() if _fades_doubly(base, e)}
+    if fading and any(base.has(sp.exp, HeldExp, sp.sinh, sp.cosh) for base in factors.keys() - fading.keys()):
+        return Times(multiply(fading), without(node, *fading))
     for base, exponent in factors.items():
         if isinstance(base, sp.Abs) and not (exponent.is_Rational and exponent > 0):
             sign = sp.sign(*base.args, evaluate=False)
@@ -216,6 +219,12 @@ def _vanish(node: sp.Expr) -> sp.Expr:
         if symbols_of(exponent) and factors.get(exponent + 1) == 1 and base in powers(node):
             node = without(node, exponent + 1, base) * Times(exponent + 1, base**exponent)
     return node
+
+
+def _fades_doubly(base: sp.Expr, exponent: sp.Expr) -> bool:
+    """Whether a factor is like exp(-exp(u)), which no overflow of exp(u) makes up for."""
+    heads = (sp.sinh, sp.cosh, Expm1) if exponent.is_negative else (sp.exp, HeldExp, Sigmoid, sp.erfc)
+    return isinstance(base, heads) and base.args[0].has(sp.exp, HeldExp, sp.sinh, sp.cosh)
 
 
 @remembered

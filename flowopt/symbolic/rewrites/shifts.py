@@ -2,11 +2,24 @@
 
 from __future__ import annotations
 
+from itertools import product
+
 import sympy as sp
 
-from flowopt.symbolic.arrays import CONTRACTIONS, Largest, Total, axis_of, operand_axis
-from flowopt.symbolic.functions import Expm1, Log1p
-from flowopt.symbolic.rewrites.terms import SEARCHED_TERMS, coefficient, exp, greatest, grouped, log, magnitude, rebuild
+from flowopt.symbolic.arrays import CONTRACTIONS, Largest, Total, axis_of, operand_axis, split_scalar_factor
+from flowopt.symbolic.functions import Expm1, Group, IfPositive, Log1p
+from flowopt.symbolic.rewrites.terms import (
+    SEARCHED_TERMS,
+    coefficient,
+    distributed,
+    exp,
+    greatest,
+    grouped,
+    log,
+    magnitude,
+    powers,
+    rebuild,
+)
 from flowopt.symbolic.trees import remembered
 
 _GROWING = (sp.exp, sp.cosh, sp.sinh)
@@ -25,14 +38,14 @@ def shift_exponentials(node: sp.Expr) -> sp.Expr:
     elif node.is_Mul or node.is_Pow:
         growing = [factor for factor in sp.Mul.make_args(node) if _grows(factor)]
         sums = [f.exp for f in growing if f.is_Pow and (_is_positive_sum(f.base) or f.base.func == sp.cosh)]
-        exponents = [factor.args[0] for factor in growing if isinstance(factor, sp.exp)]
-        # A root, a quotient or exp(u)*exp(-exp(u)) can be finite although its parts overflow.
-        is_nested = len(exponents) > 1 and any(map(_grows, exponents))
-        if is_nested or any(not power.is_Integer or (power < 0 and len(growing) > 1) for power in sums):
+        # A root or a quotient can be finite although its parts overflow.
+        if any(not power.is_Integer or (power < 0 and len(growing) > 1) for power in sums):
             shift, rest = _split(node)
             return rest * exp(shift)
     elif node.is_Add and len(node.args) <= SEARCHED_TERMS and (relative := _relative_to_a_term(node)):
         return shift_exponentials(relative)
+    elif node.is_Add and len(node.args) <= SEARCHED_TERMS and (centered := _less_its_mean(node)):
+        return centered
     return rebuild(node, shift_exponentials)
 
 
@@ -47,6 +60,41 @@ def _relative_to_a_term(node: sp.Add) -> sp.Expr | None:
                         ratio = sp.Add(*(sp.powsimp(part * exp(-u)) for part in total.args))
                         return node - term + weight * u + weight * log(ratio)
     return None
+
+
+def _less_its_mean(node: sp.Add) -> sp.Expr | None:
+    """k*(u - the mean of u under a softmax), which cancels at the entry that has nearly all the weight."""
+    for term in node.args:
+        factors = powers(term)
+        masses = [base for base, power in factors.items() if power.is_Integer and power < -1 and _is_positive_sum(base)]
+        moments = [base for base, power in factors.items() if power == 1 and _is_sum(base)] if masses else []
+        for mass, moment, other in product(masses, moments, node.args):
+            u = -other / term * moment / mass
+            if not _grows(u) and (gap := _gap_to_the_mean(u, moment, mass)) is not None:
+                return shift_exponentials(node - term - other) + shift_exponentials(other / u) * gap
+    return None
+
+
+def _gap_to_the_mean(u: sp.Expr, moment: sp.Expr, mass: sp.Expr) -> sp.Expr | None:
+    """u - moment/mass, as a weighted sum of differences."""
+    parts = sp.Add.make_args(mass)
+    if not isinstance(moment, Total):
+        entries = {part: sp.Add(*(t / part for t in moment.args if not _grows(t / part))) for part in parts}
+        if len(parts) > SEARCHED_TERMS or distributed(sp.Add(*map(sp.Mul, entries, entries.values()))) != moment:
+            return None
+        return sp.Add(*(grouped(u - entry) * shift_exponentials(part / mass) for part, entry in entries.items()))
+    scale, entry = split_scalar_factor(u)
+    weight, axis = moment.operand / entry, moment.args[1]
+    if scale != 1 or axis_of(weight) != axis or Total(weight, axis) not in parts:
+        return None
+    level = _split(weight)[0]
+    top = Largest(IfPositive(Largest(level, axis) - grouped(level), -sp.oo, u), axis)
+    gap, rest = Group(u - top), shift_exponentials((mass - Total(weight, axis)) / mass)
+    return Group(gap - Total(gap * shift_exponentials(weight / mass), axis) + top * rest)
+
+
+def _is_sum(node: sp.Expr) -> bool:
+    return (node.is_Add or isinstance(node, Total)) and _grows(node)
 
 
 def _log_of_rest(rest: sp.Expr, shift: sp.Expr) -> sp.Expr:
@@ -66,8 +114,7 @@ def _grows(node: sp.Expr) -> bool:
 
 @remembered
 def _is_positive_sum(node: sp.Expr) -> bool:
-    is_sum = isinstance(node, Total) or (node.is_Add and all(coefficient(term) > 0 for term in node.args))
-    return is_sum and _grows(node)
+    return _is_sum(node) and all(coefficient(term) > 0 for term in sp.Add.make_args(node))
 
 
 @remembered
