@@ -50,7 +50,7 @@ class DataKernels(SmoothKernels):
         model = self.linear_model
         assert model is not None
         slope = self.stable(calculus.partial(self.regularized(model.loss), model.prediction))
-        margins = [*map(self.stable, model.conditions)]
+        margins = [*map(self.margin, model.conditions)]
         return Kernel("slope", [[model.prediction], model.labels], [slope], margins=margins)
 
     @cached_property

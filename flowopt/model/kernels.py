@@ -57,6 +57,9 @@ class FormulaKernels:
     def regularized(self, expression: sp.Expr) -> sp.Expr:
         return regularize(expression, frozenset(self.formula.parameters))
 
+    def margin(self, condition: sp.Expr) -> sp.Expr:
+        return self.stable(regular_margin(condition, frozenset(self.formula.parameters)))
+
     def symbols(self, stem: str) -> tuple[sp.Symbol, ...]:
         """Symbols for another point like the variables."""
         formula = self.formula
@@ -69,8 +72,7 @@ class FormulaKernels:
 
     @cached_property
     def margins(self) -> list[sp.Expr]:
-        fixed = frozenset(self.formula.parameters)
-        return [self.stable(regular_margin(condition, fixed)) for condition in self.domain.conditions]
+        return [*map(self.margin, self.domain.conditions)]
 
     @cached_property
     def inside(self) -> Kernel:

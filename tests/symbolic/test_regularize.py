@@ -239,6 +239,7 @@ def test_a_tail_that_underflows(text):
         ("max(x, 0)^2 + min(x, 0)^2", 0, (0, 0, 2)),
         ("(x + abs(x))^2 + (x - abs(x))^2", 0, (0, 0, 8)),
         ("where(x > 1, x^2, 0) + where(x < 1, x^2, 0) + where(x == 1, 1, 0)", 1, (1, 2, 2)),
+        ("where(abs(x) <= 1, x^2/2, abs(x) - 1/2)", 1, (1 / 2, 1, 1)),
         ("where(x == 0, 0, exp(-1/x^2))", 0, (0, 0, 0)),
     ],
 )
@@ -266,6 +267,13 @@ def test_a_flow_tends_to_a_singularity(text, minimizer):
 def test_only_a_true_singularity_ends_a_domain(text, ends):
     psi = fo.Potential(text)
     np.testing.assert_allclose(psi.domain.numeric_bounds(*psi.variables), ends)
+
+
+@pytest.mark.parametrize("batch_size", [None, 1])
+def test_a_run_on_data_starts_on_a_singularity(batch_size):
+    loss = fo.Objective("log((exp(dot(x, w)) - 1)/dot(x, w)) - y*dot(x, w)", data={"x": [[1, 2]], "y": [0.75]})
+    run = fo.mirror_descent(fo.Problem("sum(w^2)/2", loss), [0, 0], 1, steps=1, batch_size=batch_size)
+    np.testing.assert_allclose(run.final, (0.75 - 1 / 2) * np.array([1, 2]))
 
 
 def test_a_modified_flow_starts_on_a_singularity():

@@ -39,7 +39,9 @@ def _shared_switches(formula: Formula, order: int) -> frozenset[sp.Expr]:
             gap, w = _gap(node), min(moving, key=str)
             switch = -gap if (partial(gap, w) or gap.as_coeff_Add()[1]).could_extract_minus_sign() else gap
             is_twofold = node.func in (sp.Eq, sp.Ne) or (order > 1 and sum(arg.has(w) for arg in node.args) > 1)
-            switches += [(switch, moving if order > 1 else switch)] * (2 if is_twofold else min(count, 2))
+            # A switch on another, as in abs(w) < 1, is taken to lie elsewhere.
+            key = moving if order > 1 and not _switching(gap) else switch
+            switches += [(switch, key)] * (2 if is_twofold else min(count, 2))
     counts = Counter(key for _, key in switches)
     return frozenset(switch for switch, key in switches if counts[key] > 1)
 
