@@ -9,9 +9,14 @@
 import lazy_loader
 
 from flowopt.storage.unversioned import install as _install
+from flowopt.stored import public as _public
 
 __version__ = "0.1.0"
 
 # SymPy and Numba take a second to import, so each name in __init__.pyi is fetched when it is first used.
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+_fetch, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 _install()
+
+
+def __getattr__(name: str) -> object:
+    return globals().setdefault(name, _public(_fetch(name)))

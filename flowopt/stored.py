@@ -9,6 +9,7 @@ from collections.abc import Callable
 from functools import wraps
 from importlib import import_module
 from pickle import UnpicklingError
+from types import FunctionType
 from typing import Any, Self, TypeAlias
 
 State: TypeAlias = dict[str, Any]
@@ -38,7 +39,14 @@ def restore(kind: str, version: int, state: State, subclass: type | None = None,
     return value if subclass is None else become(object.__new__(subclass), value, own)
 
 
-restore.__module__ = "flowopt"
+def public(value: Any, module: str = "flowopt") -> Any:
+    """Make pickles name a function by the module that exports it, since its own may move."""
+    if isinstance(value, FunctionType):
+        value.__module__ = module
+    return value
+
+
+public(restore)
 
 
 def reduce(value: Any) -> tuple[Any, ...]:
@@ -61,7 +69,7 @@ def become(blank: Any, value: Any, own: State | None = None) -> Any:
 
 
 class Stored:
-    """The base of the public models and results."""
+    """The base of the public models and results. It comes first among bases, or `become` meets another layout."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return reduce(self)

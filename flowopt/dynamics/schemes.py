@@ -65,7 +65,7 @@ class Scheme(ABC):
         return f"{type(self).__name__}({self.name!r})"
 
 
-class RungeKutta(Scheme, Stored):
+class RungeKutta(Stored, Scheme):
     """An explicit Runge-Kutta method for the flow, in primal or in dual coordinates.
 
     Parameters
@@ -135,7 +135,7 @@ class _DualAveraging(RungeKutta):
         return dual_step(self.tableau, problem.space, oracle.gradient(), lanes, lazy=True)
 
 
-class _ProximalPoint(Scheme, Stored):
+class _ProximalPoint(Stored, Scheme):
     name, gradients, in_lanes = "proximal_point", None, False
     tableau = Tableau(np.ones((1, 1)), np.ones(1))
 

@@ -10,16 +10,15 @@ from sympy.core.function import Application
 from sympy.core.relational import Relational
 
 from flowopt.stored import State
-from flowopt.symbolic.arrays import Apply, ApplyTransposed, Axis, Largest, Matrix, Total, Vector
+from flowopt.symbolic.arrays import Apply, ApplyTransposed, Axis, Matrix, Total, Vector
 from flowopt.symbolic.functions import WrightOmega
 
-# All that the reader can put in a formula. Files hold these keys, so they stay as they are.
+# Those that a formula or its `symbolic` may hold. Files hold these keys, so they stay as they are.
 NODES: dict[str, Any] = {
     "Axis": Axis,
     "Vector": Vector,
     "Matrix": Matrix,
     "Total": Total,
-    "Largest": Largest,
     "Apply": Apply,
     "ApplyTransposed": ApplyTransposed,
     "WrightOmega": WrightOmega,
@@ -65,12 +64,11 @@ def unpack(packed: Mapping[str, Any]) -> dict[str, tuple[Any, ...]]:
     return {name: tuple(built[place] for place in group) for name, group in packed.items() if name != "nodes"}
 
 
-def pack_formula(formula: Any, values: Mapping[sp.Symbol, Any], **groups: Iterable[sp.Basic]) -> State:
-    """A formula, and the values of its symbols in an order that depends on nothing else."""
+def pack_formula(expression: sp.Expr, values: Mapping[sp.Symbol, Any], **groups: Iterable[sp.Basic]) -> State:
+    """A formula with its groups of symbols, and the values of its symbols in an order that depends on nothing else."""
     given = sorted(values, key=lambda symbol: (isinstance(symbol, Axis), symbol.name))
-    groups |= {name: getattr(formula, name) for name in ("variables", "parameters", "columns", "assumed")}
     return {
-        "formula": pack(expression=[formula.expression], given=given, **groups),
+        "formula": pack(expression=[expression], given=given, **groups),
         "values": [int(values[symbol]) if isinstance(symbol, Axis) else values[symbol] for symbol in given],
         "labels": [getattr(values[symbol], "labels", None) for symbol in given],
     }

@@ -18,42 +18,48 @@ from flowopt.storage.expressions import pack_formula, unpack
 from flowopt.stored import State
 from flowopt.symbolic.formula import Formula, Values
 
+_GROUPS = ("variables", "parameters", "columns", "assumed")
 
-def _formula(formula: State, values: list[Any], labels: list[Any]) -> tuple[Formula, Values, dict[str, Any]]:
+
+def _save_formula(formula: Formula, values: Values, **groups: Any) -> State:
+    return pack_formula(formula.expression, values, **groups, **{name: getattr(formula, name) for name in _GROUPS})
+
+
+def _load_formula(formula: State, values: list[Any], labels: list[Any]) -> tuple[Formula, Values, dict[str, Any]]:
     groups = unpack(formula)
-    parts = (groups[name] for name in ("variables", "parameters", "columns", "assumed"))
+    parts = (groups[name] for name in _GROUPS)
     values = [value if own is None else Length.of(value, own) for value, own in zip(values, labels, strict=True)]
     return Formula(*groups["expression"], *parts), dict(zip(groups["given"], values, strict=True)), groups
 
 
 def _save_potential(potential: Potential) -> State:
     formula, values, domain, inverse = potential._state()
-    return pack_formula(formula, values, inverse=inverse or ()) | {"domain": domain}
+    return _save_formula(formula, values, inverse=inverse or ()) | {"domain": domain}
 
 
 def _load_potential(domain: Any, **packed: Any) -> Potential:
-    formula, values, groups = _formula(**packed)
+    formula, values, groups = _load_formula(**packed)
     return Potential._from_state(formula, values, domain, groups["inverse"] or None)
 
 
 def _save_metric(metric: Metric) -> State:
     formula, values, matrix, domain = metric._state()
-    return pack_formula(formula, values, entries=matrix.flat()) | {"domain": domain}
+    return _save_formula(formula, values, entries=matrix.flat()) | {"domain": domain}
 
 
 def _load_metric(domain: Any, **packed: Any) -> Metric:
-    formula, values, groups = _formula(**packed)
+    formula, values, groups = _load_formula(**packed)
     d = len(formula.variables)
     return Metric._from_state(formula, values, sp.ImmutableMatrix(d, d, groups["entries"]), domain)
 
 
 def _save_objective(objective: Objective) -> State:
     state = objective._state()
-    return {"functions": state} if isinstance(objective, _CallableObjective) else pack_formula(*state)
+    return {"functions": state} if isinstance(objective, _CallableObjective) else _save_formula(*state)
 
 
 def _load_objective(functions: Any = None, **packed: Any) -> Objective:
-    return Objective.from_functions(*functions) if functions else Objective._from_state(*_formula(**packed)[:2])
+    return Objective.from_functions(*functions) if functions else Objective._from_state(*_load_formula(**packed)[:2])
 
 
 def _save_problem(problem: Problem) -> State:

@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Mapping
+from copy import copy
 from functools import cache, partial
 from importlib import import_module
-from importlib.machinery import ModuleSpec, PathFinder
+from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
@@ -85,11 +86,13 @@ class OldPaths:
     """An import hook. The modules in PATHS fall back on `stand_in`, and those that are gone are made up empty."""
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if not any(f"flowopt.{known}.".startswith(f"{name}.") for known in PATHS):
+        if not (name.startswith("flowopt.") and any(f"flowopt.{known}.".startswith(f"{name}.") for known in PATHS)):
             return None
-        spec: Any = PathFinder.find_spec(name, path)
+        others = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        spec: Any = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
         if spec is None or spec.loader is None:
             return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
+        spec.loader = copy(spec.loader)  # it may serve other modules too
         spec.loader.create_module = self.create_module
         return spec
 
@@ -123,7 +126,9 @@ def _picked(names: str, old: Mapping[str, Any]) -> State:
 
 
 def _formula(formula: Any, values: Any, **groups: Any) -> State:
-    return import_module("flowopt.storage.expressions").pack_formula(formula, values, **groups)
+    old = vars(formula)
+    groups |= _picked("variables parameters columns assumed", old)
+    return import_module("flowopt.storage.expressions").pack_formula(old["expression"], values, **groups)
 
 
 def _schedule(old: State) -> State:

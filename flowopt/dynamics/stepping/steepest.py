@@ -55,7 +55,7 @@ _IN_P_NORM = Kernel(
 )
 
 
-class SteepestDescent(Scheme, Stored):
+class SteepestDescent(Stored, Scheme):
     """The scheme w+ = argmin <g, u> + delta(u, w)/step. It uses the problem's geometry only for its domain.
 
     Parameters
