@@ -9,7 +9,7 @@ from copy import copy as shallow_copy
 import numpy as np
 
 from flowopt.kernels.blocks import Layout, copy, fill
-from flowopt.kernels.pointers import Floats, at, call
+from flowopt.kernels.pointers import Floats, at, call, where
 from flowopt.kernels.routine import Routine, routine
 from flowopt.model.data import DataRoutines
 from flowopt.model.metric import Metric
@@ -17,7 +17,7 @@ from flowopt.model.points import Points
 from flowopt.model.potential import Potential
 from flowopt.model.problem import Problem
 from flowopt.model.routines import FormulaRoutines, MetricRoutines, Smooth
-from flowopt.model.saturation import mirror_images
+from flowopt.model.saturation import FAR_THETA, mirror_images
 
 
 class System(ABC):
@@ -33,8 +33,11 @@ class System(ABC):
     has_jacobian = False
     # Whether the state may be too coarse to hold the point: see `PotentialKernels.may_saturate`.
     may_saturate = False
+    # Whether some runs start with `FAR_THETA`, which then stays as it is.
+    has_far_states = False
     # The point is blind to multipliers in theta, which are taken off only to keep theta small: see `Space.reduce`.
-    ridge = 1e-4
+    # The rounding of weights that vanish reaches the rate magnified by 1/ridge.
+    ridge = 0.03
 
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
@@ -151,6 +154,7 @@ class GradientFlow(System):
             reduce=space.reduce(layout, held, self.ridge * self.is_dual),
             solve=None if self.is_dual else space.geometry.routines.solve(layout),
             g=layout.block(int(not self.is_dual)),
+            far=layout.d * layout.stride * (self.is_dual and self.has_far_states),
         )
 
     def hold(self, layout: Layout, held: np.ndarray) -> Routine | None:
@@ -162,7 +166,7 @@ class GradientFlow(System):
         layout, space, geometry = Layout(d), self.problem.space, self.problem.geometry
         parts = {
             "hessian": self.problem.objective.routines.product(layout),
-            "reduce": space.reduce(layout, layout.rows(d + 1)),
+            "reduce": space.reduce(layout, layout.rows(d + 1), self.ridge * self.is_dual),
             "solve": geometry.routines.solve(layout),
             "work": layout.block(3),
             "d": d,
@@ -206,6 +210,7 @@ def _rate(
     reduce: Routine | None,
     solve: Routine | None,
     g: Floats,
+    far: int,
 ) -> None:
     slope = g if solve else rate
     call(view, n, w, state)
@@ -214,6 +219,8 @@ def _rate(
         call(reduce, n, slope, w)
     if solve:
         call(solve, n, rate, w, slope)
+    for k in range(far):
+        rate[k] = where(abs(state[k]) > FAR_THETA / 2, 0.0, rate[k])
 
 
 @routine

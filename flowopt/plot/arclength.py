@@ -68,6 +68,8 @@ class _UnitSpeedFlow(GradientFlow):
         if isinstance(geometry, Potential) and geometry.kernels.inverse is None:
             # A numerical inverse costs far more than a picture's accuracy needs.
             self.is_dual = plane.is_dual and bool(window.log.any())
+        elif self.may_saturate and not plane.is_dual and self.in_primal_coordinates():
+            self.is_dual = False
 
     def rate(self, layout: Layout, held: np.ndarray) -> Routine:
         routines = self.problem.geometry.routines

@@ -36,7 +36,9 @@ def reduce(curvature: Curvature, region: Region, layout: Layout, held: np.ndarra
     solve = curvature.solve(layout)
     if region.is_one_row:
         return slide(solve, region.rows.first, None, layout)
-    return region.rows.reduce(solve, region.rows.multipliers(curvature, solve, ridge))
+    if ridge and not curvature.is_quadratic:
+        return region.rows.reduce_smoothly(curvature, solve, ridge)
+    return region.rows.reduce(solve, region.rows.multipliers(curvature, solve))
 
 
 def hold(curvature: Curvature, region: Region, layout: Layout, held: np.ndarray) -> Routine | None:

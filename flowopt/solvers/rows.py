@@ -52,10 +52,10 @@ class Rows:
             d=self.d,
         )
 
-    def multipliers(self, curvature: Curvature, solve: Routine, ridge: float = 0.0) -> Routine:
+    def multipliers(self, curvature: Curvature | None, solve: Routine, ridge: float = 0.0) -> Routine:
         """`routine(y, w, r)` solves A H^-1 A' y = r. Where that is singular, y is long in its null space.
 
-        The matrix's diagonal is first raised by the share `ridge`.
+        The matrix's diagonal is first raised by the share `ridge`. With no curvature, H is constant.
         """
         m, d = self.count, self.d
         point = np.zeros(d)
@@ -63,7 +63,7 @@ class Rows:
             image=_image(
                 combine=self.combine(), solve=solve, apply=multiply(self.matrix, False, 1), work=np.zeros(2 * d), d=d
             ),
-            changed=watch([*curvature.varying, *([] if curvature.is_quadratic else [point])]),
+            changed=curvature and watch([*curvature.varying, *([] if curvature.is_quadratic else [point])]),
             stale=np.ones(1),
             ridge=ridge,
             point=point,
@@ -73,9 +73,16 @@ class Rows:
             d=d,
         )
 
-    def reduce(self, solve: Routine, multipliers: Routine) -> Routine:
+    def reduce_smoothly(self, curvature: Curvature, solve: Routine, ridge: float) -> Routine:
+        """`reduce`, roughly, where weights may vanish. Of a combination of rows it still leaves nothing."""
+        same = _same(d=self.d)
+        orthogonal = self.reduce(same, self.multipliers(None, same))
+        return self.reduce(solve, self.multipliers(curvature, solve, ridge), orthogonal)
+
+    def reduce(self, solve: Routine, multipliers: Routine, first: Routine | None = None) -> Routine:
         """`routine(g, w)`: take from `g` the combination of rows that leaves A H^-1 g = 0."""
         return _reduce(
+            first=first,
             solve=solve,
             apply=multiply(self.matrix, False, 1),
             multipliers=multipliers,
@@ -108,6 +115,11 @@ def _excess(
         scale[j] += abs(target[j])
         gap = excess[j] - target[j]
         excess[j] = where(abs(gap) < EPSILON * (1 + math.sqrt(d) / 16) * scale[j], 0.0, gap)
+
+
+@routine
+def _same(_: int, out: Floats, w: Floats, u: Floats, *, d: int) -> None:
+    copy(out, u, d)
 
 
 @routine
@@ -169,6 +181,7 @@ def _reduce(
     g: Floats,
     w: Floats,
     *,
+    first: Routine | None,
     solve: Routine,
     apply: Routine,
     multipliers: Routine,
@@ -178,6 +191,8 @@ def _reduce(
     d: int,
 ) -> None:
     drift, y = at(work, d), at(work, d + m)
+    if first:
+        call(first, 1, g, w)
     # Further passes win back the digits that the normal equations lose.
     for _ in range(1 if m == 1 else 3):
         call(solve, 1, work, w, g)

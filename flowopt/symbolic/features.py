@@ -102,8 +102,8 @@ def excess(found: Features, variables: Sequence[sp.Symbol], points: Sequence[Seq
         on_chord = Group((start + end) / 2) if _is_affine(u, moving) else on_chord
         return _Samples(start, end, middle, on_chord, _abs(nudged - middle))
 
-    ratios = [s.travel / (_max(s.gap - FADED, 0) + _STRIDE) for s in map(samples, found.exponents)]
-    ratios += [s.travel / (3 * s.gap / 2 + s.resolution) for s in map(samples, found.denominators)]
+    ratios = [_over(s.travel, _max(s.gap - FADED, 0) + _STRIDE) for s in map(samples, found.exponents)]
+    ratios += [_over(s.travel, 3 * s.gap / 2 + s.resolution) for s in map(samples, found.denominators)]
     ratios += [s.travel / 2 for s in map(samples, found.phases)]
     ratios += [IfPositive(samples(u).graze, 2, 0) for u in (*found.switches, *found.folds)]
     # One switch changes the field for good, which the error estimate sees. Another close by may undo it.
@@ -129,7 +129,9 @@ def may_regrow(slopes: Sequence[sp.Expr], variables: Sequence[sp.Symbol]) -> lis
     def regrows(slope: sp.Expr, own: sp.Symbol) -> bool:
         sums = {node: sp.Dummy(real=True) for node in outer_contractions(slope) if node.has(own)}
         slope, others = slope.xreplace(sums), {*variables, *sums.values()} - {own}
-        if others.isdisjoint(symbols_of(slope)) or slope.xreplace({own: sp.S.Zero}) != 0:
+        # Any numbers will do for the others, and SymPy is much quicker with them.
+        point = {symbol: sp.Float(0.3 + k / 97) for k, symbol in enumerate(symbols_of(slope) & others)}
+        if not point or not slope.xreplace({**point, own: sp.S.Zero}).is_zero:
             return False
         growth = calculus.partial(slope, own).xreplace({own: sp.S.Zero})
         return not (others.isdisjoint(symbols_of(growth)) or growth.is_nonnegative)
@@ -188,6 +190,11 @@ def _up_to_a_factor(u: sp.Expr) -> sp.Expr:
 
 def _worst(ratio: sp.Expr) -> sp.Expr:
     return ratio if (axis := axis_of(ratio)) is None else Largest(ratio, axis)
+
+
+def _over(u: sp.Expr, v: sp.Expr) -> sp.Expr:
+    """SymPy's own quotient asks whether each term of `v` is infinite, which is slow."""
+    return sp.Mul(u, sp.Pow(v, -1, evaluate=False), evaluate=False)
 
 
 def _abs(u: sp.Expr) -> sp.Expr:

@@ -22,6 +22,7 @@ EUCLID, ENTROPY = fo.potentials.euclidean(), fo.potentials.entropy()
         ("log(cosh(x)) + y*log(y)", "tanh(x) + y", [0, 1], 40, [-40, np.exp(-40)]),
         ("sqrt(1 + x^2)", "-x/sqrt(1 + x^2)", [0], 1e6, [1e6]),
         ("exp(x) + x", "exp(x)", [0], 50, [-50]),
+        ("log(1 + exp(x))", "(x - 45)^2/2", [0], 1, [45]),
         ("exp(x)", "-x^2/2", [1e-20], 10, [1e-20 * np.exp(10)]),
     ],
 )
@@ -75,6 +76,17 @@ def test_a_start_far_below_atol(size, other, method):
     exact = 1 / np.sqrt(1 + np.exp(2 * (t - flow.t)))
     np.testing.assert_allclose(flow.w[:, 0], exact, rtol=1e-7)
     np.testing.assert_allclose(flow(flow.t[::9])[:, 0], exact[::9], rtol=1e-7)
+
+
+@pytest.mark.parametrize("method", ["auto", "compiled"])
+def test_a_zero_that_is_gently_pulled_beside_a_large_coordinate(method):
+    flow = fo.flow(fo.Problem(EUCLID, "(u^2 - 1)^2/4 - 1e-20*u + (v - 1)^2"), [0, 3], np.log(1e20), method=method)
+    np.testing.assert_allclose(flow.final, [0.5**0.5, 1], rtol=1e-7)
+
+
+def test_a_zero_that_only_rounding_moves_costs_no_steps():
+    problem = fo.Problem(EUCLID, "x^2 + x*(3*y - z) + (3*y - 2)^2 + 9*(z - 2)^2")
+    assert fo.flow(problem, [0, 0.1, 0.3], 10).steps < 2 * fo.flow(problem, [1, 0.1, 0.3], 10).steps
 
 
 def test_a_users_own_atol_is_obeyed():
@@ -131,6 +143,20 @@ def test_weights_vanish_under_several_equalities(n, costs, t, method):
     np.testing.assert_allclose(fo.flow(problem, w0, t, method=method).final, step, atol=1e-9)
 
 
+def test_the_rounding_of_vanishing_weights_does_not_stall_a_flow():
+    sums = fo.Affine(np.vstack([np.kron(np.eye(6), np.ones(6)), np.kron(np.ones(6), np.eye(6))]), 1)
+    costs = np.random.default_rng(3).integers(0, 100, 36) / 7 + np.random.default_rng(3).random(36)
+    problem, w0 = fo.Problem(ENTROPY, fo.Objective("dot(c, w)", params={"c": costs}), sums), np.full(36, 1 / 6)
+    step = fo.mirror_descent(problem, w0, 30, steps=1).final
+    np.testing.assert_allclose(fo.flow(problem, w0, 30, max_steps=2000).final, step, atol=1e-9)
+
+
+def test_multipliers_do_not_pile_up_in_theta():
+    sums = fo.Affine([[1, 1, 1], [0, 1, 2]], [1, 1])
+    problem = fo.Problem(ENTROPY, "x*log(x) + y*log(y) + z*log(z) + 50*y + 100*z", sums)
+    np.testing.assert_allclose(fo.flow(problem, [0.1, 0.8, 0.1], 1e12).final, 1 / 3, rtol=1e-9)
+
+
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize(
     ("goal", "t", "end"), [([1, 1], 50, [0.5, 0.5]), ([3, 2.8], 400, [0.6, 0.4]), ([1, 1.2], np.inf, [0.4, 0.6])]
@@ -163,6 +189,16 @@ def test_a_flow_stays_on_an_invariant_face(method):
     np.testing.assert_allclose(fo.flow(problem, [0.9, 0.1, 0], np.inf, method=method).final, [0.5, 0.5, 0], 1e-7)
     both_ends = fo.Problem(fo.potentials.fermi_dirac(), "x - y + z")
     np.testing.assert_allclose(fo.flow(both_ends, [1, 0, 0.5], 2, method=method).final, [1, 0, expit(-2)], rtol=1e-8)
+
+
+@pytest.mark.parametrize("method", ["auto", "compiled"])
+@pytest.mark.parametrize(
+    ("potential", "objective", "rest"),
+    [("sum(w*log(w) + w^2)", "sum((w - 1)^2)", 1), (ENTROPY, "x*log(x) + y*log(y)", np.exp(-1))],
+)
+def test_a_face_holds_a_flow_for_ever(potential, objective, rest, method):
+    flow = fo.flow(fo.Problem(potential, objective), [0, 0.5], np.inf, method=method)
+    np.testing.assert_allclose(flow.final, [0, rest], rtol=1e-8)
 
 
 def test_schemes_stay_on_an_invariant_face():

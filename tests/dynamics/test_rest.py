@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from scipy.special import expi
 
 import flowopt as fo
 
@@ -106,3 +107,19 @@ def test_a_flow_that_would_slide_along_an_oblique_kink_fails(method):
 def test_a_flow_with_no_rest_says_so(objective):
     with pytest.warns(fo.RunWarning, match="never comes to rest"):
         assert not fo.flow(fo.Problem("x^2/2", objective), 1, np.inf).ok
+
+
+@pytest.mark.parametrize("method", ["auto", "compiled"])
+def test_a_flow_creeps_up_to_a_far_well_and_falls_in(method):
+    problem = fo.Problem("x^2/2", "-exp(-(x - 8)^2)")
+    flow = fo.flow(problem, [[0], [7], [20]], np.inf, method=method)
+    np.testing.assert_allclose(flow.final, 8, rtol=1e-8)
+    # It takes (Ei(64) - Ei(u^2))/4 to come within u of the bottom.
+    t = expi(64) / 4
+    np.testing.assert_allclose(fo.flow(problem, 0, [t / 1e30, 2 * t], method=method).w[:, 0], [0, 8], atol=1e-8)
+
+
+@pytest.mark.parametrize("objective", ["-1/(x - 1)", "-1/(x - 1)^7", "-exp(x)"])
+def test_a_flow_does_not_rush_through_a_pole_or_to_infinity(objective):
+    with pytest.warns(fo.RunWarning):
+        assert np.isnan(fo.flow(fo.Problem("x^2/2", objective), 2, 2).final)

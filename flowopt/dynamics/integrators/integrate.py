@@ -18,7 +18,48 @@ _PATIENCE, _PATIENCE_IF_KEPT = 50_000, 1000
 
 
 def integrate(system: System, starts: Runs, request: Request, options: Options) -> Segment:
-    """Integrate some runs over a finite, positive time."""
+    """Integrate some runs over a finite, positive time.
+
+    A run can rush so fast that its steps no longer change t, as when it has crept up to a far well. It then goes on
+    with its clock at zero. If it never slows down, its first status stands.
+    """
+    segment = last = _integrate(system, starts, request, options)
+    runs, clock = np.arange(len(segment.outcome)), segment.last_t
+    while (rushing := _rushing(system, starts.origins[runs], last)).size:
+        runs, clock = runs[rushing], clock[rushing]
+        here = starts.select(runs)._replace(states=last.last_state[rushing])
+        brief = options._replace(max_steps=min(_PATIENCE_IF_KEPT, options.max_steps))
+        last = compiled.integrate(system, here, Request(request.end), brief, compiled.ENDLESS)
+        for k in np.flatnonzero((last.outcome != STUCK) & (clock < request.end)):
+            run, count = runs[k : k + 1], segment.count[runs[k]]
+            times = None if request.times is None else (request.times[count:] - clock[k]).clip(0)
+            part = _integrate(
+                system, here.select([k]), request._replace(end=request.end - clock[k], times=times), options
+            )
+            for t in part.t[0, : part.count[0]], part.last_t:
+                t[:] = np.where(t < request.end - clock[k], t + clock[k], request.end)
+            part.steps += segment.steps[run]
+            segment.put(run, part, after=count)
+        clock = clock + last.last_t
+    return segment
+
+
+def _rushing(system: System, origins: np.ndarray, segment: Segment) -> np.ndarray:
+    """The runs that stopped though the field ahead is fast and sound: not at a pole, nor on their way to infinity."""
+    if not (runs := np.flatnonzero(segment.outcome)).size:
+        return runs
+    runs = runs[np.isin(segment.outcome[runs], (DIVERGED, SINGULAR, FAILED, STUCK))]
+    states, size = segment.last_state[runs], np.abs(segment.last_w[runs]).max(axis=1)
+    with np.errstate(all="ignore"):
+        rates = rates_at(system, states)
+        time = 1e-3 * np.abs(states).max(axis=1, keepdims=True) / np.abs(rates).max(axis=1, keepdims=True)
+        ahead = rates_at(system, states - time * rates)
+        gain = ((ahead * time) * (rates * time)).sum(axis=1) / ((rates * time) ** 2).sum(axis=1)
+    is_rushing = (time[:, 0] < 1e-10 * segment.last_t[runs]) & (gain > 0.5) & (gain < 1e3)
+    return runs[is_rushing & (size < 1e6 * (1 + np.abs(origins[runs]).max(axis=1)))]
+
+
+def _integrate(system: System, starts: Runs, request: Request, options: Options) -> Segment:
     states, method = starts.states, options.method
     runs, d = states.shape
     can_be_implicit = d <= _LARGEST_STIFF or system.separable
@@ -54,15 +95,19 @@ def integrate(system: System, starts: Runs, request: Request, options: Options) 
 
 
 def begin(system: System, states: np.ndarray, w0: np.ndarray, horizon: float) -> Runs:
-    """Some runs at their starts. A start of zeros has no size, so how far it would go at its first speed serves."""
-    units = np.abs(w0).max(axis=1)
-    if not units.all():
-        at_zero = states[units == 0]
+    """Some runs at their starts. A zero has no size, so how far it would go at its first speed serves."""
+    origins, units = np.ascontiguousarray(w0), np.abs(w0).max(axis=1)
+    if not w0.all():
+        nudged = states * (1 + 1e-9 * np.cos(np.arange(w0.shape[1]) ** 2))
         with np.errstate(all="ignore"):
-            moves = points_of(system, at_zero - 1e-6 * min(horizon, 1.0) * rates_at(system, at_zero))
-        units[units == 0] = np.nan_to_num(1e6 * np.abs(moves).max(axis=1), nan=1.0, posinf=1.0)
-        units[units == 0] = 1.0
-    return Runs(states, np.ascontiguousarray(w0), units)
+            rates, others = rates_at(system, states), rates_at(system, nudged)
+            moves = 1e6 * (points_of(system, states - 1e-6 * min(horizon, 1.0) * rates) - w0)
+            units = np.where(units, units, np.nan_to_num(np.abs(moves).max(axis=1), nan=1.0, posinf=1.0))
+            units[units == 0] = 1.0
+            # A speed that is what remains of larger terms has their rounding, and cannot set a scale.
+            is_slow = (np.abs(moves) < 1e-3 * units[:, None]) & (np.abs(others - rates) < 1e-6 * np.abs(rates))
+        origins = np.where((w0 == 0) & is_slow, moves, w0)
+    return Runs(states, origins, units)
 
 
 def points_of(system: System, states: np.ndarray) -> np.ndarray:

@@ -6,6 +6,8 @@ that comes near there is taken again with w as its state.
 
 from __future__ import annotations
 
+from copy import copy
+
 import numpy as np
 
 from flowopt.dynamics.integrators.integrate import begin, integrate
@@ -14,11 +16,14 @@ from flowopt.dynamics.integrators.segment import Options, Request, Segment
 from flowopt.dynamics.status import DONE, IMPRECISE
 from flowopt.dynamics.system import System
 from flowopt.model.potential import Potential
-from flowopt.model.saturation import rounding_of
+from flowopt.model.saturation import FAR_THETA, rounding_of
 
 
 def solve(system: System, w0: np.ndarray, states: np.ndarray, request: Request, options: Options) -> Segment:
     """Integrate from the points `w0` (runs, d), which have these states, over any time from 0 to inf."""
+    if system.is_dual and (np.abs(states) == FAR_THETA).any():
+        system = copy(system)
+        system.has_far_states = True
     segment = _solve(system, w0, states, request, options)
     if not system.may_saturate or not (runs := _is_lost(segment).nonzero()[0]).size:
         return segment

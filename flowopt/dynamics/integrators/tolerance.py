@@ -13,7 +13,7 @@ import numpy as np
 
 from flowopt.dynamics.integrators.segment import Options, Runs
 from flowopt.dynamics.system import System
-from flowopt.kernels.blocks import Layout, copy
+from flowopt.kernels.blocks import Layout, copy, lane_magnitude
 from flowopt.kernels.jit import inlined
 from flowopt.kernels.pointers import Floats, at, call, where
 from flowopt.kernels.routine import Routine, routine
@@ -57,8 +57,9 @@ class Tolerance:
         """
         problem, d = self._system.problem, self._layout.d
         groups = 1 if problem.geometry.routines.separable and not problem.space.has_constraint else min(d, _GROUPS)
+        spread = 4.0 * EPSILON * (len(problem.space.equalities(d)[1]) > 1)
         parts = {"view": self._system.view(self._layout), "work": self._layout.block(2), "scales": self.scales}
-        return _on_state(rtol=self.rtol, atol=self.atol, groups=groups, d=d, **parts)
+        return _on_state(rtol=self.rtol, atol=self.atol, groups=groups, spread=spread, d=d, **parts)
 
 
 @inlined
@@ -122,6 +123,7 @@ def _on_state(
     rtol: float,
     atol: float,
     groups: int,
+    spread: float,
     d: int,
 ) -> None:
     nudged, moved = work, at(work, d)
@@ -132,6 +134,8 @@ def _on_state(
             return
     remember(scales, state, w, d)
     point_tolerances(on_w, scales, w, rtol, d)
+    # A projection spreads the rounding of the largest coordinate over the others.
+    shared = min(spread * lane_magnitude(state, 0, d, 1), 0.1 * rtol)
     for i in range(d):
         loosest = own_tolerance(scales[PEAK * d + i], rtol, atol)
         allowed[i] = min(8.0 * allowed[i], loosest) if allowed[i] > 0.0 else loosest
@@ -152,7 +156,7 @@ def _on_state(
             for i in range(group, d, groups):
                 # Off the edge of the domain, the other direction is tried before the nudge shrinks.
                 excess = max(moved[i], spill) if moved[i] == moved[i] else 1e3 if turn % 2 else math.nan
-                tightest = 4.0 * EPSILON * abs(state[i]) + 1e-300
+                tightest = 4.0 * EPSILON * abs(state[i]) + shared + 1e-300
                 if excess > 1.0:
                     allowed[i] = max(allowed[i] / excess, tightest)
                 if not excess <= 16.0 and allowed[i] > tightest:
