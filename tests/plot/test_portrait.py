@@ -289,3 +289,10 @@ def test_each_scheme_has_its_own_colour_and_a_readable_label():
     assert len({style.color(name) for name in names}) == len(names)
     assert style.color("mirror_descent_modified") == style.color("euler_dual") == style.color("mirror_descent")
     assert style.label("rk4_dual") == "RK4 (dual)"
+
+
+def test_stream_lines_go_on_where_theta_rounds_to_the_end_of_its_range(drawn):
+    problem = fo.Problem("log(1 + exp(x)) + log(1 + exp(y))", "sigmoid(y) - sigmoid(x)")
+    lines = drawn(fo.plot.portrait(problem, fo.flow(problem, [0, 0], 60)), "stream lines")[0].get_segments()
+    assert max(np.ptp(line.sum(axis=1)) for line in lines) < 0.01
+    assert max(line[:, 0].max() for line in lines) > 55
