@@ -33,11 +33,10 @@ def integrate(system: System, starts: Runs, request: Request, options: Options) 
         for k in np.flatnonzero((last.outcome != STUCK) & (clock < request.end)):
             run, count = runs[k : k + 1], segment.count[runs[k]]
             times = None if request.times is None else (request.times[count:] - clock[k]).clip(0)
-            part = _integrate(
-                system, here.select([k]), request._replace(end=request.end - clock[k], times=times), options
-            )
+            remainder = request._replace(end=request.end - clock[k], times=times)
+            part = integrate(system, here.select([k]), remainder, options)
             for t in part.t[0, : part.count[0]], part.last_t:
-                t[:] = np.where(t < request.end - clock[k], t + clock[k], request.end)
+                t[:] = np.where(t < remainder.end, t + clock[k], request.end)
             part.steps += segment.steps[run]
             segment.put(run, part, after=count)
         clock = clock + last.last_t
@@ -52,10 +51,9 @@ def _rushing(system: System, origins: np.ndarray, segment: Segment) -> np.ndarra
     states, size = segment.last_state[runs], np.abs(segment.last_w[runs]).max(axis=1)
     with np.errstate(all="ignore"):
         rates = rates_at(system, states)
-        time = 1e-3 * np.abs(states).max(axis=1, keepdims=True) / np.abs(rates).max(axis=1, keepdims=True)
-        ahead = rates_at(system, states - time * rates)
-        gain = ((ahead * time) * (rates * time)).sum(axis=1) / ((rates * time) ** 2).sum(axis=1)
-    is_rushing = (time[:, 0] < 1e-10 * segment.last_t[runs]) & (gain > 0.5) & (gain < 1e3)
+        speed, length = np.abs(rates).max(axis=1), 1e-3 * np.abs(states).max(axis=1)
+        ahead = np.abs(rates_at(system, states - length[:, None] * (rates / speed[:, None]))).max(axis=1)
+        is_rushing = (speed / 2 < ahead) & (ahead < np.inf) & (length / ahead < 1e-10 * segment.last_t[runs])
     return runs[is_rushing & (size < 1e6 * (1 + np.abs(origins[runs]).max(axis=1)))]
 
 
