@@ -166,7 +166,7 @@ class GradientFlow(System):
         layout, space, geometry = Layout(d), self.problem.space, self.problem.geometry
         parts = {
             "hessian": self.problem.objective.routines.product(layout),
-            "reduce": space.reduce(layout, layout.rows(d + 1), self.ridge * self.is_dual),
+            "reduce": space.reduce(layout, layout.rows(d + 1)),
             "solve": geometry.routines.solve(layout),
             "work": layout.block(3),
             "d": d,

@@ -29,6 +29,7 @@ class Tangent(System):
         super().__init__(problem)
         self._flow, self._half = GradientFlow(problem), Layout(d)
         self.is_dual = self._flow.is_dual
+        self._flow.ridge = 1e-4  # A source sees the multipliers that are left in the rate.
 
     def follow(self, w0: np.ndarray, times: np.ndarray) -> list[np.ndarray]:
         """The two halves (runs, len(times), d) of the points."""

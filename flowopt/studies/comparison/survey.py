@@ -39,6 +39,9 @@ class Survey:
         self._system = GradientFlow(experiment.problem)
         starts, times = experiment.subset(slice(None)), experiment.t * _TIMES
         self.flow = experiment.reference(starts, times)
+        while np.any(self.flow.status == "imprecise") and experiment.rtol < 1e-7:
+            experiment = replace(experiment, rtol=100 * experiment.rtol)
+            self.flow = experiment.reference(starts, times)
         with np.errstate(all="ignore"):
             # A tolerance is relative to the point, but what has to be resolved is its motion.
             w = self.flow.w[self.flow.ok]
