@@ -213,3 +213,16 @@ def test_schemes_stay_on_an_invariant_face():
 def test_a_start_on_a_face_in_several_coordinates_is_refused():
     with pytest.raises(fo.DomainError, match="edge"):
         fo.flow(fo.Problem("x*log(x) + y*log(y) + (1 - x - y)*log(1 - x - y)", "x"), [0.5, 0.5], 1)
+
+
+@pytest.mark.parametrize("scheme", ["mirror_descent", "natural_gradient"])
+def test_periods_double_on_an_invariant_face(scheme):
+    # Both maps have the multiplier 1 - 2 step at x = 1.
+    diagram = fo.bifurcation(fo.Problem(ENTROPY, "(x - 1)^2 + (y - 1)^2 + x*y"), scheme, [0.2, 0], [0.5, 1.1])
+    assert diagram.period.tolist() == [1, 2]
+    np.testing.assert_allclose(diagram.doublings, [1], rtol=1e-6)
+
+
+def test_a_comparison_loosens_a_reference_that_rounding_stops():
+    policy = fo.Problem("log(1 + exp(x) + exp(y))", "-(exp(x) + exp(y)/2)/(1 + exp(x) + exp(y))")
+    assert fo.compare(policy, [0, 0], 17).order["mirror_descent"] == pytest.approx(1, abs=0.1)

@@ -123,3 +123,8 @@ def test_a_flow_creeps_up_to_a_far_well_and_falls_in(method):
 def test_a_flow_does_not_rush_through_a_pole_or_to_infinity(objective):
     with pytest.warns(fo.RunWarning):
         assert np.isnan(fo.flow(fo.Problem("x^2/2", objective), 2, 2).final)
+
+
+def test_a_flow_creeps_along_a_valley_to_a_far_well():
+    flow = fo.flow(fo.Problem("x^2/2 + y^2/2", "(x - y)^2 - exp(-(x + y - 7)^2)"), [0, 0.2], np.inf)
+    np.testing.assert_allclose(flow.final, 3.5, rtol=1e-8)

@@ -9,6 +9,7 @@ import numpy as np
 
 from flowopt.dynamics import status as statuses
 from flowopt.dynamics.arguments import require_problem, whole_number
+from flowopt.dynamics.flow import states_of
 from flowopt.dynamics.run import run_quietly
 from flowopt.dynamics.schemes import as_scheme
 from flowopt.dynamics.trajectory import Trajectory
@@ -81,7 +82,7 @@ class Bifurcation(Stored):
 
     def __init__(self, stepmap: StepMap, step: np.ndarray, steps: int, lead: Trajectory) -> None:
         self._unscaled = stepmap  # `_units` has its scales
-        self._lead = np.asarray(lead.dual if stepmap.is_dual else lead.w).reshape(len(step), -1)
+        self._lead = (states_of(lead) if stepmap.is_dual else np.asarray(lead.w)).reshape(len(step), -1)
         self.problem, self.name, self.step, self.steps = lead.problem, lead.name, step, steps
         self.points, status = stepmap.trace(self._lead, step, _kept(steps), as_points=True)
         self.status = np.where(lead.ok, statuses.NAMES[status], lead.status).ravel()

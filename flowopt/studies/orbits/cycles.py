@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from flowopt.errors import RunWarning
+from flowopt.model.saturation import FAR_THETA
 from flowopt.studies.orbits.edges import nearest_edges
 from flowopt.studies.orbits.stepmap import TAIL, StepMap
 from flowopt.studies.orbits.units import Units
@@ -53,6 +54,7 @@ def fading(stepmap: StepMap, tails: np.ndarray) -> np.ndarray:
     remaining = np.abs(stepmap.points(last) - edge)
     is_close = remaining <= _SETTLING * np.abs(stepmap.w0 - edge)
     has_arrived = (drift == 0) & (remaining <= 1e4 * np.spacing(np.abs(edge)) + 1e-200) & (not stepmap.is_dual)
+    has_arrived |= np.abs(stepmap.state0) == FAR_THETA
     return np.asarray(np.isfinite(edge) & is_close & ((drift == -inward) | has_arrived))
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -21,6 +22,7 @@ from flowopt.kernels.routine import Routine, routine
 from flowopt.model.points import Points
 from flowopt.model.potential import Potential
 from flowopt.model.problem import Problem
+from flowopt.model.saturation import mirror_images, starts_on_a_face
 
 # The count of points that are kept from the end of each orbit.
 TAIL = 128
@@ -41,11 +43,15 @@ class StepMap:
         if not scheme.is_dual(problem):
             return cls(problem, scheme, w0, w0)
         assert isinstance(problem.geometry, Potential)
-        return cls(problem, scheme, w0, problem.geometry.to_dual(start))
+        return cls(problem, scheme, w0, mirror_images(problem.geometry, start))
 
     @property
     def is_dual(self) -> bool:
         return self.scheme.is_dual(self.problem)
+
+    @cached_property
+    def _on_face(self) -> bool:
+        return not self.is_dual and starts_on_a_face(self.problem.geometry, self.problem.starts(self.w0))
 
     def evaluate(self, bind: Binder, *rows: np.ndarray) -> np.ndarray:
         count, d = rows[0].shape
@@ -74,6 +80,7 @@ class StepMap:
                 self.w0 if states is self.state0 else self.points(states),
                 states if self.is_dual else None,
                 np.arange(count) % len(states),
+                self._on_face,
             )
         )
 
