@@ -11,8 +11,6 @@ from flowopt.kernels.blocks import Layout, copy, count_broken
 from flowopt.kernels.pointers import Floats, at, call, where
 from flowopt.kernels.routine import Routine, routine
 from flowopt.solvers.convex import Convex, Curvature
-from flowopt.solvers.kinks import across_kinks
-from flowopt.solvers.newton import newton_inverse
 from flowopt.solvers.watch import watch
 
 
@@ -33,7 +31,7 @@ class Bounded:
     Attributes
     ----------
     inverse : routine(w, theta)
-        The minimizer. It sets `free` to 0 for the coordinates that a bound holds, and to 1 for the others.
+        The minimizer. It sets `free` to 0 on the active set, where a bound holds a coordinate, and to 1 elsewhere.
     """
 
     def __init__(self, function: Convex, bounds: Bounds | None, layout: Layout) -> None:
@@ -46,50 +44,39 @@ class Bounded:
         else:
             self.inverse = self._clipped(bounds) if function.separable else self._searched(bounds)
 
-    def settled(self, solver: Routine) -> Routine:
+    def less_multipliers(self, solver: Routine) -> Routine:
         """A `routine(w, theta)` that ends on `inverse`, then the removal of the bounds' multipliers."""
         if self.bounds is None:
             return solver
-        gradient, size = self.function.gradient(self.layout), len(self.free)
-        return _settled(solver=solver, gradient=gradient, free=self.free, slope=self.layout.block(), size=size)
+        gradient, slope = self.function.gradient(self.layout), self.layout.block()
+        return _less_multipliers(solver=solver, gradient=gradient, free=self.free, slope=slope, size=len(slope))
 
     def _clipped(self, bounds: Bounds) -> Routine:
         function, layout = self.function, self.layout
         moving = (bounds.floor, bounds.ceiling) if bounds.move else ()
-        centre = function.extent(layout.d).centre.repeat(layout.stride)
-        shared = {"floor": bounds.floor, "ceiling": bounds.ceiling, "centre": centre, "size": len(centre)}
         return _clip(
             inverse=function.inverse(layout),
-            measure=_slopes(gradient=function.gradient(layout), point=layout.block(), **shared),
+            gradient=function.gradient(layout),
             changed=watch([*function.varying, *function.shifting, *moving]),
             stale=np.ones(1),
+            floor=bounds.floor,
+            ceiling=bounds.ceiling,
+            centre=function.extent(layout.d).centre.repeat(layout.stride),
             work=layout.block(4),
             free=self.free,
-            stride=layout.stride,
-            **shared,
+            **layout._asdict(),
         )
 
     def _searched(self, bounds: Bounds) -> Routine:
         function, layout = self.function, self.layout
-        low, high, centre = function.extent(layout.d)
-        extent = low, high, centre if bounds.start is None else bounds.start
-        faces = bounds.floor, bounds.ceiling, self.free
-        search = newton_inverse(function.gradient(layout), self.curvature.solve(layout), *extent, layout, faces)
+        box = {"floor": bounds.floor, "ceiling": bounds.ceiling, "free": self.free}
+        centre = function.extent(layout.d).centre if bounds.start is None else bounds.start
+        search = function.coupled_inverse(self.curvature.solve(layout), layout, centre=centre, **box)
         if not function.has_closed_inverse:
-            if function.has_coordinate_kinks:
-                return across_kinks(search, function.gradient(layout), function.product(layout), *extent, faces)
             return search
-        return _unless_within(
-            inverse=function.inverse(layout),
-            search=search,
-            floor=bounds.floor,
-            ceiling=bounds.ceiling,
-            free=self.free,
-            point=layout.block(),
-            # A quadratic's search only has to find the faces, which the last answer knows best.
-            keeps_guess=function.is_quadratic,
-            d=layout.d,
-        )
+        # A quadratic's search only has to find the active set, which the last answer knows best.
+        keeps_guess, inverse, point = function.is_quadratic, function.inverse(layout), layout.block()
+        return _unless_within(inverse=inverse, search=search, point=point, keeps_guess=keeps_guess, d=layout.d, **box)
 
 
 class _Free(Curvature):
@@ -133,36 +120,13 @@ def _masked(
 
 
 @routine
-def _slopes(
-    n: int,
-    lowest: Floats,
-    highest: Floats,
-    central: Floats,
-    *,
-    gradient: Routine,
-    floor: Floats,
-    ceiling: Floats,
-    centre: Floats,
-    point: Floats,
-    size: int,
-) -> None:
-    call(gradient, n, central, centre)
-    for slope, bound in ((lowest, floor), (highest, ceiling)):
-        for k in range(size):
-            point[k] = where(abs(bound[k]) < math.inf, bound[k], centre[k])
-        call(gradient, n, slope, point)
-        for k in range(size):
-            slope[k] = where(abs(bound[k]) < math.inf, slope[k], bound[k])
-
-
-@routine
 def _clip(
     n: int,
     w: Floats,
     theta: Floats,
     *,
     inverse: Routine,
-    measure: Routine,
+    gradient: Routine,
     changed: Routine | None,
     stale: Floats,
     floor: Floats,
@@ -170,21 +134,28 @@ def _clip(
     centre: Floats,
     work: Floats,
     free: Floats,
-    size: int,
+    d: int,
     stride: int,
 ) -> None:
     """Clipping is decided on theta, which may lie beyond the range of the gradient."""
+    size = d * stride
     lowest, highest, central, inner = work, at(work, size), at(work, 2 * size), at(work, 3 * size)
     if changed:
         call(changed, n, stale)
     if stale[0]:
-        call(measure, stride, lowest, highest, central)
+        call(gradient, stride, central, centre)
+        for slope, bound in ((lowest, floor), (highest, ceiling)):
+            for k in range(size):
+                inner[k] = where(abs(bound[k]) < math.inf, bound[k], centre[k])
+            call(gradient, stride, slope, inner)
+            for k in range(size):
+                slope[k] = where(abs(bound[k]) < math.inf, slope[k], bound[k])
         stale[0] = 0.0
     for k in range(size):
-        is_held = (theta[k] <= lowest[k]) | (theta[k] >= highest[k])
-        inner[k] = where(is_held, central[k], theta[k])
-        w[k] = where(is_held, centre[k], w[k])
-        free[k] = where(is_held, 0.0, 1.0)
+        is_active = (theta[k] <= lowest[k]) | (theta[k] >= highest[k])
+        inner[k] = where(is_active, central[k], theta[k])
+        w[k] = where(is_active, centre[k], w[k])
+        free[k] = where(is_active, 0.0, 1.0)
     call(inverse, n, w, inner)
     for k in range(size):
         x = where((theta[k] <= lowest[k]) | (w[k] < floor[k]), floor[k], w[k])
@@ -219,14 +190,14 @@ def _unless_within(
 
 
 @routine
-def _settled(
+def _less_multipliers(
     n: int, w: Floats, theta: Floats, *, solver: Routine, gradient: Routine, free: Floats, slope: Floats, size: int
 ) -> None:
     call(solver, n, w, theta)
-    held = 0
+    active = 0
     for k in range(size):
-        held += free[k] == 0.0
-    if held:
+        active += free[k] == 0.0
+    if active:
         call(gradient, n, slope, w)
         for k in range(size):
             theta[k] = where((free[k] == 0.0) & (w[k] == w[k]), slope[k], theta[k])

@@ -1,22 +1,22 @@
-"""The inverse of a separable gradient: Newton's method inside a bracket, for a whole block at once."""
+"""The safeguarded scalar root: Newton's method inside a bracket. It inverts a separable gradient, a block at once."""
 
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 
 from flowopt.kernels.blocks import Layout
 from flowopt.kernels.jit import inlined
-from flowopt.kernels.pointers import Floats, call
+from flowopt.kernels.pointers import Floats, at, call
 from flowopt.kernels.routine import Routine, routine
-from flowopt.solvers.search import EPSILON, HUGE, between, rank, unrank
+from flowopt.solvers.search import EPSILON, HUGE, LEAST
 
 # Bisection over the bit pattern needs 64 at most, and Newton's steps can take turns with it.
 _ITERATIONS = 400
 # In place of the last move: this element is solved.
 _SOLVED = -1.0
-_LEAST = math.ulp(0.0)
 
 
 def bracketed_inverse(
@@ -31,26 +31,24 @@ def bracketed_inverse(
 ) -> Routine:
     """`routine(w, theta)`, which is NaN unless the gradient there meets theta, or jumps across it at a kink."""
     # A residual that is allowed whatever theta is, since the gradient's own terms may cancel.
-    slack = layout.block()
+    slack = np.full(layout.d * layout.stride, np.inf)
     if not has_kinks:
         gradient(layout.stride, slack, centre.repeat(layout.stride))
-    return _invert(
-        gradient=gradient,
-        solve=solve,
-        slack=np.full_like(slack, np.inf) if has_kinks else 1e-12 * np.nan_to_num(abs(slack), posinf=0),
-        low=low,
-        high=high,
-        centre=centre,
-        below=layout.block(),
-        above=layout.block(),
-        residual=layout.block(),
-        correction=layout.block(),
-        last_move=layout.block(),
-        last_error=layout.block(),
-        opposite=layout.block(),
-        d=layout.d,
-        stride=layout.stride,
-    )
+        slack = 1e-12 * np.nan_to_num(abs(slack), posinf=0)
+    extent = {"low": low, "high": high, "centre": centre}
+    return _invert(gradient=gradient, solve=solve, slack=slack, work=layout.block(7), **extent, **layout._asdict())
+
+
+@inlined
+def _rank(x: float) -> int:
+    """The position of a float among all floats."""
+    bits: Any = np.float64(abs(x)).view(np.int64)
+    return -bits if x < 0 else bits
+
+
+@inlined
+def _unrank(position: int) -> float:
+    return math.copysign(np.int64(abs(position)).view(np.float64), position)
 
 
 @inlined
@@ -62,10 +60,12 @@ def _next_trial(x: float, correction: float, below: float, above: float, last_mo
     limit = min(above, x + reach) if upward else max(below, x - reach)
     trial = x - correction
     if trial == x:
-        trial = unrank(rank(x) + (1 if upward else -1))
+        trial = _unrank(_rank(x) + (1 if upward else -1))
     if min(x, limit) < trial < max(x, limit) and abs(trial - x) < 0.4 * last_move:
         return trial
-    return between(below, above) if limit in (below, above) else limit
+    if limit not in (below, above):
+        return limit
+    return 0.0 if below < 0.0 < above else _unrank(_rank(below) + (_rank(above) - _rank(below)) // 2)
 
 
 @routine
@@ -80,16 +80,13 @@ def _invert(
     low: Floats,
     high: Floats,
     centre: Floats,
-    below: Floats,
-    above: Floats,
-    residual: Floats,
-    correction: Floats,
-    last_move: Floats,
-    last_error: Floats,
-    opposite: Floats,
+    work: Floats,
     d: int,
     stride: int,
 ) -> None:
+    size = d * stride
+    residual, correction, below, above = work, at(work, size), at(work, 2 * size), at(work, 3 * size)
+    last_move, last_error, opposite = at(work, 4 * size), at(work, 5 * size), at(work, 6 * size)
     for i in range(d):
         for k in range(i * stride, i * stride + n):
             below[k], above[k], last_move[k], last_error[k] = low[i], high[i], math.inf, math.nan
@@ -100,7 +97,7 @@ def _invert(
 
     for _ in range(_ITERATIONS):
         call(gradient, n, residual, w)
-        for k in range(d * stride):
+        for k in range(size):
             residual[k] -= theta[k]
         call(solve, n, correction, w, residual)
         unsolved = 0
@@ -127,8 +124,8 @@ def _invert(
                     continue
                 if error != error and x == 0.0:
                     # The floats beside 0 tell whether a 0/0 there is a kink that holds theta.
-                    if above[k] > _LEAST or below[k] < -_LEAST:
-                        w[k], last_move[k] = _LEAST if above[k] > _LEAST else -_LEAST, math.inf
+                    if above[k] > LEAST or below[k] < -LEAST:
+                        w[k], last_move[k] = LEAST if above[k] > LEAST else -LEAST, math.inf
                         unsolved += 1
                     elif not abs(last_error[k] - opposite[k]) < math.inf:
                         w[k] = math.nan
@@ -143,7 +140,7 @@ def _invert(
                     above[k] = x
                 else:
                     below[k] = x
-                if rank(above[k]) > rank(below[k]) + 1:
+                if _rank(above[k]) > _rank(below[k]) + 1:
                     w[k] = _next_trial(x, correction[k], below[k], above[k], move)
                 elif below[k] == low[i] or above[k] == high[i]:
                     w[k] = low[i] if below[k] == low[i] else high[i]
@@ -161,6 +158,6 @@ def _invert(
                     unsolved += 1
         if not unsolved:
             return
-    for k in range(d * stride):
+    for k in range(size):
         if last_move[k] != _SOLVED:
             w[k] = math.nan

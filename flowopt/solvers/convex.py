@@ -11,7 +11,7 @@ from flowopt.kernels.blocks import Layout
 from flowopt.kernels.routine import Routine
 from flowopt.solvers import linear
 from flowopt.solvers.bracketed import bracketed_inverse
-from flowopt.solvers.kinks import across_kinks
+from flowopt.solvers.coordinates import coordinate_descent
 from flowopt.solvers.newton import newton_inverse
 
 
@@ -46,7 +46,7 @@ class Curvature(ABC):
 
     @abstractmethod
     def product(self, layout: Layout) -> Routine:
-        """`routine(out, w, u)`: the matrix at `w` times `u`."""
+        """`routine(out, w, u)`: the Hessian-vector product, or a metric's, at `w` with `u`."""
 
     def preconditioner(self, layout: Layout) -> Routine | None:
         """`routine(out, w, g)`: a cheap, positive diagonal stand-in for `solve`, if there is one."""
@@ -96,10 +96,16 @@ class Convex(Curvature):
 
     def inverse(self, layout: Layout) -> Routine:
         """`routine(w, theta)`: the point with this gradient. What `w` holds on entry is the first guess."""
-        parts = self.gradient(layout), self.solve(layout), *(extent := self.extent(layout.d))
+        solve, extent = self.solve(layout), self.extent(layout.d)
         if self.separable:
-            return bracketed_inverse(*parts, layout, has_kinks=self.has_kinks)
-        inverse = newton_inverse(*parts, layout)
-        if self.has_coordinate_kinks:
-            return across_kinks(inverse, self.gradient(layout), self.product(layout), *extent)
+            return bracketed_inverse(self.gradient(layout), solve, *extent, layout, has_kinks=self.has_kinks)
+        far = np.full(layout.d, np.inf)
+        return self.coupled_inverse(solve, layout, floor=-far, ceiling=far, free=np.ones(layout.d))
+
+    def coupled_inverse(self, solve: Routine, layout: Layout, **bounds: np.ndarray) -> Routine:
+        """`inverse` by iteration, within bounds as `newton_inverse` takes them."""
+        box = self.extent(layout.d)._asdict() | bounds
+        inverse = newton_inverse(self.gradient(layout), solve, box, layout)
+        if self.has_coordinate_kinks and not self.has_closed_inverse:
+            return coordinate_descent(inverse, self.gradient(layout), self.product(layout), box)
         return inverse

@@ -1,4 +1,4 @@
-"""Minimizing within one convex inequality: a scalar root for its multiplier, for one lane."""
+"""Minimizing within one convex inequality: an exact line search on the dual, for its multiplier, for one lane."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from flowopt.solvers.bounds import Bounded, Bounds
 from flowopt.solvers.convex import Convex, Extent
 from flowopt.solvers.functions import Penalized, Penalty
 from flowopt.solvers.norm import Norm, sparse_inverse
-from flowopt.solvers.search import EPSILON, HUGE, TRIALS, next_length
+from flowopt.solvers.search import EPSILON, HUGE, TRIALS, line_search
 
 # Where the multiplier is too large for a float to resolve, each round finds 16 more of its digits.
 _ROUNDS = 25
@@ -47,7 +47,7 @@ def within_level(function: Convex, level: Level, bounds: Bounds | None, layout: 
         relax = _penalized(inverse=inner.inverse, gradient=measure.gradient(layout))
     shared = {"value": measure.value(layout), "weight": weight, "bound": level.bound, "d": d}
     return _within_level(
-        plain=plain.settled(plain.inverse),
+        plain=plain.less_multipliers(plain.inverse),
         root=_root(relax=relax, work=np.zeros(d + 1), **shared),
         gradient=function.gradient(layout),
         outward=measure.gradient(layout),
@@ -146,7 +146,7 @@ def _root(
     work: Floats,
     d: int,
 ) -> None:
-    """Secants inside a bracket. `excess` comes in as that of weight 0, and goes out as 0 if all is well."""
+    """Secants guide the search. `excess` comes in as that of weight 0, and goes out as 0 if all is well."""
     guess, found = work, at(work, d)
     copy(guess, w, d)
     unit, length, short, long = weight[0], 1.0, 0.0, math.inf
@@ -169,14 +169,10 @@ def _root(
         if abs(error) <= tolerance * scale < math.inf:
             excess[0] = 0.0
             return
-        if length == short:
-            break
-        short, long = (short, length) if error < 0.0 else (length, long)
-        secant = length - error * (length - last_length) / (error - last)
-        last_length, last = length, error
-        best = min(best, abs(error))
-        length = secant if short < secant < long and not is_stalled else next_length(short, long)
-        if not length * unit < HUGE:
+        secant = math.nan if is_stalled else length - error * (length - last_length) / (error - last)
+        last_length, last, best = length, error, min(best, abs(error))
+        is_done, length, short, long = line_search(length, where(error < 0.0, 1.0, -1.0), short, long, 0.0, 0.0, secant)
+        if is_done or not length * unit < HUGE:
             break
     if long == math.inf or short == 0.0:
         normal[0] = math.nan  # No multiplier serves, so another round would find none.

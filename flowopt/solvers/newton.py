@@ -1,7 +1,7 @@
-"""The inverse of a coupled gradient: Newton's method, damped by a search on the slope alone.
+"""The inverse of a coupled gradient: a damped, projected Newton method with an active set.
 
 The domain's own edges (`low`, `high`) are approached and never reached. A constraint's bounds (`floor`,
-`ceiling`) can be, and then hold a coordinate for as long as it presses against them.
+`ceiling`) can be, and are then active for as long as the gradient presses against them.
 """
 
 from __future__ import annotations
@@ -14,31 +14,22 @@ from flowopt.kernels.blocks import Layout, copy, count_broken, dot, fill, lane_m
 from flowopt.kernels.jit import inlined
 from flowopt.kernels.pointers import Floats, at, call, where
 from flowopt.kernels.routine import Routine, routine
-from flowopt.solvers.search import EPSILON, HUGE, TRIALS, next_length
+from flowopt.solvers.search import EPSILON, HUGE, TRIALS, line_search
 
 # The closest that a coordinate comes to an edge at zero. Its reciprocal must not overflow.
 _TINY = 1e-300
 _ITERATIONS = 1000
 
+# low, high, floor, ceiling
+_Box = tuple[Floats, Floats, Floats, Floats]
 
-def newton_inverse(
-    gradient: Routine,
-    solve: Routine,
-    low: np.ndarray,
-    high: np.ndarray,
-    centre: np.ndarray,
-    layout: Layout,
-    bounds: tuple[np.ndarray, np.ndarray, np.ndarray] | None = None,
-) -> Routine:
+
+def newton_inverse(gradient: Routine, solve: Routine, box: dict[str, np.ndarray], layout: Layout) -> Routine:
     """`routine(w, theta)`, for one lane.
 
-    `bounds` is (floor, ceiling, free). The routine writes `free`, and `solve` must keep to those coordinates.
+    `box` has low, high, centre, floor, ceiling and free. The routine writes `free`, which `solve` must keep to.
     """
-    d = layout.d
-    floor, ceiling, free = bounds or (np.full(d, -np.inf), np.full(d, np.inf), np.ones(d))
-    shared = {"gradient": gradient, "low": low, "high": high, "floor": floor, "ceiling": ceiling, "d": d}
-    search = _search(work=layout.block(2), **shared)
-    return _invert(solve=solve, search=search, centre=centre, free=free, work=layout.block(6), **shared)
+    return _invert(gradient=gradient, solve=solve, work=layout.block(6), d=layout.d, **box)
 
 
 @inlined
@@ -97,6 +88,51 @@ def _meets(gradient: Routine, residual: Floats, w: Floats, theta: Floats, floor:
     return not unmet
 
 
+@inlined
+def _step(gradient: Routine, w: Floats, theta: Floats, box: _Box, work: Floats, d: int) -> None:
+    """Move `w` against the direction in `work`, and update the residual there. Slopes are taken along chords."""
+    residual, direction, trial, after = work, at(work, d), at(work, 3 * d), at(work, 4 * d)
+    low, high, floor, ceiling = box
+    reach, first_bound = lane_magnitude(direction, 0, d, 1), math.inf
+    for i in range(d):
+        distance = (w[i] - where(direction[i] > 0.0, floor[i], ceiling[i])) / direction[i]
+        if distance > 0.0:
+            first_bound = min(first_bound, distance * (1.0 + 1e-12))
+
+    length, short, long = 1.0, 0.0, math.inf
+    for _ in range(TRIALS):
+        for i in range(d):
+            trial[i] = _move(w[i], -length * direction[i], low[i], high[i], floor[i], ceiling[i])
+        is_finite = _evaluate(gradient, after, trial, theta, d)
+        descent, slope, unbent = 0.0, 0.0, 0.0
+        for i in range(d):
+            # Moves at the level of rounding would drown those of the tiny coordinates.
+            if abs(trial[i] - w[i]) > 1e-14 * abs(w[i]):
+                chord = (trial[i] - w[i]) / length / reach
+                descent -= residual[i] * chord
+                slope += after[i] * chord
+                if chord * direction[i] < 0.0 and abs(chord) * reach > 0.5 * abs(direction[i]):
+                    unbent += after[i] * chord
+        if not (is_finite and descent >= 0.0 and slope <= 0.3 * descent):
+            slope = math.inf
+        elif length == first_bound or (descent == slope == 0.0 and long == math.inf):
+            slope = 0.0
+        else:
+            # Going further gains only by the coordinates that still move freely.
+            slope = min(unbent / descent, 0.0) if descent else -1.0
+        is_done, length, short, long = line_search(length, slope, short, long, 0.3, math.inf, math.nan)
+        if is_done:
+            break
+        # A search that skipped the first bound would only ever creep up on it.
+        if length < first_bound < long < math.inf:
+            length = first_bound
+    if not is_finite or short == HUGE:
+        w[0] = math.nan
+    else:
+        copy(w, trial, d)
+        copy(residual, after, d)
+
+
 @routine
 def _invert(
     _: int,
@@ -105,7 +141,6 @@ def _invert(
     *,
     gradient: Routine,
     solve: Routine,
-    search: Routine,
     low: Floats,
     high: Floats,
     floor: Floats,
@@ -131,9 +166,9 @@ def _invert(
     for iteration in range(_ITERATIONS + d if started else 0):
         unmet, coarse, pull = 0, 0, 0.0
         for i in range(d):
-            is_held = w[i] == (floor[i] if residual[i] > 0.0 else ceiling[i])
-            free[i] = where(is_held, 0.0, 1.0)
-            if is_held or _is_pinned(w[i], residual[i], low[i], high[i]):
+            is_active = w[i] == (floor[i] if residual[i] > 0.0 else ceiling[i])
+            free[i] = where(is_active, 0.0, 1.0)
+            if is_active or _is_pinned(w[i], residual[i], low[i], high[i]):
                 residual[i] = 0.0
             else:
                 pull = max(pull, abs(theta[i]))
@@ -173,7 +208,7 @@ def _invert(
         else:
             best = math.inf
         copy(before, w, d)
-        call(search, 1, w, theta, direction, residual)
+        _step(gradient, w, theta, (low, high, floor, ceiling), work, d)
         moves = 0
         for i in range(d):
             moves += w[i] != before[i]
@@ -192,60 +227,3 @@ def _invert(
                 break
     if not solved:
         fill(w, math.nan, d)
-
-
-@routine
-def _search(
-    _: int,
-    w: Floats,
-    theta: Floats,
-    direction: Floats,
-    residual: Floats,
-    *,
-    gradient: Routine,
-    low: Floats,
-    high: Floats,
-    floor: Floats,
-    ceiling: Floats,
-    work: Floats,
-    d: int,
-) -> None:
-    """Move `w` against `direction`, and update `residual`. A chord's slope shows the minimum's side."""
-    trial, after = work, at(work, d)
-    reach, first_bound = lane_magnitude(direction, 0, d, 1), math.inf
-    for i in range(d):
-        distance = (w[i] - where(direction[i] > 0.0, floor[i], ceiling[i])) / direction[i]
-        if distance > 0.0:
-            first_bound = min(first_bound, distance * (1.0 + 1e-12))
-
-    length, short, long = 1.0, 0.0, math.inf
-    for _ in range(TRIALS):
-        for i in range(d):
-            trial[i] = _move(w[i], -length * direction[i], low[i], high[i], floor[i], ceiling[i])
-        is_finite = _evaluate(gradient, after, trial, theta, d)
-        descent, slope, speed = 0.0, 0.0, 0.0
-        for i in range(d):
-            # Moves at the level of rounding would drown those of the tiny coordinates.
-            if abs(trial[i] - w[i]) > 1e-14 * abs(w[i]):
-                chord = (trial[i] - w[i]) / length / reach
-                descent -= residual[i] * chord
-                slope += after[i] * chord
-                if chord * direction[i] < 0.0 and abs(chord) * reach > 0.5 * abs(direction[i]):
-                    speed += after[i] * chord
-        if length == short or (is_finite and descent == slope == 0.0 and long == math.inf):
-            break
-        if is_finite and descent >= 0.0 and slope <= 0.3 * descent:
-            if (descent > 0.0 and speed >= -0.3 * descent) or long <= 2.0 * length or length == first_bound:
-                break
-            short = length
-        else:
-            long = length
-        length = next_length(short, long)
-        # A search that skipped the first bound would only ever creep up on it.
-        if short < first_bound < long < math.inf and length < first_bound:
-            length = first_bound
-    if not is_finite or short == HUGE:
-        w[0] = math.nan
-    else:
-        copy(w, trial, d)
-        copy(residual, after, d)

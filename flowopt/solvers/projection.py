@@ -8,10 +8,10 @@ from typing import NamedTuple
 from flowopt.kernels.blocks import Layout, copy
 from flowopt.kernels.pointers import Floats, call, where
 from flowopt.kernels.routine import Routine, routine
-from flowopt.solvers.balance import balance
 from flowopt.solvers.bounds import Bounded, Bounds
 from flowopt.solvers.convex import Convex, Curvature
 from flowopt.solvers.direct import slide
+from flowopt.solvers.equalities import on_equalities
 from flowopt.solvers.functions import Frozen
 from flowopt.solvers.level import Level, within_level
 from flowopt.solvers.rows import Rows
@@ -42,7 +42,7 @@ def projection(function: Convex, region: Region, layout: Layout) -> Routine:
     if region.level is not None:
         return within_level(function, region.level, bounds, layout)
     inner = Bounded(function, bounds, layout)
-    return inner.settled(inner.inverse if region.rows is None else balance(inner, region.rows))
+    return inner.less_multipliers(inner.inverse if region.rows is None else on_equalities(inner, region.rows))
 
 
 def metric_projection(curvature: Curvature, region: Region, layout: Layout) -> Routine:

@@ -1,43 +1,41 @@
-"""Where to look next in a search along a line, over the whole range of the floats."""
+"""The line search of every solver, over the whole range of the floats."""
 
 import math
-from typing import Any
-
-import numpy as np
 
 from flowopt.kernels.jit import inlined
 
 EPSILON = 2.0**-52
 HUGE = 1e308
-# Enough for `next_length` to reach any float and to close a bracket on it.
+LEAST = math.ulp(0.0)
+# Enough to reach any float and to close a bracket on it.
 TRIALS = 100
 
 
 @inlined
-def rank(x: float) -> int:
-    """The position of a float among all floats."""
-    bits: Any = np.float64(abs(x)).view(np.int64)
-    return -bits if x < 0 else bits
+def line_search(
+    length: float, slope: float, short: float, long: float, tolerance: float, loose: float, guess: float
+) -> tuple[bool, float, float, float]:
+    """One turn of a search for the least of a convex function on a ray: `(is_done, length, short, long)`.
 
+    The caller begins at length 1 with the bracket (0, inf), and evaluates each length that it is given. `slope` is
+    the derivative there, in units of that at 0, and NaN or infinite outside the domain. Slopes keep their digits long
+    after differences of values have lost theirs.
 
-@inlined
-def unrank(position: int) -> float:
-    return math.copysign(np.int64(abs(position)).view(np.float64), position)
-
-
-@inlined
-def between(below: float, above: float) -> float:
-    """The float that halves the count of floats in an interval."""
-    if below < 0.0 < above:
-        return 0.0
-    return unrank(rank(below) + (rank(above) - rank(below)) // 2)
-
-
-@inlined
-def next_length(short: float, long: float) -> float:
-    """The next trial of a search that began at 1, with the bracket (0, inf). If none is left, `short`."""
-    if long == math.inf:
-        return min(short * max(2.0, short), HUGE)
-    if short == 0.0 and long > 1e-150:
-        return long * min(0.5, long)
-    return between(short, long)
+    A slope within `tolerance` ends the search, which is the strong Wolfe condition. Once the minimum is known to a
+    factor of 2, so does a fall within `loose`. A `guess` inside the bracket is tried next, and a bracket that has
+    closed ends on `short`.
+    """
+    if length == short or abs(slope) <= tolerance:
+        return True, length, short, long
+    short, long = (length, long) if slope < 0.0 else (short, length)
+    if -loose <= slope <= min(loose, 0.1) and long <= 2.0 * short:
+        return True, length, short, long
+    if short < guess < long:
+        length = guess
+    elif long == math.inf:
+        length = min(short * max(2.0, short), HUGE)
+    elif short == 0.0 and long > 1e-150:
+        length = long * min(0.5, long)
+    else:
+        length = short + (long - short) / 2 if long <= 2.0 * short else math.sqrt(max(short, LEAST)) * math.sqrt(long)
+    return False, length if length < long else short, short, long

@@ -1,7 +1,8 @@
-"""Minimizing under linear equalities: Newton's method on their multipliers, for one lane.
+"""Minimizing under linear equalities: Newton's method on their KKT multipliers, for one lane.
 
 The multipliers are taken off theta as they are found, so each iteration refines the one before. That is how
-(1e17, 1e17, 0) comes to (1/2, 1/2, 0), although no float is the right multiplier.
+(1e17, 1e17, 0) comes to (1/2, 1/2, 0), although no float is the right multiplier. `newton_inverse` on the dual would
+have to hold their sum in a float.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from flowopt.kernels.pointers import Floats, add_to, at, call, where
 from flowopt.kernels.routine import Routine, routine
 from flowopt.solvers.bounds import Bounded
 from flowopt.solvers.rows import Rows
-from flowopt.solvers.search import HUGE, TRIALS, next_length
+from flowopt.solvers.search import HUGE, TRIALS, line_search
 
 # The relative excess that is accepted at once when it stops shrinking, and the most that ever is.
 _ROUNDING = 1e-14
@@ -24,44 +25,24 @@ _NOISE = 1e-10
 _STAGES = 2500
 
 
-def balance(inner: Bounded, rows: Rows) -> Routine:
+def on_equalities(inner: Bounded, rows: Rows) -> Routine:
     """`routine(w, theta)`: the minimizer on the rows. Their multipliers are taken off `theta`."""
-    layout, m = inner.layout, rows.count
-    d, solve, excess = layout.d, inner.curvature.solve(layout), rows.excess()
-    multipliers = rows.multipliers(inner.curvature, solve)
-    shared = {"inverse": inner.inverse, "excess": excess, "m": m, "d": d}
-    newton = _newton(
-        search=_search(combine=rows.combine(), work=np.zeros(3 * d), **shared),
-        multipliers=multipliers,
-        solve=solve,
-        work=np.zeros(d + 3 * m + 2),
-        **shared,
-    )
-    continued = _continued(
-        newton=newton,
-        gradient=inner.function.gradient(layout),
-        reduce=rows.reduce(solve, multipliers),
-        centre=inner.function.extent(d).centre,
-        work=np.zeros(5 * d),
-        d=d,
-    )
-    if m > 1 or not inner.function.separable:
-        return continued
-    floor, ceiling = inner.bounds[:2] if inner.bounds else inner.function.extent(d)[:2]
-    return _foreseen(
-        then=continued,
-        gradient=inner.function.gradient(layout),
-        solve=inner.function.solve(layout),
-        row=rows.first,
-        floor=floor,
-        ceiling=ceiling,
-        work=np.zeros(2 * d),
-        d=d,
-    )
+    function, layout, m = inner.function, inner.layout, rows.count
+    d, solve, gradient = layout.d, inner.curvature.solve(layout), function.gradient(layout)
+    multipliers, (low, high, centre) = rows.multipliers(inner.curvature, solve), function.extent(d)
+    dual = {"inverse": inner.inverse, "excess": rows.excess(), "combine": rows.combine(), "multipliers": multipliers}
+    newton = _dual_newton(solve=solve, work=np.zeros(3 * d + 3 * m), m=m, d=d, **dual)
+    reduce = rows.reduce(solve, multipliers)
+    solver = _continuation(newton=newton, gradient=gradient, reduce=reduce, centre=centre, work=np.zeros(5 * d), d=d)
+    if m > 1 or not function.separable:
+        return solver
+    floor, ceiling = inner.bounds[:2] if inner.bounds else (low, high)
+    face = {"row": rows.first, "floor": floor, "ceiling": ceiling}
+    return _predictor(then=solver, gradient=gradient, solve=function.solve(layout), work=np.zeros(2 * d), d=d, **face)
 
 
 @routine
-def _foreseen(
+def _predictor(
     _: int,
     w: Floats,
     theta: Floats,
@@ -93,24 +74,25 @@ def _foreseen(
 
 
 @routine
-def _newton(
+def _dual_newton(
     _: int,
     w: Floats,
     theta: Floats,
     *,
     inverse: Routine,
     excess: Routine,
-    search: Routine,
+    combine: Routine,
     multipliers: Routine,
     solve: Routine,
     work: Floats,
     m: int,
     d: int,
 ) -> None:
-    y, r, scale, moved, spread = work, at(work, m), at(work, 2 * m), at(work, 3 * m), at(work, 3 * m + 1)
+    move, trial, guess = work, at(work, d), at(work, 2 * d)
+    y, r, scale = at(work, 3 * d), at(work, 3 * d + m), at(work, 3 * d + 2 * m)
     call(inverse, 1, w, theta)
     call(excess, 1, r, scale, w)
-    previous, tolerance, moved[0] = math.inf, _ROUNDING, 1.0
+    previous, tolerance, changes = math.inf, _ROUNDING, 1
     for iteration in range(300 + 30 * m):
         size = lane_magnitude(r, 0, m, 1)
         if not size < math.inf or count_broken(w, 1, d, 1):
@@ -119,83 +101,57 @@ def _newton(
             return
         if size > 0.5 * previous:
             # The point is known no better than the rounding of theta allows.
-            call(solve, 1, spread, w, theta)
+            call(solve, 1, move, w, theta)
             reach, relative = lane_magnitude(w, 0, d, 1), 0.0
-            if not count_broken(spread, 1, d, 1):
-                reach = max(reach, lane_magnitude(spread, 0, d, 1))
+            if not count_broken(move, 1, d, 1):
+                reach = max(reach, lane_magnitude(move, 0, d, 1))
             for j in range(m):
                 relative = max(relative, abs(r[j]) / (scale[j] + reach))
             if relative <= min(tolerance, _NOISE):
                 return
             if relative <= _NOISE:
                 tolerance *= 10.0
-            elif not moved[0]:
+            elif not changes:
                 break
         previous = size
         call(multipliers, 1, y, w, r)
         if count_broken(y, 1, m, 1) or not dot(y, r, m) > 0.0:
             copy(y, r, m)
-        call(search, iteration, w, theta, y, moved)
+
+        call(combine, 1, move, y)
+        copy(guess, w, d)
+        largest, is_close = lane_magnitude(y, 0, m, 1), True
+        for j in range(m):
+            y[j] /= largest
+            is_close &= abs(r[j]) <= _ROUNDING * scale[j]
+        # Going past the dual's top is safe unless it could cycle, or would round away what theta holds.
+        may_pass = iteration < 20 and largest <= 10.0 * lane_magnitude(theta, 0, d, 1)
+        first, length, short, long = dot(y, r, m), 1.0, 0.0, math.inf
+        for attempt in range(TRIALS):
+            for i in range(d):
+                trial[i] = theta[i] - length * move[i]
+            call(inverse, 1, w, trial)
+            call(excess, 1, r, scale, w)
+            slope = -dot(y, r, m) / first
+            if count_broken(r, 1, m, 1) or count_broken(w, 1, d, 1):
+                slope = math.inf
+                copy(w, guess, d)
+            # The dual can be almost level for long, so only Newton's own step is judged by its slope alone.
+            level = 100.0 if is_close else where(attempt == 0 and (may_pass or slope < 0.0), 0.2, 0.0)
+            is_done, length, short, long = line_search(length, slope, short, long, level, 0.5, math.nan)
+            if is_done:
+                break
+        if short == HUGE:
+            break  # The dual has no top: no point meets the rows.
+        changes = 0
+        for i in range(d):
+            changes += trial[i] != theta[i]
+        copy(theta, trial, d)
     fill(w, math.nan, d)
 
 
 @routine
-def _search(
-    iteration: int,
-    w: Floats,
-    theta: Floats,
-    y: Floats,
-    moved: Floats,
-    *,
-    inverse: Routine,
-    excess: Routine,
-    combine: Routine,
-    work: Floats,
-    m: int,
-    d: int,
-) -> None:
-    """Climb the dual along `y`, after which lie the excess and its scale. These are kept up to date."""
-    r, scale = at(y, m), at(y, 2 * m)
-    move, trial, guess = work, at(work, d), at(work, 2 * d)
-    call(combine, 1, move, y)
-    copy(guess, w, d)
-    size, is_close = lane_magnitude(y, 0, m, 1), True
-    for j in range(m):
-        y[j] /= size
-        is_close &= abs(r[j]) <= _ROUNDING * scale[j]
-    first = dot(y, r, m)
-    # Going past the top is safe unless it could cycle, or would round away what theta holds.
-    may_pass = iteration < 20 and size <= 10.0 * lane_magnitude(theta, 0, d, 1)
-
-    length, short, long = 1.0, 0.0, math.inf
-    for attempt in range(TRIALS):
-        for i in range(d):
-            trial[i] = theta[i] - length * move[i]
-        call(inverse, 1, w, trial)
-        call(excess, 1, r, scale, w)
-        left = dot(y, r, m) / first
-        if count_broken(r, 1, m, 1) or count_broken(w, 1, d, 1):
-            left = -math.inf
-            copy(w, guess, d)
-        if length == short or left == 0.0 or (is_close and abs(left) < 100.0):
-            break
-        if attempt == 0 and where(may_pass, -0.2, 0.0) <= left <= 0.2:
-            break
-        short, long = (length, long) if left > 0.0 else (short, length)
-        if -0.1 <= left <= 0.5 and long <= 2.0 * short:
-            break
-        length = next_length(short, long)
-    changes = 0
-    for i in range(d):
-        changes += trial[i] != theta[i]
-    moved[0] = changes
-    copy(theta, trial, d)
-    if short == HUGE:
-        w[0] = math.nan  # The dual has no top: no point meets the rows.
-
-
-@routine
-def _continued(
+def _continuation(
     _: int,
     w: Floats,
     theta: Floats,
@@ -230,7 +186,7 @@ def _continued(
             return
         copy(reached, theta, d)
         copy(guess, w, d)
-        # Take off the target the multipliers that are foreseen, twice, since it may be huge.
+        # Take off the target the multipliers that are predicted, twice, since it may be huge.
         for _ in range(2):
             for i in range(d):
                 gap[i] = reduced[i] = target[i] - reached[i]

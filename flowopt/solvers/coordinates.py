@@ -1,4 +1,4 @@
-"""The inverse of a coupled gradient that jumps along single coordinates: one coordinate at a time.
+"""The inverse of a coupled gradient that jumps along single coordinates: coordinate descent.
 
 Newton's method cannot rest on a kink, but a bracket can. Where each kink belongs to one coordinate, a point that
 no coordinate can improve is the answer.
@@ -21,38 +21,16 @@ _SWEEPS = 20_000
 _MOST_COORDINATES = 1000
 
 
-def across_kinks(
-    newton: Routine,
-    gradient: Routine,
-    product: Routine,
-    low: np.ndarray,
-    high: np.ndarray,
-    centre: np.ndarray,
-    bounds: tuple[np.ndarray, np.ndarray, np.ndarray] | None = None,
-) -> Routine:
-    """`routine(w, theta)`, for one lane. It finishes or replaces the work of `newton`, whose `bounds` these are."""
-    d, line = len(low), Layout(1)
+def coordinate_descent(newton: Routine, gradient: Routine, product: Routine, box: dict[str, np.ndarray]) -> Routine:
+    """`routine(w, theta)`, for one lane. It finishes or replaces the work of `newton`, whose `box` this is."""
+    d, line = len(box["low"]), Layout(1)
     if d > _MOST_COORDINATES:
         return newton
-    floor, ceiling, free = bounds or (np.full(d, -np.inf), np.full(d, np.inf), np.ones(d))
     shared = {"point": np.zeros(d), "index": np.zeros(1, np.int64)}
     slope, curvature = (_along(whole=f, unit=np.zeros(d), image=np.zeros(d), **shared) for f in (gradient, product))
     extent = np.zeros(3)
     solve_one = bracketed_inverse(slope, diagonal(curvature, line), extent[:1], extent[1:2], extent[2:], line)
-    return _sweep(
-        newton=newton,
-        gradient=gradient,
-        solve_one=solve_one,
-        extent=extent,
-        low=low,
-        high=high,
-        centre=centre,
-        floor=floor,
-        ceiling=ceiling,
-        free=free,
-        d=d,
-        **shared,
-    )
+    return _sweep(newton=newton, gradient=gradient, solve_one=solve_one, extent=extent, d=d, **box, **shared)
 
 
 @routine
