@@ -12,7 +12,7 @@ from flowopt.dynamics.steps import Schedule, plan_steps
 from flowopt.learning.errors import NoMinimizerError
 from flowopt.learning.leaders import leaders
 from flowopt.learning.linearized import LinearizedLeader
-from flowopt.learning.minimizer.limits import Limits, require_dimension
+from flowopt.learning.minimizer.feasible import FeasibleSet, require_dimension
 from flowopt.learning.play import Play
 from flowopt.memory import require_memory
 from flowopt.model.problem import Problem
@@ -51,11 +51,11 @@ def online(problem: Problem, rule: str, step: Any = None) -> Play:
     m, d = rows.count, require_dimension(problem)
     steps = np.full(m, np.inf) if name in ("ftl", "btl") else _read_steps(step, name, m)
     require_memory(6.0 * m * d, f"The points of {m:,} rounds in {d:,} coordinates", "Play fewer rows.")
-    limits = Limits(problem, d)
+    feasible = FeasibleSet(problem, d)
     if name == "btl":
-        return Play(problem, name, leaders(problem, rows, limits, 1 / steps))
+        return Play(problem, name, leaders(problem, rows, feasible, 1 / steps))
 
-    first = limits.mirror(np.zeros((1, d)))
+    first = feasible.mirror(np.zeros((1, d)))
     if not np.isfinite(first).all():
         raise NoMinimizerError(
             "Play starts at the minimizer of psi over the constraint, and psi has none there. "
@@ -64,7 +64,7 @@ def online(problem: Problem, rule: str, step: Any = None) -> Play:
     if m == 1:
         return Play(problem, name, first)
     if name in ("ftl", "ftrl"):
-        return Play(problem, name, np.vstack([first, leaders(problem, rows, limits, 1 / steps[1:])]))
+        return Play(problem, name, np.vstack([first, leaders(problem, rows, feasible, 1 / steps[1:])]))
     scheme, used = (name, steps[:-1]) if name == "mirror_descent" else (LinearizedLeader(), steps[1:])
     sizes = used[0] if (used == used[0]).all() else Schedule(used)
     path = run(problem, scheme, first[0], sizes, steps=m - 1, batch_size=1, sampling="one_pass")

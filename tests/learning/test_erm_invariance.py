@@ -43,8 +43,9 @@ def test_one_huge_row(huge):
 
 def test_a_huge_constant_and_a_huge_slope():
     np.testing.assert_allclose(erm(problem("abs(x - 3) + abs(x - 4) + abs(x - 9) + (y - 2)^2 + 1e37")), [4, 2])
-    linear = problem("dot(x, w)", fo.Box(-1, 1), x=[[1e37, 0], [0, 1]])
-    np.testing.assert_allclose([erm(linear), online(linear, "btl").w[-1]], -1)
+    for slope in (1e37, 1e170, 1e300):
+        linear = problem("dot(x, w)", fo.Box(-1, 1), x=[[slope, 0], [0, 1]])
+        np.testing.assert_allclose([erm(linear), online(linear, "btl").w[-1]], -1)
 
 
 def test_leaders_after_a_huge_row_and_far_from_the_origin():
@@ -92,8 +93,8 @@ def test_a_constraint_and_a_potential_may_be_shifted_too(shift):
 
 
 def test_a_point_that_is_no_minimizer_is_never_returned(monkeypatch):
-    finish = optimality.finish
-    monkeypatch.setattr(optimality, "finish", lambda *arguments: finish(*arguments) + 0.01)
+    limit_of = optimality.limit_of
+    monkeypatch.setattr(optimality, "limit_of", lambda *arguments: limit_of(*arguments) + 0.01)
     for loss in (ABSOLUTE, "(dot(x, w) - y)^2"):
         with pytest.raises(ConvergenceError):
             erm(problem(loss, x=X, y=Y))
@@ -141,6 +142,23 @@ def test_an_escape_along_an_equality_is_seen(x):
     """A Poisson rate can tend to 0 for the row that has no events, and stay right for the other."""
     with pytest.raises(NoMinimizerError):
         erm(problem("exp(dot(x, w)) - y*dot(x, w)", fo.Affine(np.ones(3), 1), x=x, y=[0, 3]))
+
+
+def test_under_an_equality_there_is_a_minimizer_unless_a_linear_program_finds_an_escape():
+    rng, escapes = np.random.default_rng(2), 0
+    for _ in range(120):
+        x, y = rng.normal(size=(3, 3)).round(), rng.integers(0, 3, 3)
+        falling, level = x[y == 0], np.vstack([x[y > 0], np.ones(3)])
+        limits = np.vstack([falling, -falling]), np.repeat([0, 1], len(falling))
+        fall = optimize.linprog(falling.sum(axis=0), *limits, level, np.zeros(len(level)), (None, None)).fun
+        poisson = problem("exp(dot(x, w)) - y*dot(x, w)", fo.Affine(np.ones(3), 1), x=x, y=y)
+        if fall < -0.5:
+            escapes += 1
+            with pytest.raises(NoMinimizerError):
+                erm(poisson)
+        else:
+            assert np.ptp(poisson.objective.gradient(erm(poisson))) < 1e-8
+    assert escapes > 20
 
 
 def test_a_plateau_is_no_minimizer():

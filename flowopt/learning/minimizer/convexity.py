@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 import sympy as sp
 from scipy import sparse
 
+from flowopt.learning.minimizer.functions import Function, over_all_rows
 from flowopt.learning.minimizer.relaxation import Relaxation
-from flowopt.learning.minimizer.terms import Compiled, over_all_rows
 from flowopt.model.data import DataRoutines
 from flowopt.model.routines import FormulaRoutines, Smooth, hessians
 from flowopt.symbolic.domains.chart import Chart
@@ -25,30 +26,30 @@ _LINE = np.r_[-(4.0 ** np.arange(6, -25, -1)), 4.0 ** np.arange(-24, 7)]
 
 def is_convex(relaxation: Relaxation) -> bool:
     """Whether rules prove it, or else no line that the search suspects shows otherwise with all the rows."""
-    objective, limits, origin = relaxation.objective, relaxation.limits, relaxation.origin
+    objective, feasible, origin = relaxation.objective, relaxation.feasible, relaxation.origin
+
+    def restored(points: np.ndarray) -> np.ndarray:
+        return np.array([feasible.inside(point, origin) for point in points])
+
     if not isinstance(objective, FormulaRoutines):
-        ends = np.random.default_rng(0).standard_normal((2, 6, len(origin))) * relaxation.scales.lengths
-        return not any(_is_dented(relaxation, limits.inside(origin + a, origin), b) for a, b in zip(*ends, strict=True))
-    formula, values = objective.kernels.formula, objective.values
-    ends = [(limits.low.min(), limits.high.max())] if formula.is_vector else zip(limits.low, limits.high, strict=True)
-    box = dict(zip(formula.variables, ends, strict=True)) | {
-        c: (values[c].min(), values[c].max()) for c in formula.columns
-    }
+        moves, lines = np.random.default_rng(0).standard_normal((2, 6, len(origin))) * relaxation.scales.lengths
+        return not any(map(partial(_is_dented, relaxation), restored(origin + moves), lines))
+    formula, values, low, high = objective.kernels.formula, objective.values, feasible.low, feasible.high
+    ends = [(low.min(), high.max())] if formula.is_vector else zip(low, high, strict=True)
+    box = {column: (values[column].min(), values[column].max()) for column in formula.columns}
+    box.update(zip(formula.variables, ends, strict=True))
     if is_proved_convex(formula.expression, formula.variables, Ranges(values, box)):
         return True
-
-    def feasible(points: np.ndarray) -> np.ndarray:
-        return np.array([limits.inside(point, origin) for point in points])
 
     def completed(points: np.ndarray, matrices: np.ndarray) -> np.ndarray:
         if relaxation.penalty:
             matrices = matrices + relaxation.penalty * hessians(relaxation.psi.product, points, in_lanes=False)
-        return limits.tangential(limits.tangential(matrices).swapaxes(1, 2))
+        return feasible.tangential(feasible.tangential(matrices).swapaxes(1, 2))
 
     return not any(
         _is_dented(relaxation, point, direction)
         for expression, region in _samples(objective, origin)
-        for point, direction in Inspection(expression, region).suspects(feasible, completed)
+        for point, direction in Inspection(expression, region).suspects(restored, completed)
     )
 
 
@@ -72,12 +73,12 @@ def _samples(objective: Smooth, origin: np.ndarray) -> Iterator[tuple[sp.Expr, R
 
 def _is_dented(relaxation: Relaxation, point: np.ndarray, direction: np.ndarray) -> bool:
     """Whether the slope drops, or the value is below a tangent, somewhere on a line, at any scale."""
-    exact, limits, scales = relaxation.exact, relaxation.limits, relaxation.scales
-    direction = limits.tangential(direction)
+    exact, feasible, scales = relaxation.exact, relaxation.feasible, relaxation.scales
+    direction = feasible.tangential(direction)
     reach = np.hypot(point, relaxation.origin) @ abs(direction) or scales.lengths @ abs(direction)
-    steps, psi = _LINE * reach / (direction @ direction), Compiled(relaxation.psi, len(point))
+    steps, psi = _LINE * reach / (direction @ direction), Function(len(point), (1, relaxation.psi))
     points = point + np.outer(steps, direction)
-    kept = limits.contains(points) & np.isfinite([*map(psi.value, points)])
+    kept = feasible.contains(points) & np.isfinite([*map(psi.value, points)])
     steps, points = steps[kept], points[kept]
     values, gradients = np.array([*map(exact.value, points)]), np.reshape([*map(exact.gradient, points)], points.shape)
     # Entry (i, j) is about the move from point i to point j.

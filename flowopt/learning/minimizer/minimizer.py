@@ -9,19 +9,20 @@ from typing import Any
 import numpy as np
 
 from flowopt.dynamics.arguments import one_start
+from flowopt.errors import DomainError
 from flowopt.learning.errors import ConvergenceError
 from flowopt.learning.minimizer.convexity import is_convex
-from flowopt.learning.minimizer.limits import Limits, require_dimension, require_potential
-from flowopt.learning.minimizer.linear import is_linear
+from flowopt.learning.minimizer.feasible import FeasibleSet, require_dimension, require_potential
+from flowopt.learning.minimizer.functions import Function, is_linear
+from flowopt.learning.minimizer.newton import newton
 from flowopt.learning.minimizer.optimality import minimize
-from flowopt.learning.minimizer.origin import find_origin
-from flowopt.learning.minimizer.relaxation import Relaxation
-from flowopt.learning.minimizer.terms import Compiled
+from flowopt.learning.minimizer.relaxation import Relaxation, Subproblem
+from flowopt.learning.minimizer.smoothing import barriers
 from flowopt.learning.minimizer.ties import break_ties
 from flowopt.model.problem import Problem
-from flowopt.model.routines import Smooth
+from flowopt.model.routines import PotentialRoutines, Smooth
 
-# The softness at which a path begins: from the origin; from there if nothing needs softening, or if a local
+# The mu at which a path begins: from the origin; from there if nothing needs smoothing, or if a local
 # minimizer is wanted; and from the minimizer of a similar problem, with kinks or without.
 _COLD, _DIRECT, _WARM_KINKS, _WARM = 1.0, 1e-4, 1e-4, 1e-6
 
@@ -33,8 +34,8 @@ class Minimizer:
     def __init__(self, problem: Problem, penalty: float, w0: Any = None) -> None:
         psi, objective = require_potential(problem).routines, problem.objective.routines
         start = None if w0 is None else one_start(problem, w0).copy()
-        limits = Limits(problem, require_dimension(problem) if start is None else len(start))
-        whole = Relaxation(objective, psi, penalty, limits, find_origin(objective, psi, limits, start))
+        feasible = FeasibleSet(problem, require_dimension(problem) if start is None else len(start))
+        whole = Relaxation(objective, psi, penalty, feasible, _find_origin(objective, psi, feasible, start))
         self._whole = replace(whole, known=whole.scales, is_local=not is_convex(whole))
         if self._whole.is_local and w0 is None:
             raise ValueError(
@@ -48,13 +49,13 @@ class Minimizer:
         relaxation = replace(self._whole, objective=objective, penalty=penalty)
         origin, ends = relaxation.origin, []
         if penalty and is_linear(objective):
-            w = relaxation.limits.mirror(-Compiled(objective, len(origin)).gradient(origin)[None] / penalty)[0]
+            w = relaxation.feasible.mirror(-Function(len(origin), (1, objective)).gradient(origin)[None] / penalty)[0]
             if np.isfinite(w).all():
                 return w
         if near is not None:
-            softness = _WARM_KINKS if relaxation.has_kinks else _WARM
+            mu = _WARM_KINKS if relaxation.has_kinks else _WARM
             with suppress(ConvergenceError):  # The start may be outside the domain of a new row's loss.
-                ends = minimize(relaxation, near + softness * (origin - near), softness)
+                ends = minimize(relaxation, near + mu * (origin - near), mu)
         if relaxation.is_sharp and not relaxation.is_local and not ends:
             with suppress(ConvergenceError):  # Outside a constraint that gives way, it need not be convex.
                 ends = minimize(relaxation, origin, _COLD)
@@ -70,3 +71,44 @@ class Minimizer:
                 "Give a start w0= that is nearer to a minimizer."
             )
         return w
+
+
+def _find_origin(objective: Smooth, psi: PotentialRoutines, feasible: FeasibleSet, w0: np.ndarray | None) -> np.ndarray:
+    """A start (d,) strictly inside both domains: near `w0`, or else near the constraint and at a moderate value."""
+    d = len(feasible.low)
+    loss, edges = Function(d, (1, objective)), Function(d, *barriers([objective, psi]))
+
+    def is_inside(w: np.ndarray) -> bool:
+        return bool(np.isfinite(edges.value(w)) and np.isfinite(loss.value(w)))
+
+    centre = psi.extent(d).centre
+    if not np.isfinite(edges.value(centre)):
+        centre = _enter_domains([objective, psi], edges, centre)
+    choices = [np.zeros(d), _moderate(loss, edges, centre)]
+    inner = next(filter(is_inside, choices if w0 is None else [w0, *choices]), None)
+    if inner is None:
+        raise DomainError("No point was found at which the objective is finite. Give one as w0=.")
+    wanted = w0 if w0 is not None else feasible.project(inner)
+    return next(filter(is_inside, (wanted + share * (inner - wanted) for share in (0, 0.01, 0.5))), inner)
+
+
+def _moderate(loss: Function, edges: Function, centre: np.ndarray) -> np.ndarray:
+    """The centre, shrunk until its value levels off: large features inflate it."""
+    for w in centre / 10.0 ** np.arange(20)[:, None]:
+        if not np.isfinite(edges.value(w / 10)):
+            break
+        if abs(loss.value(w)) <= 5 * abs(loss.value(w / 10)) < np.inf:
+            return w
+    return centre
+
+
+def _enter_domains(functions: list[Smooth], edges: Function, w: np.ndarray) -> np.ndarray:
+    for margin in 100.0 ** -np.arange(8):
+        shortfall = Subproblem(Function(len(w), *barriers(functions, margin=margin)), w, np.full(len(w), 1e-12))
+        w = newton(shortfall, shortfall(w), 1e-6, margin**2)[0]
+        if np.isfinite(edges.value(w)):
+            return w
+    raise DomainError(
+        "No point was found strictly inside the domains of both the potential and the objective. "
+        "Check their signs and the data, or give such a point as w0=."
+    )

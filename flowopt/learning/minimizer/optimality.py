@@ -11,13 +11,12 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+from scipy.linalg import lapack, orth
 
 from flowopt.learning.errors import ConvergenceError, NoMinimizerError
-from flowopt.learning.minimizer.finish import finish
-from flowopt.learning.minimizer.newton import descend
-from flowopt.learning.minimizer.path import STALLED, UNBOUNDED, Stop, follow
+from flowopt.learning.minimizer.continuation import STALLED, UNBOUNDED, Stop, follow, limit_of
+from flowopt.learning.minimizer.newton import LARGEST_DENSE, newton
 from flowopt.learning.minimizer.relaxation import Relaxation
-from flowopt.learning.minimizer.terms import Sum, Tether
 from flowopt.model.routines import FormulaRoutines
 from flowopt.symbolic.evaluate import axis_lengths
 
@@ -39,7 +38,7 @@ class Minimum(NamedTuple):
     # The problem in the units of the path to it, and the end of that path.
     relaxation: Relaxation
     last: Stop
-    # Where Newton's method goes from it, with no more softness than its rounding.
+    # Where Newton's method goes from it, with mu as small as its rounding.
     sharp: Stop
     # How much the objective varies within that rounding.
     rounding: float = 0.0
@@ -49,19 +48,19 @@ class Minimum(NamedTuple):
     error: float = 0.0
 
 
-def minimize(relaxation: Relaxation, start: np.ndarray, softness: float) -> list[Minimum]:
+def minimize(relaxation: Relaxation, start: np.ndarray, mu: float) -> list[Minimum]:
     """The ends of a path, and of others in ever smaller units, until no lower point is found beside the last."""
     if relaxation.scales.value > _LARGEST:
         with suppress(ConvergenceError, NoMinimizerError):
-            return minimize(replace(relaxation, known=None, height=_LARGEST), start, softness)
-    ends, boost = [found := _limit(relaxation, start, softness)], 1.0
-    if found.gain and _never_rises(found):
+            return minimize(replace(relaxation, known=None, height=_LARGEST), start, mu)
+    ends, boost = [found := _solve(relaxation, start, mu)], 1.0
+    if _recedes(found):
         raise NoMinimizerError(UNBOUNDED)
     while found.gain and boost <= 1e8:
         height = boost * max(1e4 * found.gain, 1e7 * found.rounding)
         closer = replace(relaxation, origin=found.sharp.w, known=None, height=height, rounding=found.rounding)
         with suppress(ConvergenceError, NoMinimizerError):
-            if (nearer := _limit(closer, closer.origin, softness if closer.is_local else 1.0)).gain < found.gain / 2:
+            if (nearer := _solve(closer, closer.origin, mu if closer.is_local else 1.0)).gain < found.gain / 2:
                 ends.append(found := nearer)
                 continue
         boost *= 1e4  # The gain may have been a small part of what is left.
@@ -75,35 +74,34 @@ def minimize(relaxation: Relaxation, start: np.ndarray, softness: float) -> list
 
 def _checked(w: np.ndarray, relaxation: Relaxation, last: Stop) -> Minimum:
     """Look for a lower point beside `w`."""
-    exact, scales, limits = relaxation.exact, relaxation.scales, relaxation.limits
+    exact, scales, feasible = relaxation.exact, relaxation.scales, relaxation.feasible
     shake = _SHAKE * (abs(w) + _LEAST) * np.random.default_rng(0).uniform(0.5, 1, len(w))
     around = np.array([exact.gradient(point) for point in (w, w + shake, w - shake)])
     slopes = np.fmax(scales.jumps, np.nan_to_num(np.fmax.reduce(abs(around)), posinf=0))
-    height = min(scales.value, (slopes * scales.lengths).max())
-    is_pressed = (w == np.where(around[0] > 0, limits.low, limits.high)) & (abs(around[0]) > scales.jumps)
-    is_pressed &= limits.is_box
-    slopes[is_pressed] = 0
+    is_active = (w == np.where(around[0] > 0, feasible.low, feasible.high)) & (abs(around[0]) > scales.jumps)
+    is_active &= feasible.is_box
+    slopes[is_active] = 0
     if not (rounding := float(slopes @ shake)):
         return Minimum(w, relaxation, last, last)  # Each coordinate is level, or pressed against its bound.
-    if (softness := rounding / scales.value) > 1e-4:
+    if (mu := rounding / scales.value) > 1e-4:
         return Minimum(w, relaxation, last, last, rounding, 1e3 * rounding, 1.0)  # The units were too small.
 
-    # Walls that are stiffer than the slopes here call for would drown the curvature along them.
+    # Penalties that are stiffer than the slopes here call for would drown the curvature along them.
+    height = min(scales.value, (slopes * scales.lengths).max())
     local = scales._replace(value=height, widths=tuple(height / scales.value * each for each in scales.widths))
-    relaxed = replace(relaxation, known=local).at(rounding / height, w)
+    relaxed = replace(replace(relaxation, known=local).at(rounding / height, w), active=is_active)
     # Near its limit the path is straight, and inside the domains.
-    starts = (w + share * (last.w - w) for share in (min(softness / last.softness, 1), 1e-4))
-    start = next((point for point in starts if np.isfinite(relaxed.value(point))), last.w)
-    pins = Tether(start, np.where(is_pressed, 1e300, 0))
-    lower, steps, converged = descend(Sum([*relaxed.terms, pins]), start, 0.01, rounding, rounding, _MOST_STEPS)
+    starts = (w + share * (last.w - w) for share in (min(mu / last.mu, 1), 1e-4))
+    start = next((point for point in starts if np.isfinite(relaxed(point).value)), last.w)
+    lower, steps, converged = newton(relaxed, relaxed(start), 0.01, rounding, rounding, _MOST_STEPS)
 
-    found = Minimum(w, relaxation, last, Stop(softness, lower, np.nan), rounding)
+    found = Minimum(w, relaxation, last, Stop(mu, lower, np.nan), rounding)
     size, extent = abs(np.float64(exact.value(w))), slopes @ (abs(w) + 1e20 * _LEAST)
     # Down an exponential tail, which takes many steps, the slope is gone long before the middle of the move.
-    moves = np.outer([1, 1 / 16] if steps > 3 else [1], np.where(is_pressed, 0, lower - w))
+    moves = np.outer([1, 1 / 16] if steps > 3 else [1], np.where(is_active, 0, lower - w))
     gain, error = max(_fall(found, w + move, slopes, size, extent) for move in moves)
-    if not (gain or converged) and (gap := last.softness * scales.value) > 1e-8 * min(size, extent):
-        # Newton's method is lost among the kinks, so all that is known is how soft the path was at its end.
+    if not (gain or converged) and (gap := last.mu * scales.value) > 1e-8 * min(size, extent):
+        # Newton's method is lost among the kinks, so all that is known is the last mu of the path.
         gain, error = gap, gap / max(extent, height)
     return found._replace(gain=gain, error=error)
 
@@ -111,8 +109,8 @@ def _checked(w: np.ndarray, relaxation: Relaxation, last: Stop) -> Minimum:
 def _fall(found: Minimum, lower: np.ndarray, slopes: np.ndarray, size: float, extent: float) -> tuple[float, float]:
     """The gain and the error that a lower point shows, or zeros if rounding can explain them."""
     w, relaxation, rounding = found.w, found.relaxation, found.rounding
-    # The walls give way, so a gain must outlast the return to the constraint.
-    for returned in (np.asarray, relaxation.limits.nearest):
+    # The penalties give way, so a gain must outlast the return to the constraint.
+    for returned in (np.asarray, relaxation.feasible.nearest):
         move = returned(lower) - w
         # Halfway, a convex function's slope shows a fall that its values may be too large to show.
         gain = -float(np.nan_to_num(relaxation.exact.gradient(w + move / 2), posinf=0, neginf=0) @ move)
@@ -120,34 +118,43 @@ def _fall(found: Minimum, lower: np.ndarray, slopes: np.ndarray, size: float, ex
         is_clear = gain > rounding / _count_kinked(relaxation) or (travel > 30 * rounding and gain > 1e-15 * size)
         if not is_clear or error <= _CLOSE:
             return 0.0, 0.0
-    sizes = sum(term.gradient_size(w + move / 2) for term in relaxation.rounded(np.empty(0), np.empty(0)))
+    sizes = relaxation.exact.gradient_size(w + move / 2)
     return (gain, error) if gain > _SHAKE * np.fmin(relaxation.scales.rates, sizes) @ abs(move) else (0.0, 0.0)
 
 
-def _never_rises(found: Minimum) -> bool:
-    """Whether the objective still has not turned up far beyond the lower point. With no kink, it is never level."""
-    relaxation, move = found.relaxation, found.sharp.w - found.w
-    if (
-        relaxation.has_kinks
-        or relaxation.penalty
-        or relaxation.limits.is_bounded
-        or abs(move).max() < 0.01 * abs(found.w).max()
-    ):
+def _recedes(found: Minimum) -> bool:
+    """Whether a way down from the point has still not turned up far beyond. With no kink, it is never level."""
+    relaxation, w, exact, feasible = found.relaxation, found.w, found.relaxation.exact, found.relaxation.feasible
+    if relaxation.has_kinks or relaxation.penalty or feasible.is_bounded:
         return False
-    slope = relaxation.exact.gradient(far := relaxation.limits.nearest(found.w + 100 * move))
-    return bool(abs(far - found.w).max() > 50 * abs(move).max() and abs(slope @ move) < 0.01 * found.gain)
+    descents = [(found.sharp.w - w, found.gain)]
+    free = (feasible.low < w) & (w < feasible.high)
+    if feasible.equalities and free.any() and len(w) <= LARGEST_DENSE and not relaxation.objective.has_kinks:
+        # Stiff penalties drown the curvature of a tail, and the KKT system on the free coordinates has none.
+        hessian, normals = exact.hessian(w).dense()[np.ix_(free, free)], orth(feasible.normals[free])
+        hessian += np.diag(1e-13 * hessian.diagonal() + 1e-300)
+        system = np.block([[hessian, normals], [normals.T, np.zeros((normals.shape[1],) * 2)]])
+        gradient, move = exact.gradient(w), np.zeros(len(w))
+        move[free] = lapack.dgesv(system, np.pad(-gradient[free], (0, normals.shape[1])))[2][: free.sum()]
+        descents.append((move, -gradient @ move - _SHAKE * exact.gradient_size(w) @ abs(move)))
+    for move, gain in descents:
+        if gain > 0 and (length := abs(move).max()) >= 0.01 * abs(w).max():
+            far = feasible.nearest(w + 100 * move)
+            if abs(far - w).max() > 50 * length and abs(exact.gradient(far) @ move) < 0.01 * gain:
+                return True
+    return False
 
 
-def _limit(relaxation: Relaxation, start: np.ndarray, softness: float) -> Minimum:
-    stops, limits = follow(relaxation, start, softness), relaxation.limits
-    found = _checked(finish(relaxation, stops), relaxation, stops[-1])
+def _solve(relaxation: Relaxation, start: np.ndarray, mu: float) -> Minimum:
+    stops, feasible = follow(relaxation, start, mu), relaxation.feasible
+    found = _checked(limit_of(relaxation, stops), relaxation, stops[-1])
     if not found.gain:
         return found
     # Where nothing presses a coordinate to 0 or to a bound, every path nears it slowly and none arrives.
-    snapped = lower = found.sharp.w
-    for end in (np.clip(0.0, limits.low, limits.high), limits.low, limits.high):
-        snapped = np.where(np.isfinite(end) & (abs(lower - end) < 0.01 * abs(found.last.w - end)), end, snapped)
-    if (snapped == lower).all() or not np.isfinite(relaxation.exact.value(snapped := limits.restore(snapped))):
+    lower = found.sharp.w
+    ends = feasible.snap(lower * np.nan, lambda end: abs(lower - end) < 0.01 * abs(found.last.w - end))
+    snapped = feasible.restore(np.where(np.isnan(ends), lower, ends))
+    if np.isnan(ends).all() or not np.isfinite(relaxation.exact.value(snapped)):
         return found
     arrived = _checked(snapped, relaxation, found.last)
     return arrived if arrived.gain < found.gain / 2 else found

@@ -1,22 +1,87 @@
-"""A problem as the limit of smooth, unconstrained ones, whose softness falls from 1 to 0."""
+"""A problem as the limit of smooth, unconstrained ones, as a parameter `mu` falls from 1 to 0.
+
+Kinks are smoothed, the domains have logarithmic barriers, and the constraint is a penalty, so that no search needs a
+feasible start or an interior. A proximal term own_softnesss even a flat or unbounded problem one minimizer.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from flowopt.learning.minimizer.hessian import Hessian
-from flowopt.learning.minimizer.limits import Limits
-from flowopt.learning.minimizer.rounded import barriers, count_kinks, fit_widths, rounded
-from flowopt.learning.minimizer.terms import Compiled, Sum, Term, Tether
-from flowopt.learning.minimizer.walls import Ceiling, Planes, Sides
+from flowopt.learning.minimizer.feasible import FeasibleSet
+from flowopt.learning.minimizer.functions import Function
+from flowopt.learning.minimizer.newton import Expansion, Hessian
+from flowopt.learning.minimizer.smoothing import barriers, count_kinks, fit_widths, smoothed
 from flowopt.model.routines import Smooth
 
-# The tether's stiffness at softness 1, as a share of the objective's curvature.
-_TETHER = 1e-4
+# The proximal term's weight at mu = 1, as a share of the objective's curvature.
+PROXIMAL = 1e-4
+
+
+@dataclass(frozen=True)
+class Subproblem:
+    """A smooth function, plus a proximal term about `anchor`, plus the penalties of a constraint.
+
+    An equality c = 0 costs c^2 / (2 softness), and an inequality as in `_penalty`.
+    """
+
+    smooth: Function
+    anchor: np.ndarray
+    proximal: np.ndarray
+    # The weight of the inequalities' barriers.
+    barrier: float = 0.0
+    # (matrix, target, softness) for each system of equalities.
+    equalities: Sequence[tuple[Any, np.ndarray, np.ndarray]] = ()
+    # (coordinate, sign, bound, length, softness). Beyond its length, a bound attracts more than it repels.
+    bounds: tuple[np.ndarray, ...] = ()
+    # (measure, bound, softness)
+    level: tuple[Function, float, float] | None = None
+    # The active set, as a mask. These coordinates do not move.
+    active: np.ndarray | bool = False
+
+    def __call__(self, w: np.ndarray) -> Expansion:
+        gradient, diagonal, grams = self.proximal * (move := w - self.anchor), self.proximal, []
+        value = self.smooth.value(w) + gradient @ move / 2
+        for matrix, target, softness in self.equalities:
+            multipliers = (excess := matrix @ w - target) / softness
+            value, gradient = value + multipliers @ excess / 2, gradient + multipliers @ matrix
+            grams.append((matrix, 1 / softness))
+        if self.bounds:
+            coordinate, sign, bound, length, softness = self.bounds
+            cost, multipliers, curvatures = _penalty(sign * (w[coordinate] - bound), softness, self.barrier)
+            value += cost + self.barrier * ((sign / length) @ w[coordinate])
+            gradient = gradient + np.bincount(coordinate, sign * (self.barrier / length - multipliers), len(w))
+            diagonal = diagonal + np.bincount(coordinate, curvatures, len(w))
+        if self.level:
+            measure, most, own_softness = self.level
+            cost, multipliers, curvatures = _penalty(np.array([most - measure.value(w)]), own_softness, self.barrier)
+            value, gradient = value + cost, gradient + multipliers * (normal := measure.gradient(w))
+            grams.append((normal[None], curvatures))
+
+        def full_gradient() -> np.ndarray:
+            total = self.smooth.gradient(w) + gradient
+            total[self.active] = 0
+            return total
+
+        def hessian() -> Hessian:
+            total = self.smooth.hessian(w).plus(Hessian(diagonal, tuple(grams)))
+            total.diagonal[self.active] = 1e300
+            return total.plus(measure.hessian(w, multipliers[0])) if self.level else total
+
+        return Expansion(w, float(value), full_gradient, hessian)
+
+
+def _penalty(c: np.ndarray, softness: Any, barrier: float) -> tuple[float, np.ndarray, np.ndarray]:
+    """For c >= 0: the least of (c - s)^2 / (2 softness) - barrier log(s), its KKT multipliers and curvatures."""
+    larger = (abs(c) + np.sqrt(c**2 + 4 * softness * barrier)) / 2
+    s = np.where(c > 0, larger, softness * barrier / larger)
+    multipliers = barrier / s
+    return (softness * multipliers**2 / 2 - barrier * np.log(s)).sum(), multipliers, 1 / (softness + s / multipliers)
 
 
 class Scales(NamedTuple):
@@ -28,12 +93,12 @@ class Scales(NamedTuple):
     # (d,): the objective's typical slopes, and those of its kinks alone.
     rates: np.ndarray
     jumps: np.ndarray
-    # The widths of the kinks at softness 1: those of the objective, of psi, and of the constraint's measure.
+    # The widths of the kinks at mu = 1: those of the objective, of psi, and of the constraint's measure.
     widths: tuple[np.ndarray, np.ndarray, np.ndarray]
     # How much the constraint's measure varies.
     measure: float
-    # The rounded objective's curvature, which weighs a move by what it does to the objective.
-    bend: Hessian
+    # The smoothed objective's curvature, which weighs a move by what it does to the objective.
+    hessian: Hessian
 
     def share(self, w: np.ndarray) -> float:
         """How small a point is beside the lengths, which an outlier or a constant inflates. At most 1."""
@@ -42,18 +107,18 @@ class Scales(NamedTuple):
 
 @dataclass(frozen=True)
 class Relaxation:
-    """`objective + penalty * psi` within limits and within both domains."""
+    """`objective + penalty * psi` within the constraint and within both domains."""
 
     objective: Smooth
     psi: Smooth
     penalty: float
-    limits: Limits
+    feasible: FeasibleSet
     # A point (d,) strictly inside both domains.
     origin: np.ndarray
     # Scales from a similar problem, which then need not be measured again.
     known: Scales | None = None
     # More equalities: a matrix and its target.
-    held: tuple[np.ndarray, np.ndarray] | None = None
+    fixed: tuple[np.ndarray, np.ndarray] | None = None
     # The change of value that sets the scales. By default, the size of the value at the origin.
     height: float | None = None
     # How much the value varies within the rounding of a point near the origin, if that is known.
@@ -62,8 +127,8 @@ class Relaxation:
     is_local: bool = False
 
     @cached_property
-    def exact(self) -> Sum:
-        return Sum(self.rounded(np.empty(0), np.empty(0)))
+    def exact(self) -> Function:
+        return self.smoothed(np.empty(0), np.empty(0))
 
     @cached_property
     def has_kinks(self) -> bool:
@@ -71,62 +136,62 @@ class Relaxation:
 
     @cached_property
     def is_sharp(self) -> bool:
-        """Whether softness changes more than the tether."""
-        return self.has_kinks or len(self.at(1.0, self.origin).terms) > len(self.exact.terms) + 1
+        """Whether mu changes more than the proximal term."""
+        has_penalties = self._equalities or len(self.feasible.sides[0]) or self.feasible.measure
+        return bool(self.has_kinks or has_penalties or barriers([self.objective, self.psi]))
 
-    def rounded(self, widths: np.ndarray, psi_widths: np.ndarray) -> list[Compiled]:
-        d = len(self.origin)
-        penalty = [rounded(self.psi, psi_widths, d, self.penalty)] if self.penalty else []
-        return [rounded(self.objective, widths, d), *penalty]
+    def smoothed(self, widths: np.ndarray, psi_widths: np.ndarray, *more: tuple[float, Smooth]) -> Function:
+        terms = (1, smoothed(self.objective, widths)), (self.penalty, smoothed(self.psi, psi_widths))
+        return Function(len(self.origin), *terms, *more)
 
-    def at(self, softness: float, anchor: np.ndarray) -> Sum:
-        """Kinks are rounded, edges repel, the constraint gives way, and a tether pulls towards `anchor`."""
-        scales, limits, d = self.scales, self.limits, len(anchor)
-        own, of_psi, of_measure = (softness * widths for widths in scales.widths)
-        push, give = softness * scales.value, softness / scales.value
-        terms: list[Term] = [
-            *self.rounded(own, of_psi),
-            *barriers([self.objective, self.psi], d, push),
-            Tether(anchor, _TETHER * push / scales.lengths**2),
-            *(Planes(matrix, target, give * spread) for matrix, target, spread in self._equalities),
-        ]
-        if len(coordinate := limits.sides[0]):
-            terms.append(Sides(*limits.sides, scales.lengths[coordinate], give, push))
-        if limits.measure is not None:
-            measure = rounded(limits.measure, of_measure, d)
-            terms.append(Ceiling(measure, limits.bound, give * scales.measure**2, push))
-        return Sum(terms)
+    def at(self, mu: float, anchor: np.ndarray) -> Subproblem:
+        scales, feasible = self.scales, self.feasible
+        own, of_psi, of_measure = (mu * widths for widths in scales.widths)
+        barrier, softness, lengths = mu * scales.value, mu / scales.value, scales.lengths[feasible.sides[0]]
+        level = None
+        if feasible.measure is not None:
+            measure = Function(len(anchor), (1, smoothed(feasible.measure, of_measure)))
+            level = measure, feasible.bound, softness * scales.measure**2
+        return Subproblem(
+            self.smoothed(own, of_psi, *barriers([self.objective, self.psi], barrier)),
+            anchor,
+            PROXIMAL * barrier / scales.lengths**2,
+            barrier,
+            [(matrix, target, softness * spread) for matrix, target, spread in self._equalities],
+            (*feasible.sides, lengths, softness * lengths**2) if len(lengths) else (),
+            level,
+        )
 
     @cached_property
     def _equalities(self) -> list[tuple[Any, np.ndarray, np.ndarray]]:
         """Matrices, their targets, and the squares by which their rows vary."""
-        given = filter(None, [self.limits.equalities, self.held])
+        given = filter(None, [self.feasible.equalities, self.fixed])
         return [(matrix, target, (matrix * matrix) @ self.scales.lengths**2) for matrix, target in given]
 
     @cached_property
     def scales(self) -> Scales:
         if self.known is not None:
             return self.known
-        w, limits = self.origin, self.limits
+        w, feasible = self.origin, self.feasible
         slope = abs(np.nan_to_num(self.exact.gradient(w), posinf=0, neginf=0))
-        value = float(abs(self.exact.value(w)) + slope @ abs(w) or slope @ np.nan_to_num(limits.reach, posinf=1) or 1)
+        value = float(abs(self.exact.value(w)) + slope @ abs(w) or slope @ np.nan_to_num(feasible.reach, posinf=1) or 1)
         value = self.height or value
         own = fit_widths(self.objective, w, value)
         of_psi = fit_widths(self.psi, w, value / self.penalty) if self.penalty else np.empty(0)
-        smooth = Sum(self.rounded(own, of_psi))
-        bend = smooth.hessian(w)
-        diagonal = bend.entries_on_diagonal()
+        smooth = self.smoothed(own, of_psi)
+        hessian = smooth.hessian(w)
+        diagonal = hessian.full_diagonal()
         rate = abs(smooth.gradient(w)) + np.sqrt(value) * np.sqrt(abs(diagonal))
-        of_kinks = diagonal - np.nan_to_num(self.exact.hessian(w).entries_on_diagonal()) if self.has_kinks else 0 * w
+        of_kinks = diagonal - np.nan_to_num(self.exact.hessian(w).full_diagonal()) if self.has_kinks else 0 * w
         is_measured = (rate > 0) & (rate < np.inf)
         jumps = np.where(is_measured, np.fmin(rate, np.sqrt(value) * np.sqrt(abs(of_kinks))), 0)
         unmeasured = value / rate[is_measured].min() if self.height and is_measured.any() else 1.0
-        lengths = np.minimum(np.where(is_measured, value / rate, unmeasured), limits.reach)
-        if limits.equalities is not None and limits.equalities[1].any() and w.any():
+        lengths = np.minimum(np.where(is_measured, value / rate, unmeasured), feasible.reach)
+        if feasible.equalities is not None and feasible.equalities[1].any() and w.any():
             # Equalities tie a coordinate that costs little to the others.
             lengths = np.minimum(lengths, 10 * abs(w).sum())
         of_measure, variation = np.empty(0), 1.0
-        if limits.measure is not None:
-            variation = abs(limits.bound) + abs(Compiled(limits.measure, len(w)).value(w)) or 1.0
-            of_measure = fit_widths(limits.measure, w, variation / 4)
-        return Scales(value, lengths, rate, jumps, (own, of_psi, of_measure), variation, bend)
+        if feasible.measure is not None:
+            variation = abs(feasible.bound) + abs(Function(len(w), (1, feasible.measure)).value(w)) or 1.0
+            of_measure = fit_widths(feasible.measure, w, variation / 4)
+        return Scales(value, lengths, rate, jumps, (own, of_psi, of_measure), variation, hessian)

@@ -8,11 +8,11 @@ import numpy as np
 from scipy.linalg import lapack
 
 from flowopt.learning.errors import ConvergenceError, NoMinimizerError
-from flowopt.learning.minimizer.hessian import LARGEST_DENSE, Hessian, equilibrated
+from flowopt.learning.minimizer.continuation import Stop
+from flowopt.learning.minimizer.functions import Function
+from flowopt.learning.minimizer.newton import LARGEST_DENSE, Hessian, equilibrated
 from flowopt.learning.minimizer.optimality import Minimum, minimize
-from flowopt.learning.minimizer.path import Stop
-from flowopt.learning.minimizer.relaxation import Relaxation
-from flowopt.learning.minimizer.terms import Compiled
+from flowopt.learning.minimizer.relaxation import PROXIMAL, Relaxation
 
 # Curvature below this share of the diagonal is rounding.
 _FLAT = 1e-13
@@ -27,33 +27,33 @@ def break_ties(found: Minimum, w: np.ndarray) -> np.ndarray:
     no longer raises the objective.
     """
     relaxation, last = found.relaxation, found.last
-    psi, exact, scales = Compiled(relaxation.psi, len(w)), relaxation.exact, relaxation.scales
+    psi, exact, scales = Function(len(w), (1, relaxation.psi)), relaxation.exact, relaxation.scales
     at_origin, scale = psi.value(relaxation.origin), scales.value * scales.share(last.w)
     # The path ends amid the minimizers, so if psi is infinite there, it is at all of them.
     spread = abs(at_origin) + abs(psi.value(w) - at_origin)
-    if not relaxation.penalty * spread < _FAINT * scale or _presses_on_round_wall(relaxation, last):
+    if not relaxation.penalty * spread < _FAINT * scale or _is_on_round_level(relaxation, last):
         return w
-    hessian, held = exact.hessian(last.w), None
-    diagonal = Hessian(abs(hessian.entries_on_diagonal()))
+    hessian, fixed = exact.hessian(last.w), None
+    diagonal = Hessian(abs(hessian.full_diagonal()))
     if not hessian.others and (hessian.diagonal > _FLAT * diagonal.diagonal).all():
         return w
     if len(w) <= LARGEST_DENSE:
         flat, curved = _directions(hessian)
         if not flat.size or _is_pinned(relaxation, found.sharp, flat):
             return w
-        held = (curved, curved @ w) if len(curved) else None
+        fixed = (curved, curved @ w) if len(curved) else None
 
     least = exact.value(w)
     reach = scales.lengths * min(abs(least) / scales.value, 1)
     for penalty in scale / (spread or 1) * 100.0 ** -np.arange(1, 7):
-        tilted = replace(relaxation, penalty=penalty, known=None, held=held)
+        tilted = replace(relaxation, penalty=penalty, known=None, fixed=fixed)
         try:
             other = minimize(tilted, tilted.origin, 1.0)[-1].w
         except (ConvergenceError, NoMinimizerError):
             break  # Psi need not have a least value among the minimizers.
         if (abs(move := other - w) <= 1e-6 * np.minimum(reach, abs(w).max()) + 1e-14 * abs(w)).all():
             break
-        is_curved = held is None and hessian.norm(move) > 1e-6 * diagonal.norm(move)
+        is_curved = fixed is None and hessian.norm(move) > 1e-6 * diagonal.norm(move)
         is_level = not is_curved and exact.value(other) <= least + 1e-12 * scale + 1e-15 * abs(least)
         if is_level and not _rises(relaxation, w, other):
             return other
@@ -76,19 +76,19 @@ def _directions(hessian: Hessian) -> tuple[np.ndarray, np.ndarray]:
     return directions[:, is_flat] * units[:, None], directions[:, ~is_flat].T / units
 
 
-def _presses_on_round_wall(relaxation: Relaxation, last: Stop) -> bool:
+def _is_on_round_level(relaxation: Relaxation, last: Stop) -> bool:
     """If so, all minimizers lie on a surface that holds no segment, and there is only one."""
-    limits = relaxation.limits
-    if limits.measure is None or not limits.is_round:
+    feasible = relaxation.feasible
+    if feasible.measure is None or not feasible.is_round:
         return False
-    room = limits.bound - Compiled(limits.measure, len(last.w)).value(last.w)
-    return room < last.softness**0.75 * relaxation.scales.measure
+    room = feasible.bound - Function(len(last.w), (1, feasible.measure)).value(last.w)
+    return room < last.mu**0.75 * relaxation.scales.measure
 
 
 def _is_pinned(relaxation: Relaxation, last: Stop, flat: np.ndarray) -> bool:
-    """Whether kinks and walls resist every move in these directions (d, n). They stiffen as 1 / softness."""
+    """Whether kinks and penalties resist every move in these directions (d, n). They stiffen as 1 / mu."""
     scales = relaxation.scales
-    at_first = scales.bend.dense() + np.diag(1e-4 * scales.value / scales.lengths**2)
-    at_last = relaxation.at(last.softness, last.w).hessian(last.w).dense()
-    margin = flat.T @ (at_last * (1 - 1e-12 * np.eye(len(flat))) - at_first / last.softness**0.3) @ flat
+    at_first = scales.hessian.dense() + np.diag(PROXIMAL * scales.value / scales.lengths**2)
+    at_last = relaxation.at(last.mu, last.w)(last.w).hessian().dense()
+    margin = flat.T @ (at_last * (1 - 1e-12 * np.eye(len(flat))) - at_first / last.mu**0.3) @ flat
     return bool(np.isfinite(margin).all()) and not lapack.dpotrf(margin)[1]

@@ -1,7 +1,8 @@
-"""A problem's constraint, taken apart for the walls, and the box that holds all of its points."""
+"""A problem's constraint, taken apart for its penalties, and the box that holds all of its points."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -10,9 +11,9 @@ import numpy as np
 from flowopt.dynamics.arguments import require_problem
 from flowopt.kernels.batch import apply
 from flowopt.kernels.blocks import Layout
-from flowopt.kernels.routine import Routine
 from flowopt.model.constrained import ConstrainedSpace
 from flowopt.model.objective import Objective
+from flowopt.model.pointwise import Pointwise
 from flowopt.model.potential import Potential
 from flowopt.model.problem import Problem
 from flowopt.model.routines import Smooth
@@ -37,7 +38,7 @@ def require_dimension(problem: Problem) -> int:
     return d
 
 
-class Limits:
+class FeasibleSet:
     """Where the minimizers of a problem in d coordinates may lie.
 
     Attributes
@@ -55,11 +56,11 @@ class Limits:
 
     def __init__(self, problem: Problem, d: int) -> None:
         self._psi, self._layout = require_potential(problem).routines, Layout(d)
-        self._space = space = problem.space
-        self._rng = np.random.default_rng(0)
-        self._region = space.region(d)
+        self._space, self._region, self._rng = problem.space, problem.space.region(d), np.random.default_rng(0)
         rows, bounds, level = self._region
-        self.equalities = None if rows is None else (_dense_if_small(rows.matrix), rows.target)
+        self.equalities = None
+        if rows is not None:
+            self.equalities = (_dense(rows.matrix) if rows.count * d <= _SMALL else rows.matrix, rows.target)
         floor, ceiling = (np.full(d, -np.inf), np.full(d, np.inf)) if bounds is None else bounds[:2]
         ends = np.concatenate([floor, ceiling])
         finite = np.flatnonzero(np.isfinite(ends))
@@ -94,51 +95,55 @@ class Limits:
         return inside & self._space.contains(points) if isinstance(self._space, ConstrainedSpace) else inside
 
     def inside(self, w: np.ndarray, origin: np.ndarray) -> np.ndarray:
-        """A point (d,) if it is within the limits, and otherwise one between the nearest that is and `origin`."""
+        """A point (d,) if it is feasible, and otherwise one between the nearest that is and `origin`."""
         nearest = self.restore(w)
         return w if (nearest == w).all() else nearest + self._rng.random() ** 2 * (origin - nearest)
 
     def tangential(self, vectors: np.ndarray) -> np.ndarray:
         """The parts of vectors (..., d) that keep the equalities."""
-        return vectors if self.equalities is None else vectors - vectors @ self._normals @ self._normals.T
+        return vectors if self.equalities is None else vectors - vectors @ self.normals @ self.normals.T
 
     @cached_property
-    def _normals(self) -> np.ndarray:
+    def normals(self) -> np.ndarray:
+        """Orthonormal columns (d, m) that span the equalities' rows."""
         assert self.equalities is not None
-        matrix = self.equalities[0]
-        return np.linalg.qr((matrix if isinstance(matrix, np.ndarray) else matrix.toarray()).T)[0]
+        return np.linalg.qr(_dense(self.equalities[0]).T)[0]
 
     def restore(self, w: np.ndarray) -> np.ndarray:
-        """A point (d,) if it is within the limits up to rounding, and otherwise the nearest that is."""
+        """A point (d,) if it is feasible up to rounding, and otherwise the nearest that is."""
         matrix, target = self.equalities or (np.empty((0, len(w))), 0)
-        is_on_planes = (abs(matrix @ w - target) <= 1e-14 * (abs(matrix) @ abs(w))).all()
-        return w if is_on_planes and self.contains(w[None])[0] else self.nearest(w)
+        meets_equalities = (abs(matrix @ w - target) <= 1e-14 * (abs(matrix) @ abs(w))).all()
+        return w if meets_equalities and self.contains(w[None])[0] else self.nearest(w)
 
     def nearest(self, w: np.ndarray) -> np.ndarray:
         """The Euclidean projection, since a point may be on an edge where psi has no gradient."""
         if self.is_box:
             return np.clip(w, self.low, self.high)
-        self._projection(1, nearest := w.copy(), w.copy())
-        return nearest
+        return self._projection(w)
 
     @cached_property
-    def _projection(self) -> Routine:
-        return projection(euclidean().routines, self._region._replace(bounds=Bounds(self.low, self.high)), self._layout)
+    def _projection(self) -> Pointwise:
+        region = self._region._replace(bounds=Bounds(self.low, self.high))
+        return Pointwise(projection(euclidean().routines, region, self._layout), self._layout.d)
+
+    def snap(self, w: np.ndarray, is_near: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        """A point (d,) with those coordinates put on 0 or on a bound that `is_near` marks for it."""
+        for end in (np.clip(0.0, self.low, self.high), self.low, self.high):
+            w = np.where(np.isfinite(end) & is_near(end), end, w)
+        return w
 
     def mirror(self, theta: np.ndarray) -> np.ndarray:
         """The minimizers (count, d) of psi - <theta, w> over the constraint, with NaN where none is found."""
         return apply(self._space.mirror, self._layout, self._layout.d, theta)
 
     def project(self, w: np.ndarray) -> np.ndarray:
-        """The Bregman projections of some points (count, d), with NaN where none is found."""
-        if not self._space.has_constraint:
-            return w
-        return self.mirror(self.dual(w))
+        """The Bregman projection of a point (d,), or NaN."""
+        return self.mirror(self.dual(w[None]))[0] if self._space.has_constraint else w
 
     def dual(self, w: np.ndarray) -> np.ndarray:
         """Psi's gradients at some points (count, d)."""
         return apply(self._psi.gradient, self._layout, self._layout.d, w)
 
 
-def _dense_if_small(matrix: Any) -> Any:
-    return matrix if isinstance(matrix, np.ndarray) or np.prod(matrix.shape) > _SMALL else matrix.toarray()
+def _dense(matrix: Any) -> np.ndarray:
+    return matrix if isinstance(matrix, np.ndarray) else matrix.toarray()
