@@ -140,7 +140,8 @@ class ConstrainedSpace(Space):
             return direct.normalize(routines.inverse(layout), self._rate, offset, total, layout)
         if self._round_radius is not None:
             return direct.shrink(routines.inverse(layout), self._round_radius, layout)
-        return projection(routines, self.region(d), layout)
+        project, (_, bounds, level) = projection(routines, self.region(d), layout), self.region(d)
+        return routines.up_to_edges(project, layout, bounds) if bounds and rows is level is None else project
 
     def mirror_to_edges(self, layout: Layout) -> Routine:
         """`mirror` for one lane, where an edge of the domain with a finite slope is a face too."""

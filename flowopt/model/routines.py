@@ -21,6 +21,7 @@ from flowopt.model.kernels import (
     PotentialKernels,
     SmoothKernels,
 )
+from flowopt.solvers.bounds import Bounds
 from flowopt.solvers.convex import Convex, Curvature, Extent
 from flowopt.solvers.edge import up_to_edges
 from flowopt.solvers.linear import SparseFactors
@@ -142,9 +143,13 @@ class PotentialRoutines(FormulaRoutines, Convex):
         factors = None if self.kernels.margins else self._constant_factors(layout.d)
         if isinstance(factors, dict):
             return AFFINE_INVERSE.bind(factors, layout)
+        return self.up_to_edges(super().inverse(layout), layout)
+
+    def up_to_edges(self, inverse: Routine, layout: Layout, bounds: Bounds | None = None) -> Routine:
+        """A numerical inverse, made to serve closer to an edge in several coordinates than floats can tell."""
         if self.separable or (nearness := self.kernels.nearness) is None:
-            return super().inverse(layout)
-        return up_to_edges(self, super().inverse(layout), FormulaRoutines(nearness, self.values), layout)
+            return inverse
+        return up_to_edges(self, inverse, FormulaRoutines(nearness, self.values), layout, bounds)
 
     def extent(self, d: int) -> Extent:
         if d not in self._extents:

@@ -59,4 +59,7 @@ def rounding_of(space: Space, theta: np.ndarray, w0: np.ndarray) -> np.ndarray:
     with np.errstate(invalid="ignore"):
         rounding = np.fmax.reduce(np.abs(moved - w) / sizes, axis=-1, initial=0)
     # At the very end of its range theta has no point, though one is as near as rounding.
-    return np.where(~np.isfinite(w).all(axis=-1) & np.isfinite(moved).all(axis=-1), np.inf, rounding)
+    is_lost = ~np.isfinite(w).all(axis=-1) & np.isfinite(moved).all(axis=-1)
+    if space.has_inequalities and isinstance(space.geometry, Potential) and space.geometry.kernels.nearness:
+        return np.asarray(rounding)  # Without a guess, a corner of a bound and a coupled edge can be missed.
+    return np.where(is_lost, np.inf, rounding)

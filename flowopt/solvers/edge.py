@@ -13,6 +13,7 @@ import numpy as np
 from flowopt.kernels.blocks import Layout, copy, fill
 from flowopt.kernels.pointers import Floats, at, call
 from flowopt.kernels.routine import Routine, routine
+from flowopt.solvers.bounds import Bounds
 from flowopt.solvers.convex import Convex
 from flowopt.solvers.functions import Penalized
 from flowopt.solvers.level import Level, Measure, within_level
@@ -21,17 +22,23 @@ from flowopt.solvers.level import Level, Measure, within_level
 _SLIVER = 1e-11
 
 
-def up_to_edges(function: Convex, inverse: Routine, nearness: Measure, layout: Layout) -> Routine:
+def up_to_edges(
+    function: Convex, inverse: Routine, nearness: Measure, layout: Layout, bounds: Bounds | None = None
+) -> Routine:
     """`routine(w, theta)`, where `nearness` is negative in the domain and 0 on its edge.
 
-    Theta keeps its multiplier, so that a run comes back from the edge when it should.
+    Theta keeps its multiplier, so that a run comes back from the edge when it should. It loses those of the
+    `bounds`, to which `inverse` must keep too.
     """
     centre, depth = function.extent(layout.d).centre, np.empty(1)
     nearness.value(layout)(1, depth, centre)
     searched = Penalized(function, nearness, layout.rows())
     return _up_to_edges(
         inverse=inverse,
-        within_sliver=within_level(searched, Level(nearness, _SLIVER * depth[0]), None, layout),
+        within_sliver=within_level(searched, Level(nearness, _SLIVER * depth[0]), bounds, layout),
+        normal=nearness.gradient(layout) if bounds else None,
+        floor=bounds.floor if bounds else centre,
+        ceiling=bounds.ceiling if bounds else centre,
         gradient=function.gradient(layout),
         centre=centre,
         work=layout.rows(2 * layout.d + 3),
@@ -47,6 +54,9 @@ def _up_to_edges(
     *,
     inverse: Routine,
     within_sliver: Routine,
+    normal: Routine | None,
+    floor: Floats,
+    ceiling: Floats,
     gradient: Routine,
     centre: Floats,
     work: Floats,
@@ -54,12 +64,21 @@ def _up_to_edges(
 ) -> None:
     point, slope, outward = work, at(work, d), at(work, 2 * d)
     copy(point, w, d)
+    copy(slope, theta, d)
     call(inverse, 1, w, theta)
     if abs(w[0]) < math.inf:
         return
     copy(w, point, d)
-    copy(slope, theta, d)
+    copy(theta, slope, d)
     call(within_sliver, 1, w, slope)
+    if normal:
+        call(normal, 1, point, w)
+        along = square = 0.0
+        for i in range(d):
+            if floor[i] < w[i] < ceiling[i]:
+                along, square = along + point[i] * (theta[i] - slope[i]), square + point[i] ** 2
+        for i in range(d):
+            theta[i] = slope[i] + along / (square + 1e-300) * point[i]
     # Unless the slope grows without bound, at least as a logarithm does, this theta has no point.
     for k in range(3):
         for i in range(d):

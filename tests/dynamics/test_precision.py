@@ -167,6 +167,13 @@ def test_a_flow_converges_to_a_coupled_edge(goal, t, end, method):
     np.testing.assert_allclose(fo.flow(problem, [0.2, 0.3], t, method=method).final, end, atol=1e-7)
 
 
+@pytest.mark.parametrize(("high", "end"), [(0.9, [0.65, 0.35]), ([0.9, 0.32], [0.68, 0.32])])
+def test_mirror_descent_converges_to_a_coupled_edge_in_a_box(high, end):
+    potential = "x*log(x) + y*log(y) + (1 - x - y)*log(1 - x - y) + (x^2 + y^2)/2"
+    problem = fo.Problem(potential, "(x - 1)^2 + (y - 0.7)^2", fo.Box(0.01, high))
+    np.testing.assert_allclose(fo.mirror_descent(problem, [0.2, 0.3], 0.2, t=120).final, end, atol=1e-9)
+
+
 def test_a_run_comes_back_from_a_coupled_edge():
     psi = fo.Potential("sum(w*log(w)) + (1 - sum(w))*log(1 - sum(w)) + sum(w^2)/2")
     gradients = iter([[-90.0, -89, -90], [90.0, 89, 90]])

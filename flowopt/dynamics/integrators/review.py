@@ -36,7 +36,9 @@ class Review:
         part = system.point_layout(layout)
         surveys, may_saturate = system.surveys(part), system.may_saturate and options.checks_rounding
         self.has_features = bool(surveys)
-        self.start, self.middle = layout.block(self.has_features), layout.block(self.has_features)
+        # The points that are surveyed take the place of these two.
+        points = layout.block(4 * self.has_features)
+        self.start, self.middle = np.split(points, 4)[:2] if surveys else (points, points)
         self.routine: Routine | None = None
         if surveys or may_saturate:
             first, second, *_ = *surveys, None, None
@@ -46,12 +48,11 @@ class Review:
                 view=system.view(layout),
                 first=first,
                 second=second,
-                start=self.start,
                 middle=self.middle,
                 pattern=pattern.repeat(layout.stride),
                 sizes=tolerance.scales[SIZE],
                 rounding=may_saturate * max(_ROUNDING_SHARE * options.rtol, _LEAST_ROUNDING),
-                points=part.block(4 * self.has_features),
+                points=points,
                 work=layout.rows(2 * layout.d + 1),
                 part=part.d * part.stride,
                 **layout._asdict(),
@@ -69,7 +70,6 @@ def _review(
     view: Routine,
     first: Routine | None,
     second: Routine | None,
-    start: Floats,
     middle: Floats,
     pattern: Floats,
     sizes: Floats,
@@ -86,8 +86,7 @@ def _review(
     if first:
         copy(moved, w, size)
         call(view, n, moved, middle)
-        for k in range(part):
-            points[k], points[part + k] = start[k], w[k]
+        copy(at(points, part), w, part)
         for k in range(part):
             points[2 * part + k], points[3 * part + k] = moved[k], moved[k] + pattern[k] * on_w[k]
         call(first, n, verdict, points, at(points, 2 * part))
@@ -100,7 +99,7 @@ def _review(
                 # Nothing can hide within the tolerance, or within rounding.
                 is_long = False
                 for k in range(lane, part, stride):
-                    is_long |= abs(w[k] - start[k]) > max(on_w[k], 1e-15 * abs(w[k]))
+                    is_long |= abs(w[k] - points[k]) > max(on_w[k], 1e-15 * abs(w[k]))
                 verdict[lane] = min(verdict[lane], 1e10) if is_long else 0.0
     if rounding:
         copy(moved, w, size)
