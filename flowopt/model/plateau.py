@@ -36,4 +36,10 @@ def is_on_a_plateau(problem: Problem, w: np.ndarray) -> bool:
     curvatures, directions = np.linalg.eigh(hessian / scale / scale[:, None])
     flat = directions.T[np.abs(curvatures) <= _FLAT] / scale
     moves = length * flat / np.abs(flat).max(axis=1, keepdims=True, initial=0)
-    return bool((np.abs(exponents(w + moves) - here) > 1e-10 * np.abs(here))[:, is_faded].any())
+    changes = exponents(w + moves) - here
+    way, term = np.nonzero((np.abs(changes) > 1e-10 * np.abs(here)) & is_faded)
+    # Where such a term is back, the objective differs, unless the direction is a symmetry as that of softmax is.
+    back = -(here[term] / changes[way, term])[:, None] * moves[way]
+    points = w + np.vstack([0 * w, back, 2 * back])
+    values = objective.values_at(points)
+    return not (np.abs(values - values[0]) <= _FLAT * (np.abs(values[0]) + np.abs(points).sum(axis=1))).all()

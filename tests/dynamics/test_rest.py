@@ -125,6 +125,11 @@ def test_a_flow_does_not_rush_through_a_pole_or_to_infinity(objective):
         assert np.isnan(fo.flow(fo.Problem("x^2/2", objective), 2, 2).final)
 
 
+def test_a_symmetry_is_no_plateau():
+    flow = fo.flow(fo.Problem("sum(w^2)/2", "log(sum(exp(w))) - sum(w)/4"), [40, 41, 42, 37], np.inf)
+    np.testing.assert_allclose(flow.final, 40, rtol=1e-8)
+
+
 def test_a_flow_creeps_along_a_valley_to_a_far_well():
     flow = fo.flow(fo.Problem("x^2/2 + y^2/2", "(x - y)^2 - exp(-(x + y - 7)^2)"), [0, 0.2], np.inf)
     np.testing.assert_allclose(flow.final, 3.5, rtol=1e-8)
