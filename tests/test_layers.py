@@ -14,7 +14,7 @@ LAYERS = [
     {"model"},
     {"potentials"},
     {"dynamics"},
-    {"plot"},
+    {"plot", "schemes"},
     {"studies", "learning"},
     {"storage"},
     {"__init__"},

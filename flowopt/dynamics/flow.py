@@ -198,6 +198,7 @@ class Integration:
     system: System
     options: Options
     schedule = None
+    columns: Any = None
 
     @property
     def problem(self) -> Problem:

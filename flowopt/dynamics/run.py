@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -10,18 +11,18 @@ from typing import Any
 import numpy as np
 
 from flowopt.dynamics.arguments import SAVE_LESS, require_problem, save_interval, whole_number
+from flowopt.dynamics.names import as_scheme
 from flowopt.dynamics.sampling import read_sampling
-from flowopt.dynamics.schemes import Scheme, as_scheme
+from flowopt.dynamics.scheme import Scheme
 from flowopt.dynamics.status import warn_of_breakdown
-from flowopt.dynamics.stepping.driver import Job, Lanes, drive
-from flowopt.dynamics.stepping.frozen import frozen_gradient_step
-from flowopt.dynamics.stepping.leap import WORTH_FUSING, euler_leap, is_euler
-from flowopt.dynamics.stepping.oracle import Oracle
+from flowopt.dynamics.stepping.binding import Stepping
+from flowopt.dynamics.stepping.driver import Job, Lanes, Stepper, drive
+from flowopt.dynamics.stepping.frozen import FROZEN
 from flowopt.dynamics.stepping.saturated import mend
 from flowopt.dynamics.steps import Schedule, plan_steps
 from flowopt.dynamics.trajectory import Record, Trajectory
+from flowopt.dynamics.typed import columns_of, rows_of
 from flowopt.kernels.batch import apply
-from flowopt.kernels.routine import Routine
 from flowopt.memory import require_memory
 from flowopt.model.points import Points
 from flowopt.model.potential import Potential
@@ -49,9 +50,9 @@ def run(
     Parameters
     ----------
     problem : Problem
-    scheme : str or scheme object
-        "mirror_descent", "natural_gradient", "mirror_prox", "proximal_point", "dual_averaging", a
-        `RungeKutta` or a `SteepestDescent`.
+    scheme : str or Scheme
+        "mirror_descent", "natural_gradient", "mirror_prox", "proximal_point", "dual_averaging", the name of one
+        in `schemes`, or any `Scheme`.
     w0 : array-like (..., d)
         The start, or a batch of starts.
     step : float, array, str or Schedule
@@ -131,39 +132,31 @@ def run_quietly(
         batch = samples.shape + batch
     require_memory(math.prod(batch) * (4.0 * starts.d + 12), f"A batch of shape {batch}", "Run it in parts.")
     origin = np.full(batch, np.arange(len(starts.rows)).reshape(starts.batch)).ravel()
-    geometry, theta0, on_face = problem.geometry, None, False
-    if scheme.is_dual(problem):
+    geometry, recipe, theta0 = problem.geometry, scheme.recipe(problem), None
+    if recipe.rule.is_dual:
         assert isinstance(geometry, Potential)
         theta0 = mirror_images(geometry, starts)
-    else:
-        on_face = starts_on_a_face(geometry, starts)
+    elif starts_on_a_face(geometry, starts):
+        recipe = recipe._replace(is_closed=True)
 
-    def oracle(lanes: Lanes) -> Oracle:
-        return samples.oracle(lanes, len(origin)) if samples else Oracle(objective, lanes.layout)
+    def bind(lanes: Lanes, stepping: Stepping) -> Stepper:
+        return stepping.bind(lanes, samples and samples.sample(lanes, len(origin)))
 
-    def bind_advance(lanes: Lanes) -> Routine:
-        return scheme.bind(problem, oracle(lanes), lanes)
-
-    def bind_frozen(lanes: Lanes) -> Routine:
-        return frozen_gradient_step(problem, oracle(lanes).gradient(), lanes)
-
-    objective, count = problem.objective.routines, len(origin) if scheme.in_lanes else 1
+    stepping, count = Stepping(problem, scheme, recipe), len(origin) if scheme.in_lanes else 1
     layout = samples.layout(problem, count, starts.d) if samples else problem.layout(count, starts.d)
-    inside = samples.data.inside_without_rows if samples else objective.inside
-    w0 = np.ascontiguousarray(starts.rows)
-    job = Job(scheme.name, bind_advance, inside, layout, plan.flatten(batch), every, w0, theta0, origin, on_face)
-    is_long = every != 1 and job.plan.count.sum(dtype=float) * starts.d >= WORTH_FUSING
-    if is_long and is_euler(scheme, problem) and not (samples or plan.schedule):
-        job.bind_leap = partial(euler_leap, problem, is_dual=theta0 is not None)
-    record = drive(job)
+    w0, rows = np.ascontiguousarray(starts.rows), rows_of(recipe.rule, starts.d)
+    job = Job(scheme.name, partial(bind, stepping=stepping), layout, plan.flatten(batch), every, w0, theta0, origin, rows)
+    stepping.explain(record := drive(job))
     if theta0 is not None and isinstance(geometry, Potential) and geometry.kernels.may_saturate:
         # An MD step is also the flow of a frozen gradient, which needs no theta.
-        has_flow = is_euler(scheme, problem) and not (problem.space.has_inequalities or geometry.kernels.has_kinks)
-        primal = replace(job, bind_advance=bind_frozen, theta0=None, bind_leap=lambda *_: None)
+        has_flow = recipe.rule.is_euler and not (rows or problem.space.has_inequalities or geometry.kernels.has_kinks)
+        frozen = Stepping(problem, as_scheme("mirror_descent"), FROZEN)
+        primal = replace(job, bind=partial(bind, stepping=frozen), theta0=None)
         mend(problem, record, every, partial(drive, primal) if has_flow else None)
     if samples:
         samples.check_ends(problem, record, job.plan)
-    return Trajectory(Iterates(scheme.name, problem, plan.schedule, every == 1), record, batch)
+    motion = Iterates(scheme.name, problem, plan.schedule, every == 1, columns_of(recipe.rule, starts.d))
+    return Trajectory(motion, record, batch)
 
 
 @dataclass
@@ -174,6 +167,7 @@ class Iterates:
     problem: Problem
     schedule: Schedule | None
     is_complete: bool
+    columns: Mapping[str, slice | int]
 
     def between(self, record: Record, times: np.ndarray) -> np.ndarray:
         if not self.is_complete:

@@ -17,7 +17,6 @@ from numba import int64, uint64
 from flowopt.dynamics.arguments import require_rows, whole_number
 from flowopt.dynamics.status import DONE, LEFT_DOMAIN
 from flowopt.dynamics.stepping.driver import Lanes
-from flowopt.dynamics.stepping.oracle import SampledOracle
 from flowopt.dynamics.steps import Plan
 from flowopt.dynamics.trajectory import Record
 from flowopt.kernels.blocks import Layout, copy
@@ -26,7 +25,7 @@ from flowopt.kernels.jit import inlined
 from flowopt.kernels.pointers import Ints, at, call
 from flowopt.kernels.routine import Routine, routine
 from flowopt.memory import require_memory
-from flowopt.model.data import DataRoutines
+from flowopt.model.data import DataRoutines, Sample
 from flowopt.model.problem import Problem
 
 _RULES = ("uniform", "shuffle", "one_pass")
@@ -70,7 +69,7 @@ class Sampling:
         ends = problem.objective.evaluate(partial(self.data.mean, "inside"), record.w.shape[2], record.w[:, -1])
         is_outside = np.isnan(ends).any(axis=1) & (record.status == DONE)
         is_end = is_outside[:, None] & (np.arange(record.w.shape[1]) >= record.length[:, None] - 1)
-        for array, where in ((record.w, is_end), (record.theta, is_end), (record.average, is_outside)):
+        for array, where in ((record.w, is_end), (record.theta, is_end), (record.declared, is_end), (record.average, is_outside)):
             if array is not None:
                 array[where] = np.nan
         record.status[is_outside] = LEFT_DOMAIN
@@ -82,7 +81,7 @@ class Sampling:
         in_lanes = runs > 1 and not self.data.is_sparse and problem.space.in_lanes
         return Layout.suited_to(runs, d, in_lanes, has_matrices=problem.geometry.has_matrices)
 
-    def oracle(self, lanes: Lanes, runs: int) -> SampledOracle:
+    def sample(self, lanes: Lanes, runs: int) -> Sample:
         """The sample of each lane at the current step, in a batch of this many runs in all."""
         stride, count = lanes.layout.stride, self.data.count
         rows, window = new_rows(stride), np.zeros((_WINDOW + _AHEAD) * stride, np.int64)
@@ -107,7 +106,7 @@ class Sampling:
             batch_size=self.batch_size,
             stride=stride,
         )
-        return SampledOracle(self.data, lanes.layout, Selection(self.batch_size, choose, rows))
+        return Sample(self.data, Selection(self.batch_size, choose, rows))
 
 
 def read_sampling(problem: Problem, batch_size: Any, sampling: Any, seed: Any, repeats: Any) -> Sampling | None:

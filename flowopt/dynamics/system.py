@@ -172,7 +172,7 @@ class GradientFlow(System):
             "d": d,
         }
         if isinstance(geometry, Metric):
-            change = geometry.kernels.change.bind(geometry.values, layout)
+            change = geometry.kernels.derivative(2).bind(geometry.values, layout)
             return _primal_jacobian(gradient=self.gradient(layout), change=change, **parts)
         return _dual_jacobian(**parts)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from copy import copy
 from dataclasses import dataclass, fields
 from functools import cached_property
@@ -32,6 +33,7 @@ class Record:
     start: np.ndarray  # (runs, d)
     step: np.ndarray | None = None  # for constant steps
     average: np.ndarray | None = None  # (runs, d), if it was kept along the way
+    declared: np.ndarray | None = None  # (runs, n, any): the declared states side by side
 
     def select(self, runs: np.ndarray) -> Record:
         """Some of the runs, without the padding that only the others needed."""
@@ -39,7 +41,7 @@ class Record:
         arrays = {field.name: getattr(self, field.name) for field in fields(self)}
         for name, array in arrays.items():
             if array is not None:
-                arrays[name] = array[runs, :n] if name in ("t", "w", "theta") else array[runs]
+                arrays[name] = array[runs, :n] if name in ("t", "w", "theta", "declared") else array[runs]
         return Record(**arrays)
 
 
@@ -55,6 +57,10 @@ class Motion(Protocol):
     @property
     def schedule(self) -> Any:
         """The schedule of steps, if there was one."""
+
+    @property
+    def columns(self) -> Mapping[str, slice | int]:
+        """Where each declared state lies in a record."""
 
     def between(self, record: Record, times: np.ndarray) -> np.ndarray:
         """The points (runs, len(times), d) at increasing times."""
@@ -124,6 +130,12 @@ class Trajectory(Stored):
         if not isinstance(geometry := self.problem.geometry, Potential):
             return None
         return read_only(geometry.gradients_at(self.w))
+
+    @property
+    def state(self) -> dict[str, np.ndarray]:
+        """The history of each declared state by name, of shape (..., n, d), or (..., n) for a number."""
+        declared = self._record.declared
+        return {} if declared is None else {n: self._shaped(declared[..., at]) for n, at in self._motion.columns.items()}
 
     @cached_property
     def value(self) -> np.ndarray:

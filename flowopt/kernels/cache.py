@@ -21,9 +21,11 @@ from typing import Any
 import llvmlite
 import numba
 import platformdirs
+from llvmlite import ir
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
+from flowopt.kernels import native
 from flowopt.kernels.jit import OPTIONS
 from flowopt.progress import announce
 
@@ -62,14 +64,51 @@ def functions_in_use() -> int:
 
 
 def machine_code(identity: str, define: Callable[[str], tuple[Callable[..., None], Any]]) -> int:
-    """The address of a C function. Only if it is new does `define(key)` supply its source and signature."""
+    """The address of a C function that Numba compiles. Only if it is new does `define(key)` give it and its type."""
+
+    def build(key: str) -> tuple[bytes, tuple[int, Any]]:
+        compiled = numba.cfunc((definition := define(key))[1], **OPTIONS)(definition[0])
+        payload = pickle.dumps((compiled.native_name, compiled._library.serialize_using_object_code()))
+        return payload, (compiled.address, compiled._library)
+
+    def link(_key: str, payload: bytes) -> tuple[int, Any]:
+        name, serialized = pickle.loads(payload)
+        library = _codegen().unserialize_library(serialized)
+        return library.get_pointer_to_function(name), library
+
+    return _cached(identity, build, link)
+
+
+def emitted_code(identity: str, emit: Callable[[str], ir.Module], size: int) -> int:
+    """The same for a graph of so many nodes, of which `emit(name)` gives the instructions."""
+
+    def build(key: str) -> tuple[bytes, tuple[int, Any]]:
+        payload = native.object_code(emit(f"flowopt_{key}"), size)
+        return payload, link(key, payload)
+
+    def link(key: str, payload: bytes) -> tuple[int, Any]:
+        return native.link(payload, f"flowopt_{key}")
+
+    return _cached(identity, build, link)
+
+
+def _cached(
+    identity: str, build: Callable[[str], tuple[bytes, tuple[int, Any]]], link: Callable[[str, bytes], tuple[int, Any]]
+) -> int:
+    global _compilations
     key = hashlib.sha256((_environment() + _settings() + identity).encode()).hexdigest()[:32]
     if key not in _loaded:
         with global_compiler_lock:
-            if key not in _loaded:
-                path = folder() / (key + _SUFFIX)
-                name, library = _load(path) or _compile(path, *define(key))
-                _loaded[key] = library.get_pointer_to_function(name), library
+            if key in _loaded:
+                pass
+            elif (payload := _load(path := folder() / (key + _SUFFIX))) is not None:
+                _loaded[key] = link(key, payload)
+            else:
+                if _compilations == 0 and not _files():
+                    announce("flowopt is compiling, which takes some seconds. Later runs load the result from disk.")
+                payload, _loaded[key] = build(key)
+                _save(path, payload)
+                _compilations += 1
     return _loaded[key][0]
 
 
@@ -113,7 +152,7 @@ def _codegen() -> Any:
     return cpu_target.target_context.codegen()
 
 
-def _load(path: Path) -> tuple[str, Any] | None:
+def _load(path: Path) -> bytes | None:
     try:
         _require_private(path.parent)
         with path.open("rb") as file:
@@ -125,16 +164,10 @@ def _load(path: Path) -> tuple[str, Any] | None:
         return None
     with contextlib.suppress(OSError):
         path.touch()  # The least recently used files are the first to go.
-    name, serialized = pickle.loads(payload)
-    return name, _codegen().unserialize_library(serialized)
+    return payload
 
 
-def _compile(path: Path, function: Callable[..., None], signature: Any) -> tuple[str, Any]:
-    global _compilations
-    if _compilations == 0 and not _files():
-        announce("flowopt is compiling, which takes some seconds. Later runs load the result from disk.")
-    compiled = numba.cfunc(signature, **OPTIONS)(function)
-    payload = pickle.dumps((compiled.native_name, compiled._library.serialize_using_object_code()))
+def _save(path: Path, payload: bytes) -> None:
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
         _require_private(path.parent)
@@ -144,8 +177,6 @@ def _compile(path: Path, function: Callable[..., None], signature: Any) -> tuple
         draft.replace(path)
         if _compilations % _SAVES_BETWEEN_TRIMS == 0:
             _trim()
-    _compilations += 1
-    return compiled.native_name, compiled._library
 
 
 def _trim() -> None:

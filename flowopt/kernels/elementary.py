@@ -1,4 +1,4 @@
-"""exp, log and their relatives, free of branches and calls so that loops over them vectorize.
+"""exp, log and their relatives, free of branches and calls so that they work on vectors.
 
 Every product that has to be exact is exact without a fused multiply-add, and stays so with one.
 """
@@ -11,7 +11,7 @@ from math import factorial, inf, nan
 
 import numpy as np
 
-from flowopt.kernels.tracing import Bits, Real, call, traced, where
+from flowopt.kernels.tracing import Bits, Real, intrinsic, traced, where
 
 LN2 = 0.6931471805599453
 # log(2) as 32 leading bits and the rest, so that its product with an exponent is exact.
@@ -151,11 +151,11 @@ def atanh(x: Real) -> Real:
 
 
 def sqrt(x: Real) -> Real:
-    return call("llvm.sqrt.f64", x)
+    return intrinsic("sqrt", x)
 
 
 def copysign(size: Real, sign: Real) -> Real:
-    return call("llvm.copysign.f64", size, sign)
+    return intrinsic("copysign", size, sign)
 
 
 def at_most(x: Real, limit: Real | float) -> Real:

@@ -1,15 +1,11 @@
-"""Every function that generated kernels call, and the SymPy head that each one computes."""
+"""Every function that a graph may apply, and the SymPy head that each one computes."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from math import acos, asin, atan, cos, erf, erfc, gamma, nan, sin, tan
-from typing import Any
+from math import nan
 
 import sympy as sp
-from numba import float64
-from numba.core.cgutils import unpack_tuple
-from numba.extending import intrinsic
 
 from flowopt.kernels.elementary import (
     acosh,
@@ -26,15 +22,15 @@ from flowopt.kernels.elementary import (
     log1p,
     log_ratio,
     polynomial,
-    power,
     sigmoid,
     sinh,
     softplus,
     tanh,
 )
 from flowopt.kernels.elementary import cbrt as cbrt
+from flowopt.kernels.elementary import power as power
 from flowopt.kernels.special import erfc_tail, lambert_w, polygamma, wright_omega
-from flowopt.kernels.tracing import Real, call, traced, where
+from flowopt.kernels.tracing import Real, from_c_library, traced, where
 from flowopt.symbolic import functions as heads
 
 
@@ -55,7 +51,7 @@ def minimum(a: Real, b: Real) -> Real:
 
 @traced
 def loggamma(x: Real) -> Real:
-    return where(x < 0, nan, call("lgamma", x))
+    return where(x < 0, nan, from_c_library("lgamma", x))
 
 
 @traced
@@ -65,49 +61,37 @@ def times(factor: Real, other: Real) -> Real:
 
 
 @traced
-def if_positive(test: Real, chosen: Real, otherwise: Real) -> Real:
-    return where(test > 0, chosen, otherwise)
+def series(coefficients: tuple[float, ...], x: Real) -> Real:
+    return polynomial(x, [*coefficients, -0.0][: max(len(coefficients), 2)])
 
 
-@intrinsic
-def series(_: Any, x: Any, coefficients: Any) -> Any:
-    """A polynomial from a tuple, which Numba compiles as one operation however long it is."""
+def _serial(name: str) -> Callable[..., Real]:
+    def function(x: Real) -> Real:
+        return from_c_library(name, x)
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        x, *terms = (Real(builder, value) for value in (arguments[0], *unpack_tuple(builder, arguments[1])))
-        return polynomial(x, terms).value
-
-    return float64(float64, coefficients), generate
+    function.__name__ = name
+    return traced(function)
 
 
-@traced
-def identity(x: Real) -> Real:
-    return x
+_FROM_C = {getattr(sp, name): _serial(name) for name in ("sin", "cos", "tan", "asin", "acos", "atan", "erf", "erfc")}
+_FROM_C[sp.gamma] = _serial("tgamma")
+# Those that take the elements of a vector one at a time.
+SERIAL = {*_FROM_C.values(), loggamma}
 
-
-_FUNCTIONS: dict[type, Callable[..., object]] = {
-    sp.Pow: power,
+OF_HEADS: dict[type, Callable[..., Real]] = {
+    **_FROM_C,
     sp.exp: exp,
     sp.log: log,
     sp.sign: sign,
     sp.Max: maximum,
     sp.Min: minimum,
-    sp.sin: sin,
-    sp.cos: cos,
-    sp.tan: tan,
-    sp.asin: asin,
-    sp.acos: acos,
-    sp.atan: atan,
     sp.sinh: sinh,
     sp.cosh: cosh,
     sp.tanh: tanh,
     sp.asinh: asinh,
     sp.acosh: acosh,
     sp.atanh: atanh,
-    sp.erf: erf,
-    sp.erfc: erfc,
     heads.ErfcTail: erfc_tail,
-    sp.gamma: gamma,
     sp.loggamma: loggamma,
     sp.polygamma: polygamma,
     sp.LambertW: lambert_w,
@@ -121,9 +105,4 @@ _FUNCTIONS: dict[type, Callable[..., object]] = {
     heads.Sigmoid: sigmoid,
     heads.Hypot: hypot,
     heads.Times: times,
-    heads.IfPositive: if_positive,
-    heads.Group: identity,
-    heads.Polynomial: series,
 }
-
-NAMES = {head: function.__name__ for head, function in _FUNCTIONS.items()}

@@ -1,84 +1,80 @@
-"""Kernels: expressions that compile when first used, and bind to the values of their parameters."""
+"""Kernels: expressions as functions of blocks, which compile alone or become part of a larger graph."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, reduce
 from typing import Any
 
 import sympy as sp
 
-from flowopt.kernels import functions
 from flowopt.kernels.blocks import Layout
-from flowopt.kernels.cache import machine_code
-from flowopt.kernels.pointers import add_to, at, call, larger, where
-from flowopt.kernels.printer import Guarded, NonNegative
-from flowopt.kernels.rolling import roll
-from flowopt.kernels.routine import Routine, define, signature
-from flowopt.kernels.source import Program, Source
-from flowopt.symbolic.arrays import Axis, Largest, axis_of
-from flowopt.symbolic.formula import DIMENSION, Values
-
-_VOCABULARY = {function.__name__: function for function in (add_to, at, call, larger, where, math.sqrt)}
-_VOCABULARY |= {"f": functions, "nan": math.nan, "inf": math.inf}
+from flowopt.kernels.graph import Column, Graph, Place, Value, axis_name
+from flowopt.kernels.listing import listing
+from flowopt.kernels.program import Program
+from flowopt.kernels.routine import Routine
+from flowopt.kernels.schedule import Output
+from flowopt.kernels.translation import Translation
+from flowopt.symbolic.arrays import Axis, Largest, Vector, axis_of
+from flowopt.symbolic.formula import Values
 
 
+@dataclass(eq=False)
 class Kernel:
-    """`routine(out, *inputs)` for some expressions, whose results are NaN wherever a margin is negative.
+    """`routine(out, *inputs)` for some expressions. Every symbol that is neither an input nor defined is a parameter."""
 
-    The arguments are those of `Program`. Every symbol that is neither an input nor defined is a parameter.
-    """
+    name: str
+    # For each input block, its symbols in order. A Symbol takes one row, and a Vector as many as its axis.
+    inputs: Sequence[Sequence[sp.Symbol]]
+    # One row each or, with `along`, one expression for all the rows along that axis.
+    outputs: Sequence[sp.Expr]
+    along: Axis | None = None
+    # The results are NaN wherever one of these is negative.
+    margins: Sequence[sp.Expr] = ()
+    # Symbols that stand for expressions, each after those that it uses.
+    definitions: Mapping[sp.Symbol, sp.Expr] = field(default_factory=dict)
 
-    def __init__(
-        self,
-        name: str,
-        inputs: Sequence[Sequence[sp.Symbol]],
-        outputs: Sequence[sp.Expr],
-        *,
-        along: Axis | None = None,
-        margins: Sequence[sp.Expr] = (),
-        definitions: Mapping[sp.Symbol, sp.Expr] | None = None,
-        iterates: bool = False,
-    ) -> None:
-        program = Program(name, inputs, outputs, along, definitions or {}, iterates)
-        program, margins, self._constants = roll(program, margins)
-        self.program = replace(program, outputs=guarded(program.outputs, margins, program.along))
-        self.is_rolled = bool(self._constants)
-        self._compiled: dict[int, tuple[int, Source]] = {}
-
-    def source(self, stride: int = 1) -> str:
-        """The Python source that Numba compiles."""
-        return Source(self.program, stride).text
+    def source(self) -> str:
+        """What is compiled, written as Python."""
+        return listing(self.name, [output.value for output in self._outputs])  # type: ignore[misc]
 
     def bind(self, values: Values, layout: Layout) -> Routine:
-        if layout.stride not in self._compiled:
-            self._compiled[layout.stride] = self._compile(Source(self.program, layout.stride))
-        code, source = self._compiled[layout.stride]
-        known = {**values, **self._constants, DIMENSION: layout.d}
-        routine = Routine(code, _kinds(source), [get(known) for _, get in source.settings.values()])
-        routine.size += (len(source.text) // 32 + layout.d) * layout.stride
-        return routine
+        return self._program.bind({"": values}, layout)
 
-    @staticmethod
-    def _compile(source: Source) -> tuple[int, Source]:
-        def definition(key: str) -> tuple[Callable[..., None], Any]:
-            return define(source.text, key, _VOCABULARY), signature(_kinds(source))
+    def inline(self, graph: Graph, owner: str, *points: Value, is_number: bool = False) -> Any:
+        """The result in a graph, for inputs that are each one point. It is a point too, unless it `is_number`."""
+        known: dict[sp.Basic, Any] = {}
+        for symbols, point in zip(self.inputs, points, strict=False):
+            is_vector = any(isinstance(symbol, Vector) for symbol in symbols)
+            known |= zip(symbols, [point] if is_vector else graph.entries(point), strict=True)
+        results = self._results(Translation(graph, owner, known, self.definitions), graph)
+        return results[0] if self.along or is_number else Column(graph, results)
 
-        return machine_code(source.text + repr(_kinds(source)), definition), source
+    def _results(self, translate: Translation, graph: Graph) -> list[Any]:
+        for symbol in self.definitions:
+            translate(symbol)  # In this order, the recursion stays shallow.
+        results = [*map(translate, self.outputs)]
+        if not self.margins:
+            return results
+        # A margin guards its own element if it varies along the results, and otherwise all of them.
+        least = (m if (axis := axis_of(m)) in (None, self.along) else -Largest(-m, axis) for m in self.margins)
+        is_inside = reduce(operator.and_, (translate(margin) >= 0 for margin in least))
+        return [graph.where(is_inside, result, math.nan) for result in results]
 
+    @cached_property
+    def _outputs(self) -> list[Output]:
+        graph, known = Graph(), {}
+        for block, symbols in enumerate(self.inputs, start=1):
+            place = Place(block)
+            for symbol in symbols:
+                known[symbol] = node = graph.read(place, axis := axis_name("", axis_of(symbol)))
+                graph.labels[node], place = symbol.name, graph.after(place, axis)  # type: ignore[index]
+        results = self._results(Translation(graph, "", known, self.definitions), graph)
+        return [Output(Place(0, row), result, axis_name("", self.along)) for row, result in enumerate(results)]
 
-def _kinds(source: Source) -> list[str]:
-    return [kind for kind, _ in source.settings.values()]
-
-
-def guarded(outputs: Sequence[sp.Expr], margins: Sequence[sp.Expr], along: Axis | None) -> Sequence[sp.Expr]:
-    """Outputs that are NaN wherever a margin is negative."""
-    inside = NonNegative(*(_least(margin, along) for margin in margins))
-    return [Guarded(output, inside) for output in outputs] if margins else outputs
-
-
-def _least(margin: sp.Expr, along: Axis | None) -> sp.Expr:
-    """A margin that guards its own element if it varies along the results, and otherwise all of them."""
-    axis = axis_of(margin)
-    return margin if axis in (None, along) else -Largest(-margin, axis)
+    @cached_property
+    def _program(self) -> Program:
+        return Program(self._outputs)

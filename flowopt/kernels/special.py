@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import math
-
-import numpy as np
+from typing import Any
 
 from flowopt.kernels.elementary import at_least, exp, log, log1p, log_ratio, polynomial, softplus, sqrt
-from flowopt.kernels.jit import inlined
-from flowopt.kernels.tracing import Real, traced, where
+from flowopt.kernels.tracing import Real, intrinsic, rarely, traced, where
 from flowopt.symbolic.functions import ErfcTail
 
 # 1/e as a float and the rest.
@@ -17,7 +15,6 @@ _INVERSE_E_HIGH, _INVERSE_E_LOW = 0.36787944117144233, -1.2428753672788363e-17
 _BRANCH_SERIES = (-1, 1, -1 / 3, 11 / 72, -43 / 540, 769 / 17280, -221 / 8505, 680863 / 43545600)
 # The Bernoulli numbers B2, B4, ...
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)
-_ERFC_NODES = ErfcTail.nodes
 
 
 @traced
@@ -63,55 +60,35 @@ def _fritsch_step(w: Real, residual: Real) -> Real:
     return w + w * (newton * (q - 0.5 * newton) / (q - newton))
 
 
-@inlined
-def polygamma(order: float, x: float) -> float:
+@traced
+def polygamma(order: int, x: Real) -> Real:
     """The derivative of log(gamma(x)) of order `order + 1`."""
-    s = order + 1.0
-    parity = -1.0 if int(s) & 1 else 1.0
-    if x > 0.0:
-        total = _hurwitz_zeta(s, x)
-    else:
-        # The terms below zero mirror a stretch of those above it.
-        whole = np.floor(x)
-        total = _hurwitz_zeta(s, x - whole)
-        total += parity * (_hurwitz_zeta(s, (whole + 1.0) - x) - _hurwitz_zeta(s, 1.0 - x))
-    for k in range(2, int(s)):
-        total *= k
-    return parity * total
+    s, whole = order + 1, intrinsic("floor", x)
+    parity = (-1) ** s
+
+    def reflected() -> Real:
+        """The terms below zero mirror a stretch of those above it."""
+        return _hurwitz_zeta(s, x - whole) + parity * (_hurwitz_zeta(s, (whole + 1) - x) - _hurwitz_zeta(s, 1 - x))
+
+    return rarely(x <= 0, reflected, _hurwitz_zeta(s, x)) * (parity * math.factorial(order))
 
 
-@inlined
-def _hurwitz_zeta(s: float, x: float) -> float:
+@traced
+def _hurwitz_zeta(s: int, x: Real) -> Real:
     """The sum of (x + k)^-s over k >= 0, by Euler and Maclaurin. At s = 1 it is -digamma(x)."""
-    order = int(s)
-    total = 0.0
-    # The order is a constant, so these loops unroll, and a loop over points can vectorize.
-    shift = 8 + 2 * order
-    for term in range(shift):
-        total += _raised(1.0 / (x + term), order)
-    x += shift
-    inverse = 1.0 / x
-    leading = _raised(inverse, order - 1)
-    tail, factor, k = 0.5 * inverse, 0.5 * s * inverse * inverse, 2.0
-    for number in _BERNOULLI:
-        tail += number * factor
-        factor *= (s + k - 1.0) * (s + k) / ((k + 1.0) * (k + 2.0)) * inverse * inverse
-        k += 2.0
-    return total + leading * tail + (-log(x) if order == 1 else leading / (s - 1.0))
+    shift = 8 + 2 * s
+    total = sum(_raised(1 / (x + term), s) for term in range(shift))
+    inverse = 1 / (x + shift)
+    weights = [number * math.perm(s + 2 * k, 2 * k + 1) / math.factorial(2 * k + 2) for k, number in enumerate(_BERNOULLI)]
+    tail, leading = inverse * (0.5 + inverse * polynomial(inverse * inverse, weights)), _raised(inverse, s - 1)
+    return total + leading * tail + (-log(x + shift) if s == 1 else leading / (s - 1))
 
 
-@inlined
-def erfc_tail(order: float, z: float) -> float:
-    total = 0.0
-    for square, weight in _ERFC_NODES:
-        share = 1.0 / (1.0 + square * z)
-        total += weight * share * _raised(square * share, int(order))
-    return total
+@traced
+def erfc_tail(order: int, z: Real) -> Real:
+    shares = ((square, weight, 1 / (1 + square * z)) for square, weight in ErfcTail.nodes)
+    return sum(weight * share * _raised(square * share, order) for square, weight, share in shares)
 
 
-@inlined
-def _raised(x: float, exponent: int) -> float:
-    result = 1.0
-    for _ in range(exponent):
-        result *= x
-    return result
+def _raised(x: Real, exponent: int) -> Any:
+    return math.prod([x] * exponent)  # type: ignore[list-item]

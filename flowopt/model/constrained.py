@@ -66,7 +66,7 @@ class ConstrainedSpace(Space):
         if region.level is not None:
             return self._round_radius is not None
         if region.rows is not None:
-            return self._rate is not None or (
+            return self.softmax is not None or (
                 region.is_one_row and isinstance(self.geometry, Metric) and routines.in_lanes
             )
         return routines.in_lanes and (region.bounds is None or routines.separable)
@@ -133,11 +133,9 @@ class ConstrainedSpace(Space):
     def mirror(self, layout: Layout) -> Routine:
         assert isinstance(self.geometry, Potential)
         d, routines = layout.d, self.geometry.routines
-        rows = self.region(d).rows
-        if self._rate is not None and rows is not None:
+        if self.softmax is not None:
             offset = apply(routines.gradient, Layout(d), d, np.ones((1, d)))[0]
-            total = rows.target[0] / rows.first[0]
-            return direct.normalize(routines.inverse(layout), self._rate, offset, total, layout)
+            return direct.normalize(routines.inverse(layout), self.softmax[0], offset, self.softmax[1], layout)
         if self._round_radius is not None:
             return direct.shrink(routines.inverse(layout), self._round_radius, layout)
         project, (_, bounds, level) = projection(routines, self.region(d), layout), self.region(d)
@@ -172,14 +170,14 @@ class ConstrainedSpace(Space):
         return cone.hold(self.geometry.routines, self.region(layout.d), layout, held)
 
     @cached_property
-    def _rate(self) -> float | None:
-        """The rate of `exponential_rate`, if all that the constraint does is to fix a positive sum."""
+    def softmax(self) -> tuple[float, float] | None:  # type: ignore[override]
         region = self.region(self._d)
         if region.rows is None or not region.is_one_row:
             return None
         row = region.rows.first
         is_sum = (row == row[0]).all() and row[0] * region.rows.target[0] > 0
-        return exponential_rate(self.geometry, self._d) if is_sum else None
+        rate = exponential_rate(self.geometry, self._d) if is_sum else None
+        return None if rate is None else (rate, float(region.rows.target[0] / row[0]))
 
     @cached_property
     def _round_radius(self) -> float | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import sympy as sp
@@ -133,7 +133,7 @@ class DataRoutines(FormulaRoutines):
         if self.kernels.mean is not None:
             kernel = getattr(self.kernels.mean, quantity)
             if selection is None:
-                return kernel.bind(self._stacked(self.columns), layout)
+                return kernel.bind(self.of_all_rows, layout)
             if layout.stride == 1 and (selection.size >= _FEWEST_TOGETHER or self.is_sparse):
                 gather, batch = gather_batch(self.columns, selection)
                 return _after(first=gather, second=kernel.bind(self._stacked(batch), layout))
@@ -167,6 +167,11 @@ class DataRoutines(FormulaRoutines):
         values = dict(zip(self.kernels.formula.columns, columns, strict=True))
         count = Length.of(len(chosen), None if labels is None else labels[rows])
         return DataRoutines(self.kernels, {**self.values, **values, ROWS: count})
+
+    @cached_property
+    def of_all_rows(self) -> Values:
+        """The values for the kernels of the `mean`."""
+        return self._stacked(self.columns)
 
     def _stacked(self, columns: list[Any]) -> Values:
         symbols = map(stacked, self.kernels.formula.columns)
@@ -206,6 +211,37 @@ def _positions(rows: Any, labels: Any) -> np.ndarray:
     if kind.kind != "b" or found.array.ndim != 1:
         return np.asarray(rows, None if found.array.size else int)
     return found.in_order(agree([("the data", labels), ("the mask", found.labels[0])])[1][1]) > 0
+
+
+class Sample(NamedTuple):
+    """The mean loss of each lane's sample of rows, as a `Smooth` function. It stays the same until the step ends."""
+
+    data: DataRoutines
+    selection: Selection
+
+    @property
+    def in_lanes(self) -> bool:
+        return True
+
+    @property
+    def has_kinks(self) -> bool:
+        return self.data.has_kinks
+
+    @property
+    def separable(self) -> bool:
+        return self.data.separable
+
+    def value(self, layout: Layout) -> Routine:
+        return self.data.mean("value", layout, self.selection)
+
+    def gradient(self, layout: Layout) -> Routine:
+        return self.data.mean("gradient", layout, self.selection)
+
+    def product(self, layout: Layout) -> Routine:
+        return self.data.mean("product", layout, self.selection)
+
+    def inside(self, layout: Layout) -> Routine | None:
+        return self.data.inside_without_rows(layout)
 
 
 def kernels_of(formula: Formula, domain: Domain) -> SmoothKernels:

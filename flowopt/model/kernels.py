@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from typing import Self
 
 import sympy as sp
@@ -146,19 +146,28 @@ class SmoothKernels(FormulaKernels):
     @cached_property
     def factored_slopes(self) -> Sequence[sp.Expr]:
         """SymPy spreads the 2 over 2*(x - y), and the rounding of that swamps a gentle pull along x = y."""
-        terms, variables = sp.Add.make_args(self.formula.expression), frozenset(self.variables)
-        powers = (term.as_independent(*variables, as_Add=False)[1] for term in terms)
-        squares = [p for p in powers if p.is_Pow and p.exp == 2 and len(symbols_of(p) & variables) > 1]
-        squares = [square for square in squares if square.base.is_Add and square.base.is_polynomial(*variables)]
-        if not squares or isinstance(self, PotentialKernels):
+        variables = frozenset(self.variables)
+
+        def is_square(factor: sp.Expr) -> bool:
+            own = symbols_of(factor) & variables
+            return bool(factor.is_Pow and factor.exp == 2 and len(own) > 1 and factor.base.is_polynomial(*own))
+
+        terms = [sp.Mul.make_args(term) for term in sp.Add.make_args(self.formula.expression)]
+        if isinstance(self, PotentialKernels) or not any(is_square(factor) for term in terms for factor in term):
             return self.slopes
-        grouped = {square: Group(square.base) ** 2 for square in squares}
-        return calculus.gradient(sp.Add(*(term.xreplace(grouped) for term in terms)), self.variables)
+        grouped = (sp.Mul(*(Group(f.base) ** 2 if is_square(f) else f for f in term)) for term in terms)
+        return calculus.gradient(sp.Add(*grouped), self.variables)
 
     @cached_property
     def product(self) -> Kernel:
         rates = [self.compiled(rate, 2) for rate in self.regular.rates]
         return self.vector_kernel("hessian_product", rates, self.direction)
+
+    def derivative(self, order: int) -> Kernel:
+        """`routine(out, w, *vectors)`: the derivative of the gradient along so many vectors."""
+        if order < 2:
+            return self.product if order else self.gradient
+        return _derivative(self, tuple(self.regular.rates), order)
 
     @cached_property
     def separable(self) -> bool:
@@ -322,12 +331,9 @@ class MetricKernels(FormulaKernels):
         rates = self.entries.applyfunc(self.stable) * sp.Matrix(self.direction)
         return self.vector_kernel("metric_product", list(rates), self.direction, margins=self.margins)
 
-    @cached_property
-    def change(self) -> Kernel:
-        """`routine(out, w, v, u)`: the derivative along `u` of the metric times `v`."""
-        motion = dict(zip(self.variables, self.symbols("u"), strict=True))
-        changes = calculus.directionals([*self.entries * sp.Matrix(self.direction)], motion)
-        return self.vector_kernel("metric_change", [*map(self.stable, changes)], self.direction, [*motion.values()])
+    def derivative(self, order: int) -> Kernel:
+        """`routine(out, w, v, *vectors)`: the metric times `v`, or the derivative of that along some vectors."""
+        return self.product if order == 1 else _derivative(self, tuple(self.entries * sp.Matrix(self.direction)), order)
 
     @cached_property
     def solve(self) -> Kernel | None:
@@ -336,6 +342,15 @@ class MetricKernels(FormulaKernels):
     @cached_property
     def interior(self) -> Kernel:
         return _interior_kernel(self, {w: self.entries[i, i] for i, w in enumerate(self.variables)})
+
+
+@lru_cache(maxsize=64)
+def _derivative(kernels: FormulaKernels, rates: Sequence[sp.Expr], order: int) -> Kernel:
+    """The derivative of a matrix's product with `direction`, along `order - 1` more vectors."""
+    vectors = [kernels.symbols("u" * k) for k in range(1, order)]
+    for vector in vectors:
+        rates = calculus.directionals(rates, dict(zip(kernels.variables, vector, strict=True)))
+    return kernels.vector_kernel("derivative", [*map(kernels.stable, rates)], kernels.direction, *vectors)
 
 
 def _solve_kernel(kernels: FormulaKernels, solution: Solution | None) -> Kernel | None:

@@ -107,10 +107,8 @@ class PotentialRoutines(FormulaRoutines, Convex):
         kernels = self.kernels
         return self.separable or (kernels.inverse is not None and kernels.solve is not None)
 
-    def interior(self, layout: Layout, *, closed: bool = False) -> Routine | None:
+    def interior(self, layout: Layout) -> Routine | None:
         """`routine(out, w)`: the point itself if NGD may stand on it. None if it may stand anywhere."""
-        if closed:
-            return self.inside(layout)
         return self.kernels.interior.bind(self.values, layout) if self.kernels.margins else None
 
     @property
@@ -203,7 +201,7 @@ class MetricRoutines(Curvature):
         kernel = self.kernels.solve
         return super().solve(layout) if kernel is None else kernel.bind(self.values, layout)
 
-    def interior(self, layout: Layout, *, closed: bool = False) -> Routine | None:
+    def interior(self, layout: Layout) -> Routine | None:
         return self.kernels.interior.bind(self.values, layout) if self.kernels.margins else None
 
 

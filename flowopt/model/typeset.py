@@ -19,7 +19,7 @@ _MOST_VARIABLES = 12
 def summary(expression: Any, coordinates: Coordinates, params: Mapping[str, Any]) -> str:
     """One line with a formula, the order of its variables, and its parameters."""
     formula = "a long formula" if _is_long(expression) else str(expression).replace("**", "^")
-    settings = "".join(f"; {name} = {_short(value)}" for name, value in params.items())
+    settings = "".join(f"; {name} = {short(value)}" for name, value in params.items())
     return f"{formula}; variables: {coordinates}{settings}"
 
 
@@ -35,8 +35,12 @@ def equation(name: str, variables: Sequence[sp.Basic], expression: Any, element:
     return f"{left} &= {sp.latex(expression[0] if is_single else expression)}"
 
 
+def typeset_parameters(params: Mapping[str, Any]) -> list[str]:
+    return [rf"{sp.latex(sp.Symbol(name))} &= \text{{{short(value)}}}" for name, value in params.items()]
+
+
 def typeset_settings(domain: Domain, params: Mapping[str, Any]) -> list[str]:
-    lines = [rf"{sp.latex(sp.Symbol(name))} &= \text{{{_short(value)}}}" for name, value in params.items()]
+    lines = typeset_parameters(params)
     if 0 < len(domain.conditions) <= _MOST_VARIABLES:
         lines.append(rf"\text{{domain}} &: {sp.latex(domain.as_sympy())}")
     return lines
@@ -46,7 +50,7 @@ def typeset(lines: Sequence[str]) -> str:
     return r"$\displaystyle\begin{aligned}" + r" \\ ".join(lines) + r"\end{aligned}$"
 
 
-def _short(value: Any) -> str:
+def short(value: Any) -> str:
     return f"{value:.15g}" if np.ndim(value) == 0 else f"an array of shape {np.shape(value)}"
 
 

@@ -12,7 +12,8 @@ from matplotlib.patches import PathPatch
 from matplotlib.path import Path
 
 from flowopt.dynamics.arguments import positive_number, whole_number
-from flowopt.dynamics.schemes import Scheme, as_schemes
+from flowopt.dynamics.names import as_schemes
+from flowopt.dynamics.scheme import Scheme
 from flowopt.dynamics.status import CAUSES
 from flowopt.model.problem import Problem
 from flowopt.plot import marks, sets, style

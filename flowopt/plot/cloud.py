@@ -9,8 +9,8 @@ from matplotlib.patches import Polygon
 
 from flowopt.dynamics.analysis.spread import MAX_COVARIANCE_DIMENSION, predicted_covariance
 from flowopt.dynamics.arguments import one_start, positive_number, whole_number
+from flowopt.dynamics.names import as_schemes
 from flowopt.dynamics.sampling import shared_seed
-from flowopt.dynamics.schemes import as_schemes
 from flowopt.dynamics.trajectory import Trajectory
 from flowopt.model.points import as_floats
 from flowopt.model.problem import Problem

@@ -14,7 +14,8 @@ from flowopt.dynamics.arguments import one_start, positive_number
 from flowopt.dynamics.flow import flow_options
 from flowopt.dynamics.integrators.integrate import rates_at
 from flowopt.dynamics.integrators.tolerance import Tolerance
-from flowopt.dynamics.schemes import Scheme, as_schemes
+from flowopt.dynamics.names import as_schemes
+from flowopt.dynamics.scheme import Scheme
 from flowopt.dynamics.system import GradientFlow
 from flowopt.dynamics.trajectory import Trajectory
 from flowopt.kernels.blocks import Layout

@@ -6,7 +6,7 @@ from typing import Any
 
 from flowopt.dynamics.flow import flow_options, follow
 from flowopt.dynamics.run import run_quietly
-from flowopt.dynamics.schemes import Scheme
+from flowopt.dynamics.scheme import Scheme
 from flowopt.dynamics.system import GradientFlow
 from flowopt.dynamics.trajectory import Trajectory
 from flowopt.model.problem import Problem

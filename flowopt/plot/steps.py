@@ -9,7 +9,8 @@ import numpy as np
 
 from flowopt.dynamics.analysis.modified import modified_flow
 from flowopt.dynamics.arguments import one_start, positive_number
-from flowopt.dynamics.schemes import Scheme, as_schemes
+from flowopt.dynamics.names import as_schemes
+from flowopt.dynamics.scheme import Scheme
 from flowopt.model.problem import Problem
 from flowopt.plot import marks, style
 from flowopt.plot.paths import Path, trace

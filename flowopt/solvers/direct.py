@@ -7,7 +7,6 @@ import math
 import numpy as np
 
 from flowopt.kernels.blocks import LANES, Layout, add_scaled, dot, fill, lane_magnitude
-from flowopt.kernels.elementary import log
 from flowopt.kernels.jit import inlined
 from flowopt.kernels.pointers import Floats, add_to, at, call, larger, where
 from flowopt.kernels.routine import Routine, routine
@@ -101,7 +100,7 @@ def _normalize(
 
     for lane in range(n):
         sums[lane] = total / sums[lane]
-        shift[lane] = log(sums[lane]) / rate
+        shift[lane] = math.log(sums[lane]) / rate
     _rescale(w, sums, n, d, stride)
     if stride == 1:
         amount = shift[0]

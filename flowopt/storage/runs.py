@@ -9,12 +9,14 @@ import numpy as np
 
 from flowopt.dynamics.analysis.family import FlowFamily
 from flowopt.dynamics.analysis.modified import ModifiedFlow
+from flowopt.dynamics.classical import RungeKutta
 from flowopt.dynamics.flow import Integration
 from flowopt.dynamics.integrators.segment import Options
+from flowopt.dynamics.names import as_scheme
 from flowopt.dynamics.run import Iterates
-from flowopt.dynamics.schemes import RungeKutta, Scheme, as_scheme
+from flowopt.dynamics.scheme import Scheme
 from flowopt.dynamics.status import NAMES
-from flowopt.dynamics.stepping.steepest import SteepestDescent
+from flowopt.dynamics.steepest import SteepestDescent
 from flowopt.dynamics.steps import Schedule, _FormulaSchedule
 from flowopt.dynamics.system import GradientFlow
 from flowopt.dynamics.trajectory import Motion, Record, Trajectory

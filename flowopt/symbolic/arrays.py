@@ -6,6 +6,7 @@ SymPy's scalar algebra applies to it. Only `Total`, `Apply` and `ApplyTransposed
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
@@ -117,6 +118,16 @@ class ApplyTransposed(_Product):
         return f"({self.matrix}.T @ {printer.parenthesize(self.operand, 100)})"
 
 
+class Map(sp.Function):
+    """One of a problem's own maps, in a rule. Its value lies along `axis`, and `change` is its derivative."""
+
+    is_real = True
+    axis: Axis | None
+
+    def change(self, derive: Callable[[sp.Expr], sp.Expr]) -> sp.Expr:
+        raise NotImplementedError
+
+
 # The nodes that look across elements. All but Largest are linear in their `.operand`.
 CONTRACTIONS = (Reduction, Apply, ApplyTransposed)
 
@@ -124,7 +135,7 @@ CONTRACTIONS = (Reduction, Apply, ApplyTransposed)
 @lru_cache(maxsize=4096)
 def axis_of(expression: sp.Basic) -> Axis | None:
     """The axis along which an expression varies, or None for a scalar."""
-    if isinstance(expression, Vector):
+    if isinstance(expression, Vector | Map):
         return expression.axis
     if isinstance(expression, Reduction):
         return None

@@ -16,6 +16,7 @@ from flowopt.symbolic.arrays import (
     CONTRACTIONS,
     Apply,
     ApplyTransposed,
+    Map,
     Total,
     Vector,
     axis_of,
@@ -106,6 +107,8 @@ def _derivative(rates: Mapping[sp.Expr, sp.Expr], *, through_contractions: bool)
             if node.is_Add:
                 terms = _terms_by_symbol(node)
                 known[node] = sp.Add(*map(derive, {term for symbol in moving & terms.keys() for term in terms[symbol]}))
+            elif isinstance(node, Map):
+                known[node] = node.change(derive) if through_contractions else sp.S.Zero
             elif isinstance(node, CONTRACTIONS):
                 known[node] = node.with_operand(derive(node.operand)) if through_contractions else sp.S.Zero
             else:

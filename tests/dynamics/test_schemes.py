@@ -184,7 +184,7 @@ def test_one_step_is_the_definition(case, name):
 @pytest.mark.parametrize(("case", "name"), DEFINED)
 def test_the_measured_order_is_the_declared_one(case, name):
     scheme, _, _, order = SCHEMES[name]
-    assert fo.dynamics.schemes.as_scheme(scheme).order == order
+    assert fo.dynamics.names.as_scheme(scheme).order == order
     step = {1: 2.0**-9, 2: 2.0**-8, 3: 2.0**-7, 4: 2.0**-6}[order] * np.array([1, 2])
     points = fo.run(CASES[case].problem, scheme, W0, step, t=1)(np.linspace(0, 1, 5))
     errors = np.abs(points - reference(case)).max(axis=(1, 2))

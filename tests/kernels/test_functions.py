@@ -1,20 +1,22 @@
 """The kernels' functions against mpmath and the C library."""
 
 import os
-import re
 import subprocess
 import sys
 from functools import cache
 
 import mpmath as mp
-import numba
 import numpy as np
 import pytest
 import scipy.special
 import sympy as sp
+from compiled import run_compiled
 
 from flowopt.kernels import functions as f
-from flowopt.kernels.jit import OPTIONS
+from flowopt.kernels.blocks import Layout
+from flowopt.kernels.graph import COORDINATES, Graph, Place
+from flowopt.kernels.program import Program
+from flowopt.kernels.schedule import Output
 from flowopt.symbolic import functions as heads
 
 EDGES = np.array([0.0, 5e-324, 1e-310, 0.5, 1.0, 2.0, 3.0, 710.0, 746.0, 1e300, 1.7e308, np.inf])
@@ -22,28 +24,16 @@ EDGES = np.concatenate([EDGES, -EDGES, [np.nan]])
 
 
 @cache
-def loop(name, arity):
-    function = getattr(f, name)
-
-    def one(x, y, z, out):
-        for i in range(len(out)):
-            out[i] = function(x[i])
-
-    def two(x, y, z, out):
-        for i in range(len(out)):
-            out[i] = function(x[i], y[i])
-
-    def three(x, y, z, out):
-        for i in range(len(out)):
-            out[i] = function(x[i], y[i], z[i])
-
-    return numba.njit((one, two, three)[arity - 1], **OPTIONS)
+def program(name, arity, constants):
+    graph = Graph()
+    arguments = [graph.read(Place(1 + k), COORDINATES) for k in range(arity)]
+    return Program([Output(Place(0), graph.apply(getattr(f, name), *arguments, constants=constants), COORDINATES)])
 
 
-def compute(name, *arguments):
+def compute(name, *arguments, constants=()):
     arrays = [np.array(x, dtype=float).ravel() for x in np.broadcast_arrays(*arguments)]
     out = np.empty_like(arrays[0])
-    loop(name, len(arrays))(*(arrays * 3)[:3], out)
+    program(name, len(arrays), constants).bind({}, Layout(len(out)))(1, out, *arrays)
     return out
 
 
@@ -165,23 +155,19 @@ def test_lambert_w_on_each_branch(branch):
 def test_polygamma(order):
     x = np.concatenate([decades(-30, 30)[:40], uniform(0, 20)[:40], uniform(-20, 0)[:20]])
     truth = [float(mp.polygamma(order, point)) for point in x]
-    np.testing.assert_allclose(compute("polygamma", order, x), truth, rtol=5e-14, atol=2e-15 * (order == 0))
-    np.testing.assert_equal(compute("polygamma", order, [np.inf, np.nan]), [0 if order else np.inf, np.nan])
+    np.testing.assert_allclose(compute("polygamma", x, constants=(order,)), truth, rtol=5e-14, atol=2e-15 * (order == 0))
+    np.testing.assert_equal(compute("polygamma", [np.inf, np.nan], constants=(order,)), [0 if order else np.inf, np.nan])
 
 
-@pytest.mark.parametrize("head", f.NAMES, ids=lambda head: head.__name__)
-def test_each_name_computes_its_head(head):
-    two = (sp.Pow, sp.Max, sp.Min, sp.polygamma, heads.Hypot, heads.Times)
-    others = {heads.LogRatio: [2, 0.75, 1.25], heads.IfPositive: [-1, 2, 3], sp.acosh: [2]}
-    point = [2, 0.75] if head in two else others.get(head, [0.75])
-    assert compute(f.NAMES[head], *point) == pytest.approx(float(head(*map(sp.Rational, point))), rel=1e-14)
-
-
-@pytest.mark.parametrize("name", ["exp", "log", "log1p", "sinh", "asinh", "softplus", "wright_omega"])
-def test_loops_vectorize(name):
-    compute(name, 1.0)
-    (code,) = loop(name, 1).inspect_llvm().values()
-    assert re.search(r"fmul contract <\d+ x double>", code)
+@pytest.mark.parametrize("head", [*f.OF_HEADS, sp.Pow, heads.IfPositive, heads.Polynomial], ids=lambda h: h.__name__)
+def test_each_head_is_computed(head):
+    two = (sp.Pow, sp.Max, sp.Min, sp.polygamma, heads.Hypot, heads.Times, heads.Polynomial)
+    others = {heads.LogRatio: [2, 0.75, 1.25], heads.IfPositive: [-1, 2, 3], sp.acosh: [2], heads.ErfcTail: [1, 0.125]}
+    point = [*map(sp.Rational, [2, 0.75] if head in two else others.get(head, [0.75]))]
+    x, position = sp.Symbol("x", real=True), head in (sp.polygamma, heads.ErfcTail)
+    expression = head(*point[:position], x, *point[position + 1 :], evaluate=False)
+    got = run_compiled([expression], {}, ([x], np.array([[float(point[position])]])))
+    assert got.item() == pytest.approx(float(head(*point)), rel=1e-14)
 
 
 def test_accuracy_needs_no_fused_multiply_add():

@@ -3,7 +3,7 @@ import pytest
 import sympy as sp
 from scipy.integrate import DOP853, RK23, RK45
 
-from flowopt.dynamics.schemes import NAMED
+from flowopt.dynamics.names import NAMED
 from flowopt.symbolic.series.forests import modified_series, order_of
 
 LEAF = ()

@@ -11,21 +11,24 @@ import numpy as np
 import sympy as sp
 
 from flowopt.dynamics.analysis.family import FlowFamily
-from flowopt.dynamics.analysis.tape import Tape
 from flowopt.dynamics.arguments import require_problem, whole_number
 from flowopt.dynamics.flow import flow_options, follow
-from flowopt.dynamics.schemes import Scheme, as_scheme
+from flowopt.dynamics.names import as_scheme
+from flowopt.dynamics.scheme import Scheme
 from flowopt.dynamics.status import warn_of_breakdown
 from flowopt.dynamics.system import GradientFlow
 from flowopt.dynamics.trajectory import Trajectory
 from flowopt.errors import FormulaError
 from flowopt.kernels.blocks import Layout
+from flowopt.kernels.kernel import Kernel
 from flowopt.kernels.pointers import Floats, call
 from flowopt.kernels.routine import Routine, routine
 from flowopt.model.equations import written_out
 from flowopt.model.points import as_floats
 from flowopt.model.potential import Potential
 from flowopt.model.problem import Problem
+from flowopt.symbolic.functions import Group, Stable
+from flowopt.symbolic.rewrites.stabilize import stabilize
 from flowopt.symbolic.series.differentials import Differentials, Equations
 from flowopt.symbolic.series.forests import Forest, modified_series, nodes
 from flowopt.symbolic.series.readable import written_in_full
@@ -158,19 +161,29 @@ def correction(
     """`routine(out, w)`: what a scheme's terms add to the velocity of the gradient flow's state."""
     equations, values = written_out(problem.space, problem.objective, layout.d, regular=True)
     frame = scheme.coordinates == "primal", is_dual and isinstance(problem.geometry, Potential)
-    tape = _correction_tape(equations, _series(problem, scheme, terms), *frame)
-    return tape.bind({**values, _STEP: step}, layout)
+    kernel = _correction_kernel(equations, _series(problem, scheme, terms), *frame)
+    return kernel.bind({**values, _STEP: step}, layout)
 
 
 @lru_cache(maxsize=64)
-def _correction_tape(
+def _correction_kernel(
     equations: Equations, series: tuple[tuple[Forest, sp.Rational], ...], is_primal: bool, is_dual_state: bool
-) -> Tape:
+) -> Kernel:
     differentials = Differentials(equations, is_primal=is_primal)
     weights = {forest: weight * _STEP ** (nodes(forest) - 1) for forest, weight in series if nodes(forest) > 1}
     outputs = (differentials.dual_velocity if is_dual_state else differentials.velocity)(weights)
     positive = frozenset(fact for fact in equations.facts if fact.is_Symbol)
-    return Tape(equations.variables, outputs, differentials.definitions, positive)
+
+    def stable(term: sp.Expr) -> sp.Expr:
+        """Exponentials stay together, since each may overflow where their product does not."""
+        growing, others = sp.sift(sp.Mul.make_args(term), lambda factor: factor.has(sp.exp, Stable), binary=True)
+        return Group(stabilize(sp.Mul(*growing), positive)) * sp.Mul(*others) if growing else term
+
+    def stable_sum(total: sp.Expr) -> sp.Expr:
+        return sp.Add(*map(stable, sp.Add.make_args(total)))
+
+    definitions = {symbol: stable_sum(total) for symbol, total in differentials.definitions.items()}
+    return Kernel("correction", [equations.variables], [*map(stable_sum, outputs)], definitions=definitions)
 
 
 def require_expansion(problem: Problem, scheme: Scheme) -> None:

@@ -15,7 +15,8 @@ import numpy as np
 from flowopt.dynamics.analysis.modified import MAX_TERMS, correction, require_expansion
 from flowopt.dynamics.analysis.tangent import Tangent
 from flowopt.dynamics.integrators.integrate import rates_at
-from flowopt.dynamics.schemes import Scheme, as_scheme
+from flowopt.dynamics.names import as_scheme
+from flowopt.dynamics.scheme import Scheme
 from flowopt.kernels.batch import apply
 from flowopt.kernels.blocks import Layout, copy
 from flowopt.kernels.kernel import Kernel
@@ -127,7 +128,7 @@ class _Error(Tangent):
 def _bend_kernel(kernels: PotentialKernels | MetricKernels) -> tuple[Kernel, bool]:
     """`routine(out, w, v, v)` for T[v, v], and whether it takes H v in place of v."""
     if isinstance(kernels, MetricKernels):
-        return kernels.change, False
+        return kernels.derivative(2), False
     kernels = kernels.regular
     motion = dict(zip(kernels.variables, kernels.direction, strict=True))
     if kernels.separable:

@@ -10,12 +10,16 @@ from flowopt.dynamics.integrators import compiled
 from flowopt.dynamics.integrators.segment import STUCK, Options, Request, Runs, Segment
 from flowopt.dynamics.status import FAILED
 from flowopt.dynamics.stepping.driver import Lanes
+from flowopt.dynamics.stepping.step import Recipe
 from flowopt.dynamics.system import GradientFlow, surveys
-from flowopt.kernels.blocks import Layout, add_scaled, copy, put_lane, take_lane
+from flowopt.kernels.blocks import Layout, copy, put_lane, take_lane
+from flowopt.kernels.graph import Argument, Value
 from flowopt.kernels.pointers import Floats, Ints, at, call
 from flowopt.kernels.routine import Routine, routine
 from flowopt.kernels.threads import NEXT_BLOCK, new_control
+from flowopt.model.maps import Maps
 from flowopt.model.problem import Problem
+from flowopt.symbolic.rules.reader import read_rule
 
 # The step is solved to rounding, relative to each coordinate.
 _OPTIONS = Options("compiled", rtol=1e-13, atol=1e-280, max_steps=20_000)
@@ -34,14 +38,24 @@ class _FrozenFlow(GradientFlow):
         return surveys([self.problem.geometry.routines], layout)
 
 
-def frozen_gradient_step(problem: Problem, gradient: Routine, lanes: Lanes) -> Routine:
+def frozen(maps: Maps, _name: str, move: Value) -> Value:
+    """Where the flow of a constant gradient leads from the present point in the time 1."""
+    return maps.graph.call("frozen", Argument(maps.point, True), Argument(move))[0]
+
+
+FROZEN = Recipe(
+    read_rule("w = frozen(step*grad(w))", None, None, is_flow=False, solvers=["frozen"])[0], solvers=frozen, is_closed=True
+)
+
+
+def frozen_flow(problem: Problem, lanes: Lanes) -> Routine:
+    """`routine(w, gradient)`"""
     layout = lanes.layout
     d, stride = layout
     g, control = layout.block(), new_control()
     starts, ends, segment = np.zeros((stride, d)), np.zeros(stride), Segment.empty(stride, 0, d)
     system, runs = _FrozenFlow(problem, g), Runs(starts, starts, np.ones(stride))
-    return _step(
-        gradient=gradient,
+    return _flow(
         integrate=compiled.bind(system, layout, runs, ends, Request(0), _OPTIONS, compiled.ENDLESS, segment, control),
         control=control,
         g=g,
@@ -61,14 +75,11 @@ def _constant(_: int, out: Floats, *, value: Floats, size: int) -> None:
 
 
 @routine
-def _step(
+def _flow(
     n: int,
-    state: Floats,
     w: Floats,
-    total: Floats,
-    step: Floats,
+    gradient: Floats,
     *,
-    gradient: Routine,
     integrate: Routine,
     control: Ints,
     g: Floats,
@@ -80,16 +91,15 @@ def _step(
     d: int,
     stride: int,
 ) -> None:
-    call(gradient, n, g, w)
-    add_scaled(total, 1.0, step, w, n, d, stride)
+    copy(g, gradient, d * stride)
     for lane in range(stride):
         take_lane(at(starts, lane * d), w, lane, d, stride)
-        ends[lane] = step[lane] if lane < n else 0.0
+        # A lane that has broken down would take hundreds of attempts in each step to fail again.
+        ends[lane] = lane < n and abs(w[lane]) < math.inf
     control[NEXT_BLOCK] = 0
     call(integrate, 0)
     for lane in range(n):
-        put_lane(state, lane, at(arrivals, lane * d), d, stride)
         put_lane(w, lane, at(arrivals, lane * d), d, stride)
-        if outcomes[lane]:
+        if outcomes[lane] or not ends[lane]:
             w[lane] = math.nan
             status[lane] = 0 if outcomes[lane] == STUCK else FAILED

@@ -8,13 +8,15 @@ import numpy as np
 
 from flowopt.dynamics.status import FAILED
 from flowopt.dynamics.stepping.driver import Lanes
-from flowopt.dynamics.stepping.oracle import Oracle
-from flowopt.kernels.blocks import Layout, add_scaled, copy, count_broken, lane_magnitude
+from flowopt.kernels.blocks import Layout, copy, count_broken, lane_magnitude
+from flowopt.kernels.graph import Argument, Value
 from flowopt.kernels.jit import inlined
 from flowopt.kernels.pointers import Floats, Ints, at, call
 from flowopt.kernels.routine import Routine, routine
+from flowopt.model.maps import Maps
 from flowopt.model.potential import Potential
 from flowopt.model.problem import Problem
+from flowopt.model.routines import Smooth
 from flowopt.solvers.convex import Convex, Extent
 from flowopt.solvers.functions import Penalized
 from flowopt.solvers.projection import projection
@@ -27,20 +29,20 @@ _TILT = 1e-6
 class _Loss:
     """The objective, or its sample, plus <tilt, u>, as a `Penalty`."""
 
-    def __init__(self, oracle: Oracle, tilt: np.ndarray) -> None:
-        self._oracle, self._tilt, self.separable = oracle, tilt, oracle.objective.separable
+    def __init__(self, objective: Smooth, tilt: np.ndarray) -> None:
+        self._objective, self._tilt, self.separable = objective, tilt, objective.separable
 
     def gradient(self, layout: Layout) -> Routine:
-        return _tilted(gradient=self._oracle.gradient(), tilt=self._tilt, d=layout.d)
+        return _tilted(gradient=self._objective.gradient(layout), tilt=self._tilt, d=layout.d)
 
     def product(self, layout: Layout) -> Routine:
-        return self._oracle.product()
+        return self._objective.product(layout)
 
 
 class _Subproblem(Penalized):
-    def __init__(self, psi: Convex, oracle: Oracle, extent: Extent) -> None:
-        self.weight, self.calls, self.tilt = np.zeros(1), np.zeros(1), oracle.layout.block()
-        super().__init__(psi, _Loss(oracle, self.tilt), self.weight, extent)
+    def __init__(self, psi: Convex, objective: Smooth, extent: Extent) -> None:
+        self.weight, self.calls, self.tilt = np.zeros(1), np.zeros(1), np.zeros(len(extent.low))
+        super().__init__(psi, _Loss(objective, self.tilt), self.weight, extent)
 
     @property
     def varying(self) -> tuple[np.ndarray, ...]:
@@ -48,16 +50,24 @@ class _Subproblem(Penalized):
         return (*super().varying, self.calls)
 
 
-def proximal_step(problem: Problem, oracle: Oracle, lanes: Lanes) -> Routine:
-    """The driver's `advance`, for one lane."""
+def proximal(maps: Maps, _name: str, theta: Value, step: Value) -> Value:
+    """The next theta. The solver knows its point better than the mirror map could."""
+    theta, w, _ = maps.graph.call("proximal", Argument(theta, True), Argument(maps.point, True), Argument(step, axis=None))
+    maps.pair(w, theta)
+    maps.visited.append(w)
+    return theta
+
+
+def proximal_step(problem: Problem, objective: Smooth, lanes: Lanes) -> Routine:
+    """`routine(theta, w, step)`, for one lane."""
     assert isinstance(problem.geometry, Potential)
     layout, psi = lanes.layout, problem.geometry.routines
-    subproblem = _Subproblem(psi, oracle, _common_extent(psi.extent(layout.d), problem))
+    subproblem = _Subproblem(psi, objective, _common_extent(psi.extent(layout.d), problem))
     return _step(
         minimize=projection(subproblem, problem.space.region(layout.d), layout),
-        value=oracle.value(),
-        gradient=oracle.gradient(),
-        product=None if subproblem.separable else oracle.product(),
+        value=objective.value(layout),
+        gradient=objective.gradient(layout),
+        product=None if subproblem.separable else objective.product(layout),
         to_dual=psi.gradient(layout),
         mirror=problem.space.mirror(layout),
         weight=subproblem.weight,
@@ -105,7 +115,6 @@ def _step(
     _: int,
     theta: Floats,
     w: Floats,
-    total: Floats,
     step: Floats,
     *,
     minimize: Routine,
@@ -156,4 +165,3 @@ def _step(
             w[i] = image[i]
     if count_broken(theta, 1, d, 1):
         w[0], status[0] = math.nan, FAILED
-    add_scaled(total, 1.0, step, w, 1, d, 1)

@@ -26,12 +26,15 @@ def mend(problem: Problem, record: Record, every: int, in_primal: Callable[[np.n
     if in_primal and is_lost.any():
         again = in_primal(runs := np.flatnonzero(is_lost))
         runs = runs[(again.steps[runs] > record.steps[runs]) | (again.status[runs] == 0)]
-        for name in (field.name for field in fields(Record) if field.name not in ("t", "theta", "step")):
+        for name in (field.name for field in fields(Record) if field.name not in ("t", "theta", "step", "declared")):
             getattr(record, name)[runs] = getattr(again, name)[runs]
+        record.average[record.status > 0] = np.nan  # type: ignore[index]
         theta[runs], rounding[runs] = potential.gradients_at(record.w[runs]), 0
     for run in np.flatnonzero((rounding > _TOO_COARSE).any(axis=1)):
         first = int((rounding[run] > _TOO_COARSE).argmax())
         record.w[run, first:] = theta[run, first:] = np.nan
+        if record.declared is not None:
+            record.declared[run, first:] = np.nan
         record.status[run], record.steps[run] = IMPRECISE, max(first - 1, 0) * every
         record.stopped_at[run] = record.t[run, first - 1] if first else 0.0
         if record.average is not None:

@@ -14,19 +14,20 @@ from typing import Any
 
 import numpy as np
 
-from flowopt.dynamics.stepping.driver import Lanes
-from flowopt.dynamics.stepping.oracle import Oracle, SampledOracle
+from flowopt.dynamics.stepping.driver import Lanes, Stepper
+from flowopt.dynamics.stepping.step import ALARM, SIZE
 from flowopt.kernels.blocks import Layout, dot
 from flowopt.kernels.gather import NEXT, SOON, csr_settings, prefetch_span
 from flowopt.kernels.jit import inlined
 from flowopt.kernels.pointers import Floats, Ints, add_to, at, call, prefetch
 from flowopt.kernels.routine import Routine, routine
-from flowopt.model.data import DataRoutines
+from flowopt.model.data import DataRoutines, Sample
 from flowopt.model.potential import Potential
 from flowopt.model.problem import Problem
 from flowopt.symbolic.evaluate import evaluate
 from flowopt.symbolic.formula import DIMENSION
 from flowopt.symbolic.rows import without_data
+from flowopt.symbolic.rules.rule import Rule
 
 # The scalars that a step keeps.
 _SCALE, _WEIGHT, _PREDICTION = range(3)
@@ -38,12 +39,12 @@ _CHUNK = 16
 _LONGEST_CACHED = 2**16
 
 
-def sparse_step(problem: Problem, oracle: Oracle, lanes: Lanes, *, is_dual: bool) -> Routine | None:
-    """Euler's step for a sample, if the problem has the structure for it. It gives `lanes` their `settle`."""
-    geometry, layout = problem.geometry, lanes.layout
-    if not isinstance(oracle, SampledOracle) or layout.stride > 1 or problem.space.has_constraint:
+def sparse_step(problem: Problem, rule: Rule, sample: Sample, lanes: Lanes) -> Stepper | None:
+    """Euler's step for a sample, if that is the rule and the problem has the structure for it."""
+    geometry, layout, is_dual = problem.geometry, lanes.layout, rule.is_dual
+    if not rule.is_euler or rule.states or layout.stride > 1 or problem.space.has_constraint:
         return None
-    data, (count, choose, rows) = oracle.objective, oracle.sample
+    data, (count, choose, rows) = sample
     model, decay = data.linear_model, _decay(data, layout.d)
     if model is None or decay is None or data.kernels.domain.conditions or not _is_one_scalar_map(geometry):
         return None
@@ -55,8 +56,7 @@ def sparse_step(problem: Problem, oracle: Oracle, lanes: Lanes, *, is_dual: bool
     # A sparse row jumps about, and finds both of a coordinate's numbers in one cache line.
     memory, spacing = layout.block(2), 2 if data.is_sparse else 1
     kept = {"v": memory, "u": memory[1 if data.is_sparse else layout.d :], "scalars": np.zeros(3)}
-    kept["alarm"] = lanes.alarm
-    lanes.settle = _settle(is_euclidean=is_euclidean, spacing=spacing, d=layout.d, **kept)
+    settle = _settle(is_euclidean=is_euclidean, spacing=spacing, d=layout.d, **kept)
     settings: dict[str, Any] = {
         "choose": choose,
         "count": count,
@@ -72,9 +72,10 @@ def sparse_step(problem: Problem, oracle: Oracle, lanes: Lanes, *, is_dual: bool
     }
     features = data.values[model.features]
     if not data.is_sparse:
-        return _dense_step(features=features, **settings, **kept)
+        return Stepper(_dense_step(features=features, **settings, **kept), settle=settle)
     mirror = None if is_euclidean else problem.space.mirror(Layout(_CHUNK))
-    return _sparse_step(mirror=mirror, chunks=Layout(_CHUNK).block(2), **csr_settings(features), **settings, **kept)
+    settings |= {"mirror": mirror, "chunks": Layout(_CHUNK).block(2), **csr_settings(features)}
+    return Stepper(_sparse_step(**settings, **kept), settle=settle)
 
 
 def _decay(data: DataRoutines, d: int) -> float | None:
@@ -104,7 +105,7 @@ def _begin(w: Floats, v: Floats, u: Floats, scalars: Floats, spacing: int, d: in
 
 @inlined
 def _shrink(
-    step: float, decay: float, v: Floats, u: Floats, scalars: Floats, alarm: Ints, spacing: int, d: int
+    step: float, decay: float, v: Floats, u: Floats, scalars: Floats, numbers: Floats, spacing: int, d: int
 ) -> float:
     """Count the point in the average and apply the penalty. The result is the step in the units of v."""
     scale, weight = scalars[_SCALE] * (1 - step * decay), scalars[_WEIGHT] + step * scalars[_SCALE]
@@ -112,7 +113,7 @@ def _shrink(
         for i in range(d):
             u[i * spacing] += weight * v[i * spacing]
             v[i * spacing] *= scale
-        scale, weight, alarm[0] = 1.0, 0.0, 1
+        scale, weight, numbers[ALARM] = 1.0, 0.0, math.nan
     scalars[_SCALE], scalars[_WEIGHT] = scale, weight
     return step / scale
 
@@ -120,32 +121,28 @@ def _shrink(
 @routine
 def _settle(
     _: int,
-    state: Floats,
     w: Floats,
-    total: Floats,
     *,
     v: Floats,
     u: Floats,
     scalars: Floats,
-    alarm: Ints,
     is_euclidean: bool,
     spacing: int,
     d: int,
 ) -> None:
+    state, total = at(w, d), at(w, 2 * d)
     for i in range(d):
         w[i], total[i] = scalars[_SCALE] * v[i * spacing], u[i * spacing] + scalars[_WEIGHT] * v[i * spacing]
         if is_euclidean:
             state[i] = w[i]
-    alarm[0] = 0
 
 
 @routine
 def _dense_step(
     _: int,
-    _state: Floats,
     w: Floats,
-    _total: Floats,
-    step: Floats,
+    _old: Floats,
+    numbers: Floats,
     *,
     features: Floats,
     choose: Routine,
@@ -160,10 +157,10 @@ def _dense_step(
     v: Floats,
     u: Floats,
     scalars: Floats,
-    alarm: Ints,
     clock: Ints,
     d: int,
 ) -> None:
+    numbers[ALARM] = 0.0
     if clock[0] == 0:
         _begin(w, v, u, scalars, 1, d)
     prediction = at(scalars, _PREDICTION)
@@ -175,7 +172,7 @@ def _dense_step(
         if j or not abs(prediction[0]) < math.inf:
             prediction[0] = scalars[_SCALE] * dot(at(features, row * d), v, d)
         call(slope, 1, at(slopes, j), prediction, at(labels, row * label_count))
-    length = _shrink(step[0], decay, v, u, scalars, alarm, 1, d) / count
+    length = _shrink(numbers[SIZE], decay, v, u, scalars, numbers, 1, d) / count
     weight, following, broken = scalars[_WEIGHT], at(features, rows[NEXT] * d), 0
     for j in range(count):
         x, factor = at(features, chosen[j] * d), length * slopes[j]
@@ -189,16 +186,15 @@ def _dense_step(
             broken += not abs(moved) < math.inf
         prediction[0] = scalars[_SCALE] * (before - factor * overlap)
     if broken:
-        alarm[0] = 1
+        numbers[ALARM] = math.nan
 
 
 @routine
 def _sparse_step(
     _: int,
-    theta: Floats,
     w: Floats,
-    _total: Floats,
-    step: Floats,
+    _old: Floats,
+    numbers: Floats,
     *,
     starts: Ints,
     indices: Ints,
@@ -217,10 +213,10 @@ def _sparse_step(
     v: Floats,
     u: Floats,
     scalars: Floats,
-    alarm: Ints,
     clock: Ints,
     d: int,
 ) -> None:
+    theta, numbers[ALARM] = at(w, d), 0.0
     if clock[0] == 0:
         _begin(w, v, u, scalars, 2, d)
     prediction = at(scalars, _PREDICTION)
@@ -239,7 +235,7 @@ def _sparse_step(
             product += entries[k] * v[2 * indices[k]]
         prediction[0] = scalars[_SCALE] * product
         call(slope, 1, at(slopes, j), prediction, at(labels, row * label_count))
-    length = _shrink(step[0], decay, v, u, scalars, alarm, 2, d) / count
+    length = _shrink(numbers[SIZE], decay, v, u, scalars, numbers, 2, d) / count
     weight, broken = scalars[_WEIGHT], 0
     for j in range(count):
         factor = length * slopes[j]
@@ -266,4 +262,4 @@ def _sparse_step(
                 v[2 * i] = points[k]
                 broken += not abs(points[k]) < math.inf
     if broken:
-        alarm[0] = 1
+        numbers[ALARM] = math.nan

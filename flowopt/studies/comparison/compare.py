@@ -13,8 +13,9 @@ import numpy as np
 from flowopt.dynamics.arguments import positive_number, require_problem, whole_number
 from flowopt.dynamics.flow import states_of
 from flowopt.dynamics.integrators.integrate import rates_at
+from flowopt.dynamics.names import as_schemes
 from flowopt.dynamics.sampling import read_sampling, shared_seed
-from flowopt.dynamics.schemes import Scheme, as_schemes
+from flowopt.dynamics.scheme import Scheme
 from flowopt.dynamics.status import warn_of_breakdown
 from flowopt.dynamics.system import GradientFlow
 from flowopt.dynamics.trajectory import Trajectory

@@ -12,7 +12,7 @@ import numpy as np
 from flowopt.dynamics.arguments import save_interval
 from flowopt.dynamics.flow import flow_options, follow
 from flowopt.dynamics.run import run_quietly
-from flowopt.dynamics.schemes import Scheme
+from flowopt.dynamics.scheme import Scheme
 from flowopt.dynamics.steps import Plan, plan_steps
 from flowopt.dynamics.system import GradientFlow
 from flowopt.dynamics.trajectory import Trajectory

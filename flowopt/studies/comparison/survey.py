@@ -8,7 +8,7 @@ import numpy as np
 
 from flowopt.dynamics.flow import states_of
 from flowopt.dynamics.integrators.integrate import points_of, rates_at
-from flowopt.dynamics.schemes import Scheme
+from flowopt.dynamics.scheme import Scheme
 from flowopt.dynamics.system import GradientFlow
 from flowopt.dynamics.trajectory import Trajectory
 from flowopt.model.points import Points

@@ -10,8 +10,8 @@ import numpy as np
 from flowopt.dynamics import status as statuses
 from flowopt.dynamics.arguments import require_problem, whole_number
 from flowopt.dynamics.flow import states_of
+from flowopt.dynamics.names import as_scheme
 from flowopt.dynamics.run import run_quietly
-from flowopt.dynamics.schemes import as_scheme
 from flowopt.dynamics.trajectory import Trajectory
 from flowopt.memory import require_memory
 from flowopt.model.points import as_floats

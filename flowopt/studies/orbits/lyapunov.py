@@ -8,7 +8,6 @@ import numpy as np
 
 from flowopt.dynamics.stepping.driver import Lanes
 from flowopt.kernels.blocks import copy, fill
-from flowopt.kernels.elementary import log
 from flowopt.kernels.pointers import Floats, Ints, at, call, where
 from flowopt.kernels.routine import Routine, routine
 from flowopt.studies.orbits.edges import nearest_edges
@@ -150,7 +149,7 @@ def _with_twin(
     for lane in range(n):
         growth[lane] = math.sqrt(growth[lane])
         is_valid = growth[lane] < math.inf
-        logs[lane] += where(is_valid, log(max(growth[lane], least_growth)), 0.0)
+        logs[lane] += where(is_valid, math.log(max(growth[lane], least_growth)), 0.0)
         counted[lane] += is_valid
     for i in range(0, size, stride):
         for lane in range(n):

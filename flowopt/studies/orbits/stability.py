@@ -10,9 +10,9 @@ import numpy as np
 from numpy.polynomial import Polynomial
 
 from flowopt.dynamics.arguments import require_problem
-from flowopt.dynamics.schemes import NAMED, Scheme, as_scheme
-from flowopt.dynamics.stepping.steepest import SteepestDescent
-from flowopt.dynamics.stepping.tableau import Tableau
+from flowopt.dynamics.names import as_scheme
+from flowopt.dynamics.scheme import Scheme
+from flowopt.dynamics.steepest import SteepestDescent
 from flowopt.model.constraints import Affine, Box, parts_of
 from flowopt.model.points import Points, first_broken
 from flowopt.model.potential import Potential
@@ -23,6 +23,7 @@ from flowopt.studies.orbits.edges import nearest_edges
 from flowopt.studies.orbits.optimality import SIZE_SHARE, Optimality, at_point
 from flowopt.studies.orbits.spectrum import extreme_eigenvalues
 from flowopt.studies.orbits.stepmap import StepMap
+from flowopt.symbolic.series.forests import Tableau
 
 # How far a minimizer may be off: what rounding to three digits, or to three decimals, can do.
 _DIGITS, _DECIMALS = 6e-3, 6e-4
@@ -81,7 +82,7 @@ def _critical_step(scheme: Scheme, at: Optimality) -> float:
     least, largest = extreme_eigenvalues(at.curving(1), curvature, w, at.free, at.normals)
     if least < -1e-6 * abs(largest):
         raise ValueError(f"The point is a saddle or a maximum: H^-1 Hess F has the eigenvalue {least:.3g}.")
-    tableau = scheme.tableau or NAMED["natural_gradient"].tableau
+    tableau = scheme.tableau or as_scheme("natural_gradient").tableau
     assert tableau is not None
     if np.triu(tableau.a).any():
         return math.inf
@@ -173,7 +174,7 @@ def _descent(problem: Problem, start: Optimality) -> Iterator[np.ndarray]:
         if all(isinstance(part, Affine) for part in parts):
             parts.append(Box(*problem.geometry.bounds(len(given))))
         problem = Problem(euclidean(), problem.objective, parts)
-    stepmap = StepMap.starting_at(problem, NAMED["proximal_point"], Points(inside, problem.coordinates, "minimizer"))
+    stepmap = StepMap.starting_at(problem, as_scheme("proximal_point"), Points(inside, problem.coordinates, "minimizer"))
     # A run from a copy starts by projecting it, which a rounded point needs.
     states = stepmap.state0.copy()
     usual = SIZE_SHARE * (np.abs(states).max() or 1.0) / (start.unit if 0 < start.unit < math.inf else 1)

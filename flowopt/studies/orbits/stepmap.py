@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from flowopt.dynamics.arguments import LAST_ONLY
-from flowopt.dynamics.schemes import Scheme
+from flowopt.dynamics.scheme import Scheme
 from flowopt.dynamics.status import DONE
 from flowopt.dynamics.stepping.driver import Job, Lanes, drive
 from flowopt.dynamics.stepping.oracle import Oracle

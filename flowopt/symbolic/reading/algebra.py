@@ -14,7 +14,7 @@ from typing import NamedTuple
 import sympy as sp
 
 from flowopt.errors import FormulaError
-from flowopt.symbolic.arrays import Apply, ApplyTransposed, Total
+from flowopt.symbolic.arrays import Apply, ApplyTransposed, Largest, Map, Total
 from flowopt.symbolic.constants import MAX_BITS, NOT_REAL, bits, estimate, rounded
 from flowopt.symbolic.reading.masks import Masks
 from flowopt.symbolic.reading.syntax import MAX_SIZE, TOO_LARGE
@@ -27,7 +27,7 @@ ELEMENTARY = (
 )
 _HEADS = (
     *(sp.Symbol, sp.Rational, type(sp.pi), type(sp.E), sp.Add, sp.Mul, sp.Pow, sp.Max, sp.Min),
-    *(*ELEMENTARY, sp.polygamma, sp.LambertW, Total, Apply, ApplyTransposed),
+    *(*ELEMENTARY, sp.polygamma, sp.LambertW, Total, Apply, ApplyTransposed, Largest, Map),
     *(sp.Piecewise, sp.Tuple, sp.Rel, sp.And, sp.Or, sp.Not, type(sp.true), type(sp.false)),
 )
 # Up to this many nodes, SymPy's simplifications are quick.

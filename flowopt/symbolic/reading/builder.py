@@ -19,21 +19,25 @@ _CONNECTIVES = {"and": sp.And, "or": sp.Or, "not": sp.Not}
 
 def build(tree: Node, symbols: Mapping[str, sp.Symbol], shapes: Shapes) -> tuple[sp.Expr, list[sp.Expr]]:
     """The expression, and what must be non-negative although the expression no longer shows it."""
-    builder = _Builder(symbols, shapes)
-    try:
-        expression = builder.algebra.finished(builder.value(tree))
-    except FormulaError as error:
-        raise builder.current.error(str(error)) from None
+    builder = Builder(symbols, shapes)
+    expression = builder.finished(tree)
     return expression, builder.algebra.forgotten(expression)
 
 
-class _Builder:
+class Builder:
     # The node to blame for an error.
     current: Node
 
     def __init__(self, symbols: Mapping[str, sp.Symbol], shapes: Shapes) -> None:
         self.symbols, self.shapes = symbols, shapes
         self.algebra = Algebra()
+
+    def finished(self, tree: Node) -> sp.Expr:
+        self.current = tree
+        try:
+            return self.algebra.finished(self.value(tree))
+        except FormulaError as error:
+            raise self.current.error(str(error)) from None
 
     def value(self, node: Node) -> sp.Expr:
         """A scalar, or the typical element of a vector."""

@@ -8,7 +8,7 @@ from typing import Any
 
 from flowopt.errors import FormulaError
 from flowopt.symbolic.constants import decimal
-from flowopt.symbolic.reading.syntax import MAX_NESTING, TOO_DEEP, Node, Place
+from flowopt.symbolic.reading.syntax import MAX_LENGTH, MAX_NESTING, TOO_DEEP, Node, Place
 from flowopt.symbolic.reading.tokens import Token, tokenize
 from flowopt.symbolic.reading.vocabulary import is_function, library_constant
 
@@ -18,15 +18,15 @@ _OPERANDS = ("name", "dotted", "number", "(", "√")
 _REDUCTIONS = ("sum", "mean", "logsumexp", "norm")
 
 
-def parse(text: str) -> Node:
-    """The syntax tree of a formula."""
-    return _Parser(text).formula()
+def parse(text: str, start: int = 0, end: int = MAX_LENGTH) -> Node:
+    """The syntax tree of a formula, which may be a part of the text."""
+    return _Parser(text, tokenize(text, start, end)).formula()
 
 
 class _Parser:
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, tokens: list[Token]) -> None:
         self.text = text
-        self.tokens = tokenize(text)
+        self.tokens = tokens
         self.position = 0
         self.nesting = 0
 

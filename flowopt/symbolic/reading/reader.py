@@ -66,7 +66,7 @@ def read_all(
         if count > 1:
             raise FormulaError(f"{name!r} is declared twice. Give it once, in variables=, params= or data=.")
     translator = Translator(set(declared))
-    trees = [resolve(_tree(source, translator), set(declared)) for source in sources]
+    trees = [resolve(tree_of(source, translator), set(declared)) for source in sources]
     used = sorted(set().union(*(tree.names() for tree in trees)), key=natural_order)
     given = {name: inputs.parameter(name, params[name]) for name in used if name in params}
     columns = {name: inputs.column(name, data[name]) for name in used if name in data}
@@ -86,7 +86,7 @@ def read_all(
     shapes = Shapes(trees, ranks, names[0] if is_vector else None)
     for tree in trees:
         _require_scalar(tree, shapes, names[0] if elementwise and is_vector else None)
-    symbols = {name: _symbol(name, rank, shapes) for name, rank in ranks.items()}
+    symbols = {name: symbol_for(name, rank, shapes) for name, rank in ranks.items()}
 
     signs = [sign * symbols[name] for name, sign in translator.signs.items() if ranks[name] < 2]
     groups = [tuple(symbols[name] for name in group) for group in (names, given, columns)]
@@ -103,7 +103,7 @@ def read_all(
     # The first labels along an axis set its order: those of the data, and then as the user listed them.
     arrays = given | columns
     new = {symbols[name]: arrays[name] for name in (*data, *params) if name in arrays}
-    return formulas, _with_lengths(new, groups[2], stated, {})
+    return formulas, with_lengths(new, groups[2], stated, {})
 
 
 def rebind(formula: Formula, values: Values, *, params: Any = None, data: Any = None) -> dict[sp.Symbol, Any]:
@@ -126,10 +126,10 @@ def rebind(formula: Formula, values: Values, *, params: Any = None, data: Any = 
                     f"The {kind} {name!r} must stay {_KINDS[np.ndim(old)]}, but has shape {new.array.shape}."
                 )
             updated[known[name]] = new
-    return _with_lengths(updated, formula.columns, [], values)
+    return with_lengths(updated, formula.columns, [], values)
 
 
-def _tree(source: Any, translator: Translator) -> Node:
+def tree_of(source: Any, translator: Translator) -> Node:
     if isinstance(source, str):
         return parse(source)
     if isinstance(source, sp.MatrixBase) and source.shape == (1, 1):
@@ -206,12 +206,12 @@ def _require_scalar(tree: Node, shapes: Shapes, along: str | None) -> None:
     raise node.error(f"{subject} is {_KINDS[len(shapes.of[node])]}, but a formula must give one number. {remedy}")
 
 
-def _symbol(name: str, rank: int, shapes: Shapes) -> sp.Symbol:
+def symbol_for(name: str, rank: int, shapes: Shapes) -> sp.Symbol:
     axes = [shapes.axis((name, position)) for position in range(rank)]
     return (Vector, Matrix)[rank - 1](name, *axes) if rank else sp.Symbol(name, real=True)
 
 
-def _with_lengths(
+def with_lengths(
     new: Mapping[sp.Symbol, Given], columns: Sequence[sp.Symbol], stated: list[tuple[Axis, int, str]], old: Values
 ) -> dict[sp.Symbol, Any]:
     values = {**old, **{symbol: found.array for symbol, found in new.items()}}

@@ -75,22 +75,25 @@ class Shapes:
         return () if node.op in ACROSS_ELEMENTS else arrays[0]
 
 
+def rank_of(node: Node, ranks: Mapping[str, int], scalars: list[Node] | None = None) -> int:
+    """The count of a node's axes. Operands that are `scalars`, though they must be vectors, are appended."""
+    if node.op == "name":
+        return ranks.get(node.value, 0)
+    inner = [rank_of(arg, ranks, scalars) for arg in node.args]
+    if node.op == "map":
+        return int(node.value not in ("value", "largest"))
+    if node.op not in ACROSS_ELEMENTS:
+        return max(inner, default=0)
+    if scalars is not None:
+        scalars.extend(arg for arg, k in zip(node.args, inner, strict=True) if not k)
+    return max(sum(inner) - 2, 0) if node.op == "@" else 0
+
+
 def needs_vector(tree: Node, ranks: Mapping[str, int], variables: Iterable[str]) -> Node | None:
     """An operand that must be a vector, and can be one only if a variable is."""
-    unknown = set(variables)
-    found: list[Node] = []
-
-    def rank(node: Node) -> int:
-        if node.op == "name":
-            return ranks.get(node.value, 0)
-        inner = [rank(arg) for arg in node.args]
-        if node.op not in ACROSS_ELEMENTS:
-            return max(inner, default=0)
-        found.extend(arg for arg, k in zip(node.args, inner, strict=True) if not k and arg.names() & unknown)
-        return max(sum(inner) - 2, 0) if node.op == "@" else 0
-
-    rank(tree)
-    return found[0] if found else None
+    unknown, scalars = set(variables), list[Node]()
+    rank_of(tree, ranks, scalars)
+    return next((node for node in scalars if node.names() & unknown), None)
 
 
 def agreed_lengths(claims: Iterable[tuple[Axis, int, str]]) -> dict[Axis, int]:

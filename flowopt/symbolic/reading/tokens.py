@@ -58,12 +58,12 @@ _ADVICE = {
 }
 
 
-def tokenize(text: str) -> list[Token]:
-    """The tokens of a formula, closed by one of kind "end"."""
+def tokenize(text: str, start: int = 0, end: int = MAX_LENGTH) -> list[Token]:
+    """The tokens of a formula in a part of the text, closed by one of kind "end"."""
     if len(text) > MAX_LENGTH:
         raise FormulaError(f"The formula is longer than {MAX_LENGTH:,} characters. {USE_VECTORS}")
     tokens = []
-    for match in _TOKEN.finditer(text):
+    for match in _TOKEN.finditer(text, start, end):
         kind, offset = str(match.lastgroup), match.start()
         found = match[kind]
         if kind == "number":
@@ -79,7 +79,7 @@ def tokenize(text: str) -> list[Token]:
         elif kind != "space":
             advice = _ADVICE.get(found, "Use names, numbers, round brackets and + - * / ^ @.")
             raise Place(text, offset).error(f"Cannot read {found[:20]!r}. {advice}")
-    return [*tokens, Token("end", "", len(text.rstrip()))]
+    return [*tokens, Token("end", "", len(text[:end].rstrip()))]
 
 
 def _exponent(raised: str, place: Place) -> Iterator[Token]:

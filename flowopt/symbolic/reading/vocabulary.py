@@ -30,8 +30,8 @@ _SPELLINGS = [name for name in (*FUNCTIONS, *_FORMS, *ALIASES) if name not in CO
 _NO_LARGEST = "The largest element of a vector is not supported. Use logsumexp(v) or norm(v, p) with a finite p."
 
 
-def resolve(tree: Node, declared: Collection[str]) -> Node:
-    """The tree with calls under their plain names, and with undeclared pi, E and e as numbers."""
+def resolve(tree: Node, declared: Collection[str], maps: Collection[str] = ()) -> Node:
+    """The tree with calls under their plain names, and with undeclared pi, E and e as numbers. A rule has `maps`."""
     # gamma(x - 1) beside a parameter gamma that is used nowhere else is probably a product.
     ambiguous = {"gamma", "Gamma"}.intersection(declared) - tree.names()
 
@@ -40,6 +40,10 @@ def resolve(tree: Node, declared: Collection[str]) -> Node:
             return node if node.value in declared else _undeclared(node)
         if node.op == "^" and _is_exponential(node, declared):
             return Node("call", visit(node.args[1]), value="exp", place=node.place)
+        if node.op == "call" and node.value in maps:
+            return Node("map", *map(visit, node.args), value=node.value, place=node.place)
+        if node.op == "call" and maps and not is_function(node.value):
+            raise node.error(f"{node.value!r} is not a function. A rule has {', '.join(sorted(maps))}, and those of formulas.{_guess(node.value)}")
         if node.op == "call":
             name = _function_name(node, ambiguous)
             return _call(node, name, [visit(arg) for arg in node.args])

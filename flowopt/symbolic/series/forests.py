@@ -16,7 +16,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import sympy as sp
@@ -28,6 +28,18 @@ Product: TypeAlias = Callable[[Forest, Forest], Iterable[Forest]]
 # Tableaux are often printed to eight or ten digits, and then meet their order conditions no better.
 _NEGLIGIBLE = 1e-8
 _HIGHEST_ORDER = 12
+
+
+class Tableau(NamedTuple):
+    """The stages' weights `a` (stages, stages), and the step's weights `b`."""
+
+    a: np.ndarray
+    b: np.ndarray
+
+    @property
+    def rows(self) -> np.ndarray:
+        """The weights that lead to each stage after the first, and then to the new point."""
+        return np.vstack([self.a[1:], self.b])
 
 
 @cache

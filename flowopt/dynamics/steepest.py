@@ -8,54 +8,41 @@ from copy import deepcopy
 from typing import Any
 
 import numpy as np
-import sympy as sp
 
-from flowopt.dynamics.schemes import Scheme
+from flowopt.dynamics.scheme import Scheme
 from flowopt.dynamics.status import FAILED
 from flowopt.dynamics.stepping.delta import Delta, old_names, read_delta
 from flowopt.dynamics.stepping.driver import Lanes
-from flowopt.dynamics.stepping.oracle import Oracle
+from flowopt.dynamics.stepping.step import Recipe
 from flowopt.errors import FormulaError
-from flowopt.kernels.blocks import Layout, add_scaled, copy, count_broken, fill
-from flowopt.kernels.kernel import Kernel
+from flowopt.kernels.blocks import copy, count_broken, fill
+from flowopt.kernels.graph import Argument, Value
 from flowopt.kernels.pointers import Floats, Ints, call, where
 from flowopt.kernels.routine import Routine, routine
 from flowopt.model.constraints import Sublevel, parts_of
+from flowopt.model.maps import Maps
 from flowopt.model.potential import Potential
 from flowopt.model.problem import Problem
+from flowopt.model.routines import Smooth
+from flowopt.model.space import Space
 from flowopt.potentials import euclidean, mahalanobis
 from flowopt.solvers.convex import Convex
 from flowopt.solvers.norm import read_p
-from flowopt.stored import Stored
-from flowopt.symbolic.arrays import Largest, Total, Vector
-from flowopt.symbolic.formula import DIMENSION
 from flowopt.symbolic.reading.inputs import by_name
 
-_W, _G = Vector("w", DIMENSION), Vector("g", DIMENSION)
-# The power q - 1 = 1/(p - 1), for the dual norm q.
-_POWER = sp.Symbol("power", positive=True)
-_LARGEST, _SHARE = sp.Symbol("largest", real=True), Vector("share", DIMENSION)
-
-# Each is the gradient of half the squared dual norm of g. Shares of the largest entry cannot overflow.
-_IN_MAXIMUM_NORM = Kernel("steepest", [[_W], [_G]], [sp.sign(_G) * Total(abs(_G), DIMENSION)], along=DIMENSION)
-_IN_P_NORM = Kernel(
-    "steepest",
-    [[_W], [_G]],
-    [
-        sp.sign(_G)
-        * _LARGEST
-        * _SHARE**_POWER
-        * Total(_SHARE ** (_POWER + 1), DIMENSION) ** ((1 - _POWER) / (1 + _POWER))
-    ],
-    along=DIMENSION,
-    definitions={
-        _LARGEST: Largest(abs(_G), DIMENSION),
-        _SHARE: sp.Piecewise((1, sp.Eq(_LARGEST, 0, evaluate=False)), (abs(_G) / _LARGEST, True), evaluate=False),
-    },
-)
+# Each direction is the gradient of half the squared dual norm of g. Shares of the largest entry cannot overflow.
+_IN_MAXIMUM_NORM = "g = grad(w); w = w - step*sum(abs(g))*sign(g)"
+_IN_P_NORM = """
+    g = grad(w)
+    most = largest(abs(g))
+    share = where(most > 0, abs(g)/most, 1)
+    w = w - step*most*sum(share^(p/(p - 1)))^(1 - 2/p)*sign(g)*share^(1/(p - 1))
+"""
+_BY_DIRECTION = "w = w - step*direction(grad(w))"
+_BY_DELTA = "w = argmin(step*grad(w))"
 
 
-class SteepestDescent(Stored, Scheme):
+class SteepestDescent(Scheme):
     """The scheme w+ = argmin <g, u> + delta(u, w)/step. It uses the problem's geometry only for its domain.
 
     Parameters
@@ -78,12 +65,12 @@ class SteepestDescent(Stored, Scheme):
     array([ 0. , -1.5])
     """
 
-    coordinates = "primal"
+    has_own_limit, gradients = False, 1
 
     def __init__(
         self, norm: Any = 1, *, delta: Any = None, params: Mapping[str, Any] | None = None, name: str | None = None
     ) -> None:
-        self.name, self.delta, self.params = name or "steepest_descent", delta, deepcopy(by_name(params, "params"))
+        self.delta, self._delta_params = delta, deepcopy(by_name(params, "params"))
         self.norm = math.inf if isinstance(norm, str) and norm == "inf" else deepcopy(norm)
         self._deltas: dict[tuple[Any, ...], Delta] = {}
         # The potential whose divergence is delta, if the norm comes from an inner product.
@@ -93,7 +80,7 @@ class SteepestDescent(Stored, Scheme):
                 raise ValueError("Give either norm= or delta=, and not both.")
             old_names(delta)
             self.in_lanes = False
-        elif self.params:
+        elif self._delta_params:
             raise ValueError("params= holds the parameters of delta=, and there is no delta.")
         elif np.ndim(self.norm) == 2:
             self.quadratic = _quadratic(self.norm)
@@ -102,9 +89,25 @@ class SteepestDescent(Stored, Scheme):
             raise ValueError(f"norm must be a number p >= 1, inf or a positive definite matrix, not {norm!r}.")
         elif self.norm == 2:
             self.quadratic = euclidean()
+        rule = _BY_DELTA if delta is not None else _BY_DIRECTION
+        if delta is None and np.ndim(self.norm) == 0 and self.norm != 1:
+            rule = {2: "w = w - step*grad(w)", math.inf: _IN_MAXIMUM_NORM}.get(self.norm, _IN_P_NORM)
+        params = {"p": self.norm} if rule == _IN_P_NORM else None
+        self._read(rule, None, params, name or "steepest_descent", is_flow=False, solvers=("largest", "direction", "argmin"))
 
-    def is_dual(self, problem: Problem) -> bool:
-        return False
+    @property
+    def params(self) -> dict[str, Any]:
+        """Those of `delta`."""
+        return self._delta_params
+
+    def with_params(self, /, **params: Any) -> SteepestDescent:
+        for name in params.keys() - self.params.keys():
+            raise FormulaError(f"delta has no parameter {name!r}. It has {', '.join(self.params) or 'none'}.")
+        return SteepestDescent(self.norm, delta=self.delta, params=self.params | params, name=self.name)
+
+    @property
+    def order(self) -> None:
+        """None, since it follows another flow."""
 
     def require_defined(self, problem: Problem) -> None:
         needs_potential = any(isinstance(part, Sublevel) for part in parts_of(problem.constraint))
@@ -114,27 +117,24 @@ class SteepestDescent(Stored, Scheme):
                 "potential: with norm=2 or a matrix, and no Sublevel. Use one of those, or mirror_descent."
             )
 
-    def bind(self, problem: Problem, oracle: Oracle, lanes: Lanes) -> Routine:
-        layout, geometry = lanes.layout, problem.geometry
-        if self.delta is not None:
+    def recipe(self, problem: Problem) -> Recipe:
+        return Recipe(self._rule, solvers=_solver, is_closed=True)
+
+    def space(self, problem: Problem) -> Space:
+        return self.in_own_geometry(problem).space if problem.space.has_constraint else problem.space
+
+    def routine(self, name: str, problem: Problem, objective: Smooth, lanes: Lanes) -> Routine | None:
+        layout = lanes.layout
+        if name == "argmin":
             old = layout.block()
-            move = _by_delta(invert=self.cost(problem, old).inverse(layout), old=old, status=lanes.status, d=layout.d)
-        else:
-            move = _by_norm(
-                direction=self._direction(problem, layout),
-                project=self._projection(problem, layout),
-                slope=layout.block(),
-                d=layout.d,
-                stride=layout.stride,
-            )
-        return _step(
-            gradient=oracle.gradient(),
-            move=move,
-            inside=geometry.kernels.inside.bind(geometry.values, layout) if geometry.kernels.margins else None,
-            g=layout.block(),
-            d=layout.d,
-            stride=layout.stride,
-        )
+            return _by_delta(invert=self.cost(problem, old).inverse(layout), old=old, status=lanes.status, d=layout.d)
+        if name != "direction":
+            return None
+        if self.quadratic is None:
+            return _largest_alone(largest=layout.rows(), d=layout.d, stride=layout.stride)
+        if (size := self.quadratic.coordinates.dimension) not in (None, layout.d):
+            raise ValueError(f"The norm's matrix is {size} by {size}, but a point has {layout.d} coordinates.")
+        return self.quadratic.matched(problem.coordinates)[1].routines.solve(layout)
 
     def __repr__(self) -> str:
         setting = f"norm={self.norm!r}" if self.delta is None else f"delta={self.delta!r}"
@@ -144,7 +144,7 @@ class SteepestDescent(Stored, Scheme):
         """`delta` as a function of the new point, from whatever point the array `old` (d,) holds."""
         labels = problem.coordinates.labels
         if (key := (*(problem.coordinates.names if labels is None else labels), len(old))) not in self._deltas:
-            self._deltas[key] = read_delta(self.delta, self.params, problem, len(old))
+            self._deltas[key] = read_delta(self.delta, self._delta_params, problem, len(old))
         return self._deltas[key].from_point(old)
 
     def in_own_geometry(self, problem: Problem) -> Problem:
@@ -152,22 +152,10 @@ class SteepestDescent(Stored, Scheme):
         assert self.quadratic is not None
         return Problem(self.quadratic.matched(problem.coordinates)[1], problem.objective, problem.constraint)
 
-    def _direction(self, problem: Problem, layout: Layout) -> Routine:
-        """`routine(slope, w, g)`, where the step is -step * slope."""
-        if self.quadratic is not None:
-            if (size := self.quadratic.coordinates.dimension) not in (None, layout.d):
-                raise ValueError(f"The norm's matrix is {size} by {size}, but a point has {layout.d} coordinates.")
-            return self.quadratic.matched(problem.coordinates)[1].routines.solve(layout)
-        if self.norm == 1:
-            return _largest_alone(largest=layout.rows(), d=layout.d, stride=layout.stride)
-        if self.norm == math.inf:
-            return _IN_MAXIMUM_NORM.bind({}, layout)
-        return _IN_P_NORM.bind({_POWER: 1 / (float(self.norm) - 1)}, layout)
 
-    def _projection(self, problem: Problem, layout: Layout) -> Routine | None:
-        if not problem.space.has_constraint:
-            return None
-        return self.in_own_geometry(problem).space.project_step(layout)
+def _solver(maps: Maps, name: str, g: Any) -> Value:
+    """Each routine is `routine(out, w, g)`, and starts with the point in `out`."""
+    return maps.graph.call(name, Argument(maps.point, True), Argument(maps.point), Argument(g, True))[0]
 
 
 def _quadratic(matrix: Any) -> Potential:
@@ -178,56 +166,12 @@ def _quadratic(matrix: Any) -> Potential:
 
 
 @routine
-def _step(
-    n: int,
-    state: Floats,
-    w: Floats,
-    total: Floats,
-    step: Floats,
-    *,
-    gradient: Routine,
-    move: Routine,
-    inside: Routine | None,
-    g: Floats,
-    d: int,
-    stride: int,
-) -> None:
-    call(gradient, n, g, w)
-    add_scaled(total, 1.0, step, w, n, d, stride)
-    call(move, n, state, w, g, step)
-    if inside:
-        call(inside, n, w, state)
-    else:
-        copy(w, state, d * stride)
-
-
-@routine
-def _by_norm(
-    n: int,
-    new: Floats,
-    w: Floats,
-    g: Floats,
-    step: Floats,
-    *,
-    direction: Routine,
-    project: Routine | None,
-    slope: Floats,
-    d: int,
-    stride: int,
-) -> None:
-    call(direction, n, slope, w, g)
-    add_scaled(new, -1.0, step, slope, n, d, stride)
-    if project:
-        call(project, n, new, w)
-
-
-@routine
 def _by_delta(
-    _: int, new: Floats, w: Floats, g: Floats, step: Floats, *, invert: Routine, old: Floats, status: Ints, d: int
+    _: int, new: Floats, w: Floats, g: Floats, *, invert: Routine, old: Floats, status: Ints, d: int
 ) -> None:
     copy(old, w, d)
     for i in range(d):
-        g[i] *= -step[0]
+        g[i] = -g[i]
     call(invert, 1, new, g)
     if count_broken(new, 1, d, 1) and not count_broken(g, 1, d, 1):
         status[0] = FAILED

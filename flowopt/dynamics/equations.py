@@ -1,0 +1,44 @@
+"""Flows that are typed as formulas."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from flowopt.dynamics.typed import Typed
+
+
+class Dynamics(Typed):
+    """Differential equations for the point and for any further states, in any geometry.
+
+    Parameters
+    ----------
+    equations : str
+        Lines of ``name' = formula``, exactly one of them for `theta` or for `w`. A line without a prime names a
+        formula for the later ones. The language is that of `Scheme`, with the time `t`.
+    state : mapping, optional
+        The first value of each further state: a number, or a formula such as ``"theta"``.
+    params : mapping, optional
+        Numbers and arrays by name. They are run-time arguments: see `with_params`.
+    name : str, optional
+
+    Examples
+    --------
+    >>> Dynamics("theta' = v; v' = -r/t*v - grad(w)", state={"v": 0}, params={"r": 3}, name="damped")
+    Dynamics('damped'; v starts at 0; r = 3)
+        theta' = v
+        v' = -r/t*v - grad(w)
+    """
+
+    # A modified equation for a rule that sets `w` has another form where equalities project that.
+    _projected: Dynamics | None = None
+
+    def __init__(
+        self,
+        equations: str,
+        *,
+        state: Mapping[str, Any] | None = None,
+        params: Mapping[str, Any] | None = None,
+        name: str = "flow",
+    ) -> None:
+        self._read(equations, state, params, name, is_flow=True)

@@ -1,0 +1,158 @@
+"""Schemes: update rules that are typed as formulas."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import Any
+
+import sympy as sp
+
+from flowopt.dynamics.arguments import whole_number
+from flowopt.dynamics.equations import Dynamics
+from flowopt.dynamics.stepping.driver import Lanes
+from flowopt.dynamics.stepping.step import Recipe
+from flowopt.dynamics.typed import Typed
+from flowopt.kernels.routine import Routine
+from flowopt.model.problem import Problem
+from flowopt.model.routines import Smooth
+from flowopt.model.space import Space
+from flowopt.symbolic.rules.limit import Expansion, NoLimit
+from flowopt.symbolic.rules.maps import STEP, Grad, W
+from flowopt.symbolic.rules.printing import as_text, series_as_text
+from flowopt.symbolic.rules.rule import Rule
+from flowopt.symbolic.series.forests import Tableau
+
+MAX_TERMS = 5
+
+
+class Scheme(Typed):
+    """An update rule, for any objective, geometry and constraint.
+
+    Parameters
+    ----------
+    rule : str
+        Lines of ``name = formula``, separated by line breaks or semicolons, which run in order. They may use the
+        point `w`, its mirror image `theta`, `step`, its number `k` and time `t`, and the maps `grad`, `value`,
+        `hess`, `dual`, `primal`, `solve` and `third`. Setting `theta` or `w` moves the point.
+    state : mapping, optional
+        The names that last from step to step, with their first values: numbers, or formulas such as ``"grad(w)"``.
+    params : mapping, optional
+        Numbers and arrays by name. They are run-time arguments: see `with_params`.
+    name : str, optional
+
+    Examples
+    --------
+    >>> heavy_ball = Scheme("v = beta*v - step*grad(w); theta = theta + v", state={"v": 0}, params={"beta": 0.9})
+    >>> print(heavy_ball.dynamics())
+    theta' = -grad(w)/(1 - beta)
+    """
+
+    # If its step is a Runge-Kutta step for the gradient flow: the tableau, which may be implicit.
+    tableau: Tableau | None = None
+    # Whether its step takes a stride above 1 when the problem does.
+    in_lanes = True
+    # Whether it projects the sum of all its gradients, so that projections do not feed back into its state.
+    is_lazy = False
+    # Whether `compare` measures it against its own limit, and not the gradient flow.
+    has_own_limit = True
+
+    def __init__(
+        self,
+        rule: str,
+        *,
+        state: Mapping[str, Any] | None = None,
+        params: Mapping[str, Any] | None = None,
+        name: str = "scheme",
+    ) -> None:
+        self._read(rule, state, params, name, is_flow=False)
+
+    @property
+    def order(self) -> int | None:
+        """The power of the step in its distance from its limit, up to 3. None if it has no limit."""
+        try:
+            expansion = self.expansion()
+            for power in (1, 2):
+                # Memory that starts away from its rest puts the whole run off by a step.
+                is_off = power == 1 and expansion.starts_off
+                if is_off or any(rates[power] != 0 for rates in expansion.limit(power).rates.values()):
+                    return power
+            return 3 - expansion.has_memory
+        except ValueError:
+            return None
+
+    def dynamics(self, terms: int = 0) -> Dynamics:
+        """The flow that it follows as `step` shrinks or, with `terms`, its modified equation up to step^terms.
+
+        In a modified equation `step` is a parameter, which `with_params` sets.
+        """
+        if (terms := whole_number(terms, "terms", 0)) > MAX_TERMS:
+            raise ValueError(f"terms must be at most {MAX_TERMS}, not {terms}.")
+        dynamics = self._derived(terms, is_projected=False)
+        if terms and any(line.target == W for line in self._rule.lines):
+            dynamics._projected = self._derived(terms, is_projected=True)
+        return dynamics
+
+    def expansion(self, *, is_projected: bool = False) -> Expansion:
+        """Its step as a series in the step size, if it has a limit."""
+        with self._explaining():
+            expansion = _expansion(self._rule, is_projected)
+            expansion.memory.decay(self._values)
+        return expansion
+
+    def _derived(self, terms: int, *, is_projected: bool) -> Dynamics:
+        expansion = self.expansion(is_projected=is_projected)
+        with self._explaining():
+            rates, starts, normal = expansion.limit(terms)
+        text = "\n".join(f"{symbol.name}' = {series_as_text(own, normal)}" for symbol, own in rates.items())
+        state = {symbol.name: as_text(first) for symbol, first in starts.items()}
+        name = f"{self.name}_{'modified' if terms else 'flow'}"
+        dynamics = Dynamics(text, state=state, params=self.params | {STEP.name: 1.0}, name=name)
+        dynamics._values = {symbol: value for symbol, value in dynamics._values.items() if symbol.name != STEP.name}
+        return dynamics
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except NoLimit as reason:
+            raise NoLimit(
+                f"{self.name} has no flow that can be derived as its step shrinks: {reason}. If it follows one in "
+                "another scaling, write that as a Dynamics, and pass it to flow or compare as dynamics=."
+            ) from None
+
+    @property
+    def coordinates(self) -> str:
+        return "dual" if self._rule.is_dual else "primal"
+
+    @property
+    def gradients(self) -> int | None:
+        """How many a step takes. None if that varies."""
+        lines = sp.Tuple(*(line.formula for line in self._rule.lines))
+        return None if self._rule.has_solvers else sum(len(node.args) == 1 for node in lines.atoms(Grad))
+
+    def is_dual(self, problem: Problem) -> bool:
+        """Whether its state is theta, and not the point."""
+        return self.recipe(problem).rule.is_dual
+
+    def require_defined(self, problem: Problem) -> None:
+        """Raise, with the reason, if it is not defined for this problem."""
+        self._require_geometry(self.recipe(problem).rule, problem)
+
+    def recipe(self, problem: Problem) -> Recipe:
+        """The rule that it runs on a problem."""
+        return Recipe(self._rule)
+
+    def space(self, problem: Problem) -> Space:
+        """Where it projects."""
+        return problem.space
+
+    def routine(self, name: str, problem: Problem, objective: Smooth, lanes: Lanes) -> Routine | None:
+        """What its recipe's own solver of this name calls."""
+        return None
+
+
+@lru_cache(maxsize=64)
+def _expansion(rule: Rule, is_projected: bool) -> Expansion:
+    return Expansion(rule, is_projected=is_projected)

@@ -1,0 +1,264 @@
+"""A schedule as LLVM vector instructions.
+
+With lanes, a vector holds one coordinate of several runs. With one lane it holds neighbouring coordinates. A step that
+is a single loop keeps its state in registers, and works on several vectors at once to hide their latency.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from llvmlite import ir
+
+from flowopt.kernels import functions
+from flowopt.kernels.blocks import VECTOR
+from flowopt.kernels.graph import Name, Node, Place
+from flowopt.kernels.native import register_width
+from flowopt.kernels.pointers import BLOCKS
+from flowopt.kernels.schedule import Invocation, Loop, Schedule
+from flowopt.kernels.tracing import DOUBLE, WORD, Bits, Real, constant, declare, intrinsic, splat, where, widened
+
+_FLOATS = DOUBLE.as_pointer()
+_ROUTINE = ir.FunctionType(ir.VoidType(), [WORD.as_pointer(), WORD, *[_FLOATS] * BLOCKS])
+_OPERATORS: dict[str, Callable[..., Any]] = {
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "/": operator.truediv,
+    "<": operator.lt,
+    "<=": operator.le,
+    "==": Real.equals,
+    "!=": lambda a, b: ~a.equals(b),
+    "&": operator.and_,
+    "|": operator.or_,
+    "not": operator.invert,
+    "negative": operator.neg,
+    "abs": abs,
+    "sqrt": lambda x: intrinsic("sqrt", x),
+    "where": where,
+}
+# LLVM's time grows faster than the length of a block of code, so long ones are cut.
+_LONGEST_BLOCK = 100
+
+
+def emit(name: str, schedule: Schedule, settings: Sequence[Any], stride: int, repeats: bool) -> ir.Module:
+    """A routine whose frame holds the settings: names of parameters and axes, of scratch memory, and calls.
+
+    If it `repeats`, its third block begins with the alarm of each lane. Its fourth is "shared" by all the lanes, and
+    begins with how many steps to take, which is 1 unless the schedule is flat.
+    """
+    module = ir.Module()
+    emitter = _Emitter(ir.Function(module, _ROUTINE, name), settings, stride)
+    if repeats:
+        emitter.clear_alarm()
+    for step in schedule.steps:
+        if isinstance(step, Invocation):
+            emitter.invoke(step)
+        else:
+            carried = {o.source: o.value for o in schedule.outputs if o.source} if repeats and schedule.is_flat else None
+            emitter.loop(step, carried)  # type: ignore[arg-type]
+    emitter.builder.ret_void()
+    return module
+
+
+class _Emitter:
+    def __init__(self, function: ir.Function, settings: Sequence[Any], stride: int) -> None:
+        self._entry = ir.IRBuilder(function.append_basic_block())
+        self.builder = builder = ir.IRBuilder(function.append_basic_block())
+        self._entry.position_before(self._entry.branch(builder.block))
+        frame, self._n, *self._blocks = function.args
+        self._slots = {key: builder.load(builder.gep(frame, [WORD(k)])) for k, key in enumerate(settings, start=1)}
+        self._stride = stride
+        # Where the code being emitted works: its first lane and coordinate, its width, and which elements count.
+        self._lane, self._i, self._width, self._mask = WORD(0), WORD(0), 1, None
+
+    def invoke(self, invocation: Invocation) -> None:
+        builder, self._lane = self.builder, WORD(0)
+        frame = builder.inttoptr(self._slots[invocation.call], WORD.as_pointer())
+        blocks = [self._address(place, None) for place in invocation.blocks]
+        function = builder.inttoptr(builder.load(frame), _ROUTINE.as_pointer())
+        builder.call(function, [frame, self._n, *blocks, *[_FLOATS(None)] * (BLOCKS - len(blocks))])
+
+    def clear_alarm(self) -> None:
+        self._width = self._stride
+        self._store(Real(self.builder, constant(DOUBLE, 0, self._stride)), self._address(Place(2), None))
+
+    def loop(self, loop: Loop, carried: dict[Place, Node] | None) -> None:
+        """If it repeats, `carried` gives what each input is in the next turn."""
+        is_serial = any(node.op == "function" and node.value[0] in functions.SERIAL for node in loop.nodes)
+        interleaved = 1 if carried is None or is_serial else 4 if len(carried) <= 6 else 2 if len(carried) <= 12 else 1
+        width = register_width() * interleaved
+        if self._stride > 1:
+            width = min(width, VECTOR) if carried is None else width
+            with self._counting(WORD(0), self._n, width) as self._lane:
+                self._pass(loop, carried, width, [width])
+        elif carried is None:
+            self._pass(loop, carried, 1, [1] if is_serial else [2 * width, 1])
+        else:
+            self._pass(loop, carried, 1, [1] if is_serial else [*dict.fromkeys([width, register_width()])])
+
+    def _pass(self, loop: Loop, carried: dict[Place, Node] | None, lanes: int, widths: list[int]) -> None:
+        """One group of so many lanes. The coordinates are taken by each of the `widths` in turn."""
+        builder, self._width = self.builder, lanes
+        sinks = [*((node.op, place) for place, node in loop.reductions), *[("check", Place(2))] * bool(loop.checked)]
+        results = [self._load(self._address(p, None)) if op == "check" else self._neutral(op) for op, p in sinks]
+        values: dict[Node, Any] = {}
+        if carried is None:
+            self._compute(loop, [node for node in loop.nodes if not node.axis], values)
+            self._store_all(loop.numbers, values, None)
+        start, length = WORD(0), WORD(1) if loop.axis is None else self._slots[loop.axis]
+        for width in widths if loop.axis else [lanes]:
+            self._width, step = width, width if self._stride == 1 else 1
+            is_masked = step > 1 and width == widths[-1] and loop.axis is not None
+            end = length if is_masked else builder.and_(length, WORD(-step))
+            cells = [self._cell(self._neutral(op)) for op, _ in sinks]
+            with self._counting(start, end, step) as self._i:
+                self._mask = self._within(length) if is_masked else None
+                own = dict(values)
+                if carried is None:
+                    self._compute(loop, [node for node in loop.nodes if node.axis], own)
+                else:
+                    self._repeat(loop, carried, own)
+                self._store_all(loop.stores, own, loop.axis)
+                terms = [self._wide(own[node.args[0]]) for _, node in loop.reductions]
+                terms += [self._not_finite([own[node] for node in loop.checked])] if loop.checked else []
+                for (op, _), cell, term in zip(sinks, cells, terms, strict=True):
+                    builder.store(_combined(op, Real(builder, builder.load(cell)), term).value, cell)
+            start, self._mask = end, None
+            parts = [self._across(op, builder.load(cell), lanes) for (op, _), cell in zip(sinks, cells, strict=True)]
+            results = [_combined(op, *pair) for (op, _), *pair in zip(sinks, results, parts, strict=True)]
+        self._width = lanes
+        for (_, place), result in zip(sinks, results, strict=True):
+            self._store(result, self._address(place, None))
+
+    def _repeat(self, loop: Loop, carried: dict[Place, Node], values: dict[Node, Any]) -> None:
+        builder = self.builder
+        self._compute(loop, [node for node in loop.nodes if node.op in ("input", "array", "element")], values)
+        inputs = {node: carried[node.value] for node in values if node.op == "input" and node.value in carried}
+        cells = {node: self._cell(self._wide(values[node])) for node in inputs}
+        ends = {node: self._cell(self._neutral("sum")) for node in loop.roots}
+        with self._counting(WORD(0), builder.fptosi(builder.load(self._blocks[3]), WORD), 1) as turn:
+            own = values | {node: Real(builder, builder.load(cell)) for node, cell in cells.items()}
+            own |= {node: Real(builder, builder.sitofp(turn, DOUBLE)) for node in loop.nodes if node.op == "turn"}
+            self._compute(loop, loop.nodes, own)
+            for node, cell in (*((inputs[node], cell) for node, cell in cells.items()), *ends.items()):
+                builder.store(self._wide(own[node]).value, cell)
+        values |= {node: Real(builder, builder.load(cell)) for node, cell in ends.items()}
+
+    def _compute(self, loop: Loop, nodes: list[Node], values: dict[Node, Any]) -> None:
+        builder = self.builder
+        for count, node in enumerate(nodes, start=1):
+            if node in values:
+                continue
+            if node in loop.kept:
+                values[node] = self._read(loop.kept[node], node.axis)
+            elif node.op in _OPERATORS or node.op == "function":
+                args = [values[arg] for arg in node.args]
+                is_uniform = all(not isinstance(arg.value.type, ir.VectorType) for arg in args)
+                args = args if is_uniform else [*map(self._wide, args)]
+                function, constants = node.value or (_OPERATORS[node.op], ())
+                values[node] = function(*constants, *args)
+            else:
+                values[node] = self._leaf(node)
+            if count % _LONGEST_BLOCK == 0 and len(nodes) > 10 * _LONGEST_BLOCK:
+                builder.branch(following := builder.append_basic_block())
+                builder.position_at_end(following)
+
+    def _leaf(self, node: Node) -> Real:
+        builder = self.builder
+        if node.op in ("number", "turn"):
+            return Real(builder, DOUBLE(node.value if node.op == "number" else 0.0))
+        if node.op in ("parameter", "length"):
+            return Real(builder, (builder.sitofp if node.op == "length" else builder.bitcast)(self._slots[node.value], DOUBLE))
+        array, index = (node, self._i) if node.op == "array" else (node.args[0], WORD(node.value))
+        address = builder.gep(builder.inttoptr(self._slots[array.value], _FLOATS), [index])
+        return self._load(address) if node.op == "array" and self._stride == 1 else Real(builder, builder.load(address))
+
+    def _read(self, place: Place, axis: Name | None) -> Real:
+        address = self._address(place, axis)
+        is_uniform = axis is None and (self._stride == 1 or place.block == "shared")
+        return Real(self.builder, self.builder.load(address)) if is_uniform else self._load(address)
+
+    def _store_all(self, stores: list[tuple[Place, Node]], values: dict[Node, Any], axis: Name | None) -> None:
+        for place, node in stores:
+            self._store(self._wide(values[node]), self._address(place, axis))
+
+    def _address(self, place: Place, axis: Name | None) -> ir.Value:
+        builder, (block, rows, axes) = self.builder, place
+        if block == "shared":
+            return builder.gep(self._blocks[3], [WORD(rows)])
+        base = self._blocks[block] if isinstance(block, int) else builder.inttoptr(self._slots[block], _FLOATS)
+        offset = builder.add(self._i, WORD(rows)) if axis else WORD(rows)
+        for skipped in axes:
+            offset = builder.add(offset, self._slots[skipped])
+        return builder.gep(base, [builder.add(builder.mul(offset, WORD(self._stride)), self._lane)])
+
+    def _load(self, address: ir.Value) -> Real:
+        builder, kind = self.builder, widened(DOUBLE, self._width)
+        address = builder.bitcast(address, kind.as_pointer())
+        if self._mask is None:
+            return Real(builder, builder.load(address, align=8))
+        return Real(builder, self._masked("load", kind, address, self._mask, constant(DOUBLE, 1, self._width)))
+
+    def _store(self, x: Real, address: ir.Value) -> None:
+        address = self.builder.bitcast(address, x.value.type.as_pointer())
+        if self._mask is None:
+            self.builder.store(x.value, address, align=8)
+        else:
+            self._masked("store", ir.VoidType(), x.value, address, self._mask)
+
+    def _masked(self, action: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
+        position = arguments.index(self._mask)
+        arguments = (*arguments[:position], ir.IntType(32)(8), *arguments[position:])
+        name = f"llvm.masked.{action}.v{self._width}f64.p0"
+        return self.builder.call(declare(self.builder.module, name, result, *arguments), arguments)
+
+    def _within(self, length: ir.Value) -> ir.Value:
+        left = splat(self.builder, self.builder.sub(length, self._i), self._width)
+        return self.builder.icmp_signed("<", ir.VectorType(WORD, self._width)(list(range(self._width))), left)
+
+    def _not_finite(self, values: list[Real]) -> Real:
+        """NaN where any is not finite, and otherwise 0."""
+        total = sum((self._wide(x) * 0.0 for x in values[1:]), self._wide(values[0]) * 0.0)
+        return total if self._mask is None else where(Bits(self.builder, self._mask), total, 0)
+
+    def _across(self, op: str, vector: ir.Value, width: int) -> Real:
+        """A vector reduced by halves to a width."""
+        builder = self.builder
+        while isinstance(vector.type, ir.VectorType) and (half := vector.type.count // 2) >= width:
+            orders = (ir.VectorType(ir.IntType(32), half)(list(range(k, k + half))) for k in (0, half))
+            parts = [builder.shuffle_vector(vector, vector, order) for order in orders]
+            parts = [builder.extract_element(part, WORD(0)) for part in parts] if half == 1 else parts
+            vector = _combined(op, *(Real(builder, part) for part in parts)).value
+        return Real(builder, vector)
+
+    def _wide(self, x: Any) -> Any:
+        return type(x)(self.builder, splat(self.builder, x.value, self._width))
+
+    def _neutral(self, op: str) -> Real:
+        return Real(self.builder, constant(DOUBLE, -math.inf if op == "max" else 0.0, self._width))
+
+    def _cell(self, first: Real) -> ir.Value:
+        self.builder.store(first.value, cell := self._entry.alloca(first.value.type))
+        return cell
+
+    @contextmanager
+    def _counting(self, start: ir.Value, end: ir.Value, step: int) -> Iterator[ir.Value]:
+        builder, before = self.builder, self.builder.block
+        body, after = builder.append_basic_block(), builder.append_basic_block()
+        builder.cbranch(builder.icmp_signed("<", start, end), body, after)
+        builder.position_at_end(body)
+        counter = builder.phi(WORD)
+        counter.add_incoming(start, before)
+        yield counter
+        counter.add_incoming(following := builder.add(counter, WORD(step)), builder.block)
+        builder.cbranch(builder.icmp_signed("<", following, end), body, after)
+        builder.position_at_end(after)
+
+
+def _combined(op: str, a: Real, b: Real) -> Real:
+    return functions.maximum(a, b) if op == "max" else a + b

@@ -1,0 +1,82 @@
+"""A graph with its outputs, which compiles when first used and binds to the values of its parameters."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from flowopt.kernels.blocks import Layout
+from flowopt.kernels.cache import emitted_code
+from flowopt.kernels.emission import emit
+from flowopt.kernels.graph import COORDINATES, Name, Node
+from flowopt.kernels.matrices import multiply
+from flowopt.kernels.routine import Routine
+from flowopt.kernels.schedule import Loop, Output, Schedule
+from flowopt.symbolic.formula import Values
+
+Routines = Callable[[Hashable], Routine]
+
+
+class Program:
+    """A routine that stores some outputs. If it `repeats`, it is a step: see `emission.emit`."""
+
+    def __init__(self, outputs: Sequence[Output], *, repeats: bool = False, may_overlap: bool = True) -> None:
+        self.schedule, self._repeats = Schedule(outputs, may_overlap=may_overlap and not repeats), repeats
+        self._code: dict[int, int] = {}
+
+    def bind(self, values: Mapping[str, Values], layout: Layout, routines: Routines | None = None) -> Routine:
+        """`values` are those of each owner, and `routines` binds the target of each call."""
+        if (stride := layout.stride) not in self._code:
+            self._code[stride] = emitted_code(
+                f"{self._identity} {stride}",
+                lambda name: emit(name, self.schedule, list(self._settings), stride, self._repeats),
+                len(self.schedule.nodes),
+            )
+
+        def length(axis: Name) -> int:
+            return layout.d if axis == COORDINATES else int(values[axis.owner][axis.symbol])
+
+        def setting(key: Any, kind: str) -> Any:
+            if kind == "int":
+                return length(key)
+            if isinstance(key, Name):
+                return values[key.owner][key.symbol]
+            if isinstance(key, str):
+                return layout.rows(self.schedule.rows if key == "numbers" else length(self.schedule.scratch[key]))
+            if isinstance(target := key.value.target, tuple) and isinstance(matrix := target[0], Name):
+                return multiply(values[matrix.owner][matrix.symbol], target[1], stride)
+            assert routines is not None
+            return routines(target)
+
+        routine = Routine(self._code[stride], self._kinds, [setting(*item) for item in self._settings.items()])
+        routine.size += (len(self.schedule.nodes) // 2 + layout.d) * stride
+        return routine
+
+    @cached_property
+    def _settings(self) -> dict[Any, str]:
+        """What the frame holds, and the kind of each."""
+        kinds = {"parameter": "float", "array": "Floats", "length": "int"}
+        settings: dict[Any, str] = {node.value: kinds[node.op] for node in self.schedule.nodes if node.op in kinds}
+        settings |= {node: "Routine" for node in self.schedule.nodes if node.op == "call"}
+        settings |= dict.fromkeys([*self.schedule.scratch, *["numbers"] * bool(self.schedule.rows)], "Floats")
+        axes = [step.axis for step in self.schedule.steps if isinstance(step, Loop) and step.axis]
+        axes += [axis for node in self.schedule.nodes if node.op == "input" for axis in node.value.axes]
+        return settings | dict.fromkeys([*axes, COORDINATES], "int")
+
+    @cached_property
+    def _kinds(self) -> tuple[str, ...]:
+        return tuple(self._settings.values())
+
+    @cached_property
+    def _identity(self) -> str:
+        """All that the code depends on. Names do not count, so formulas that differ only in those share it."""
+        numbers = {key: k for k, key in enumerate((*self._settings, *self.schedule.nodes))}
+
+        def plain(value: Any) -> Any:
+            if isinstance(value, Name | Node):
+                return numbers.get(value)
+            return [*map(plain, value)] if isinstance(value, tuple) else getattr(value, "__name__", value)
+
+        nodes = [(n.op, n.args, n.value.blocks if n.op == "call" else n.value, n.axis) for n in self.schedule.nodes]
+        return repr(plain((self._repeats, self._kinds, *nodes, *self.schedule.outputs, self.schedule.may_overlap)))

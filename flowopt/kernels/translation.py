@@ -1,0 +1,136 @@
+"""From SymPy expressions to the graph."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial, reduce
+from typing import Any
+
+import sympy as sp
+
+from flowopt.kernels import functions
+from flowopt.kernels.graph import Argument, Graph, Name, Value, axis_name
+from flowopt.symbolic.arrays import CONTRACTIONS, ApplyTransposed, Axis, Reduction, Total, Vector, axis_of, operand_axis
+from flowopt.symbolic.functions import ErfcTail, Group, IfPositive, Polynomial
+from flowopt.symbolic.reading.elementwise import spelled_out
+
+_MULTIPLIED_OUT = 16  # The largest power that is cheaper by multiplication.
+
+
+class Translation:
+    """Gives the value in a graph of any expression. Symbols that are not `known` are parameters of the `owner`.
+
+    `definitions` gives the meaning of symbols that stand for other expressions, and `special` that of foreign nodes.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        owner: str,
+        known: Mapping[sp.Basic, Any],
+        definitions: Mapping[sp.Symbol, sp.Expr] | None = None,
+        special: Callable[[sp.Basic], Value | None] = lambda _: None,
+    ) -> None:
+        self._graph, self._owner, self._known = graph, owner, dict(known)
+        self._definitions, self._special, self._axis = definitions or {}, special, partial(axis_name, owner)
+
+    def __call__(self, node: sp.Basic) -> Any:
+        if node not in self._known:
+            self._known[node] = self._leaf(node) if node.is_Atom else self._special(node) or self._branch(node)
+        return self._known[node]
+
+    def _leaf(self, node: sp.Basic) -> Any:
+        graph = self._graph
+        if node in self._definitions:
+            return self(self._definitions[node])
+        if node in (sp.true, sp.false):
+            return graph.number(node == sp.true) > 0
+        if not node.is_Symbol:
+            return graph.number(float(node))
+        if isinstance(node, Axis):
+            return graph.length(self._axis(node))  # type: ignore[arg-type]
+        return graph.parameter(Name(self._owner, node), self._axis(node.axis) if isinstance(node, Vector) else None)
+
+    def _branch(self, node: sp.Basic) -> Any:
+        graph = self._graph
+        if node.is_Add:
+            return self._sum(node.args)
+        if node.is_Mul or node.is_Pow:
+            return self._product(sp.Mul.make_args(node))
+        if isinstance(node, Reduction):
+            return graph.reduce("sum" if isinstance(node, Total) else "max", self(node.operand), self._axis(node.args[1]))  # type: ignore[arg-type]
+        if isinstance(node, CONTRACTIONS):
+            out = Argument(None, True, self._axis(axis_of(node)))
+            vector = Argument(self(node.operand), False, self._axis(operand_axis(node)))
+            return graph.call((Name(self._owner, node.matrix), isinstance(node, ApplyTransposed)), out, vector)[0]
+        if isinstance(node, sp.Piecewise):
+            value = graph.number(math.nan)
+            for piece, condition in reversed(node.args):
+                value = self(piece) if condition == sp.true else graph.where(self(condition), self(piece), value)
+            return value
+        if isinstance(node, sp.polygamma | ErfcTail):
+            return graph.apply(functions.OF_HEADS[type(node)], self(node.args[1]), constants=(int(node.args[0]),))
+        if isinstance(node, Polynomial):
+            return graph.apply(functions.series, self(node.args[0]), constants=(tuple(map(float, node.args[1:])),))  # type: ignore[arg-type]
+        return self._apply(node, [*map(self, node.args)])
+
+    def _apply(self, node: sp.Basic, args: list[Any]) -> Any:
+        graph = self._graph
+        if node.is_Relational:
+            return graph.apply(node.rel_op.replace(">", "<"), *(args[::-1] if ">" in node.rel_op else args))
+        if isinstance(node, sp.And | sp.Or):
+            return reduce(operator.and_ if isinstance(node, sp.And) else operator.or_, args)
+        if isinstance(node, sp.Not):
+            return graph.apply("not", *args)
+        if isinstance(node, sp.ITE):
+            return (args[0] & args[1]) | (graph.apply("not", args[0]) & args[2])
+        if isinstance(node, Group):
+            return args[0]
+        if isinstance(node, IfPositive):
+            return graph.where(args[0] > 0, *args[1:])
+        if isinstance(node, sp.Abs):
+            return abs(args[0])
+        if type(node) not in functions.OF_HEADS:
+            return self(spelled_out(node))
+        function = partial(graph.apply, functions.OF_HEADS[type(node)])
+        return reduce(function, args) if isinstance(node, sp.Max | sp.Min) else function(*args)
+
+    def _sum(self, terms: Sequence[sp.Expr]) -> Any:
+        total = self(terms[0])
+        for term in terms[1:]:
+            if term.is_Mul and term.args[0].is_Number and term.args[0] < 0 and term not in self._known:
+                total -= self._product([-term.args[0], *term.args[1:]])
+            else:
+                total = total - float(-term) if term.is_Number and term < 0 else total + self(term)
+        return total
+
+    def _product(self, factors: Sequence[sp.Expr]) -> Any:
+        above, under, is_negative = [], [], False
+        for factor in factors:
+            if factor is sp.S.NegativeOne:
+                is_negative = not is_negative
+            elif factor.is_Pow and _is_simple(-factor.exp):
+                under.append(self._power(factor.base, -factor.exp))
+            elif factor is not sp.S.One:
+                above.append(self._power(*factor.args) if factor.is_Pow else self(factor))
+        # Each divisor takes its turn, since their product could overflow where the result does not.
+        value = reduce(operator.truediv, under, reduce(operator.mul, above or [self._graph.number(1)]))
+        return -value if is_negative else value
+
+    def _power(self, base: sp.Expr, exponent: sp.Expr) -> Any:
+        x = self(base)
+        if exponent == sp.Rational(1, 3):
+            return self._graph.apply(functions.cbrt, x)
+        if not _is_simple(exponent):
+            return self._graph.apply(functions.power, x, self(exponent))
+        factors = [self._graph.apply("sqrt", x)] if exponent.q == 2 else []
+        for bit in reversed(f"{int(exponent):b}"):
+            factors += [x] * (bit == "1")
+            x = x * x
+        return reduce(operator.mul, factors)
+
+
+def _is_simple(exponent: sp.Expr) -> bool:
+    return bool(exponent.is_Rational and exponent.q <= 2 and 0 < exponent.p <= _MULTIPLIED_OUT * exponent.q)

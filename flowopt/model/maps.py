@@ -1,0 +1,214 @@
+"""A problem's maps in a graph: each is its formula where it has one, and otherwise a call of a routine."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping
+from functools import cache
+from typing import Any, NamedTuple
+
+import sympy as sp
+
+from flowopt.errors import FormulaError
+from flowopt.kernels import functions
+from flowopt.kernels.blocks import Layout
+from flowopt.kernels.graph import COORDINATES, Argument, Graph, Name, Node, Value
+from flowopt.kernels.kernel import Kernel
+from flowopt.kernels.routine import Routine
+from flowopt.kernels.translation import Translation
+from flowopt.model.data import DataRoutines
+from flowopt.model.kernels import FormulaKernels, MetricKernels, PotentialKernels, SmoothKernels
+from flowopt.model.problem import Problem
+from flowopt.model.routines import FormulaRoutines, Smooth
+from flowopt.model.space import Space
+from flowopt.symbolic.formula import Values
+from flowopt.symbolic.rewrites.stabilize import stabilize
+from flowopt.symbolic.rules import maps as nodes
+
+# Up to this many named variables, a graph is written out and keeps the point in registers.
+_MOST_UNROLLED = 64
+_RATE, _TOTAL = (Name("space", sp.Symbol(name)) for name in ("rate", "total"))
+
+
+class Structure(NamedTuple):
+    """All that a graph depends on. Problems that differ only in their values share it, and so their code."""
+
+    geometry: PotentialKernels | MetricKernels
+    # None if the objective is known only by its routines.
+    objective: SmoothKernels | None
+    # The count of coordinates, if they are written out.
+    d: int | None
+    has_domain: bool
+    has_constraint: bool
+    has_equalities: bool
+    # Whether the projection is a rescaling: see `Space.softmax`.
+    is_softmax: bool
+
+    @classmethod
+    def of(cls, problem: Problem, d: int, *, is_sampled: bool = False) -> Structure:
+        space, routines = problem.space, problem.objective.routines
+        kernels = routines.kernels if isinstance(routines, FormulaRoutines) else None
+        has_domain = bool(kernels and kernels.margins)
+        if isinstance(routines, DataRoutines):
+            kernels = None if is_sampled else routines.kernels.mean
+            has_domain |= bool(routines.kernels.conditions) and not is_sampled
+        unrolled = d if not problem.coordinates.is_vector and d <= _MOST_UNROLLED else None
+        region = space.region(d)
+        flags = has_domain, any(region), region.rows is not None, space.softmax is not None
+        return cls(problem.geometry.kernels, kernels, unrolled, *flags)
+
+
+def values_of(problem: Problem) -> dict[str, Values]:
+    """The values of the parameters in a graph of `Maps`, by their owner."""
+    routines = problem.objective.routines
+    is_mean = isinstance(routines, DataRoutines) and routines.kernels.mean is not None
+    return {
+        "geometry": problem.geometry.values,
+        "objective": routines.of_all_rows if is_mean else problem.objective.values,  # type: ignore[attr-defined]
+        "space": dict(zip((_RATE.symbol, _TOTAL.symbol), problem.space.softmax or (), strict=False)),
+    }
+
+
+def routine_for(target: Any, space: Space, objective: Smooth, values: Mapping[str, Values], layout: Layout) -> Routine:
+    """What a graph of `Maps` calls."""
+    if isinstance(target, tuple):
+        owner, kernel = target
+        return kernel.bind(values[owner], layout)
+    binders: dict[str, Callable[[Layout], Any]] = {
+        "value": objective.value,
+        "gradient": objective.gradient,
+        "product": objective.product,
+        "inside": objective.inside,
+        "mirror": space.mirror,
+        "solve": space.geometry.routines.solve,
+        "reduce": lambda layout: space.reduce(layout, layout.rows(layout.d + 1)),
+        "project": space.project_step,
+    }
+    return binders[target](layout)  # type: ignore[no-any-return]
+
+
+class Maps:
+    """The maps at points of one graph. `solvers` gives those of a built-in scheme's own, by name."""
+
+    def __init__(self, structure: Structure, solvers: Callable[..., Value] | None = None) -> None:
+        self.structure, self.graph, self._solvers = structure, Graph(structure.d), solvers
+        # Where iterative solvers start: the present point, which must be set before they are used.
+        self.point: Any = None
+        # The points at which the gradient was taken, and those that the mirror map gave.
+        self.visited: list[Value] = []
+        self.mirrored: dict[Value, tuple[Value, Value]] = {}
+        self._images: dict[Value, Value] = {}
+
+    def translation(self, known: Mapping[sp.Symbol, Any]) -> Callable[[sp.Expr], Any]:
+        """For the formulas of a rule, whose names have these values or else are its parameters."""
+
+        def special(node: sp.Basic) -> Any:
+            if not isinstance(node, nodes.Map):
+                return None
+            if isinstance(node, nodes.Solver) and self._solvers:
+                return self._solvers(self, str(node.args[0]), *map(translate, node.args[1:]))
+            method = {nodes.Grad: self.grad, nodes.Dual: self.dual, nodes.Solve: self.solve, nodes.Value: self.value}
+            args = [*map(translate, node.args)]
+            return self.primal(*args)[0] if isinstance(node, nodes.Primal) else method[type(node)](*args)  # type: ignore[operator]
+
+        translate = Translation(self.graph, "rule", known, special=special)
+        return lambda formula: translate(_stable(formula))
+
+    def pair(self, w: Value, theta: Value) -> None:
+        """Take note that these are each other's images, so that neither is computed from the other."""
+        self._images[w] = theta
+        self.mirrored.setdefault(theta, (w, theta))
+
+    def value(self, x: Value) -> Node:
+        if (kernels := self.structure.objective) is None or not self._fits(kernels):
+            return self.graph.call("value", Argument(None, True, None), Argument(x))[0]  # type: ignore[return-value]
+        return kernels.value.inline(self.graph, "objective", x, is_number=True)  # type: ignore[no-any-return]
+
+    def grad(self, x: Value, *vectors: Value) -> Value:
+        self.visited += [] if vectors else [x]
+        if (kernels := self.structure.objective) is not None:
+            return self._kernel("objective", kernels, kernels.derivative(len(vectors)), x, *vectors)
+        if len(vectors) > 1:
+            raise FormulaError(
+                "This takes a third derivative of the objective, which needs a formula over all of its rows. "
+                "Give a formula, or ask for fewer terms."
+            )
+        return self._call("product" if vectors else "gradient", x, *vectors)
+
+    def dual(self, x: Value, *vectors: Value) -> Value:
+        if not vectors and x in self._images:
+            return self._images[x]
+        geometry = self.structure.geometry
+        return self._kernel("geometry", geometry, geometry.derivative(len(vectors)), x, *vectors)
+
+    def primal(self, z: Value) -> tuple[Value, Value]:
+        """The point, and z without the projection's multiplier."""
+        if z not in self.mirrored:
+            structure, geometry = self.structure, self.structure.geometry
+            assert isinstance(geometry, PotentialKernels)
+            if structure.is_softmax and self._fits(geometry):
+                self.mirrored[z] = self._softmax(geometry, z)
+            elif geometry.inverse is not None and not structure.has_constraint:
+                self.mirrored[z] = self._kernel("geometry", geometry, geometry.inverse, z), z
+            else:
+                w, theta = self.graph.call("mirror", Argument(self.point, True), Argument(z, True))
+                self.mirrored[z] = w, theta
+            self.pair(*self.mirrored[z])
+        return self.mirrored[z]
+
+    def solve(self, x: Value, v: Value, *, is_free: bool = False) -> Value:
+        """If it `is_free`, the equalities are left to a projection that follows."""
+        geometry = self.structure.geometry
+        x = x if x == self.point else self.within(x, closed=True)
+        if self.structure.has_equalities and not is_free:
+            v = self.graph.call("reduce", Argument(v, True), Argument(x))[0]
+        if geometry.solve is None:
+            return self._call("solve", x, v)
+        return self._kernel("geometry", geometry, geometry.solve, x, v)
+
+    def project(self, u: Value) -> Value:
+        """On the constraint, in the metric at the present point."""
+        if not self.structure.has_constraint:
+            return u
+        return self.graph.call("project", Argument(u, True), Argument(self.point))[0]
+
+    def within(self, x: Value, *, closed: bool) -> Value:
+        """The point, or NaN outside the geometry's domain and, unless that is `closed`, where the metric is infinite."""
+        geometry = self.structure.geometry
+        if not geometry.margins:
+            return x
+        return self._kernel("geometry", geometry, geometry.inside if closed else geometry.interior, x)
+
+    def inside(self, x: Value) -> Value:
+        """The point, or NaN outside the objective's domain."""
+        if not self.structure.has_domain:
+            return x
+        kernels = self.structure.objective
+        return self._call("inside", x) if kernels is None else self._kernel("objective", kernels, kernels.inside, x)
+
+    def _softmax(self, geometry: PotentialKernels, z: Any) -> tuple[Value, Value]:
+        """Shifted so that the largest weight is 1 before they are summed."""
+        graph, inverse = self.graph, geometry.inverse
+        assert inverse is not None
+        at_one = geometry.gradient.inline(graph, "geometry", graph.number(1))
+        shifted = z - graph.reduce("max", z - at_one)
+        weights = inverse.inline(graph, "geometry", shifted)
+        scale = graph.parameter(_TOTAL) / graph.reduce("sum", weights)
+        return weights * scale, shifted + graph.apply(functions.log, scale) / graph.parameter(_RATE)
+
+    def _fits(self, kernels: FormulaKernels) -> bool:
+        return kernels.formula.is_vector or self.graph.d is not None
+
+    def _kernel(self, owner: str, kernels: FormulaKernels, kernel: Kernel, *points: Value) -> Value:
+        if self._fits(kernels):
+            return kernel.inline(self.graph, owner, *points)  # type: ignore[no-any-return]
+        if len(points) > 3:
+            raise FormulaError(f"So high a derivative takes at most {_MOST_UNROLLED} named variables. Use the vector form.")
+        return self._call((owner, kernel), *points)
+
+    def _call(self, target: Hashable, *points: Value) -> Value:
+        return self.graph.call(target, Argument(None, True, COORDINATES), *map(Argument, points))[0]
+
+
+@cache
+def _stable(formula: sp.Expr) -> sp.Expr:
+    return stabilize(formula) if formula.has(sp.exp, sp.log) else formula

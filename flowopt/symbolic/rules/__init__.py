@@ -1,0 +1,1 @@
+"""Update rules and differential equations as users type them, and the flow that a rule follows."""

@@ -1,0 +1,211 @@
+"""The flow that a rule follows as its step shrinks, and its modified equation, by backward error analysis.
+
+A step is s+ = M(s, h). The point is slow, and so is any state that a step of size 0 leaves free. The rest is memory,
+which relaxes to a function of the slow part x. We seek x' = f0 + h f1 + ... and m = m0 + h m1 + ..., such that flowing
+for the time h is one step. m0 is the memory's fixed point at h = 0, and each later order is linear in its unknowns.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+import sympy as sp
+
+from flowopt.errors import TooLargeError
+from flowopt.symbolic import calculus
+from flowopt.symbolic.arrays import Matrix, Vector, axis_of
+from flowopt.symbolic.evaluate import evaluate
+from flowopt.symbolic.formula import Values
+from flowopt.symbolic.rules.maps import STEP, THETA, Dual, K, Primal, Solve, T, W
+from flowopt.symbolic.rules.normal import NormalForm
+from flowopt.symbolic.rules.rule import Rule
+from flowopt.symbolic.trees import find, remembered, size, symbols_of
+
+_LARGEST = 50_000
+
+
+class NoLimit(ValueError):
+    """A rule follows no flow that can be derived. The message continues a sentence about the rule."""
+
+
+class Limit(NamedTuple):
+    # For the point and then each slow state: f0, f1, ..., in `w`, `theta` and the slow states.
+    rates: dict[sp.Symbol, list[sp.Expr]]
+    # The first values of the slow states.
+    starts: dict[sp.Symbol, sp.Expr]
+    normal: NormalForm
+
+
+class Memory(NamedTuple):
+    """What the parameters' values decide."""
+
+    # The bases b of the terms b^k, which must vanish.
+    bases: tuple[sp.Expr, ...]
+    # The characteristic polynomial of a step of size 0, without the slow variables' roots at 1.
+    polynomial: tuple[sp.Expr, ...]
+
+    def decay(self, values: Values) -> float:
+        """The factor by which the memory of the start fades in a step, or 0 if there is none to speak of."""
+        numbers = [[np.abs(evaluate(base, values)).max()] for base in self.bases]
+        coefficients = np.broadcast_arrays(*(np.ravel(evaluate(c, values)) for c in self.polynomial))
+        roots = [np.abs(np.roots(row)) for row in np.unique(np.transpose(coefficients), axis=0)]
+        if not (decay := float(np.concatenate([[0.0], *numbers, *roots]).max())) < 1 - 1e-9:
+            raise NoLimit(f"its memory does not fade: a step of size 0 multiplies it by {decay:.6g}")
+        return decay
+
+
+class Expansion:
+    """A rule's step as a power series in its size. With `is_projected`, a new `w` may need projecting on equalities."""
+
+    def __init__(self, rule: Rule, *, is_projected: bool = False) -> None:
+        if rule.has_solvers:
+            raise NoLimit("its step is no formula")
+        scalars = [symbol for symbol in rule.parameters if not isinstance(symbol, Vector | Matrix)]
+        self._rule, self._normal = rule, NormalForm([*scalars, T], is_projected=is_projected)
+        self._bases: dict[sp.Expr, None] = {}
+        self._step = self._one_step(is_projected)
+        still = {symbol: self._coefficient(new, 0) for symbol, new in self._step.items()}
+        states = [line.target for line in rule.states]
+        self._rest, unmet = self._solve([still[s] - s for s in (*states[::-1], rule.point)], states[::-1])
+        if any(unmet):
+            raise NoLimit("a step of size 0 does not bring it to a rest that can be solved for")
+        self._slow = [symbol for symbol in self._step if symbol not in self._rest]
+        self.memory = Memory(tuple(self._bases), self._polynomial(still))
+        self.has_memory = bool(self._rest or self._bases or any(line.formula.has(STEP) for line in rule.states))
+        first = self._first_values()
+        self.starts_off = any(self._normal(first[s] - rest.xreplace(first)) != 0 for s, rest in self._rest.items())
+        self._rates: dict[sp.Symbol, list[sp.Expr]] = {symbol: [] for symbol in self._slow}
+        self._manifold = {symbol: [self._rest.get(symbol, symbol)] for symbol in self._step}
+
+    def limit(self, terms: int) -> Limit:
+        while len(self._rates[self._rule.point]) <= terms:
+            self._add_order()
+        if not any(rates[0] != 0 for rates in self._rates.values()):
+            raise NoLimit("it moves ever less in a given time")
+        plain = {Primal(THETA): W} if self._rule.is_dual else {Dual(W): THETA}
+        rates = {symbol: [rate.xreplace(plain) for rate in own[: terms + 1]] for symbol, own in self._rates.items()}
+        return Limit(rates, {s: self._first_values()[s].xreplace(plain) for s in self._slow[1:]}, self._normal)
+
+    def _point(self) -> dict[sp.Symbol, sp.Expr]:
+        return {W: Primal(THETA), THETA: THETA} if self._rule.is_dual else {W: W, THETA: Dual(W)}
+
+    def _first_values(self) -> dict[sp.Symbol, sp.Expr]:
+        first = self._point()
+        for line in self._rule.states:
+            first[line.target] = line.formula.xreplace(first).xreplace({STEP: sp.S.Zero, K: sp.S.One, T: sp.S.Zero})
+        return first
+
+    def _one_step(self, is_projected: bool) -> dict[sp.Symbol, sp.Expr]:
+        rule, now = self._rule, self._point()
+        for target, formula, _ in rule.lines:
+            fading = dict.fromkeys(find(formula, self._is_fading), sp.S.Zero)
+            value = formula.xreplace(fading).xreplace(now)
+            if target == W and is_projected:
+                value = now[W] + Solve(now[W], Dual(now[W], value - now[W]))
+            now |= {target: value} | {W: {THETA: Dual(value)}, THETA: {W: Primal(value)}}.get(target, {})
+            if size(value) > _LARGEST:
+                raise TooLargeError(f"Written out, a step of this rule has over {_LARGEST:,} operations.")
+        lasting = (rule.point, *(line.target for line in rule.states))
+        return {symbol: _poles_outside(now.get(symbol, symbol).xreplace({K: T / STEP + 1})) for symbol in lasting}
+
+    def _is_fading(self, node: sp.Basic) -> bool:
+        if not ((node.is_Pow or isinstance(node, sp.exp)) and node.as_base_exp()[1].has(K)):
+            return False
+        base, exponent = node.as_base_exp()
+        if is_fading := symbols_of(factor := base ** calculus.partial(exponent, K)) <= set(self._rule.parameters):
+            self._bases[factor] = None
+        return is_fading
+
+    def _coefficient(self, series: sp.Expr, power: int) -> sp.Expr:
+        for _ in range(power):
+            series = calculus.directional(series, {STEP: sp.S.One})
+        value = series.xreplace({STEP: sp.S.Zero})
+        if value.has(sp.nan, sp.zoo, sp.oo, -sp.oo):
+            raise NoLimit("its step is no power series in the step size")
+        return self._normal(value / math.factorial(power))
+
+    def _add_order(self) -> None:
+        order = len(self._rates[self._rule.point]) + 1
+        unknowns = {symbol: _like(symbol) for symbol in self._step}
+        rates = {s: [*own, unknowns[s]] for s, own in self._rates.items()} | {T: [sp.S.One, *[sp.S.Zero] * order]}
+        series = {s: [*own, unknowns[s] if s in self._rest else sp.S.Zero] for s, own in self._manifold.items()}
+        states, equations = {symbol: _series(own) for symbol, own in series.items()}, []
+        for symbol, own in series.items():
+            # The Lie series of the flow: each term is the last one's derivative along it, times h/n.
+            flowed = own[order]
+            for n in range(1, order + 1):
+                changes = [[calculus.directional(c, {s: f[j] for s, f in rates.items()}) for j in range(order - i)] for i, c in enumerate(own[:order])]
+                own = [sp.S.Zero] + [self._normal(sp.Add(*(changes[i][j - i] for i in range(j + 1))) / n) for j in range(order)]
+                flowed += own[order]
+            equations.append(flowed - self._coefficient(self._step[symbol].xreplace(states), order))
+        found, unmet = self._solve(equations[::-1], [*unknowns.values()][::-1])
+        if any(unmet) or len(found) < len(unknowns):
+            raise NoLimit("its memory acts on the point through the problem's own maps, which cannot be solved for")
+        for symbol, unknown in unknowns.items():
+            self._manifold[symbol].append(found[unknown] if symbol in self._rest else sp.S.Zero)
+            self._rates.get(symbol, []).append(found[unknown])
+
+    def _solve(self, equations: list[sp.Expr], unknowns: list[sp.Symbol]) -> tuple[dict[sp.Symbol, sp.Expr], list[bool]]:
+        """Eliminate each unknown that some equation has element by element. Also gives which equations are unmet."""
+        found: dict[sp.Symbol, sp.Expr] = {}
+        equations = [*map(self._normal, equations)]
+        while pivot := next(self._pivots(equations, [u for u in unknowns if u not in found]), None):
+            (unknown, value), k = pivot
+            del equations[k]
+            found = {name: self._normal(old.xreplace({unknown: value})) for name, old in found.items()} | {unknown: value}
+            equations = [self._normal(equation.xreplace({unknown: value})) for equation in equations]
+        return found, [equation != 0 for equation in equations]
+
+    def _pivots(self, equations: list[sp.Expr], unknowns: list[sp.Symbol]) -> Iterator[tuple[tuple[sp.Symbol, sp.Expr], int]]:
+        for is_plain, unknown, (k, equation) in itertools.product((True, False), unknowns, enumerate(equations)):
+            own = {p: c for p, c in self._normal.terms(equation).items() if unknown in symbols_of(p)}
+            # The unknown itself if possible, and otherwise its image under a map that has an inverse.
+            part = unknown if is_plain else next(iter(own), unknown)
+            weight = sp.Add(*(c * p / part for p, c in own.items()))
+            if own and symbols_of(weight).isdisjoint(unknowns) and axis_of(equation) == axis_of(unknown):
+                value = -equation.xreplace({part: sp.S.Zero}) / weight
+                if not is_plain:
+                    *point, inner = part.args or [None]
+                    inverse = {(Primal, 0): Dual, (Dual, 0): Primal, (Solve, 1): Dual, (Dual, 1): Solve}.get((type(part), len(point)))
+                    if inverse is None or inner != unknown or not symbols_of(sp.Tuple(*point)).isdisjoint(unknowns):
+                        continue
+                    value = inverse(*point, value)
+                yield (unknown, self._normal(value)), k
+
+    def _polynomial(self, still: Mapping[sp.Symbol, sp.Expr]) -> tuple[sp.Expr, ...]:
+        """What memory takes from the point through the objective does not change the eigenvalues."""
+        # The mirror map and its inverse only change coordinates.
+        plain = [new.replace(lambda n: isinstance(n, Primal | Dual) and len(n.args) == 1, lambda n: n.args[0]) for new in still.values()]
+        rows = [[calculus.partial(new, symbol) for symbol in still] for new in plain]
+        coefficients = sp.Matrix(rows).charpoly(sp.Dummy()).all_coeffs()
+        for _ in self._slow:  # Horner's division by x - 1.
+            coefficients = [*map(sp.factor, itertools.accumulate(coefficients[:-1]))]
+        if not symbols_of(sp.Tuple(*coefficients)) <= set(self._rule.parameters):
+            raise NoLimit("how fast its memory fades depends on the point or the time")
+        return tuple(coefficients)
+
+
+def _like(symbol: sp.Symbol) -> sp.Symbol:
+    name = f"[{symbol.name}]"
+    return Vector(name, symbol.axis) if isinstance(symbol, Vector) else sp.Symbol(name, real=True)
+
+
+def _series(coefficients: list[sp.Expr]) -> sp.Expr:
+    return sp.Add(*(STEP**power * coefficient for power, coefficient in enumerate(coefficients)))
+
+
+@remembered
+def _poles_outside(node: sp.Expr) -> sp.Expr:
+    """Each sum with the lowest power of the step taken out, if that is negative, so that such powers cancel."""
+    if STEP not in symbols_of(node) or not node.args:
+        return node
+    node = node.func(*map(_poles_outside, node.args))
+    if not node.is_Add:
+        return node
+    powers = (sp.S(term.as_powers_dict()[STEP]) for term in node.args)
+    lowest = min((power for power in powers if power.is_Number), default=0)
+    return sp.Mul(STEP**lowest, sp.Add(*(term / STEP**lowest for term in node.args))) if lowest < 0 else node

@@ -1,0 +1,85 @@
+"""Formulas in the problem's maps, written in the language of rules or typeset."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import sympy as sp
+from sympy.printing.latex import LatexPrinter
+from sympy.printing.str import StrPrinter
+
+from flowopt.symbolic.arrays import Apply, ApplyTransposed, Axis, Map, Reduction, Total
+from flowopt.symbolic.rules.maps import STEP, Dual, Grad, Primal, Solve, Solver, Value, spelling
+from flowopt.symbolic.rules.normal import NormalForm
+from flowopt.symbolic.rules.rule import Line
+
+
+class _Text(StrPrinter):
+    def _print(self, node: Any, **options: Any) -> str:
+        if isinstance(node, Map):
+            return f"{spelling(node)}({self.stringify(node.args[isinstance(node, Solver) :], ', ')})"
+        if isinstance(node, sp.Abs | sp.Max | sp.Min):
+            return f"{type(node).__name__.lower()}({self.stringify(node.args, ', ')})"
+        return "len(w)" if isinstance(node, Axis) else str(super()._print(node, **options))
+
+
+def as_text(formula: sp.Expr) -> str:
+    return str(_Text({"order": "rev-lex"}).doprint(formula)).replace("**", "^")
+
+
+def series_as_text(rates: Sequence[sp.Expr], normal: NormalForm) -> str:
+    """f0 + step*f1 + ..., with each coefficient as a paper would have it: 1 - beta, and not beta - 1."""
+    text = ""
+    for power, rate in enumerate(rates):
+        groups: dict[tuple[sp.Expr, object], sp.Expr] = {}
+        for product, coefficient in sorted(normal.terms(rate).items(), key=lambda term: sp.default_sort_key(term[0])):
+            number, common = coefficient.as_coeff_Mul()
+            key = (abs(number) * common, product if common == 1 else None)
+            groups[key] = groups.get(key, 0) + sp.sign(number) * product
+        for (coefficient, _), products in groups.items():
+            sign, above, below = _fraction(sp.Mul(coefficient, products, evaluate=not products.is_Add))
+            above = [as_text(STEP**power)] * bool(power) + above
+            term = "*".join(above or ["1"]) + ("/" + (below[0] if len(below) == 1 else f"({'*'.join(below)})") if below else "")
+            text += (" - " if sign < 0 else " + ") + term
+    return (text[3:] if text[1] == "+" else "-" + text[3:]) if text else "0"
+
+
+def _fraction(term: sp.Expr) -> tuple[int, list[str], list[str]]:
+    """The sign of a term, and its factors above and below the bar, with numbers first and maps last."""
+    flat = [factor for part in sp.Mul.make_args(term) for factor in sp.Mul.make_args(part)]
+    numbers, factors = sp.sift(flat, lambda factor: bool(factor.is_Rational), binary=True)
+    number = sp.Mul(*numbers)
+    parts: list[list[tuple[bool, str]]] = [[], []]
+    for base, power in (factor.as_base_exp() for factor in factors):
+        if base.is_Add and power.is_Integer and (base.as_coeff_Add()[0] or -int(all(t.could_extract_minus_sign() for t in base.args))) < 0:
+            base, number = -base, number * (-1) ** power
+        text = as_text(base ** (abs(power) if power.is_Number else power))
+        parts[bool(power.is_negative)].append((base.has(Map), f"({text})" if base.is_Add and abs(power) == 1 else text))
+    above, below = ([str(n)] * (n != 1) + [text for _, text in sorted(part)] for n, part in zip((abs(number.p), number.q), parts, strict=True))
+    return int(sp.sign(number)), above, below
+
+
+class _Latex(LatexPrinter):
+    def _print(self, node: Any, **options: Any) -> str:
+        if not isinstance(node, Map | Reduction | Apply | ApplyTransposed):
+            return r"\eta" if node is STEP else str(super()._print(node, **options))
+        x, *rest = map(self._print, node.args)
+        if isinstance(node, Reduction):
+            text = rf"\{'sum' if isinstance(node, Total) else 'max'}\left({x}\right)"
+        elif isinstance(node, Apply | ApplyTransposed):
+            text = rf"{x}{'' if isinstance(node, Apply) else '^T'}\left({rest[0]}\right)"
+        elif isinstance(node, Solver):
+            text = rf"\operatorname{{{node.args[0]}}}\left({', '.join(rest)}\right)"
+        else:
+            order = f"^{{{len(rest) + 1}}}" * bool(rest)
+            head = {Grad: rf"\nabla{order} F", Dual: rf"\nabla{order}\Psi", Primal: r"(\nabla\Psi)^{-1}", Value: "F", Solve: "H"}
+            along = rf"\left[{', '.join(rest)}\right]" * bool(rest)
+            text = rf"{head[type(node)]}\left({x}\right){'^{-1}' * isinstance(node, Solve)}{along}"
+        return rf"\left({text}\right)^{{{options['exp']}}}" if options.get("exp") else text
+
+
+def as_latex(line: Line, relation: str = r" &\leftarrow") -> str:
+    printer = _Latex()
+    relation = "' &=" if line.is_rate else relation
+    return f"{{{printer.doprint(line.target)}}}{relation} {printer.doprint(line.formula)}"

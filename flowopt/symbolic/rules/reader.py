@@ -1,0 +1,187 @@
+"""Read a scheme's rule or a flow's equations, with their states and parameters. The text is never run."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import sympy as sp
+
+from flowopt.errors import FormulaError
+from flowopt.symbolic.arrays import Largest, Vector
+from flowopt.symbolic.formula import DIMENSION, Values
+from flowopt.symbolic.reading import inputs
+from flowopt.symbolic.reading.builder import Builder
+from flowopt.symbolic.reading.from_sympy import Translator
+from flowopt.symbolic.reading.reader import symbol_for, tree_of, with_lengths
+from flowopt.symbolic.reading.shapes import Shape, Shapes, rank_of
+from flowopt.symbolic.reading.syntax import Node
+from flowopt.symbolic.reading.vocabulary import resolve
+from flowopt.symbolic.rules.maps import MAPS, STEP, THETA, K, Solver, T, W
+from flowopt.symbolic.rules.rule import Line, Rule
+from flowopt.symbolic.rules.statements import Statement, statements
+
+MAX_STATES = 32
+
+_POINT: Shape = (("w", 0),)
+_HINTS = {
+    **dict.fromkeys(["eta", "lr", "h", "dt", "learning_rate"], "The step size is called step."),
+    "x": "The point is called w.",
+    "g": "The gradient is grad(w).",
+}
+
+
+def read_rule(
+    text: str, state: Any, params: Any, *, is_flow: bool, solvers: Collection[str] = ()
+) -> tuple[Rule, Values]:
+    """A rule and the values of its parameters. `solvers` are the further functions of a built-in scheme."""
+    state, params = inputs.by_name(state, "state"), inputs.by_name(params, "params")
+    given = {symbol.name: symbol for symbol in ((W, THETA, T) if is_flow else (W, THETA, STEP, K, T))}
+    for name in (*state, *params):
+        if name in given or not name.isidentifier() or (name in state and name in params):
+            meaning = "has its own meaning in a rule" if name in given else "must be a name, in state= or in params="
+            raise FormulaError(f"{name!r} {meaning}. Choose another name.")
+    if len(state) > MAX_STATES:
+        raise FormulaError(f"The rule has {len(state)} states, and the limit is {MAX_STATES}.")
+    found = statements(text)
+    known = {*given, *state, *params, *(line.name for line in found)}
+    calls = {*MAPS, *solvers}
+    lines = [line._replace(tree=resolve(line.tree, known, calls)) for line in found]
+    first = {name: _first_value(name, value, known, calls) for name, value in state.items()}
+    _check_names(lines, first, given, params, is_flow)
+
+    used = set().union(*(tree.names() for tree in (*first.values(), *(line.tree for line in lines))))
+    arrays = {name: inputs.parameter(name, value) for name, value in params.items() if name in used}
+    ranks = {name: int(isinstance(symbol, Vector)) for name, symbol in given.items()}
+    ranks |= {name: found.array.ndim for name, found in arrays.items()}
+    shapes = _Shapes(ranks, _state_ranks(lines, first, ranks))
+    for name, tree in first.items():
+        shapes.assign(name, tree, tree)
+    for line in lines:
+        shapes.assign(line.name, line.tree, line.place, is_rate=line.is_rate)
+
+    symbols = given | {name: symbol_for(name, ranks[name], shapes) for name in arrays}
+    parameters = tuple(symbols[name] for name in arrays)
+    builder, built = _Builder(symbols, shapes), []
+    for name, tree, is_rate in (*((*pair, False) for pair in first.items()), *((s.name, s.tree, s.is_rate) for s in lines)):
+        formula = builder.finished(tree)
+        if name not in symbols or name not in (*given, *first):
+            shape = shapes.targets[tree]
+            symbols[name] = Vector(name, shapes.axis(shape[0])) if shape else sp.Symbol(name, real=True)
+        built.append(Line(symbols[name], formula, is_rate))
+    rule = Rule(tuple(built[len(first) :]), tuple(built[: len(first)]), parameters)
+    if not is_flow and all(line.formula == line.target for line in rule.lines if line.target in (W, THETA)):
+        raise lines[-1].place.error("This rule never moves the point. Set theta or w, as in 'theta = theta - step*v'.")
+    return rule, with_lengths({symbols[name]: array for name, array in arrays.items()}, (), [], {})
+
+
+def _first_value(name: str, value: Any, known: Collection[str], calls: Collection[str]) -> Node:
+    try:
+        return resolve(tree_of(value, Translator(set(known))), known, calls)
+    except FormulaError as error:
+        raise FormulaError(
+            f"The first value of the state {name!r} must be a number, or a formula such as 'grad(w)' or the name of "
+            f"an array in params=. {error}"
+        ) from None
+
+
+def _check_names(
+    lines: list[Statement], first: Mapping[str, Node], given: Collection[str], params: Collection[str], is_flow: bool
+) -> None:
+    known, later = {*given, *params}, {line.name for line in lines}
+    for name, tree in first.items():
+        _require_known(tree, known, {*later, *first}, f"The first value of {name!r} can use only earlier states.")
+        known.add(name)
+    rates: set[str] = set()
+    for name, is_rate, tree, place, _ in lines:
+        _require_known(tree, known, later, "To keep it from the last step, add it to state= with its first value.")
+        is_state = name in ("w", "theta", *first)
+        if name in params or (name in given and not is_state):
+            raise place.error(f"{name!r} is a given number or array, and cannot be set. Put this in another name.")
+        if is_rate and not is_flow:
+            raise place.error(f"A scheme sets {name} itself. For an equation with derivatives, use Dynamics.")
+        if is_rate and not is_state:
+            raise place.error(f"{name!r} has a derivative but no first value. Add it, as in state={{{name!r}: 0}}.")
+        if is_flow and is_state and not is_rate:
+            raise place.error(f"In Dynamics, give the derivative {name}'. For an update rule, use Scheme.")
+        if is_rate and (name in rates or {name, *rates} >= {"w", "theta"}):
+            raise place.error("Give each derivative once, and only one of theta' and w'.")
+        rates |= {name} if is_rate else set()
+        known.add(name)
+    if is_flow and rates.isdisjoint(("w", "theta")):
+        raise lines[-1].place.error("These equations never move the point. Give theta' or w'.")
+
+
+def _require_known(tree: Node, known: Collection[str], later: Collection[str], remedy: str) -> None:
+    for node in tree.walk():
+        if node.op == "name" and (name := node.value) not in known:
+            if name in later:
+                raise node.error(f"{name!r} is read before it is set. {remedy}")
+            close = [f"Did you mean {match}?" for match in difflib.get_close_matches(name[:30], known, 1, 0.75)]
+            hint = f"Write {name}(w)." if name in MAPS else _HINTS.get(name, "".join(close))
+            raise node.error(f"{name!r} is not known. {hint} If it is a constant, give it in params=.".replace("  ", " "))
+        if node.op == "map" and node.value in MAPS and not MAPS[node.value][1] <= len(node.args) <= MAPS[node.value][2]:
+            example = ", ".join(["w", "u", "v"][: MAPS[node.value][1]]).replace("w, u", "w, v", node.value != "third")
+            raise node.error(f"{node.value} does not take {len(node.args)} arguments. Write {node.value}({example}).")
+
+
+def _state_ranks(lines: list[Statement], first: Mapping[str, Node], given: Mapping[str, int]) -> dict[str, int]:
+    """A state that starts as a constant is a vector if it is ever given one. Any other is what it starts as."""
+    ranks = dict(given)
+    for name, tree in first.items():
+        ranks[name] = rank_of(tree, ranks)
+    is_open = {name for name, tree in first.items() if all(given.get(own) == 0 for own in tree.names())}
+    for _ in range(len(first)):
+        for line in lines:
+            if line.name not in (*given, *first):
+                ranks[line.name] = rank_of(line.tree, ranks)
+            elif line.name in is_open:
+                ranks[line.name] = max(ranks[line.name], rank_of(line.tree, ranks))
+    return {name: min(ranks[name], 1) for name in first}
+
+
+class _Shapes(Shapes):
+    """Names change their shapes as lines set them. Points and states lie along the coordinates."""
+
+    def __init__(self, ranks: Mapping[str, int], states: Mapping[str, int]) -> None:
+        super().__init__([], ranks, "w")
+        self._fixed = {name: _POINT * rank for name, rank in {"w": 1, "theta": 1, **states}.items()}
+        self._current = dict(self._fixed)
+        # For the tree of each line, the shape of the name that it sets.
+        self.targets: dict[Node, Shape] = {}
+
+    def assign(self, name: str, tree: Node, blamed: Any, *, is_rate: bool = False) -> None:
+        shape = self._infer(tree)
+        if len(shape) == 2:
+            raise blamed.error(f"This puts a matrix in {name!r}. Apply it to a vector, as in A @ w.")
+        if shape and self._fixed.get(name) == ():
+            raise blamed.error(
+                f"This puts a vector in {name!r}, which starts as a number. Reduce it with sum, dot or norm, "
+                "or start the state at a vector or at a constant."
+            )
+        if name in ("w", "theta") and not (shape or is_rate):
+            raise blamed.error(f"This puts one number in {name!r}, which is a point. Give it a vector, such as {name} - step*grad(w).")
+        self.targets[tree] = self._current[name] = self._fixed.get(name, shape)
+        self._join(*shape, *self.targets[tree])
+
+    def _combine(self, node: Node, shapes: list[Shape]) -> Shape:
+        if node.op == "name" and node.value in self._current:
+            return self._current[node.value]
+        if node.op != "map":
+            return super()._combine(node, shapes)
+        for argument, shape in zip(node.args, shapes, strict=True):
+            if len(shape) != 1 and node.value in MAPS:
+                found = "a matrix" if shape else "a number"
+                raise argument.error(f"This is {found}, but {node.value} takes vectors, as in grad(w) and hess(w, v).")
+            self._join(*shape, *_POINT)
+        return () if node.value in ("value", "largest") else _POINT
+
+
+class _Builder(Builder):
+    def operate(self, node: Node, args: list[sp.Expr]) -> sp.Expr:
+        if node.op != "map":
+            return super().operate(node, args)
+        if node.value == "largest":
+            return Largest(*args, DIMENSION)
+        return MAPS[node.value][0](*args) if node.value in MAPS else Solver(sp.Symbol(node.value), *args)

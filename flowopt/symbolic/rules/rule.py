@@ -1,0 +1,66 @@
+"""A rule once it has been read."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import sympy as sp
+
+from flowopt.symbolic.rules.maps import STEP, THETA, Dual, Grad, Primal, Solve, Solver, W
+
+# Mirror descent and natural gradient descent.
+EULER = {"dual": "theta = theta - step*grad(w)", "primal": "w = w - step*solve(w, grad(w))"}
+
+
+class Line(NamedTuple):
+    target: sp.Symbol
+    formula: sp.Expr
+    # Whether it gives the target's derivative in time.
+    is_rate: bool = False
+
+
+@dataclass(frozen=True)
+class Rule:
+    """Lines that run in order. Rules that compute the same thing in the same names are equal."""
+
+    lines: tuple[Line, ...]
+    # The declared states with their first values, each of which may use the earlier ones.
+    states: tuple[Line, ...]
+    parameters: tuple[sp.Symbol, ...]
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.lines, self.states))
+
+    @cached_property
+    def is_dual(self) -> bool:
+        """Whether it moves theta, which is then its state."""
+        return any(line.target == THETA for line in self.lines)
+
+    @cached_property
+    def point(self) -> sp.Symbol:
+        return THETA if self.is_dual else W
+
+    @cached_property
+    def needs_potential(self) -> bool:
+        is_mirror_map = any(len(node.args) == 1 for node in self.formulas.atoms(Dual))
+        return self.is_dual or is_mirror_map or bool(self.formulas.has(THETA, Primal))
+
+    @cached_property
+    def formulas(self) -> sp.Tuple:
+        return sp.Tuple(*(line.formula for line in (*self.lines, *self.states)))
+
+    @cached_property
+    def is_euler(self) -> bool:
+        """Whether it is one of `EULER`, however that was typed."""
+        slope = Grad(W) if self.is_dual else Solve(W, Grad(W))
+        return self.lines == (Line(self.point, self.point - STEP * slope),)
+
+    @cached_property
+    def has_solvers(self) -> bool:
+        return bool(self.formulas.has(Solver))
