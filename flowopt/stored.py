@@ -20,7 +20,7 @@ VERSION = 1
 _MODULES = {
     **dict.fromkeys(["Potential", "Metric", "Objective", "Problem"], "models"),
     **dict.fromkeys(["Simplex", "Affine", "Box", "Ball", "Sublevel"], "models"),
-    **dict.fromkeys(["Schedule", "Scheme", "RungeKutta", "SteepestDescent", "Trajectory"], "runs"),
+    **dict.fromkeys(["Schedule", "Dynamics", "Scheme", "RungeKutta", "SteepestDescent", "Trajectory"], "runs"),
     **dict.fromkeys(["Study", "Bifurcation", "Modulus", "Play"], "results"),
 }
 

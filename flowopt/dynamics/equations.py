@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 from flowopt.dynamics.typed import Typed
 
@@ -42,3 +42,9 @@ class Dynamics(Typed):
         name: str = "flow",
     ) -> None:
         self._read(equations, state, params, name, is_flow=True)
+
+    def with_params(self, /, **params: Any) -> Self:
+        twin = super().with_params(**params)
+        if projected := self._projected:
+            twin._projected = projected.with_params(**{name: params[name] for name in params.keys() & projected.params})
+        return twin

@@ -108,9 +108,7 @@ class Scheme(Typed):
         text = "\n".join(f"{symbol.name}' = {series_as_text(own, normal)}" for symbol, own in rates.items())
         state = {symbol.name: as_text(first) for symbol, first in starts.items()}
         name = f"{self.name}_{'modified' if terms else 'flow'}"
-        dynamics = Dynamics(text, state=state, params=self.params | {STEP.name: 1.0}, name=name)
-        dynamics._values = {symbol: value for symbol, value in dynamics._values.items() if symbol.name != STEP.name}
-        return dynamics
+        return Dynamics(text, state=state, params=self.params | {STEP.name: None}, name=name)._labelled(self._labels)
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:

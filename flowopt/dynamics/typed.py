@@ -7,7 +7,7 @@ from copy import copy
 from typing import Any, Self
 
 from flowopt.errors import FormulaError
-from flowopt.labels import labels_along
+from flowopt.labels import Length, labels_along
 from flowopt.model.metric import Metric
 from flowopt.model.problem import Problem
 from flowopt.model.typeset import short, typeset, typeset_parameters
@@ -32,7 +32,10 @@ class Typed(Stored):
     ) -> None:
         if not (isinstance(name, str) and name.strip()):
             raise ValueError(f"name must be some text, not {name!r}.")
-        self._rule, self._values = read_rule(text, state, params, is_flow=is_flow, solvers=solvers)
+        params = by_name(params, "params")
+        unset = {name: 1.0 for name, value in params.items() if value is None}
+        self._rule, values = read_rule(text, state, params | unset, is_flow=is_flow, solvers=solvers)
+        self._values: Values = {symbol: value for symbol, value in values.items() if symbol.name not in unset}
         self.name, self._text = name, "\n".join(line.text for line in statements(text))
         given = by_name(state, "state").values()
         self._state = {
@@ -62,9 +65,17 @@ class Typed(Stored):
             return self._values
         if length != d:
             raise FormulaError(f"The arrays of {self.name} are for {length} coordinates, but a point has {d}.")
-        labels = labels_along(length)
-        order = problem.coordinates.match(labels, f"the arrays of {self.name}")[1]
+        order = problem.coordinates.match(labels := self._labels, f"the arrays of {self.name}")[1]
         return self._values if order is None else reordered(self._values, (), order, labels[order])
+
+    @property
+    def _labels(self) -> Any:
+        return labels_along(self._values.get(DIMENSION))
+
+    def _labelled(self, labels: Any) -> Self:
+        if labels is not None and DIMENSION in self._values:
+            self._values = {**self._values, DIMENSION: Length.of(len(labels), labels)}
+        return self
 
     def _require_geometry(self, rule: Rule, problem: Problem) -> None:
         if rule.needs_potential and isinstance(problem.geometry, Metric):

@@ -9,7 +9,8 @@ import numpy as np
 
 from flowopt.dynamics.analysis.family import FlowFamily
 from flowopt.dynamics.analysis.modified import ModifiedFlow
-from flowopt.dynamics.classical import RungeKutta
+from flowopt.dynamics.classical import ProximalPoint, RungeKutta
+from flowopt.dynamics.equations import Dynamics
 from flowopt.dynamics.flow import Integration
 from flowopt.dynamics.integrators.segment import Options
 from flowopt.dynamics.names import as_scheme
@@ -20,11 +21,12 @@ from flowopt.dynamics.steepest import SteepestDescent
 from flowopt.dynamics.steps import Schedule, _FormulaSchedule
 from flowopt.dynamics.system import GradientFlow
 from flowopt.dynamics.trajectory import Motion, Record, Trajectory
+from flowopt.dynamics.typed import Typed
 from flowopt.model.problem import Problem
 from flowopt.storage.expressions import pack, unpack
 from flowopt.stored import State
 
-_ARRAYS = ("t", "w", "theta", "length", "status", "stopped_at", "steps", "start", "step", "average")
+_ARRAYS = ("t", "w", "theta", "length", "status", "stopped_at", "steps", "start", "step", "average", "declared")
 _OPTIONS = ("method", "rtol", "atol", "max_steps", "is_relative")
 
 
@@ -42,8 +44,17 @@ def _load_schedule(values: Any = None, formula: Any = None) -> Schedule:
     return schedule
 
 
-def _save_named(scheme: Scheme) -> State:
-    return {"name": scheme.name}
+def _save_typed(typed: Typed) -> State:
+    if isinstance(typed, ProximalPoint):
+        return {"name": typed.name}
+    state = {"text": str(typed), "state": typed._state, "params": typed.params, "labels": typed._labels}
+    return {"name": typed.name, **state} | ({"projected": typed._projected} if isinstance(typed, Dynamics) else {})
+
+
+def _load_dynamics(text: str, labels: Any, projected: Dynamics | None, **state: Any) -> Dynamics:
+    dynamics = Dynamics(text, **state)._labelled(labels)
+    dynamics._projected = projected
+    return dynamics
 
 
 def _save_runge_kutta(scheme: RungeKutta) -> State:
@@ -52,7 +63,9 @@ def _save_runge_kutta(scheme: RungeKutta) -> State:
     return {"name": scheme.name, "tableau": tuple(scheme.tableau), "coordinates": scheme.coordinates}
 
 
-def _load_scheme(name: str, **state: Any) -> Scheme:
+def _load_scheme(name: str, text: str | None = None, labels: Any = None, **state: Any) -> Scheme:
+    if text:
+        return Scheme(text, name=name, **state)._labelled(labels)
     return RungeKutta(name=name, **state) if state else as_scheme(name)
 
 
@@ -68,7 +81,7 @@ def _save_trajectory(trajectory: Trajectory) -> State:
     state = {"name": trajectory.name, "problem": trajectory.problem, "batch": trajectory.batch}
     state |= {"arrays": arrays, "statuses": NAMES.tolist()}
     if isinstance(motion, Iterates):
-        return state | {"schedule": motion.schedule, "is_complete": motion.is_complete}
+        return state | {"schedule": motion.schedule, "is_complete": motion.is_complete, "columns": dict(motion.columns)}
     state["options"] = {name: getattr(motion.options, name) for name in _OPTIONS}
     if isinstance(motion, FlowFamily):
         system: Any = motion.system(0.0)
@@ -88,6 +101,7 @@ def _load_trajectory(
     statuses: list[str],
     schedule: Schedule | None = None,
     is_complete: bool = False,
+    columns: State | None = None,
     options: State | None = None,
     modified: State | None = None,
 ) -> Trajectory:
@@ -97,7 +111,7 @@ def _load_trajectory(
     record.status = np.array([NAMES.tolist().index(status) for status in statuses])[record.status]
     motion: Motion
     if options is None:
-        motion = Iterates(name, problem, schedule, is_complete)
+        motion = Iterates(name, problem, schedule, is_complete, columns or {})
     elif modified is None:
         motion = Integration(name, GradientFlow(problem), Options(**options))
     else:
@@ -112,7 +126,8 @@ def _load_trajectory(
 
 KINDS = {
     "Schedule": (_save_schedule, _load_schedule),
-    "Scheme": (_save_named, _load_scheme),
+    "Scheme": (_save_typed, _load_scheme),
+    "Dynamics": (_save_typed, _load_dynamics),
     "RungeKutta": (_save_runge_kutta, _load_scheme),
     "SteepestDescent": (_save_steepest, SteepestDescent),
     "Trajectory": (_save_trajectory, _load_trajectory),

@@ -163,7 +163,8 @@ class _Shapes(Shapes):
         if name in ("w", "theta") and not (shape or is_rate):
             raise blamed.error(f"This puts one number in {name!r}, which is a point. Give it a vector, such as {name} - step*grad(w).")
         self.targets[tree] = self._current[name] = self._fixed.get(name, shape)
-        self._join(*shape, *self.targets[tree])
+        if shape:
+            self._join(*shape, *self.targets[tree])
 
     def _combine(self, node: Node, shapes: list[Shape]) -> Shape:
         if node.op == "name" and node.value in self._current:
