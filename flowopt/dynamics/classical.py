@@ -137,7 +137,9 @@ def _rule_of(tableau: Tableau, coordinates: str) -> str:
         return EULER[coordinates]
     state, lines = "theta" if coordinates == "dual" else "w", []
     for stage, row in enumerate([*tableau.a, tableau.b], start=1):
-        slopes = " + ".join(f"{weight!r}*g{j}".removeprefix("1.0*") for j, weight in enumerate(row.tolist(), 1) if weight)
+        slopes = " + ".join(
+            f"{weight!r}*g{j}".removeprefix("1.0*") for j, weight in enumerate(row.tolist(), 1) if weight
+        )
         moved = f"{state} - step*{f'({slopes})' if ' ' in slopes else slopes}".replace("+ -", "- ")
         if stage > len(tableau.b):
             return "\n".join([*lines, f"{state} = {moved}"])

@@ -145,7 +145,9 @@ def run_quietly(
     stepping, count = Stepping(problem, scheme, recipe), len(origin) if scheme.in_lanes else 1
     layout = samples.layout(problem, count, starts.d) if samples else problem.layout(count, starts.d)
     w0, rows = np.ascontiguousarray(starts.rows), rows_of(recipe.rule, starts.d)
-    job = Job(scheme.name, partial(bind, stepping=stepping), layout, plan.flatten(batch), every, w0, theta0, origin, rows)
+    job = Job(
+        scheme.name, partial(bind, stepping=stepping), layout, plan.flatten(batch), every, w0, theta0, origin, rows
+    )
     stepping.explain(record := drive(job))
     if theta0 is not None and isinstance(geometry, Potential) and geometry.kernels.may_saturate:
         # An MD step is also the flow of a frozen gradient, which needs no theta.

@@ -69,7 +69,12 @@ class Sampling:
         ends = problem.objective.evaluate(partial(self.data.mean, "inside"), record.w.shape[2], record.w[:, -1])
         is_outside = np.isnan(ends).any(axis=1) & (record.status == DONE)
         is_end = is_outside[:, None] & (np.arange(record.w.shape[1]) >= record.length[:, None] - 1)
-        for array, where in ((record.w, is_end), (record.theta, is_end), (record.declared, is_end), (record.average, is_outside)):
+        for array, where in (
+            (record.w, is_end),
+            (record.theta, is_end),
+            (record.declared, is_end),
+            (record.average, is_outside),
+        ):
             if array is not None:
                 array[where] = np.nan
         record.status[is_outside] = LEFT_DOMAIN

@@ -93,7 +93,9 @@ class SteepestDescent(Scheme):
         if delta is None and np.ndim(self.norm) == 0 and self.norm != 1:
             rule = {2: "w = w - step*grad(w)", math.inf: _IN_MAXIMUM_NORM}.get(self.norm, _IN_P_NORM)
         params = {"p": self.norm} if rule == _IN_P_NORM else None
-        self._read(rule, None, params, name or "steepest_descent", is_flow=False, solvers=("largest", "direction", "argmin"))
+        self._read(
+            rule, None, params, name or "steepest_descent", is_flow=False, solvers=("largest", "direction", "argmin")
+        )
 
     @property
     def params(self) -> dict[str, Any]:
@@ -166,9 +168,7 @@ def _quadratic(matrix: Any) -> Potential:
 
 
 @routine
-def _by_delta(
-    _: int, new: Floats, w: Floats, g: Floats, *, invert: Routine, old: Floats, status: Ints, d: int
-) -> None:
+def _by_delta(_: int, new: Floats, w: Floats, g: Floats, *, invert: Routine, old: Floats, status: Ints, d: int) -> None:
     copy(old, w, d)
     for i in range(d):
         g[i] = -g[i]

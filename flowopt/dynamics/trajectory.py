@@ -135,7 +135,9 @@ class Trajectory(Stored):
     def state(self) -> dict[str, np.ndarray]:
         """The history of each declared state by name, of shape (..., n, d), or (..., n) for a number."""
         declared = self._record.declared
-        return {} if declared is None else {n: self._shaped(declared[..., at]) for n, at in self._motion.columns.items()}
+        return (
+            {} if declared is None else {n: self._shaped(declared[..., at]) for n, at in self._motion.columns.items()}
+        )
 
     @cached_property
     def value(self) -> np.ndarray:

@@ -60,7 +60,9 @@ class Typed(Stored):
     def values_for(self, problem: Problem, d: int) -> Values:
         """Those of the parameters, with any arrays in the order of a problem's coordinates."""
         for name in (symbol.name for symbol in self._rule.parameters if symbol not in self._values):
-            raise FormulaError(f"{self.name} has the parameter {name!r}. Give its value, as in .with_params({name}=0.1).")
+            raise FormulaError(
+                f"{self.name} has the parameter {name!r}. Give its value, as in .with_params({name}=0.1)."
+            )
         if (length := self._values.get(DIMENSION)) is None:
             return self._values
         if length != d:

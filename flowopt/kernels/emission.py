@@ -59,7 +59,9 @@ def emit(name: str, schedule: Schedule, settings: Sequence[Any], stride: int, re
         if isinstance(step, Invocation):
             emitter.invoke(step)
         else:
-            carried = {o.source: o.value for o in schedule.outputs if o.source} if repeats and schedule.is_flat else None
+            carried = (
+                {o.source: o.value for o in schedule.outputs if o.source} if repeats and schedule.is_flat else None
+            )
             emitter.loop(step, carried)  # type: ignore[arg-type]
     emitter.builder.ret_void()
     return module
@@ -173,7 +175,9 @@ class _Emitter:
         if node.op in ("number", "turn"):
             return Real(builder, DOUBLE(node.value if node.op == "number" else 0.0))
         if node.op in ("parameter", "length"):
-            return Real(builder, (builder.sitofp if node.op == "length" else builder.bitcast)(self._slots[node.value], DOUBLE))
+            return Real(
+                builder, (builder.sitofp if node.op == "length" else builder.bitcast)(self._slots[node.value], DOUBLE)
+            )
         array, index = (node, self._i) if node.op == "array" else (node.args[0], WORD(node.value))
         address = builder.gep(builder.inttoptr(self._slots[array.value], _FLOATS), [index])
         return self._load(address) if node.op == "array" and self._stride == 1 else Real(builder, builder.load(address))

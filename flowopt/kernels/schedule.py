@@ -121,7 +121,9 @@ class Schedule:
             worth = {node for node, cost in costs.items() if cost > _CHEAP and node.op not in CONDITIONS}
             worth |= {node for node, cost in costs.items() if cost and (node, node.axis) in self._homes}
             needed = [*later, *(root for other in loops[k + 1 :] for root in other.roots)]
-            for node in below(needed, lambda node, worth=worth: node in worth or node in coming or self._is_known(node)):  # type: ignore[misc]
+            for node in below(
+                needed, lambda node, worth=worth: node in worth or node in coming or self._is_known(node)
+            ):  # type: ignore[misc]
                 if node in worth and node not in coming:
                     self._kept[node] = self._room(node, node.axis)
                     (loop.stores if node.axis else loop.numbers).append((self._kept[node], node))
@@ -139,7 +141,9 @@ class Schedule:
     def _holding(self, node: Node, axis: Name | None, found: dict[Node, Place]) -> Place | None:
         """Where a block with this content lies already."""
         if node.op == "stack":
-            rows = [self._kept[n.args[0]].after(n.value) if _is_row_of_result(n) else self._kept.get(n) for n in node.args]
+            rows = [
+                self._kept[n.args[0]].after(n.value) if _is_row_of_result(n) else self._kept.get(n) for n in node.args
+            ]
             return rows[0] if rows[0] and all(row == rows[0].after(i) for i, row in enumerate(rows)) else None
         return self._kept.get(node, found.get(node)) if node.axis == axis else None
 

@@ -79,7 +79,9 @@ def _hurwitz_zeta(s: int, x: Real) -> Real:
     shift = 8 + 2 * s
     total = sum(_raised(1 / (x + term), s) for term in range(shift))
     inverse = 1 / (x + shift)
-    weights = [number * math.perm(s + 2 * k, 2 * k + 1) / math.factorial(2 * k + 2) for k, number in enumerate(_BERNOULLI)]
+    weights = [
+        number * math.perm(s + 2 * k, 2 * k + 1) / math.factorial(2 * k + 2) for k, number in enumerate(_BERNOULLI)
+    ]
     tail, leading = inverse * (0.5 + inverse * polynomial(inverse * inverse, weights)), _raised(inverse, s - 1)
     return total + leading * tail + (-log(x + shift) if s == 1 else leading / (s - 1))
 

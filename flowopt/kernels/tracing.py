@@ -139,7 +139,9 @@ def declare(module: ir.Module, name: str, result: ir.Type, *arguments: ir.Value)
 def intrinsic(name: str, *arguments: Real) -> Real:
     builder, values = arguments[0].builder, [x.value for x in arguments]
     suffix = f"v{width}f64" if (width := width_of(values[0])) > 1 else "f64"
-    return Real(builder, builder.call(declare(builder.module, f"llvm.{name}.{suffix}", values[0].type, *values), values))
+    return Real(
+        builder, builder.call(declare(builder.module, f"llvm.{name}.{suffix}", values[0].type, *values), values)
+    )
 
 
 def from_c_library(name: str, x: Real) -> Real:

@@ -60,7 +60,9 @@ class Translation:
         if node.is_Mul or node.is_Pow:
             return self._product(sp.Mul.make_args(node))
         if isinstance(node, Reduction):
-            return graph.reduce("sum" if isinstance(node, Total) else "max", self(node.operand), self._axis(node.args[1]))  # type: ignore[arg-type]
+            return graph.reduce(
+                "sum" if isinstance(node, Total) else "max", self(node.operand), self._axis(node.args[1])
+            )  # type: ignore[arg-type]
         if isinstance(node, CONTRACTIONS):
             out = Argument(None, True, self._axis(axis_of(node)))
             vector = Argument(self(node.operand), False, self._axis(operand_axis(node)))

@@ -202,7 +202,9 @@ class Maps:
         if self._fits(kernels):
             return kernel.inline(self.graph, owner, *points)  # type: ignore[no-any-return]
         if len(points) > 3:
-            raise FormulaError(f"So high a derivative takes at most {_MOST_UNROLLED} named variables. Use the vector form.")
+            raise FormulaError(
+                f"So high a derivative takes at most {_MOST_UNROLLED} named variables. Use the vector form."
+            )
         return self._call((owner, kernel), *points)
 
     def _call(self, target: Hashable, *points: Value) -> Value:

@@ -9,6 +9,10 @@ import numpy as np
 import pytest
 
 import flowopt as fo
+from flowopt.dynamics.stepping.binding import Stepping
+from flowopt.dynamics.stepping.step import COUNT
+from flowopt.kernels.pointers import Floats, call
+from flowopt.kernels.routine import Routine, routine
 
 SCHEMES = ["mirror_descent", "natural_gradient"]
 ENTROPY = "w*log(w) - w"
@@ -201,7 +205,7 @@ def test_a_hessian_given_as_a_metric(scheme, count):
         ({"steps": None, "t": np.inf}, "finite"),
         ({"steps": 10**13}, "save="),
         ({"steps": None, "t": 1, "step": 1e-300}, "save="),
-        ({"scheme": "adam"}, "mirror_descent"),
+        ({"scheme": "adamant"}, "mirror_descent"),
         ({"w0": [1, -1]}, "y = -1"),
         ({"w0": "1, 2"}, "real number"),
         ({"w0": [1j, 1]}, "real number"),
@@ -253,6 +257,25 @@ for _ in range(3):  # A worker that outlived its call would write to freed memor
     assert finished.stdout.split() == ["stopped"] * 3
 
 
+@routine
+def counting(n: int, new: Floats, old: Floats, lanes: Floats, shared: Floats, *, advance: Routine, most: Floats):
+    most[0] = max(most[0], shared[COUNT])
+    call(advance, n, new, old, lanes, shared)
+
+
+def watch_counts(monkeypatch):
+    """For each thread of later runs, the most steps that it took in one call."""
+    counts, bind = [], Stepping.bind
+
+    def watched(*arguments):
+        counts.append(np.zeros(1))
+        stepper = bind(*arguments)
+        return stepper._replace(advance=counting(advance=stepper.advance, most=counts[-1]))
+
+    monkeypatch.setattr(Stepping, "bind", watched)
+    return counts
+
+
 @pytest.mark.parametrize("scheme", SCHEMES)
 @pytest.mark.parametrize(
     ("potential", "objective", "shape"),
@@ -267,11 +290,14 @@ for _ in range(3):  # A worker that outlived its call would write to freed memor
 )
 @pytest.mark.filterwarnings("ignore::flowopt.RunWarning")
 def test_fused_steps_are_the_same_steps(scheme, potential, objective, shape, monkeypatch):
-    monkeypatch.setattr("flowopt.dynamics.run.WORTH_FUSING", 1)
+    counts = watch_counts(monkeypatch)
     problem = fo.Problem(potential, objective, params={"v": 0.5, "theta_x": 2})
     random = np.random.default_rng(0)
     w0, step = random.uniform(0.2, 1, shape), 0.01 * 200 ** random.uniform(0, len(shape) - 1, shape[:-1])
-    fused, single = (fo.run(problem, scheme, w0, step, steps=20, save=save) for save in (10, "all"))
+    fused = fo.run(problem, scheme, w0, step, steps=20, save=10)
+    # Only a point with named variables fits in registers.
+    assert (max(map(np.max, counts)) == 10) == (not problem.coordinates.is_vector)
+    single = fo.run(problem, scheme, w0, step, steps=20)
     np.testing.assert_array_equal(fused.status, single.status)
     np.testing.assert_array_equal(fused.stopped_at, single.stopped_at)
     np.testing.assert_allclose(fused.w, single.w[..., ::10, :], rtol=1e-9)

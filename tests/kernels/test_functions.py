@@ -155,8 +155,12 @@ def test_lambert_w_on_each_branch(branch):
 def test_polygamma(order):
     x = np.concatenate([decades(-30, 30)[:40], uniform(0, 20)[:40], uniform(-20, 0)[:20]])
     truth = [float(mp.polygamma(order, point)) for point in x]
-    np.testing.assert_allclose(compute("polygamma", x, constants=(order,)), truth, rtol=5e-14, atol=2e-15 * (order == 0))
-    np.testing.assert_equal(compute("polygamma", [np.inf, np.nan], constants=(order,)), [0 if order else np.inf, np.nan])
+    np.testing.assert_allclose(
+        compute("polygamma", x, constants=(order,)), truth, rtol=5e-14, atol=2e-15 * (order == 0)
+    )
+    np.testing.assert_equal(
+        compute("polygamma", [np.inf, np.nan], constants=(order,)), [0 if order else np.inf, np.nan]
+    )
 
 
 @pytest.mark.parametrize("head", [*f.OF_HEADS, sp.Pow, heads.IfPositive, heads.Polynomial], ids=lambda h: h.__name__)

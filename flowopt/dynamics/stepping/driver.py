@@ -278,7 +278,11 @@ def _drive(
                     for place in range(index * slots + slot, index * slots + unsaved):
                         _save(saved, place, block, lane, sizes, stride)
                 for part in range(3 * (outcome > 0)):
-                    fill(at(saved[part], (index * slots + unsaved) * sizes[part]), math.nan, (slots - unsaved) * sizes[part])
+                    fill(
+                        at(saved[part], (index * slots + unsaved) * sizes[part]),
+                        math.nan,
+                        (slots - unsaved) * sizes[part],
+                    )
                 if outcome or ends:
                     take_lane(at(totals, index * d), other if outcome else at(block, total), lane, d, stride)
                     live[lane], statuses[index], taken[index] = 0, outcome, k - has_broken

@@ -44,7 +44,9 @@ def frozen(maps: Maps, _name: str, move: Value) -> Value:
 
 
 FROZEN = Recipe(
-    read_rule("w = frozen(step*grad(w))", None, None, is_flow=False, solvers=["frozen"])[0], solvers=frozen, is_closed=True
+    read_rule("w = frozen(step*grad(w))", None, None, is_flow=False, solvers=["frozen"])[0],
+    solvers=frozen,
+    is_closed=True,
 )
 
 

@@ -52,7 +52,9 @@ class _Subproblem(Penalized):
 
 def proximal(maps: Maps, _name: str, theta: Value, step: Value) -> Value:
     """The next theta. The solver knows its point better than the mirror map could."""
-    theta, w, _ = maps.graph.call("proximal", Argument(theta, True), Argument(maps.point, True), Argument(step, axis=None))
+    theta, w, _ = maps.graph.call(
+        "proximal", Argument(theta, True), Argument(maps.point, True), Argument(step, axis=None)
+    )
     maps.pair(w, theta)
     maps.visited.append(w)
     return theta

@@ -120,15 +120,7 @@ def _shrink(
 
 @routine
 def _settle(
-    _: int,
-    w: Floats,
-    *,
-    v: Floats,
-    u: Floats,
-    scalars: Floats,
-    is_euclidean: bool,
-    spacing: int,
-    d: int,
+    _: int, w: Floats, *, v: Floats, u: Floats, scalars: Floats, is_euclidean: bool, spacing: int, d: int
 ) -> None:
     state, total = at(w, d), at(w, 2 * d)
     for i in range(d):

@@ -114,7 +114,9 @@ def step_program(
     values = (state.w, state.carrier, *state.declared, total)
     outputs = [
         Output(place, value, axis, source, is_checked=k in (0, len(axes) - 1))
-        for k, ((place, axis), (source, _), value) in enumerate(zip(places(maps, _NEW, axes), sources, values, strict=True))
+        for k, ((place, axis), (source, _), value) in enumerate(
+            zip(places(maps, _NEW, axes), sources, values, strict=True)
+        )
     ]
     return Program(outputs, repeats=True)
 
@@ -135,7 +137,9 @@ def first_values(rule: Rule, maps: Maps, clock: Clock) -> list[Any]:
     """Those of the declared states, at the present point."""
     known = clock | {W: maps.point}
     for target, formula, _ in rule.states:
-        known[target] = maps.translation(known | ({THETA: maps.dual(maps.point)} if formula.has(THETA) else {}))(formula)
+        known[target] = maps.translation(known | ({THETA: maps.dual(maps.point)} if formula.has(THETA) else {}))(
+            formula
+        )
     return [known[line.target] for line in rule.states]
 
 

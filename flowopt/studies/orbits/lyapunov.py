@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
+import sympy as sp
 
-from flowopt.dynamics.stepping.driver import Lanes
-from flowopt.kernels.blocks import copy, fill
-from flowopt.kernels.pointers import Floats, Ints, at, call, where
-from flowopt.kernels.routine import Routine, routine
+from flowopt.dynamics.stepping.step import Clock, Recipe, State, advance
+from flowopt.kernels import functions
+from flowopt.kernels.graph import COORDINATES, Name
+from flowopt.model.maps import Maps
 from flowopt.studies.orbits.edges import nearest_edges
 from flowopt.studies.orbits.stepmap import StepMap
 from flowopt.studies.orbits.units import Units
 
 # The twin's least distance, relative to the units or to how far the orbit has gone.
 _DISTANCE = 1e-8
+_START, _LENGTH, _LEAST_GROWTH = sp.symbols("start length least_growth")
 
 
 def exponents(
@@ -24,37 +27,22 @@ def exponents(
     """The mean logarithmic growth per step (n,), over the second half of the orbits that end at `last`."""
     n, d = free.shape
     free = free | (not stepmap.is_dual)
-    sums, counts = np.zeros((2, n))
     noise = np.random.default_rng(0).standard_normal(d)
-
-    # The root of the rounding is the distance that balances it against the bend of the map.
-    distances = np.maximum(_DISTANCE, np.sqrt(units.rounding))
-
-    def bind(lanes: Lanes) -> Routine:
-        layout = lanes.layout
-        return _with_twin(
-            advance=stepmap.bind(lanes),
-            advance_twin=stepmap.bind(lanes),
-            mirror=stepmap.problem.space.mirror(layout) if stepmap.is_dual else None,
-            frees=free.astype(float),
-            noise=noise / np.linalg.norm(noise),
-            sums=sums,
-            counts=counts,
-            run=lanes.run,
-            clock=lanes.clock,
-            steps=steps,
-            start=stepmap.state0,
-            lengths=units.length * distances / _DISTANCE,
-            # A step that shrinks the distance by more than this leaves only rounding.
-            least_growth=10 * max(_DISTANCE, math.sqrt(units.noise)),
-            blocks=layout.block(5),
-            rows=layout.rows(4),
-            d=d,
-            stride=layout.stride,
-        )
-
-    stepmap.run(stepmap.state0, step, steps, bind=bind)
-    return np.maximum(sums / counts, _edge_exponents(stepmap, step, last, free))
+    values = {
+        _START: stepmap.state0[0],
+        # The root of the rounding is the distance that balances it against the bend of the map.
+        _LENGTH: units.length * np.maximum(_DISTANCE, np.sqrt(units.rounding)) / _DISTANCE,
+        # A step that shrinks the distance by more than this leaves only rounding.
+        _LEAST_GROWTH: 10 * max(_DISTANCE, math.sqrt(units.noise)),
+    }
+    twin = {"transition": _with_twin, "more": (COORDINATES, COORDINATES, None, None), "values": {"twin": values}}
+    # The twin starts early enough to have turned towards the direction of fastest growth.
+    states = stepmap.after(stepmap.state0, step, steps // 4)
+    states = np.hstack([states, np.tile(noise / np.linalg.norm(noise), (n, 1)), free, np.zeros((n, 2))])
+    states = stepmap.after(states, step, steps // 2 - steps // 4, **twin)
+    states[:, -2:] = 0
+    logs, count = stepmap.after(states, step, steps - steps // 2, **twin)[:, -2:].T
+    return np.maximum(logs / count, _edge_exponents(stepmap, step, last, free))
 
 
 def _edge_exponents(stepmap: StepMap, step: np.ndarray, last: np.ndarray, free: np.ndarray) -> np.ndarray:
@@ -84,81 +72,23 @@ def _edge_exponents(stepmap: StepMap, step: np.ndarray, last: np.ndarray, free: 
     return result
 
 
-@routine
-def _with_twin(
-    n: int,
-    state: Floats,
-    w: Floats,
-    total: Floats,
-    step: Floats,
-    *,
-    advance: Routine,
-    advance_twin: Routine,
-    mirror: Routine | None,
-    frees: Floats,
-    noise: Floats,
-    sums: Floats,
-    counts: Floats,
-    run: Ints,
-    clock: Ints,
-    steps: int,
-    start: Floats,
-    lengths: Floats,
-    least_growth: float,
-    blocks: Floats,
-    rows: Floats,
-    d: int,
-    stride: int,
-) -> None:
-    size, k = d * stride, clock[0]
-    direction, free, twin, twin_w = blocks, at(blocks, size), at(blocks, 2 * size), at(blocks, 3 * size)
-    distance, growth, logs, counted = rows, at(rows, stride), at(rows, 2 * stride), at(rows, 3 * stride)
-    # The twin starts early enough to have turned towards the direction of fastest growth.
-    if k < steps // 4:
-        call(advance, n, state, w, total, step)
-        return
-    if k == steps // 4:
-        for i in range(d):
-            for lane in range(n):
-                free[i * stride + lane] = frees[run[lane] * d + i]
-                direction[i * stride + lane] = noise[i]
-    if k == steps // 2:
-        fill(logs, 0.0, 2 * stride)
+def _with_twin(recipe: Recipe, maps: Maps, state: State, clock: Clock) -> tuple[State, Any]:
+    """A step that also keeps the twin's direction, the free coordinates, and the sum and count of the logarithms."""
+    graph, (direction, free, logs, count) = maps.graph, state.declared
+    start, length = (graph.parameter(Name("twin", symbol), COORDINATES) for symbol in (_START, _LENGTH))
+    least_growth = graph.parameter(Name("twin", _LEAST_GROWTH))
 
-    fill(distance, _DISTANCE, n)
-    for i in range(d):
-        for lane in range(n):
-            gone = abs(state[i * stride + lane] - start[i]) * free[i * stride + lane] / lengths[i]
-            distance[lane] = max(distance[lane], _DISTANCE * gone)
-    for i in range(d):
-        for lane in range(n):
-            j = i * stride + lane
-            twin[j] = state[j] + distance[lane] * lengths[i] * direction[j]
-    copy(twin_w, w if mirror else twin, size)
-    if mirror:
-        call(mirror, n, twin_w, twin)
-    call(advance_twin, n, twin, twin_w, at(blocks, 4 * size), step)
-    call(advance, n, state, w, total, step)
+    here = state.carrier if recipe.rule.is_dual else state.w
+    gone = graph.reduce("max", abs(here - start) * free / length)
+    distance = _DISTANCE * graph.apply(functions.maximum, gone, 1) * length
+    new, averaged = advance(recipe, maps, state._replace(declared=()), clock)
+    maps.point, beside = state.w, here + distance * direction
+    twin, _ = advance(recipe, maps, State(*(maps.primal(beside) if recipe.rule.is_dual else [beside] * 2), ()), clock)
 
-    fill(growth, 0.0, n)
-    for i in range(d):
-        for lane in range(n):
-            j = i * stride + lane
-            twin[j] = (twin[j] - state[j]) * free[j] / (distance[lane] * lengths[i])
-            growth[lane] += twin[j] ** 2
-    for lane in range(n):
-        growth[lane] = math.sqrt(growth[lane])
-        is_valid = growth[lane] < math.inf
-        logs[lane] += where(is_valid, math.log(max(growth[lane], least_growth)), 0.0)
-        counted[lane] += is_valid
-    for i in range(0, size, stride):
-        for lane in range(n):
-            # A twin that has merged keeps its direction. One that has left the domain tries the other side.
-            kept = where(growth[lane] < math.inf, direction[i + lane], -direction[i + lane])
-            is_apart = (growth[lane] > least_growth) & (growth[lane] < math.inf)
-            direction[i + lane] = where(is_apart, twin[i + lane] / growth[lane], kept)
-
-    if k + 1 == steps:
-        for lane in range(n):
-            if step[lane]:
-                sums[run[lane]], counts[run[lane]] = logs[lane], counted[lane]
+    gap = (twin.carrier - new.carrier + 0 * twin.w if recipe.rule.is_dual else twin.w - new.w) * free / distance
+    growth = graph.apply("sqrt", graph.reduce("sum", gap * gap))
+    is_valid = growth < math.inf
+    logs += graph.where(is_valid, graph.apply(functions.log, graph.apply(functions.maximum, growth, least_growth)), 0)
+    # A twin that has merged keeps its direction. One that has left the domain tries the other side.
+    direction = graph.where(is_valid, graph.where(growth > least_growth, gap / growth, direction), -direction)
+    return new._replace(declared=(direction, free, logs, count + graph.where(is_valid, 1, 0))), averaged

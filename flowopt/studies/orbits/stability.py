@@ -174,7 +174,9 @@ def _descent(problem: Problem, start: Optimality) -> Iterator[np.ndarray]:
         if all(isinstance(part, Affine) for part in parts):
             parts.append(Box(*problem.geometry.bounds(len(given))))
         problem = Problem(euclidean(), problem.objective, parts)
-    stepmap = StepMap.starting_at(problem, as_scheme("proximal_point"), Points(inside, problem.coordinates, "minimizer"))
+    stepmap = StepMap.starting_at(
+        problem, as_scheme("proximal_point"), Points(inside, problem.coordinates, "minimizer")
+    )
     # A run from a copy starts by projecting it, which a rounded point needs.
     states = stepmap.state0.copy()
     usual = SIZE_SHARE * (np.abs(states).max() or 1.0) / (start.unit if 0 < start.unit < math.inf else 1)

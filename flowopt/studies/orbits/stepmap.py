@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from flowopt.dynamics.arguments import LAST_ONLY
 from flowopt.dynamics.scheme import Scheme
 from flowopt.dynamics.status import DONE
-from flowopt.dynamics.stepping.driver import Job, Lanes, drive
-from flowopt.dynamics.stepping.oracle import Oracle
+from flowopt.dynamics.stepping.binding import Stepping
+from flowopt.dynamics.stepping.driver import Job, drive
 from flowopt.dynamics.steps import plan_steps
 from flowopt.dynamics.trajectory import Record
 from flowopt.kernels.batch import Binder, apply
-from flowopt.kernels.blocks import LANES, copy
-from flowopt.kernels.pointers import Floats, Ints, at, call
-from flowopt.kernels.routine import Routine, routine
 from flowopt.model.points import Points
 from flowopt.model.potential import Potential
 from flowopt.model.problem import Problem
@@ -60,80 +57,46 @@ class StepMap:
     def points(self, states: np.ndarray) -> np.ndarray:
         return self.evaluate(self.problem.space.mirror, states) if self.is_dual else states
 
-    def bind(self, lanes: Lanes) -> Routine:
-        """The driver's `advance`."""
-        return self.scheme.bind(self.problem, Oracle(self.problem.objective.routines, lanes.layout), lanes)
+    def run(self, states: np.ndarray, step: np.ndarray, steps: int, every: int = LAST_ONLY, **twin: Any) -> Record:
+        """A run for each step size (n,), from its own state or from a single one.
 
-    def run(
-        self, states: np.ndarray, step: np.ndarray, steps: int, bind: Callable[[Lanes], Routine] | None = None
-    ) -> Record:
-        """A run for each step size (n,), from its own state or from a single one."""
-        count, states = len(step), np.ascontiguousarray(states)
+        With a `twin`, which is more of a `Stepping`, the states go on with the twin's own.
+        """
+        count, d, recipe = len(step), self.w0.shape[1], self.scheme.recipe(self.problem)
+        stepping = Stepping(
+            self.problem, self.scheme, recipe._replace(is_closed=recipe.is_closed or self._on_face), **twin
+        )
+        carriers, declared = np.ascontiguousarray(states[:, :d]), np.ascontiguousarray(states[:, d:])
         return drive(
             Job(
                 self.scheme.name,
-                bind or self.bind,
-                self.problem.objective.routines.inside,
-                self.problem.layout(count if self.scheme.in_lanes else 1, states.shape[1]),
+                stepping.bind,
+                self.problem.layout(count if self.scheme.in_lanes else 1, d),
                 plan_steps(step, steps, None, None, one_start=False).flatten((count,)),
-                LAST_ONLY,
-                self.w0 if states is self.state0 else self.points(states),
-                states if self.is_dual else None,
+                every,
+                self.w0 if states is self.state0 else self.points(carriers),
+                carriers if self.is_dual else None,
                 np.arange(count) % len(states),
-                self._on_face,
+                declared.shape[1],
+                declared,
             )
         )
 
-    def after(self, states: np.ndarray, step: np.ndarray, steps: int) -> np.ndarray:
+    def after(self, states: np.ndarray, step: np.ndarray, steps: int, **twin: Any) -> np.ndarray:
         """The states after some steps, or NaN."""
-        record = self.run(states, step, steps)
-        return (record.w if record.theta is None else record.theta)[:, 0]
+        return _states(self.run(states, step, steps, **twin))[:, 0]
 
     def trace(
         self, states: np.ndarray, step: np.ndarray, steps: int, *, as_points: bool = False
     ) -> tuple[np.ndarray, np.ndarray]:
         """The next states or points (n, steps, d), all NaN after a breakdown, and the statuses (n,)."""
-        n, d = states.shape
-        # With the runs along the last axis, lanes are saved as whole vectors.
-        history = np.empty((steps, d, n + LANES))
-
-        def bind(lanes: Lanes) -> Routine:
-            return _traced(
-                advance=self.bind(lanes),
-                history=history,
-                as_points=as_points,
-                run=lanes.run,
-                clock=lanes.clock,
-                width=n + LANES,
-                d=d,
-                stride=lanes.layout.stride,
-            )
-
         is_lost = np.isnan(states).any(axis=1)
-        status = self.run(np.where(is_lost[:, None], self.state0, states), step, steps, bind).status
-        orbits = history.transpose(2, 0, 1)[:n]
-        orbits[is_lost | (status != DONE)] = np.nan
-        return orbits, status
+        record = self.run(np.where(is_lost[:, None], self.state0, states), step, steps, every=1)
+        orbits = (record.w if as_points else _states(record))[:, 1:]
+        orbits[is_lost | (record.status != DONE)] = np.nan
+        return orbits, record.status
 
 
-@routine
-def _traced(
-    n: int,
-    state: Floats,
-    w: Floats,
-    total: Floats,
-    step: Floats,
-    *,
-    advance: Routine,
-    history: Floats,
-    as_points: bool,
-    run: Ints,
-    clock: Ints,
-    width: int,
-    d: int,
-    stride: int,
-) -> None:
-    call(advance, n, state, w, total, step)
-    # Runs of equal length fill the lanes in order.
-    for i in range(d):
-        copy(at(history, (clock[0] * d + i) * width + run[0]), at(w if as_points else state, i * stride), n)
+def _states(record: Record) -> np.ndarray:
+    carriers = record.w if record.theta is None else record.theta
+    return carriers if record.declared is None else np.concatenate([carriers, record.declared], axis=-1)

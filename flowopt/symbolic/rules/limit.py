@@ -138,8 +138,13 @@ class Expansion:
             # The Lie series of the flow: each term is the last one's derivative along it, times h/n.
             flowed = own[order]
             for n in range(1, order + 1):
-                changes = [[calculus.directional(c, {s: f[j] for s, f in rates.items()}) for j in range(order - i)] for i, c in enumerate(own[:order])]
-                own = [sp.S.Zero] + [self._normal(sp.Add(*(changes[i][j - i] for i in range(j + 1))) / n) for j in range(order)]
+                changes = [
+                    [calculus.directional(c, {s: f[j] for s, f in rates.items()}) for j in range(order - i)]
+                    for i, c in enumerate(own[:order])
+                ]
+                own = [sp.S.Zero] + [
+                    self._normal(sp.Add(*(changes[i][j - i] for i in range(j + 1))) / n) for j in range(order)
+                ]
                 flowed += own[order]
             equations.append(flowed - self._coefficient(self._step[symbol].xreplace(states), order))
         found, unmet = self._solve(equations[::-1], [*unknowns.values()][::-1])
@@ -149,18 +154,24 @@ class Expansion:
             self._manifold[symbol].append(found[unknown] if symbol in self._rest else sp.S.Zero)
             self._rates.get(symbol, []).append(found[unknown])
 
-    def _solve(self, equations: list[sp.Expr], unknowns: list[sp.Symbol]) -> tuple[dict[sp.Symbol, sp.Expr], list[bool]]:
+    def _solve(
+        self, equations: list[sp.Expr], unknowns: list[sp.Symbol]
+    ) -> tuple[dict[sp.Symbol, sp.Expr], list[bool]]:
         """Eliminate each unknown that some equation has element by element. Also gives which equations are unmet."""
         found: dict[sp.Symbol, sp.Expr] = {}
         equations = [*map(self._normal, equations)]
         while pivot := next(self._pivots(equations, [u for u in unknowns if u not in found]), None):
             (unknown, value), k = pivot
             del equations[k]
-            found = {name: self._normal(old.xreplace({unknown: value})) for name, old in found.items()} | {unknown: value}
+            found = {name: self._normal(old.xreplace({unknown: value})) for name, old in found.items()} | {
+                unknown: value
+            }
             equations = [self._normal(equation.xreplace({unknown: value})) for equation in equations]
         return found, [equation != 0 for equation in equations]
 
-    def _pivots(self, equations: list[sp.Expr], unknowns: list[sp.Symbol]) -> Iterator[tuple[tuple[sp.Symbol, sp.Expr], int]]:
+    def _pivots(
+        self, equations: list[sp.Expr], unknowns: list[sp.Symbol]
+    ) -> Iterator[tuple[tuple[sp.Symbol, sp.Expr], int]]:
         for is_plain, unknown, (k, equation) in itertools.product((True, False), unknowns, enumerate(equations)):
             own = {p: c for p, c in self._normal.terms(equation).items() if unknown in symbols_of(p)}
             # The unknown itself if possible, and otherwise its image under a map that has an inverse.
@@ -170,7 +181,9 @@ class Expansion:
                 value = -equation.xreplace({part: sp.S.Zero}) / weight
                 if not is_plain:
                     *point, inner = part.args or [None]
-                    inverse = {(Primal, 0): Dual, (Dual, 0): Primal, (Solve, 1): Dual, (Dual, 1): Solve}.get((type(part), len(point)))
+                    inverse = {(Primal, 0): Dual, (Dual, 0): Primal, (Solve, 1): Dual, (Dual, 1): Solve}.get(
+                        (type(part), len(point))
+                    )
                     if inverse is None or inner != unknown or not symbols_of(sp.Tuple(*point)).isdisjoint(unknowns):
                         continue
                     value = inverse(*point, value)
@@ -179,7 +192,10 @@ class Expansion:
     def _polynomial(self, still: Mapping[sp.Symbol, sp.Expr]) -> tuple[sp.Expr, ...]:
         """What memory takes from the point through the objective does not change the eigenvalues."""
         # The mirror map and its inverse only change coordinates.
-        plain = [new.replace(lambda n: isinstance(n, Primal | Dual) and len(n.args) == 1, lambda n: n.args[0]) for new in still.values()]
+        plain = [
+            new.replace(lambda n: isinstance(n, Primal | Dual) and len(n.args) == 1, lambda n: n.args[0])
+            for new in still.values()
+        ]
         rows = [[calculus.partial(new, symbol) for symbol in still] for new in plain]
         coefficients = sp.Matrix(rows).charpoly(sp.Dummy()).all_coeffs()
         for _ in self._slow:  # Horner's division by x - 1.

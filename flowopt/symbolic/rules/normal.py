@@ -67,7 +67,9 @@ class NormalForm:
     def _linear(self, vectors: Iterable[sp.Expr], apply: Callable[..., sp.Expr]) -> Terms:
         pairs = []
         for chosen in itertools.product(*(self.terms(vector).items() for vector in vectors)):
-            numbers, parts = zip(*(split_scalar_factor(product) for product, _ in chosen), strict=True) if chosen else ((), ())
+            numbers, parts = (
+                zip(*(split_scalar_factor(product) for product, _ in chosen), strict=True) if chosen else ((), ())
+            )
             weight, applied = sp.Mul(*(coefficient for _, coefficient in chosen)), apply(*parts)
             inner = self.terms(applied) if applied.is_Add else dict([self._split(applied)])
             pairs += [(sp.Mul(*numbers) * product, weight * own) for product, own in inner.items()]

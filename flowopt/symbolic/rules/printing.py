@@ -40,7 +40,9 @@ def series_as_text(rates: Sequence[sp.Expr], normal: NormalForm) -> str:
         for (coefficient, _), products in groups.items():
             sign, above, below = _fraction(sp.Mul(coefficient, products, evaluate=not products.is_Add))
             above = [as_text(STEP**power)] * bool(power) + above
-            term = "*".join(above or ["1"]) + ("/" + (below[0] if len(below) == 1 else f"({'*'.join(below)})") if below else "")
+            term = "*".join(above or ["1"]) + (
+                "/" + (below[0] if len(below) == 1 else f"({'*'.join(below)})") if below else ""
+            )
             text += (" - " if sign < 0 else " + ") + term
     return (text[3:] if text[1] == "+" else "-" + text[3:]) if text else "0"
 
@@ -52,11 +54,18 @@ def _fraction(term: sp.Expr) -> tuple[int, list[str], list[str]]:
     number = sp.Mul(*numbers)
     parts: list[list[tuple[bool, str]]] = [[], []]
     for base, power in (factor.as_base_exp() for factor in factors):
-        if base.is_Add and power.is_Integer and (base.as_coeff_Add()[0] or -int(all(t.could_extract_minus_sign() for t in base.args))) < 0:
+        if (
+            base.is_Add
+            and power.is_Integer
+            and (base.as_coeff_Add()[0] or -int(all(t.could_extract_minus_sign() for t in base.args))) < 0
+        ):
             base, number = -base, number * (-1) ** power
         text = as_text(base ** (abs(power) if power.is_Number else power))
         parts[bool(power.is_negative)].append((base.has(Map), f"({text})" if base.is_Add and abs(power) == 1 else text))
-    above, below = ([str(n)] * (n != 1) + [text for _, text in sorted(part)] for n, part in zip((abs(number.p), number.q), parts, strict=True))
+    above, below = (
+        [str(n)] * (n != 1) + [text for _, text in sorted(part)]
+        for n, part in zip((abs(number.p), number.q), parts, strict=True)
+    )
     return int(sp.sign(number)), above, below
 
 
@@ -73,7 +82,13 @@ class _Latex(LatexPrinter):
             text = rf"\operatorname{{{node.args[0]}}}\left({', '.join(rest)}\right)"
         else:
             order = f"^{{{len(rest) + 1}}}" * bool(rest)
-            head = {Grad: rf"\nabla{order} F", Dual: rf"\nabla{order}\Psi", Primal: r"(\nabla\Psi)^{-1}", Value: "F", Solve: "H"}
+            head = {
+                Grad: rf"\nabla{order} F",
+                Dual: rf"\nabla{order}\Psi",
+                Primal: r"(\nabla\Psi)^{-1}",
+                Value: "F",
+                Solve: "H",
+            }
             along = rf"\left[{', '.join(rest)}\right]" * bool(rest)
             text = rf"{head[type(node)]}\left({x}\right){'^{-1}' * isinstance(node, Solve)}{along}"
         return rf"\left({text}\right)^{{{options['exp']}}}" if options.get("exp") else text

@@ -64,7 +64,10 @@ def read_rule(
     symbols = given | {name: symbol_for(name, ranks[name], shapes) for name in arrays}
     parameters = tuple(symbols[name] for name in arrays)
     builder, built = _Builder(symbols, shapes), []
-    for name, tree, is_rate in (*((*pair, False) for pair in first.items()), *((s.name, s.tree, s.is_rate) for s in lines)):
+    for name, tree, is_rate in (
+        *((*pair, False) for pair in first.items()),
+        *((s.name, s.tree, s.is_rate) for s in lines),
+    ):
         formula = builder.finished(tree)
         if name not in symbols or name not in (*given, *first):
             shape = shapes.targets[tree]
@@ -120,7 +123,9 @@ def _require_known(tree: Node, known: Collection[str], later: Collection[str], r
                 raise node.error(f"{name!r} is read before it is set. {remedy}")
             close = [f"Did you mean {match}?" for match in difflib.get_close_matches(name[:30], known, 1, 0.75)]
             hint = f"Write {name}(w)." if name in MAPS else _HINTS.get(name, "".join(close))
-            raise node.error(f"{name!r} is not known. {hint} If it is a constant, give it in params=.".replace("  ", " "))
+            raise node.error(
+                f"{name!r} is not known. {hint} If it is a constant, give it in params=.".replace("  ", " ")
+            )
         if node.op == "map" and node.value in MAPS and not MAPS[node.value][1] <= len(node.args) <= MAPS[node.value][2]:
             example = ", ".join(["w", "u", "v"][: MAPS[node.value][1]]).replace("w, u", "w, v", node.value != "third")
             raise node.error(f"{node.value} does not take {len(node.args)} arguments. Write {node.value}({example}).")
@@ -161,7 +166,9 @@ class _Shapes(Shapes):
                 "or start the state at a vector or at a constant."
             )
         if name in ("w", "theta") and not (shape or is_rate):
-            raise blamed.error(f"This puts one number in {name!r}, which is a point. Give it a vector, such as {name} - step*grad(w).")
+            raise blamed.error(
+                f"This puts one number in {name!r}, which is a point. Give it a vector, such as {name} - step*grad(w)."
+            )
         self.targets[tree] = self._current[name] = self._fixed.get(name, shape)
         if shape:
             self._join(*shape, *self.targets[tree])
