@@ -42,42 +42,42 @@ class RungeKutta(Scheme):
     name : str, optional
     """
 
-    tableau: Tableau
-    has_own_limit = False
+    _tableau: Tableau
+    _has_own_limit = False
     # Whether it is the same as projected or not, and so defined under inequalities, whatever its stages.
     _projects_stages = False
 
     def __init__(self, tableau: Any = "euler", coordinates: str = "dual", *, name: str | None = None) -> None:
         if coordinates not in ("dual", "primal"):
             raise ValueError(f"coordinates must be 'dual' or 'primal', not {coordinates!r}.")
-        self.tableau = _read_tableau(tableau)
+        self._tableau = _read_tableau(tableau)
         name = name or f"{tableau.lower() if isinstance(tableau, str) else 'runge_kutta'}_{coordinates}"
-        super().__init__(_rule_of(self.tableau, coordinates), name=name)
+        super().__init__(_rule_of(self._tableau, coordinates), name=name)
 
     @property
     def order(self) -> int | None:
         """The power of the step in its distance from a smooth flow."""
-        return order_of(*self.tableau)
+        return order_of(*self._tableau)
 
     @property
-    def gradients(self) -> int | None:
-        return len(self.tableau.b)
+    def _gradients(self) -> int | None:
+        return len(self._tableau.b)
 
-    def require_defined(self, problem: Problem) -> None:
-        super().require_defined(problem)
-        if problem.space.has_inequalities and self.gradients != 1 and not self._projects_stages:
+    def _require_defined(self, problem: Problem) -> None:
+        super()._require_defined(problem)
+        if problem.space.has_inequalities and self._gradients != 1 and not self._projects_stages:
             raise ValueError(
                 f"{self.name} is not defined under inequalities: its stages need a smooth field, and the flow's "
                 "jumps at a face. Use mirror_descent, natural_gradient, mirror_prox or proximal_point."
             )
 
-    def recipe(self, problem: Problem) -> Recipe:
+    def _recipe(self, problem: Problem) -> Recipe:
         is_frozen = isinstance(problem.geometry, Metric) and not problem.space.has_inequalities
-        if is_frozen and self.coordinates == "dual" and self.gradients == 1:
+        if is_frozen and self._coordinates == "dual" and self._gradients == 1:
             return FROZEN
-        return Recipe(self._rule, tuple(self.tableau.b.tolist()) if self.gradients != 1 else ())
+        return Recipe(self._rule, tuple(self._tableau.b.tolist()) if self._gradients != 1 else ())
 
-    def routine(self, name: str, problem: Problem, objective: Smooth, lanes: Lanes) -> Routine | None:
+    def _routine(self, name: str, problem: Problem, objective: Smooth, lanes: Lanes) -> Routine | None:
         return frozen_flow(problem, lanes) if name == "frozen" else None
 
 
@@ -89,21 +89,21 @@ class MirrorProx(RungeKutta):
 
 
 class DualAveraging(RungeKutta):
-    is_lazy = True
+    _is_lazy = True
 
     def __init__(self) -> None:
         super().__init__(name="dual_averaging")
         self._plain = self._rule
         self._read("z = z - step*grad(w); theta = z", {"z": "theta"}, None, self.name, is_flow=False)
 
-    def recipe(self, problem: Problem) -> Recipe:
+    def _recipe(self, problem: Problem) -> Recipe:
         # Equalities make no difference from MD, whose theta does not drift along their normals.
-        recipe = super().recipe(problem)
+        recipe = super()._recipe(problem)
         return recipe if problem.space.has_inequalities or recipe is FROZEN else Recipe(self._plain)
 
 
 class ProximalPoint(Scheme):
-    tableau, in_lanes, has_own_limit, order = Tableau(np.ones((1, 1)), np.ones(1)), False, False, 1
+    _tableau, _in_lanes, _has_own_limit, order = Tableau(np.ones((1, 1)), np.ones(1)), False, False, 1
 
     def __init__(self) -> None:
         self._read("theta = proximal(theta, step)", None, None, "proximal_point", is_flow=False, solvers=["proximal"])
@@ -112,16 +112,16 @@ class ProximalPoint(Scheme):
         """Its step undoes an explicit one of the opposite sign, so the odd terms of MD's equation change theirs."""
         return _implicit_euler(terms).dynamics(terms)
 
-    def require_defined(self, problem: Problem) -> None:
+    def _require_defined(self, problem: Problem) -> None:
         if isinstance(problem.geometry, Metric):
             raise ValueError(
                 f"{self.name} needs a divergence, and a Metric has none. Use a Potential, or natural_gradient."
             )
 
-    def recipe(self, problem: Problem) -> Recipe:
+    def _recipe(self, problem: Problem) -> Recipe:
         return Recipe(self._rule, solvers=proximal)
 
-    def routine(self, name: str, problem: Problem, objective: Smooth, lanes: Lanes) -> Routine | None:
+    def _routine(self, name: str, problem: Problem, objective: Smooth, lanes: Lanes) -> Routine | None:
         return proximal_step(problem, objective, lanes) if name == "proximal" else None
 
 
@@ -135,7 +135,7 @@ def _implicit_euler(terms: int) -> Scheme:
 def _rule_of(tableau: Tableau, coordinates: str) -> str:
     if len(tableau.b) == 1:
         return EULER[coordinates]
-    state, lines = "theta" if coordinates == "dual" else "w", []
+    state, lines = "theta" if coordinates == "dual" else "w", list[str]()
     for stage, row in enumerate([*tableau.a, tableau.b], start=1):
         slopes = " + ".join(
             f"{weight!r}*g{j}".removeprefix("1.0*") for j, weight in enumerate(row.tolist(), 1) if weight

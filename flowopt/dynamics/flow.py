@@ -1,22 +1,24 @@
-"""The gradient flow."""
+"""Following a flow: the gradient flow, or any that is typed."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from flowopt.dynamics.arguments import LAST_ONLY, SAVE_LESS, require_problem, save_interval, whole_number
+from flowopt.dynamics.equations import Dynamics
 from flowopt.dynamics.integrators.segment import Options, Request, Segment
 from flowopt.dynamics.integrators.solve import solve
+from flowopt.dynamics.rule_flow import system_of
 from flowopt.dynamics.status import DONE, warn_of_breakdown
-from flowopt.dynamics.system import GradientFlow, System
+from flowopt.dynamics.system import System
 from flowopt.dynamics.trajectory import Record, Trajectory
 from flowopt.memory import require_memory
 from flowopt.model.points import Points, as_floats
 from flowopt.model.problem import Problem
-from flowopt.model.saturation import FAR_THETA
 from flowopt.progress import progress
 
 _SOLVERS = ("RK23", "RK45", "DOP853", "Radau", "BDF", "LSODA")
@@ -30,13 +32,14 @@ def flow(
     w0: Any,
     t: Any,
     *,
+    dynamics: Dynamics | None = None,
     method: Any = "auto",
     rtol: float = 1e-9,
     atol: float | None = None,
     save: Any = "all",
     max_steps: int = _MAX_STEPS,
 ) -> Trajectory:
-    """Follow the gradient flow w' = -H(w)^-1 grad F(w).
+    """Follow the gradient flow w' = -H(w)^-1 grad F(w), or other `dynamics`.
 
     Parameters
     ----------
@@ -45,6 +48,8 @@ def flow(
         The start, or a batch of starts.
     t : float, increasing array of floats, or inf
         The horizon, or the times at which points are wanted. With inf, the flow runs until it is at rest.
+    dynamics : Dynamics, optional
+        Any other equations in the problem's maps, such as a scheme's own.
     method : str or class
         "auto" gives one start to SciPy and a batch to the compiled stepper, and copes with stiffness in
         both. "compiled" always begins with that stepper. Any name or class that `solve_ivp` takes will do too.
@@ -61,10 +66,11 @@ def flow(
     array([[0.367879],
            [0.135335]])
     """
-    system = GradientFlow(require_problem(problem))
-    problem.space.require_flow()
+    system = system_of(require_problem(problem), dynamics)
     options = flow_options(method, rtol, atol, max_steps)
-    return warn_of_breakdown(follow(system, problem.starts(w0), t, options, save))
+    return warn_of_breakdown(
+        follow(system, problem.starts(w0), t, options, save, dynamics.name if dynamics else "flow")
+    )
 
 
 def flow_options(
@@ -98,19 +104,26 @@ def follow(
 ) -> Trajectory:
     """`flow` for any system, without the warning."""
     every, times = save_interval(save), _times(t)
+    if system.has_clock and times.max() == np.inf:
+        raise ValueError(f"{name} depends on the time, so no state of it is at rest for good. Give a finite t.")
     states = np.ascontiguousarray(system.initial_state(starts))
+    w0 = system.initial_points(starts, states)
     if times.ndim:
         times = times[-1:] if every == LAST_ONLY else np.append(times[:-1:every], times[-1])
-        record = _at_times(system, starts.rows, states, times, options)
+        record = _at_times(system, w0, states, times, options)
     else:
-        segment = solve(system, starts.rows, states, Request(float(times), every_step=every != LAST_ONLY), options)
-        record = _at_steps(system, starts.rows, states, segment, float(times), every)
-    return Trajectory(Integration(name, system, options), record, starts.batch)
+        segment = solve(system, w0, states, Request(float(times), every_step=every != LAST_ONLY), options)
+        record = _at_steps(system, w0, states, segment, float(times), every)
+    record.start, d = starts.rows.copy(), starts.d
+    if states.shape[1] > d:
+        record.w, record.declared = np.split(record.w, [d], axis=-1)
+        record.theta = None if record.theta is None else record.theta[..., :d]
+    return Trajectory(Integration(name, system, options, system.columns(d)), record, starts.batch)
 
 
 def states_of(trajectory: Trajectory) -> np.ndarray:
-    """The states (..., n, d) of the gradient flow at a trajectory's points."""
-    return np.array(trajectory.w) if trajectory.dual is None else trajectory.dual.clip(-FAR_THETA, FAR_THETA)
+    """What moved (..., n, any): theta or the point, and then the declared states."""
+    return trajectory._shaped(trajectory._record.states).copy()
 
 
 def _times(t: Any) -> np.ndarray:
@@ -185,9 +198,7 @@ def _record(
     length: np.ndarray,
     w0: np.ndarray,
 ) -> Record:
-    return Record(
-        t, w, theta if system.is_dual else None, length, segment.outcome, segment.last_t, segment.steps, w0.copy()
-    )
+    return Record(t, w, theta if system.is_dual else None, length, segment.outcome, segment.last_t, segment.steps, w0)
 
 
 @dataclass
@@ -197,8 +208,8 @@ class Integration:
     name: str
     system: System
     options: Options
+    columns: Mapping[str, slice | int]
     schedule = None
-    columns: Any = None
 
     @property
     def problem(self) -> Problem:

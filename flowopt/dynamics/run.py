@@ -111,7 +111,7 @@ def run_quietly(
     repeats: int | None = None,
 ) -> Trajectory:
     """`run` from checked starts, without the warning: for studies, to which a breakdown is a finding."""
-    scheme.require_defined(problem)
+    scheme._require_defined(problem)
     every = save_interval(save)
     samples = read_sampling(problem, batch_size, sampling, seed, repeats)
     if samples and steps is None and t is None and not isinstance(step, Schedule):
@@ -132,7 +132,7 @@ def run_quietly(
         batch = samples.shape + batch
     require_memory(math.prod(batch) * (4.0 * starts.d + 12), f"A batch of shape {batch}", "Run it in parts.")
     origin = np.full(batch, np.arange(len(starts.rows)).reshape(starts.batch)).ravel()
-    geometry, recipe, theta0 = problem.geometry, scheme.recipe(problem), None
+    geometry, recipe, theta0 = problem.geometry, scheme._recipe(problem), None
     if recipe.rule.is_dual:
         assert isinstance(geometry, Potential)
         theta0 = mirror_images(geometry, starts)
@@ -140,9 +140,9 @@ def run_quietly(
         recipe = recipe._replace(is_closed=True)
 
     def bind(lanes: Lanes, stepping: Stepping) -> Stepper:
-        return stepping.bind(lanes, samples and samples.sample(lanes, len(origin)))
+        return stepping.bind(lanes, samples.sample(lanes, len(origin)) if samples else None)
 
-    stepping, count = Stepping(problem, scheme, recipe), len(origin) if scheme.in_lanes else 1
+    stepping, count = Stepping(problem, scheme, recipe), len(origin) if scheme._in_lanes else 1
     layout = samples.layout(problem, count, starts.d) if samples else problem.layout(count, starts.d)
     w0, rows = np.ascontiguousarray(starts.rows), rows_of(recipe.rule, starts.d)
     job = Job(

@@ -50,13 +50,13 @@ class Scheme(Typed):
     """
 
     # If its step is a Runge-Kutta step for the gradient flow: the tableau, which may be implicit.
-    tableau: Tableau | None = None
+    _tableau: Tableau | None = None
     # Whether its step takes a stride above 1 when the problem does.
-    in_lanes = True
+    _in_lanes = True
     # Whether it projects the sum of all its gradients, so that projections do not feed back into its state.
-    is_lazy = False
+    _is_lazy = False
     # Whether `compare` measures it against its own limit, and not the gradient flow.
-    has_own_limit = True
+    _has_own_limit = True
 
     def __init__(
         self,
@@ -72,7 +72,7 @@ class Scheme(Typed):
     def order(self) -> int | None:
         """The power of the step in its distance from its limit, up to 3. None if it has no limit."""
         try:
-            expansion = self.expansion()
+            expansion = self._expansion()
             for power in (1, 2):
                 # Memory that starts away from its rest puts the whole run off by a step.
                 is_off = power == 1 and expansion.starts_off
@@ -94,15 +94,15 @@ class Scheme(Typed):
             dynamics._projected = self._derived(terms, is_projected=True)
         return dynamics
 
-    def expansion(self, *, is_projected: bool = False) -> Expansion:
+    def _expansion(self, *, is_projected: bool = False) -> Expansion:
         """Its step as a series in the step size, if it has a limit."""
         with self._explaining():
-            expansion = _expansion(self._rule, is_projected)
+            expansion = _expanded(self._rule, is_projected)
             expansion.memory.decay(self._values)
         return expansion
 
     def _derived(self, terms: int, *, is_projected: bool) -> Dynamics:
-        expansion = self.expansion(is_projected=is_projected)
+        expansion = self._expansion(is_projected=is_projected)
         with self._explaining():
             rates, starts, normal = expansion.limit(terms)
         text = "\n".join(f"{symbol.name}' = {series_as_text(own, normal)}" for symbol, own in rates.items())
@@ -121,36 +121,36 @@ class Scheme(Typed):
             ) from None
 
     @property
-    def coordinates(self) -> str:
+    def _coordinates(self) -> str:
         return "dual" if self._rule.is_dual else "primal"
 
     @property
-    def gradients(self) -> int | None:
+    def _gradients(self) -> int | None:
         """How many a step takes. None if that varies."""
         lines = sp.Tuple(*(line.formula for line in self._rule.lines))
         return None if self._rule.has_solvers else sum(len(node.args) == 1 for node in lines.atoms(Grad))
 
-    def is_dual(self, problem: Problem) -> bool:
+    def _is_dual(self, problem: Problem) -> bool:
         """Whether its state is theta, and not the point."""
-        return self.recipe(problem).rule.is_dual
+        return self._recipe(problem).rule.is_dual
 
-    def require_defined(self, problem: Problem) -> None:
+    def _require_defined(self, problem: Problem) -> None:
         """Raise, with the reason, if it is not defined for this problem."""
-        self._require_geometry(self.recipe(problem).rule, problem)
+        self._require_geometry(self._recipe(problem).rule, problem)
 
-    def recipe(self, problem: Problem) -> Recipe:
+    def _recipe(self, problem: Problem) -> Recipe:
         """The rule that it runs on a problem."""
         return Recipe(self._rule)
 
-    def space(self, problem: Problem) -> Space:
+    def _space(self, problem: Problem) -> Space:
         """Where it projects."""
         return problem.space
 
-    def routine(self, name: str, problem: Problem, objective: Smooth, lanes: Lanes) -> Routine | None:
+    def _routine(self, name: str, problem: Problem, objective: Smooth, lanes: Lanes) -> Routine | None:
         """What its recipe's own solver of this name calls."""
         return None
 
 
 @lru_cache(maxsize=64)
-def _expansion(rule: Rule, is_projected: bool) -> Expansion:
+def _expanded(rule: Rule, is_projected: bool) -> Expansion:
     return Expansion(rule, is_projected=is_projected)

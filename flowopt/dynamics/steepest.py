@@ -65,7 +65,7 @@ class SteepestDescent(Scheme):
     array([ 0. , -1.5])
     """
 
-    has_own_limit, gradients = False, 1
+    _has_own_limit, _gradients = False, 1
 
     def __init__(
         self, norm: Any = 1, *, delta: Any = None, params: Mapping[str, Any] | None = None, name: str | None = None
@@ -74,21 +74,21 @@ class SteepestDescent(Scheme):
         self.norm = math.inf if isinstance(norm, str) and norm == "inf" else deepcopy(norm)
         self._deltas: dict[tuple[Any, ...], Delta] = {}
         # The potential whose divergence is delta, if the norm comes from an inner product.
-        self.quadratic: Potential | None = None
+        self._quadratic: Potential | None = None
         if delta is not None:
             if not (isinstance(norm, int) and norm == 1):
                 raise ValueError("Give either norm= or delta=, and not both.")
             old_names(delta)
-            self.in_lanes = False
+            self._in_lanes = False
         elif self._delta_params:
             raise ValueError("params= holds the parameters of delta=, and there is no delta.")
         elif np.ndim(self.norm) == 2:
-            self.quadratic = _quadratic(self.norm)
-            self.in_lanes = self.quadratic.routines.in_lanes
+            self._quadratic = _quadratic(self.norm)
+            self._in_lanes = self._quadratic.routines.in_lanes
         elif read_p(norm) is None:
             raise ValueError(f"norm must be a number p >= 1, inf or a positive definite matrix, not {norm!r}.")
         elif self.norm == 2:
-            self.quadratic = euclidean()
+            self._quadratic = euclidean()
         rule = _BY_DELTA if delta is not None else _BY_DIRECTION
         if delta is None and np.ndim(self.norm) == 0 and self.norm != 1:
             rule = {2: "w = w - step*grad(w)", math.inf: _IN_MAXIMUM_NORM}.get(self.norm, _IN_P_NORM)
@@ -111,48 +111,48 @@ class SteepestDescent(Scheme):
     def order(self) -> None:
         """None, since it follows another flow."""
 
-    def require_defined(self, problem: Problem) -> None:
+    def _require_defined(self, problem: Problem) -> None:
         needs_potential = any(isinstance(part, Sublevel) for part in parts_of(problem.constraint))
-        if needs_potential or (problem.space.has_constraint and self.quadratic is None):
+        if needs_potential or (problem.space.has_constraint and self._quadratic is None):
             raise ValueError(
                 f"{self.name} takes a constraint only if its step is a projection that has no need of the "
                 "potential: with norm=2 or a matrix, and no Sublevel. Use one of those, or mirror_descent."
             )
 
-    def recipe(self, problem: Problem) -> Recipe:
+    def _recipe(self, problem: Problem) -> Recipe:
         return Recipe(self._rule, solvers=_solver, is_closed=True)
 
-    def space(self, problem: Problem) -> Space:
-        return self.in_own_geometry(problem).space if problem.space.has_constraint else problem.space
+    def _space(self, problem: Problem) -> Space:
+        return self._in_own_geometry(problem).space if problem.space.has_constraint else problem.space
 
-    def routine(self, name: str, problem: Problem, objective: Smooth, lanes: Lanes) -> Routine | None:
+    def _routine(self, name: str, problem: Problem, objective: Smooth, lanes: Lanes) -> Routine | None:
         layout = lanes.layout
         if name == "argmin":
             old = layout.block()
-            return _by_delta(invert=self.cost(problem, old).inverse(layout), old=old, status=lanes.status, d=layout.d)
+            return _by_delta(invert=self._cost(problem, old).inverse(layout), old=old, status=lanes.status, d=layout.d)
         if name != "direction":
             return None
-        if self.quadratic is None:
+        if self._quadratic is None:
             return _largest_alone(largest=layout.rows(), d=layout.d, stride=layout.stride)
-        if (size := self.quadratic.coordinates.dimension) not in (None, layout.d):
+        if (size := self._quadratic.coordinates.dimension) not in (None, layout.d):
             raise ValueError(f"The norm's matrix is {size} by {size}, but a point has {layout.d} coordinates.")
-        return self.quadratic.matched(problem.coordinates)[1].routines.solve(layout)
+        return self._quadratic.matched(problem.coordinates)[1].routines.solve(layout)
 
     def __repr__(self) -> str:
         setting = f"norm={self.norm!r}" if self.delta is None else f"delta={self.delta!r}"
         return f"SteepestDescent({setting}, name={self.name!r})"
 
-    def cost(self, problem: Problem, old: np.ndarray) -> Convex:
+    def _cost(self, problem: Problem, old: np.ndarray) -> Convex:
         """`delta` as a function of the new point, from whatever point the array `old` (d,) holds."""
         labels = problem.coordinates.labels
         if (key := (*(problem.coordinates.names if labels is None else labels), len(old))) not in self._deltas:
             self._deltas[key] = read_delta(self.delta, self._delta_params, problem, len(old))
         return self._deltas[key].from_point(old)
 
-    def in_own_geometry(self, problem: Problem) -> Problem:
+    def _in_own_geometry(self, problem: Problem) -> Problem:
         """The problem on which this scheme is NGD, for a norm that comes from an inner product."""
-        assert self.quadratic is not None
-        return Problem(self.quadratic.matched(problem.coordinates)[1], problem.objective, problem.constraint)
+        assert self._quadratic is not None
+        return Problem(self._quadratic.matched(problem.coordinates)[1], problem.objective, problem.constraint)
 
 
 def _solver(maps: Maps, name: str, g: Any) -> Value:

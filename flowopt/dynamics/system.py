@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from copy import copy as shallow_copy
 
 import numpy as np
@@ -38,9 +39,19 @@ class System(ABC):
     # The point is blind to multipliers in theta, which are taken off only to keep theta small: see `Space.reduce`.
     # The rounding of weights that vanish reaches the rate magnified by 1/ridge.
     ridge = 0.03
+    # Whether the last entry of the state is the time.
+    has_clock = False
 
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
+
+    @property
+    def has_kinks(self) -> bool:
+        return self.problem.objective.routines.has_kinks
+
+    def columns(self, d: int) -> Mapping[str, slice | int]:
+        """Where each declared state lies among the entries that follow a point's d."""
+        return {}
 
     def layout(self, count: int, d: int) -> Layout:
         return self.problem.layout(count, d)
@@ -48,6 +59,10 @@ class System(ABC):
     def initial_state(self, starts: Points) -> np.ndarray:
         self.problem.geometry.require_interior(starts)
         return starts.rows
+
+    def initial_points(self, starts: Points, states: np.ndarray) -> np.ndarray:
+        """What `view` makes of the first states, without its rounding."""
+        return np.hstack([starts.rows, states[:, starts.d :]])
 
     def view(self, layout: Layout) -> Routine:
         """`routine(w, state)`: the point, of which `w` may hold a guess. The state is moved into the constraint."""
@@ -160,7 +175,7 @@ class GradientFlow(System):
     def hold(self, layout: Layout, held: np.ndarray) -> Routine | None:
         if not self.has_faces:
             return None
-        return _hold(gradient=self.gradient(layout), hold=self.problem.space.hold(layout, held), g=layout.block())
+        return holding(gradient=self.gradient(layout), hold=self.problem.space.hold(layout, held), g=layout.block())
 
     def jacobian(self, d: int) -> Routine:
         layout, space, geometry = Layout(d), self.problem.space, self.problem.geometry
@@ -224,7 +239,7 @@ def _rate(
 
 
 @routine
-def _hold(n: int, w: Floats, *, gradient: Routine, hold: Routine, g: Floats) -> None:
+def holding(n: int, w: Floats, *, gradient: Routine, hold: Routine, g: Floats) -> None:
     call(gradient, n, g, w)
     call(hold, n, w, g)
 

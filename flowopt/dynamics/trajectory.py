@@ -18,6 +18,9 @@ from flowopt.model.problem import Problem
 from flowopt.model.saturation import FAR_THETA
 from flowopt.stored import Stored, takes_relics
 
+# The arrays of a record that have an axis for the saved points.
+HISTORIES = ("t", "w", "theta", "declared")
+
 
 @dataclass
 class Record:
@@ -35,13 +38,19 @@ class Record:
     average: np.ndarray | None = None  # (runs, d), if it was kept along the way
     declared: np.ndarray | None = None  # (runs, n, any): the declared states side by side
 
+    @property
+    def states(self) -> np.ndarray:
+        """What moved (runs, n, any): theta or the point, and then the declared states."""
+        carriers = self.w if self.theta is None else self.theta
+        return carriers if self.declared is None else np.concatenate([carriers, self.declared], axis=-1)
+
     def select(self, runs: np.ndarray) -> Record:
         """Some of the runs, without the padding that only the others needed."""
         n = self.length[runs].max(initial=1)
         arrays = {field.name: getattr(self, field.name) for field in fields(self)}
         for name, array in arrays.items():
             if array is not None:
-                arrays[name] = array[runs, :n] if name in ("t", "w", "theta", "declared") else array[runs]
+                arrays[name] = array[runs, :n] if name in HISTORIES else array[runs]
         return Record(**arrays)
 
 

@@ -57,7 +57,7 @@ class Typed(Stored):
         twin._values = {key: value for key, value in values.items() if key not in symbols or key.name in names}
         return twin
 
-    def values_for(self, problem: Problem, d: int) -> Values:
+    def _values_for(self, problem: Problem, d: int) -> Values:
         """Those of the parameters, with any arrays in the order of a problem's coordinates."""
         for name in (symbol.name for symbol in self._rule.parameters if symbol not in self._values):
             raise FormulaError(

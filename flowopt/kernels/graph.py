@@ -36,7 +36,7 @@ def axis_name(owner: str, axis: sp.Symbol | None) -> Any:
 
 
 class Place(NamedTuple):
-    """Rows in one of a routine's blocks, or in scratch memory: they follow so many rows, and arrays along these axes."""
+    """Rows in a routine's block or in scratch memory. They follow so many rows, and arrays along these axes."""
 
     block: int | str
     rows: int = 0
@@ -174,7 +174,8 @@ class Graph:
 
     def call(self, target: Hashable, *arguments: Argument) -> list[Value]:
         """Run a routine on some blocks, and give what each of them then holds."""
-        contents, blocks = [], []
+        contents: list[Value] = []
+        blocks = []
         for content, is_written, axis in arguments:
             blocks.append((axis, is_written, None if content is None else len(contents)))
             if content is not None:

@@ -24,7 +24,7 @@ from flowopt.symbolic.formula import Values
 
 @dataclass(eq=False)
 class Kernel:
-    """`routine(out, *inputs)` for some expressions. Every symbol that is neither an input nor defined is a parameter."""
+    """`routine(out, *inputs)` for some expressions. A symbol that is neither an input nor defined is a parameter."""
 
     name: str
     # For each input block, its symbols in order. A Symbol takes one row, and a Vector as many as its axis.

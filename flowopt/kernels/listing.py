@@ -36,7 +36,8 @@ def listing(name: str, outputs: Sequence[Node]) -> str:
             text, precedence = texts[node.args[0]]
         else:
             function, constants = node.value if node.op == "function" else (None, ())
-            text = f"{getattr(function, '__name__', node.op)}({', '.join([*map(repr, constants), *map(operand, node.args)])})"
+            arguments = ", ".join([*map(repr, constants), *map(operand, node.args)])
+            text = f"{getattr(function, '__name__', node.op)}({arguments})"
         if node.args and (uses[node] > 1 or len(text) > _LONGEST):
             lines.append(f"_{len(lines)} = {text}")
             text, precedence = f"_{len(lines) - 1}", _ATOM

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 from flowopt.kernels.graph import CONDITIONS, REDUCTIONS, Column, Name, Node, Place, Value, below
@@ -121,9 +122,8 @@ class Schedule:
             worth = {node for node, cost in costs.items() if cost > _CHEAP and node.op not in CONDITIONS}
             worth |= {node for node, cost in costs.items() if cost and (node, node.axis) in self._homes}
             needed = [*later, *(root for other in loops[k + 1 :] for root in other.roots)]
-            for node in below(
-                needed, lambda node, worth=worth: node in worth or node in coming or self._is_known(node)
-            ):  # type: ignore[misc]
+            ends = worth | set(coming)
+            for node in below(needed, partial(self._is_at_hand, ends)):
                 if node in worth and node not in coming:
                     self._kept[node] = self._room(node, node.axis)
                     (loop.stores if node.axis else loop.numbers).append((self._kept[node], node))
@@ -131,6 +131,9 @@ class Schedule:
 
     def _is_known(self, node: Node) -> bool:
         return node in self._kept or node.op in LEAVES
+
+    def _is_at_hand(self, ends: set[Node], node: Node) -> bool:
+        return node in ends or self._is_known(node)
 
     def _costs(self, loop: Loop) -> dict[Node, int]:
         costs: dict[Node, int] = {}
@@ -148,7 +151,7 @@ class Schedule:
         return self._kept.get(node, found.get(node)) if node.axis == axis else None
 
     def _room(self, node: Node | None, axis: Name | None) -> Place:
-        if (home := self._homes.pop((node, axis), None)) is not None:  # type: ignore[arg-type]
+        if (home := self._homes.pop((node, axis), None)) is not None:
             return home
         if axis is None:
             self.rows += 1

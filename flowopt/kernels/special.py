@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from functools import reduce
+from operator import add
 from typing import Any
 
 from flowopt.kernels.elementary import at_least, exp, log, log1p, log_ratio, polynomial, softplus, sqrt
@@ -89,8 +91,8 @@ def _hurwitz_zeta(s: int, x: Real) -> Real:
 @traced
 def erfc_tail(order: int, z: Real) -> Real:
     shares = ((square, weight, 1 / (1 + square * z)) for square, weight in ErfcTail.nodes)
-    return sum(weight * share * _raised(square * share, order) for square, weight, share in shares)
+    return reduce(add, (weight * share * _raised(square * share, order) for square, weight, share in shares))
 
 
 def _raised(x: Real, exponent: int) -> Any:
-    return math.prod([x] * exponent)  # type: ignore[list-item]
+    return math.prod([x] * exponent)

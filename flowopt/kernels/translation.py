@@ -50,7 +50,7 @@ class Translation:
         if not node.is_Symbol:
             return graph.number(float(node))
         if isinstance(node, Axis):
-            return graph.length(self._axis(node))  # type: ignore[arg-type]
+            return graph.length(self._axis(node))
         return graph.parameter(Name(self._owner, node), self._axis(node.axis) if isinstance(node, Vector) else None)
 
     def _branch(self, node: sp.Basic) -> Any:
@@ -62,7 +62,7 @@ class Translation:
         if isinstance(node, Reduction):
             return graph.reduce(
                 "sum" if isinstance(node, Total) else "max", self(node.operand), self._axis(node.args[1])
-            )  # type: ignore[arg-type]
+            )
         if isinstance(node, CONTRACTIONS):
             out = Argument(None, True, self._axis(axis_of(node)))
             vector = Argument(self(node.operand), False, self._axis(operand_axis(node)))

@@ -11,7 +11,7 @@ class LinearizedLeader(Scheme):
     Unlike in dual averaging, the gradients are not weighted by their steps, and the start leaves no trace.
     """
 
-    is_lazy = True
+    _is_lazy = True
 
     def __init__(self) -> None:
         super().__init__("z = z + grad(w); theta = -step*z", state={"z": 0}, name="linearized_ftrl")

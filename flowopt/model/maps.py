@@ -83,7 +83,7 @@ def routine_for(target: Any, space: Space, objective: Smooth, values: Mapping[st
         "reduce": lambda layout: space.reduce(layout, layout.rows(layout.d + 1)),
         "project": space.project_step,
     }
-    return binders[target](layout)  # type: ignore[no-any-return]
+    return binders[target](layout)
 
 
 class Maps:
@@ -121,7 +121,7 @@ class Maps:
     def value(self, x: Value) -> Node:
         if (kernels := self.structure.objective) is None or not self._fits(kernels):
             return self.graph.call("value", Argument(None, True, None), Argument(x))[0]  # type: ignore[return-value]
-        return kernels.value.inline(self.graph, "objective", x, is_number=True)  # type: ignore[no-any-return]
+        return kernels.value.inline(self.graph, "objective", x, is_number=True)
 
     def grad(self, x: Value, *vectors: Value) -> Value:
         self.visited += [] if vectors else [x]
@@ -172,7 +172,7 @@ class Maps:
         return self.graph.call("project", Argument(u, True), Argument(self.point))[0]
 
     def within(self, x: Value, *, closed: bool) -> Value:
-        """The point, or NaN outside the geometry's domain and, unless that is `closed`, where the metric is infinite."""
+        """The point, or NaN outside the geometry's domain and, unless `closed`, where the metric is infinite."""
         geometry = self.structure.geometry
         if not geometry.margins:
             return x
@@ -200,7 +200,7 @@ class Maps:
 
     def _kernel(self, owner: str, kernels: FormulaKernels, kernel: Kernel, *points: Value) -> Value:
         if self._fits(kernels):
-            return kernel.inline(self.graph, owner, *points)  # type: ignore[no-any-return]
+            return kernel.inline(self.graph, owner, *points)
         if len(points) > 3:
             raise FormulaError(
                 f"So high a derivative takes at most {_MOST_UNROLLED} named variables. Use the vector form."

@@ -20,7 +20,7 @@ class Space:
     has_constraint = False
     # Whether the constraint has faces that a path can reach, slide along and leave.
     has_inequalities = False
-    # (k, s) if all that the constraint does is to fix the sum s, and adding c to theta multiplies the point by exp(k c).
+    # (k, s) if the constraint only fixes the sum s, and adding c to theta multiplies the point by exp(k c).
     softmax: tuple[float, float] | None = None
 
     def __init__(self, geometry: Potential | Metric, dimension: int | None = None) -> None:

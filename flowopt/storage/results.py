@@ -30,7 +30,7 @@ def _held(result: Any, *names: str) -> State:
 def _save_study(study: Study) -> State:
     experiment, starts = study._experiment, study._experiment.starts
     return {
-        **_held(experiment, "problem", "t", "schemes", "at", "sampling", "rtol"),
+        **_held(experiment, "problem", "t", "schemes", "at", "sampling", "rtol", "dynamics"),
         "starts": starts.rows.reshape(*starts.batch, starts.d),
         "norm": experiment.norm.name,
         "step": study.step,

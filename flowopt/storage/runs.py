@@ -8,18 +8,19 @@ from typing import Any
 import numpy as np
 
 from flowopt.dynamics.analysis.family import FlowFamily
-from flowopt.dynamics.analysis.modified import ModifiedFlow
+from flowopt.dynamics.analysis.modified import ModifiedFlow, modified_system
+from flowopt.dynamics.analysis.shift import ModifiedRule
 from flowopt.dynamics.classical import ProximalPoint, RungeKutta
 from flowopt.dynamics.equations import Dynamics
 from flowopt.dynamics.flow import Integration
 from flowopt.dynamics.integrators.segment import Options
 from flowopt.dynamics.names import as_scheme
+from flowopt.dynamics.rule_flow import system_of
 from flowopt.dynamics.run import Iterates
 from flowopt.dynamics.scheme import Scheme
 from flowopt.dynamics.status import NAMES
 from flowopt.dynamics.steepest import SteepestDescent
 from flowopt.dynamics.steps import Schedule, _FormulaSchedule
-from flowopt.dynamics.system import GradientFlow
 from flowopt.dynamics.trajectory import Motion, Record, Trajectory
 from flowopt.dynamics.typed import Typed
 from flowopt.model.problem import Problem
@@ -58,9 +59,9 @@ def _load_dynamics(text: str, labels: Any, projected: Dynamics | None, **state: 
 
 
 def _save_runge_kutta(scheme: RungeKutta) -> State:
-    if scheme.is_lazy or scheme._projects_stages:  # a tableau does not say that
+    if scheme._is_lazy or scheme._projects_stages:  # a tableau does not say that
         return {"name": scheme.name}
-    return {"name": scheme.name, "tableau": tuple(scheme.tableau), "coordinates": scheme.coordinates}
+    return {"name": scheme.name, "tableau": tuple(scheme._tableau), "coordinates": scheme._coordinates}
 
 
 def _load_scheme(name: str, text: str | None = None, labels: Any = None, **state: Any) -> Scheme:
@@ -79,17 +80,17 @@ def _save_trajectory(trajectory: Trajectory) -> State:
     if not arrays["t"].strides[0]:  # the runs share their times
         arrays["t"] = arrays["t"][:1]
     state = {"name": trajectory.name, "problem": trajectory.problem, "batch": trajectory.batch}
-    state |= {"arrays": arrays, "statuses": NAMES.tolist()}
+    state |= {"arrays": arrays, "statuses": NAMES.tolist(), "columns": dict(motion.columns)}
     if isinstance(motion, Iterates):
-        return state | {"schedule": motion.schedule, "is_complete": motion.is_complete, "columns": dict(motion.columns)}
+        return state | {"schedule": motion.schedule, "is_complete": motion.is_complete}
     state["options"] = {name: getattr(motion.options, name) for name in _OPTIONS}
     if isinstance(motion, FlowFamily):
         system: Any = motion.system(0.0)
         arrays["start"], step = arrays["start"][:, :-1], arrays["start"][:, -1]
-    elif isinstance(system := motion.system, ModifiedFlow):
+    elif isinstance(system := motion.system, ModifiedFlow | ModifiedRule):
         step = system._step
     else:
-        return state
+        return state | {"dynamics": getattr(system, "dynamics", None)}
     return state | {"modified": {"scheme": system._scheme, "terms": system._terms, "step": step}}
 
 
@@ -104,23 +105,25 @@ def _load_trajectory(
     columns: State | None = None,
     options: State | None = None,
     modified: State | None = None,
+    dynamics: Dynamics | None = None,
 ) -> Trajectory:
     """`arrays["status"]` indexes `statuses`. A flow has `options`, and a modified one a step, or one for each run."""
     record = Record(**arrays)
     record.t = np.broadcast_to(record.t, record.w.shape[:2])
     record.status = np.array([NAMES.tolist().index(status) for status in statuses])[record.status]
     motion: Motion
+    columns = columns or {}
     if options is None:
-        motion = Iterates(name, problem, schedule, is_complete, columns or {})
+        motion = Iterates(name, problem, schedule, is_complete, columns)
     elif modified is None:
-        motion = Integration(name, GradientFlow(problem), Options(**options))
+        motion = Integration(name, system_of(problem, dynamics), Options(**options), columns)
     else:
-        system, step = partial(ModifiedFlow, problem, modified["scheme"], modified["terms"]), modified["step"]
+        system, step = partial(modified_system, problem, modified["scheme"], modified["terms"]), modified["step"]
         if np.ndim(step):
-            motion = FlowFamily(name, problem, system, Options(**options))
+            motion = FlowFamily(name, problem, system, Options(**options), columns)
             record.start = np.column_stack([record.start, step])
         else:
-            motion = Integration(name, system(step), Options(**options))
+            motion = Integration(name, system(step), Options(**options), columns)
     return Trajectory(motion, record, batch)
 
 

@@ -36,7 +36,7 @@ def expand(formula: Formula, values: Values, dimension: int) -> tuple[Formula, d
     scalars = tuple(symbol for symbol in formula.parameters if not isinstance(symbol, Vector | Matrix))
     variables = _coordinates(formula, dimension) if formula.is_vector else formula.variables
     algebra = Algebra()
-    writers = [_Writer(formula, values, variables, row, algebra) for row in rows]
+    writers = [Writer(formula, values, variables, row, algebra) for row in rows]
     total = algebra.add(*(writer.write(formula.expression, 0) for writer in writers))
     expression = algebra.finished(total / len(rows))
     assumed = [
@@ -61,7 +61,7 @@ def _size(node: sp.Basic, values: Values) -> int:
     return 1 + inner * (values[operand_axis(node)] if isinstance(node, CONTRACTIONS) else 1)
 
 
-class _Writer:
+class Writer:
     """Writes out the elements of expressions, for one row of data."""
 
     def __init__(

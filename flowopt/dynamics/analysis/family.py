@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
 
 from flowopt.dynamics.flow import follow
 from flowopt.dynamics.integrators.segment import Options
-from flowopt.dynamics.status import DONE, NAMES
+from flowopt.dynamics.status import DONE
 from flowopt.dynamics.system import System
-from flowopt.dynamics.trajectory import Record, Trajectory
+from flowopt.dynamics.trajectory import HISTORIES, Record, Trajectory
 from flowopt.model.points import Points
 from flowopt.model.problem import Problem
 
@@ -25,30 +25,22 @@ class FlowFamily:
     problem: Problem
     system: Callable[[float], System]
     options: Options
+    columns: Mapping[str, slice | int]
     schedule = None
 
     def follow(self, w0: np.ndarray, settings: np.ndarray, t: Any, save: Any) -> Record:
         """Integrate from the starts (runs, d), with the settings (runs,)."""
         starts = np.column_stack([w0, settings])
-        groups, parts = zip(*self._parts(starts, t, save), strict=True)
+        groups, parts = zip(*((runs, part._record) for runs, part in self._parts(starts, t, save)), strict=True)
         n, order = max(part.t.shape[1] for part in parts), np.concatenate(groups).argsort()
 
-        def joined(member: str, *, is_padded: bool = False) -> np.ndarray:
-            arrays = [getattr(part, member) for part in parts]
-            if is_padded:
-                arrays = [array.take(range(n), axis=1, mode="clip") for array in arrays]
-            return np.concatenate(arrays)[order]
+        def joined(name: str) -> Any:
+            if (arrays := [getattr(part, name) for part in parts])[0] is None:
+                return None
+            padded = [array.take(range(n), axis=1, mode="clip") if name in HISTORIES else array for array in arrays]
+            return np.concatenate(padded)[order]
 
-        return Record(
-            joined("t", is_padded=True),
-            joined("w", is_padded=True),
-            None if parts[0].dual is None else joined("dual", is_padded=True),
-            joined("length"),
-            (joined("status")[:, None] == NAMES).argmax(axis=1),
-            joined("stopped_at"),
-            joined("steps"),
-            starts,
-        )
+        return Record(**{field.name: joined(field.name) for field in fields(Record)} | {"start": starts})
 
     def between(self, record: Record, times: np.ndarray) -> np.ndarray:
         points = np.empty((len(record.t), len(times), record.w.shape[-1]))

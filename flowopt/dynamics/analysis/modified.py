@@ -1,22 +1,24 @@
-"""Modified equations: the flows that a scheme follows more closely than it follows the gradient flow."""
+"""Modified equations: the flows that a scheme follows more closely than it follows its limit."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 from functools import lru_cache, partial
 from itertools import chain
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import sympy as sp
 
 from flowopt.dynamics.analysis.family import FlowFamily
+from flowopt.dynamics.analysis.shift import ModifiedRule
+from flowopt.dynamics.analysis.written import RuleWriter
 from flowopt.dynamics.arguments import require_problem, whole_number
 from flowopt.dynamics.flow import flow_options, follow
 from flowopt.dynamics.names import as_scheme
-from flowopt.dynamics.scheme import Scheme
+from flowopt.dynamics.scheme import MAX_TERMS, Scheme
 from flowopt.dynamics.status import warn_of_breakdown
-from flowopt.dynamics.system import GradientFlow
+from flowopt.dynamics.system import GradientFlow, System
 from flowopt.dynamics.trajectory import Trajectory
 from flowopt.errors import FormulaError
 from flowopt.kernels.blocks import Layout
@@ -27,19 +29,21 @@ from flowopt.model.equations import written_out
 from flowopt.model.points import as_floats
 from flowopt.model.potential import Potential
 from flowopt.model.problem import Problem
+from flowopt.symbolic.arrays import axis_of
+from flowopt.symbolic.formula import Values
 from flowopt.symbolic.functions import Group, Stable
 from flowopt.symbolic.rewrites.stabilize import stabilize
-from flowopt.symbolic.series.differentials import Differentials, Equations
+from flowopt.symbolic.rules.maps import THETA, Solve, W
+from flowopt.symbolic.series.differentials import Column, Differentials, Equations
 from flowopt.symbolic.series.forests import Forest, modified_series, nodes
-from flowopt.symbolic.series.readable import written_in_full
-
-MAX_TERMS = 5
-# Names, numbers and operations in a field. SymPy takes many seconds to print or to substitute in so many.
-MAX_SIZE = 2_000_000
+from flowopt.symbolic.series.readable import MAX_SIZE, written_in_full
 
 _TOLERANCES: dict[str, Any] = {"rtol": 1e-12, "default_atol": 1e-14}
 # No parameter of a user's can have this name.
 _STEP = sp.Symbol("[step]", real=True)
+
+# A field's column for each power of the step, and what the symbols in those stand for.
+_Written: TypeAlias = tuple[list[Column], dict[sp.Symbol, sp.Expr]]
 
 
 def modified_field(
@@ -64,7 +68,8 @@ def modified_field(
     Returns
     -------
     sympy.ImmutableMatrix of shape (d, 1)
-        In the variables, the scalar parameters and the step. Arrays are written out as numbers.
+        In the variables, the scalar parameters and the step. Arrays are written out as numbers. The rows of a
+        scheme's slow states follow, and the coordinates of such a state z are z1, z2 and so on.
 
     Examples
     --------
@@ -73,24 +78,40 @@ def modified_field(
     """
     scheme, terms = _checked(problem, scheme, terms)
     equations, values = written_out(problem.space, problem.objective, _dimension(problem, dimension))
-    step = _step_symbol(symbol, [*problem.params, *map(str, [*equations.variables, *values])])
+    step = _step_symbol(symbol, [*problem.params, *scheme.params, *map(str, [*equations.variables, *values])])
+    columns, definitions = (_by_trees if scheme._tableau else _by_rule)(problem, scheme, terms, equations, values)
+    entries, rows = written_in_full([*chain(*columns)], definitions, equations.facts, MAX_SIZE), len(columns[0])
+    return sp.ImmutableMatrix(
+        [sp.Add(*(step**power * entry for power, entry in enumerate(entries[i::rows]))) for i in range(rows)]
+    )
+
+
+def _by_trees(problem: Problem, scheme: Scheme, terms: int, equations: Equations, _: Values) -> _Written:
     series = _series(problem, scheme, terms)
-    differentials = Differentials(equations, is_primal=scheme.coordinates == "primal", for_reading=True)
+    differentials = Differentials(equations, is_primal=scheme._coordinates == "primal", for_reading=True)
     columns = [
         differentials.velocity({forest: weight for forest, weight in series if nodes(forest) == power + 1})
         for power in range(terms + 1)
     ]
-    entries = written_in_full([*chain(*columns)], differentials.definitions, equations.facts, MAX_SIZE)
-    d = len(equations.variables)
-    return sp.ImmutableMatrix(
-        [sp.Add(*(step**power * entry for power, entry in enumerate(entries[i::d]))) for i in range(d)]
-    )
+    return columns, differentials.definitions
+
+
+def _by_rule(problem: Problem, scheme: Scheme, terms: int, equations: Equations, shown: Values) -> _Written:
+    writer = RuleWriter(problem, equations, shown, scheme._values_for(problem, len(equations.variables)))
+    columns: list[Column] = [()] * (terms + 1)
+    for symbol, rates in scheme._expansion(is_projected=bool(equations.levels)).limit(terms).rates.items():
+        for power, rate in enumerate(rates):
+            columns[power] += writer.column(Solve(W, rate) if symbol == THETA else rate, is_number=not axis_of(symbol))
+    return columns, {}
 
 
 def modified_flow(
     problem: Problem, scheme: Any, w0: Any, t: Any, *, step: Any, terms: int = 1, save: Any = "all", **options: Any
 ) -> Trajectory:
     """Follow a scheme's modified equation, whose right-hand side is `modified_field`.
+
+    For a scheme with memory the start is shifted, so that the solution is within O(step^(terms + 1)) of the iterates
+    once that has faded.
 
     Parameters
     ----------
@@ -117,15 +138,19 @@ def modified_flow(
         raise ValueError(
             f"There are {starts.batch} starts and {steps.shape} steps. For all pairs, pass w0[:, None]."
         ) from None
-    # What cannot be derived is refused before any work.
-    correction(problem, scheme, terms, 0.0, Layout(starts.d))
-    system = partial(ModifiedFlow, problem, scheme, terms)
+    system = partial(modified_system, problem, scheme, terms)
+    if scheme._tableau:  # What cannot be derived is refused before any work.
+        correction(problem, scheme, terms, 0.0, Layout(starts.d))
     if not (steps.ndim and starts.rows.size):
         return warn_of_breakdown(follow(system(float(steps.flat[0])), starts, t, settings, save, name))
-    family = FlowFamily(name, problem, system, settings)
+    family = FlowFamily(name, problem, system, settings, system(0.0).columns(starts.d))
     rows = np.broadcast_to(starts.rows.reshape(*starts.batch, -1), (*batch, starts.d)).reshape(-1, starts.d)
     record = family.follow(rows, np.broadcast_to(steps, batch).ravel(), t, save)
     return warn_of_breakdown(Trajectory(family, record, batch))
+
+
+def modified_system(problem: Problem, scheme: Scheme, terms: int, step: float) -> System:
+    return (ModifiedFlow if scheme._tableau else ModifiedRule)(problem, scheme, terms, step)
 
 
 class ModifiedFlow(GradientFlow):
@@ -160,7 +185,7 @@ def correction(
 ) -> Routine:
     """`routine(out, w)`: what a scheme's terms add to the velocity of the gradient flow's state."""
     equations, values = written_out(problem.space, problem.objective, layout.d, regular=True)
-    frame = scheme.coordinates == "primal", is_dual and isinstance(problem.geometry, Potential)
+    frame = scheme._coordinates == "primal", is_dual and isinstance(problem.geometry, Potential)
     kernel = _correction_kernel(equations, _series(problem, scheme, terms), *frame)
     return kernel.bind({**values, _STEP: step}, layout)
 
@@ -188,7 +213,7 @@ def _correction_kernel(
 
 def require_expansion(problem: Problem, scheme: Scheme) -> None:
     """Raise, with the reason, unless the scheme has a modified equation on this problem."""
-    if scheme.tableau is None:
+    if not (scheme._tableau or scheme._has_own_limit):
         raise ValueError(
             f"{scheme.name} has no modified equation: it does not discretize this problem's flow, and its "
             "direction need not be smooth. Use a scheme such as mirror_descent or natural_gradient."
@@ -198,7 +223,7 @@ def require_expansion(problem: Problem, scheme: Scheme) -> None:
             "There is no modified equation under inequalities that can bind, since the field jumps at a "
             "face. For a path that touches no face, leave the inequalities out of the problem."
         )
-    scheme.require_defined(problem)
+    scheme._require_defined(problem)
 
 
 def _checked(problem: Problem, scheme: Any, terms: Any) -> tuple[Scheme, int]:
@@ -209,10 +234,10 @@ def _checked(problem: Problem, scheme: Any, terms: Any) -> tuple[Scheme, int]:
 
 
 def _series(problem: Problem, scheme: Scheme, terms: int) -> tuple[tuple[Forest, sp.Rational], ...]:
-    assert scheme.tableau is not None
+    assert scheme._tableau is not None
     # The frame commutes if it is that of some coordinates.
-    commuting = scheme.coordinates == "primal" or isinstance(problem.geometry, Potential)
-    return tuple(modified_series(*scheme.tableau, terms, commuting=commuting).items())
+    commuting = scheme._coordinates == "primal" or isinstance(problem.geometry, Potential)
+    return tuple(modified_series(*scheme._tableau, terms, commuting=commuting).items())
 
 
 def _dimension(problem: Problem, given: Any) -> int:

@@ -12,11 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from flowopt.dynamics.analysis.modified import MAX_TERMS, correction, require_expansion
+from flowopt.dynamics.analysis.modified import correction, require_expansion
+from flowopt.dynamics.analysis.shift import ModifiedRule
 from flowopt.dynamics.analysis.tangent import Tangent
+from flowopt.dynamics.flow import flow_options, follow
 from flowopt.dynamics.integrators.integrate import rates_at
 from flowopt.dynamics.names import as_scheme
-from flowopt.dynamics.scheme import Scheme
+from flowopt.dynamics.scheme import MAX_TERMS, Scheme
 from flowopt.kernels.batch import apply
 from flowopt.kernels.blocks import Layout, copy
 from flowopt.kernels.kernel import Kernel
@@ -24,19 +26,22 @@ from flowopt.kernels.pointers import Floats, call
 from flowopt.kernels.routine import Routine, routine
 from flowopt.model.field import velocity
 from flowopt.model.kernels import MetricKernels, PotentialKernels
+from flowopt.model.points import Points
 from flowopt.model.problem import Problem
 from flowopt.symbolic import calculus
 from flowopt.symbolic.tidying.tidy import tidy
 
 # Relative to the flow's highest speed.
 _SMALLEST_JUMP = 1e-3
+# A change of the solution that is so small a share of its motion is linear, and far above the tolerance.
+_SMALL_SHARE = 1e-4
 
 
 class NoPrediction(ValueError):
     """Theory gives no leading error for this scheme on this problem."""
 
 
-def leading_error(problem: Problem, scheme: Any, w0: Any, times: Any) -> tuple[int, np.ndarray]:
+def leading_error(problem: Problem, scheme: Any, w0: Any, times: Any, step: float = 1e-3) -> tuple[int, np.ndarray]:
     """The power p and the coefficient e such that iterate - flow is about step^p * e.
 
     Parameters
@@ -45,6 +50,8 @@ def leading_error(problem: Problem, scheme: Any, w0: Any, times: Any) -> tuple[i
     scheme : name or scheme object
     w0 : array-like (runs, d)
     times : increasing array of floats
+    step : float
+        One that suits the problem, from which the search for a small one starts.
 
     Returns
     -------
@@ -60,6 +67,8 @@ def leading_error(problem: Problem, scheme: Any, w0: Any, times: Any) -> tuple[i
     scheme, starts, times = as_scheme(scheme), problem.starts(w0), np.atleast_1d(times)
     try:
         require_expansion(problem, scheme)
+        if scheme._tableau is None:
+            return _by_difference(problem, scheme, starts, times, step)
         system = _Error(problem, starts.d, scheme)
     except ValueError as error:
         raise NoPrediction(f"There is no predicted error for {scheme.name}. {error}") from error
@@ -67,6 +76,29 @@ def leading_error(problem: Problem, scheme: Any, w0: Any, times: Any) -> tuple[i
     if problem.objective.routines.has_kinks:
         e = np.where(_has_jumped(problem, starts.rows, times)[..., None], np.nan, e)
     return system.order, e
+
+
+def _by_difference(
+    problem: Problem, scheme: Scheme, starts: Points, times: np.ndarray, step: float
+) -> tuple[int, np.ndarray]:
+    """The modified equation up to its first term is linear in step^p, and so is its solution for small steps."""
+    if problem.objective.routines.has_kinks:
+        raise ValueError("Where the objective has a kink, the error depends on where the steps fall.")
+    options = flow_options("compiled", 1e-12, default_atol=1e-15)
+
+    def solution(terms: int, step: float) -> np.ndarray:
+        system = ModifiedRule(problem, scheme, terms, step)
+        return follow(system, starts, times, options).w.reshape(len(starts.rows), len(times), -1)
+
+    limit, power = solution(0, step), scheme.order or 1
+    motion = np.abs(limit - starts.rows[:, None]).max(axis=(1, 2), keepdims=True) + 1e-5 * np.abs(limit)
+    for _ in range(3):
+        e = (solution(power, step) - limit) / step**power
+        share = np.fmax.reduce(np.abs(e) * step**power / (motion + 1e-300), axis=None, initial=0)
+        if share < 10 * _SMALL_SHARE:
+            break
+        step *= (_SMALL_SHARE / min(share, 1)) ** (1 / power)
+    return power, e
 
 
 def _has_jumped(problem: Problem, w0: np.ndarray, times: np.ndarray) -> np.ndarray:
@@ -96,7 +128,7 @@ class _Error(Tangent):
 
     def __init__(self, problem: Problem, d: int, scheme: Scheme) -> None:
         super().__init__(problem, d)
-        tableau, order = scheme.tableau, scheme.order
+        tableau, order = scheme._tableau, scheme.order
         assert tableau is not None and order is not None
         if order > MAX_TERMS:
             raise ValueError(f"Its order is {order}, and the highest that is covered is {MAX_TERMS}.")
@@ -110,7 +142,7 @@ class _Error(Tangent):
         half, geometry = self._half, self.problem.geometry
         if self.order > 1:
             return correction(self.problem, self._scheme, self.order, 1.0, half)
-        if self.is_dual == (self._scheme.coordinates == "dual"):
+        if self.is_dual == (self._scheme._coordinates == "dual"):
             return None
         # A straight line in one frame is bent in the other.
         bend, takes_rate = _bend_kernel(geometry.kernels)

@@ -79,7 +79,9 @@ class Adapter:
     def first_step(self) -> float:
         """A step that is short on the scale of the tolerances, from the state last looked at."""
         step = float((self.allowed / np.abs(self.slope(0.0, self.state))).min()) / math.sqrt(self._rtol)
-        return step if step > 0 else math.inf
+        step = step if step > 0 else math.inf
+        # A coefficient such as 3/t changes in the time that has gone by.
+        return min(step, self.state[-1] + 1e-18) if self._system.has_clock else step
 
     @cached_property
     def _product(self) -> Routine:

@@ -54,9 +54,10 @@ class Faces:
     """The inequalities of one run's constraint."""
 
     def __init__(self, system: System, adapter: Adapter) -> None:
-        layout, region = Layout(adapter.d), system.problem.space.region(adapter.d)
-        self._adapter, self._bounds, self._level = adapter, region.bounds, region.level
-        self._hold = system.hold(layout, adapter.held)
+        layout = system.point_layout(Layout(adapter.d))
+        region = system.problem.space.region(layout.d)
+        self._adapter, self._bounds, self._level, self._d = adapter, region.bounds, region.level, layout.d
+        self._hold = system.hold(Layout(adapter.d), adapter.held)
         self._measure = region.level and region.level.measure.value(layout)
 
     def slacks(self, state: np.ndarray) -> np.ndarray | None:
@@ -69,7 +70,8 @@ class Faces:
             return None
         slacks = []
         if self._bounds is not None:
-            slacks += [adapter.w - self._bounds.floor + adapter.on_w, self._bounds.ceiling - adapter.w + adapter.on_w]
+            w, on_w = adapter.w[: self._d], adapter.on_w[: self._d]
+            slacks += [w - self._bounds.floor + on_w, self._bounds.ceiling - w + on_w]
         if self._level is not None and self._measure is not None:
             self._measure(1, value := np.empty(1), adapter.w)
             slacks.append(self._level.bound - value + adapter.tolerance.rtol * abs(self._level.bound))

@@ -9,6 +9,7 @@ from flowopt.dynamics.integrators.segment import Options, Request, Runs, Segment
 from flowopt.dynamics.integrators.tolerance import allowed_errors
 from flowopt.dynamics.status import DIVERGED, DONE, END_OF_TIME, IMPRECISE, MAX_STEPS
 from flowopt.dynamics.system import System
+from flowopt.kernels.blocks import Layout
 from flowopt.model.plateau import is_on_a_plateau
 from flowopt.progress import progress
 from flowopt.solvers.search import EPSILON
@@ -62,7 +63,7 @@ def integrate_to_rest(system: System, starts: Runs, every_step: bool, options: O
             moving = moving[goes_on & (part.outcome == DONE)]
             report(runs - len(moving))
     for run in np.flatnonzero(whole.outcome == DONE):
-        if is_on_a_plateau(system.problem, whole.last_w[run]):
+        if is_on_a_plateau(system.problem, whole.last_w[run, : system.point_layout(Layout(d)).d]):
             whole.outcome[run] = IMPRECISE
     return whole
 

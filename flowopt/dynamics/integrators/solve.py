@@ -15,6 +15,7 @@ from flowopt.dynamics.integrators.rest import integrate_to_rest
 from flowopt.dynamics.integrators.segment import Options, Request, Segment
 from flowopt.dynamics.status import DONE, IMPRECISE
 from flowopt.dynamics.system import System
+from flowopt.kernels.blocks import Layout
 from flowopt.model.potential import Potential
 from flowopt.model.saturation import FAR_THETA, rounding_of
 
@@ -29,9 +30,12 @@ def solve(system: System, w0: np.ndarray, states: np.ndarray, request: Request, 
         return segment
     potential = system.problem.geometry
     assert isinstance(potential, Potential)
+    d = system.point_layout(Layout(states.shape[1])).d
     if primal := system.in_primal_coordinates():
         part = _solve(primal, w0[runs], w0[runs], request, options)
-        part.state, part.last_state = potential.gradients_at(part.w), potential.gradients_at(part.last_w)
+        part.state, part.last_state = (
+            np.concatenate([potential.gradients_at(w[..., :d]), w[..., d:]], axis=-1) for w in (part.w, part.last_w)
+        )
         segment.put(runs, part)
         runs = runs[part.outcome != DONE]
     if runs.size:
@@ -39,7 +43,7 @@ def solve(system: System, w0: np.ndarray, states: np.ndarray, request: Request, 
         part = _solve(system, w0[runs], states[runs], request, options._replace(checks_rounding=False))
         for k, run in enumerate(runs):
             theta = np.vstack([part.state[k, : part.count[k]], part.last_state[k]])
-            rounding = rounding_of(system.problem.space, theta, w0[run]).max()
+            rounding = rounding_of(system.problem.space, theta[:, :d], w0[run, :d]).max()
             if part.outcome[k] == DONE and rounding > max(options.rtol, 1e-11):
                 segment.outcome[run] = IMPRECISE
             elif part.outcome[k] == DONE or part.last_t[k] >= segment.last_t[run] * (1 - options.rtol**0.5):

@@ -49,10 +49,11 @@ class _Walk:
         self._system, self._request, self._options = system, request, options
         self._adapter = adapter = Adapter(system, run, options)
         self._faces, self._pins = Faces(system, adapter) if system.has_faces else None, Pins(adapter)
-        self._has_kinks = system.problem.objective.routines.has_kinks
+        self._has_kinks = system.has_kinks
         # The last good point.
         self._t, self._state, self._w = 0.0, adapter.state.copy(), adapter.w.copy()
         self._steps = self._nudges = 0
+        self._restarted = 0.0
         self._at_times: list[np.ndarray] = []
         self._at_steps: list[tuple[float, np.ndarray, np.ndarray]] = []
         self._window = self._t, self._state
@@ -68,6 +69,7 @@ class _Walk:
             if not (adapter.look(self._state) and np.isfinite(self._pins.slope(0.0, self._state)).all()):
                 return STUCK
             self._slacks = self._slacks_at(self._state)
+            self._restarted = self._t
             start = self._t, self._state, self._bound, self._step or adapter.first_step()
             with methods.started(self._options.method, self._system, adapter, self._pins, *start) as solver:
                 while (outcome := self._advance(solver)) == _CONTINUE:
@@ -103,7 +105,9 @@ class _Walk:
             self._window = self._t, self._state
             if outcome != _CONTINUE:
                 return outcome
-        if has_changed or self._t == self._bound:
+        # These keep a Jacobian that has become far too large, since that makes every correction look small.
+        is_stale = type(solver).__name__ in ("Radau", "BDF") and self._t > 10 * self._restarted
+        if has_changed or is_stale or self._t == self._bound:
             self._bound = end
             return _RESTART
         return _CONTINUE

@@ -49,12 +49,12 @@ class Stepping:
         if sample and (sparse := sparse_step(problem, recipe.rule, sample, lanes)):
             return sparse
         objective: Smooth = sample or problem.objective.routines
-        structure, space = Structure.of(problem, layout.d, is_sampled=bool(sample)), scheme.space(problem)
+        structure, space = Structure.of(problem, layout.d, is_sampled=bool(sample)), scheme._space(problem)
         structure = structure._replace(has_constraint=any(space.region(layout.d)))
-        values = {**values_of(problem), "rule": scheme.values_for(problem, layout.d), **self.values}
+        values = {**values_of(problem), "rule": scheme._values_for(problem, layout.d), **self.values}
 
         def bound(target: Any) -> Routine:
-            own = scheme.routine(target, problem, objective, lanes) if isinstance(target, str) else None
+            own = scheme._routine(target, problem, objective, lanes) if isinstance(target, str) else None
             return own or routine_for(target, space, objective, values, layout)
 
         program = step_program(structure, recipe, self.transition, self.more)

@@ -21,8 +21,9 @@ from flowopt.symbolic.rules.maps import STEP, THETA, K, Solve, T, W
 from flowopt.symbolic.rules.rule import Rule
 
 _NEW, _OLD, _LANES = 0, 1, 2
-# The rows of a step's third block, and the numbers that all lanes share: how many steps to take, and how many went before.
+# The rows of a step's third block.
 ALARM, SIZE, TIME = range(3)
+# The numbers that all lanes share: how many steps to take, and how many went before.
 COUNT, CLOCK = range(2)
 
 

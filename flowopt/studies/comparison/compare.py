@@ -6,19 +6,19 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from copy import deepcopy
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from flowopt.dynamics.arguments import positive_number, require_problem, whole_number
+from flowopt.dynamics.equations import Dynamics
 from flowopt.dynamics.flow import states_of
 from flowopt.dynamics.integrators.integrate import rates_at
 from flowopt.dynamics.names import as_schemes
 from flowopt.dynamics.sampling import read_sampling, shared_seed
 from flowopt.dynamics.scheme import Scheme
 from flowopt.dynamics.status import warn_of_breakdown
-from flowopt.dynamics.system import GradientFlow
-from flowopt.dynamics.trajectory import Trajectory
 from flowopt.model.points import as_floats
 from flowopt.model.problem import Problem
 from flowopt.model.saturation import FAR_THETA
@@ -45,6 +45,7 @@ def compare(
     *,
     step: Any = None,
     schemes: Any = ("mirror_descent", "natural_gradient"),
+    dynamics: Dynamics | None = None,
     norm: Any = 2,
     at: str = "sup",
     batch_size: int | None = None,
@@ -52,7 +53,7 @@ def compare(
     repeats: int | None = None,
     seed: Any = None,
 ) -> Study:
-    """Measure how far some schemes are from the flow, and the order at which they approach it.
+    """Measure how far some schemes are from their flows, and the order at which they approach them.
 
     Parameters
     ----------
@@ -64,6 +65,9 @@ def compare(
     step : sequence of floats, optional
         By default, steps halve from the largest stable one until the orders are clear.
     schemes : sequence of names or scheme objects
+    dynamics : Dynamics, optional
+        The flow that all of them are measured against. By default that is a typed scheme's own limit, and for the
+        others the gradient flow.
     norm : p >= 1, inf, "bregman" or "objective"
         "bregman" is the root of 2 D(flow, iterate), and "objective" is the difference of the values.
     at : "sup" or "final"
@@ -85,25 +89,20 @@ def compare(
         raise ValueError("w0 is an empty batch. Give at least one start.")
     given = None if step is None else _steps(step, horizon)
     keywords = _sampling(batch_size, sampling, repeats, seed)
-    experiment = Experiment(problem, starts, horizon, _schemes(schemes), read_norm(norm, problem), at, keywords)
+    chosen, distance = _schemes(schemes), read_norm(norm, problem)
+    experiment = Experiment(problem, starts, horizon, chosen, distance, at, keywords, dynamics=dynamics)
     for scheme in experiment.schemes:
         # This checks the other arguments, and keeps compilation out of the seconds.
         experiment.run(scheme, starts, 1.0, steps=0)
 
-    survey = Survey(experiment)
-    experiment, flow = survey.experiment, survey.flow
-    if not np.any(flow.ok):
-        raise ValueError(
-            f"The flow itself ends at t = {np.max(flow.stopped_at):.6g} (status {np.ravel(flow.status)[0].item()!r}), "
-            "so there is nothing to compare with beyond that. Take a shorter time."
-        )
-    warn_of_breakdown(flow)
-    accuracy = Accuracy(*survey.accuracy())
+    surveys = [*map(_survey, experiment.parts)]
+    experiment = replace(experiment, rtol=max(survey.experiment.rtol for survey in surveys))
+    accuracy = Accuracy(*np.max([survey.accuracy() for survey in surveys], axis=0))
     if given is None:
-        given, outcomes = _descend(experiment, accuracy, flow)
+        given, outcomes = _descend(experiment, accuracy, surveys)
     else:
         outcomes = experiment.measure(given.tolist())
-    for scheme in experiment.schemes:
+    for survey, scheme in ((each, scheme) for each in surveys for scheme in each.experiment.schemes):
         # Only an error that is too small to measure can be rounding, and the largest step shows the most.
         errors = np.array([level[scheme.name].errors.error for level in outcomes])
         is_small = ~is_resolved(errors, accuracy.floor(horizon / given).T).any(axis=0)
@@ -112,6 +111,17 @@ def compare(
             for level in outcomes:
                 level[scheme.name].is_exact = is_exact
     return Study(experiment, accuracy, given, outcomes)
+
+
+def _survey(experiment: Experiment) -> Survey:
+    flow = (survey := Survey(experiment)).flow
+    if not np.any(flow.ok):
+        raise ValueError(
+            f"The flow itself ends at t = {np.max(flow.stopped_at):.6g} (status {np.ravel(flow.status)[0].item()!r}), "
+            "so there is nothing to compare with beyond that. Take a shorter time."
+        )
+    warn_of_breakdown(flow)
+    return survey
 
 
 def _steps(given: Any, t: float) -> np.ndarray:
@@ -149,11 +159,13 @@ def _sampling(batch_size: Any, sampling: str, repeats: Any, seed: Any) -> dict[s
     }
 
 
-def _largest_step(experiment: Experiment, flow: Trajectory, most_steps: int) -> float:
+def _largest_step(survey: Survey, most_steps: int) -> float:
     """A whole fraction of the horizon that is stable: at most 1 over the field's fastest rate on the flow."""
-    system, d = GradientFlow(experiment.problem), experiment.starts.d
+    experiment, flow, system = survey.experiment, survey.flow, survey.experiment.system
     paths = states_of(flow)[flow.ok]
-    states = paths[:: -(-len(paths) // _SURVEYED_STARTS)].reshape(-1, d)
+    if system.has_clock:  # A rate like 3/t limits no step.
+        paths = paths[:, paths[0, :, -1] >= experiment.t / 20]
+    states = paths[:: -(-len(paths) // _SURVEYED_STARTS)].reshape(-1, paths.shape[-1])
     size = np.abs(paths).max(where=abs(paths) < FAR_THETA, initial=0)
     reach = 1e-6 * np.ptp(paths, axis=1).max() + 1e-12 * size or 1e-6
     rates, direction = rates_at(system, states), np.random.default_rng(0).normal(size=states.shape)
@@ -169,7 +181,7 @@ def _largest_step(experiment: Experiment, flow: Trajectory, most_steps: int) -> 
 
 
 def _descend(
-    experiment: Experiment, accuracy: Accuracy, flow: Trajectory
+    experiment: Experiment, accuracy: Accuracy, surveys: list[Survey]
 ) -> tuple[np.ndarray, list[dict[str, Outcome]]]:
     """Halve the step until each scheme's order is clear, or finer runs would be too long."""
     sizes: list[float] = []
@@ -182,7 +194,7 @@ def _descend(
         # Shuffling shows its order only over many epochs.
         least = _FEWEST_EPOCHS * samples.data.count / samples.batch_size * (samples.rule == "shuffle")
     most = 2 ** int(math.log2(most))
-    step = _largest_step(experiment, flow, most)
+    step = min(_largest_step(survey, most) for survey in surveys)
     while True:
         new = [step / 2**k for k in range(1 if sizes else _FEWEST_LEVELS) if experiment.t / step * 2**k <= most]
         sizes += new

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from time import perf_counter
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from flowopt.dynamics.arguments import save_interval
+from flowopt.dynamics.equations import Dynamics
 from flowopt.dynamics.flow import flow_options, follow
+from flowopt.dynamics.rule_flow import system_of
 from flowopt.dynamics.run import run_quietly
 from flowopt.dynamics.scheme import Scheme
 from flowopt.dynamics.steps import Plan, plan_steps
-from flowopt.dynamics.system import GradientFlow
+from flowopt.dynamics.system import GradientFlow, System
 from flowopt.dynamics.trajectory import Trajectory
 from flowopt.kernels.cache import functions_in_use
 from flowopt.model.points import Points
@@ -66,6 +69,23 @@ class Experiment:
     sampling: dict[str, Any]
     # The tolerance of the reference flow.
     rtol: float = 1e-12
+    # The reference of every scheme. By default each has its own.
+    dynamics: Dynamics | None = None
+
+    @cached_property
+    def system(self) -> System:
+        """The reference of the first scheme."""
+        scheme = self.schemes[0]
+        return system_of(self.problem, self.dynamics or (scheme.dynamics() if scheme._has_own_limit else None))
+
+    @cached_property
+    def parts(self) -> list[Experiment]:
+        """An experiment for each reference, with the schemes that share it."""
+        groups: dict[str, list[Scheme]] = {}
+        for scheme in self.schemes:
+            is_shared = self.dynamics or isinstance(replace(self, schemes=[scheme]).system, GradientFlow)
+            groups.setdefault("" if is_shared else scheme.name, []).append(scheme)
+        return [replace(self, schemes=group) for group in groups.values()]
 
     @property
     def repeats(self) -> int:
@@ -80,7 +100,7 @@ class Experiment:
 
     def reference(self, starts: Points, t: Any) -> Trajectory:
         options = flow_options("compiled", self.rtol, default_atol=1e-3 * self.rtol)
-        return follow(GradientFlow(self.problem), starts, t, options)
+        return follow(self.system, starts, t, options)
 
     def run(self, scheme: Scheme, starts: Points, step: float, **options: Any) -> Trajectory:
         return run_quietly(self.problem, scheme, starts, step, **options, **self.sampling)
@@ -93,7 +113,7 @@ class Experiment:
                 scheme.name: Outcome(
                     Errors(*np.zeros((4, count))),
                     np.full(count, "done", object),
-                    self._plan(step, {"t": self.t}).count[0] * (scheme.gradients or np.nan),
+                    self._plan(step, {"t": self.t}).count[0] * (scheme._gradients or np.nan),
                 )
                 for scheme in self.schemes
             }
@@ -133,10 +153,15 @@ class Experiment:
             done = 0.0
             for rows in (slice(first, first + share) for first in range(0, count, share)):
                 starts = self.subset(rows)
-                reference = self.reference(starts, times).w
+                references = {}
+                for part in self.parts:
+                    references |= dict.fromkeys(
+                        [scheme.name for scheme in part.schemes], part.reference(starts, times).w
+                    )
                 for (step, span), own in zip(spans, wanted, strict=True):
-                    flow = reference if len(own) == len(times) else reference.take(times.searchsorted(own), axis=1)
                     for scheme in self.schemes:
+                        flow = references[scheme.name]
+                        flow = flow if len(own) == len(times) else flow.take(times.searchsorted(own), axis=1)
                         run, seconds = self._timed_run(scheme, starts, step, span)
                         yield rows, step, run, flow, seconds * ("t" in span)
                     done += len(starts.rows) / step

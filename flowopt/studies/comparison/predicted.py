@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+from dataclasses import replace
+
 import numpy as np
 
 from flowopt.dynamics.analysis.prediction import NoPrediction, leading_error
 from flowopt.dynamics.analysis.spread import MAX_COVARIANCE_DIMENSION, predicted_covariance
+from flowopt.dynamics.scheme import Scheme
+from flowopt.dynamics.system import GradientFlow
 from flowopt.studies.comparison.measure import Experiment
 
 _TIMES = 257
@@ -13,25 +18,36 @@ _TIMES = 257
 
 def predicted_errors(experiment: Experiment, step: np.ndarray) -> dict[str, np.ndarray]:
     """For each scheme, an array (starts, steps): NaN where there is no prediction."""
-    times, flow = _survey(experiment)
-    variance = _variance(experiment, times, flow)[..., None] * step if experiment.sampling else 0.0
-    errors = {}
-    for scheme in experiment.schemes:
-        try:
-            power, offset = leading_error(experiment.problem, scheme, experiment.starts.rows, times)
-        except NoPrediction:
-            errors[scheme.name] = np.full((len(flow), len(step)), np.nan)
-        else:
-            bias = experiment.norm.size(flow, offset)[..., None] * step**power
-            errors[scheme.name] = np.hypot(bias, np.sqrt(variance)).max(axis=1)
+    errors = {scheme.name: np.full((len(experiment.starts.rows), len(step)), np.nan) for scheme in experiment.schemes}
+    for part in experiment.parts:
+        times, flow = _survey(part)
+        variance = _variance(part, times, flow)[..., None] * step if part.sampling else 0.0
+        for scheme in part.schemes:
+            with suppress(NoPrediction):
+                power, offset = leading_error(part.problem, scheme, part.starts.rows, times, float(step.min()))
+                bias = part.norm.size(flow, offset)[..., None] * step**power
+                is_own = _is_own_limit(part, scheme, times, flow)
+                errors[scheme.name][is_own] = np.hypot(bias, np.sqrt(variance)).max(axis=1)[is_own]
     return errors
 
 
-def predicted_spread(experiment: Experiment, step: np.ndarray) -> np.ndarray:
-    """An array (starts, steps), which is the same for every scheme."""
+def predicted_spread(experiment: Experiment, step: np.ndarray) -> dict[str, np.ndarray]:
+    """For each scheme, an array (starts, steps)."""
     if not experiment.sampling:
         raise AttributeError("Only a stochastic study has a spread. Give compare a batch_size.")
-    return np.sqrt(_variance(experiment, *_survey(experiment)).max(axis=1)[:, None] * step)
+    spreads = {}
+    for part in replace(experiment, dynamics=None).parts:
+        spread = np.sqrt(_variance(part, *_survey(part)).max(axis=1)[:, None] * step)
+        spreads |= dict.fromkeys([scheme.name for scheme in part.schemes], spread)
+    return {scheme.name: spreads[scheme.name] for scheme in experiment.schemes}
+
+
+def _is_own_limit(experiment: Experiment, scheme: Scheme, times: np.ndarray, flow: np.ndarray) -> np.ndarray:
+    """For each start, whether the reference is the flow that the scheme follows, however it was written."""
+    if experiment.dynamics is None:
+        return np.ones(len(flow), bool)
+    own = replace(experiment, schemes=[scheme], dynamics=None).reference(experiment.subset(slice(None)), times).w
+    return np.asarray(np.abs(own - flow).max(axis=(1, 2)) <= 1e4 * experiment.rtol * np.abs(flow).max(axis=(1, 2)))
 
 
 def _survey(experiment: Experiment) -> tuple[np.ndarray, np.ndarray]:
@@ -48,7 +64,7 @@ def _variance(experiment: Experiment, times: np.ndarray, flow: np.ndarray) -> np
     variance = np.full(flow.shape[:2], np.nan)
     if sampling["sampling"] != "uniform" or problem.space.has_inequalities or not norm.is_quadratic:
         return variance
-    if flow.shape[2] <= MAX_COVARIANCE_DIMENSION:
+    if isinstance(experiment.system, GradientFlow) and flow.shape[2] <= MAX_COVARIANCE_DIMENSION:
         for run in np.flatnonzero(np.isfinite(flow).all(axis=(1, 2))):
             covariance = predicted_covariance(problem, experiment.starts.rows[run], times, sampling["batch_size"])
             weights, axes = np.linalg.eigh(covariance)

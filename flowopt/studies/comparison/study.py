@@ -106,8 +106,8 @@ class Study(Stored):
     @cached_property
     def predicted_spread(self) -> dict[str, np.ndarray]:
         """If stochastic: the `spread` that the covariance equation predicts. NaN where it does not apply."""
-        spread = predicted_spread(self._experiment, self.step).reshape(*self.batch, -1)
-        return dict.fromkeys(self.error, spread)
+        spreads = predicted_spread(self._experiment, self.step)
+        return {name: spread.reshape(*self.batch, -1) for name, spread in spreads.items()}
 
     def pooled(self, measure: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         """One of the members, as its root mean square (steps,) over the starts that count for the order."""

@@ -12,6 +12,7 @@ from flowopt.dynamics.scheme import Scheme
 from flowopt.dynamics.system import GradientFlow
 from flowopt.dynamics.trajectory import Trajectory
 from flowopt.model.points import Points
+from flowopt.model.saturation import FAR_THETA
 from flowopt.studies.comparison.measure import Experiment
 
 # Shares of the horizon: evenly spread, and closer together where a fast transient would be.
@@ -36,7 +37,7 @@ class Survey:
     """
 
     def __init__(self, experiment: Experiment) -> None:
-        self._system = GradientFlow(experiment.problem)
+        self._system = experiment.system
         starts, times = experiment.subset(slice(None)), experiment.t * _TIMES
         self.flow = experiment.reference(starts, times)
         while np.any(self.flow.status == "imprecise") and experiment.rtol < 1e-7:
@@ -81,8 +82,8 @@ class Survey:
     def _nudged(self) -> Points:
         """Each coordinate goes the way of its own rate, which keeps the flow's symmetries and points of rest."""
         problem, w0 = self.experiment.problem, self.experiment.starts.rows
-        states = states_of(self.flow)[:, 0]
-        moved = w0 - _NUDGE * np.finfo(float).eps * np.abs(w0) * np.nan_to_num(np.sign(rates_at(self._system, states)))
+        rates = rates_at(self._system, states_of(self.flow)[:, 0])[:, : w0.shape[1]]
+        moved = w0 - _NUDGE * np.finfo(float).eps * np.abs(w0) * np.nan_to_num(np.sign(rates))
         is_inside = problem.geometry._is_interior(moved)
         return Points(np.where(is_inside[:, None], moved, w0), problem.coordinates, "w0")
 
@@ -93,6 +94,8 @@ class Survey:
             return spacing
         # Dual schemes round theta, which can move w much further. That is magnified here to be seen.
         signs = (-1) ** np.arange(d) * np.random.default_rng(0).uniform(1, 2, d)
-        nudge = 1e3 * np.spacing(np.maximum.accumulate(np.abs(theta := states_of(flow)), axis=-2)) * signs
-        moved = np.abs(points_of(self._system, (theta + nudge).reshape(-1, d)).reshape(flow.w.shape) - flow.w)
+        theta = flow.dual.clip(-FAR_THETA, FAR_THETA)
+        theta += 1e3 * np.spacing(np.maximum.accumulate(np.abs(theta), axis=-2)) * signs
+        w = points_of(GradientFlow(self.experiment.problem), theta.reshape(-1, d)).reshape(flow.w.shape)
+        moved = np.abs(w - flow.w)
         return np.fmin(np.fmax(spacing, moved / 1e3), 1e3 * spacing.max(axis=(1, 2), keepdims=True))

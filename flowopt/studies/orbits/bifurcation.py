@@ -53,7 +53,7 @@ def bifurcation(problem: Problem, scheme: Any, w0: Any, step: Any, *, steps: int
     if sizes.ndim != 1:
         raise ValueError(f"step must be a list of step sizes, but it has shape {sizes.shape}.")
     steps = whole_number(steps, "steps", least=_FEWEST_STEPS)
-    if problem.space.has_inequalities and scheme.is_lazy:
+    if problem.space.has_inequalities and scheme._is_lazy:
         raise ValueError(
             f"Under inequalities a step of {scheme.name} depends on all earlier gradients and not on the "
             "point alone, so its orbits have no cycles to follow. Use mirror_descent."

@@ -83,7 +83,8 @@ def _with_twin(recipe: Recipe, maps: Maps, state: State, clock: Clock) -> tuple[
     distance = _DISTANCE * graph.apply(functions.maximum, gone, 1) * length
     new, averaged = advance(recipe, maps, state._replace(declared=()), clock)
     maps.point, beside = state.w, here + distance * direction
-    twin, _ = advance(recipe, maps, State(*(maps.primal(beside) if recipe.rule.is_dual else [beside] * 2), ()), clock)
+    w, carrier = maps.primal(beside) if recipe.rule.is_dual else (beside, beside)
+    twin, _ = advance(recipe, maps, State(w, carrier, ()), clock)
 
     gap = (twin.carrier - new.carrier + 0 * twin.w if recipe.rule.is_dual else twin.w - new.w) * free / distance
     growth = graph.apply("sqrt", graph.reduce("sum", gap * gap))

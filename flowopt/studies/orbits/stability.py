@@ -55,18 +55,18 @@ def critical_step(problem: Problem, scheme: Any, minimizer: Any) -> Any:
     0.5
     """
     scheme = as_scheme(scheme)
-    scheme.require_defined(require_problem(problem))
+    scheme._require_defined(require_problem(problem))
     points = Points(minimizer, problem.coordinates, "minimizer")
     if broken := first_broken(points.rows):
         raise problem.geometry.outside(points, broken[0], "the point")
     if isinstance(scheme, SteepestDescent) and scheme.delta is None:
-        if scheme.quadratic is None:
+        if scheme._quadratic is None:
             raise ValueError(
                 f"In the {scheme.norm:g}-norm, a step of {scheme.name} has no derivative at a minimizer, so "
                 "no eigenvalue decides its stability. It descends for steps below 2/L, where L bounds the "
                 "Hessian in that norm. To measure its threshold, use bifurcation."
             )
-        problem = scheme.in_own_geometry(problem)
+        problem = scheme._in_own_geometry(problem)
     with np.errstate(all="ignore"):
         found = [_critical_step(scheme, _refined(problem, points, row)) for row in range(len(points.rows))]
     return np.reshape(found, points.batch) if points.batch else float(found[0])
@@ -75,14 +75,14 @@ def critical_step(problem: Problem, scheme: Any, minimizer: Any) -> Any:
 def _critical_step(scheme: Scheme, at: Optimality) -> float:
     curvature: Curvature = at.problem.geometry.routines
     if isinstance(scheme, SteepestDescent) and scheme.delta is not None:
-        curvature = scheme.cost(at.problem, at.w)
+        curvature = scheme._cost(at.problem, at.w)
     # Where the metric is infinite, it is taken just inside the edge.
     edge, inward = nearest_edges(at.problem.geometry, at.w)
     w = np.where(at.w == edge, edge + inward * np.maximum(np.abs(np.spacing(edge)), 1e-100), at.w)
     least, largest = extreme_eigenvalues(at.curving(1), curvature, w, at.free, at.normals)
     if least < -1e-6 * abs(largest):
         raise ValueError(f"The point is a saddle or a maximum: H^-1 Hess F has the eigenvalue {least:.3g}.")
-    tableau = scheme.tableau or as_scheme("natural_gradient").tableau
+    tableau = scheme._tableau or as_scheme("natural_gradient")._tableau
     assert tableau is not None
     if np.triu(tableau.a).any():
         return math.inf
@@ -90,14 +90,14 @@ def _critical_step(scheme: Scheme, at: Optimality) -> float:
         return 0.0
     if at.is_curved:
         # Dual averaging never takes off its multiplier, which therefore damps the steps ever more.
-        largest = 0.0 if scheme.is_lazy else extreme_eigenvalues(at.curving(-1), curvature, w, at.free, at.normals)[1]
+        largest = 0.0 if scheme._is_lazy else extreme_eigenvalues(at.curving(-1), curvature, w, at.free, at.normals)[1]
     *stages, factor = _amplifications(tableau)
     interval = min(_first_negative(1 - factor), _first_negative(1 + factor))
     limits = [interval / largest if largest > 0 else math.inf]
     if rate := _edge_rate(scheme, at, curvature):
         # In primal coordinates the distance to the edge is multiplied too, and no stage may cross it.
         room = min(interval, *map(_first_negative, [*stages, factor]))
-        limits.append(room / rate if scheme.coordinates == "primal" or rate == math.inf else math.inf)
+        limits.append(room / rate if scheme._coordinates == "primal" or rate == math.inf else math.inf)
     return min(limits)
 
 
@@ -132,7 +132,7 @@ def _edge_rate(scheme: Scheme, at: Optimality, curvature: Curvature) -> float:
     rates = [np.abs(at.force / (own * (w - edge))) for own, w in zip((far, near), probes, strict=True)]
     rate = np.where(rates[1] > 2 * rates[0], math.inf, np.where(rates[1] < rates[0] / 2, 0, rates[1]))
     # A face stops the step, but NGD cannot stand on one where the metric is infinite.
-    is_stopped = at.on_face & ((near < 2 * far) | scheme.is_dual(at.problem))
+    is_stopped = at.on_face & ((near < 2 * far) | scheme._is_dual(at.problem))
     return float(rate.max(where=pressed & ~is_stopped, initial=0))
 
 

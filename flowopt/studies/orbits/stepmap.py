@@ -37,14 +37,14 @@ class StepMap:
     @classmethod
     def starting_at(cls, problem: Problem, scheme: Scheme, start: Points) -> StepMap:
         w0 = np.array(start.rows)
-        if not scheme.is_dual(problem):
+        if not scheme._is_dual(problem):
             return cls(problem, scheme, w0, w0)
         assert isinstance(problem.geometry, Potential)
         return cls(problem, scheme, w0, mirror_images(problem.geometry, start))
 
     @property
     def is_dual(self) -> bool:
-        return self.scheme.is_dual(self.problem)
+        return self.scheme._is_dual(self.problem)
 
     @cached_property
     def _on_face(self) -> bool:
@@ -62,7 +62,7 @@ class StepMap:
 
         With a `twin`, which is more of a `Stepping`, the states go on with the twin's own.
         """
-        count, d, recipe = len(step), self.w0.shape[1], self.scheme.recipe(self.problem)
+        count, d, recipe = len(step), self.w0.shape[1], self.scheme._recipe(self.problem)
         stepping = Stepping(
             self.problem, self.scheme, recipe._replace(is_closed=recipe.is_closed or self._on_face), **twin
         )
@@ -71,7 +71,7 @@ class StepMap:
             Job(
                 self.scheme.name,
                 stepping.bind,
-                self.problem.layout(count if self.scheme.in_lanes else 1, d),
+                self.problem.layout(count if self.scheme._in_lanes else 1, d),
                 plan_steps(step, steps, None, None, one_start=False).flatten((count,)),
                 every,
                 self.w0 if states is self.state0 else self.points(carriers),
@@ -84,7 +84,7 @@ class StepMap:
 
     def after(self, states: np.ndarray, step: np.ndarray, steps: int, **twin: Any) -> np.ndarray:
         """The states after some steps, or NaN."""
-        return _states(self.run(states, step, steps, **twin))[:, 0]
+        return self.run(states, step, steps, **twin).states[:, 0]
 
     def trace(
         self, states: np.ndarray, step: np.ndarray, steps: int, *, as_points: bool = False
@@ -92,11 +92,6 @@ class StepMap:
         """The next states or points (n, steps, d), all NaN after a breakdown, and the statuses (n,)."""
         is_lost = np.isnan(states).any(axis=1)
         record = self.run(np.where(is_lost[:, None], self.state0, states), step, steps, every=1)
-        orbits = (record.w if as_points else _states(record))[:, 1:]
+        orbits = (record.w if as_points else record.states)[:, 1:]
         orbits[is_lost | (record.status != DONE)] = np.nan
         return orbits, record.status
-
-
-def _states(record: Record) -> np.ndarray:
-    carriers = record.w if record.theta is None else record.theta
-    return carriers if record.declared is None else np.concatenate([carriers, record.declared], axis=-1)

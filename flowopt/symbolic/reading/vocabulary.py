@@ -44,7 +44,8 @@ def resolve(tree: Node, declared: Collection[str], maps: Collection[str] = ()) -
             return Node("map", *map(visit, node.args), value=node.value, place=node.place)
         if node.op == "call" and maps and not is_function(node.value):
             raise node.error(
-                f"{node.value!r} is not a function. A rule has {', '.join(sorted(maps))}, and those of formulas.{_guess(node.value)}"
+                f"{node.value!r} is not a function. A rule has {', '.join(sorted(maps))}, and those of formulas."
+                + _guess(node.value)
             )
         if node.op == "call":
             name = _function_name(node, ambiguous)

@@ -57,7 +57,7 @@ class NormalForm:
     def _applied(self, head: type, x: sp.Expr, vectors: tuple[sp.Expr, ...]) -> sp.Expr:
         if head is Dual and not vectors and isinstance(x, Primal):
             return x.args[0]
-        inverse = {Dual: Solve} if self._is_projected else {Dual: Solve, Solve: Dual}
+        inverse: dict[type, type] = {Dual: Solve} if self._is_projected else {Dual: Solve, Solve: Dual}
         if len(vectors) == 1 and type(v := vectors[0]) is inverse.get(head) and v.args[0] == x and len(v.args) == 2:
             return v.args[1]
         # A metric need not be symmetric in the vector that it acts on and the directions of its derivatives.

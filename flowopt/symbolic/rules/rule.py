@@ -58,8 +58,15 @@ class Rule:
     @cached_property
     def is_euler(self) -> bool:
         """Whether it is one of `EULER`, however that was typed."""
-        slope = Grad(W) if self.is_dual else Solve(W, Grad(W))
-        return self.lines == (Line(self.point, self.point - STEP * slope),)
+        return self.lines == (Line(self.point, self.point - STEP * self._slope),)
+
+    @cached_property
+    def is_gradient_flow(self) -> bool:
+        return not self.states and self.lines == (Line(self.point, -self._slope, is_rate=True),)
+
+    @property
+    def _slope(self) -> sp.Expr:
+        return Grad(W) if self.is_dual else Solve(W, Grad(W))
 
     @cached_property
     def has_solvers(self) -> bool:

@@ -79,6 +79,10 @@ class Differentials:
         """The rate of w under a weighted sum of forests."""
         return tuple(scale * z for scale, z in zip(self._scales, self._scaled(series), strict=True))
 
+    def motion(self, force: Column) -> Column:
+        """The rate of w when theta has this one."""
+        return tuple(scale * z for scale, z in zip(self._scales, self._solve(force), strict=True))
+
     def dual_velocity(self, series: Mapping[Forest, sp.Expr]) -> Column:
         """The rate of theta, up to the constraint's normals. For a potential only."""
         if not self._is_primal:

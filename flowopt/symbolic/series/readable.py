@@ -17,6 +17,8 @@ from flowopt.symbolic.tidying.signs import Signs
 from flowopt.symbolic.tidying.tidy import Tidier
 from flowopt.symbolic.trees import size
 
+# Names, numbers and operations in a field. SymPy takes many seconds to print or to substitute in so many.
+MAX_SIZE = 2_000_000
 _LARGEST_TIDIED = 150
 # Arrays of floats lead to fractions with hundreds of digits. Those are rounded.
 _LONGEST_EXACT = 10**15

@@ -1,0 +1,104 @@
+"""The modified equation of a typed rule, from the start that its memory calls for.
+
+Memory that starts away from its rest moves the point by O(step) before it has faded. So the iterates settle on another
+solution than the one through w0. To find it, run the rule until its memory has faded, and follow the equation back to
+t = 0. That is well conditioned only for tiny steps, so the shift is fitted there as a polynomial in the step.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+import sympy as sp
+from numpy.polynomial import polynomial
+
+from flowopt.dynamics.equations import Dynamics
+from flowopt.dynamics.flow import flow_options, states_of
+from flowopt.dynamics.integrators.integrate import points_of
+from flowopt.dynamics.integrators.segment import Request
+from flowopt.dynamics.integrators.solve import solve
+from flowopt.dynamics.rule_flow import RuleFlow
+from flowopt.dynamics.run import run_quietly
+from flowopt.dynamics.scheme import Scheme
+from flowopt.dynamics.status import DONE
+from flowopt.dynamics.typed import columns_of
+from flowopt.model.points import Points
+from flowopt.model.problem import Problem
+from flowopt.symbolic.rules.maps import STEP, T
+
+# What is left of the memory when it counts as faded, and the most steps to wait for that.
+_FADED, _LONGEST_WAIT = 1e-14, 10**6
+# A run is short enough to be followed back if it bends by less than this share of its length.
+_BEND = 0.05
+_OPTIONS = flow_options("compiled", 1e-14, default_atol=1e-16)
+
+
+class ModifiedRule(RuleFlow):
+    def __init__(self, problem: Problem, scheme: Scheme, terms: int, step: float) -> None:
+        self._derived = scheme.dynamics(terms)
+        super().__init__(problem, _at_step(self._derived, step))
+        self._scheme, self._terms, self._step = scheme, terms, step
+        expansion = scheme._expansion()
+        at_start = sp.Tuple(*(rate for rates in expansion.limit(terms).rates.values() for rate in rates)).subs(T, 0)
+        is_singular = at_start.has(sp.zoo, sp.nan)
+        if is_singular and terms:
+            raise ValueError(
+                f"The modified equation of {scheme.name} is singular at t = 0, where its first steps are not short "
+                "beside t, so no solution of it can be matched to a start. Use terms=0."
+            )
+        decay = expansion.memory.decay(scheme._values)
+        self._is_shifted = expansion.has_memory and not is_singular and step > 0
+        self._wait = 1 + len(scheme._rule.states) + (math.ceil(math.log(_FADED) / math.log(decay)) if decay else 0)
+        if self._is_shifted and self._wait > _LONGEST_WAIT:
+            raise ValueError(
+                f"The memory of {scheme.name} takes {self._wait:,} steps to fade, and the limit is {_LONGEST_WAIT:,}. "
+                "For the equation from w0 itself, pass scheme.dynamics(terms).with_params(step=...) to flow."
+            )
+
+    def initial_state(self, starts: Points) -> np.ndarray:
+        states = super().initial_state(starts)
+        if not (self._is_shifted and len(states)):
+            return states
+        # The last step is as good as 0.
+        ends = self._settled(starts, self._step * np.append(0.5 ** np.arange(40), 1e-30))
+        states[:, : ends.shape[-1]] = ends[-1]
+        if not self._terms:
+            return states
+        moves = ends[:-1] - ends[-1]
+        bends = np.abs(moves[:-1] - 2 * moves[1:]).max(axis=2)
+        is_bent = ~(bends <= _BEND * np.abs(moves[:-1]).max(axis=2) + 1e-11 * np.abs(ends[-1]).max(axis=1))
+        is_bent = is_bent[:, np.isfinite(moves[-1]).all(axis=1)].any(axis=1)
+        largest = self._step * 0.5 ** int(np.argmin(is_bent | np.append(is_bent[1:], False)))
+
+        degree = self._terms + 3
+        nodes = np.sin(np.linspace(0, np.pi / 2, degree + 1)[1:]) ** 2
+        settled = self._settled(starts, largest * nodes)
+        shifts = np.array([self._followed_back(*pair) - states for pair in zip(settled, largest * nodes, strict=True)])
+        weights = (self._step / largest) ** np.arange(1, self._terms + 1)
+        weights = weights @ np.linalg.inv(polynomial.polyvander(nodes, degree)[:, 1:])[: self._terms]
+        states[:, : ends.shape[-1]] += np.tensordot(weights, shifts, 1)[:, : ends.shape[-1]]
+        return states
+
+    def initial_points(self, starts: Points, states: np.ndarray) -> np.ndarray:
+        return points_of(self, states) if self._is_shifted else super().initial_points(starts, states)
+
+    def _settled(self, starts: Points, steps: np.ndarray) -> np.ndarray:
+        """The point's state and the slow ones (steps, starts, any), once the memory has faded."""
+        rows = Points(starts.rows, starts.coordinates, starts.name)
+        run = run_quietly(self.problem, self._scheme, rows, steps[:, None], steps=self._wait, save="last")
+        carriers, declared = np.split(states_of(run)[:, :, 0], [starts.d], axis=-1)
+        columns = columns_of(self._scheme._recipe(self.problem).rule, starts.d)
+        slow = [np.atleast_3d(declared[..., columns[name]]) for name in self.columns(starts.d)]
+        return np.concatenate([carriers, *slow], axis=-1)
+
+    def _followed_back(self, states: np.ndarray, step: float) -> np.ndarray:
+        backward, time = RuleFlow(self.problem, _at_step(self._derived, step)), step * self._wait
+        backward.direction = -1.0
+        states = np.hstack([states, np.full((len(states), int(self.has_clock)), time)])
+        segment = solve(backward, points_of(backward, states), states, Request(time), _OPTIONS)
+        return np.where(segment.outcome[:, None] == DONE, segment.last_state, np.nan)
+
+
+def _at_step(dynamics: Dynamics, step: float) -> Dynamics:
+    return dynamics.with_params(step=step) if STEP.name in dynamics.params else dynamics

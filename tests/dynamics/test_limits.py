@@ -1,0 +1,141 @@
+"""The flows and modified equations that are derived from rules, against the literature and the iterates."""
+
+import pickle
+
+import numpy as np
+import pytest
+import sympy as sp
+
+import flowopt as fo
+from flowopt import schemes
+
+PROBLEMS = {
+    "entropic": (fo.Problem("x*log(x) + y*log(y)", "(x - 2)^2/2 + x*y/2 + y^4/4"), [0.6, 1.1]),
+    "simplex": (
+        fo.Problem("sum(w*log(w) + w^2)", "sum(c*w^2)", fo.Simplex(), params={"c": [1, 2, -1]}),
+        [0.5, 0.3, 0.2],
+    ),
+}
+RULES = {
+    "heavy_ball": schemes.heavy_ball(0.5),
+    "nesterov": schemes.nesterov(0.5),
+    "optimistic": schemes.optimistic(),
+    "adam": schemes.adam(0.3, 0.4, 1.0),
+    "extragradient": fo.Scheme("u = primal(theta - step*grad(w)/3); theta = theta - step*grad(u)"),
+    "primal_momentum": fo.Scheme("v = v/2 - step*solve(w, grad(w)); w = w + v", state={"v": 0}),
+    "two_points": fo.Scheme(
+        "new = theta + (theta - old)/3 - step*grad(w); old = theta; theta = new", state={"old": "theta"}
+    ),
+    "quasi_hyperbolic": fo.Scheme("g = grad(w); m = (m + g)/2; theta = theta - step*(0.7*m + 0.3*g)", state={"m": 0}),
+    "symplectic": fo.Scheme("v = v - step*(v + grad(w)); theta = theta + step*v", state={"v": 0}),
+    "normalized": fo.Scheme("g = grad(w); theta = theta - step*g/sqrt(1 + dot(g, g))"),
+    "adagrad_norm": fo.Scheme("g = grad(w); s = s + step*dot(g, g); theta = theta - step*g/sqrt(s)", state={"s": 1}),
+    "sharpness_aware": fo.Scheme("w = w - step*solve(w, grad(w + 2*step*grad(w)))"),
+    "decaying": fo.Scheme("v = v/2 - step*grad(w)/(1 + t); theta = theta + v", state={"v": 0}),
+    "adams_bashforth": fo.Scheme("g = grad(w); theta = theta - step*(3*g - p)/2; p = g", state={"p": 0}),
+    "rmsprop": fo.Scheme("g = grad(w); v = (v + g^2)/2; theta = theta - step*g/sqrt(v + 1)", state={"v": 1}),
+}
+
+
+def distances(problem, w0, scheme, terms, steps, t=0.5):
+    ends = fo.run(problem, scheme, w0, steps, t=t, save="last").final
+    return np.abs(ends - fo.modified_flow(problem, scheme, w0, t, step=steps, terms=terms, save="last").final).max(
+        axis=1
+    )
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_n_terms_give_the_order_n_plus_one(name):
+    problem, w0 = PROBLEMS["simplex" if len(name) % 2 else "entropic"]
+    for terms in range(3):
+        coarse, fine = distances(problem, w0, RULES[name], terms, np.array([1 / 1024, 1 / 2048]))
+        assert np.log2(coarse / fine) == pytest.approx(terms + 1, abs=0.15)
+
+
+def test_a_flow_that_is_singular_at_the_start_has_no_further_terms():
+    problem, w0 = PROBLEMS["entropic"]
+    coarse, fine = distances(problem, w0, "accelerated", 0, np.array([1e-3, 5e-4]), t=2)
+    assert coarse / fine == pytest.approx(2, abs=0.1)
+    with pytest.raises(ValueError, match="singular at t = 0"):
+        fo.modified_flow(problem, "accelerated", w0, 1, step=0.01)
+
+
+def test_heavy_ball_prints_the_published_equation():
+    assert str(schemes.heavy_ball().dynamics()) == "theta' = -grad(w)/(1 - beta)"
+    assert str(schemes.heavy_ball().dynamics(terms=1)) == (
+        "theta' = -grad(w)/(1 - beta) - step*(1 + beta)*hess(w, solve(w, grad(w)))/(2*(1 - beta)^3)"
+    )
+
+
+@pytest.mark.parametrize(
+    ("scheme", "speed", "weight"),
+    [
+        ("heavy_ball", "1/(1 - b)", "(1 + b)/(2*(1 - b)^3)"),
+        ("nesterov", "1/(1 - b)", "(1 - b + 2*b^2)/(2*(1 - b)^3)"),
+        ("optimistic", "1", "-1/2"),
+    ],
+)
+def test_the_euclidean_fields(scheme, speed, weight):
+    x, y, beta, eta = sp.symbols("x y beta eta", real=True)
+    field = fo.modified_field(fo.Problem("(x^2 + y^2)/2", "x^4 + x*y"), scheme)
+    g = sp.Matrix([4 * x**3 + y, x])
+    speed, weight = (sp.sympify(text, {"b": beta}) for text in (speed, weight))
+    assert sp.simplify(field + speed * g + eta * weight * g.jacobian([x, y]) * g).is_zero_matrix
+
+
+@pytest.mark.parametrize("coordinates", ["dual", "primal"])
+@pytest.mark.parametrize("name", PROBLEMS)
+def test_a_typed_tableau_has_the_field_of_its_trees(name, coordinates):
+    (problem, w0), tableau = PROBLEMS[name], fo.RungeKutta("heun", coordinates)
+    typed = fo.Scheme(str(tableau))
+    fields = [fo.modified_field(problem, scheme, 2) for scheme in (tableau, typed)]
+    values = dict(zip(sorted(fields[0].free_symbols, key=str), [0.5, *w0], strict=True))
+    np.testing.assert_allclose(*(np.array(field.xreplace(values), float) for field in fields), rtol=1e-12)
+    assert typed.order == 2
+
+
+def test_slow_states_have_rows():
+    w, z, r, t = sp.symbols("w z r t", real=True)
+    field = fo.modified_field(fo.Problem("w*log(w) - w", "w^2/2"), "accelerated", 0)
+    assert sp.simplify(field - sp.Matrix([r * (sp.exp(z) - w) / t, -t * w / r])).is_zero_matrix
+
+
+def test_a_name_that_the_problem_has_keeps_its_meaning_there():
+    field = fo.modified_field(fo.Problem("w^2/2", "beta*w", params={"beta": 3}), schemes.heavy_ball(0.5), 0)
+    assert field[0] == -2 * sp.Symbol("beta", real=True)
+
+
+def test_compare_measures_each_scheme_against_its_own_limit():
+    problem, w0 = PROBLEMS["entropic"]
+    chosen = [
+        "mirror_descent",
+        schemes.heavy_ball(0.5),
+        "optimistic",
+        fo.Scheme(str(fo.RungeKutta("heun")), name="two"),
+    ]
+    study = fo.compare(problem, w0, 1, schemes=chosen)
+    np.testing.assert_allclose([*study.order.values()], [1, 1, 1, 2], atol=0.05)
+    for name, errors in study.error.items():
+        assert study.predicted[name][-1] == pytest.approx(errors[-1], rel=0.05)
+
+
+def test_a_modified_flow_survives_pickling():
+    problem, w0 = PROBLEMS["entropic"]
+    flows = fo.modified_flow(problem, RULES["symplectic"], w0, [0.5, 1], step=[0.1, 0.01])
+    np.testing.assert_allclose(pickle.loads(pickle.dumps(flows))([0.5, 1]), flows.w, rtol=1e-10)
+    assert flows.state["v"].shape == flows.w.shape
+
+
+@pytest.mark.parametrize(
+    ("scheme", "reason"),
+    [
+        (schemes.heavy_ball(1.0), "does not fade"),
+        (fo.Scheme("w = w - solve(w, grad(w))"), "size 0"),
+        (fo.Scheme("theta = theta - sqrt(step)*grad(w)"), "no power series"),
+        (fo.Scheme("theta = theta - step^2*grad(w)"), "ever less"),
+    ],
+)
+def test_a_rule_without_a_limit_says_why(scheme, reason):
+    with pytest.raises(ValueError, match=f"{reason}.*dynamics="):
+        scheme.dynamics()
+    assert scheme.order is None
