@@ -50,7 +50,7 @@ def test_derive(capsys):
         ("compare --start one,two", "numbers"),
         ("compare --time 0,5", "one number"),
         ("compare --time -1", "positive"),
-        ("compare --scheme adam", "mirror_descent"),
+        ("compare --scheme adamant", "mirror_descent"),
         (f"compare --out {__file__}", "exists"),
     ],
 )

@@ -177,7 +177,7 @@ def _field_program(structure: Structure, rule: Rule, is_dual: bool) -> Program:
     known = dict(zip(symbols[1:], entries, strict=False)) | {W: w}
     if T in known:
         known[T] += _FIRST_INSTANT
-    velocities = dict.fromkeys(symbols, maps.graph.number(0)) | {T: maps.graph.number(1)}
+    velocities: dict[sp.Symbol, Any] = dict.fromkeys(symbols, maps.graph.number(0)) | {T: maps.graph.number(1)}
     for target, formula, is_rate in rule.lines:
         translate = maps.translation(known | ({THETA: maps.dual(w)} if formula.has(THETA) else {}))
         (velocities if is_rate else known)[target] = translate(formula)

@@ -17,7 +17,7 @@ def test_orders_of_scipys_tableaux(method):
 
 def test_orders_of_the_named_schemes():
     orders = {"mirror_prox": 1, "proximal_point": 1, "natural_gradient": 1, "heun_dual": 2, "rk4_primal": 4}
-    assert {name: NAMED[name].order for name in orders} == orders
+    assert {name: NAMED[name]().order for name in orders} == orders
 
 
 def test_the_implicit_midpoint_rule_has_only_even_powers():

@@ -153,7 +153,7 @@ class Experiment:
             done = 0.0
             for rows in (slice(first, first + share) for first in range(0, count, share)):
                 starts = self.subset(rows)
-                references = {}
+                references: dict[str, np.ndarray] = {}
                 for part in self.parts:
                     references |= dict.fromkeys(
                         [scheme.name for scheme in part.schemes], part.reference(starts, times).w

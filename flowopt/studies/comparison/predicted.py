@@ -35,7 +35,7 @@ def predicted_spread(experiment: Experiment, step: np.ndarray) -> dict[str, np.n
     """For each scheme, an array (starts, steps)."""
     if not experiment.sampling:
         raise AttributeError("Only a stochastic study has a spread. Give compare a batch_size.")
-    spreads = {}
+    spreads: dict[str, np.ndarray] = {}
     for part in replace(experiment, dynamics=None).parts:
         spread = np.sqrt(_variance(part, *_survey(part)).max(axis=1)[:, None] * step)
         spreads |= dict.fromkeys([scheme.name for scheme in part.schemes], spread)

@@ -58,8 +58,8 @@ class NormalForm:
         if head is Dual and not vectors and isinstance(x, Primal):
             return x.args[0]
         inverse: dict[type, type] = {Dual: Solve} if self._is_projected else {Dual: Solve, Solve: Dual}
-        if len(vectors) == 1 and type(v := vectors[0]) is inverse.get(head) and v.args[0] == x and len(v.args) == 2:
-            return v.args[1]
+        if len(vectors) == 1 and vectors[0].func is inverse.get(head) and vectors[0].args[:-1] == (x,):
+            return vectors[0].args[1]
         # A metric need not be symmetric in the vector that it acts on and the directions of its derivatives.
         fixed = int(head is not Grad)
         return head(x, *vectors[:fixed], *sorted(vectors[fixed:], key=sp.default_sort_key))
