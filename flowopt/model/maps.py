@@ -26,6 +26,7 @@ from flowopt.symbolic.rules import maps as nodes
 
 # Up to this many named variables, a graph is written out and keeps the point in registers.
 _MOST_UNROLLED = 64
+UNDERFLOW = 1e-300
 _RATE, _TOTAL = (Name("space", sp.Symbol(name)) for name in ("rate", "total"))
 
 
@@ -158,7 +159,9 @@ class Maps:
     def solve(self, x: Value, v: Value, *, is_free: bool = False) -> Value:
         """If it `is_free`, the equalities are left to a projection that follows."""
         geometry = self.structure.geometry
-        x = x if x == self.point else self.within(x, closed=True)
+        if x != self.point and geometry.margins:
+            # A stage must not cross an edge by underflow alone.
+            x = self.within(self.graph.where(abs(x) + abs(self.point) < UNDERFLOW, self.point, x), closed=True)
         if self.structure.has_equalities and not is_free:
             v = self.graph.call("reduce", Argument(v, True), Argument(x))[0]
         if geometry.solve is None:

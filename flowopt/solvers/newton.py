@@ -202,6 +202,11 @@ def _invert(
                 and (size < 1e-14 or (is_stalled and (size < 1e-7 or tolerance == 1e-4)))
                 and _meets(gradient, residual, w, theta, 1e-12 + 1e-9 * min(pull, 1.0), at(work, 3 * d), d)
             ):
+                # The noise of one slope can mislead the line search about the others, so the last step is a full one.
+                for i in range(d):
+                    before[i] = _move(w[i], -direction[i] * free[i], low[i], high[i], floor[i], ceiling[i])
+                if is_stalled and _evaluate(gradient, residual, before, theta, d):
+                    copy(w, before, d * (lane_magnitude(residual, 0, d, 1) < error / 2))
                 solved = True
                 break
             best = min(best, error)

@@ -74,7 +74,8 @@ class Pins:
             return False
         nudges = _CHATTER * adapter.allowed * np.random.default_rng(0).normal(size=(8 * d + 32, d))
         slopes = np.array([adapter.slope(0.0, state + nudge) for nudge in (*nudges, *-nudges)])
-        if not (np.isfinite(slopes).all() and slopes.any()):
+        is_restored = np.sum(slopes[: len(nudges)] * nudges) < np.sum(slopes[len(nudges) :] * nudges)
+        if not (np.isfinite(slopes).all() and is_restored):
             return False
         # In these units a gentle pull along a kink counts as much as the jump across it.
         directions, sizes, _ = np.linalg.svd(slopes / np.abs(slopes).max(), full_matrices=False)

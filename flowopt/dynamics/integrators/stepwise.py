@@ -185,7 +185,7 @@ class _Walk:
         is_stuck = is_halted or (needs_over(self._options.max_steps) and (moved <= 1e5 * adapter.allowed).all())
         if (rest := pins.catch(state, soon)) is not None:
             self._state, self._w = rest, adapter.w.copy()
-        elif is_stuck and pins.jumps(state) and pins.is_minimum(state):
+        elif is_stuck and (pins.jumps(state) or self._system.separable) and pins.is_minimum(state):
             self._keep(self._request.end, lambda times: np.tile(state, (len(times), 1)))
             return DONE
         elif is_halted or (is_stuck and pins.jumps(state)):

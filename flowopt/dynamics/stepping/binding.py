@@ -20,14 +20,13 @@ from flowopt.kernels.graph import Name
 from flowopt.kernels.pointers import Floats, at, call
 from flowopt.kernels.routine import Routine, routine
 from flowopt.model.data import Sample
-from flowopt.model.maps import Structure, routine_for, values_of
+from flowopt.model.maps import UNDERFLOW, Structure, routine_for, values_of
 from flowopt.model.problem import Problem
 from flowopt.model.routines import Smooth
 from flowopt.solvers.search import EPSILON
 from flowopt.symbolic.formula import Values
 from flowopt.symbolic.rules.maps import Solve
 
-_UNDERFLOW = 1e-300
 # At a point below this size, an infinite velocity is the metric's doing and no overflow.
 _MODEST = 1e50
 
@@ -86,7 +85,7 @@ def _off_the_edge(
         if not lane_magnitude(new, lane, d, stride) < math.inf:
             for k in range(lane, d * stride, stride):
                 move = unchecked[k] - old[k]
-                if abs(move) + abs(old[k]) <= _UNDERFLOW:
+                if abs(move) + abs(old[k]) <= UNDERFLOW:
                     unchecked[k] = old[k]
                 elif 0.0 < abs(move) <= 1e-12 * abs(old[k]):
                     unchecked[k] -= math.copysign(0.6 * EPSILON * old[k], move)
