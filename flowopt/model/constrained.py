@@ -138,7 +138,7 @@ class ConstrainedSpace(Space):
             return direct.normalize(routines.inverse(layout), self.softmax[0], offset, self.softmax[1], layout)
         if self._round_radius is not None:
             return direct.shrink(routines.inverse(layout), self._round_radius, layout)
-        project, (_, bounds, level) = projection(routines, self.region(d), layout), self.region(d)
+        project, (rows, bounds, level) = projection(routines, self.region(d), layout), self.region(d)
         return routines.up_to_edges(project, layout, bounds) if bounds and rows is level is None else project
 
     def mirror_to_edges(self, layout: Layout) -> Routine:

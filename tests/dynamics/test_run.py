@@ -297,8 +297,8 @@ def test_fused_steps_are_the_same_steps(scheme, potential, objective, shape, mon
     random = np.random.default_rng(0)
     w0, step = random.uniform(0.2, 1, shape), 0.01 * 200 ** random.uniform(0, len(shape) - 1, shape[:-1])
     fused = fo.run(problem, scheme, w0, step, steps=20, save=10)
-    # Only a point with named variables fits in registers.
-    assert (max(map(np.max, counts)) == 10) == (not problem.coordinates.is_vector)
+    # A sum over a vector of any length needs a pass over memory in each step.
+    assert (max(map(np.max, counts)) == 10) == ("sum(w)" not in objective)
     single = fo.run(problem, scheme, w0, step, steps=20)
     np.testing.assert_array_equal(fused.status, single.status)
     np.testing.assert_array_equal(fused.stopped_at, single.stopped_at)
