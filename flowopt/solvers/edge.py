@@ -15,8 +15,8 @@ from flowopt.kernels.pointers import Floats, at, call
 from flowopt.kernels.routine import Routine, routine
 from flowopt.solvers.bounds import Bounds
 from flowopt.solvers.convex import Convex
-from flowopt.solvers.functions import Penalized
-from flowopt.solvers.level import Level, Measure, within_level
+from flowopt.solvers.functions import Measure, Penalized
+from flowopt.solvers.level import Level, within_level
 
 # As a share of the centre's distance from the edge.
 _SLIVER = 1e-11

@@ -14,7 +14,7 @@ from flowopt.solvers.convex import Convex, Curvature, Extent
 
 
 class Penalty(Protocol):
-    """A convex function, which need not be strictly so."""
+    """The derivatives of a function. Each method binds a new routine, which gives NaN outside the domain."""
 
     @property
     def separable(self) -> bool:
@@ -24,7 +24,12 @@ class Penalty(Protocol):
         """`routine(g, w)`"""
 
     def product(self, layout: Layout) -> Routine:
-        """`routine(out, w, u)`: the Hessian at `w` times `u`."""
+        """`routine(out, w, u)`: the Hessian-vector product at `w` with `u`."""
+
+
+class Measure(Penalty, Protocol):
+    def value(self, layout: Layout) -> Routine:
+        """`routine(out, w)`. For a level, any increasing function of the value serves."""
 
 
 class Penalized(Convex):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,17 +12,12 @@ from flowopt.kernels.pointers import Floats, at, call, where
 from flowopt.kernels.routine import Routine, routine
 from flowopt.solvers.bounds import Bounded, Bounds
 from flowopt.solvers.convex import Convex, Extent
-from flowopt.solvers.functions import Penalized, Penalty
+from flowopt.solvers.functions import Measure, Penalized
 from flowopt.solvers.norm import Norm, sparse_inverse
 from flowopt.solvers.search import EPSILON, HUGE, TRIALS, line_search
 
 # Where the multiplier is too large for a float to resolve, each round finds 16 more of its digits.
 _ROUNDS = 25
-
-
-class Measure(Penalty, Protocol):
-    def value(self, layout: Layout) -> Routine:
-        """`routine(out, w)`: the penalty, or any increasing function of it."""
 
 
 class Level(NamedTuple):

@@ -1,4 +1,4 @@
-"""Solving with a Hessian that is known only by its products: each gives `routine(out, w, g)`."""
+"""Solving with a symmetric matrix that is known only by its products: each gives `routine(out, w, g)`."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from flowopt.kernels.blocks import Layout, copy, count_broken, dot, fill, lane_magnitude
+from flowopt.kernels.jit import inlined
 from flowopt.kernels.matrices import fortran_address, fortran_integers
 from flowopt.kernels.pointers import Floats, Ints, at, call, call_fortran, where
 from flowopt.kernels.routine import Routine, routine
@@ -19,6 +20,8 @@ from flowopt.solvers.watch import watch
 ALWAYS_DENSE = 100
 LARGEST_DENSE = 600
 _RESIDUAL = 1e-14
+# The share of its diagonal entry below which a pivot is only rounding.
+_LEAST_PIVOT = 1e-14
 
 
 def diagonal(product: Routine, layout: Layout) -> Routine:
@@ -27,19 +30,25 @@ def diagonal(product: Routine, layout: Layout) -> Routine:
     return _diagonal(product=product, ones=ones, size=len(ones))
 
 
-def cholesky(product: Routine, d: int, varying: Sequence[np.ndarray], *, is_constant: bool) -> Routine:
-    """For one lane. The factor is kept until the `varying` arrays change, or the point if it matters."""
-    point = np.zeros(d)
+def cholesky(
+    product: Routine, d: int, varying: Sequence[np.ndarray], *, is_constant: bool, order: int = 0, ridge: float = 0.0
+) -> Routine:
+    """For one lane. The factor is kept until the `varying` arrays change, or the point if it matters.
+
+    With an `order` of its own, the matrix need only be semidefinite: its diagonal is raised by the share `ridge`, and
+    the solution is long in its null space.
+    """
+    point, m = np.zeros(d), order or d
     return _cholesky(
         product=product,
         changed=watch([*varying, *([] if is_constant else [point])]),
         stale=np.ones(1),
-        factorize=fortran_address("lapack", "dpotrf"),
-        substitute=fortran_address("lapack", "dpotrs"),
-        arguments=fortran_integers("L", d, 1, 0),
-        factor=np.zeros(d * d),
+        lapack=0 if order else fortran_address("lapack", "dpotrf"),
+        arguments=fortran_integers("U", m, 0),
+        ridge=ridge,
+        factor=np.zeros(m * m + m),
         point=point,
-        unit=np.zeros(d),
+        m=m,
         d=d,
     )
 
@@ -79,6 +88,12 @@ def _diagonal(n: int, out: Floats, w: Floats, g: Floats, *, product: Routine, on
         out[k] = g[k] / out[k]
 
 
+@inlined
+def _forward(x: Floats, factor: Floats, count: int, m: int) -> None:
+    for i in range(count):
+        x[i] = (x[i] - dot(at(factor, i * m), x, i)) / factor[i * m + i]
+
+
 @routine
 def _cholesky(
     _: int,
@@ -89,36 +104,50 @@ def _cholesky(
     product: Routine,
     changed: Routine | None,
     stale: Floats,
-    factorize: int,
-    substitute: int,
+    lapack: int,
     arguments: Ints,
+    ridge: float,
     factor: Floats,
     point: Floats,
-    unit: Floats,
+    m: int,
     d: int,
 ) -> None:
-    triangle, order, one, failure = arguments, at(arguments, 1), at(arguments, 2), at(arguments, 3)
+    order, failure, unit = at(arguments, 1), at(arguments, 2), at(factor, m * m)
     if changed:
         copy(point, w, d)
         call(changed, 1, stale)
     if stale[0]:
-        for i in range(d):
+        largest = 0.0
+        for i in range(m):
             unit[i] = 1.0
-            call(product, 1, at(factor, i * d), w, unit)
+            call(product, 1, at(factor, i * m), w, unit)
             unit[i] = 0.0
-        for i in range(d):
-            # A coordinate of infinite curvature does not move, whatever it is coupled to.
-            if factor[i * d + i] == math.inf:
-                for j in range(d):
-                    factor[i * d + j] = factor[j * d + i] = 0.0
-                factor[i * d + i] = HUGE
-        call_fortran(factorize, triangle, order, factor, order, failure)
-        if failure[0] or count_broken(factor, 1, d * d, 1):
-            fill(out, math.nan, d)
-            return
+            factor[i * m + i] *= 1.0 + ridge
+            largest = max(largest, factor[i * m + i])
+        for i in range(m):
+            row = at(factor, i * m)
+            if not lapack:  # It would stop at a pivot of 0.
+                _forward(row, factor, i, m)
+                pivot = row[i] - dot(row, row, i)
+                least = _LEAST_PIVOT * where(row[i] > 0.0, row[i], largest) if largest else 1.0
+                row[i] = math.sqrt(where(pivot < least, least, pivot))
+            elif row[i] == math.inf:
+                # A coordinate of infinite curvature does not move, whatever it is coupled to.
+                for j in range(m):
+                    row[j] = factor[j * m + i] = 0.0
+                row[i] = HUGE
+        if lapack:
+            call_fortran(lapack, arguments, order, factor, order, failure)
+            if failure[0] or count_broken(factor, 1, m * m, 1):
+                fill(out, math.nan, m)
+                return
         stale[0] = 0.0
-    copy(out, g, d)
-    call_fortran(substitute, triangle, order, one, factor, order, out, order, failure)
+    copy(out, g, m)
+    _forward(out, factor, m, m)
+    for i in range(m - 1, -1, -1):
+        out[i] = x = out[i] / factor[i * m + i]
+        for k in range(i):
+            out[k] -= factor[i * m + k] * x
 
 
 @routine

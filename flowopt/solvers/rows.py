@@ -7,16 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from flowopt.kernels.blocks import Layout, copy, dot, fill
+from flowopt.kernels.blocks import Layout, copy
 from flowopt.kernels.matrices import multiply
 from flowopt.kernels.pointers import Floats, at, call, where
 from flowopt.kernels.routine import Routine, routine
 from flowopt.solvers.convex import Curvature
+from flowopt.solvers.linear import cholesky
 from flowopt.solvers.search import EPSILON
-from flowopt.solvers.watch import watch
-
-# The share of its diagonal entry below which a pivot is only rounding.
-_LEAST_PIVOT = 1e-14
 
 
 class Rows:
@@ -53,25 +50,15 @@ class Rows:
         )
 
     def multipliers(self, curvature: Curvature | None, solve: Routine, ridge: float = 0.0) -> Routine:
-        """`routine(y, w, r)` solves A H^-1 A' y = r. Where that is singular, y is long in its null space.
+        """`routine(y, w, r)` solves with the KKT matrix's Schur complement: A H^-1 A' y = r.
 
-        The matrix's diagonal is first raised by the share `ridge`. With no curvature, H is constant.
+        Where that is singular, y is long in its null space. `ridge` is as for `cholesky`.
+        With no curvature, H is constant.
         """
-        m, d = self.count, self.d
-        point = np.zeros(d)
-        return _multipliers(
-            image=_image(
-                combine=self.combine(), solve=solve, apply=multiply(self.matrix, False, 1), work=np.zeros(2 * d), d=d
-            ),
-            changed=curvature and watch([*curvature.varying, *([] if curvature.is_quadratic else [point])]),
-            stale=np.ones(1),
-            ridge=ridge,
-            point=point,
-            factor=np.zeros(m * m),
-            unit=np.zeros(m),
-            m=m,
-            d=d,
-        )
+        d, apply = self.d, multiply(self.matrix, False, 1)
+        image = _image(combine=self.combine(), solve=solve, apply=apply, work=np.zeros(2 * d), d=d)
+        varying, is_constant = (curvature.varying, curvature.is_quadratic) if curvature else ((), True)
+        return cholesky(image, d, varying, is_constant=is_constant, order=self.count, ridge=ridge)
 
     def reduce_smoothly(self, curvature: Curvature, solve: Routine, ridge: float) -> Routine:
         """`reduce`, roughly, where weights may vanish. Of a combination of rows it still leaves nothing."""
@@ -129,50 +116,6 @@ def _image(
     call(combine, 1, work, y)
     call(solve, 1, at(work, d), w, work)
     call(apply, 1, out, at(work, d))
-
-
-@routine
-def _multipliers(
-    _: int,
-    y: Floats,
-    w: Floats,
-    r: Floats,
-    *,
-    image: Routine,
-    changed: Routine | None,
-    stale: Floats,
-    ridge: float,
-    point: Floats,
-    factor: Floats,
-    unit: Floats,
-    m: int,
-    d: int,
-) -> None:
-    """Cholesky's method. Bounds and underflow can leave a row with no say, so pivots are kept positive."""
-    if changed:
-        copy(point, w, d)
-        call(changed, 1, stale)
-    if stale[0]:
-        stale[0], largest = 0.0, 0.0
-        for j in range(m):
-            fill(unit, 0.0, m)
-            unit[j] = 1.0
-            call(image, 1, at(factor, j * m), w, unit)
-            factor[j * m + j] *= 1.0 + ridge
-            largest = max(largest, factor[j * m + j])
-        for j in range(m):
-            row = at(factor, j * m)
-            for k in range(j):
-                row[k] = (row[k] - dot(row, at(factor, k * m), k)) / factor[k * m + k]
-            pivot = row[j] - dot(row, row, j)
-            least = _LEAST_PIVOT * where(row[j] > 0.0, row[j], largest) if largest else 1.0
-            row[j] = math.sqrt(where(pivot < least, least, pivot))
-    for j in range(m):
-        y[j] = (r[j] - dot(at(factor, j * m), y, j)) / factor[j * m + j]
-    for j in range(m - 1, -1, -1):
-        y[j] /= factor[j * m + j]
-        for k in range(j):
-            y[k] -= factor[j * m + k] * y[j]
 
 
 @routine
