@@ -14,7 +14,7 @@ from flowopt.model.metric import Metric
 from flowopt.model.potential import Potential
 from flowopt.solvers.bounds import Bounds
 from flowopt.solvers.level import Level
-from flowopt.solvers.norm import Norm
+from flowopt.solvers.norm import PNorm
 from flowopt.solvers.projection import Region
 from flowopt.solvers.rows import Rows
 
@@ -52,7 +52,7 @@ def region_of(geometry: Potential | Metric, parts: Sequence[Constraint], d: int)
     level, box = None, box_of(parts)
     for part in parts:
         if isinstance(part, Ball) and part.p < np.inf:
-            level = Level(Norm(part.radius, part.p), 1.0)
+            level = Level(PNorm(part.radius, part.p), 1.0)
         if isinstance(part, Sublevel):
             if not isinstance(geometry, Potential):
                 raise ValueError("Sublevel bounds the potential, and a Metric has none. Use another set.")

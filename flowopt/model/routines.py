@@ -24,6 +24,7 @@ from flowopt.model.kernels import (
 from flowopt.solvers.bounds import Bounds
 from flowopt.solvers.convex import Convex, Curvature, Extent
 from flowopt.solvers.edge import up_to_edges
+from flowopt.solvers.functions import Measure
 from flowopt.solvers.linear import SparseFactors
 from flowopt.symbolic.domains.sampling import sample_points
 from flowopt.symbolic.elimination import sparse_matrix
@@ -34,8 +35,8 @@ _LARGEST_INVERTED = 5000
 _LARGEST_INVERTED_SPARSE = 64
 
 
-class Smooth(Protocol):
-    """A function with derivatives. Each method binds a new routine, which gives NaN outside the domain."""
+class Smooth(Measure, Protocol):
+    """A function with its value, its derivatives and its domain."""
 
     @property
     def in_lanes(self) -> bool:
@@ -44,19 +45,6 @@ class Smooth(Protocol):
     @property
     def has_kinks(self) -> bool:
         """Whether the gradient may jump."""
-
-    @property
-    def separable(self) -> bool:
-        """Whether it is a sum of functions of one coordinate each."""
-
-    def value(self, layout: Layout) -> Routine:
-        """`routine(out, w)`"""
-
-    def gradient(self, layout: Layout) -> Routine:
-        """`routine(g, w)`"""
-
-    def product(self, layout: Layout) -> Routine:
-        """`routine(out, w, u)`: the Hessian at `w` times `u`."""
 
     def inside(self, layout: Layout) -> Routine | None:
         """`routine(out, w)`: the point itself if it is in the domain. None if every point is."""

@@ -13,7 +13,7 @@ from flowopt.kernels.routine import Routine, routine
 from flowopt.solvers.bounds import Bounded, Bounds
 from flowopt.solvers.convex import Convex, Extent
 from flowopt.solvers.functions import Measure, Penalized
-from flowopt.solvers.norm import Norm, sparse_inverse
+from flowopt.solvers.norm import PNorm, sparse_inverse
 from flowopt.solvers.search import EPSILON, HUGE, TRIALS, line_search
 
 # Where the multiplier is too large for a float to resolve, each round finds 16 more of its digits.
@@ -35,7 +35,7 @@ def within_level(function: Convex, level: Level, bounds: Bounds | None, layout: 
     plain = inner = Bounded(function, bounds, layout)
     if measure is function:
         relax = _scaled(inverse=inner.inverse, weight=weight, d=d)
-    elif isinstance(measure, Norm) and measure.p == 1:
+    elif isinstance(measure, PNorm) and measure.p == 1:
         inner, relax = sparse_inverse(function, measure, weight, bounds, layout)
     else:
         inner = Bounded(Penalized(function, measure, weight, level.extent), bounds, layout)

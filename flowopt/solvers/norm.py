@@ -27,7 +27,7 @@ def read_p(given: Any) -> float | None:
     return float(given) if is_valid else None
 
 
-class Norm:
+class PNorm:
     """The value is the p-norm over `radius`. The derivatives are those of its p-th power over p."""
 
     separable = True
@@ -62,7 +62,7 @@ def _kernels(p: sp.Expr) -> tuple[Kernel, Kernel, Kernel]:
 
 
 def sparse_inverse(
-    function: Convex, norm: Norm, weight: np.ndarray, bounds: Bounds | None, layout: Layout
+    function: Convex, norm: PNorm, weight: np.ndarray, bounds: Bounds | None, layout: Layout
 ) -> tuple[Bounded, Routine]:
     """`routine(w, normal, theta)` minimizes `function + weight * norm - <theta, w>`, and what it works in.
 

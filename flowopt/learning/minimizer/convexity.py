@@ -17,7 +17,7 @@ from flowopt.symbolic.domains.chart import Chart
 from flowopt.symbolic.domains.composition import is_proved_convex
 from flowopt.symbolic.domains.flaws import Inspection
 from flowopt.symbolic.domains.ranges import Ranges
-from flowopt.symbolic.domains.sampling import Region
+from flowopt.symbolic.domains.sampling import Sampler
 
 # The rows that suggest where to look: together if their mean has a formula, and otherwise one at a time.
 _TOGETHER, _ALONE = 64, 4
@@ -53,7 +53,7 @@ def is_convex(relaxation: Relaxation) -> bool:
     )
 
 
-def _samples(objective: Smooth, origin: np.ndarray) -> Iterator[tuple[sp.Expr, Region]]:
+def _samples(objective: Smooth, origin: np.ndarray) -> Iterator[tuple[sp.Expr, Sampler]]:
     """The objective as formulas with no data. Rows are spread evenly, with those of each column's extremes."""
     parts = [objective]
     if isinstance(objective, DataRoutines):
@@ -67,7 +67,7 @@ def _samples(objective: Smooth, origin: np.ndarray) -> Iterator[tuple[sp.Expr, R
         values |= {c: (values[c].toarray() if sparse.issparse(values[c]) else values[c])[0] for c in formula.columns}
         yield (
             formula.expression,
-            Region(Chart(formula.variables, values, len(origin)), part.kernels.domain, None, origin),
+            Sampler(Chart(formula.variables, values, len(origin)), part.kernels.domain, None, origin),
         )
 
 

@@ -19,7 +19,7 @@ from flowopt.model.problem import Problem
 from flowopt.model.routines import Smooth
 from flowopt.potentials import euclidean
 from flowopt.solvers.bounds import Bounds
-from flowopt.solvers.norm import Norm
+from flowopt.solvers.norm import PNorm
 from flowopt.solvers.projection import projection
 
 # A sparse matrix with fewer entries than this, zeros included, is quicker as a dense one.
@@ -73,7 +73,7 @@ class FeasibleSet:
         self.measure: Smooth | None = None if level is None else self._psi
         self.is_round = level is not None
         self.bound = 1.0 if level is None else level.bound
-        if level is not None and isinstance(ball := level.measure, Norm):
+        if level is not None and isinstance(ball := level.measure, PNorm):
             formula = "sum(w^2)/radius^2" if ball.p == 2 else "sum(abs(w/radius)^p)"
             self.measure = Objective(formula, params={"radius": ball.radius, "p": ball.p}).routines
             self.reach, self.is_round = np.minimum(self.reach, ball.radius), ball.p > 1

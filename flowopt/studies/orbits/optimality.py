@@ -12,7 +12,7 @@ from flowopt.kernels.blocks import Layout
 from flowopt.memory import require_memory
 from flowopt.model.pointwise import Pointwise
 from flowopt.model.problem import Problem
-from flowopt.solvers.norm import Norm
+from flowopt.solvers.norm import PNorm
 from flowopt.studies.orbits.edges import nearest_edges
 
 # Relative to its size, a distance from a face that counts as none. The same goes for a multiplier.
@@ -93,7 +93,7 @@ class Optimality:
             return rows.matrix if isinstance(rows.matrix, np.ndarray) else rows.matrix.toarray(), 2
         if level and level.bound - at_point(level.measure.value, self.w)()[0] <= _NEGLIGIBLE * (abs(level.bound) or 1):
             normal = at_point(level.measure.gradient, self.w + 1e-300 * side)()
-            return normal[None], level.measure.p if isinstance(level.measure, Norm) else 2
+            return normal[None], level.measure.p if isinstance(level.measure, PNorm) else 2
         return np.zeros((0, len(self.w))), 2
 
     def curving(self, sign: float) -> Any:

@@ -14,14 +14,14 @@ from flowopt.symbolic.calculus import second_partial
 from flowopt.symbolic.domains.blocks import independent_blocks, summand
 from flowopt.symbolic.domains.chart import Chart
 from flowopt.symbolic.domains.composition import is_proved_convex
-from flowopt.symbolic.domains.curvature import Curvature
+from flowopt.symbolic.domains.curvature import ScaledHessian
 from flowopt.symbolic.domains.domain import Domain, EmptyDomainError, read_domain
 from flowopt.symbolic.domains.flaws import Inspection
 from flowopt.symbolic.domains.pieces import hole, pieces
 from flowopt.symbolic.domains.places import landmarks, switches
 from flowopt.symbolic.domains.ranges import Ranges
 from flowopt.symbolic.domains.requirements import requirements, sign_factors, vanishing_factors
-from flowopt.symbolic.domains.sampling import Region
+from flowopt.symbolic.domains.sampling import Sampler
 from flowopt.symbolic.evaluate import axis_lengths
 from flowopt.symbolic.formula import DIMENSION, Formula, Values
 from flowopt.symbolic.trees import find
@@ -87,7 +87,7 @@ def require_convex(formula: Formula, domain: Domain, d: int) -> None:
         # The search is keener in few dimensions, and their flaws persist in more.
         dimensions = sorted({d, min(d, _TRIAL_DIMENSIONS[1])})
     for dimension in dimensions:
-        region = Region(Chart(formula.variables, domain.values, dimension), domain)
+        region = Sampler(Chart(formula.variables, domain.values, dimension), domain)
         with np.errstate(all="ignore"):
             for flaw in _flaws(expression, region, _walls(formula, domain)):
                 raise FormulaError(
@@ -100,7 +100,7 @@ def require_convex(formula: Formula, domain: Domain, d: int) -> None:
 def require_above_tangents(formula: Formula, values: Values, a: np.ndarray, b: np.ndarray) -> None:
     """Raise if high precision shows a potential at points a (n, d) to be below its tangents at the points b."""
     expression, chart = formula.expression, Chart(formula.variables, values, a.shape[1])
-    curvature = Curvature(expression, chart)
+    curvature = ScaledHessian(expression, chart)
 
     def shares(pairs: Any, digits: int | None) -> np.ndarray:
         moves = chart.table(chart.variables, a[pairs], digits) - b[pairs]
@@ -164,7 +164,7 @@ def _convex_piece(expression: sp.Expr, domain: Domain, walls: list[sp.Expr], d: 
     ranges = _ranges(domain)
     barriers = [wall for wall in walls if not ranges.sign(wall)]
     if barriers:
-        whole = Inspection(expression, Region(chart, domain))
+        whole = Inspection(expression, Sampler(chart, domain))
         barriers = [wall for wall in barriers if not whole.is_convex_across(wall)]
     seams = [wall for wall in walls if wall not in barriers]
     first_flaw = None
@@ -182,7 +182,7 @@ def _convex_piece(expression: sp.Expr, domain: Domain, walls: list[sp.Expr], d: 
     )
 
 
-def _flaws(expression: sp.Expr, region: Region, seams: Sequence[sp.Expr]) -> Iterator[str]:
+def _flaws(expression: sp.Expr, region: Sampler, seams: Sequence[sp.Expr]) -> Iterator[str]:
     chart, domain = region.chart, region.domain
     if (point := hole(region)) is not None:
         yield f"its domain is not convex, since it leaves out {chart.describe(point)}"
@@ -204,7 +204,7 @@ def _flaws(expression: sp.Expr, region: Region, seams: Sequence[sp.Expr]) -> Ite
     yield from Inspection(expression, region).flaws(kinks, places)
 
 
-def _flaws_of_elements(single: sp.Expr, region: Region, seams: Sequence[sp.Expr]) -> Iterator[str]:
+def _flaws_of_elements(single: sp.Expr, region: Sampler, seams: Sequence[sp.Expr]) -> Iterator[str]:
     """Checks sum(f(w)) in one variable, at the elements whose parameters or curvature are extreme."""
     chart, (variable,) = region.chart, region.chart.variables
     parts = sp.Tuple(single, sp.Tuple(*region.domain.conditions), sp.Tuple(*seams))
@@ -222,7 +222,7 @@ def _flaws_of_elements(single: sp.Expr, region: Region, seams: Sequence[sp.Expr]
         x = sp.Symbol(f"{variable}[{i}]", real=True)
         expression, conditions, own_seams = parts.xreplace({**names, variable: x})
         values = {names[c]: float(number[i] if np.ndim(number) else number) for c, number in numbers.items()}
-        element = Region(Chart((x,), values), Domain(tuple(conditions), (x,), values=values))
+        element = Sampler(Chart((x,), values), Domain(tuple(conditions), (x,), values=values))
         yield from _flaws(expression, element, own_seams)
 
 

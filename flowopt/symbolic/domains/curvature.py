@@ -24,7 +24,7 @@ _SEARCH_STEPS = 500
 _LONG_SUM = 8
 
 
-class Curvature:
+class ScaledHessian:
     """The second derivatives of an expression, through products of its Hessian with directions.
 
     `completed(points, hessians)` gives other matrices (n, d, d) to judge, wherever matrices are formed.

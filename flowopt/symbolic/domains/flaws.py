@@ -13,9 +13,9 @@ import sympy as sp
 
 from flowopt.symbolic.arrays import Matrix
 from flowopt.symbolic.domains.chart import show
-from flowopt.symbolic.domains.curvature import Curvature
+from flowopt.symbolic.domains.curvature import ScaledHessian
 from flowopt.symbolic.domains.places import landmarks, switches
-from flowopt.symbolic.domains.sampling import Region
+from flowopt.symbolic.domains.sampling import Sampler
 
 # Scaled curvatures beyond this are not due to rounding in float64.
 _CLEAR = 1e-10
@@ -35,7 +35,7 @@ _CONFIRMATIONS = 4
 class Inspection:
     """Looks for flaws of an expression in a region. Each method yields descriptions of those it confirms."""
 
-    def __init__(self, expression: sp.Expr, region: Region) -> None:
+    def __init__(self, expression: sp.Expr, region: Sampler) -> None:
         self._expression = expression
         self._region = region
         self._chart = chart = region.chart
@@ -46,8 +46,8 @@ class Inspection:
         self._is_small = chart.width <= _PRECISE_DIMENSION and not has_matrix
 
     @cached_property
-    def _curvature(self) -> Curvature:
-        return Curvature(self._expression, self._chart)
+    def _curvature(self) -> ScaledHessian:
+        return ScaledHessian(self._expression, self._chart)
 
     @cached_property
     def _starts(self) -> np.ndarray:
@@ -83,7 +83,7 @@ class Inspection:
             faults = np.flatnonzero(np.any(self._chord_faults(before, after), axis=0))
             chosen = faults[_evenly(len(faults), _CONFIRMATIONS)]
             yield from zip(feasible(before[chosen]), (after - before)[chosen], strict=True)
-        curvature = Curvature(self._expression, self._chart, completed)
+        curvature = ScaledHessian(self._expression, self._chart, completed)
         points = feasible(self._points([*dict.fromkeys(kinks + places)][:_MOST_LANDMARKS], is_completed=True))
         least = curvature.least(points)
         order = least.argsort()[: np.count_nonzero(least < -1e-14)]

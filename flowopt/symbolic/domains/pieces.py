@@ -11,11 +11,11 @@ import sympy as sp
 from flowopt.symbolic.arrays import outer_contractions
 from flowopt.symbolic.calculus import directional, jacobian
 from flowopt.symbolic.domains.chart import Chart
-from flowopt.symbolic.domains.curvature import Curvature
+from flowopt.symbolic.domains.curvature import ScaledHessian
 from flowopt.symbolic.domains.domain import Domain, EmptyDomainError, pruned
 from flowopt.symbolic.domains.flaws import Inspection
 from flowopt.symbolic.domains.requirements import sign_factors
-from flowopt.symbolic.domains.sampling import Region
+from flowopt.symbolic.domains.sampling import Sampler
 
 _MOST_CHOICES = 64
 _RAYS = 200
@@ -23,17 +23,17 @@ _WIDEST_CUT = 1000
 _SEGMENT = np.linspace(0, 1, 33)[:, None, None]
 
 
-def pieces(potential: sp.Expr, chart: Chart, domain: Domain, walls: Sequence[sp.Expr]) -> Iterator[Region]:
+def pieces(potential: sp.Expr, chart: Chart, domain: Domain, walls: Sequence[sp.Expr]) -> Iterator[Sampler]:
     """The pieces that are not empty, starting with that in which every wall is positive as it is written."""
     choices = (piece for side in _sides(domain, walls) for piece in _sides(side, _gaps(side)))
     for choice in islice(choices, max(2, _MOST_CHOICES // (1 + chart.width // 8))):
         try:
-            yield _separated(potential, _one_period(potential, Region(chart, choice), walls))
+            yield _separated(potential, _one_period(potential, Sampler(chart, choice), walls))
         except EmptyDomainError:
             continue
 
 
-def hole(region: Region) -> np.ndarray | None:
+def hole(region: Sampler) -> np.ndarray | None:
     """A point outside the region that lies between two inside it, if one is found."""
     if all(_is_affine(condition, region.chart) for condition in region.domain.beyond_bounds):
         return None
@@ -79,7 +79,7 @@ def _with(domain: Domain, added: Sequence[sp.Expr], without: Sequence[sp.Expr] =
     return pruned(Domain(conditions, domain.variables, domain.closed - set(added), domain.values))
 
 
-def _one_period(potential: sp.Expr, region: Region, walls: Sequence[sp.Expr]) -> Region:
+def _one_period(potential: sp.Expr, region: Sampler, walls: Sequence[sp.Expr]) -> Sampler:
     """Replaces each condition such as cos(u) by the bounds on u of the arch that holds the center."""
     waves = [c for c in region.domain.conditions if isinstance(c.as_coeff_Mul()[1], sp.sin | sp.cos)]
     if not waves:
@@ -93,19 +93,19 @@ def _one_period(potential: sp.Expr, region: Region, walls: Sequence[sp.Expr]) ->
         for end in (angle - start, start + sp.pi - angle):
             # A removable singularity joins two arches.
             is_wall = condition in walls or -condition in walls
-            whole = is_wall and Inspection(potential, Region(region.chart, _with(region.domain, [], without=waves)))
+            whole = is_wall and Inspection(potential, Sampler(region.chart, _with(region.domain, [], without=waves)))
             ends.append(end + sp.pi if whole and whole.is_convex_across(end) else end)
-    return Region(region.chart, _with(region.domain, ends, without=waves))
+    return Sampler(region.chart, _with(region.domain, ends, without=waves))
 
 
-def _separated(potential: sp.Expr, region: Region) -> Region:
+def _separated(potential: sp.Expr, region: Sampler) -> Sampler:
     """Cuts off the parts that are not joined to the center, such as the other half of a double cone."""
     if region.chart.width > _WIDEST_CUT or hole(region) is None:
         return region
     chart, points = region.chart, np.vstack([_scatter(region) for _ in range(8)])
     # The part to keep is one where the potential curves upward.
     trials = np.vstack([region.center, points[: 10**5 // chart.width**2]])
-    region.center = trials[np.argmax(Curvature(potential, chart).least(trials) > 1e-6)]
+    region.center = trials[np.argmax(ScaledHessian(potential, chart).least(trials) > 1e-6)]
     cuts, remaining = [], np.ones(len(points), dtype=bool)
     for candidate in _possible_cuts(region):
         cut = candidate if np.all(chart.at(region.center)(candidate) > 0) else -candidate
@@ -114,10 +114,10 @@ def _separated(potential: sp.Expr, region: Region) -> Region:
         if is_useful and not _reaches(region, cut, points[~kept][:_RAYS]):
             cuts.append(cut)
             remaining &= kept
-    return Region(chart, _with(region.domain, cuts)) if cuts else region
+    return Sampler(chart, _with(region.domain, cuts)) if cuts else region
 
 
-def _possible_cuts(region: Region) -> list[sp.Expr]:
+def _possible_cuts(region: Sampler) -> list[sp.Expr]:
     """Between two parts of a condition it has a minimum, where its derivatives vanish."""
     chart, conditions = region.chart, region.domain.beyond_bounds
     cuts: list[sp.Expr] = list(chart.variables)
@@ -131,7 +131,7 @@ def _possible_cuts(region: Region) -> list[sp.Expr]:
     return list(dict.fromkeys(cuts))[:_MOST_CHOICES]
 
 
-def _reaches(region: Region, cut: sp.Expr, ends: np.ndarray) -> bool:
+def _reaches(region: Sampler, cut: sp.Expr, ends: np.ndarray) -> bool:
     """Whether some segment from the center to one of `ends` crosses the cut before it leaves the region."""
     starts = np.broadcast_to(region.center, ends.shape)
     for _ in range(6):
@@ -146,7 +146,7 @@ def _reaches(region: Region, cut: sp.Expr, ends: np.ndarray) -> bool:
     return any(region.contains(region.center + shares * (end - region.center)).all() for end in ends)
 
 
-def _scatter(region: Region) -> np.ndarray:
+def _scatter(region: Sampler) -> np.ndarray:
     return region.spread(min(400, max(2, 10**5 // region.chart.width)), decades=3)
 
 

@@ -28,11 +28,11 @@ def sample_points(
     chart = Chart(formula.variables, values, dimension)
     expression = formula.expression
     has_value = isinstance(expression, sp.Expr) and not expression.is_Matrix and not formula.columns
-    region = Region(chart, domain, expression if has_value else None)
+    region = Sampler(chart, domain, expression if has_value else None)
     return np.vstack([region.center, region.spread(count - 1, decades=6)])
 
 
-class Region:
+class Sampler:
     """A domain in numbers: its box, a central point, and a source of other points.
 
     Given a `formula`, the points keep to where that is finite, if the center can.
