@@ -1,7 +1,7 @@
 """A problem as the limit of smooth, unconstrained ones, as a parameter `mu` falls from 1 to 0.
 
 Kinks are smoothed, the domains have logarithmic barriers, and the constraint is a penalty, so that no search needs a
-feasible start or an interior. A proximal term own_softnesss even a flat or unbounded problem one minimizer.
+feasible start or an interior. A proximal term gives even a flat or unbounded problem one minimizer.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ PROXIMAL = 1e-4
 class Subproblem:
     """A smooth function, plus a proximal term about `anchor`, plus the penalties of a constraint.
 
-    An equality c = 0 costs c^2 / (2 softness), and an inequality as in `_penalty`.
+    An equality c = 0 costs c^2 / (2 delta), and an inequality as in `_penalty`. Delta is the dual regularization.
     """
 
     smooth: Function
@@ -35,11 +35,11 @@ class Subproblem:
     proximal: np.ndarray
     # The weight of the inequalities' barriers.
     barrier: float = 0.0
-    # (matrix, target, softness) for each system of equalities.
+    # (matrix, target, delta) for each system of equalities.
     equalities: Sequence[tuple[Any, np.ndarray, np.ndarray]] = ()
-    # (coordinate, sign, bound, length, softness). Beyond its length, a bound attracts more than it repels.
+    # (coordinate, sign, bound, length, delta). Beyond its length, a bound attracts more than it repels.
     bounds: tuple[np.ndarray, ...] = ()
-    # (measure, bound, softness)
+    # (measure, bound, delta)
     level: tuple[Function, float, float] | None = None
     # The active set, as a mask. These coordinates do not move.
     active: np.ndarray | bool = False
@@ -47,20 +47,21 @@ class Subproblem:
     def __call__(self, w: np.ndarray) -> Expansion:
         gradient, diagonal, grams = self.proximal * (move := w - self.anchor), self.proximal, []
         value = self.smooth.value(w) + gradient @ move / 2
-        for matrix, target, softness in self.equalities:
-            multipliers = (excess := matrix @ w - target) / softness
+        for matrix, target, delta in self.equalities:
+            multipliers = (excess := matrix @ w - target) / delta
             value, gradient = value + multipliers @ excess / 2, gradient + multipliers @ matrix
-            grams.append((matrix, 1 / softness))
+            grams.append((matrix, 1 / delta))
         if self.bounds:
-            coordinate, sign, bound, length, softness = self.bounds
-            cost, multipliers, curvatures = _penalty(sign * (w[coordinate] - bound), softness, self.barrier)
+            coordinate, sign, bound, length, delta = self.bounds
+            cost, multipliers, curvatures = _penalty(sign * (w[coordinate] - bound), delta, self.barrier)
             value += cost + self.barrier * ((sign / length) @ w[coordinate])
             gradient = gradient + np.bincount(coordinate, sign * (self.barrier / length - multipliers), len(w))
             diagonal = diagonal + np.bincount(coordinate, curvatures, len(w))
         if self.level:
-            measure, most, own_softness = self.level
-            cost, multipliers, curvatures = _penalty(np.array([most - measure.value(w)]), own_softness, self.barrier)
-            value, gradient = value + cost, gradient + multipliers * (normal := measure.gradient(w))
+            measure, most, own = self.level
+            cost, multipliers, curvatures = _penalty(np.array([most - measure.value(w)]), own, self.barrier)
+            normal = measure.gradient(w) if np.isfinite(cost) else w * np.nan
+            value, gradient = value + cost, gradient + multipliers * normal
             grams.append((normal[None], curvatures))
 
         def full_gradient() -> np.ndarray:
@@ -76,12 +77,12 @@ class Subproblem:
         return Expansion(w, float(value), full_gradient, hessian)
 
 
-def _penalty(c: np.ndarray, softness: Any, barrier: float) -> tuple[float, np.ndarray, np.ndarray]:
-    """For c >= 0: the least of (c - s)^2 / (2 softness) - barrier log(s), its KKT multipliers and curvatures."""
-    larger = (abs(c) + np.sqrt(c**2 + 4 * softness * barrier)) / 2
-    s = np.where(c > 0, larger, softness * barrier / larger)
+def _penalty(c: np.ndarray, delta: Any, barrier: float) -> tuple[float, np.ndarray, np.ndarray]:
+    """For c >= 0: the least of (c - s)^2 / (2 delta) - barrier log(s), its KKT multipliers and curvatures."""
+    larger = (abs(c) + np.sqrt(c**2 + 4 * delta * barrier)) / 2
+    s = np.where(c > 0, larger, delta * barrier / larger)
     multipliers = barrier / s
-    return (softness * multipliers**2 / 2 - barrier * np.log(s)).sum(), multipliers, 1 / (softness + s / multipliers)
+    return (delta * multipliers**2 / 2 - barrier * np.log(s)).sum(), multipliers, 1 / (delta + s / multipliers)
 
 
 class Scales(NamedTuple):
@@ -147,18 +148,18 @@ class Relaxation:
     def at(self, mu: float, anchor: np.ndarray) -> Subproblem:
         scales, feasible = self.scales, self.feasible
         own, of_psi, of_measure = (mu * widths for widths in scales.widths)
-        barrier, softness, lengths = mu * scales.value, mu / scales.value, scales.lengths[feasible.sides[0]]
+        barrier, delta, lengths = mu * scales.value, mu / scales.value, scales.lengths[feasible.sides[0]]
         level = None
         if feasible.measure is not None:
             measure = Function(len(anchor), (1, smoothed(feasible.measure, of_measure)))
-            level = measure, feasible.bound, softness * scales.measure**2
+            level = measure, feasible.bound, delta * scales.measure**2
         return Subproblem(
             self.smoothed(own, of_psi, *barriers([self.objective, self.psi], barrier)),
             anchor,
             PROXIMAL * barrier / scales.lengths**2,
             barrier,
-            [(matrix, target, softness * spread) for matrix, target, spread in self._equalities],
-            (*feasible.sides, lengths, softness * lengths**2) if len(lengths) else (),
+            [(matrix, target, delta * spread) for matrix, target, spread in self._equalities],
+            (*feasible.sides, lengths, delta * lengths**2) if len(lengths) else (),
             level,
         )
 
