@@ -48,6 +48,18 @@ def test_a_huge_constant_and_a_huge_slope():
         np.testing.assert_allclose([erm(linear), online(linear, "btl").w[-1]], -1)
 
 
+@pytest.mark.parametrize("huge", [1e12, 1e20, 1e40])
+def test_a_huge_slope_against_a_bound_hides_no_other(huge):
+    for others in np.random.default_rng(3).normal(size=(5, 3)):
+        slopes = {"c": np.r_[huge, others]}
+        np.testing.assert_allclose(erm(problem("dot(c, w)", fo.Box(0, 1), params=slopes)), slopes["c"] < 0, atol=1e-9)
+        top = np.sort(-others)[::-1]
+        weights = np.maximum(-others - ((top.cumsum() - 1) / [1, 2, 3]).max(), 0)
+        for penalty, expected in [(0, others == others.min()), (1, weights)]:
+            w = erm(problem("dot(c, w) + p*sum(w^2)/2", fo.Simplex(), params={**slopes, "p": penalty}))
+            np.testing.assert_allclose(w, np.r_[0, expected], atol=1e-7)
+
+
 def test_leaders_after_a_huge_row_and_far_from_the_origin():
     np.testing.assert_allclose(online(problem("abs(w - z)", z=[1e37, 3, 1, 7, 5, 9]), "ftl").w[3::2, 0], [3, 5])
     far = problem("z*w", fo.Box(1e9, 1e9 + 1), z=[1, -3, 1, 5])

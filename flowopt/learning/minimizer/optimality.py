@@ -46,6 +46,8 @@ class Minimum(NamedTuple):
     gain: float = 0.0
     # The larger of the gain and the move, as shares of the value and of the point.
     error: float = 0.0
+    # The coordinates that are pressed against their bounds, and that the check left there.
+    active: np.ndarray | bool = False
 
 
 def minimize(relaxation: Relaxation, start: np.ndarray, mu: float) -> list[Minimum]:
@@ -79,7 +81,9 @@ def _checked(w: np.ndarray, relaxation: Relaxation, last: Stop) -> Minimum:
     around = np.array([exact.gradient(point) for point in (w, w + shake, w - shake)])
     slopes = np.fmax(scales.jumps, np.nan_to_num(np.fmax.reduce(abs(around)), posinf=0))
     is_active = (w == np.where(around[0] > 0, feasible.low, feasible.high)) & (abs(around[0]) > scales.jumps)
-    is_active &= feasible.is_box
+    if not feasible.is_box:
+        # The constraint's multipliers are of the size of the other slopes, and could release a lesser one.
+        is_active &= slopes > 1e3 * slopes[~is_active].max(initial=0)
     slopes[is_active] = 0
     if not (rounding := float(slopes @ shake)):
         return Minimum(w, relaxation, last, last)  # Each coordinate is level, or pressed against its bound.
@@ -95,7 +99,7 @@ def _checked(w: np.ndarray, relaxation: Relaxation, last: Stop) -> Minimum:
     start = next((point for point in starts if np.isfinite(relaxed(point).value)), last.w)
     lower, steps, converged = newton(relaxed, relaxed(start), 0.01, rounding, rounding, _MOST_STEPS)
 
-    found = Minimum(w, relaxation, last, Stop(mu, lower, np.nan), rounding)
+    found = Minimum(w, relaxation, last, Stop(mu, lower, np.nan), rounding, active=is_active)
     size, extent = abs(np.float64(exact.value(w))), slopes @ (abs(w) + 1e20 * _LEAST)
     # Down an exponential tail, which takes many steps, the slope is gone long before the middle of the move.
     moves = np.outer([1, 1 / 16] if steps > 3 else [1], np.where(is_active, 0, lower - w))
@@ -111,7 +115,7 @@ def _fall(found: Minimum, lower: np.ndarray, slopes: np.ndarray, size: float, ex
     w, relaxation, rounding = found.w, found.relaxation, found.rounding
     # The penalties give way, so a gain must outlast the return to the constraint.
     for returned in (np.asarray, relaxation.feasible.nearest):
-        move = returned(lower) - w
+        move = np.where(found.active, 0, returned(lower) - w)
         # Halfway, a convex function's slope shows a fall that its values may be too large to show.
         gain = -float(np.nan_to_num(relaxation.exact.gradient(w + move / 2), posinf=0, neginf=0) @ move)
         error = max(gain / size, 100 * (travel := slopes @ abs(move)) / extent)

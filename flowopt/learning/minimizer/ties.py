@@ -63,6 +63,7 @@ def break_ties(found: Minimum, w: np.ndarray) -> np.ndarray:
 def _rises(relaxation: Relaxation, w: np.ndarray, other: np.ndarray) -> bool:
     """Whether the objective slopes upward just short of `other`. Its values may be too large to show that."""
     move, scales, rounding = other - w, relaxation.scales, 1e-12 * abs(w).max()
+    move[abs(move) <= min(rounding, 1e-7 * abs(move).max())] = 0  # A huge slope there would hide the others.
     slope = relaxation.exact.gradient(other - move * min(1e-7 + rounding / abs(move).max(), 0.5))
     doubt = 1e-7 * abs(move) + np.minimum(rounding, abs(move))
     return bool(slope @ move > (abs(slope) + scales.jumps) @ doubt + 1e-12 * scales.rates @ abs(move))
