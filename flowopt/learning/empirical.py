@@ -42,7 +42,8 @@ def erm(problem: Problem, penalty: float = 0.0, *, w0: Any = None) -> np.ndarray
 
     Examples
     --------
-    >>> erm(Problem("x^2/2 + y^2/2", "abs(x + y - 2)")).round(9)
+    >>> import flowopt as fo
+    >>> erm(fo.Problem("x^2/2 + y^2/2", "abs(x + y - 2)")).round(9)
     array([1., 1.])
     """
     weight = _read_penalty(penalty)

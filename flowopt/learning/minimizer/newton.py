@@ -29,7 +29,7 @@ _ITERATIONS, _INEXACT = 200, 40
 _ROUNDING, _TRUSTED = 1e-15, 1e-10
 
 
-class Expansion(NamedTuple):
+class Iterate(NamedTuple):
     """A function at the point `w`. Its derivatives are computed when asked for."""
 
     w: np.ndarray
@@ -40,8 +40,8 @@ class Expansion(NamedTuple):
 
 
 def newton(
-    function: Callable[[np.ndarray], Expansion],
-    here: Expansion,
+    function: Callable[[np.ndarray], Iterate],
+    here: Iterate,
     tolerance: float,
     scale: float,
     rounding: float = 0.0,

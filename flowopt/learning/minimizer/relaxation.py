@@ -15,7 +15,7 @@ import numpy as np
 
 from flowopt.learning.minimizer.feasible import FeasibleSet
 from flowopt.learning.minimizer.functions import Function
-from flowopt.learning.minimizer.newton import Expansion, Hessian
+from flowopt.learning.minimizer.newton import Hessian, Iterate
 from flowopt.learning.minimizer.smoothing import barriers, count_kinks, fit_widths, smoothed
 from flowopt.model.routines import Smooth
 
@@ -44,7 +44,7 @@ class Subproblem:
     # The active set, as a mask. These coordinates do not move.
     active: np.ndarray | bool = False
 
-    def __call__(self, w: np.ndarray) -> Expansion:
+    def __call__(self, w: np.ndarray) -> Iterate:
         gradient, diagonal, grams = self.proximal * (move := w - self.anchor), self.proximal, []
         value = self.smooth.value(w) + gradient @ move / 2
         for matrix, target, delta in self.equalities:
@@ -74,7 +74,7 @@ class Subproblem:
             total.diagonal[self.active] = 1e300
             return total.plus(measure.hessian(w, multipliers[0])) if self.level else total
 
-        return Expansion(w, float(value), full_gradient, hessian)
+        return Iterate(w, float(value), full_gradient, hessian)
 
 
 def _penalty(c: np.ndarray, delta: Any, barrier: float) -> tuple[float, np.ndarray, np.ndarray]:
