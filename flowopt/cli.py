@@ -84,7 +84,7 @@ def derive(options: argparse.Namespace) -> None:
     potential, problem = _models(options)
     symbolic = potential.symbolic
     facts = {
-        "variables": potential.coordinates,
+        "variables": potential._coordinates,
         "domain": potential.domain,
         "potential": symbolic.value,
         "gradient": symbolic.gradient,
@@ -97,7 +97,7 @@ def derive(options: argparse.Namespace) -> None:
     }
     if problem is not None:
         facts |= {"objective": problem.objective.symbolic.value, "field": problem.symbolic.field}
-        taken = {*problem.params, *problem.coordinates.names}
+        taken = {*problem.params, *problem._coordinates.names}
         step = next(name for name in ("eta", "h", "eta_" + "_".join(sorted(taken))) if name not in taken)
         for label, scheme in (("MD", "mirror_descent"), ("NGD", "natural_gradient")):
             try:
@@ -132,7 +132,7 @@ def compare(options: argparse.Namespace) -> None:
     schemes = list(dict.fromkeys(re.findall(r"[^,\s]+", " ".join(options.scheme or ()))))
     choices: dict[str, Any] = {"schemes": schemes, "step": options.step and _numbers(options.step, "--step")}
     _, problem = _models(options)
-    problem.starts(start, "--start")
+    problem._starts(start, "--start")
     out = options.out.expanduser()
     out.mkdir(parents=True, exist_ok=True)
 

@@ -72,7 +72,7 @@ def test_a_masked_choice_of_rows_is_refused():
 
 
 def test_integers_are_not_read_as_the_bits_of_floats():
-    assert PROBLEM.objective.values_at(np.array([1, 2])) == 7
+    assert PROBLEM.objective._values_at(np.array([1, 2])) == 7
 
 
 def test_changing_an_input_changes_nothing():
@@ -168,7 +168,7 @@ def test_a_rounded_start_is_moved_onto_its_set_and_keeps_its_zeros(constraint, s
     problem = fo.Problem("sum(w^2)/2", "sum(w^2)/2", constraint)
     first = fo.mirror_descent(problem, start, 0.1, steps=1).w[0]
     assert first == pytest.approx(start, rel=3e-7, abs=0)
-    assert problem.space.contains(first[None])[0]
+    assert problem._space.contains(first[None])[0]
 
 
 def test_matrices_are_symmetric_up_to_their_rounding():

@@ -51,3 +51,15 @@ def test_every_page_and_public_name_is_listed():
     assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
     modules = (fo, fo.plot, fo.potentials, fo.learning, fo.learning.bounds)
     assert [name for module in modules for name in module.__all__ if not re.search(rf"\b{name}\b", reference)] == []
+
+
+def test_public_objects_show_only_what_is_documented():
+    manual = "".join(page.read_text(encoding="utf-8") for page in PAGES if page.name != "architecture.md")
+    problem = fo.Problem("sum(w^2)/2", fo.Objective("sum((w - a)^2)", data={"a": [[1, 2], [3, 4]]}))
+    objects = [problem, problem.geometry, problem.objective, fo.Metric([["1 + x^2"]]), fo.Schedule([1])]
+    objects += [fo.Simplex(), fo.Box(0, 1), fo.Ball(1), fo.Affine([1, 1], 1), fo.Sublevel(1)]
+    objects += [fo.RungeKutta(), fo.SteepestDescent(), fo.schemes.adam(), fo.schemes.optimistic().dynamics()]
+    objects += [fo.flow(problem, [1, 1], 1), fo.compare(problem, [1, 1], 1), fo.learning.online(problem, "ftl")]
+    objects += [fo.bifurcation(problem, "mirror_descent", [1, 1], [0.1])]
+    shown = {(type(each), name) for each in objects for name in dir(each) if not name.startswith("_")}
+    assert [(cls, name) for cls, name in shown if not re.search(rf"[.`(]{name}\b|, {name}[=,)]", manual)] == []

@@ -1,4 +1,5 @@
 import ast
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -41,6 +42,25 @@ def test_imports_only_go_down(part):
     assert paths
     upward = [(path.name, other) for path in paths for other in imported_parts(path) if other != part]
     assert [(name, other) for name, other in upward if LEVEL[other] >= LEVEL[part]] == []
+
+
+def imported_names(path):
+    """Also those inside functions, and those for type checkers."""
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.ImportFrom):
+            yield from (name for alias in node.names for name in (node.module, f"{node.module}.{alias.name}"))
+
+
+def test_no_files_import_each_other_in_a_circle():
+    paths = {".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
+    imports = {name: paths.keys() & imported_names(path) for name, path in paths.items()}
+    assert len([*TopologicalSorter(imports).static_order()]) == len(paths)
+
+
+@pytest.mark.parametrize("part", ["plot", "studies", "learning"])
+def test_the_upper_layers_touch_no_pointers(part):
+    paths = (PACKAGE / part).rglob("*.py")
+    assert [path.name for path in paths if "flowopt.kernels.pointers" in imported_names(path)] == []
 
 
 def test_every_part_has_a_layer():

@@ -27,7 +27,7 @@ def require_problem(problem: Any) -> Problem:
 
 def require_rows(problem: Problem, reason: str) -> DataRoutines:
     """The objective's data, which are needed for the given reason."""
-    if not isinstance(rows := require_problem(problem).objective.routines, DataRoutines):
+    if not isinstance(rows := require_problem(problem).objective._routines, DataRoutines):
         raise ValueError(
             f"{reason}, but there are no rows without data, and this objective has none. "
             "Write it as the loss of one row, as in Objective('(dot(x, w) - y)^2', data={'x': X, 'y': y})."
@@ -37,7 +37,7 @@ def require_rows(problem: Problem, reason: str) -> DataRoutines:
 
 def one_start(problem: Problem, w0: Any) -> np.ndarray:
     """A single start (d,), where a batch will not do."""
-    starts = require_problem(problem).starts(w0)
+    starts = require_problem(problem)._starts(w0)
     if starts.batch:
         raise ValueError(f"w0 must be one point, not a batch of shape {starts.batch}. Take one start at a time.")
     return starts.rows[0]

@@ -65,14 +65,14 @@ class RungeKutta(Scheme):
 
     def _require_defined(self, problem: Problem) -> None:
         super()._require_defined(problem)
-        if problem.space.has_inequalities and self._gradients != 1 and not self._projects_stages:
+        if problem._space.has_inequalities and self._gradients != 1 and not self._projects_stages:
             raise ValueError(
                 f"{self.name} is not defined under inequalities: its stages need a smooth field, and the flow's "
                 "jumps at a face. Use mirror_descent, natural_gradient, mirror_prox or proximal_point."
             )
 
     def _recipe(self, problem: Problem) -> Recipe:
-        is_frozen = isinstance(problem.geometry, Metric) and not problem.space.has_inequalities
+        is_frozen = isinstance(problem.geometry, Metric) and not problem._space.has_inequalities
         if is_frozen and self._coordinates == "dual" and self._gradients == 1:
             return FROZEN
         return Recipe(self._rule, tuple(self._tableau.b.tolist()) if self._gradients != 1 else ())
@@ -99,7 +99,7 @@ class DualAveraging(RungeKutta):
     def _recipe(self, problem: Problem) -> Recipe:
         # Equalities make no difference from MD, whose theta does not drift along their normals.
         recipe = super()._recipe(problem)
-        return recipe if problem.space.has_inequalities or recipe is FROZEN else Recipe(self._plain)
+        return recipe if problem._space.has_inequalities or recipe is FROZEN else Recipe(self._plain)
 
 
 class ProximalPoint(Scheme):

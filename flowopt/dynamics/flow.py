@@ -69,7 +69,7 @@ def flow(
     system = system_of(require_problem(problem), dynamics)
     options = flow_options(method, rtol, atol, max_steps)
     return warn_of_breakdown(
-        follow(system, problem.starts(w0), t, options, save, dynamics.name if dynamics else "flow")
+        follow(system, problem._starts(w0), t, options, save, dynamics.name if dynamics else "flow")
     )
 
 
@@ -240,4 +240,4 @@ class Integration:
         return (halves * _WEIGHTS).ravel() @ self._again(start, times.ravel(), options).w / end
 
     def _again(self, w0: np.ndarray, t: Any, options: Options) -> Trajectory:
-        return follow(self.system, Points(w0, self.problem.coordinates, "w0"), t, options)
+        return follow(self.system, Points(w0, self.problem._coordinates, "w0"), t, options)

@@ -42,7 +42,7 @@ def system_of(problem: Problem, dynamics: Any) -> System:
     if not isinstance(dynamics, Dynamics | None):
         hint = "scheme.dynamics()" if hasattr(dynamics, "dynamics") else 'Dynamics("theta\' = -grad(w)")'
         raise TypeError(f"dynamics must be a Dynamics, such as {hint}, not a {type(dynamics).__name__}.")
-    problem.space.require_flow()
+    problem._space.require_flow()
     if dynamics is None or dynamics._rule.is_gradient_flow:
         return GradientFlow(problem)
     return RuleFlow(problem, dynamics)
@@ -55,7 +55,7 @@ class RuleFlow(System):
     def __init__(self, problem: Problem, dynamics: Dynamics) -> None:
         super().__init__(problem)
         self.dynamics = dynamics
-        has_equalities = problem.space.has_constraint and dynamics._projected
+        has_equalities = problem._space.has_constraint and dynamics._projected
         self._equations = has_equalities or dynamics
         self._rule = rule = self._equations._rule
         dynamics._require_geometry(rule, problem)
@@ -73,7 +73,7 @@ class RuleFlow(System):
         return columns_of(self._rule, d)
 
     def layout(self, count: int, d: int) -> Layout:
-        return self.problem.layout(count, self.point_layout(Layout(d)).d)._replace(d=d)
+        return self.problem._layout(count, self.point_layout(Layout(d)).d)._replace(d=d)
 
     def point_layout(self, layout: Layout) -> Layout:
         numbers = rows_of(self._rule, 0)
@@ -107,13 +107,13 @@ class RuleFlow(System):
         return _view(view=self._flow.view(part), point=part.d * part.stride, size=layout.d * layout.stride)
 
     def rate(self, layout: Layout, held: np.ndarray) -> Routine:
-        part, space = self.point_layout(layout), self.problem.space
+        part, space = self.point_layout(layout), self.problem._space
         gives_force = self._rule.is_dual or space.has_constraint
         return _rate(
             view=self.view(layout),
             field=self._bind(_field_program, layout),
             reduce=space.reduce(part, held, self.ridge * self.is_dual),
-            solve=space.geometry.routines.solve(part) if gives_force and not self.is_dual else None,
+            solve=space.geometry._routines.solve(part) if gives_force and not self.is_dual else None,
             force=part.block(),
             point=part.d * part.stride,
             has_far_states=self.is_dual and self.has_far_states,
@@ -124,7 +124,7 @@ class RuleFlow(System):
             return None
         at_point = shallow_copy(self)
         at_point.is_dual = False
-        hold = self.problem.space.hold(self.point_layout(layout), held)
+        hold = self.problem._space.hold(self.point_layout(layout), held)
         return holding(gradient=at_point._bind(_field_program, layout), hold=hold, g=layout.block())
 
     def _bind(self, program: Any, layout: Layout) -> Routine:
@@ -133,7 +133,7 @@ class RuleFlow(System):
         values[_DIRECTION.owner] = {_DIRECTION.symbol: self.direction}
 
         def bound(target: Any) -> Routine:
-            return routine_for(target, problem.space, problem.objective.routines, values, part)
+            return routine_for(target, problem._space, problem.objective._routines, values, part)
 
         return program(Structure.of(problem, part.d), self._rule, self.is_dual).bind(values, part, bound)
 

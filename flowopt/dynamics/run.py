@@ -79,7 +79,7 @@ def run(
     >>> run(Problem("w^2/2", "w^2/2"), "mirror_descent", 8, step=0.5, steps=3).w.ravel()
     array([8., 4., 2., 1.])
     """
-    starts = require_problem(problem).starts(w0)
+    starts = require_problem(problem)._starts(w0)
     options: dict[str, Any] = {"steps": steps, "t": t, "save": save, "max_steps": max_steps}
     options |= {"batch_size": batch_size, "sampling": sampling, "seed": seed, "repeats": repeats}
     return warn_of_breakdown(run_quietly(problem, as_scheme(scheme), starts, step, **options))
@@ -143,7 +143,7 @@ def run_quietly(
         return stepping.bind(lanes, samples.sample(lanes, len(origin)) if samples else None)
 
     stepping, count = Stepping(problem, scheme, recipe), len(origin) if scheme._in_lanes else 1
-    layout = samples.layout(problem, count, starts.d) if samples else problem.layout(count, starts.d)
+    layout = samples.layout(problem, count, starts.d) if samples else problem._layout(count, starts.d)
     w0, rows = np.ascontiguousarray(starts.rows), rows_of(recipe.rule, starts.d)
     job = Job(
         scheme.name, partial(bind, stepping=stepping), layout, plan.flatten(batch), every, w0, theta0, origin, rows
@@ -151,7 +151,7 @@ def run_quietly(
     stepping.explain(record := drive(job))
     if theta0 is not None and isinstance(geometry, Potential) and geometry.kernels.may_saturate:
         # An MD step is also the flow of a frozen gradient, which needs no theta.
-        has_flow = recipe.rule.is_euler and not (rows or problem.space.has_inequalities or geometry.kernels.has_kinks)
+        has_flow = recipe.rule.is_euler and not (rows or problem._space.has_inequalities or geometry.kernels.has_kinks)
         frozen = Stepping(problem, as_scheme("mirror_descent"), FROZEN)
         primal = replace(job, bind=partial(bind, stepping=frozen), theta0=None)
         mend(problem, record, every, partial(drive, primal) if has_flow else None)
@@ -184,8 +184,8 @@ class Iterates:
         remaining = np.divide(stop - times, stop - start, out=np.zeros(after.shape), where=stop > times)[..., None]
         points = states[row, after] + remaining * (states[row, before] - states[row, after])
         if record.theta is not None:
-            layout = self.problem.layout(points.size // (256 * d), d)
-            points = apply(self.problem.space.mirror, layout, d, points.reshape(-1, d)).reshape(points.shape)
+            layout = self.problem._layout(points.size // (256 * d), d)
+            points = apply(self.problem._space.mirror, layout, d, points.reshape(-1, d)).reshape(points.shape)
         points = np.where(remaining == 0, record.w[row, after], points)
         points[is_over] = np.nan
         return points

@@ -66,7 +66,7 @@ class Sampling:
         """Fail the runs that end outside the domain of any row. The steps looked only at their samples."""
         if not self.data.kernels.conditions:
             return
-        ends = problem.objective.evaluate(partial(self.data.mean, "inside"), record.w.shape[2], record.w[:, -1])
+        ends = problem.objective._evaluate(partial(self.data.mean, "inside"), record.w.shape[2], record.w[:, -1])
         is_outside = np.isnan(ends).any(axis=1) & (record.status == DONE)
         is_end = is_outside[:, None] & (np.arange(record.w.shape[1]) >= record.length[:, None] - 1)
         for array, where in (
@@ -83,8 +83,8 @@ class Sampling:
 
     def layout(self, problem: Problem, runs: int, d: int) -> Layout:
         """Lanes share no matrix of data, as each has its own rows, and they would make sparse rows dense."""
-        in_lanes = runs > 1 and not self.data.is_sparse and problem.space.in_lanes
-        return Layout.suited_to(runs, d, in_lanes, has_matrices=problem.geometry.has_matrices)
+        in_lanes = runs > 1 and not self.data.is_sparse and problem._space.in_lanes
+        return Layout.suited_to(runs, d, in_lanes, has_matrices=problem.geometry._has_matrices)
 
     def sample(self, lanes: Lanes, runs: int) -> Sample:
         """The sample of each lane at the current step, in a batch of this many runs in all."""

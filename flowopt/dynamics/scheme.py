@@ -144,7 +144,7 @@ class Scheme(Typed):
 
     def _space(self, problem: Problem) -> Space:
         """Where it projects."""
-        return problem.space
+        return problem._space
 
     def _routine(self, name: str, problem: Problem, objective: Smooth, lanes: Lanes) -> Routine | None:
         """What its recipe's own solver of this name calls."""

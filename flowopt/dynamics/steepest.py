@@ -84,7 +84,7 @@ class SteepestDescent(Scheme):
             raise ValueError("params= holds the parameters of delta=, and there is no delta.")
         elif np.ndim(self.norm) == 2:
             self._quadratic = _quadratic(self.norm)
-            self._in_lanes = self._quadratic.routines.in_lanes
+            self._in_lanes = self._quadratic._routines.in_lanes
         elif read_p(norm) is None:
             raise ValueError(f"norm must be a number p >= 1, inf or a positive definite matrix, not {norm!r}.")
         elif self.norm == 2:
@@ -113,7 +113,7 @@ class SteepestDescent(Scheme):
 
     def _require_defined(self, problem: Problem) -> None:
         needs_potential = any(isinstance(part, Sublevel) for part in parts_of(problem.constraint))
-        if needs_potential or (problem.space.has_constraint and self._quadratic is None):
+        if needs_potential or (problem._space.has_constraint and self._quadratic is None):
             raise ValueError(
                 f"{self.name} takes a constraint only if its step is a projection that has no need of the "
                 "potential: with norm=2 or a matrix, and no Sublevel. Use one of those, or mirror_descent."
@@ -123,7 +123,7 @@ class SteepestDescent(Scheme):
         return Recipe(self._rule, solvers=_solver, is_closed=True)
 
     def _space(self, problem: Problem) -> Space:
-        return self._in_own_geometry(problem).space if problem.space.has_constraint else problem.space
+        return self._in_own_geometry(problem)._space if problem._space.has_constraint else problem._space
 
     def _routine(self, name: str, problem: Problem, objective: Smooth, lanes: Lanes) -> Routine | None:
         layout = lanes.layout
@@ -134,9 +134,9 @@ class SteepestDescent(Scheme):
             return None
         if self._quadratic is None:
             return _largest_alone(largest=layout.rows(), d=layout.d, stride=layout.stride)
-        if (size := self._quadratic.coordinates.dimension) not in (None, layout.d):
+        if (size := self._quadratic._coordinates.dimension) not in (None, layout.d):
             raise ValueError(f"The norm's matrix is {size} by {size}, but a point has {layout.d} coordinates.")
-        return self._quadratic.matched(problem.coordinates)[1].routines.solve(layout)
+        return self._quadratic._matched(problem._coordinates)[1]._routines.solve(layout)
 
     def __repr__(self) -> str:
         setting = f"norm={self.norm!r}" if self.delta is None else f"delta={self.delta!r}"
@@ -144,15 +144,15 @@ class SteepestDescent(Scheme):
 
     def _cost(self, problem: Problem, old: np.ndarray) -> Convex:
         """`delta` as a function of the new point, from whatever point the array `old` (d,) holds."""
-        labels = problem.coordinates.labels
-        if (key := (*(problem.coordinates.names if labels is None else labels), len(old))) not in self._deltas:
+        labels = problem._coordinates.labels
+        if (key := (*(problem._coordinates.names if labels is None else labels), len(old))) not in self._deltas:
             self._deltas[key] = read_delta(self.delta, self._delta_params, problem, len(old))
         return self._deltas[key].from_point(old)
 
     def _in_own_geometry(self, problem: Problem) -> Problem:
         """The problem on which this scheme is NGD, for a norm that comes from an inner product."""
         assert self._quadratic is not None
-        return Problem(self._quadratic.matched(problem.coordinates)[1], problem.objective, problem.constraint)
+        return Problem(self._quadratic._matched(problem._coordinates)[1], problem.objective, problem.constraint)
 
 
 def _solver(maps: Maps, name: str, g: Any) -> Value:

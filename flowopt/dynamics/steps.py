@@ -44,23 +44,23 @@ class Schedule(Stored):
         return f"Schedule({np.array2string(self.values, separator=', ', threshold=6)})"
 
     @property
-    def most(self) -> float:
+    def _most(self) -> float:
         return len(self.values)
 
-    def sizes(self, start: int, stop: int) -> np.ndarray:
+    def _sizes(self, start: int, stop: int) -> np.ndarray:
         """The sizes of the steps k = start + 1, ..., stop."""
         return self.values[start:stop]
 
-    def bind(self) -> Routine:
+    def _bind(self) -> Routine:
         """`routine(size, k)`"""
         return _look_up(values=self.values)
 
-    def running_sums(self, stop: int) -> Iterator[tuple[int, np.ndarray]]:
+    def _running_sums(self, stop: int) -> Iterator[tuple[int, np.ndarray]]:
         """In chunks, so that memory does not grow: (start, the times after steps start, start + 1, ...)."""
         elapsed = lost = 0.0
         with progress("schedule", stop) as report:
             for start in range(0, stop, _CHUNK):
-                terms = np.append(elapsed, self.sizes(start, min(start + _CHUNK, stop)))
+                terms = np.append(elapsed, self._sizes(start, min(start + _CHUNK, stop)))
                 with np.errstate(all="ignore"):
                     sums = np.cumsum(terms)
                     # Knuth's two-sum gives what each addition lost to rounding.
@@ -72,20 +72,20 @@ class Schedule(Stored):
 
 
 class _FormulaSchedule(Schedule):
-    most = np.inf
+    _most = np.inf
 
     def __init__(self, source: Any) -> None:
         formula, _ = read(source, variables="k")
-        self.expression, (self.k,) = formula.expression, formula.variables
+        self._expression, (self._k,) = formula.expression, formula.variables
 
     def __repr__(self) -> str:
-        return repr(str(self.expression))
+        return repr(str(self._expression))
 
-    def sizes(self, start: int, stop: int) -> np.ndarray:
-        return np.broadcast_to(evaluate(self.expression, {self.k: np.arange(start + 1.0, stop + 1)}), stop - start)
+    def _sizes(self, start: int, stop: int) -> np.ndarray:
+        return np.broadcast_to(evaluate(self._expression, {self._k: np.arange(start + 1.0, stop + 1)}), stop - start)
 
-    def bind(self) -> Routine:
-        return _schedule_kernel(self.expression, self.k).bind({}, Layout(1))
+    def _bind(self) -> Routine:
+        return _schedule_kernel(self._expression, self._k).bind({}, Layout(1))
 
 
 @lru_cache(maxsize=64)
@@ -140,7 +140,7 @@ class Plan:
         """The times after some numbers of steps, of shape (runs, any) or broadcasting to it."""
         elapsed = taken * 1.0
         if self.schedule is not None:
-            for start, sums in self.schedule.running_sums(min(taken.max(initial=0), self.count.max(initial=0) - 1)):
+            for start, sums in self.schedule._running_sums(min(taken.max(initial=0), self.count.max(initial=0) - 1)):
                 inside = (start <= taken) & (taken < start + len(sums))
                 elapsed[inside] = sums[taken[inside] - start]
         return np.where(taken >= self.count[:, None], self.end[:, None], elapsed * self.scale[:, None])
@@ -149,7 +149,7 @@ class Plan:
 def plan_steps(step: Any, steps: Any, t: Any, max_steps: Any, *, one_start: bool) -> Plan:
     """Check a run's `step`, `steps`, `t` and `max_steps`."""
     if steps is None and t is None and isinstance(step, Schedule):
-        steps = step.most
+        steps = step._most
     if (steps is None) == (t is None):
         raise ValueError("Give either steps=, the number of steps, or t=, the time to reach, and not both.")
     count = None if steps is None else whole_number(steps, "steps", least=0)
@@ -178,25 +178,25 @@ def plan_steps(step: Any, steps: Any, t: Any, max_steps: Any, *, one_start: bool
 
 
 def _scheduled(schedule: Schedule, count: int | None, horizon: float | None, limit: int | None) -> Plan:
-    limit = min(limit or int(min(schedule.most, MAX_SCHEDULED_STEPS if count is None else MAX_STEPS)), MAX_STEPS)
-    is_listed = isinstance(schedule.most, int)
-    if is_listed and ((count or 0) > schedule.most or (horizon or 0) * (1 - _SLACK) > schedule.values.sum()):
+    limit = min(limit or int(min(schedule._most, MAX_SCHEDULED_STEPS if count is None else MAX_STEPS)), MAX_STEPS)
+    is_listed = isinstance(schedule._most, int)
+    if is_listed and ((count or 0) > schedule._most or (horizon or 0) * (1 - _SLACK) > schedule.values.sum()):
         raise ValueError(
-            f"The schedule has only {schedule.most} steps, which reach t = {schedule.values.sum():.6g}. "
+            f"The schedule has only {schedule._most} steps, which reach t = {schedule.values.sum():.6g}. "
             "Give a longer one, or ask for less."
         )
     target = np.inf if horizon is None else horizon * (1 - _SLACK)
     taken, before, after = 0, 0.0, 0.0
-    for start, sums in schedule.running_sums(int(min(schedule.most, limit if count is None else min(count, limit)))):
+    for start, sums in schedule._running_sums(int(min(schedule._most, limit if count is None else min(count, limit)))):
         reached = int(np.append(sums >= target, True).argmax())
         used = min(reached, len(sums) - 1)
-        sizes = schedule.sizes(start, start + used)
+        sizes = schedule._sizes(start, start + used)
         for k in np.flatnonzero(~((sizes >= 0) & (sizes < np.inf)) | (sums[1 : used + 1] <= 0))[:1]:
             raise ValueError(f"The step {schedule!r} is {sizes[k]:g} at k = {start + k + 1}. It must be positive.")
         taken, before, after = start + used, sums[max(used - 1, 0)], sums[used]
         if after >= target:
             break
-    last = float(schedule.sizes(taken - 1, taken)[0]) if taken else 0.0
+    last = float(schedule._sizes(taken - 1, taken)[0]) if taken else 0.0
     if horizon is not None and after * (1 - _SLACK) > horizon:
         last = horizon - before
     is_cut_short = after < target if count is None else taken < count

@@ -47,17 +47,17 @@ class System(ABC):
 
     @property
     def has_kinks(self) -> bool:
-        return self.problem.objective.routines.has_kinks
+        return self.problem.objective._routines.has_kinks
 
     def columns(self, d: int) -> Mapping[str, slice | int]:
         """Where each declared state lies among the entries that follow a point's d."""
         return {}
 
     def layout(self, count: int, d: int) -> Layout:
-        return self.problem.layout(count, d)
+        return self.problem._layout(count, d)
 
     def initial_state(self, starts: Points) -> np.ndarray:
-        self.problem.geometry.require_interior(starts)
+        self.problem.geometry._require_interior(starts)
         return starts.rows
 
     def initial_points(self, starts: Points, states: np.ndarray) -> np.ndarray:
@@ -66,10 +66,10 @@ class System(ABC):
 
     def view(self, layout: Layout) -> Routine:
         """`routine(w, state)`: the point, of which `w` may hold a guess. The state is moved into the constraint."""
-        space = self.problem.space
+        space = self.problem._space
         return _primal_view(
             project=space.project_step(layout),
-            interior=space.geometry.routines.interior(layout),
+            interior=space.geometry._routines.interior(layout),
             size=layout.d * layout.stride,
         )
 
@@ -100,8 +100,8 @@ class System(ABC):
         """Those of the formulas that the field is made of, on blocks of `point_layout`."""
         geometry = self.problem.geometry
         # An inverse in closed form is monotone and simple, and hides nothing.
-        is_plain = self.is_dual and isinstance(geometry, Potential) and geometry.routines.has_closed_inverse
-        return surveys([self.problem.objective.routines, *([] if is_plain else [geometry.routines])], layout)
+        is_plain = self.is_dual and isinstance(geometry, Potential) and geometry._routines.has_closed_inverse
+        return surveys([self.problem.objective._routines, *([] if is_plain else [geometry._routines])], layout)
 
     def may_regrow(self, d: int) -> np.ndarray | bool:
         """Which coordinates (d,) can decay far below any absolute tolerance, and then grow back."""
@@ -118,13 +118,13 @@ class GradientFlow(System):
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
         self.is_dual = isinstance(problem.geometry, Potential)
-        self.has_faces = problem.space.has_inequalities
+        self.has_faces = problem._space.has_inequalities
         self.has_jacobian = not self.has_faces
 
     @property
     def separable(self) -> bool:  # type: ignore[override]
         problem = self.problem
-        parts = problem.geometry.routines, problem.objective.routines
+        parts = problem.geometry._routines, problem.objective._routines
         return problem.constraint is None and all(part.separable for part in parts)
 
     @property
@@ -133,11 +133,11 @@ class GradientFlow(System):
         return self.is_dual and isinstance(geometry, Potential) and geometry.kernels.may_saturate
 
     def may_regrow(self, d: int) -> np.ndarray | bool:
-        geometry, objective = self.problem.geometry, self.problem.objective.routines
+        geometry, objective = self.problem.geometry, self.problem.objective._routines
         if self.problem.constraint is not None or self.separable:
             return False
-        regrows = np.zeros(d, bool) if self.is_dual else geometry.routines.extent(d).low == 0
-        if geometry.routines.separable and isinstance(objective, FormulaRoutines):
+        regrows = np.zeros(d, bool) if self.is_dual else geometry._routines.extent(d).low == 0
+        if geometry._routines.separable and isinstance(objective, FormulaRoutines):
             regrows |= objective.kernels.may_regrow
         return regrows
 
@@ -156,18 +156,18 @@ class GradientFlow(System):
         return super().initial_state(starts)
 
     def view(self, layout: Layout) -> Routine:
-        return self.problem.space.mirror(layout) if self.is_dual else super().view(layout)
+        return self.problem._space.mirror(layout) if self.is_dual else super().view(layout)
 
     def gradient(self, layout: Layout) -> Routine:
-        return self.problem.objective.routines.gradient(layout)
+        return self.problem.objective._routines.gradient(layout)
 
     def rate(self, layout: Layout, held: np.ndarray) -> Routine:
-        space = self.problem.space
+        space = self.problem._space
         return _rate(
             view=self.view(layout),
             gradient=self.gradient(layout),
             reduce=space.reduce(layout, held, self.ridge * self.is_dual),
-            solve=None if self.is_dual else space.geometry.routines.solve(layout),
+            solve=None if self.is_dual else space.geometry._routines.solve(layout),
             g=layout.block(int(not self.is_dual)),
             far=layout.d * layout.stride * (self.is_dual and self.has_far_states),
         )
@@ -175,19 +175,19 @@ class GradientFlow(System):
     def hold(self, layout: Layout, held: np.ndarray) -> Routine | None:
         if not self.has_faces:
             return None
-        return holding(gradient=self.gradient(layout), hold=self.problem.space.hold(layout, held), g=layout.block())
+        return holding(gradient=self.gradient(layout), hold=self.problem._space.hold(layout, held), g=layout.block())
 
     def jacobian(self, d: int) -> Routine:
-        layout, space, geometry = Layout(d), self.problem.space, self.problem.geometry
+        layout, space, geometry = Layout(d), self.problem._space, self.problem.geometry
         parts = {
-            "hessian": self.problem.objective.routines.product(layout),
+            "hessian": self.problem.objective._routines.product(layout),
             "reduce": space.reduce(layout, layout.rows(d + 1)),
-            "solve": geometry.routines.solve(layout),
+            "solve": geometry._routines.solve(layout),
             "work": layout.block(3),
             "d": d,
         }
         if isinstance(geometry, Metric):
-            change = geometry.kernels.derivative(2).bind(geometry.values, layout)
+            change = geometry.kernels.derivative(2).bind(geometry._values, layout)
             return _primal_jacobian(gradient=self.gradient(layout), change=change, **parts)
         return _dual_jacobian(**parts)
 

@@ -138,7 +138,7 @@ class Trajectory(Stored):
             return self._shaped(np.where(is_on_face, np.copysign(np.inf, theta), theta) if is_on_face.any() else theta)
         if not isinstance(geometry := self.problem.geometry, Potential):
             return None
-        return read_only(geometry.gradients_at(self.w))
+        return read_only(geometry._gradients_at(self.w))
 
     @property
     def state(self) -> dict[str, np.ndarray]:
@@ -151,7 +151,7 @@ class Trajectory(Stored):
     @cached_property
     def value(self) -> np.ndarray:
         """The objective at the points, of shape (..., n)."""
-        return read_only(self.problem.objective.values_at(self.w))
+        return read_only(self.problem.objective._values_at(self.w))
 
     @cached_property
     def average(self) -> np.ndarray:
@@ -177,7 +177,7 @@ class Trajectory(Stored):
         return Trajectory(self._motion, self._record.select(runs.ravel()), runs.shape)
 
     def __repr__(self) -> str:
-        head = f"Trajectory({self.name} in {self.problem.coordinates}"
+        head = f"Trajectory({self.name} in {self.problem._coordinates}"
         if self.batch:
             names, counts = np.unique(self.status, return_counts=True)
             outcome = ", ".join(f"{count:,} {name}" for name, count in zip(names, counts, strict=True))

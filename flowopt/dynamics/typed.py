@@ -67,7 +67,7 @@ class Typed(Stored):
             return self._values
         if length != d:
             raise FormulaError(f"The arrays of {self.name} are for {length} coordinates, but a point has {d}.")
-        order = problem.coordinates.match(labels := self._labels, f"the arrays of {self.name}")[1]
+        order = problem._coordinates.match(labels := self._labels, f"the arrays of {self.name}")[1]
         return self._values if order is None else reordered(self._values, (), order, labels[order])
 
     @property

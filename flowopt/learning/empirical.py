@@ -47,7 +47,7 @@ def erm(problem: Problem, penalty: float = 0.0, *, w0: Any = None) -> np.ndarray
     array([1., 1.])
     """
     weight = _read_penalty(penalty)
-    return Minimizer(problem, weight, w0)(problem.objective.routines, weight)
+    return Minimizer(problem, weight, w0)(problem.objective._routines, weight)
 
 
 def stability(problem: Problem, penalty: float) -> float:

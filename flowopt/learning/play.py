@@ -57,7 +57,7 @@ class Play(Stored):
 
     def regrets_against(self, point: Any) -> np.ndarray:
         """The average regret (m,) after each round, against any fixed point (d,) of the constraint."""
-        points = self.problem.starts(point, "point")
+        points = self.problem._starts(point, "point")
         if points.batch:
             raise ValueError(f"point must be one point, but has the batch shape {points.batch}.")
         return self._regrets(points.rows[0])
@@ -78,7 +78,7 @@ class Play(Stored):
 
     @property
     def _rows(self) -> DataRoutines:
-        rows = self.problem.objective.routines
+        rows = self.problem.objective._routines
         assert isinstance(rows, DataRoutines)
         return rows
 

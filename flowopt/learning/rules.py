@@ -83,4 +83,4 @@ def _read_steps(step: Any, rule: str, count: int) -> np.ndarray:
         raise ValueError(
             "online plays one game, so step is one number. For a step in each round, give Schedule(values)."
         )
-    return np.full(count, plan.scale) if plan.schedule is None else Schedule(plan.schedule.sizes(0, count)).values
+    return np.full(count, plan.scale) if plan.schedule is None else Schedule(plan.schedule._sizes(0, count)).values

@@ -34,11 +34,11 @@ _FEWEST_FOR_LANES = 256
 class Model(Stored, Generic[Routines]):
     """A formula with values for its parameters."""
 
-    formula: Formula
-    values: Values
+    _formula: Formula
+    _values: Values
     domain: Domain
     kernels: FormulaKernels
-    routines: Routines
+    _routines: Routines
 
     @classmethod
     def _from_state(cls, *state: Any) -> Self:
@@ -56,54 +56,54 @@ class Model(Stored, Generic[Routines]):
     @property
     def variables(self) -> tuple[sp.Symbol, ...]:
         """The variables, in the order of a point's coordinates."""
-        return self.formula.variables
+        return self._formula.variables
 
     @property
     def params(self) -> dict[str, Any]:
         """The values of the parameters, by name. Arrays are read-only."""
-        return {symbol.name: read_only(self.values[symbol]) for symbol in self.formula.parameters}
+        return {symbol.name: read_only(self._values[symbol]) for symbol in self._formula.parameters}
 
     @cached_property
-    def coordinates(self) -> Coordinates:
-        is_vector = self.formula.is_vector
-        dimension = self.values.get(DIMENSION) if is_vector else len(self.variables)
+    def _coordinates(self) -> Coordinates:
+        is_vector = self._formula.is_vector
+        dimension = self._values.get(DIMENSION) if is_vector else len(self.variables)
         return Coordinates([variable.name for variable in self.variables], is_vector, dimension)
 
-    def matched(self, coordinates: Coordinates) -> tuple[Coordinates, Self]:
+    def _matched(self, coordinates: Coordinates) -> tuple[Coordinates, Self]:
         """`coordinates.match` for the labels of this model's vector, and the model with its entries in that order."""
-        labels = self.coordinates.labels
+        labels = self._coordinates.labels
         coordinates, order = coordinates.match(labels, f"the {type(self).__name__.lower()}'s arrays")
         if order is None:
             return coordinates, self
         state = self._state()
-        values = reordered(self.values, self.formula.columns, order, labels[order])
-        return coordinates, self._from_state(self.formula, values, *state[2:])
+        values = reordered(self._values, self._formula.columns, order, labels[order])
+        return coordinates, self._from_state(self._formula, values, *state[2:])
 
     @property
-    def has_matrices(self) -> bool:
-        return any(isinstance(symbol, Matrix) for symbol in self.values)
+    def _has_matrices(self) -> bool:
+        return any(isinstance(symbol, Matrix) for symbol in self._values)
 
     def bounds(self, d: int) -> tuple[np.ndarray, np.ndarray]:
         """The lower and upper corners (d,) of the box around the domain."""
-        return self.domain.with_values(self.values).box(d)
+        return self.domain.with_values(self._values).box(d)
 
-    def describe(self) -> list[str]:
+    def _describe(self) -> list[str]:
         """The model's formulas, for typesetting."""
         raise NotImplementedError
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({summary(self.formula.expression, self.coordinates, self.params)})"
+        return f"{type(self).__name__}({summary(self._formula.expression, self._coordinates, self.params)})"
 
     def _repr_latex_(self) -> str:
-        return typeset([*self.describe(), *typeset_settings(self.domain, self.params)])
+        return typeset([*self._describe(), *typeset_settings(self.domain, self.params)])
 
-    def evaluate(self, bind: Binder, length: int, *rows: np.ndarray) -> np.ndarray:
+    def _evaluate(self, bind: Binder, length: int, *rows: np.ndarray) -> np.ndarray:
         """One of `routines` on arrays (count, d), giving (count, length), with NaN outside the domain."""
         count, d = rows[0].shape
-        in_lanes = self.routines.in_lanes and count >= _FEWEST_FOR_LANES
-        return apply(bind, Layout.suited_to(count, d, in_lanes, has_matrices=self.has_matrices), length, *rows)
+        in_lanes = self._routines.in_lanes and count >= _FEWEST_FOR_LANES
+        return apply(bind, Layout.suited_to(count, d, in_lanes, has_matrices=self._has_matrices), length, *rows)
 
-    def require_inside(self, points: Points, results: np.ndarray, what: str) -> np.ndarray:
+    def _require_inside(self, points: Points, results: np.ndarray, what: str) -> np.ndarray:
         """The results at some points, if they are finite or have merely overflowed."""
         if first_broken(results) is None:
             return results
@@ -112,30 +112,30 @@ class Model(Stored, Generic[Routines]):
         rows = points.rows[suspects]
         overflowed = self._is_interior(rows) & np.isfinite(rows).all(axis=1) & ~np.isnan(flat[suspects]).any(axis=1)
         if not overflowed.all():
-            raise self.outside(points, int(suspects[overflowed.argmin()]), what)
+            raise self._outside(points, int(suspects[overflowed.argmin()]), what)
         return results
 
-    def require_closure(self, points: Points) -> None:
+    def _require_closure(self, points: Points) -> None:
         """Raise unless all points are in the domain or on its edge."""
         if self.domain.conditions:
-            inside = self.evaluate(partial(self.kernels.inside.bind, self.values), points.d, points.rows)
+            inside = self._evaluate(partial(self.kernels.inside.bind, self._values), points.d, points.rows)
             if broken := first_broken(inside):
-                raise self.outside(points, broken[0], "the formula")
+                raise self._outside(points, broken[0], "the formula")
 
-    def require_interior(self, points: Points) -> None:
+    def _require_interior(self, points: Points) -> None:
         """Raise if any point is on an edge where this geometry's metric is infinite."""
         if self.domain.conditions and not self._is_interior(points.rows).all():
-            bind = partial(self.kernels.interior.bind, self.values)
-            if broken := first_broken(self.evaluate(bind, points.d, points.rows)):
-                raise self.outside(points, broken[0], "the metric")
+            bind = partial(self.kernels.interior.bind, self._values)
+            if broken := first_broken(self._evaluate(bind, points.d, points.rows)):
+                raise self._outside(points, broken[0], "the metric")
 
-    def outside(self, points: Points, row: int, what: str) -> DomainError:
+    def _outside(self, points: Points, row: int, what: str) -> DomainError:
         """The error for a point at which `what` is not finite."""
         point = points.rows[row]
         if broken := first_broken(point[None]):
             return DomainError(f"{points.describe(row, broken[1])}. Every coordinate must be a finite number.")
         owner = f"the {type(self).__name__.lower()}'s domain ({self.domain})"
-        margins = list(zip(self.domain.conditions, self.margins(point[None]), strict=True))
+        margins = list(zip(self.domain.conditions, self._margins(point[None]), strict=True))
         for fails, verdict in (
             (np.less, f"which is outside {owner}"),
             (np.less_equal, f"on the edge of {owner}, where {what} is not finite"),
@@ -143,73 +143,75 @@ class Model(Stored, Generic[Routines]):
             for condition, margin in margins:
                 if (failing := fails(margin[0], 0)).any():
                     involved = [i for i, variable in enumerate(self.variables) if condition.has(variable)]
-                    if self.formula.is_vector:
+                    if self._formula.is_vector:
                         involved = [*(np.flatnonzero(failing) if axis_of(condition) == DIMENSION else range(points.d))]
                     return DomainError(f"{points.describe(row, involved)}, {verdict}. Give a point inside it.")
         return DomainError(f"{points.describe(row)}, where {what} is not finite. Give another point.")
 
-    def margins(self, rows: np.ndarray) -> list[np.ndarray]:
+    def _margins(self, rows: np.ndarray) -> list[np.ndarray]:
         """For each condition of the domain, its values (count, any) at some points."""
-        columns = [rows] if self.formula.is_vector else rows.T
-        values = without_data(self.formula, self.values)
+        columns = [rows] if self._formula.is_vector else rows.T
+        values = without_data(self._formula, self._values)
         evaluator = Evaluator({**values, **dict(zip(self.variables, columns, strict=True))})
         return [np.atleast_2d(np.transpose(evaluator(condition))).T for condition in self.domain.conditions]
 
     def _is_interior(self, rows: np.ndarray) -> np.ndarray:
         interior = np.ones(len(rows), bool)
-        for margin in self.margins(rows):
+        for margin in self._margins(rows):
             interior &= (margin > 0).all(axis=1)
         return interior
 
     def _at(self, w: Any, bind: Binder, what: str, *, is_scalar: bool = False) -> Any:
-        points = Points(w, self.coordinates, "w")
-        results = self.evaluate(bind, 1 if is_scalar else points.d, points.rows)
-        return points.restore(self.require_inside(points, results[:, 0] if is_scalar else results, what))
+        points = Points(w, self._coordinates, "w")
+        results = self._evaluate(bind, 1 if is_scalar else points.d, points.rows)
+        return points.restore(self._require_inside(points, results[:, 0] if is_scalar else results, what))
 
     def _matrices_at(self, w: Any, what: str) -> Any:
-        points = Points(w, self.coordinates, "w")
+        points = Points(w, self._coordinates, "w")
         count, d = points.rows.shape
         require_memory(4 * count * d * d, f"{count:,} dense {d:,} by {d:,} matrices", "Ask for fewer or smaller.")
-        self.require_closure(points)
-        if self.routines.separable:
+        self._require_closure(points)
+        if self._routines.separable:
             matrices = np.zeros((count, d, d))
-            matrices[:, range(d), range(d)] = self.evaluate(self.routines.product, d, points.rows, np.ones((count, d)))
+            matrices[:, range(d), range(d)] = self._evaluate(
+                self._routines.product, d, points.rows, np.ones((count, d))
+            )
         else:
-            in_lanes = self.routines.in_lanes and count * d >= _FEWEST_FOR_LANES
-            matrices = hessians(self.routines.product, points.rows, in_lanes=in_lanes)
-        return points.restore(self.require_inside(points, matrices, what))
+            in_lanes = self._routines.in_lanes and count * d >= _FEWEST_FOR_LANES
+            matrices = hessians(self._routines.product, points.rows, in_lanes=in_lanes)
+        return points.restore(self._require_inside(points, matrices, what))
 
 
 class ScalarModel(Model[Routines]):
     """A model with a value and derivatives. A point has shape (..., d), and leading axes are a batch."""
 
-    routines: Any
+    _routines: Any
 
     def __call__(self, w: Any) -> Any:
         """The value at `w`, of shape (...)."""
-        return self._at(w, self.routines.value, "the value", is_scalar=True)
+        return self._at(w, self._routines.value, "the value", is_scalar=True)
 
     def gradient(self, w: Any) -> Any:
         """The gradient at `w`, of shape (..., d)."""
-        return self._at(w, self.routines.gradient, "the gradient")
+        return self._at(w, self._routines.gradient, "the gradient")
 
     def hessian(self, w: Any) -> Any:
         """The Hessian at `w`, of shape (..., d, d)."""
         return self._matrices_at(w, "the Hessian")
 
-    def values_at(self, w: np.ndarray) -> np.ndarray:
+    def _values_at(self, w: np.ndarray) -> np.ndarray:
         """The values (...) at points (..., d), unchecked: NaN outside the domain and for the NaN of a breakdown."""
         rows = w.reshape(-1, w.shape[-1])
-        values = self.evaluate(self.routines.value, 1, rows)[:, 0]
+        values = self._evaluate(self._routines.value, 1, rows)[:, 0]
         return np.where(np.isnan(rows[:, 0]), np.nan, values).reshape(w.shape[:-1])
 
-    def gradients_at(self, w: np.ndarray) -> np.ndarray:
+    def _gradients_at(self, w: np.ndarray) -> np.ndarray:
         """The gradients (..., d) at points (..., d), unchecked: NaN outside the domain."""
         d = w.shape[-1]
-        return self.evaluate(self.routines.gradient, d, w.reshape(-1, d)).reshape(w.shape)
+        return self._evaluate(self._routines.gradient, d, w.reshape(-1, d)).reshape(w.shape)
 
     def contains(self, w: Any) -> Any:
         """Whether `w` is in the domain, as booleans of shape (...). An edge counts if the value is finite."""
-        points = Points(w, self.coordinates, "w")
-        finite = np.isfinite(self.values_at(points.rows))
+        points = Points(w, self._coordinates, "w")
+        finite = np.isfinite(self._values_at(points.rows))
         return points.restore((finite | self._is_interior(points.rows)) & np.isfinite(points.rows).all(axis=1))

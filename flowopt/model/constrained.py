@@ -62,7 +62,7 @@ class ConstrainedSpace(Space):
 
     @property
     def in_lanes(self) -> bool:
-        region, routines = self.region(self._d), self.geometry.routines
+        region, routines = self.region(self._d), self.geometry._routines
         if region.level is not None:
             return self._round_radius is not None
         if region.rows is not None:
@@ -76,15 +76,15 @@ class ConstrainedSpace(Space):
         inside = np.ones(len(rows), bool)
         for part in self.parts:
             if isinstance(part, Sublevel) and isinstance(psi := self.geometry, Potential):
-                slopes = np.nan_to_num(psi.gradients_at(rows), posinf=0, neginf=0)
+                slopes = np.nan_to_num(psi._gradients_at(rows), posinf=0, neginf=0)
                 slack = (TOLERANCE + rounding) * (abs(part.bound) + np.abs(slopes * rows).sum(axis=1))
-                inside &= psi.values_at(rows) <= part.bound + slack
+                inside &= psi._values_at(rows) <= part.bound + slack
             else:
-                inside &= part.holds(rows, rounding)
+                inside &= part._includes(rows, rounding)
         return inside
 
     def settle(self, points: Points) -> None:
-        if not (rounding := max(points.rounding, *(part.rounding for part in self.parts))):
+        if not (rounding := max(points.rounding, *(part._rounding for part in self.parts))):
             return
         is_near = self.contains(points.rows, rounding) & ~self.contains(points.rows)
         if not is_near.any():
@@ -116,7 +116,7 @@ class ConstrainedSpace(Space):
 
     def require_flow(self) -> None:
         region, geometry, first = self.region(self._d), self.geometry, self.parts[0]
-        is_diagonal = geometry.routines.separable or (
+        is_diagonal = geometry._routines.separable or (
             isinstance(geometry, Metric) and geometry.kernels.matrix.is_diagonal()
         )
         if isinstance(first, Ball) and first.p == 1:
@@ -132,7 +132,7 @@ class ConstrainedSpace(Space):
 
     def mirror(self, layout: Layout) -> Routine:
         assert isinstance(self.geometry, Potential)
-        d, routines = layout.d, self.geometry.routines
+        d, routines = layout.d, self.geometry._routines
         if self.softmax is not None:
             offset = apply(routines.gradient, Layout(d), d, np.ones((1, d)))[0]
             return direct.normalize(routines.inverse(layout), self.softmax[0], offset, self.softmax[1], layout)
@@ -147,12 +147,12 @@ class ConstrainedSpace(Space):
         region = region_of(self.geometry, [*self.parts, Box(-np.inf, np.inf)], layout.d)
         if region.bounds is None:
             return self.mirror(layout)
-        return projection(self.geometry.routines, region, layout)
+        return projection(self.geometry._routines, region, layout)
 
     def project(self, points: Points) -> np.ndarray:
         """The Bregman projections (count, d) of some points."""
         assert isinstance(self.geometry, Potential)
-        results = apply(self.mirror_to_edges, Layout(points.d), points.d, self.geometry.to_dual(points))
+        results = apply(self.mirror_to_edges, Layout(points.d), points.d, self.geometry._to_dual(points))
         if broken := first_broken(results):
             raise DomainError(f"{points.describe(broken[0])}, and no projection of it on {self._name} was found.")
         return results
@@ -161,13 +161,13 @@ class ConstrainedSpace(Space):
         if self._round_radius is not None:
             return direct.shrink(None, self._round_radius, layout)
         region = self.region(layout.d)
-        return metric_projection(self.geometry.routines, region, layout) if any(region) else None
+        return metric_projection(self.geometry._routines, region, layout) if any(region) else None
 
     def reduce(self, layout: Layout, held: np.ndarray, ridge: float = 0.0) -> Routine | None:
-        return cone.reduce(self.geometry.routines, self.region(layout.d), layout, held, ridge)
+        return cone.reduce(self.geometry._routines, self.region(layout.d), layout, held, ridge)
 
     def hold(self, layout: Layout, held: np.ndarray) -> Routine | None:
-        return cone.hold(self.geometry.routines, self.region(layout.d), layout, held)
+        return cone.hold(self.geometry._routines, self.region(layout.d), layout, held)
 
     @cached_property
     def softmax(self) -> tuple[float, float] | None:  # type: ignore[override]
@@ -192,14 +192,14 @@ class ConstrainedSpace(Space):
         geometry, region = self.geometry, self.region(d)
         if region.rows is None and region.level is None:
             return
-        routines = geometry.routines
+        routines = geometry._routines
         low, high, centre = routines.extent(d)
         easy = np.array([centre, np.full(d, 1 / d), np.zeros(d)])
         if any(self.contains(point[None])[0] and (margins(geometry, point) > 0).all() for point in easy):
             return
         layout, found = Layout(d), centre.copy()
         if isinstance(geometry, Potential):
-            theta = apply(geometry.routines.gradient, layout, d, centre[None])[0]
+            theta = apply(geometry._routines.gradient, layout, d, centre[None])[0]
             self.mirror_to_edges(layout)(1, found, theta)
         else:
             box = box_of(self.parts) or Box(-np.inf, np.inf)
@@ -210,7 +210,7 @@ class ConstrainedSpace(Space):
 
     def _only_touches(self, w: np.ndarray) -> bool:
         """Whether the equalities cannot tell `w` from a point on an edge that is not part of the domain."""
-        low, high, _ = self.geometry.routines.extent(len(w))
+        low, high, _ = self.geometry._routines.extent(len(w))
         near = 1e-12 * np.abs(w).max()
         limit = np.where(w - low < near, low, np.where(high - w < near, high, w))
         matrix, target = self.equalities(len(w))

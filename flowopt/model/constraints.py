@@ -28,14 +28,14 @@ class Constraint(Stored):
     # The number of coordinates, if its arrays fix it: a `Length`, if they are labelled.
     dimension: int | None = None
     # The relative rounding of the type that its numbers came in, if that is coarser than float64.
-    rounding = 0.0
+    _rounding = 0.0
 
     def contains(self, w: Any) -> Any:
         """Whether `w` (..., d) is in the set up to the rounding of their types, as booleans of shape (...)."""
         points = Points(w, Coordinates(["w"], True, self.dimension), "w")
-        return points.restore(self.holds(points.rows, max(points.rounding, self.rounding)))
+        return points.restore(self._includes(points.rows, max(points.rounding, self._rounding)))
 
-    def holds(self, rows: np.ndarray, rounding: float = 0.0) -> np.ndarray:
+    def _includes(self, rows: np.ndarray, rounding: float = 0.0) -> np.ndarray:
         """`contains` for points (count, d), up to float64's rounding and this much more."""
         with np.errstate(all="ignore"):
             return np.asarray(self._holds(rows, rounding) & np.isfinite(rows).all(axis=1))
@@ -43,7 +43,7 @@ class Constraint(Stored):
     def _holds(self, rows: np.ndarray, rounding: float) -> np.ndarray:
         raise TypeError(f"{self} depends on the potential. Compare psi(w) with its bound.")
 
-    def matched(self, coordinates: Coordinates) -> tuple[Coordinates, Self]:
+    def _matched(self, coordinates: Coordinates) -> tuple[Coordinates, Self]:
         """`coordinates.match` for the labels of this set's arrays, and the set with its coordinates in that order."""
         labels = labels_along(self.dimension)
         coordinates, order = coordinates.match(labels, f"the {type(self).__name__}")
@@ -79,7 +79,7 @@ class Affine(Constraint):
     A: Any
     b: Any
     # `(A, b)` without the rows that follow from the others.
-    independent: tuple[Any, np.ndarray] = field(init=False)
+    _independent: tuple[Any, np.ndarray] = field(init=False)
 
     def __post_init__(self) -> None:
         if hasattr(self.A, "tocsr"):
@@ -103,10 +103,10 @@ class Affine(Constraint):
         if min(matrix.shape) > MOST_ROWS:
             raise ValueError(f"Affine takes up to {MOST_ROWS:,} equalities, not {matrix.shape[0]:,}.")
         target = b.in_order(agree([("A's rows", row_labels), *(("b", own) for own in b.labels)])[1][-1])
-        _assign(self, A=matrix, b=np.full(matrix.shape[:1], target), rounding=max(a.rounding, b.rounding))
-        _assign(self, dimension=Length.of(matrix.shape[1], labels), independent=self._independent(a.rounding))
+        _assign(self, A=matrix, b=np.full(matrix.shape[:1], target), _rounding=max(a.rounding, b.rounding))
+        _assign(self, dimension=Length.of(matrix.shape[1], labels), _independent=self._independent_rows(a.rounding))
 
-    def _independent(self, blur: float) -> tuple[Any, np.ndarray]:
+    def _independent_rows(self, blur: float) -> tuple[Any, np.ndarray]:
         """`blur` is the rounding of A, within which a row follows from the others."""
         from scipy.linalg import qr, solve_triangular
 
@@ -131,20 +131,20 @@ class Affine(Constraint):
         mix = solve_triangular(triangle[:rank, :rank], triangle[:rank, rank:])
         noise = (TOLERANCE + blur) * np.abs(mix).max(axis=0, initial=0)
         allowed = noise * np.abs(target[kept]).sum()
-        allowed += self.rounding * (np.abs(target[kept]) @ np.abs(mix) + np.abs(target[dropped]))
+        allowed += self._rounding * (np.abs(target[kept]) @ np.abs(mix) + np.abs(target[dropped]))
         if (wrong := np.abs(target[kept] @ mix - target[dropped]) > allowed).any():
             raise ValueError(f"The affine set is empty: row {dropped[wrong][0]} of A @ w = b contradicts the others.")
         if rank == m:
             return self.A, self.b
         b = self.b
-        if self.rounding:
+        if self._rounding:
             # All rows share the discrepancy, as a small one that bore it alone would lose its digits.
             relations = np.vstack([mix * (np.abs(mix) > noise), -np.eye(m - rank)]).T[:, np.argsort(order)]
             b = onto(relations, 0, target, np.abs(target)) / scale
         return self.A[np.sort(kept)], b[np.sort(kept)]
 
     def _holds(self, rows: np.ndarray, rounding: float) -> np.ndarray:
-        matrix, target = self.independent if self.rounding else (self.A, self.b)
+        matrix, target = self._independent if self._rounding else (self.A, self.b)
         sizes = abs(matrix)
         # The second term is the rounding of coordinates that ought to be zero.
         slack = (TOLERANCE + rounding) * np.abs(rows) @ sizes.T
@@ -152,8 +152,8 @@ class Affine(Constraint):
         return np.asarray((np.abs(rows @ matrix.T - target) <= slack).all(axis=1))
 
     def _in_order(self, order: np.ndarray) -> dict[str, Any]:
-        matrix, target = self.independent
-        return {"A": self.A.take(order, 1), "independent": (matrix.take(order, 1), target)}
+        matrix, target = self._independent
+        return {"A": self.A.take(order, 1), "_independent": (matrix.take(order, 1), target)}
 
     def __repr__(self) -> str:
         return f"Affine(A={_shown(self.A)}, b={_shown(self.b)})"
@@ -183,7 +183,7 @@ class Box(Constraint):
             raise ValueError(f"The box is empty: no number lies between low and high{place}.")
         _assign(self, low=low if low.ndim else float(low), high=high if high.ndim else float(high))
         dimension = Length.of(max(low.size, high.size), labels) if shapes else None
-        _assign(self, dimension=dimension, rounding=max(lows.rounding, highs.rounding))
+        _assign(self, dimension=dimension, _rounding=max(lows.rounding, highs.rounding))
 
     def _holds(self, rows: np.ndarray, rounding: float) -> np.ndarray:
         slack = 1e-3 * TOLERANCE * np.abs(rows).max(axis=1, keepdims=True)
@@ -210,7 +210,7 @@ class Ball(Constraint):
             raise ValueError(f"A ball's radius must be one positive, finite number, not {self.radius!r}.")
         if (p := read_p(self.p)) is None:
             raise ValueError(f"A ball needs p >= 1 or inf, not {self.p!r}: otherwise it is not convex.")
-        _assign(self, radius=float(self.radius), p=p, rounding=read_array(self.radius, "radius").rounding)
+        _assign(self, radius=float(self.radius), p=p, _rounding=read_array(self.radius, "radius").rounding)
 
     def _holds(self, rows: np.ndarray, rounding: float) -> np.ndarray:
         return np.asarray(np.linalg.norm(rows / self.radius, self.p, axis=1) <= 1 + TOLERANCE + rounding)
@@ -228,7 +228,7 @@ class Sublevel(Constraint):
     def __post_init__(self) -> None:
         if not (isinstance(self.bound, numbers.Real) and np.isfinite(float(self.bound))):
             raise ValueError(f"Sublevel's bound must be one finite number, not {self.bound!r}.")
-        _assign(self, bound=float(self.bound), rounding=read_array(self.bound, "bound").rounding)
+        _assign(self, bound=float(self.bound), _rounding=read_array(self.bound, "bound").rounding)
 
     def __repr__(self) -> str:
         return f"Sublevel({_shown(self.bound)})"
@@ -254,7 +254,7 @@ def matched(constraint: Any, coordinates: Coordinates) -> tuple[Coordinates, Any
     """`Constraint.matched` for a `constraint=` argument."""
     parts = list(parts_of(constraint))
     for k, part in enumerate(parts):
-        coordinates, parts[k] = part.matched(coordinates)
+        coordinates, parts[k] = part._matched(coordinates)
     return coordinates, parts if isinstance(constraint, list | tuple) else next(iter(parts), None)
 
 

@@ -32,15 +32,15 @@ def written_out(space: Space, objective: Objective, d: int, *, regular: bool = F
     if objective.symbolic is None:
         raise FormulaError("An objective made from functions has no formula to differentiate. Give a formula.")
     geometry = space.geometry
-    if d > (most := MAX_SEPARABLE if geometry.routines.separable else MAX_COUPLED):
+    if d > (most := MAX_SEPARABLE if geometry._routines.separable else MAX_COUPLED):
         raise TooLargeError(f"In this geometry, at most {most} variables are written out, and not {d:,}.")
     (psi, own), (loss, others) = (
-        expand(replace(model.formula, assumed=model.domain.conditions), model.values, d)
+        expand(replace(model._formula, assumed=model.domain.conditions), model._values, d)
         for model in (geometry, objective)
     )
     if regular:
         psi, loss = (replace(f, expression=regularize(f.expression, frozenset(f.parameters))) for f in (psi, loss))
-    is_named = geometry.formula.is_vector and not objective.formula.is_vector
+    is_named = geometry._formula.is_vector and not objective._formula.is_vector
     variables = (loss if is_named else psi).variables
     values = {name: value for name, value in (own | others).items() if name not in variables}
 
@@ -73,8 +73,8 @@ def _metric(geometry: Potential | Metric, psi: Formula, facts: Column) -> sp.Imm
         return _hessian(psi, frozenset([*psi.assumed, *filter(psi.parameters.__contains__, facts)]))
 
     def entry(expression: sp.Expr) -> sp.Expr:
-        formula = replace(geometry.formula, expression=expression)
-        return expand(formula, geometry.values, len(psi.variables))[0].expression
+        formula = replace(geometry._formula, expression=expression)
+        return expand(formula, geometry._values, len(psi.variables))[0].expression
 
     return geometry.kernels.matrix.applyfunc(entry)
 

@@ -37,7 +37,7 @@ def velocity(space: Space, objective: Smooth, layout: Layout) -> Routine:
         gradient=objective.gradient(layout),
         hold=space.hold(layout, held),
         reduce=space.reduce(layout, held),
-        solve=space.geometry.routines.solve(layout),
+        solve=space.geometry._routines.solve(layout),
         held=held,
         g=layout.block(),
         size=layout.d * layout.stride,
@@ -99,7 +99,7 @@ def _typical_element(space: Space, objective: Objective, coordinates: Coordinate
     def tidied(expression: sp.Expr) -> sp.Expr:
         return tidy(expression, kernels.positive, kernels.domain)
 
-    if has_clash or objective.formula.columns or not (solution := solve_low_rank(kernels.rates[0], u, tidied)):
+    if has_clash or objective._formula.columns or not (solution := solve_low_rank(kernels.rates[0], u, tidied)):
         return None
     inverse = solution.expressions[0].xreplace(solution.definitions)
     g = objective.kernels.slopes[0].xreplace({objective.variables[0]: w})

@@ -46,13 +46,13 @@ class Structure(NamedTuple):
 
     @classmethod
     def of(cls, problem: Problem, d: int, *, is_sampled: bool = False) -> Structure:
-        space, routines = problem.space, problem.objective.routines
+        space, routines = problem._space, problem.objective._routines
         kernels = routines.kernels if isinstance(routines, FormulaRoutines) else None
         has_domain = bool(kernels and kernels.margins)
         if isinstance(routines, DataRoutines):
             kernels = None if is_sampled else routines.kernels.mean
             has_domain |= bool(routines.kernels.conditions) and not is_sampled
-        unrolled = d if not problem.coordinates.is_vector and d <= _MOST_UNROLLED else None
+        unrolled = d if not problem._coordinates.is_vector and d <= _MOST_UNROLLED else None
         region = space.region(d)
         flags = has_domain, any(region), region.rows is not None, space.softmax is not None
         return cls(problem.geometry.kernels, kernels, unrolled, *flags)
@@ -60,12 +60,12 @@ class Structure(NamedTuple):
 
 def values_of(problem: Problem) -> dict[str, Values]:
     """The values of the parameters in a graph of `Maps`, by their owner."""
-    routines = problem.objective.routines
+    routines = problem.objective._routines
     is_mean = isinstance(routines, DataRoutines) and routines.kernels.mean is not None
     return {
-        "geometry": problem.geometry.values,
-        "objective": routines.of_all_rows if is_mean else problem.objective.values,  # type: ignore[attr-defined]
-        "space": dict(zip((_RATE.symbol, _TOTAL.symbol), problem.space.softmax or (), strict=False)),
+        "geometry": problem.geometry._values,
+        "objective": routines.of_all_rows if is_mean else problem.objective._values,  # type: ignore[attr-defined]
+        "space": dict(zip((_RATE.symbol, _TOTAL.symbol), problem._space.softmax or (), strict=False)),
     }
 
 
@@ -80,7 +80,7 @@ def routine_for(target: Any, space: Space, objective: Smooth, values: Mapping[st
         "product": objective.product,
         "inside": objective.inside,
         "mirror": space.mirror,
-        "solve": space.geometry.routines.solve,
+        "solve": space.geometry._routines.solve,
         "reduce": lambda layout: space.reduce(layout, layout.rows(layout.d + 1)),
         "project": space.project_step,
     }

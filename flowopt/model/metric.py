@@ -78,19 +78,19 @@ class Metric(Model[MetricRoutines]):
         self._set_state((replace(formula, expression=everything, assumed=assumed), values, matrix, deepcopy(domain)))
 
     def _state(self) -> tuple[Any, ...]:
-        return self.formula, self.values, self._matrix, self._narrow
+        return self._formula, self._values, self._matrix, self._narrow
 
     def _set_state(self, state: tuple[Any, ...]) -> None:
-        self.formula, self.values, self._matrix, self._narrow = state
-        self.domain = read_domain(self.formula, self.values, self._narrow)
-        self._samples = sample_points(self.formula, self.values, self.domain, _SAMPLES)
+        self._formula, self._values, self._matrix, self._narrow = state
+        self.domain = read_domain(self._formula, self._values, self._narrow)
+        self._samples = sample_points(self._formula, self._values, self.domain, _SAMPLES)
         self._require_symmetric_and_positive()
-        self.kernels = _kernels(self.formula, self.domain, self._matrix)
-        self.routines = MetricRoutines(self.kernels, self.values)
+        self.kernels = _kernels(self._formula, self.domain, self._matrix)
+        self._routines = MetricRoutines(self.kernels, self._values)
 
     def with_params(self, /, **params: Any) -> Metric:
         """A copy with other values for some parameters. It is checked again, and shares the compiled code."""
-        return self._from_state(self.formula, rebind(self.formula, self.values, params=params), *self._state()[2:])
+        return self._from_state(self._formula, rebind(self._formula, self._values, params=params), *self._state()[2:])
 
     def __call__(self, w: Any) -> Any:
         """The matrix at `w`, of shape (..., d, d)."""
@@ -98,8 +98,8 @@ class Metric(Model[MetricRoutines]):
 
     def contains(self, w: Any) -> Any:
         """Whether the metric is defined and finite at `w`, as booleans of shape (...)."""
-        points = Points(w, self.coordinates, "w")
-        sums = self.evaluate(self.routines.product, points.d, points.rows, np.ones_like(points.rows))
+        points = Points(w, self._coordinates, "w")
+        sums = self._evaluate(self._routines.product, points.d, points.rows, np.ones_like(points.rows))
         return points.restore(np.isfinite(sums + points.rows).all(axis=1))
 
     @cached_property
@@ -116,14 +116,14 @@ class Metric(Model[MetricRoutines]):
             _agree(evaluator, rate.get((j, k), zero), rate.get((k, j), zero)) for rate in rates for j, k in pairs
         )
 
-    def describe(self) -> list[str]:
+    def _describe(self) -> list[str]:
         return [equation(r"\rho", self.variables, self._matrix)]
 
     def __repr__(self) -> str:
-        return f"Metric({summary(sp.Array(self._matrix), self.coordinates, self.params)})"
+        return f"Metric({summary(sp.Array(self._matrix), self._coordinates, self.params)})"
 
     def _evaluator(self) -> Evaluator:
-        return Evaluator({**self.values, **dict(zip(self.variables, self._samples.T, strict=True))}, _DIGITS)
+        return Evaluator({**self._values, **dict(zip(self.variables, self._samples.T, strict=True))}, _DIGITS)
 
     def _require_symmetric_and_positive(self) -> None:
         evaluator, d = self._evaluator(), len(self.variables)
@@ -136,7 +136,7 @@ class Metric(Model[MetricRoutines]):
             pivot = entries.get((k, k), np.zeros(_SAMPLES))
             floor = 1e-45 * abs(np.broadcast_to(evaluator(self._matrix[k, k]), _SAMPLES))
             if (pivot < -floor).any() or (pivot <= floor).all():
-                point = Points(self._samples[(pivot < -floor).argmax()], self.coordinates, "a point that shows it")
+                point = Points(self._samples[(pivot < -floor).argmax()], self._coordinates, "a point that shows it")
                 raise FormulaError(
                     f"The metric is not positive definite: {point.describe(0)}. "
                     "Correct the formulas, or narrow the domain with domain=."

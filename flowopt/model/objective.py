@@ -47,7 +47,7 @@ class Objective(ScalarModel[Smooth]):
     """
 
     kernels: SmoothKernels
-    routines: Smooth
+    _routines: Smooth
 
     def __init__(
         self, formula: Any, *, variables: Any = None, params: Mapping[str, Any] | None = None, data: Any = None
@@ -65,80 +65,80 @@ class Objective(ScalarModel[Smooth]):
         return _CallableObjective(value, gradient, hessian)
 
     def _state(self) -> tuple[Any, ...]:
-        return self.formula, self.values
+        return self._formula, self._values
 
     def _set_state(self, state: tuple[Any, ...]) -> None:
-        self.formula, self.values = state
-        self.domain = read_domain(self.formula, without_data(self.formula, self.values))
-        self.kernels = _kernels(self.formula, self.domain)
-        self.routines = routines_of(self.kernels, self.values)
+        self._formula, self._values = state
+        self.domain = read_domain(self._formula, without_data(self._formula, self._values))
+        self.kernels = _kernels(self._formula, self.domain)
+        self._routines = routines_of(self.kernels, self._values)
 
     @property
-    def has_matrices(self) -> bool:
-        return super().has_matrices or (isinstance(self.routines, DataRoutines) and self.routines.has_matrices)
+    def _has_matrices(self) -> bool:
+        return super()._has_matrices or (isinstance(self._routines, DataRoutines) and self._routines.has_matrices)
 
     def with_params(self, /, **params: Any) -> Objective:
         """A copy with other values for some parameters. It shares the compiled code."""
-        return self._from_state(self.formula, rebind(self.formula, self.values, params=params))
+        return self._from_state(self._formula, rebind(self._formula, self._values, params=params))
 
     def with_data(self, /, **columns: Any) -> Objective:
         """The same loss on other rows, such as a held-out set."""
-        return self._from_state(self.formula, rebind(self.formula, self.values, data=columns))
+        return self._from_state(self._formula, rebind(self._formula, self._values, data=columns))
 
     def on_rows(self, rows: Any) -> Objective:
         """The same loss on some of its rows: a slice, which copies no dense data, indices, or a mask."""
-        if not isinstance(self.routines, DataRoutines):
+        if not isinstance(self._routines, DataRoutines):
             raise ValueError("This objective has no rows. Give it data=.")
         subset = object.__new__(Objective)
-        subset.routines = routines = self.routines.subset(rows)
-        subset.formula, subset.domain, subset.kernels = self.formula, self.domain, self.kernels
-        subset.values = routines.values
+        subset._routines = routines = self._routines.subset(rows)
+        subset._formula, subset.domain, subset.kernels = self._formula, self.domain, self.kernels
+        subset._values = routines.values
         return subset
 
-    def over(self, variables: tuple[sp.Symbol, ...]) -> Objective:
+    def _over(self, variables: tuple[sp.Symbol, ...]) -> Objective:
         """This objective in named variables, as a function of a geometry's variables."""
         if variables == self.variables:
             return self
         names = ", ".join(variable.name for variable in variables)
-        used = self.formula.expression.free_symbols
+        used = self._formula.expression.free_symbols
         for name in (variable.name for variable in self.variables if variable in used - set(variables)):
             raise FormulaError(
                 f"The objective uses {name!r}, which is not a variable of the geometry ({names}). "
                 f"If it is a constant, give params={{{name!r}: ...}}."
             )
-        for name in (symbol.name for symbol in self.values if symbol in variables):
+        for name in (symbol.name for symbol in self._values if symbol in variables):
             raise FormulaError(f"{name!r} is a variable of the geometry but has a value in the objective. Rename one.")
-        assumed = tuple(margin for margin in self.formula.assumed if margin.free_symbols <= used | set(variables))
-        return self._from_state(replace(self.formula, variables=variables, assumed=assumed), self.values)
+        assumed = tuple(margin for margin in self._formula.assumed if margin.free_symbols <= used | set(variables))
+        return self._from_state(replace(self._formula, variables=variables, assumed=assumed), self._values)
 
-    def require_closure(self, points: Points) -> None:
-        super().require_closure(points)
+    def _require_closure(self, points: Points) -> None:
+        super()._require_closure(points)
         if data := self._restricting_data:
-            inside = self.evaluate(partial(data.mean, "inside"), points.d, points.rows)
+            inside = self._evaluate(partial(data.mean, "inside"), points.d, points.rows)
             if broken := first_broken(inside):
-                raise self.outside(points, broken[0], "the formula")
+                raise self._outside(points, broken[0], "the formula")
 
-    def outside(self, points: Points, row: int, what: str) -> DomainError:
+    def _outside(self, points: Points, row: int, what: str) -> DomainError:
         point = points.rows[row : row + 1]
         is_plausible = np.isfinite(point).all() and super()._is_interior(point).all()
-        if isinstance(self.routines, DataRoutines) and is_plausible:
-            for data_row in np.flatnonzero(~np.isfinite(self.routines.losses(point[0])))[:1]:
+        if isinstance(self._routines, DataRoutines) and is_plausible:
+            for data_row in np.flatnonzero(~np.isfinite(self._routines.losses(point[0])))[:1]:
                 return DomainError(
                     f"{points.describe(row)}, where the loss of data row {data_row} is not finite. "
                     "Check that row, or give another point."
                 )
-        return super().outside(points, row, what)
+        return super()._outside(points, row, what)
 
     def _is_interior(self, rows: np.ndarray) -> np.ndarray:
         interior = super()._is_interior(rows)
         if data := self._restricting_data:
-            interior &= np.isfinite(self.evaluate(data.value, 1, rows)[:, 0])
+            interior &= np.isfinite(self._evaluate(data.value, 1, rows)[:, 0])
         return interior
 
     @property
     def _restricting_data(self) -> DataRoutines | None:
         """The data, if their rows narrow the domain."""
-        routines = self.routines
+        routines = self._routines
         return routines if isinstance(routines, DataRoutines) and routines.kernels.conditions else None
 
     @cached_property
@@ -146,10 +146,10 @@ class Objective(ScalarModel[Smooth]):
         """The value, gradient and Hessian in SymPy: with data, those of one row's loss."""
         return SymbolicObjective(self.kernels)
 
-    def describe(self) -> list[str]:
+    def _describe(self) -> list[str]:
         symbolic = self.symbolic
         assert symbolic is not None
-        name, element = "f" if self.formula.columns else "F", "_i" if self.formula.is_vector else ""
+        name, element = "f" if self._formula.columns else "F", "_i" if self._formula.is_vector else ""
         return [
             equation(name, symbolic.variables, symbolic.value),
             equation(rf"\nabla {name}", symbolic.variables, symbolic.gradient, element),
@@ -171,15 +171,15 @@ class _CallableObjective(Objective):
     def _set_state(self, state: tuple[Any, ...]) -> None:
         self._functions = state
         w = Vector("w", DIMENSION)
-        self.formula, self.values, self.domain = Formula(sp.Function("F")(w), (w,)), {}, Domain((), (w,))
-        self.routines = CallableRoutines(*state)
+        self._formula, self._values, self.domain = Formula(sp.Function("F")(w), (w,)), {}, Domain((), (w,))
+        self._routines = CallableRoutines(*state)
 
     def with_params(self, /, **params: Any) -> Objective:
         raise ValueError("An objective made from functions has no parameters or data. Make a new one instead.")
 
     with_data = with_params
 
-    def describe(self) -> list[str]:
+    def _describe(self) -> list[str]:
         return [equation("F", self.variables, None)]
 
 

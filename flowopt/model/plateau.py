@@ -15,7 +15,7 @@ _FLAT = 1e-14
 
 def is_on_a_plateau(problem: Problem, w: np.ndarray) -> bool:
     """Whether the objective is flat in a direction along which such a term changes, so that the flow goes on."""
-    objective, routines = problem.objective, problem.objective.routines
+    objective, routines = problem.objective, problem.objective._routines
     if not (type(routines) is FormulaRoutines and routines.kernels.features.exponents and len(w) <= _LARGEST):
         return False
     low, high = problem.geometry.bounds(len(w))
@@ -24,8 +24,8 @@ def is_on_a_plateau(problem: Problem, w: np.ndarray) -> bool:
         return False  # An edge may be what holds it.
 
     def exponents(points: np.ndarray) -> np.ndarray:
-        columns = [points] if objective.formula.is_vector else points.T
-        evaluate = Evaluator({**objective.values, **dict(zip(objective.variables, columns, strict=True))})
+        columns = [points] if objective._formula.is_vector else points.T
+        evaluate = Evaluator({**objective._values, **dict(zip(objective.variables, columns, strict=True))})
         return np.column_stack([evaluate(u) for u in routines.kernels.features.exponents])
 
     (here,) = exponents(w[None])
@@ -41,5 +41,5 @@ def is_on_a_plateau(problem: Problem, w: np.ndarray) -> bool:
     # Where such a term is back, the objective differs, unless the direction is a symmetry as that of softmax is.
     back = -(here[term] / changes[way, term])[:, None] * moves[way]
     points = w + np.vstack([0 * w, back, 2 * back])
-    values = objective.values_at(points)
+    values = objective._values_at(points)
     return not (np.abs(values - values[0]) <= _FLAT * (np.abs(values[0]) + np.abs(points).sum(axis=1))).all()

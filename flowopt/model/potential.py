@@ -52,7 +52,7 @@ class Potential(ScalarModel[PotentialRoutines]):
     """
 
     kernels: PotentialKernels
-    routines: PotentialRoutines
+    _routines: PotentialRoutines
 
     def __init__(
         self,
@@ -70,33 +70,33 @@ class Potential(ScalarModel[PotentialRoutines]):
         self._set_state((parsed, values, deepcopy(domain), inverse))
 
     def _state(self) -> tuple[Any, ...]:
-        return self.formula, self.values, *self._options
+        return self._formula, self._values, *self._options
 
     def _set_state(self, state: tuple[Any, ...]) -> None:
-        self.formula, self.values, *self._options = state
+        self._formula, self._values, *self._options = state
         derivation = derive(*state)
         self.domain = derivation.domain
         self.kernels = _kernels(derivation)
-        self.routines = PotentialRoutines(self.kernels, self.values)
-        self._convex_in = {self.coordinates.dimension}
+        self._routines = PotentialRoutines(self.kernels, self._values)
+        self._convex_in = {self._coordinates.dimension}
 
-    def require_convex(self, d: int) -> None:
+    def _require_convex(self, d: int) -> None:
         """Raise unless it is strictly convex with d coordinates. A vector form may be so with some d alone."""
-        if d not in self._convex_in and self.formula.is_vector:
-            require_convex(self.formula, self.domain, d)
+        if d not in self._convex_in and self._formula.is_vector:
+            require_convex(self._formula, self.domain, d)
             self._convex_in.add(d)
 
-    def require_closure(self, points: Points) -> None:
-        self.require_convex(points.d)
-        super().require_closure(points)
+    def _require_closure(self, points: Points) -> None:
+        self._require_convex(points.d)
+        super()._require_closure(points)
 
-    def evaluate(self, bind: Binder, length: int, *rows: np.ndarray) -> np.ndarray:
-        self.require_convex(rows[0].shape[1])
-        return super().evaluate(bind, length, *rows)
+    def _evaluate(self, bind: Binder, length: int, *rows: np.ndarray) -> np.ndarray:
+        self._require_convex(rows[0].shape[1])
+        return super()._evaluate(bind, length, *rows)
 
     def with_params(self, /, **params: Any) -> Potential:
         """A copy with other values for some parameters. It is checked again, and shares the compiled code."""
-        return self._from_state(self.formula, rebind(self.formula, self.values, params=params), *self._options)
+        return self._from_state(self._formula, rebind(self._formula, self._values, params=params), *self._options)
 
     @cached_property
     def symbolic(self) -> SymbolicPotential:
@@ -105,15 +105,15 @@ class Potential(ScalarModel[PotentialRoutines]):
 
     def inverse_gradient(self, theta: Any) -> Any:
         """The point at which the gradient is `theta`, of shape (..., d)."""
-        points = Points(theta, self.coordinates, "theta")
-        w = self.primal_at(points.rows)
+        points = Points(theta, self._coordinates, "theta")
+        w = self._primal_at(points.rows)
         if broken := first_broken(w):
             raise self._out_of_range(points, broken[0])
         return points.restore(w)
 
     def conjugate(self, theta: Any) -> Any:
         """The convex conjugate at `theta`, of shape (...). On the edge of the gradient's range, it is the limit."""
-        points = Points(theta, self.coordinates, "theta")
+        points = Points(theta, self._coordinates, "theta")
         results = conjugates(self, points.rows)
         for row in np.flatnonzero(np.isnan(results)).tolist():
             raise self._out_of_range(points, row)
@@ -121,52 +121,52 @@ class Potential(ScalarModel[PotentialRoutines]):
 
     def divergence(self, a: Any, b: Any) -> Any:
         """The Bregman divergence D(a, b) = psi(a) - psi(b) - <gradient(b), a - b>. Batches broadcast."""
-        first = Points(a, self.coordinates, "a")
+        first = Points(a, self._coordinates, "a")
         second = Points(b, first.coordinates, "b")
         if first.d != second.d:
             raise ValueError(f"a has {first.d} coordinates and b has {second.d}. They must have as many.")
         pair = np.broadcast_arrays(*(points.rows.reshape(*points.batch, first.d) for points in (first, second)))
-        results = self.divergences(*(rows.reshape(-1, first.d) for rows in pair))
+        results = self._divergences(*(rows.reshape(-1, first.d) for rows in pair))
         if first_broken(results):
-            self.require_inside(first, self.values_at(first.rows), "the value")
-            self.require_inside(second, self.gradients_at(second.rows), "the gradient")
+            self._require_inside(first, self._values_at(first.rows), "the value")
+            self._require_inside(second, self._gradients_at(second.rows), "the gradient")
         return results[0] if first.is_bare and second.is_bare else results.reshape(pair[0].shape[:-1])[()]
 
     def project(self, w: Any, constraint: Any) -> Any:
         """The point u of the constraint with the least D(u, w), of shape (..., d)."""
         from flowopt.model.constrained import ConstrainedSpace
 
-        points = Points(w, self.coordinates, "w")
-        self.require_convex(points.d)
+        points = Points(w, self._coordinates, "w")
+        self._require_convex(points.d)
         parts = parts_of(matched(constraint, points.coordinates)[1])
         return points.restore(ConstrainedSpace(self, parts, points.d).project(points))
 
-    def divergences(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    def _divergences(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         """`divergence` for two arrays (count, d), with NaN outside the domain."""
         kernel = self.kernels.divergence
-        results = self.evaluate(lambda layout: kernel.bind(self.values, layout), 1, a, b)[:, 0]
+        results = self._evaluate(lambda layout: kernel.bind(self._values, layout), 1, a, b)[:, 0]
         # The kernel gives 0 for a negative value, which is rounding, or else a dent that the search has missed.
         if (is_zero := results == 0).any() and (is_zero := is_zero & (a != b).any(axis=1)).any():
-            require_above_tangents(self.formula, self.values, a[is_zero], b[is_zero])
+            require_above_tangents(self._formula, self._values, a[is_zero], b[is_zero])
         return results
 
-    def to_dual(self, points: Points) -> np.ndarray:
+    def _to_dual(self, points: Points) -> np.ndarray:
         """The gradients (count, d) at some points, which must all be finite."""
-        theta = self.gradients_at(points.rows)
+        theta = self._gradients_at(points.rows)
         if broken := first_broken(theta) or first_broken(points.rows):
-            raise self.outside(points, broken[0], "the gradient")
+            raise self._outside(points, broken[0], "the gradient")
         return theta
 
-    def primal_at(self, theta: np.ndarray) -> np.ndarray:
+    def _primal_at(self, theta: np.ndarray) -> np.ndarray:
         """`inverse_gradient` for an array (count, d), with NaN outside the range."""
-        w = self.evaluate(self.routines.inverse, theta.shape[1], theta)
+        w = self._evaluate(self._routines.inverse, theta.shape[1], theta)
         return np.where(np.isfinite(theta), w, np.nan) if first_broken(theta) else w
 
     def _out_of_range(self, points: Points, row: int) -> DomainError:
         theta = points.rows[[row]]
-        _, involved = first_broken(theta) or first_broken(self.primal_at(theta)) or (0, None)
+        _, involved = first_broken(theta) or first_broken(self._primal_at(theta)) or (0, None)
         cause = ": no finite point of the domain has this gradient, as far as float64 can evaluate the formula."
-        if self.kernels.has_kinks and not (self.routines.has_closed_inverse or self.kernels.has_coordinate_kinks):
+        if self.kernels.has_kinks and not (self._routines.has_closed_inverse or self.kernels.has_coordinate_kinks):
             cause = (
                 ", or belongs to a kink in several coordinates, such as abs(x - y). For that, give inverse_gradient=."
             )
@@ -174,11 +174,11 @@ class Potential(ScalarModel[PotentialRoutines]):
             f"{points.describe(row, involved)}, which is outside the range of the potential's gradient{cause}"
         )
 
-    def describe(self) -> list[str]:
+    def _describe(self) -> list[str]:
         symbolic = self.symbolic
         w, theta = symbolic.variables, symbolic.dual_variables
-        element = "_i" if self.formula.is_vector else ""
-        hessian = [] if self.formula.is_vector else [equation(r"\nabla^2\Psi", w, symbolic.hessian)]
+        element = "_i" if self._formula.is_vector else ""
+        hessian = [] if self._formula.is_vector else [equation(r"\nabla^2\Psi", w, symbolic.hessian)]
         return [
             equation(r"\Psi", w, symbolic.value),
             equation(r"\nabla\Psi", w, symbolic.gradient, element),

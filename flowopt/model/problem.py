@@ -48,27 +48,27 @@ class Problem(Stored):
         if not isinstance(geometry, Potential | Metric):
             geometry = Potential(geometry, params=params)
         if isinstance(objective, Potential):
-            objective = Objective._from_state(objective.formula, objective.values)
+            objective = Objective._from_state(objective._formula, objective._values)
         if not isinstance(objective, Objective):
             objective = Objective(objective, params=params)
-        if (not objective.variables and geometry.formula.is_vector) or not (
-            geometry.formula.is_vector or objective.formula.is_vector
+        if (not objective.variables and geometry._formula.is_vector) or not (
+            geometry._formula.is_vector or objective._formula.is_vector
         ):
-            objective = objective.over(geometry.variables)
-        coordinates, objective = objective.matched(_shared(geometry.coordinates, objective.coordinates))
-        coordinates, geometry = geometry.matched(coordinates)
+            objective = objective._over(geometry.variables)
+        coordinates, objective = objective._matched(_shared(geometry._coordinates, objective._coordinates))
+        coordinates, geometry = geometry._matched(coordinates)
         coordinates, self.constraint = matched(constraint, coordinates)
         self.geometry: Potential | Metric = geometry
         self.objective: Objective = objective
-        self.space = restrict(geometry, self.constraint, coordinates.dimension)
-        self.coordinates = coordinates._replace(dimension=self.space.dimension)
-        if isinstance(geometry, Potential) and self.space.dimension:
-            geometry.require_convex(self.space.dimension)
+        self._space = restrict(geometry, self.constraint, coordinates.dimension)
+        self._coordinates = coordinates._replace(dimension=self._space.dimension)
+        if isinstance(geometry, Potential) and self._space.dimension:
+            geometry._require_convex(self._space.dimension)
 
     @property
     def variables(self) -> tuple[sp.Symbol, ...]:
         """The variables, in the order of a point's coordinates."""
-        is_named = not self.objective.formula.is_vector
+        is_named = not self.objective._formula.is_vector
         return (self.objective if is_named else self.geometry).variables
 
     @property
@@ -83,16 +83,16 @@ class Problem(Stored):
         parts = []
         for part in (self.geometry, self.objective):
             own = {name: value for name, value in params.items() if name in part.params}
-            parts.append(part.with_params(**own).matched(self.coordinates)[1] if own else part)
+            parts.append(part.with_params(**own)._matched(self._coordinates)[1] if own else part)
         return Problem(parts[0], parts[1], self.constraint)
 
     def field(self, w: Any) -> Any:
         """The velocity of the flow at `w`, of shape (..., d)."""
-        self.space.require_flow()
-        points = self.starts(w, "w")
+        self._space.require_flow()
+        points = self._starts(w, "w")
         count, d = points.rows.shape
-        layout = self.layout(count, d)
-        results = apply(lambda _: velocity(self.space, self.objective.routines, layout), layout, d, points.rows)
+        layout = self._layout(count, d)
+        results = apply(lambda _: velocity(self._space, self.objective._routines, layout), layout, d, points.rows)
         if broken := first_broken(results):
             raise DomainError(
                 f"{points.describe(broken[0])}, where the metric is singular or the objective's gradient infinite."
@@ -103,22 +103,22 @@ class Problem(Stored):
     def symbolic(self) -> SymbolicProblem:
         return SymbolicProblem(self)
 
-    def starts(self, w0: Any, name: str = "w0") -> Points:
+    def _starts(self, w0: Any, name: str = "w0") -> Points:
         """Points from which a run can start: in both domains and in the constraint. They are a copy."""
-        points = Points(w0, self.coordinates, name)
+        points = Points(w0, self._coordinates, name)
         points.rows = points.rows.copy()
         if broken := first_broken(points.rows):
-            raise self.geometry.outside(points, broken[0], "the point")
-        self.space.settle(points)
-        self.geometry.require_closure(points)
-        self.objective.require_closure(points)
-        self.space.require_feasible(points)
+            raise self.geometry._outside(points, broken[0], "the point")
+        self._space.settle(points)
+        self.geometry._require_closure(points)
+        self.objective._require_closure(points)
+        self._space.require_feasible(points)
         return points
 
-    def layout(self, count: int, d: int) -> Layout:
+    def _layout(self, count: int, d: int) -> Layout:
         """The faster layout for this many runs."""
-        in_lanes = self.space.in_lanes and self.objective.routines.in_lanes if count > 1 else False
-        has_matrices = self.geometry.has_matrices or self.objective.has_matrices
+        in_lanes = self._space.in_lanes and self.objective._routines.in_lanes if count > 1 else False
+        has_matrices = self.geometry._has_matrices or self.objective._has_matrices
         return Layout.suited_to(count, d, in_lanes, has_matrices=has_matrices)
 
     def __repr__(self) -> str:
@@ -126,10 +126,10 @@ class Problem(Stored):
         return "Problem(\n" + "".join(f"    {part!r},\n" for part in parts) + ")"
 
     def _repr_latex_(self) -> str:
-        lines = [self.geometry.describe()[0], self.objective.describe()[0]]
+        lines = [self.geometry._describe()[0], self.objective._describe()[0]]
         if self.constraint is not None:
             lines.append(rf"\text{{within}} &: \text{{{self.constraint}}}")
-        elif not self.coordinates.is_vector and len(self.variables) <= 4 and self.symbolic.field is not None:
+        elif not self._coordinates.is_vector and len(self.variables) <= 4 and self.symbolic.field is not None:
             lines.append(equation("v", self.variables, self.symbolic.field))
         return typeset([*lines, *typeset_settings(self.geometry.domain, self.params)])
 
@@ -137,12 +137,12 @@ class Problem(Stored):
 class SymbolicProblem:
     def __init__(self, problem: Problem) -> None:
         self._problem = problem
-        self.variables = (problem.geometry.symbolic if problem.coordinates.is_vector else problem).variables
+        self.variables = (problem.geometry.symbolic if problem._coordinates.is_vector else problem).variables
 
     @cached_property
     def field(self) -> Any:
         """The flow's velocity as a SymPy matrix, or None where it has no closed form."""
-        return symbolic_field(self._problem.space, self._problem.objective, self._problem.coordinates)
+        return symbolic_field(self._problem._space, self._problem.objective, self._problem._coordinates)
 
 
 def _shared(geometry: Coordinates, objective: Coordinates) -> Coordinates:

@@ -28,7 +28,7 @@ def equalities_of(parts: Sequence[Constraint], d: int) -> tuple[Any, np.ndarray]
     """Independent rows `(A, b)`. A is sparse if it was given so."""
     for part in parts:
         if isinstance(part, Affine):
-            return part.independent
+            return part._independent
     count = sum(isinstance(part, Simplex) for part in parts)
     return np.ones((count, d)), np.ones(count)
 
@@ -56,7 +56,7 @@ def region_of(geometry: Potential | Metric, parts: Sequence[Constraint], d: int)
         if isinstance(part, Sublevel):
             if not isinstance(geometry, Potential):
                 raise ValueError("Sublevel bounds the potential, and a Metric has none. Use another set.")
-            level = Level(geometry.routines, part.bound, geometry.routines.extent(d))
+            level = Level(geometry._routines, part.bound, geometry._routines.extent(d))
     bounds = _bounds(geometry, parts, box, d) if box else None
     return Region(Rows(matrix, target) if len(target) else None, bounds, level)
 
@@ -69,11 +69,11 @@ def missed(geometry: Potential | Metric, parts: Sequence[Constraint]) -> ValueEr
 
 def margins(geometry: Potential | Metric, w: np.ndarray) -> np.ndarray:
     """The values at one point of the domain's conditions, which are all positive inside it."""
-    return np.nan_to_num(np.hstack([np.empty((1, 0)), *geometry.margins(w[None])])[0], nan=-1e10)
+    return np.nan_to_num(np.hstack([np.empty((1, 0)), *geometry._margins(w[None])])[0], nan=-1e10)
 
 
 def _bounds(geometry: Potential | Metric, parts: Sequence[Constraint], box: Box, d: int) -> Bounds | None:
-    low, high, centre = geometry.routines.extent(d)
+    low, high, centre = geometry._routines.extent(d)
     floor, ceiling = np.maximum(low, box.low), np.minimum(high, box.high)
     is_open_below = _is_open(geometry, centre, low, floor == low)
     is_open_above = _is_open(geometry, centre, high, ceiling == high)
@@ -103,7 +103,7 @@ def _is_open(geometry: Potential | Metric, centre: np.ndarray, edges: np.ndarray
 
 def _is_infinite(geometry: Potential | Metric, points: np.ndarray) -> np.ndarray:
     d = points.shape[1]
-    probe: Any = geometry.routines.gradient if isinstance(geometry, Potential) else geometry.routines.interior
+    probe: Any = geometry._routines.gradient if isinstance(geometry, Potential) else geometry._routines.interior
     return ~np.isfinite(apply(probe, Layout(d), d, points))
 
 

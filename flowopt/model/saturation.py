@@ -19,24 +19,24 @@ FAR_THETA = 1e150
 
 def mirror_images(potential: Potential, starts: Points) -> np.ndarray:
     """The dual states (count, d) of some starts. One on a face where the slope is infinite stays on it."""
-    theta = potential.gradients_at(starts.rows)
+    theta = potential._gradients_at(starts.rows)
     if first_broken(theta) is None:
         return theta
     low, high = potential.bounds(starts.d)
     theta[(theta == -np.inf) & (starts.rows == low)] = -FAR_THETA
     theta[(theta == np.inf) & (starts.rows == high)] = FAR_THETA
     # A face in several coordinates has no theta, even with infinite entries: the way back shows that.
-    back = potential.evaluate(potential.routines.inverse, starts.d, theta)
+    back = potential._evaluate(potential._routines.inverse, starts.d, theta)
     is_lost = ~np.isclose(back, starts.rows, rtol=1e-9, atol=1e-290) & (np.abs(theta) == FAR_THETA)
     if broken := first_broken(np.where(is_lost | np.isnan(back), np.nan, theta)):
-        raise potential.outside(starts, broken[0], "the gradient")
+        raise potential._outside(starts, broken[0], "the gradient")
     return theta
 
 
 def starts_on_a_face(geometry: Potential | Metric, starts: Points) -> bool:
     """Whether any start is on such a face. On any other edge where the metric is infinite, it raises."""
     try:
-        geometry.require_interior(starts)
+        geometry._require_interior(starts)
     except DomainError:
         if isinstance(geometry, Metric) or np.abs(mirror_images(geometry, starts)).max() < FAR_THETA:
             raise
@@ -54,7 +54,7 @@ def rounding_of(space: Space, theta: np.ndarray, w0: np.ndarray) -> np.ndarray:
     w, moved = apply(space.mirror, layout, d, pairs.reshape(-1, d)).reshape(pairs.shape)
     largest = np.abs(w0).max(axis=-1, keepdims=True)
     sizes = np.abs(w) + np.where(w0, np.abs(w0), np.where(largest, largest, 1.0))
-    if space.has_constraint or not space.geometry.routines.separable:
+    if space.has_constraint or not space.geometry._routines.separable:
         sizes = sizes.max(axis=-1, keepdims=True)
     with np.errstate(invalid="ignore"):
         rounding = np.fmax.reduce(np.abs(moved - w) / sizes, axis=-1, initial=0)

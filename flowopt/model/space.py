@@ -39,7 +39,7 @@ class Space:
     @property
     def in_lanes(self) -> bool:
         """Whether all the routines take a stride above 1."""
-        return self.geometry.routines.in_lanes
+        return self.geometry._routines.in_lanes
 
     def settle(self, points: Points) -> None:
         """Move onto the constraint the points that miss it only by the rounding of a type such as float32."""
@@ -57,7 +57,7 @@ class Space:
         multipliers and not by way of `w`, which may have underflowed. For a potential only.
         """
         assert isinstance(self.geometry, Potential)
-        return self.geometry.routines.inverse(layout)
+        return self.geometry._routines.inverse(layout)
 
     def project_step(self, layout: Layout) -> Routine | None:
         """`routine(u, w)`: `u` becomes its projection in the metric at `w`."""

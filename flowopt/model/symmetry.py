@@ -18,9 +18,9 @@ def exponential_rate(geometry: Potential | Metric, d: int) -> float | None:
 
     That is so when the domain is w > 0 and the Hessian is diag(1 / (k w)).
     """
-    if not (isinstance(geometry, Potential) and geometry.routines.separable and geometry.kernels.inverse):
+    if not (isinstance(geometry, Potential) and geometry._routines.separable and geometry.kernels.inverse):
         return None
-    kernels, (low, high, _) = geometry.kernels, geometry.routines.extent(d)
+    kernels, (low, high, _) = geometry.kernels, geometry._routines.extent(d)
     if (low != 0).any() or (high != np.inf).any():
         return None
     rates = set()
@@ -28,7 +28,7 @@ def exponential_rate(geometry: Potential | Metric, d: int) -> float | None:
         constant = sp.expand_mul(rate.xreplace({v: 1}) * w)
         if constant.has(w):
             return None
-        rates |= {*np.ravel(evaluate(constant, {**geometry.values, DIMENSION: d}))}
+        rates |= {*np.ravel(evaluate(constant, {**geometry._values, DIMENSION: d}))}
     return 1 / float(rates.pop()) if len(rates) == 1 else None
 
 
@@ -36,7 +36,7 @@ def is_isotropic(geometry: Potential | Metric, d: int) -> bool:
     """Whether the gradient is one multiple of the point, everywhere."""
     if not isinstance(geometry, Potential) or geometry.domain.conditions:
         return False
-    if not (geometry.routines.separable and geometry.routines.is_quadratic):
+    if not (geometry._routines.separable and geometry._routines.is_quadratic):
         return False
-    at_zero, at_one = apply(geometry.routines.gradient, Layout(d), d, np.array([[0.0], [1.0]]).repeat(d, 1))
+    at_zero, at_one = apply(geometry._routines.gradient, Layout(d), d, np.array([[0.0], [1.0]]).repeat(d, 1))
     return not at_zero.any() and bool((at_one == at_one[0]).all())

@@ -72,7 +72,7 @@ class _UnitSpeedFlow(GradientFlow):
             self.is_dual = False
 
     def rate(self, layout: Layout, held: np.ndarray) -> Routine:
-        routines = self.problem.geometry.routines
+        routines = self.problem.geometry._routines
         convert = routines.solve if self.is_dual else routines.product
         return _unit_rate(
             inner=super().rate(layout, held),

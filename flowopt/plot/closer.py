@@ -62,7 +62,7 @@ def closer(
     assert isinstance(plane, Plane)
     if sets.freedom(problem, plane.d) < plane.d and (plane.is_slice or plane.d == 2):
         raise ValueError("Under equalities, this map needs exactly two free coordinates. Use compare instead.")
-    default = _RESOLUTION_WITH_FACES if problem.space.has_inequalities else _RESOLUTION
+    default = _RESOLUTION_WITH_FACES if problem._space.has_inequalities else _RESOLUTION
     side = default if resolution is None else whole_number(resolution, "resolution", 2)
     scene = Scene(style.axes(ax, size=(7.2, 5.6)), frame, plane)
 

@@ -85,7 +85,7 @@ def cloud(
         else:
             xy = np.stack(np.broadcast_arrays(times[:, None], view.heights(cloud)[..., 0]), axis=-1)
         _draw_cloud(panel, name, xy)
-    if not problem.space.has_inequalities and len(w0) <= MAX_COVARIANCE_DIMENSION:
+    if not problem._space.has_inequalities and len(w0) <= MAX_COVARIANCE_DIMENSION:
         at = times if isinstance(view, Plane) else np.linspace(0, times[-1], 200)
         covariances = step * predicted_covariance(problem, w0, at, batch_size)
         _draw_prediction(panel, view, at, quiet_flow(problem, w0, at).w, covariances)
@@ -132,7 +132,7 @@ def _draw_prediction(panel: Panel, view: Any, times: np.ndarray, centres: np.nda
     # How the position on the screen changes with the point.
     rates = np.tile(rows, (len(centres), 1))
     if view.is_dual:
-        rates = geometry.evaluate(geometry.routines.product, view.d, centres.repeat(len(rows), axis=0), rates)
+        rates = geometry._evaluate(geometry._routines.product, view.d, centres.repeat(len(rows), axis=0), rates)
     rates = rates.reshape(len(centres), *rows.shape)
     spreads = roots(rates @ covariances @ rates.swapaxes(1, 2))
     if is_plane:

@@ -119,7 +119,7 @@ class Explorer:
             count = len(self._stages)
             ax = Figure(style.TALL if count == 1 else style.WIDE, layout="constrained").subplots(1, count)
         self.ax = ax
-        self._names = [problem.coordinates.label(i) for i in range(min(len(start), _MOST_START_SLIDERS))]
+        self._names = [problem._coordinates.label(i) for i in range(min(len(start), _MOST_START_SLIDERS))]
         self._params = [name for name, value in problem.params.items() if np.ndim(value) == 0]
         visited = landmarks(problem, self._stages[0].paths, is_dual=False)[0]
         self.sliders = make_sliders(problem, start, step, self._names, self._params, visited, ranges)
@@ -199,6 +199,6 @@ def _compile_rare_paths(problem: Problem, start: np.ndarray) -> None:
     # A few points and many have different kernels.
     for count in 1, 512:
         w = np.tile(start, (count, 1))
-        rates_at(system, system.initial_state(problem.starts(w)))
+        rates_at(system, system.initial_state(problem._starts(w)))
         sets.can_start(problem, w)
         sets.values(problem, w)

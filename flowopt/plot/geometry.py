@@ -87,7 +87,7 @@ def _balls(plane: Plane, _: Window, centres: np.ndarray, radius: float) -> tuple
     origins = centres.repeat(len(CIRCLE), axis=0)
     # A ball is convex, so each ray from its centre leaves it once.
     rays = radius * CIRCLE @ roots(np.linalg.inv(_metric(plane, centres))) @ plane.tangents
-    rim = _rim(lambda w: potential.divergences(w, origins) <= level, origins, rays.reshape(origins.shape))
+    rim = _rim(lambda w: potential._divergences(w, origins) <= level, origins, rays.reshape(origins.shape))
     return plane.place(rim).reshape(len(centres), -1, 2), f"D(·, centre) ≤ {level:.3g}"
 
 
@@ -101,7 +101,7 @@ def _draw(
     ax: Any,
 ) -> Any:
     """`make` gives the outlines (n, m, 2) round some centres (n, d), and their label."""
-    given = require_problem(problem).starts(at, "at").rows if np.iterable(at) else None
+    given = require_problem(problem)._starts(at, "at").rows if np.iterable(at) else None
     count = whole_number(at, "at") if given is None else max(int(np.sqrt(len(given))), 3)
     plane, window, paths = plane_stage(problem, trajectories, *view, points=given)
     assert isinstance(plane, Plane)
@@ -150,8 +150,8 @@ def _lattice(plane: Plane, window: Window, count: int) -> np.ndarray:
 def _metric(plane: Plane, w: np.ndarray) -> np.ndarray:
     """The metric (n, 2, 2) along the plane's tangents, at some points (n, d)."""
     geometry = plane.problem.geometry
-    images = geometry.evaluate(
-        geometry.routines.product, plane.d, w.repeat(2, axis=0), np.tile(plane.tangents, (len(w), 1))
+    images = geometry._evaluate(
+        geometry._routines.product, plane.d, w.repeat(2, axis=0), np.tile(plane.tangents, (len(w), 1))
     )
     with np.errstate(invalid="ignore"):
         return np.asarray(images.reshape(len(w), 2, plane.d) @ plane.tangents.T)

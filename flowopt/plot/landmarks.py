@@ -26,7 +26,7 @@ def dimension(problem: Problem, trajectories: Sequence[Trajectory]) -> int:
     """The dimension to draw. If nothing fixes it, that is whichever fills a plane."""
     if trajectories:
         return int(trajectories[0].w.shape[-1])
-    return problem.coordinates.dimension or 2 + sets.is_simplex(problem)
+    return problem._coordinates.dimension or 2 + sets.is_simplex(problem)
 
 
 def central_point(problem: Problem, d: int) -> np.ndarray:
@@ -38,7 +38,7 @@ def samples(problem: Problem, d: int) -> np.ndarray:
     """Points (count, d) of the domain, the central one first."""
     models = [problem.geometry, *([problem.objective] if problem.objective.domain.conditions else [])]
     count = max(_SAMPLES // d, 2)
-    found = np.vstack([sample_points(one.formula, one.values, one.domain, count, d) for one in models])
+    found = np.vstack([sample_points(one._formula, one._values, one.domain, count, d) for one in models])
     if not (is_inside := sets.in_domain(problem, found)).any():
         raise ValueError("Found no point at which the geometry and the objective are both defined.")
     return np.asarray(found[is_inside])
@@ -48,7 +48,7 @@ def scout(problem: Problem, start: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Times (n,) and points (n, d) of the flow, until it is nearly at rest, runs away or meets a face."""
     system = GradientFlow(sets.relaxed(problem, len(start)))
     options = flow_options("compiled", 1e-4, max_steps=400, default_atol=1e-9)
-    flow = follow(system, Points(start, problem.coordinates, "w0"), np.inf, options)
+    flow = follow(system, Points(start, problem._coordinates, "w0"), np.inf, options)
     is_kept = np.isfinite(flow.w).all(axis=1)
     if flow.status == "diverged" or not np.abs(flow.w[is_kept]).max() < 1e8 * (1 + np.abs(start).max()):
         is_kept &= _is_near(flow.w[None])[0]

@@ -83,12 +83,12 @@ def require_trajectories(trajectories: Sequence[Any], problem: Problem) -> None:
         if not given.w.size:
             raise ValueError(f"The batch of {given.name} is empty, so there is nothing to draw.")
     dimensions = {given.w.shape[-1] for given in trajectories}
-    if problem.coordinates.dimension is not None:
-        dimensions.add(problem.coordinates.dimension)
+    if problem._coordinates.dimension is not None:
+        dimensions.add(problem._coordinates.dimension)
     if len(dimensions) > 1:
         raise ValueError(f"One picture cannot mix points of different dimensions: {sorted(dimensions)}.")
     owners = [("the problem", problem), *((f"the run of {run.name}", run.problem) for run in trajectories)]
-    named = [(who, names) for who, owner in owners if (names := _names(owner.coordinates))]
+    named = [(who, names) for who, owner in owners if (names := _names(owner._coordinates))]
     for who, names in named[1:]:
         if names != named[0][1]:
             (first, wanted), shown = named[0], slice(12)

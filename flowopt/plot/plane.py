@@ -61,10 +61,10 @@ class Plane:
             return states
         geometry = self.problem.geometry
         if isinstance(geometry, Potential) and (self.d == 2 or self.is_slice):
-            return geometry.evaluate(geometry.routines.inverse, self.d, states)
+            return geometry._evaluate(geometry._routines.inverse, self.d, states)
         # With two free coordinates out of more, theta is known only up to the equalities' multipliers.
         problem = sets.relaxed(self.problem, self.d)
-        return apply(problem.space.mirror, problem.layout(len(states) // 64, self.d), self.d, states)
+        return apply(problem._space.mirror, problem._layout(len(states) // 64, self.d), self.d, states)
 
     def in_domain(self, xy: np.ndarray) -> np.ndarray:
         return sets.in_domain(self.problem, self.lift(xy))
@@ -85,7 +85,7 @@ def choose_plane(problem: Problem, anchor: np.ndarray, coordinates: str = "prima
     is_dual = wants_dual(problem, coordinates)
     if d < 2:
         raise ValueError("This picture needs two variables or more. For one, use plot.history.")
-    names = [problem.coordinates.label(i) for i in range(d)]
+    names = [problem._coordinates.label(i) for i in range(d)]
     if d == 3 and sets.is_simplex(problem) and pair is None and not is_dual:
         basis = np.linalg.inv(np.column_stack([CORNERS, np.ones(3)]))
         labels = f"{names[1]} + {names[2]}/2", f"{names[2]} √3/2"

@@ -15,9 +15,9 @@ SCHEMES = ("mirror_descent", "natural_gradient")
 
 
 def quiet_flow(problem: Problem, w0: Any, t: Any, **options: Any) -> Trajectory:
-    problem.space.require_flow()
-    return follow(GradientFlow(problem), problem.starts(w0), t, flow_options(**options))
+    problem._space.require_flow()
+    return follow(GradientFlow(problem), problem._starts(w0), t, flow_options(**options))
 
 
 def quiet_run(problem: Problem, scheme: Scheme, w0: Any, step: Any, **options: Any) -> Trajectory:
-    return run_quietly(problem, scheme, problem.starts(w0), step, **options)
+    return run_quietly(problem, scheme, problem._starts(w0), step, **options)

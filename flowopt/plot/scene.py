@@ -123,5 +123,5 @@ class Scene(Panel):
         self.ax.set_axis_off()
         places = [((0, -6), "left", "top"), ((0, -6), "right", "top"), ((0, 6), "center", "bottom")]
         for i, (offset, across, up) in enumerate(places):
-            text = f"{self.plane.problem.coordinates.label(i)} = 1"
+            text = f"{self.plane.problem._coordinates.label(i)} = 1"
             self.ax.annotate(text, CORNERS[i], offset, textcoords="offset points", ha=across, va=up, size="large")

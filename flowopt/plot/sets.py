@@ -21,35 +21,35 @@ def is_simplex(problem: Problem) -> bool:
 
 def freedom(problem: Problem, d: int) -> int:
     """How many of the d coordinates the equalities leave free."""
-    return d - len(problem.space.equalities(d)[1])
+    return d - len(problem._space.equalities(d)[1])
 
 
 def equalities(problem: Problem, d: int) -> tuple[np.ndarray, np.ndarray]:
     """The constraint's independent equalities A w = b, as a dense A (k, d) and b (k,)."""
-    a, b = problem.space.equalities(d)
+    a, b = problem._space.equalities(d)
     return a if isinstance(a, np.ndarray) else a.toarray(), b
 
 
 @lru_cache(maxsize=1)
 def relaxed(problem: Problem, d: int) -> Problem:
     """The problem without its inequalities. Until a flow meets one of them, it is the same in both."""
-    if not problem.space.has_inequalities:
+    if not problem._space.has_inequalities:
         return problem
-    a, b = problem.space.equalities(d)
+    a, b = problem._space.equalities(d)
     return Problem(problem.geometry, problem.objective, Affine(a, b) if len(b) else None)
 
 
 def mirror_images(problem: Problem, w: np.ndarray) -> np.ndarray:
     """The potential's gradients at some points (..., d)."""
     assert isinstance(problem.geometry, Potential)
-    return problem.geometry.gradients_at(w)
+    return problem.geometry._gradients_at(w)
 
 
 def values(problem: Problem, w: np.ndarray) -> np.ndarray:
     """The objective at some points (..., d)."""
     objective, found = problem.objective, np.full(w.shape[:-1], np.nan)
     is_point = np.isfinite(w).all(axis=-1)
-    found[is_point] = objective.values_at(w[is_point])
+    found[is_point] = objective._values_at(w[is_point])
     return found
 
 
@@ -79,7 +79,7 @@ def can_start(problem: Problem, w: np.ndarray) -> np.ndarray:
 
 def meets_inequalities(problem: Problem, w: np.ndarray) -> np.ndarray:
     """Whether some points (count, d) of the domain meet the constraint, leaving aside its equalities."""
-    space = problem.space
+    space = problem._space
     if not isinstance(space, ConstrainedSpace):
         return np.ones(len(w), bool)
     if (box := box_of(space.parts)) is not None:
@@ -89,7 +89,7 @@ def meets_inequalities(problem: Problem, w: np.ndarray) -> np.ndarray:
 
 def nearest_feasible(problem: Problem, w: np.ndarray) -> np.ndarray:
     """The projection of a point (d,) on the constraint, in the problem's own geometry."""
-    space, points = problem.space, Points(w, problem.coordinates, "the start")
+    space, points = problem._space, Points(w, problem._coordinates, "the start")
     if not isinstance(space, ConstrainedSpace) or space.contains(points.rows)[0]:
         return w
     if isinstance(problem.geometry, Potential):

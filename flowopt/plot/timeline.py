@@ -41,7 +41,7 @@ class Lines(NamedTuple):
         """For one variable, the points (count, 1) that are drawn at some heights (count, 1)."""
         geometry = self.problem.geometry
         if self.is_dual and isinstance(geometry, Potential):
-            return geometry.evaluate(geometry.routines.inverse, 1, heights)
+            return geometry._evaluate(geometry._routines.inverse, 1, heights)
         return heights
 
     def is_feasible(self, heights: np.ndarray) -> np.ndarray:
@@ -55,11 +55,11 @@ class Lines(NamedTuple):
         if len(self.shown) <= 4:
             return ", ".join(map(self.name, self.shown))
         share = f"{len(self.shown)} of the {self.d:,} " * (len(self.shown) < self.d)
-        names = self.problem.coordinates._replace(dimension=None)
+        names = self.problem._coordinates._replace(dimension=None)
         return f"{share}{'dual ' * self.is_dual}coordinates ({names})"
 
     def name(self, i: int) -> str:
-        name = self.problem.coordinates.label(i)
+        name = self.problem._coordinates.label(i)
         return f"θ({name})" if self.is_dual else name
 
 
@@ -69,7 +69,7 @@ def choose_lines(problem: Problem, paths: Sequence[Path], coordinates: str, only
     if only is None:
         w = landmarks(problem, paths, is_dual=False)[0]
         return Lines(problem, is_dual, np.sort(np.argsort(-np.ptp(w, axis=0), stable=True)[:_MOST_SHOWN]), d)
-    names = [problem.coordinates.label(i) for i in range(d)]
+    names = [problem._coordinates.label(i) for i in range(d)]
     shown = [
         read_coordinate(one, names) for one in (only if np.iterable(only) and not isinstance(only, str) else [only])
     ]

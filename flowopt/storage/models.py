@@ -67,20 +67,21 @@ def _save_problem(problem: Problem) -> State:
 
 
 def _save_constraint(constraint: Any) -> State:
-    state = {field.name: getattr(constraint, field.name) for field in fields(constraint)}
-    if isinstance(constraint, Affine) and len(constraint.independent[1]) == len(constraint.b):
+    state = {field.name.lstrip("_"): getattr(constraint, field.name) for field in fields(constraint)}
+    if isinstance(constraint, Affine) and len(constraint._independent[1]) == len(constraint.b):
         del state["independent"]
     dimension = constraint.dimension
     return state | {
         "dimension": dimension and int(dimension),
         "labels": labels_along(dimension),
-        "rounding": constraint.rounding,
+        "rounding": constraint._rounding,
     }
 
 
 def _load_constraint(cls: type[Constraint], dimension: int | None, labels: Any, **state: Any) -> Constraint:
+    state["_rounding"] = state.pop("rounding", 0.0)
     if cls is Affine:
-        state.setdefault("independent", (state["A"], state["b"]))
+        state["_independent"] = state.pop("independent", (state["A"], state["b"]))
     constraint = object.__new__(cls)
     _assign(constraint, dimension=dimension and Length.of(dimension, labels), **state)
     return constraint

@@ -40,7 +40,7 @@ def _save_study(study: Study) -> State:
             for level in study._outcomes
         ],
         "fits": [
-            {name: fit._asdict() for name, fit in fits.items()} for fits in _held(study, "fits", "mean_fits").values()
+            {name: fit._asdict() for name, fit in fits.items()} for fits in _held(study, "_fits", "_mean_fits").values()
         ],
         "known": _held(study, "predicted", "predicted_spread"),
     }
@@ -58,7 +58,7 @@ def _load_study(
     **settings: Any,
 ) -> Study:
     study = Study(
-        Experiment(problem, Points(starts, problem.coordinates, "w0"), norm=read_norm(norm, problem), **settings),
+        Experiment(problem, Points(starts, problem._coordinates, "w0"), norm=read_norm(norm, problem), **settings),
         Accuracy(**accuracy),
         step,
         [
@@ -84,7 +84,7 @@ def _save_bifurcation(diagram: Bifurcation) -> State:
 def _load_bifurcation(problem: Problem, scheme: Any, start: np.ndarray, lead: np.ndarray, known: State) -> Bifurcation:
     """`lead` holds each orbit's state before its last points: theta, if the scheme moves in dual coordinates."""
     diagram = object.__new__(Bifurcation)
-    stepmap = StepMap.starting_at(problem, scheme, Points(start, problem.coordinates, "w0"))
+    stepmap = StepMap.starting_at(problem, scheme, Points(start, problem._coordinates, "w0"))
     vars(diagram).update(known, problem=problem, name=scheme.name, _unscaled=stepmap, _lead=lead)
     return diagram
 

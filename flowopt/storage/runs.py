@@ -33,7 +33,7 @@ _OPTIONS = ("method", "rtol", "atol", "max_steps", "is_relative")
 
 def _save_schedule(schedule: Schedule) -> State:
     if isinstance(schedule, _FormulaSchedule):
-        return {"formula": pack(step=[schedule.expression, schedule.k])}
+        return {"formula": pack(step=[schedule._expression, schedule._k])}
     return {"values": schedule.values}
 
 
@@ -41,7 +41,7 @@ def _load_schedule(values: Any = None, formula: Any = None) -> Schedule:
     if formula is None:
         return Schedule(values)
     schedule = object.__new__(_FormulaSchedule)
-    schedule.expression, schedule.k = unpack(formula)["step"]
+    schedule._expression, schedule._k = unpack(formula)["step"]
     return schedule
 
 

@@ -74,7 +74,7 @@ def test_schemes_converge_to_a_flow_that_slides_along_a_face_and_leaves_it(name)
     path = fo.flow(problem, start, t).w
     # On a face, some small move leaves the set.
     moves = 1e-6 * np.array([[0, -1, 1], [-1, 0, 1]])[:, : len(start)]
-    on_face = np.any([~problem.space.contains(path + move) for move in moves], axis=0)
+    on_face = np.any([~problem._space.contains(path + move) for move in moves], axis=0)
     assert on_face.sum() > 3 and not on_face[-1]
     for scheme in (fo.mirror_descent, fo.natural_gradient):
         errors = [np.abs(scheme(problem, start, 0.02 / k, t=4, save=k).w - path).max() for k in (10, 40)]

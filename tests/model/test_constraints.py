@@ -83,7 +83,7 @@ def test_a_start_must_be_feasible_and_of_the_constraints_length():
 
 def test_only_independent_rows_are_kept():
     rows = np.array([[1.0, 1, 0], [0, 0, 0], [0, 1e-9, 1e-9], [2, 2, 0]])
-    matrix, target = fo.Problem(P.euclidean(), "sum(w)", fo.Affine(rows, [1, 0, 1e-9, 2])).space.equalities(3)
+    matrix, target = fo.Problem(P.euclidean(), "sum(w)", fo.Affine(rows, [1, 0, 1e-9, 2]))._space.equalities(3)
     np.testing.assert_array_equal(matrix, rows[[0, 2]])
     np.testing.assert_array_equal(target, [1, 1e-9])
 
@@ -108,8 +108,8 @@ def test_only_independent_rows_are_kept():
 )
 def test_structure_is_found_and_batches_agree_with_single_runs(make, constraint, has_faces, in_lanes):
     problem = fo.Problem(make(), "(x - 2)^2 + x*y + y^2", constraint)
-    assert problem.space.has_inequalities == has_faces
-    assert in_lanes in (None, problem.space.in_lanes)
+    assert problem._space.has_inequalities == has_faces
+    assert in_lanes in (None, problem._space.in_lanes)
     share = np.linspace(0.35, 0.65, 5)
     starts = np.c_[share, 1 - share]
     psi = problem.geometry

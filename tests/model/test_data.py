@@ -57,10 +57,10 @@ def test_the_objective_is_the_mean_of_the_rows(formula, form):
 def test_chosen_rows(formula, form):
     losses, f, rows = LOSSES[formula], objective(formula, form), [5, 0, 5, M - 1]
     points = W + V[:4]
-    assert f.routines.count == M
-    assert f.routines.losses(W) == pytest.approx(losses(W))
-    assert f.routines.losses(points, rows) == pytest.approx([losses(w)[k] for w, k in zip(points, rows, strict=True)])
-    assert f.routines.gradients(W, rows) == pytest.approx(complex_step(losses, W)[rows])
+    assert f._routines.count == M
+    assert f._routines.losses(W) == pytest.approx(losses(W))
+    assert f._routines.losses(points, rows) == pytest.approx([losses(w)[k] for w, k in zip(points, rows, strict=True)])
+    assert f._routines.gradients(W, rows) == pytest.approx(complex_step(losses, W)[rows])
     for chosen in (slice(9), slice(3, None, 2), rows, Y > 0):
         assert f.on_rows(chosen)(W) == pytest.approx(losses(W)[chosen].mean())
     with pytest.raises(ValueError, match="at least one row"):
@@ -126,12 +126,12 @@ def test_rows_narrow_the_domain(formula):
 
 
 def test_a_linear_model_is_recognized_with_its_penalty():
-    model = objective("((dot(w, x) - y)^2 + a*sum(w^2))/2").routines.linear_model
+    model = objective("((dot(w, x) - y)^2 + a*sum(w^2))/2")._routines.linear_model
     (y,) = model.labels
     assert model.loss.subs({model.prediction: 5, y: 1}) == 8
     assert (model.features.name, str(model.penalty)) == ("x", "a*sum(w**2)/2")
     for formula in ("y*sum(w^2) + dot(x, w)", "dot(x, w)*dot(v, w)", "sum((w - x)^2)"):
-        assert objective(formula).routines.linear_model is None
+        assert objective(formula)._routines.linear_model is None
 
 
 @pytest.mark.parametrize(

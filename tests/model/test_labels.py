@@ -66,7 +66,7 @@ def test_the_entries_of_a_vector_are_labelled_by_their_places(labels):
 
 def test_a_model_shows_the_order_of_its_labels():
     problem = fo.Problem(EUCLID, loss(X[["c", "a", "b"]]))
-    assert list(problem.coordinates.labels) == ["c", "a", "b"]
+    assert list(problem._coordinates.labels) == ["c", "a", "b"]
     assert "w in R^3 ('c', 'a', 'b')" in repr(problem)
 
 

@@ -24,7 +24,7 @@ def numerical(psi, theta):
     """The inverse by iteration, even if there is a closed form."""
     theta = np.array(theta, float, ndmin=2)
     d = theta.shape[1]
-    return apply(lambda layout: Convex.inverse(psi.routines, layout), Layout(d), d, theta)
+    return apply(lambda layout: Convex.inverse(psi._routines, layout), Layout(d), d, theta)
 
 
 @pytest.mark.parametrize(
@@ -101,10 +101,10 @@ def test_the_coupled_inverse_at_its_limits():
 def test_both_linear_solves_agree_with_numpy(size):
     rng, layout = np.random.default_rng(3), Layout(30)
     psi, w, g = fo.potentials.p_norm(1.5), rng.normal(size=30), size * rng.normal(size=30)
-    product, out = psi.routines.product(layout), np.empty(30)
+    product, out = psi._routines.product(layout), np.empty(30)
     for solve in (
         linear.cholesky(product, 30, (), is_constant=False),
-        linear.conjugate_gradients(product, psi.routines.preconditioner(layout), 30),
+        linear.conjugate_gradients(product, psi._routines.preconditioner(layout), 30),
         linear.conjugate_gradients(product, None, 30),
     ):
         solve(1, out, w, g)
@@ -114,7 +114,7 @@ def test_both_linear_solves_agree_with_numpy(size):
 def test_a_factor_is_not_kept_when_the_weight_changes():
     psi, penalty, layout = potential("x^2 + x*y + y^2"), fo.Objective("(x + 2*y)^2"), Layout(2)
     weight, w, g, out = layout.rows(), np.ones(2), np.array([1.0, -3]), np.empty(2)
-    solve = Penalized(psi.routines, penalty.routines, weight).solve(layout)
+    solve = Penalized(psi._routines, penalty._routines, weight).solve(layout)
     for weight[0] in (0, 1, 5):
         solve(1, out, w, g)
         np.testing.assert_allclose((psi.hessian(w) + weight * penalty.hessian(w)) @ out, g)

@@ -50,14 +50,14 @@ def chosen(psi, name):
 
 
 def points(psi, count, seed=1):
-    low, high, _ = psi.routines.extent(D)
+    low, high, _ = psi._routines.extent(D)
     unit = np.random.default_rng(seed).uniform(0.02, 0.98, (count, D))
     return np.maximum(low, -2) + unit * (np.minimum(high, 2) - np.maximum(low, -2))
 
 
 def normals(psi, constraint, u):
     """Columns that generate the normal cone at u."""
-    low, high, columns = *psi.routines.extent(len(u))[:2], [np.zeros_like(u)]
+    low, high, columns = *psi._routines.extent(len(u))[:2], [np.zeros_like(u)]
     for part in constraint if isinstance(constraint, list) else [constraint]:
         match part:
             case fo.Simplex():
@@ -105,7 +105,7 @@ def test_the_mirror_takes_any_theta_and_leaves_the_gradient(name, set_name):
     constraint = chosen(psi, set_name)
     if name == "burg" and set_name in ("affine", "box", "sublevel"):
         constraint = [constraint, fo.Box(0, 5)] if set_name == "affine" else fo.Box(-1, 2)  # Bounded sets.
-    mirror, u = fo.Problem(psi, "sum(w)", constraint).space.mirror(Layout(D)), np.full(D, np.nan)
+    mirror, u = fo.Problem(psi, "sum(w)", constraint)._space.mirror(Layout(D)), np.full(D, np.nan)
     for given in np.random.default_rng(2).normal(size=(12, D)) * np.logspace(-1, 1.5, 12)[:, None]:
         theta = given.copy()
         mirror(1, u, theta)
@@ -118,7 +118,7 @@ def test_the_mirror_takes_any_theta_and_leaves_the_gradient(name, set_name):
 def test_a_natural_gradient_step_is_projected_in_the_metric(name, set_name):
     psi = potential(name)
     constraint, hessian = chosen(psi, set_name), psi.hessian(INSIDE)
-    project = fo.Problem(psi, "sum(w)", constraint).space.project_step(Layout(D))
+    project = fo.Problem(psi, "sum(w)", constraint)._space.project_step(Layout(D))
     for given in points(psi, 8):
         u = given.copy()
         project(1, u, INSIDE)
@@ -145,7 +145,7 @@ def test_projections_agree_with_scipy(name):
 @pytest.mark.parametrize("name", ["entropy", "mahalanobis"])
 def test_a_routine_remembers_nothing_and_passes_nan_on(name, set_name):
     psi = potential(name)
-    space = fo.Problem(psi, "sum(w)", chosen(psi, set_name)).space
+    space = fo.Problem(psi, "sum(w)", chosen(psi, set_name))._space
     used, thetas = space.mirror(Layout(D)), 3 * np.random.default_rng(3).normal(size=(6, D))
     thetas[2, 1] = np.nan
     for theta in thetas:
@@ -164,7 +164,7 @@ def test_a_huge_theta_loses_no_digits(name, size, constraint):
     if (name, type(constraint)) == ("tsallis", fo.Ball):
         constraint = [fo.Affine([2, 2, 2], 2), fo.Box(0, 1)]
     w, theta = np.full(3, np.nan), np.array([size, size, 0])
-    fo.Problem(potential(name), "sum(w)", constraint).space.mirror(Layout(3))(1, w, theta)
+    fo.Problem(potential(name), "sum(w)", constraint)._space.mirror(Layout(3))(1, w, theta)
     # Burg's last weight z solves 1/z = size + 2/(1 - z).
     z = 2 / (size + 3 + np.hypot(size + 1, 8**0.5)) if name == "burg" else 0
     np.testing.assert_allclose(w, [(1 - z) / 2, (1 - z) / 2, z], rtol=1e-11)
@@ -209,7 +209,7 @@ def test_transport_plans_with_redundant_rows(name, scale):
     n = 6
     rows = sparse.vstack([sparse.kron(sparse.eye(n), np.ones(n)), sparse.kron(np.ones(n), sparse.eye(n))])
     psi, sets = potential(name), [fo.Affine(rows, 1), fo.Box(0, 1)]
-    mirror = fo.Problem(psi, "sum(w)", sets).space.mirror(Layout(n * n))
+    mirror = fo.Problem(psi, "sum(w)", sets)._space.mirror(Layout(n * n))
     for given in scale * np.random.default_rng(6).normal(size=(5, n * n)):
         w, theta = np.full(n * n, np.nan), given.copy()
         mirror(1, w, theta)
@@ -226,7 +226,7 @@ def test_a_kink_in_the_potential():
     for scale in (0.01, 0.1, 1, 10):
         target = scale * rng.normal(size=4)
         w, theta = np.full(12, np.nan), np.zeros(12)
-        fo.Problem(psi, "sum(w)", fo.Affine(matrix, target)).space.mirror(Layout(12))(1, w, theta)
+        fo.Problem(psi, "sum(w)", fo.Affine(matrix, target))._space.mirror(Layout(12))(1, w, theta)
         np.testing.assert_allclose(matrix @ w, target, atol=1e-11)
         np.testing.assert_allclose(w, np.sign(theta) * np.maximum(np.abs(theta) - 1, 0), atol=1e-13)
         np.testing.assert_allclose(np.linalg.pinv(matrix) @ matrix @ theta, theta, atol=1e-11)

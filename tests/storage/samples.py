@@ -139,7 +139,7 @@ def _members(kind, it):
             return seen | ({"last": _members(kind, it[-1])} if it.batch else {})
         case "study":
             seen = _get(it, "step t batch error status order exact converges predicted spread standard_error")
-            seen |= _get(it, "mean_error mean_order order_standard_error" + " predicted_spread" * it.is_stochastic)
+            seen |= _get(it, "mean_error mean_order order_standard_error" + " predicted_spread" * it._is_stochastic)
             seen["table"] = it.table()[["scheme", "step", "error", "gradients"]].to_dict("list")
             return seen | ({"last": _get(it[-1], "error status predicted")} if it.batch else {})
         case "bifurcation":

@@ -75,7 +75,7 @@ def test_formulas_come_back_node_for_node(formula):
     objective = fo.Objective(formula, params={"A": np.eye(2)} if "A" in str(formula) else None)
     for protocol in (2, 5):
         loaded = reloaded(objective, protocol)
-        assert (loaded.formula, loaded.domain) == (objective.formula, objective.domain)
+        assert (loaded._formula, loaded.domain) == (objective._formula, objective.domain)
         assert loaded.kernels is objective.kernels
 
 
@@ -85,7 +85,7 @@ def test_no_function_of_the_language_brings_an_internal_name():
         with suppress(fo.FormulaError):  # the wrong arguments
             objective, read = fo.Objective(f"{name}({arguments})"), read + 1
             data = pickle.dumps(objective)
-            assert b"flowopt." not in data and pickle.loads(data).formula == objective.formula
+            assert b"flowopt." not in data and pickle.loads(data)._formula == objective._formula
     assert read > 0.8 * len(FUNCTIONS)
 
 

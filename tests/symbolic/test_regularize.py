@@ -44,7 +44,7 @@ def compiled_derivatives(model, points):
     orders = [kernels.regular.formula.expression]
     for _ in range(3):
         orders.append(calculus.partial(orders[-1], *model.variables))
-    return run_compiled([*map(kernels.stable, orders)], model.values, (model.variables, np.array(points)[:, None]))
+    return run_compiled([*map(kernels.stable, orders)], model._values, (model.variables, np.array(points)[:, None]))
 
 
 def check_on_a_line(text, points, digits=400, floor=1e-70, **params):

@@ -59,5 +59,5 @@ class FlowFamily:
     def _parts(self, starts: np.ndarray, t: Any, save: Any) -> Iterator[tuple[np.ndarray, Trajectory]]:
         for setting in np.unique(starts[:, -1]):
             runs = np.flatnonzero(starts[:, -1] == setting)
-            points = Points(starts[runs, :-1], self.problem.coordinates, "w0")
+            points = Points(starts[runs, :-1], self.problem._coordinates, "w0")
             yield runs, follow(self.system(float(setting)), points, t, self.options, save, self.name)

@@ -77,7 +77,7 @@ def modified_field(
     -eta*w/2 - w
     """
     scheme, terms = _checked(problem, scheme, terms)
-    equations, values = written_out(problem.space, problem.objective, _dimension(problem, dimension))
+    equations, values = written_out(problem._space, problem.objective, _dimension(problem, dimension))
     step = _step_symbol(symbol, [*problem.params, *scheme.params, *map(str, [*equations.variables, *values])])
     columns, definitions = (_by_trees if scheme._tableau else _by_rule)(problem, scheme, terms, equations, values)
     entries, rows = written_in_full([*chain(*columns)], definitions, equations.facts, MAX_SIZE), len(columns[0])
@@ -128,7 +128,7 @@ def modified_flow(
     array([0.349938])
     """
     scheme, terms = _checked(problem, scheme, terms)
-    settings, starts = flow_options(**_TOLERANCES | options), problem.starts(w0)
+    settings, starts = flow_options(**_TOLERANCES | options), problem._starts(w0)
     steps, name = as_floats(step, "step"), f"{scheme.name}_modified"
     if not (steps.size and np.all((steps >= 0) & (steps < np.inf))):
         raise ValueError(f"step must be a finite number of at least 0, or an array of them, not {step!r}.")
@@ -184,7 +184,7 @@ def correction(
     problem: Problem, scheme: Scheme, terms: int, step: float, layout: Layout, *, is_dual: bool = True
 ) -> Routine:
     """`routine(out, w)`: what a scheme's terms add to the velocity of the gradient flow's state."""
-    equations, values = written_out(problem.space, problem.objective, layout.d, regular=True)
+    equations, values = written_out(problem._space, problem.objective, layout.d, regular=True)
     frame = scheme._coordinates == "primal", is_dual and isinstance(problem.geometry, Potential)
     kernel = _correction_kernel(equations, _series(problem, scheme, terms), *frame)
     return kernel.bind({**values, _STEP: step}, layout)
@@ -218,7 +218,7 @@ def require_expansion(problem: Problem, scheme: Scheme) -> None:
             f"{scheme.name} has no modified equation: it does not discretize this problem's flow, and its "
             "direction need not be smooth. Use a scheme such as mirror_descent or natural_gradient."
         )
-    if problem.space.has_inequalities:
+    if problem._space.has_inequalities:
         raise ValueError(
             "There is no modified equation under inequalities that can bind, since the field jumps at a "
             "face. For a path that touches no face, leave the inequalities out of the problem."
@@ -241,7 +241,7 @@ def _series(problem: Problem, scheme: Scheme, terms: int) -> tuple[tuple[Forest,
 
 
 def _dimension(problem: Problem, given: Any) -> int:
-    known = problem.coordinates.dimension
+    known = problem._coordinates.dimension
     if given is None and known is None:
         raise ValueError("This problem has any number of coordinates. Choose one, as in dimension=3.")
     d = whole_number(known if given is None else given, "dimension")

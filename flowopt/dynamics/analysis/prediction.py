@@ -64,7 +64,7 @@ def leading_error(problem: Problem, scheme: Any, w0: Any, times: Any, step: floa
     NoPrediction
         With the reason.
     """
-    scheme, starts, times = as_scheme(scheme), problem.starts(w0), np.atleast_1d(times)
+    scheme, starts, times = as_scheme(scheme), problem._starts(w0), np.atleast_1d(times)
     try:
         require_expansion(problem, scheme)
         if scheme._tableau is None:
@@ -73,7 +73,7 @@ def leading_error(problem: Problem, scheme: Any, w0: Any, times: Any, step: floa
     except ValueError as error:
         raise NoPrediction(f"There is no predicted error for {scheme.name}. {error}") from error
     _, e = system.follow(starts.rows, times)
-    if problem.objective.routines.has_kinks:
+    if problem.objective._routines.has_kinks:
         e = np.where(_has_jumped(problem, starts.rows, times)[..., None], np.nan, e)
     return system.order, e
 
@@ -82,7 +82,7 @@ def _by_difference(
     problem: Problem, scheme: Scheme, starts: Points, times: np.ndarray, step: float
 ) -> tuple[int, np.ndarray]:
     """The modified equation up to its first term is linear in step^p, and so is its solution for small steps."""
-    if problem.objective.routines.has_kinks:
+    if problem.objective._routines.has_kinks:
         raise ValueError("Where the objective has a kink, the error depends on where the steps fall.")
     options = flow_options("compiled", 1e-12, default_atol=1e-15)
 
@@ -105,7 +105,7 @@ def _has_jumped(problem: Problem, w0: np.ndarray, times: np.ndarray) -> np.ndarr
     """Whether, by each time (runs, times), the velocity has changed by more than its derivative explains."""
     d = w0.shape[1]
     w, smooth = _Velocity(problem, d).follow(w0, np.append(0, times))
-    field = partial(velocity, problem.space, problem.objective.routines)
+    field = partial(velocity, problem._space, problem.objective._routines)
     actual = apply(field, Layout(d), d, w.reshape(-1, d)).reshape(w.shape)
     fastest = np.fmax.reduce(np.abs(actual), axis=(1, 2))
     has_gap = np.abs(actual - smooth).max(axis=2) > _SMALLEST_JUMP * fastest[:, None]
@@ -148,7 +148,7 @@ class _Error(Tangent):
         bend, takes_rate = _bend_kernel(geometry.kernels)
         return _bend(
             before=self._push() if self.is_dual and not takes_rate else None,
-            bend=bend.bind(geometry.values, half),
+            bend=bend.bind(geometry._values, half),
             after=None if self.is_dual else self._push(),
             weight=self.lag if self.is_dual else -self.lag,
             work=half.block(),

@@ -47,8 +47,8 @@ def predicted_covariance(problem: Problem, w0: Any, times: Any, batch_size: int)
     """
     from scipy.integrate import BDF, LSODA
 
-    samples, start = read_sampling(problem, batch_size, "uniform", 0, None), problem.starts(w0)
-    if samples is None or start.batch or problem.space.has_inequalities:
+    samples, start = read_sampling(problem, batch_size, "uniform", 0, None), problem._starts(w0)
+    if samples is None or start.batch or problem._space.has_inequalities:
         raise ValueError("A covariance is predicted for one start, with a batch_size and without inequalities.")
     if (d := start.d) > MAX_COVARIANCE_DIMENSION:
         raise TooLargeError(
@@ -82,12 +82,12 @@ def predicted_covariance(problem: Problem, w0: Any, times: Any, batch_size: int)
 
 def _crosses_jumps(objective: Objective, start: np.ndarray, end: np.ndarray) -> bool:
     """Whether the Hessian fails to account for the gradient's change between two points."""
-    if not objective.routines.has_kinks:
+    if not objective._routines.has_kinks:
         return False
     d, moves = len(start), np.tile(end - start, (_PROBES, 1))
     points = start + moves * (np.arange(_PROBES)[:, None] + 0.5) / _PROBES
-    explained = objective.evaluate(objective.routines.product, d, points, moves).mean(axis=0)
-    before, after = objective.gradients_at(np.array([start, end]))
+    explained = objective._evaluate(objective._routines.product, d, points, moves).mean(axis=0)
+    before, after = objective._gradients_at(np.array([start, end]))
     allowed = 0.02 * np.abs(after - before).max() + 1e-12 * np.abs(before).max()
     return bool(np.abs(after - before - explained).max() > allowed)
 
@@ -96,12 +96,12 @@ class _Equation:
     """The flow's state, which is dual under a potential, and then the upper triangle of its covariance."""
 
     def __init__(self, system: GradientFlow, data: DataRoutines, batch_size: int, d: int) -> None:
-        layout, space = Layout(d), system.problem.space
+        layout, space = Layout(d), system.problem._space
         self._data, self._batch_size, self._is_dual, self._d = data, batch_size, system.is_dual, d
         self._rate = system.rate(layout, layout.rows(d + 1))
         self._damping = Pointwise(system.jacobian(d), d).matrix
         self._reduce = space.reduce(layout, layout.rows(d + 1))
-        self._solve = space.geometry.routines.solve(layout)
+        self._solve = space.geometry._routines.solve(layout)
         # Where each entry of the symmetric matrix is kept.
         self._upper, self._place = np.triu_indices(d), np.zeros((d, d), int)
         self._place[self._upper] = self._place.T[self._upper] = d + np.arange(d * (d + 1) // 2)

@@ -33,7 +33,7 @@ class Tangent(System):
 
     def follow(self, w0: np.ndarray, times: np.ndarray) -> list[np.ndarray]:
         """The two halves (runs, len(times), d) of the points."""
-        states = self._flow.initial_state(Points(w0, self.problem.coordinates, "w0"))
+        states = self._flow.initial_state(Points(w0, self.problem._coordinates, "w0"))
         self._states = np.hstack([states, self._initial_tangent(states)])
         pairs = Points(points_of(self, self._states), Coordinates(["w"], True, None), "w0")
         return np.split(follow(self, pairs, times, flow_options(rtol=_RTOL)).w, 2, axis=-1)
@@ -73,10 +73,10 @@ class Tangent(System):
 
     def _push(self) -> Routine:
         """`routine(e, w, tangent)`: the change of w that a change of theta causes."""
-        half, space = self._half, self.problem.space
+        half, space = self._half, self.problem._space
         return _push(
             reduce=space.reduce(half, half.rows(half.d + 1)),
-            solve=space.geometry.routines.solve(half),
+            solve=space.geometry._routines.solve(half),
             work=half.block(),
             d=half.d,
         )

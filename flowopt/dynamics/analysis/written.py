@@ -65,7 +65,7 @@ class RuleWriter(Writer):
         elif isinstance(node, Dual | Solve):
             entries = [*(equations.metric if isinstance(node, Dual) else self._inverse) * sp.Matrix(held.pop(0))]
         else:
-            loss = expand(problem.objective.formula, problem.objective.values, len(x))[0]
+            loss = expand(problem.objective._formula, problem.objective._values, len(x))[0]
             entries = [loss.expression.xreplace(dict(zip(loss.variables, self.variables, strict=True)))]
         for direction in held:
             entries = calculus.directionals(entries, dict(zip(self.variables, direction, strict=True)))
@@ -79,16 +79,16 @@ class RuleWriter(Writer):
         return sp.Matrix(d, d, written_in_full(entries, differentials.definitions, self._equations.facts, MAX_SIZE))
 
     def _mirror(self, x: Column, *, is_inverse: bool) -> Column:
-        potential, space = self._problem.geometry, self._problem.space
+        potential, space = self._problem.geometry, self._problem._space
         assert isinstance(potential, Potential)
         kernels = potential.kernels
         entries = kernels.derivation.shown_inverse if is_inverse else kernels.slopes
         if not isinstance(entries, tuple) or (is_inverse and self._equations.levels and space.softmax is None):
             raise FormulaError("The field has primal(...), which is no formula on this problem. Use modified_flow.")
         variables = kernels.derivation.dual_variables if is_inverse else kernels.variables
-        values = {**potential.values, DIMENSION: len(x)}
-        writer = Writer(replace(potential.formula, variables=variables), values, x, 0, self.algebra)
-        places = {} if potential.formula.is_vector else dict(zip(variables, x, strict=True))
+        values = {**potential._values, DIMENSION: len(x)}
+        writer = Writer(replace(potential._formula, variables=variables), values, x, 0, self.algebra)
+        places = {} if potential._formula.is_vector else dict(zip(variables, x, strict=True))
         places |= {
             name: exact(values[name]) for name in self._shown if values.get(name) not in (None, self._shown[name])
         }

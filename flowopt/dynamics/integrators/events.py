@@ -55,7 +55,7 @@ class Faces:
 
     def __init__(self, system: System, adapter: Adapter) -> None:
         layout = system.point_layout(Layout(adapter.d))
-        region = system.problem.space.region(layout.d)
+        region = system.problem._space.region(layout.d)
         self._adapter, self._bounds, self._level, self._d = adapter, region.bounds, region.level, layout.d
         self._hold = system.hold(Layout(adapter.d), adapter.held)
         self._measure = region.level and region.level.measure.value(layout)

@@ -34,7 +34,7 @@ def solve(system: System, w0: np.ndarray, states: np.ndarray, request: Request, 
     if primal := system.in_primal_coordinates():
         part = _solve(primal, w0[runs], w0[runs], request, options)
         part.state, part.last_state = (
-            np.concatenate([potential.gradients_at(w[..., :d]), w[..., d:]], axis=-1) for w in (part.w, part.last_w)
+            np.concatenate([potential._gradients_at(w[..., :d]), w[..., d:]], axis=-1) for w in (part.w, part.last_w)
         )
         segment.put(runs, part)
         runs = runs[part.outcome != DONE]
@@ -43,7 +43,7 @@ def solve(system: System, w0: np.ndarray, states: np.ndarray, request: Request, 
         part = _solve(system, w0[runs], states[runs], request, options._replace(checks_rounding=False))
         for k, run in enumerate(runs):
             theta = np.vstack([part.state[k, : part.count[k]], part.last_state[k]])
-            rounding = rounding_of(system.problem.space, theta[:, :d], w0[run, :d]).max()
+            rounding = rounding_of(system.problem._space, theta[:, :d], w0[run, :d]).max()
             if part.outcome[k] == DONE and rounding > max(options.rtol, 1e-11):
                 segment.outcome[run] = IMPRECISE
             elif part.outcome[k] == DONE or part.last_t[k] >= segment.last_t[run] * (1 - options.rtol**0.5):

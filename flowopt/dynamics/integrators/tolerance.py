@@ -56,8 +56,8 @@ class Tolerance:
         It is NaN on return if the state is outside the domain.
         """
         problem, d = self._system.problem, self._layout.d
-        groups = 1 if problem.geometry.routines.separable and not problem.space.has_constraint else min(d, _GROUPS)
-        spread = 4.0 * EPSILON * (len(problem.space.equalities(self._system.point_layout(self._layout).d)[1]) > 1)
+        groups = 1 if problem.geometry._routines.separable and not problem._space.has_constraint else min(d, _GROUPS)
+        spread = 4.0 * EPSILON * (len(problem._space.equalities(self._system.point_layout(self._layout).d)[1]) > 1)
         parts = {"view": self._system.view(self._layout), "work": self._layout.block(2), "scales": self.scales}
         return _on_state(rtol=self.rtol, atol=self.atol, groups=groups, spread=spread, d=d, **parts)
 

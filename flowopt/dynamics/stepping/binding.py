@@ -47,7 +47,7 @@ class Stepping:
         problem, scheme, recipe, layout = self.problem, self.scheme, self.recipe, lanes.layout
         if sample and (sparse := sparse_step(problem, recipe.rule, sample, lanes)):
             return sparse
-        objective: Smooth = sample or problem.objective.routines
+        objective: Smooth = sample or problem.objective._routines
         structure, space = Structure.of(problem, layout.d, is_sampled=bool(sample)), scheme._space(problem)
         structure = structure._replace(has_constraint=any(space.region(layout.d)))
         values = {**values_of(problem), "rule": scheme._values_for(problem, layout.d), **self.values}
@@ -59,7 +59,7 @@ class Stepping:
         program = step_program(structure, recipe, self.transition, self.more)
         begin = start_program(structure, recipe.rule).bind(values, layout, bound) if recipe.rule.states else None
         review = None
-        if not (recipe.rule.is_dual or recipe.is_closed) and (interior := problem.geometry.routines.interior(layout)):
+        if not (recipe.rule.is_dual or recipe.is_closed) and (interior := problem.geometry._routines.interior(layout)):
             review = _off_the_edge(interior=interior, inside=objective.inside(layout), **layout._asdict())
         return Stepper(program.bind(values, layout, bound), program.schedule.is_flat, begin, review)
 
@@ -70,7 +70,7 @@ class Stepping:
         if not self.recipe.rule.is_dual and self.recipe.rule.formulas.has(Solve):
             runs = np.flatnonzero(np.isin(record.status, (LEFT_DOMAIN, DIVERGED)))
             geometry, last = self.problem.geometry, record.average[runs]
-            velocity = geometry.evaluate(geometry.routines.solve, last.shape[1], last, np.ones_like(last))
+            velocity = geometry._evaluate(geometry._routines.solve, last.shape[1], last, np.ones_like(last))
             record.status[runs[~np.isfinite(velocity).all(axis=1) & (np.abs(last) < _MODEST).all(axis=1)]] = SINGULAR
         record.average[record.status > 0] = np.nan
 

@@ -59,16 +59,16 @@ def read_delta(source: Any, params: Mapping[str, Any], problem: Problem, d: int)
     """Read a cost for a problem's points, and check that it is strictly convex in the new one."""
     stems, geometry = old_names(source), problem.geometry
     is_vector = len(stems) == 1
-    if not is_vector and (problem.coordinates.is_vector or stems != sorted(problem.coordinates.names)):
+    if not is_vector and (problem._coordinates.is_vector or stems != sorted(problem._coordinates.names)):
         raise FormulaError(
             f"delta is a formula in {', '.join(stems)}, but the problem's variables are "
-            f"{problem.coordinates}. Use all of those, "
+            f"{problem._coordinates}. Use all of those, "
             "each with its current value, or x and x_old alone for the whole point."
         )
-    names = stems if is_vector else list(problem.coordinates.names)
+    names = stems if is_vector else list(problem._coordinates.names)
     olds = [name + _OLD for name in names]
     failures = []
-    for point in sample_points(geometry.formula, geometry.values, geometry.domain, _TRIALS, dimension=d):
+    for point in sample_points(geometry._formula, geometry._values, geometry.domain, _TRIALS, dimension=d):
         (formula,), values = read_all(
             [source],
             variables=[Vector(names[0], DIMENSION)] if is_vector else names,
@@ -76,7 +76,7 @@ def read_delta(source: Any, params: Mapping[str, Any], problem: Problem, d: int)
             elementwise=True,
         )
         labels = labels_along(values.get(DIMENSION))
-        if (order := problem.coordinates.match(labels, "delta's arrays")[1]) is not None:
+        if (order := problem._coordinates.match(labels, "delta's arrays")[1]) is not None:
             current = {symbol: value for symbol, value in values.items() if symbol.name in olds}
             values = {**reordered(values, (), order, labels[order]), **current}
         if axis_of(formula.expression) is not None:

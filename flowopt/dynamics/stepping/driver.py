@@ -97,7 +97,7 @@ def drive(job: Job, only: np.ndarray | None = None) -> Record:
         lanes = Lanes(layout)
         return _drive(
             **(stepper := job.bind(lanes))._asdict(),
-            schedule=plan.schedule and plan.schedule.bind(),
+            schedule=plan.schedule and plan.schedule._bind(),
             control=control,
             order=order,
             origin=job.origin,

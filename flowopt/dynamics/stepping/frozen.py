@@ -35,7 +35,7 @@ class _FrozenFlow(GradientFlow):
         return _constant(value=self._g, size=len(self._g))
 
     def surveys(self, layout: Layout) -> list[Routine]:
-        return surveys([self.problem.geometry.routines], layout)
+        return surveys([self.problem.geometry._routines], layout)
 
 
 def frozen(maps: Maps, _name: str, move: Value) -> Value:

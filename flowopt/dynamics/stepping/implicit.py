@@ -63,15 +63,15 @@ def proximal(maps: Maps, _name: str, theta: Value, step: Value) -> Value:
 def proximal_step(problem: Problem, objective: Smooth, lanes: Lanes) -> Routine:
     """`routine(theta, w, step)`, for one lane."""
     assert isinstance(problem.geometry, Potential)
-    layout, psi = lanes.layout, problem.geometry.routines
+    layout, psi = lanes.layout, problem.geometry._routines
     subproblem = _Subproblem(psi, objective, _common_extent(psi.extent(layout.d), problem))
     return _step(
-        minimize=projection(subproblem, problem.space.region(layout.d), layout),
+        minimize=projection(subproblem, problem._space.region(layout.d), layout),
         value=objective.value(layout),
         gradient=objective.gradient(layout),
         product=None if subproblem.separable else objective.product(layout),
         to_dual=psi.gradient(layout),
-        mirror=problem.space.mirror(layout),
+        mirror=problem._space.mirror(layout),
         weight=subproblem.weight,
         calls=subproblem.calls,
         tilt=subproblem.tilt,

@@ -21,7 +21,7 @@ def mend(problem: Problem, record: Record, every: int, in_primal: Callable[[np.n
     """Replace such runs by `in_primal(runs)`, if that serves, or else end them at their last good saved point."""
     potential, theta = problem.geometry, record.theta
     assert isinstance(potential, Potential) and theta is not None
-    rounding = rounding_of(problem.space, theta, record.start[:, None])
+    rounding = rounding_of(problem._space, theta, record.start[:, None])
     is_lost = (rounding > _NOTICEABLE).any(axis=1) | np.isin(record.status, (LEFT_DOMAIN, DIVERGED))
     if in_primal and is_lost.any():
         again = in_primal(runs := np.flatnonzero(is_lost))
@@ -29,7 +29,7 @@ def mend(problem: Problem, record: Record, every: int, in_primal: Callable[[np.n
         for name in (field.name for field in fields(Record) if field.name not in ("t", "theta", "step", "declared")):
             getattr(record, name)[runs] = getattr(again, name)[runs]
         record.average[record.status > 0] = np.nan  # type: ignore[index]
-        theta[runs], rounding[runs] = potential.gradients_at(record.w[runs]), 0
+        theta[runs], rounding[runs] = potential._gradients_at(record.w[runs]), 0
     for run in np.flatnonzero((rounding > _TOO_COARSE).any(axis=1)):
         first = int((rounding[run] > _TOO_COARSE).argmax())
         record.w[run, first:] = theta[run, first:] = np.nan

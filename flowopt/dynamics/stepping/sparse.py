@@ -42,7 +42,7 @@ _LONGEST_CACHED = 2**16
 def sparse_step(problem: Problem, rule: Rule, sample: Sample, lanes: Lanes) -> Stepper | None:
     """Euler's step for a sample, if that is the rule and the problem has the structure for it."""
     geometry, layout, is_dual = problem.geometry, lanes.layout, rule.is_dual
-    if not rule.is_euler or rule.states or layout.stride > 1 or problem.space.has_constraint:
+    if not rule.is_euler or rule.states or layout.stride > 1 or problem._space.has_constraint:
         return None
     data, (count, choose, rows) = sample
     model, decay = data.linear_model, _decay(data, layout.d)
@@ -73,7 +73,7 @@ def sparse_step(problem: Problem, rule: Rule, sample: Sample, lanes: Lanes) -> S
     features = data.values[model.features]
     if not data.is_sparse:
         return Stepper(_dense_step(features=features, **settings, **kept), settle=settle)
-    mirror = None if is_euclidean else problem.space.mirror(Layout(_CHUNK))
+    mirror = None if is_euclidean else problem._space.mirror(Layout(_CHUNK))
     settings |= {"mirror": mirror, "chunks": Layout(_CHUNK).block(2), **csr_settings(features)}
     return Stepper(_sparse_step(**settings, **kept), settle=settle)
 
@@ -90,8 +90,8 @@ def _is_one_scalar_map(geometry: Any) -> bool:
     """Whether the mirror map is the same function of each coordinate alone, whatever the dimension."""
     return (
         isinstance(geometry, Potential)
-        and geometry.coordinates.dimension is None
-        and geometry.routines.separable
+        and geometry._coordinates.dimension is None
+        and geometry._routines.separable
         and not geometry.kernels.slopes[0].has(DIMENSION)
     )
 

@@ -33,7 +33,7 @@ def require_potential(problem: Problem) -> Potential:
 
 
 def require_dimension(problem: Problem) -> int:
-    if (d := problem.coordinates.dimension) is None:
+    if (d := problem._coordinates.dimension) is None:
         raise ValueError("No array fixes the problem's dimension. Name the variables, or give erm a point as w0=.")
     return d
 
@@ -55,8 +55,8 @@ class FeasibleSet:
     """
 
     def __init__(self, problem: Problem, d: int) -> None:
-        self._psi, self._layout = require_potential(problem).routines, Layout(d)
-        self._space, self._region, self._rng = problem.space, problem.space.region(d), np.random.default_rng(0)
+        self._psi, self._layout = require_potential(problem)._routines, Layout(d)
+        self._space, self._region, self._rng = problem._space, problem._space.region(d), np.random.default_rng(0)
         rows, bounds, level = self._region
         self.equalities = None
         if rows is not None:
@@ -75,7 +75,7 @@ class FeasibleSet:
         self.bound = 1.0 if level is None else level.bound
         if level is not None and isinstance(ball := level.measure, PNorm):
             formula = "sum(w^2)/radius^2" if ball.p == 2 else "sum(abs(w/radius)^p)"
-            self.measure = Objective(formula, params={"radius": ball.radius, "p": ball.p}).routines
+            self.measure = Objective(formula, params={"radius": ball.radius, "p": ball.p})._routines
             self.reach, self.is_round = np.minimum(self.reach, ball.radius), ball.p > 1
 
     @property
@@ -124,7 +124,7 @@ class FeasibleSet:
     @cached_property
     def _projection(self) -> Pointwise:
         region = self._region._replace(bounds=Bounds(self.low, self.high))
-        return Pointwise(projection(euclidean().routines, region, self._layout), self._layout.d)
+        return Pointwise(projection(euclidean()._routines, region, self._layout), self._layout.d)
 
     def snap(self, w: np.ndarray, is_near: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
         """A point (d,) with those coordinates put on 0 or on a bound that `is_near` marks for it."""

@@ -32,7 +32,7 @@ class Minimizer:
 
     @np.errstate(all="ignore")
     def __init__(self, problem: Problem, penalty: float, w0: Any = None) -> None:
-        psi, objective = require_potential(problem).routines, problem.objective.routines
+        psi, objective = require_potential(problem)._routines, problem.objective._routines
         start = None if w0 is None else one_start(problem, w0).copy()
         feasible = FeasibleSet(problem, require_dimension(problem) if start is None else len(start))
         whole = Relaxation(objective, psi, penalty, feasible, _find_origin(objective, psi, feasible, start))

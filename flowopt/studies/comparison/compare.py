@@ -80,8 +80,8 @@ def compare(
     >>> compare(Problem("w*log(w)", "w"), 1.0, t=2).exact
     {'mirror_descent': True, 'natural_gradient': False}
     """
-    starts = deepcopy(require_problem(problem).starts(w0))  # a study goes back to them on demand
-    problem.space.require_flow()
+    starts = deepcopy(require_problem(problem)._starts(w0))  # a study goes back to them on demand
+    problem._space.require_flow()
     horizon = positive_number(t, "t")
     if at not in ("sup", "final"):
         raise ValueError(f"at must be 'sup' or 'final', not {at!r}.")
@@ -208,7 +208,7 @@ def _descend(
         if (is_early or (experiment.t / step < least and work < _WORK_TO_FIND)) and not is_last:
             continue
         study = Study(experiment, accuracy, np.array(sizes[first:]), outcomes[first:])
-        unsettled = [fit for fit in study.fits.values() if not fit.is_settled]
+        unsettled = [fit for fit in study._fits.values() if not fit.is_settled]
         limits = [_WORK_TO_FIND if fit.order is None else _WORK_TO_SHARPEN for fit in unsettled]
         if is_last or work > max(limits, default=0):
             return study.step, outcomes[first:]

@@ -64,11 +64,11 @@ class _Bregman(Norm):
 
     def distance(self, flow: np.ndarray, w: np.ndarray) -> np.ndarray:
         shape, rows = _rows(flow, w)
-        return np.sqrt(2 * self.potential.divergences(*rows)).reshape(shape[:-1])
+        return np.sqrt(2 * self.potential._divergences(*rows)).reshape(shape[:-1])
 
     def size(self, flow: np.ndarray, offset: np.ndarray) -> np.ndarray:
         shape, (points, offsets) = _rows(flow, offset)
-        images = self.potential.evaluate(self.potential.routines.product, shape[-1], points, offsets)
+        images = self.potential._evaluate(self.potential._routines.product, shape[-1], points, offsets)
         # The curvature is infinite where a weight has underflowed, and the offset is nothing there.
         terms = np.nan_to_num(images, posinf=0, neginf=0) * offsets
         return np.sqrt(np.abs(terms.sum(axis=1))).reshape(shape[:-1])
@@ -82,13 +82,13 @@ class _Gap(Norm):
         self.label = "difference from the flow's objective"
 
     def distance(self, flow: np.ndarray, w: np.ndarray) -> np.ndarray:
-        return np.abs(self.objective.values_at(w) - self.objective.values_at(flow))
+        return np.abs(self.objective._values_at(w) - self.objective._values_at(flow))
 
     def size(self, flow: np.ndarray, offset: np.ndarray) -> np.ndarray:
-        return np.abs((self.objective.gradients_at(flow) * offset).sum(axis=-1))
+        return np.abs((self.objective._gradients_at(flow) * offset).sum(axis=-1))
 
     def rounding(self, flow: np.ndarray, spacing: np.ndarray) -> np.ndarray:
-        values, gradients = self.objective.values_at(flow), self.objective.gradients_at(flow)
+        values, gradients = self.objective._values_at(flow), self.objective._gradients_at(flow)
         return np.abs(gradients * spacing).sum(axis=-1) + np.abs(np.spacing(values))
 
 

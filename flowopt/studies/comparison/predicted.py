@@ -62,7 +62,7 @@ def _variance(experiment: Experiment, times: np.ndarray, flow: np.ndarray) -> np
     """The mean squared distance of the iterates from their mean, over the step, of shape (starts, times)."""
     problem, sampling, norm = experiment.problem, experiment.sampling, experiment.norm
     variance = np.full(flow.shape[:2], np.nan)
-    if sampling["sampling"] != "uniform" or problem.space.has_inequalities or not norm.is_quadratic:
+    if sampling["sampling"] != "uniform" or problem._space.has_inequalities or not norm.is_quadratic:
         return variance
     if isinstance(experiment.system, GradientFlow) and flow.shape[2] <= MAX_COVARIANCE_DIMENSION:
         for run in np.flatnonzero(np.isfinite(flow).all(axis=(1, 2))):

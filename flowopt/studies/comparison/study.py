@@ -72,24 +72,24 @@ class Study(Stored):
     ) -> None:
         self._experiment, self._accuracy, self._outcomes = experiment, accuracy, outcomes
         self.problem, self.t, self.batch = experiment.problem, experiment.t, experiment.starts.batch
-        self.is_stochastic = bool(experiment.sampling)
+        self._is_stochastic = bool(experiment.sampling)
         self.step = step
         self.error, self.standard_error, self.mean_error, self.spread = (
             self._gather(lambda outcome, k=k: outcome.errors[k]) for k in range(len(Errors._fields))
         )
         self.status = self._gather(lambda outcome: outcome.status)
-        self.fits = fits or self._fit(self.error, self.standard_error)
-        self.order = {name: fit.order for name, fit in self.fits.items()}
-        self.exact = {name: fit.exact for name, fit in self.fits.items()}
-        self.converges = {name: fit.converges for name, fit in self.fits.items()}
-        if not self.is_stochastic:
+        self._fits = fits or self._fit(self.error, self.standard_error)
+        self.order = {name: fit.order for name, fit in self._fits.items()}
+        self.exact = {name: fit.exact for name, fit in self._fits.items()}
+        self.converges = {name: fit.converges for name, fit in self._fits.items()}
+        if not self._is_stochastic:
             del self.standard_error, self.mean_error, self.spread
             return
-        self.order_standard_error = {name: fit.standard_error for name, fit in self.fits.items()}
+        self.order_standard_error = {name: fit.standard_error for name, fit in self._fits.items()}
         self.mean_standard_error = {name: s / np.sqrt(experiment.repeats) for name, s in self.spread.items()}
-        self.mean_fits = mean_fits or self._fit(self.mean_error, self.mean_standard_error)
-        self.mean_order = {name: fit.order for name, fit in self.mean_fits.items()}
-        self.mean_order_standard_error = {name: fit.standard_error for name, fit in self.mean_fits.items()}
+        self._mean_fits = mean_fits or self._fit(self.mean_error, self.mean_standard_error)
+        self.mean_order = {name: fit.order for name, fit in self._mean_fits.items()}
+        self.mean_order_standard_error = {name: fit.standard_error for name, fit in self._mean_fits.items()}
 
     @property
     def resolution(self) -> np.ndarray:
@@ -109,7 +109,7 @@ class Study(Stored):
         spreads = predicted_spread(self._experiment, self.step)
         return {name: spread.reshape(*self.batch, -1) for name, spread in spreads.items()}
 
-    def pooled(self, measure: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    def _pooled(self, measure: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         """One of the members, as its root mean square (steps,) over the starts that count for the order."""
         pooled = {}
         for name, array in measure.items():
@@ -124,7 +124,7 @@ class Study(Stored):
         import pandas as pd
 
         columns = {"error": self.error, "slope": {n: local_slopes(self.step, e) for n, e in self.error.items()}}
-        if self.is_stochastic:
+        if self._is_stochastic:
             names = ("standard_error", "mean_error", "mean_standard_error", "spread", "predicted_spread")
             columns |= {name: getattr(self, name) for name in names}
         columns |= {"status": self.status, **self._costs()}
@@ -144,21 +144,21 @@ class Study(Stored):
         """
         from flowopt.plot import study as draw
 
-        label, errors = self._experiment.norm.label, self.pooled(self.error)
+        label, errors = self._experiment.norm.label, self._pooled(self.error)
         if against == "time":
             return draw.against_time(*self._errors_in_time(), label, ax)
-        label = f"{'largest' if self._experiment.at == 'sup' else 'final'} {'RMS ' * self.is_stochastic}{label}"
+        label = f"{'largest' if self._experiment.at == 'sup' else 'final'} {'RMS ' * self._is_stochastic}{label}"
         if against in (costs := self._costs()):
             return draw.against_cost(costs[against], errors, against, label, ax)
         if against != "step":
             raise ValueError(f"against must be 'step', 'time', 'gradients' or 'seconds', not {against!r}.")
         curves = []
         for name, error in errors.items():
-            expected = self.pooled(self.predicted)[name] if predicted else None
-            noise = self.pooled(self.standard_error)[name] if self.is_stochastic else None
+            expected = self._pooled(self.predicted)[name] if predicted else None
+            noise = self._pooled(self.standard_error)[name] if self._is_stochastic else None
             curves.append(draw.Curve(name, error, noise, self.order[name], self.exact[name], expected))
-            if self.is_stochastic:
-                mean, noise = (self.pooled(member)[name] for member in (self.mean_error, self.mean_standard_error))
+            if self._is_stochastic:
+                mean, noise = (self._pooled(member)[name] for member in (self.mean_error, self.mean_standard_error))
                 curves.append(draw.Curve(name, mean, noise, self.mean_order[name], is_mean=True))
         return draw.against_step(self.step, curves, label, ax)
 
@@ -195,9 +195,9 @@ class Study(Stored):
 
     def _fit(self, errors: dict[str, np.ndarray], noises: dict[str, np.ndarray]) -> dict[str, Fit]:
         motion = np.broadcast_to(self._accuracy.motion, self._accuracy.rounding.shape).repeat(len(self.step))
-        floors, motions = (self.pooled(dict.fromkeys(errors, part)) for part in (self.resolution, motion))
-        fits, noises = {}, self.pooled(noises)
-        for name, error in self.pooled(errors).items():
+        floors, motions = (self._pooled(dict.fromkeys(errors, part)) for part in (self.resolution, motion))
+        fits, noises = {}, self._pooled(noises)
+        for name, error in self._pooled(errors).items():
             fits[name] = fit_order(self.step, error, floors[name], noises[name], motions[name][0])
             ran = np.isfinite(self.error[name]).any(axis=-1).ravel()
             if ran.any() and np.all(self._outcomes[0][name].is_exact | ~ran):

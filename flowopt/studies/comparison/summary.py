@@ -20,13 +20,13 @@ def summarize(study: Study) -> str:
     count, starts = len(study.step), f" from {np.prod(study.batch):,} starts" if study.batch else ""
     sizes = f"{count} step sizes from {study.step.max():.3g} to {study.step.min():.3g}"
     sizes = sizes if count > 1 else f"the step {study.step[0]:.3g}"
-    lines = [f"Against the flow in {study.problem.coordinates} up to t = {study.t:g}{starts}, at {sizes}:"]
-    for name, fit in study.fits.items():
+    lines = [f"Against the flow in {study.problem._coordinates} up to t = {study.t:g}{starts}, at {sizes}:"]
+    for name, fit in study._fits.items():
         clauses = [_order(fit) if np.isfinite(study.error[name]).any() else "no run finished"]
         if fit.converges is None:
             clauses[0] += f", since it may itself be off by {_resolution(study, name).min():.2g}"
-        elif study.is_stochastic:
-            mean = study.mean_fits[name]
+        elif study._is_stochastic:
+            mean = study._mean_fits[name]
             clauses.append(f"its mean: {'no order above the sampling noise' if mean.order is None else _order(mean)}")
         lines.append(f"  {name}: {'; '.join([*clauses, _breakdown(study, name)])}.")
     return "\n".join([*lines, *_ranking(study)])
@@ -45,7 +45,7 @@ def _order(fit: Fit) -> str:
 
 
 def _resolution(study: Study, name: str) -> np.ndarray:
-    return study.pooled({name: study.resolution})[name]
+    return study._pooled({name: study.resolution})[name]
 
 
 def _breakdown(study: Study, name: str) -> str:
@@ -62,7 +62,7 @@ def _breakdown(study: Study, name: str) -> str:
 
 def _ranking(study: Study) -> Iterator[str]:
     level = study.step.argmin()
-    errors = {name: error[level] for name, error in study.pooled(study.error).items() if np.isfinite(error[level])}
+    errors = {name: error[level] for name, error in study._pooled(study.error).items() if np.isfinite(error[level])}
     if len(errors) < 2:
         return
     best, *others = sorted(errors, key=lambda name: 0 if study.exact[name] else errors[name])

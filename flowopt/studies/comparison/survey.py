@@ -85,7 +85,7 @@ class Survey:
         rates = rates_at(self._system, states_of(self.flow)[:, 0])[:, : w0.shape[1]]
         moved = w0 - _NUDGE * np.finfo(float).eps * np.abs(w0) * np.nan_to_num(np.sign(rates))
         is_inside = problem.geometry._is_interior(moved)
-        return Points(np.where(is_inside[:, None], moved, w0), problem.coordinates, "w0")
+        return Points(np.where(is_inside[:, None], moved, w0), problem._coordinates, "w0")
 
     def _spacing(self, flow: Trajectory) -> np.ndarray:
         """One rounding of each coordinate."""

@@ -49,12 +49,12 @@ class Territory:
         self.normals = fixed if found.rows is None else np.vstack([found.rows.matrix @ np.eye(d), fixed])
         anchor = np.zeros(d)
         for model in reversed(models):
-            if model.domain.conditions and not model.formula.columns:
-                extent = domain_extent(model.kernels, model.values, d)
+            if model.domain.conditions and not model._formula.columns:
+                extent = domain_extent(model.kernels, model._values, d)
                 low, high, anchor = np.maximum(low, extent.low), np.minimum(high, extent.high), extent.centre
         if np.isfinite([low, high]).any() and not is_sublevel:
             found = found._replace(bounds=Bounds(low, high))
-        self._bind = lambda layout: projection(plane.routines, found, layout)
+        self._bind = lambda layout: projection(plane._routines, found, layout)
         self._samples = self._sample(anchor) if (low <= high).all() else np.empty((0, d))
         if not len(self._samples):
             raise ValueError(f"No point of the region {region} was found in the domain.")
@@ -91,9 +91,9 @@ class Territory:
         w = apply(self._bind, Layout(self._d), self._d, points)
         w = w[np.isfinite(w).all(axis=1)]
         for model in self._models:
-            if model.domain.conditions and not model.formula.columns and len(w):
+            if model.domain.conditions and not model._formula.columns and len(w):
                 w = w[
-                    np.isfinite(model.evaluate(partial(model.kernels.inside.bind, model.values), self._d, w)).all(
+                    np.isfinite(model._evaluate(partial(model.kernels.inside.bind, model._values), self._d, w)).all(
                         axis=1
                     )
                 ]

@@ -61,7 +61,7 @@ def strong_convexity(potential: Any, region: Any, norm: Any = 2, *, dimension: i
     1.0
     """
     psi = potential if isinstance(potential, Model) else Potential(potential)
-    territory, directions = _setting([psi], psi.coordinates, region, norm, dimension)
+    territory, directions = _setting([psi], psi._coordinates, region, norm, dimension)
     value, w, u = territory.maximize(
         lambda w, u: -_form(psi, w, u) / directions.length(u) ** 2,
         _on_finite(directions.flattest, lambda w: [_matrices(psi, w)]),
@@ -76,13 +76,13 @@ def lipschitz(objective: Any, region: Any, norm: Any = 2, *, dimension: int | No
     The other arguments are those of `strong_convexity`.
     """
     function = objective if isinstance(objective, ScalarModel) else Objective(objective)
-    territory, directions = _setting([function], function.coordinates, region, norm, dimension)
+    territory, directions = _setting([function], function._coordinates, region, norm, dimension)
 
     return Modulus(
         *territory.maximize(
-            lambda w, u: (function.gradients_at(w) * u).sum(axis=1) / directions.length(u),
-            _on_finite(directions.steepest, lambda w: [function.gradients_at(w)]),
-            lambda a, b: np.abs(function.values_at(b) - function.values_at(a)) / directions.length(b - a),
+            lambda w, u: (function._gradients_at(w) * u).sum(axis=1) / directions.length(u),
+            _on_finite(directions.steepest, lambda w: [function._gradients_at(w)]),
+            lambda a, b: np.abs(function._values_at(b) - function._values_at(a)) / directions.length(b - a),
         )
     )
 
@@ -95,7 +95,7 @@ def relative_smoothness(problem: Problem, region: Any = None, *, dimension: int 
     """
     geometry, objective = require_problem(problem).geometry, problem.objective
     region = problem.constraint if region is None else region
-    territory, directions = _setting([geometry, objective], problem.coordinates, region, 2, dimension)
+    territory, directions = _setting([geometry, objective], problem._coordinates, region, 2, dimension)
     value, w, u = territory.maximize(
         lambda w, u: _form(objective, w, u) / _form(geometry, w, u),
         _on_finite(directions.most_curved, lambda w: [_matrices(objective, w), _matrices(geometry, w)]),
@@ -120,18 +120,18 @@ def _setting(
 
 
 def _form(model: Model[Any], w: np.ndarray, u: np.ndarray) -> np.ndarray:
-    return np.asarray((model.evaluate(model.routines.product, w.shape[1], w, u) * u).sum(axis=1))
+    return np.asarray((model._evaluate(model._routines.product, w.shape[1], w, u) * u).sum(axis=1))
 
 
 def _mean_form(model: Model[Any], a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """The mean of `_form` along each chord. A metric has no gradient to tell it, and is taken at the middle."""
     if not isinstance(model, ScalarModel):
         return _form(model, (a + b) / 2, b - a)
-    return np.asarray(((model.gradients_at(b) - model.gradients_at(a)) * (b - a)).sum(axis=1))
+    return np.asarray(((model._gradients_at(b) - model._gradients_at(a)) * (b - a)).sum(axis=1))
 
 
 def _matrices(model: Model[Any], w: np.ndarray) -> np.ndarray:
-    return hessians(model.routines.product, w, in_lanes=False)
+    return hessians(model._routines.product, w, in_lanes=False)
 
 
 def _on_finite(

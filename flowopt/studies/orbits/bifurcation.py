@@ -46,14 +46,14 @@ def bifurcation(problem: Problem, scheme: Any, w0: Any, step: Any, *, steps: int
     >>> diagram.period, diagram.doublings.round(4)
     (array([1, 2, 4]), array([2.    , 2.4495]))
     """
-    start, scheme = require_problem(problem).starts(w0), as_scheme(scheme)
+    start, scheme = require_problem(problem)._starts(w0), as_scheme(scheme)
     if len(start.rows) != 1:
         raise ValueError(f"w0 must be one point, not a batch of shape {start.batch}. Make a diagram for each.")
     sizes = np.array(as_floats(step, "step"), ndmin=1)
     if sizes.ndim != 1:
         raise ValueError(f"step must be a list of step sizes, but it has shape {sizes.shape}.")
     steps = whole_number(steps, "steps", least=_FEWEST_STEPS)
-    if problem.space.has_inequalities and scheme._is_lazy:
+    if problem._space.has_inequalities and scheme._is_lazy:
         raise ValueError(
             f"Under inequalities a step of {scheme.name} depends on all earlier gradients and not on the "
             "point alone, so its orbits have no cycles to follow. Use mirror_descent."
@@ -119,7 +119,7 @@ class Bifurcation(Stored):
         from flowopt.plot.bifurcation import diagram
         from flowopt.plot.plane import read_coordinate
 
-        labels = [self.problem.coordinates.label(i) for i in range(self.points.shape[-1])]
+        labels = [self.problem._coordinates.label(i) for i in range(self.points.shape[-1])]
         index = read_coordinate(coordinate, labels)
         has_panel = np.size(ax) == 2 if lyapunov is None else lyapunov
         points, rates = self.points[..., index], self.lyapunov if has_panel else None
@@ -127,7 +127,7 @@ class Bifurcation(Stored):
 
     def __repr__(self) -> str:
         lines = [
-            f"Bifurcation({self.name} in {self.problem.coordinates}; {len(self.step):,} step sizes from "
+            f"Bifurcation({self.name} in {self.problem._coordinates}; {len(self.step):,} step sizes from "
             f"{self.step.min():.6g} to {self.step.max():.6g}, {self.steps:,} steps each)"
         ]
         if len(self.doublings):

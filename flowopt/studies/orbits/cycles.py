@@ -97,7 +97,7 @@ def _is_stranded(stepmap: StepMap, tails: np.ndarray, free: np.ndarray) -> np.nd
     is_on_edge = free & (w == nearest_edges(geometry, w)[0]) & (w == stepmap.points(tails[:, -2].copy()))
     return np.asarray(
         is_on_edge.any(axis=1)
-        & ~np.isfinite(stepmap.evaluate(geometry.routines.product, w, is_on_edge * 1.0)).all(axis=1)
+        & ~np.isfinite(stepmap.evaluate(geometry._routines.product, w, is_on_edge * 1.0)).all(axis=1)
     )
 
 

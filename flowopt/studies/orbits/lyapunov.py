@@ -53,7 +53,7 @@ def _edge_exponents(stepmap: StepMap, step: np.ndarray, last: np.ndarray, free: 
         return result
     theta, is_fading, span = last[rows], ~free[rows], 64
     drift = (stepmap.after(theta, step[rows], span) - theta) * is_fading / span
-    routines = stepmap.problem.geometry.routines
+    routines = stepmap.problem.geometry._routines
 
     def curvature(theta: np.ndarray) -> np.ndarray:
         w = stepmap.evaluate(routines.inverse, theta)  # type: ignore[union-attr]

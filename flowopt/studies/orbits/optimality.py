@@ -44,9 +44,9 @@ class Optimality:
     """
 
     def __init__(self, problem: Problem, w: np.ndarray, scale: float) -> None:
-        objective = problem.objective.routines
+        objective = problem.objective._routines
         self.problem, self.w, self.scale = problem, w, scale
-        self.region, self.hessian = problem.space.region(len(w)), at_point(objective.product, w)
+        self.region, self.hessian = problem._space.region(len(w)), at_point(objective.product, w)
         g = at_point(objective.gradient, w)()
         edge, inward = nearest_edges(problem.geometry, w)
         floor, ceiling = self.region.bounds[:2] if self.region.bounds else (-np.inf, np.inf)
@@ -106,7 +106,7 @@ class Optimality:
     @property
     def is_on_kink(self) -> bool:
         """Whether the objective's gradient jumps here, along the free coordinates."""
-        objective = self.problem.objective.routines
+        objective = self.problem.objective._routines
         if not objective.has_kinks:
             return False
         direction = self.sizes * self.free * _some_weights(len(self.w))

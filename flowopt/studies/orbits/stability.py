@@ -56,9 +56,9 @@ def critical_step(problem: Problem, scheme: Any, minimizer: Any) -> Any:
     """
     scheme = as_scheme(scheme)
     scheme._require_defined(require_problem(problem))
-    points = Points(minimizer, problem.coordinates, "minimizer")
+    points = Points(minimizer, problem._coordinates, "minimizer")
     if broken := first_broken(points.rows):
-        raise problem.geometry.outside(points, broken[0], "the point")
+        raise problem.geometry._outside(points, broken[0], "the point")
     if isinstance(scheme, SteepestDescent) and scheme.delta is None:
         if scheme._quadratic is None:
             raise ValueError(
@@ -73,7 +73,7 @@ def critical_step(problem: Problem, scheme: Any, minimizer: Any) -> Any:
 
 
 def _critical_step(scheme: Scheme, at: Optimality) -> float:
-    curvature: Curvature = at.problem.geometry.routines
+    curvature: Curvature = at.problem.geometry._routines
     if isinstance(scheme, SteepestDescent) and scheme.delta is not None:
         curvature = scheme._cost(at.problem, at.w)
     # Where the metric is infinite, it is taken just inside the edge.
@@ -175,7 +175,7 @@ def _descent(problem: Problem, start: Optimality) -> Iterator[np.ndarray]:
             parts.append(Box(*problem.geometry.bounds(len(given))))
         problem = Problem(euclidean(), problem.objective, parts)
     stepmap = StepMap.starting_at(
-        problem, as_scheme("proximal_point"), Points(inside, problem.coordinates, "minimizer")
+        problem, as_scheme("proximal_point"), Points(inside, problem._coordinates, "minimizer")
     )
     # A run from a copy starts by projecting it, which a rounded point needs.
     states = stepmap.state0.copy()
@@ -191,7 +191,7 @@ def _descent(problem: Problem, start: Optimality) -> Iterator[np.ndarray]:
 def _violation(problem: Problem, points: Points, row: int) -> ValueError | None:
     """Why a row is outside a domain or the constraint, if it is."""
     try:
-        problem.starts(points.rows[row], points.name)
+        problem._starts(points.rows[row], points.name)
     except ValueError as error:
         return error
     return None

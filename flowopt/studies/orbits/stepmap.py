@@ -48,14 +48,14 @@ class StepMap:
 
     @cached_property
     def _on_face(self) -> bool:
-        return not self.is_dual and starts_on_a_face(self.problem.geometry, self.problem.starts(self.w0))
+        return not self.is_dual and starts_on_a_face(self.problem.geometry, self.problem._starts(self.w0))
 
     def evaluate(self, bind: Binder, *rows: np.ndarray) -> np.ndarray:
         count, d = rows[0].shape
-        return apply(bind, self.problem.layout(count, d), d, *rows)
+        return apply(bind, self.problem._layout(count, d), d, *rows)
 
     def points(self, states: np.ndarray) -> np.ndarray:
-        return self.evaluate(self.problem.space.mirror, states) if self.is_dual else states
+        return self.evaluate(self.problem._space.mirror, states) if self.is_dual else states
 
     def run(self, states: np.ndarray, step: np.ndarray, steps: int, every: int = LAST_ONLY, **twin: Any) -> Record:
         """A run for each step size (n,), from its own state or from a single one.
@@ -71,7 +71,7 @@ class StepMap:
             Job(
                 self.scheme.name,
                 stepping.bind,
-                self.problem.layout(count if self.scheme._in_lanes else 1, d),
+                self.problem._layout(count if self.scheme._in_lanes else 1, d),
                 plan_steps(step, steps, None, None, one_start=False).flatten((count,)),
                 every,
                 self.w0 if states is self.state0 else self.points(carriers),

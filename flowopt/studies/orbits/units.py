@@ -50,7 +50,7 @@ def _rounding(stepmap: StepMap, states: np.ndarray) -> np.ndarray:
     if not stepmap.is_dual:
         return rounding
     w = stepmap.points(states)
-    return rounding + np.abs(stepmap.evaluate(stepmap.problem.geometry.routines.product, w, np.spacing(w)))
+    return rounding + np.abs(stepmap.evaluate(stepmap.problem.geometry._routines.product, w, np.spacing(w)))
 
 
 def _bend(
