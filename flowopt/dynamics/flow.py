@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from flowopt.dynamics.arguments import LAST_ONLY, SAVE_LESS, require_problem, save_interval, whole_number
+from flowopt.dynamics.breakdown import warn_of_breakdown
 from flowopt.dynamics.equations import Dynamics
 from flowopt.dynamics.integrators.segment import Options, Request, Segment
 from flowopt.dynamics.integrators.solve import solve
 from flowopt.dynamics.rule_flow import system_of
-from flowopt.dynamics.status import DONE, warn_of_breakdown
+from flowopt.dynamics.status import DONE
 from flowopt.dynamics.system import System
 from flowopt.dynamics.trajectory import Record, Trajectory
 from flowopt.memory import require_memory

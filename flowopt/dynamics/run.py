@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from flowopt.dynamics.arguments import SAVE_LESS, require_problem, save_interval, whole_number
+from flowopt.dynamics.breakdown import warn_of_breakdown
 from flowopt.dynamics.names import as_scheme
 from flowopt.dynamics.sampling import read_sampling
 from flowopt.dynamics.scheme import Scheme
-from flowopt.dynamics.status import warn_of_breakdown
 from flowopt.dynamics.stepping.binding import Stepping
 from flowopt.dynamics.stepping.driver import Job, Lanes, Stepper, drive
 from flowopt.dynamics.stepping.frozen import FROZEN

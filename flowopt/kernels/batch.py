@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -12,6 +13,8 @@ from flowopt.kernels.routine import Routine, routine
 from flowopt.kernels.threads import DONE, NEXT_BLOCK, STOP, run_workers
 
 Binder = Callable[[Layout], Routine]
+
+_TILE = 512
 
 
 def apply(bind: Binder, layout: Layout, length: int, *inputs: np.ndarray) -> np.ndarray:
@@ -81,3 +84,23 @@ def _apply_to_rows(
             for lane in range(n):
                 take_lane(at(results, (start + lane) * length), out, lane, length, stride)
         advance_counter(at(control, DONE), share)
+
+
+def distances(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """The 2-norms (...) between two arrays of points of one shape (..., d), for a small d."""
+    out = np.empty(first.shape[:-1])
+    _distances(d=first.shape[-1])(out.size, out, *(np.ascontiguousarray(each, float) for each in (first, second)))
+    return out
+
+
+@routine
+def _distances(count: int, out: Floats, first: Floats, second: Floats, *, d: int) -> None:
+    for start in range(0, count, _TILE):
+        rows = range(start, min(start + _TILE, count))
+        for row in rows:
+            out[row] = 0.0
+        for i in range(d):
+            for row in rows:
+                out[row] += (first[row * d + i] - second[row * d + i]) ** 2
+        for row in rows:
+            out[row] = math.sqrt(out[row])

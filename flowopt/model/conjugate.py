@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from flowopt.model.potential import Potential
+from flowopt.model.mirror import MirrorMap
 
 # Shares of the way from a dual point to the middle of the range, at which its limit is measured.
 _APPROACH = 2.0 ** -np.arange(28, 44, 4)
 
 
 @np.errstate(all="ignore")
-def conjugates(psi: Potential, theta: np.ndarray) -> np.ndarray:
+def conjugates(psi: MirrorMap, theta: np.ndarray) -> np.ndarray:
     """The values (count,) at dual points (count, d). They are NaN outside the range, or if a limit is infinite."""
     w, kernel = psi._primal_at(theta), psi.kernels.conjugate
     on_edge = ~np.isfinite(w).all(axis=1)
@@ -34,7 +32,7 @@ def conjugates(psi: Potential, theta: np.ndarray) -> np.ndarray:
     return results
 
 
-def _limits(psi: Potential, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _limits(psi: MirrorMap, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The supremum of <theta, w> - psi(w) along the points whose gradients approach theta, and its accuracy."""
     d = theta.shape[1]
     centre = psi._routines.extent(d).centre

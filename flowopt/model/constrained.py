@@ -14,8 +14,8 @@ from flowopt.kernels.blocks import Layout
 from flowopt.kernels.routine import Routine
 from flowopt.model.constraints import TOLERANCE, Ball, Box, Constraint, Simplex, Sublevel, onto, parts_of
 from flowopt.model.metric import Metric
+from flowopt.model.mirror import MirrorMap
 from flowopt.model.points import Points, first_broken
-from flowopt.model.potential import Potential
 from flowopt.model.region import box_of, equalities_of, margins, missed, region_of
 from flowopt.model.space import Space
 from flowopt.model.symmetry import exponential_rate, is_isotropic
@@ -27,7 +27,7 @@ from flowopt.solvers.projection import Region, metric_projection, projection
 _ANY_DIMENSION = 3
 
 
-def restrict(geometry: Potential | Metric, constraint: Any, dimension: int | None) -> Space:
+def restrict(geometry: MirrorMap | Metric, constraint: Any, dimension: int | None) -> Space:
     """The space of a geometry under a `constraint=` argument. `dimension` is the models', or None."""
     parts = parts_of(constraint)
     return ConstrainedSpace(geometry, parts, dimension) if parts else Space(geometry, dimension)
@@ -38,7 +38,7 @@ class ConstrainedSpace(Space):
 
     has_constraint = True
 
-    def __init__(self, geometry: Potential | Metric, parts: Sequence[Constraint], dimension: int | None) -> None:
+    def __init__(self, geometry: MirrorMap | Metric, parts: Sequence[Constraint], dimension: int | None) -> None:
         for part in parts:
             if dimension is not None and part.dimension not in (None, dimension):
                 raise ValueError(f"{part} is for {part.dimension} coordinates, but a point has {dimension}.")
@@ -75,7 +75,7 @@ class ConstrainedSpace(Space):
         """Whether each of some points (count, d) meets the constraint, up to float64's rounding and this much more."""
         inside = np.ones(len(rows), bool)
         for part in self.parts:
-            if isinstance(part, Sublevel) and isinstance(psi := self.geometry, Potential):
+            if isinstance(part, Sublevel) and isinstance(psi := self.geometry, MirrorMap):
                 slopes = np.nan_to_num(psi._gradients_at(rows), posinf=0, neginf=0)
                 slack = (TOLERANCE + rounding) * (abs(part.bound) + np.abs(slopes * rows).sum(axis=1))
                 inside &= psi._values_at(rows) <= part.bound + slack
@@ -131,7 +131,7 @@ class ConstrainedSpace(Space):
         )
 
     def mirror(self, layout: Layout) -> Routine:
-        assert isinstance(self.geometry, Potential)
+        assert isinstance(self.geometry, MirrorMap)
         d, routines = layout.d, self.geometry._routines
         if self.softmax is not None:
             offset = apply(routines.gradient, Layout(d), d, np.ones((1, d)))[0]
@@ -143,7 +143,7 @@ class ConstrainedSpace(Space):
 
     def mirror_to_edges(self, layout: Layout) -> Routine:
         """`mirror` for one lane, where an edge of the domain with a finite slope is a face too."""
-        assert isinstance(self.geometry, Potential)
+        assert isinstance(self.geometry, MirrorMap)
         region = region_of(self.geometry, [*self.parts, Box(-np.inf, np.inf)], layout.d)
         if region.bounds is None:
             return self.mirror(layout)
@@ -151,7 +151,7 @@ class ConstrainedSpace(Space):
 
     def project(self, points: Points) -> np.ndarray:
         """The Bregman projections (count, d) of some points."""
-        assert isinstance(self.geometry, Potential)
+        assert isinstance(self.geometry, MirrorMap)
         results = apply(self.mirror_to_edges, Layout(points.d), points.d, self.geometry._to_dual(points))
         if broken := first_broken(results):
             raise DomainError(f"{points.describe(broken[0])}, and no projection of it on {self._name} was found.")
@@ -198,7 +198,7 @@ class ConstrainedSpace(Space):
         if any(self.contains(point[None])[0] and (margins(geometry, point) > 0).all() for point in easy):
             return
         layout, found = Layout(d), centre.copy()
-        if isinstance(geometry, Potential):
+        if isinstance(geometry, MirrorMap):
             theta = apply(geometry._routines.gradient, layout, d, centre[None])[0]
             self.mirror_to_edges(layout)(1, found, theta)
         else:

@@ -9,8 +9,8 @@ import sympy as sp
 
 from flowopt.errors import FormulaError, TooLargeError
 from flowopt.model.metric import Metric
+from flowopt.model.mirror import MirrorMap
 from flowopt.model.objective import Objective
-from flowopt.model.potential import Potential
 from flowopt.model.space import Space
 from flowopt.symbolic import calculus
 from flowopt.symbolic.constants import exact
@@ -68,8 +68,8 @@ def written_out(space: Space, objective: Objective, d: int, *, regular: bool = F
     return equations, values
 
 
-def _metric(geometry: Potential | Metric, psi: Formula, facts: Column) -> sp.ImmutableMatrix:
-    if isinstance(geometry, Potential):
+def _metric(geometry: MirrorMap | Metric, psi: Formula, facts: Column) -> sp.ImmutableMatrix:
+    if isinstance(geometry, MirrorMap):
         return _hessian(psi, frozenset([*psi.assumed, *filter(psi.parameters.__contains__, facts)]))
 
     def entry(expression: sp.Expr) -> sp.Expr:

@@ -11,22 +11,21 @@ import numpy as np
 import sympy as sp
 
 from flowopt.errors import DomainError, FormulaError
-from flowopt.kernels.batch import Binder
-from flowopt.model.base import ScalarModel
 from flowopt.model.conjugate import conjugates
+from flowopt.model.constrained import ConstrainedSpace
 from flowopt.model.constraints import matched, parts_of
 from flowopt.model.kernels import PotentialKernels
+from flowopt.model.mirror import MirrorMap
 from flowopt.model.points import Points, first_broken
 from flowopt.model.routines import PotentialRoutines
 from flowopt.model.symbolic import SymbolicPotential
 from flowopt.model.typeset import equation
 from flowopt.symbolic.derivation import Derivation, derive, dual_variables
-from flowopt.symbolic.domains.convexity import require_above_tangents, require_convex
 from flowopt.symbolic.formula import Formula, Values
 from flowopt.symbolic.reading.reader import read, read_all, rebind
 
 
-class Potential(ScalarModel[PotentialRoutines]):
+class Potential(MirrorMap):
     """A strictly convex potential, with its gradient, Hessian, inverse gradient, conjugate and divergence.
 
     Parameters
@@ -50,9 +49,6 @@ class Potential(ScalarModel[PotentialRoutines]):
     >>> float(psi.inverse_gradient(0))
     1.0
     """
-
-    kernels: PotentialKernels
-    _routines: PotentialRoutines
 
     def __init__(
         self,
@@ -79,20 +75,6 @@ class Potential(ScalarModel[PotentialRoutines]):
         self.kernels = _kernels(derivation)
         self._routines = PotentialRoutines(self.kernels, self._values)
         self._convex_in = {self._coordinates.dimension}
-
-    def _require_convex(self, d: int) -> None:
-        """Raise unless it is strictly convex with d coordinates. A vector form may be so with some d alone."""
-        if d not in self._convex_in and self._formula.is_vector:
-            require_convex(self._formula, self.domain, d)
-            self._convex_in.add(d)
-
-    def _require_closure(self, points: Points) -> None:
-        self._require_convex(points.d)
-        super()._require_closure(points)
-
-    def _evaluate(self, bind: Binder, length: int, *rows: np.ndarray) -> np.ndarray:
-        self._require_convex(rows[0].shape[1])
-        return super()._evaluate(bind, length, *rows)
 
     def with_params(self, /, **params: Any) -> Potential:
         """A copy with other values for some parameters. It is checked again, and shares the compiled code."""
@@ -134,33 +116,10 @@ class Potential(ScalarModel[PotentialRoutines]):
 
     def project(self, w: Any, constraint: Any) -> Any:
         """The point u of the constraint with the least D(u, w), of shape (..., d)."""
-        from flowopt.model.constrained import ConstrainedSpace
-
         points = Points(w, self._coordinates, "w")
         self._require_convex(points.d)
         parts = parts_of(matched(constraint, points.coordinates)[1])
         return points.restore(ConstrainedSpace(self, parts, points.d).project(points))
-
-    def _divergences(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        """`divergence` for two arrays (count, d), with NaN outside the domain."""
-        kernel = self.kernels.divergence
-        results = self._evaluate(lambda layout: kernel.bind(self._values, layout), 1, a, b)[:, 0]
-        # The kernel gives 0 for a negative value, which is rounding, or else a dent that the search has missed.
-        if (is_zero := results == 0).any() and (is_zero := is_zero & (a != b).any(axis=1)).any():
-            require_above_tangents(self._formula, self._values, a[is_zero], b[is_zero])
-        return results
-
-    def _to_dual(self, points: Points) -> np.ndarray:
-        """The gradients (count, d) at some points, which must all be finite."""
-        theta = self._gradients_at(points.rows)
-        if broken := first_broken(theta) or first_broken(points.rows):
-            raise self._outside(points, broken[0], "the gradient")
-        return theta
-
-    def _primal_at(self, theta: np.ndarray) -> np.ndarray:
-        """`inverse_gradient` for an array (count, d), with NaN outside the range."""
-        w = self._evaluate(self._routines.inverse, theta.shape[1], theta)
-        return np.where(np.isfinite(theta), w, np.nan) if first_broken(theta) else w
 
     def _out_of_range(self, points: Points, row: int) -> DomainError:
         theta = points.rows[[row]]

@@ -11,7 +11,7 @@ from flowopt.kernels.batch import apply
 from flowopt.kernels.blocks import Layout
 from flowopt.model.constraints import Affine, Ball, Box, Constraint, Simplex, Sublevel
 from flowopt.model.metric import Metric
-from flowopt.model.potential import Potential
+from flowopt.model.mirror import MirrorMap
 from flowopt.solvers.bounds import Bounds
 from flowopt.solvers.level import Level
 from flowopt.solvers.norm import PNorm
@@ -47,32 +47,32 @@ def box_of(parts: Sequence[Constraint]) -> Box | None:
     return None
 
 
-def region_of(geometry: Potential | Metric, parts: Sequence[Constraint], d: int) -> Region:
+def region_of(geometry: MirrorMap | Metric, parts: Sequence[Constraint], d: int) -> Region:
     matrix, target = equalities_of(parts, d)
     level, box = None, box_of(parts)
     for part in parts:
         if isinstance(part, Ball) and part.p < np.inf:
             level = Level(PNorm(part.radius, part.p), 1.0)
         if isinstance(part, Sublevel):
-            if not isinstance(geometry, Potential):
+            if not isinstance(geometry, MirrorMap):
                 raise ValueError("Sublevel bounds the potential, and a Metric has none. Use another set.")
             level = Level(geometry._routines, part.bound, geometry._routines.extent(d))
     bounds = _bounds(geometry, parts, box, d) if box else None
     return Region(Rows(matrix, target) if len(target) else None, bounds, level)
 
 
-def missed(geometry: Potential | Metric, parts: Sequence[Constraint]) -> ValueError:
+def missed(geometry: MirrorMap | Metric, parts: Sequence[Constraint]) -> ValueError:
     """The error for sets that have no point in common with the inside of the domain."""
     where = f" inside the geometry's domain ({geometry.domain})" if geometry.domain.conditions else ""
     return ValueError(f"The constraint is empty: no point{where} lies in {' and '.join(map(str, parts))}.")
 
 
-def margins(geometry: Potential | Metric, w: np.ndarray) -> np.ndarray:
+def margins(geometry: MirrorMap | Metric, w: np.ndarray) -> np.ndarray:
     """The values at one point of the domain's conditions, which are all positive inside it."""
     return np.nan_to_num(np.hstack([np.empty((1, 0)), *geometry._margins(w[None])])[0], nan=-1e10)
 
 
-def _bounds(geometry: Potential | Metric, parts: Sequence[Constraint], box: Box, d: int) -> Bounds | None:
+def _bounds(geometry: MirrorMap | Metric, parts: Sequence[Constraint], box: Box, d: int) -> Bounds | None:
     low, high, centre = geometry._routines.extent(d)
     floor, ceiling = np.maximum(low, box.low), np.minimum(high, box.high)
     is_open_below = _is_open(geometry, centre, low, floor == low)
@@ -90,7 +90,7 @@ def _bounds(geometry: Potential | Metric, parts: Sequence[Constraint], box: Box,
     return Bounds(floor, ceiling, start=start) if np.isfinite([floor, ceiling]).any() else None
 
 
-def _is_open(geometry: Potential | Metric, centre: np.ndarray, edges: np.ndarray, asked: np.ndarray) -> np.ndarray:
+def _is_open(geometry: MirrorMap | Metric, centre: np.ndarray, edges: np.ndarray, asked: np.ndarray) -> np.ndarray:
     """For the coordinates asked about, whether the gradient, or a Metric, is infinite at this edge."""
     d = len(centre)
     asked = asked & np.isfinite(edges)
@@ -101,13 +101,13 @@ def _is_open(geometry: Potential | Metric, centre: np.ndarray, edges: np.ndarray
     return asked & _is_infinite(geometry, points)[groups, np.arange(d)]
 
 
-def _is_infinite(geometry: Potential | Metric, points: np.ndarray) -> np.ndarray:
+def _is_infinite(geometry: MirrorMap | Metric, points: np.ndarray) -> np.ndarray:
     d = points.shape[1]
-    probe: Any = geometry._routines.gradient if isinstance(geometry, Potential) else geometry._routines.interior
+    probe: Any = geometry._routines.gradient if isinstance(geometry, MirrorMap) else geometry._routines.interior
     return ~np.isfinite(apply(probe, Layout(d), d, points))
 
 
-def _is_beyond_polytope(geometry: Potential | Metric, centre: np.ndarray, bounds: np.ndarray, side: int) -> np.ndarray:
+def _is_beyond_polytope(geometry: MirrorMap | Metric, centre: np.ndarray, bounds: np.ndarray, side: int) -> np.ndarray:
     """Which of the lower (-1) or upper (1) bounds no path reaches, as the domain's planes come first."""
     from scipy.optimize import linprog
 
@@ -130,7 +130,7 @@ def _is_beyond_polytope(geometry: Potential | Metric, centre: np.ndarray, bounds
 
 
 def _inner_point(
-    geometry: Potential | Metric, centre: np.ndarray, floor: np.ndarray, ceiling: np.ndarray
+    geometry: MirrorMap | Metric, centre: np.ndarray, floor: np.ndarray, ceiling: np.ndarray
 ) -> np.ndarray | None:
     """A point of a box that is inside a domain which is no box."""
     start = np.clip(centre, floor, ceiling)

@@ -9,8 +9,8 @@ import numpy as np
 from flowopt.kernels.blocks import Layout
 from flowopt.kernels.routine import Routine
 from flowopt.model.metric import Metric
+from flowopt.model.mirror import MirrorMap
 from flowopt.model.points import Points
-from flowopt.model.potential import Potential
 from flowopt.solvers.projection import Region
 
 
@@ -23,7 +23,7 @@ class Space:
     # (k, s) if the constraint only fixes the sum s, and adding c to theta multiplies the point by exp(k c).
     softmax: tuple[float, float] | None = None
 
-    def __init__(self, geometry: Potential | Metric, dimension: int | None = None) -> None:
+    def __init__(self, geometry: MirrorMap | Metric, dimension: int | None = None) -> None:
         self.geometry = geometry
         # The number of coordinates, if the models or the constraint fix it.
         self.dimension = dimension
@@ -56,7 +56,7 @@ class Space:
         What `w` holds on entry is a guess, or NaN. `theta` becomes the gradient at `w`, by the removal of the
         multipliers and not by way of `w`, which may have underflowed. For a potential only.
         """
-        assert isinstance(self.geometry, Potential)
+        assert isinstance(self.geometry, MirrorMap)
         return self.geometry._routines.inverse(layout)
 
     def project_step(self, layout: Layout) -> Routine | None:

@@ -8,17 +8,17 @@ import sympy as sp
 from flowopt.kernels.batch import apply
 from flowopt.kernels.blocks import Layout
 from flowopt.model.metric import Metric
-from flowopt.model.potential import Potential
+from flowopt.model.mirror import MirrorMap
 from flowopt.symbolic.evaluate import evaluate
 from flowopt.symbolic.formula import DIMENSION
 
 
-def exponential_rate(geometry: Potential | Metric, d: int) -> float | None:
+def exponential_rate(geometry: MirrorMap | Metric, d: int) -> float | None:
     """The k for which adding c to every theta multiplies the point by exp(k c), if there is one.
 
     That is so when the domain is w > 0 and the Hessian is diag(1 / (k w)).
     """
-    if not (isinstance(geometry, Potential) and geometry._routines.separable and geometry.kernels.inverse):
+    if not (isinstance(geometry, MirrorMap) and geometry._routines.separable and geometry.kernels.inverse):
         return None
     kernels, (low, high, _) = geometry.kernels, geometry._routines.extent(d)
     if (low != 0).any() or (high != np.inf).any():
@@ -32,9 +32,9 @@ def exponential_rate(geometry: Potential | Metric, d: int) -> float | None:
     return 1 / float(rates.pop()) if len(rates) == 1 else None
 
 
-def is_isotropic(geometry: Potential | Metric, d: int) -> bool:
+def is_isotropic(geometry: MirrorMap | Metric, d: int) -> bool:
     """Whether the gradient is one multiple of the point, everywhere."""
-    if not isinstance(geometry, Potential) or geometry.domain.conditions:
+    if not isinstance(geometry, MirrorMap) or geometry.domain.conditions:
         return False
     if not (geometry._routines.separable and geometry._routines.is_quadratic):
         return False

@@ -14,10 +14,10 @@ from flowopt.dynamics.analysis.family import FlowFamily
 from flowopt.dynamics.analysis.shift import ModifiedRule
 from flowopt.dynamics.analysis.written import RuleWriter
 from flowopt.dynamics.arguments import require_problem, whole_number
+from flowopt.dynamics.breakdown import warn_of_breakdown
 from flowopt.dynamics.flow import flow_options, follow
 from flowopt.dynamics.names import as_scheme
 from flowopt.dynamics.scheme import MAX_TERMS, Scheme
-from flowopt.dynamics.status import warn_of_breakdown
 from flowopt.dynamics.system import GradientFlow, System
 from flowopt.dynamics.trajectory import Trajectory
 from flowopt.errors import FormulaError

@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 
 from flowopt.dynamics.arguments import positive_number, require_problem, whole_number
+from flowopt.dynamics.breakdown import warn_of_breakdown
 from flowopt.dynamics.equations import Dynamics
 from flowopt.dynamics.flow import states_of
 from flowopt.dynamics.integrators.integrate import rates_at
 from flowopt.dynamics.names import as_schemes
 from flowopt.dynamics.sampling import read_sampling, shared_seed
 from flowopt.dynamics.scheme import Scheme
-from flowopt.dynamics.status import warn_of_breakdown
 from flowopt.model.points import as_floats
 from flowopt.model.problem import Problem
 from flowopt.model.saturation import FAR_THETA

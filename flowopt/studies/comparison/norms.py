@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import numpy as np
 
-from flowopt.kernels.pointers import Floats
-from flowopt.kernels.routine import routine
+from flowopt.kernels.batch import distances
 from flowopt.model.potential import Potential
 from flowopt.model.problem import Problem
 from flowopt.solvers.norm import read_p
 
 # NumPy is slow along a short last axis, which shows from about this many numbers.
 _WORTH_COMPILING, _SHORT = 2**12, 8
-_TILE = 512
 # Below this, squares underflow.
 _LEAST = 1e-140
 
@@ -35,8 +32,7 @@ class Norm:
     def distance(self, flow: np.ndarray, w: np.ndarray) -> np.ndarray:
         if self.p != 2 or flow.shape != w.shape or w.size < _WORTH_COMPILING or w.shape[-1] > _SHORT:
             return self.size(flow, w - flow)
-        out = np.empty(w.shape[:-1])
-        _distances(d=w.shape[-1])(out.size, out, np.ascontiguousarray(flow), np.ascontiguousarray(w))
+        out = distances(flow, w)
         return out if _LEAST < np.fmax.reduce(out, axis=None) < np.inf else self.size(flow, w - flow)
 
     def size(self, flow: np.ndarray, offset: np.ndarray) -> np.ndarray:
@@ -103,16 +99,3 @@ def read_norm(given: Any, problem: Problem) -> Norm:
 def _rows(first: np.ndarray, second: np.ndarray) -> tuple[tuple[int, ...], list[np.ndarray]]:
     pair = np.broadcast_arrays(first, second)
     return pair[0].shape, [array.reshape(-1, array.shape[-1]) for array in pair]
-
-
-@routine
-def _distances(count: int, out: Floats, first: Floats, second: Floats, *, d: int) -> None:
-    for start in range(0, count, _TILE):
-        rows = range(start, min(start + _TILE, count))
-        for row in rows:
-            out[row] = 0.0
-        for i in range(d):
-            for row in rows:
-                out[row] += (first[row * d + i] - second[row * d + i]) ** 2
-        for row in rows:
-            out[row] = math.sqrt(out[row])

@@ -1,0 +1,54 @@
+"""A potential as its spaces and its conjugate see it. `Potential` adds what is built on those."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from flowopt.kernels.batch import Binder
+from flowopt.model.base import ScalarModel
+from flowopt.model.kernels import PotentialKernels
+from flowopt.model.points import Points, first_broken
+from flowopt.model.routines import PotentialRoutines
+from flowopt.symbolic.domains.convexity import require_above_tangents, require_convex
+
+
+class MirrorMap(ScalarModel[PotentialRoutines]):
+    kernels: PotentialKernels
+    _routines: PotentialRoutines
+    # The dimensions in which it is known to be convex.
+    _convex_in: set[int | None]
+
+    def _require_convex(self, d: int) -> None:
+        """Raise unless it is strictly convex with d coordinates. A vector form may be so with some d alone."""
+        if d not in self._convex_in and self._formula.is_vector:
+            require_convex(self._formula, self.domain, d)
+            self._convex_in.add(d)
+
+    def _require_closure(self, points: Points) -> None:
+        self._require_convex(points.d)
+        super()._require_closure(points)
+
+    def _evaluate(self, bind: Binder, length: int, *rows: np.ndarray) -> np.ndarray:
+        self._require_convex(rows[0].shape[1])
+        return super()._evaluate(bind, length, *rows)
+
+    def _divergences(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        """`divergence` for two arrays (count, d), with NaN outside the domain."""
+        kernel = self.kernels.divergence
+        results = self._evaluate(lambda layout: kernel.bind(self._values, layout), 1, a, b)[:, 0]
+        # The kernel gives 0 for a negative value, which is rounding, or else a dent that the search has missed.
+        if (is_zero := results == 0).any() and (is_zero := is_zero & (a != b).any(axis=1)).any():
+            require_above_tangents(self._formula, self._values, a[is_zero], b[is_zero])
+        return results
+
+    def _to_dual(self, points: Points) -> np.ndarray:
+        """The gradients (count, d) at some points, which must all be finite."""
+        theta = self._gradients_at(points.rows)
+        if broken := first_broken(theta) or first_broken(points.rows):
+            raise self._outside(points, broken[0], "the gradient")
+        return theta
+
+    def _primal_at(self, theta: np.ndarray) -> np.ndarray:
+        """`inverse_gradient` for an array (count, d), with NaN outside the range."""
+        w = self._evaluate(self._routines.inverse, theta.shape[1], theta)
+        return np.where(np.isfinite(theta), w, np.nan) if first_broken(theta) else w
