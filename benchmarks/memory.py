@@ -52,6 +52,19 @@ def dimensions() -> None:
             in_a_new_process("measure_dimension", name, d)
 
 
+def measure_state(scheme: str) -> None:
+    w0, goal = np.random.default_rng(0).uniform(0.5, 1.5, (2, 10**6))
+    problem = fo.Problem(fo.potentials.entropy(), fo.Objective("sum((w - c)^2)/2", params={"c": goal}))
+    assert fo.run(problem, scheme, w0, 0.01, steps=100, save="last").ok
+    print(f"  {scheme:30}  peak {peak():.0f} MB")
+
+
+def states() -> None:
+    """entropy at d = 1e6, with no declared state, one and two"""
+    for scheme in ("mirror_descent", "heavy_ball", "adam"):
+        in_a_new_process("measure_state", scheme)
+
+
 def measure_steps() -> None:
     problem = fo.Problem("w^2/2", fo.Objective("(w - z)^2", data={"z": np.arange(100)}))
     for steps in (10**5, 10**6, 10**8):
@@ -79,4 +92,4 @@ def leaks() -> None:
         in_a_new_process("measure_leaks", FLOWOPT_CACHE_DIR=folder)
 
 
-JOBS = [dimensions, leaks]
+JOBS = [dimensions, states, leaks]

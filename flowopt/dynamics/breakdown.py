@@ -18,7 +18,8 @@ _SCHEME_REMEDIES = {
     "singular": "Start elsewhere, or use mirror descent, which does not invert the metric.",
     "max_steps": "Raise max_steps, or take larger steps.",
     "failed": "The equations of its step could not be solved. Take a smaller step.",
-    "imprecise": "Theta rounds to the end of its range there. Use mirror_descent or a scheme in primal coordinates.",
+    "imprecise": "Theta rounds to the end of its range there. Take a shorter time or, in a separable geometry, "
+    "use mirror_descent or a scheme in primal coordinates.",
 }
 _FLOW_REMEDIES = {
     "left_domain": "The flow itself ends there: take a shorter time, or add a constraint.",

@@ -18,7 +18,7 @@ from flowopt.dynamics.scheme import Scheme
 from flowopt.dynamics.stepping.binding import Stepping
 from flowopt.dynamics.stepping.driver import Job, Lanes, Stepper, drive
 from flowopt.dynamics.stepping.frozen import FROZEN
-from flowopt.dynamics.stepping.saturated import mend
+from flowopt.dynamics.stepping.saturated import end_in_primal, mend
 from flowopt.dynamics.steps import Schedule, plan_steps
 from flowopt.dynamics.trajectory import Record, Trajectory
 from flowopt.dynamics.typed import columns_of, rows_of
@@ -149,12 +149,14 @@ def run_quietly(
         scheme.name, partial(bind, stepping=stepping), layout, plan.flatten(batch), every, w0, theta0, origin, rows
     )
     stepping.explain(record := drive(job))
-    if theta0 is not None and isinstance(geometry, Potential) and geometry.kernels.may_saturate:
+    if isinstance(geometry, Potential) and theta0 is not None and geometry.kernels.may_saturate:
         # An MD step is also the flow of a frozen gradient, which needs no theta.
         has_flow = recipe.rule.is_euler and not (rows or problem._space.has_inequalities or geometry.kernels.has_kinks)
         frozen = Stepping(problem, as_scheme("mirror_descent"), FROZEN)
         primal = replace(job, bind=partial(bind, stepping=frozen), theta0=None)
         mend(problem, record, every, partial(drive, primal) if has_flow else None)
+    elif recipe.rule.divides_by_metric:
+        end_in_primal(problem, record, every)
     if samples:
         samples.check_ends(problem, record, job.plan)
     motion = Iterates(scheme.name, problem, plan.schedule, every == 1, columns_of(recipe.rule, starts.d))

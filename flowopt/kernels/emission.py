@@ -99,7 +99,9 @@ class _Emitter:
             with self._counting(WORD(0), self._n, width) as self._lane:
                 self._pass(loop, carried, width, [width])
         elif carried is None:
-            self._pass(loop, carried, 1, [1] if is_serial else [2 * width, 1])
+            # A masked store stalls a scalar load that follows it, which only a costly function makes up for.
+            tail = min(width, 4) if any(node.op == "function" for node in loop.nodes) else 1
+            self._pass(loop, carried, 1, [1] if is_serial else [2 * width, tail])
         else:
             self._pass(loop, carried, 1, [1] if is_serial else [*dict.fromkeys([width, register_width()])])
 
@@ -126,7 +128,7 @@ class _Emitter:
                 else:
                     self._repeat(loop, carried, own)
                 self._store_all(loop.stores, own, loop.axis)
-                terms = [self._wide(own[node.args[0]]) for _, node in loop.reductions]
+                terms = [self._counted(node.op, self._wide(own[node.args[0]])) for _, node in loop.reductions]
                 terms += [self._not_finite([own[node] for node in loop.checked])] if loop.checked else []
                 for (op, _), cell, term in zip(sinks, cells, terms, strict=True):
                     builder.store(_combined(op, Real(builder, builder.load(cell)), term).value, cell)
@@ -227,8 +229,11 @@ class _Emitter:
 
     def _not_finite(self, values: list[Real]) -> Real:
         """NaN where any is not finite, and otherwise 0."""
-        total = sum((self._wide(x) * 0.0 for x in values[1:]), self._wide(values[0]) * 0.0)
-        return total if self._mask is None else where(Bits(self.builder, self._mask), total, 0)
+        return self._counted("sum", sum((self._wide(x) * 0.0 for x in values[1:]), self._wide(values[0]) * 0.0))
+
+    def _counted(self, op: str, terms: Real) -> Real:
+        """The terms of a reduction, without those past the end."""
+        return terms if self._mask is None else where(Bits(self.builder, self._mask), terms, self._neutral(op))
 
     def _across(self, op: str, vector: ir.Value, width: int) -> Real:
         """A vector reduced by halves to a width."""

@@ -32,6 +32,16 @@ def test_a_flow_goes_on_where_theta_rounds_to_the_end_of_its_range(potential, ob
     np.testing.assert_allclose(flow([t])[0], end, rtol=1e-8, atol=1e-12 * np.abs(w0).max())
 
 
+@pytest.mark.parametrize("save", ["all", "last"])
+def test_natural_gradient_ends_where_a_coupled_hessian_is_rounding(save):
+    arms = fo.Problem("log(1 + exp(x) + exp(y))", "-(exp(x) + exp(y)/2)/(1 + exp(x) + exp(y))")
+    np.testing.assert_allclose(fo.natural_gradient(arms, [0, 0], 0.01, t=18, save=save).final, [18, 9], rtol=1e-8)
+    with pytest.warns(fo.RunWarning, match="precision of float64"):
+        run = fo.natural_gradient(arms, [0, 0], 0.01, t=60, save=save)
+    is_kept = np.isfinite(run.w[:, 0])
+    np.testing.assert_allclose(run.w[is_kept], np.outer(run.t[is_kept], [1, 0.5]), rtol=1e-6)
+
+
 def test_a_batch_in_which_some_thetas_saturate():
     w0 = np.linspace(-70, 45, 24)[:, None]
     flow = fo.flow(fo.Problem("log(1 + exp(x))", "-sigmoid(x)"), w0, [10, 60])

@@ -25,7 +25,6 @@ from flowopt.model.problem import Problem
 from flowopt.model.routines import Smooth
 from flowopt.solvers.search import EPSILON
 from flowopt.symbolic.formula import Values
-from flowopt.symbolic.rules.maps import Solve
 
 # At a point below this size, an infinite velocity is the metric's doing and no overflow.
 _MODEST = 1e50
@@ -67,7 +66,7 @@ class Stepping:
         """Tell which runs broke down at a singular metric, and clear their averages."""
         if not record.status.any() or record.average is None:
             return
-        if not self.recipe.rule.is_dual and self.recipe.rule.formulas.has(Solve):
+        if self.recipe.rule.divides_by_metric:
             runs = np.flatnonzero(np.isin(record.status, (LEFT_DOMAIN, DIVERGED)))
             geometry, last = self.problem.geometry, record.average[runs]
             velocity = geometry._evaluate(geometry._routines.solve, last.shape[1], last, np.ones_like(last))

@@ -30,11 +30,25 @@ def mend(problem: Problem, record: Record, every: int, in_primal: Callable[[np.n
             getattr(record, name)[runs] = getattr(again, name)[runs]
         record.average[record.status > 0] = np.nan  # type: ignore[index]
         theta[runs], rounding[runs] = potential._gradients_at(record.w[runs]), 0
+    _end_where_coarse(record, rounding, every)
+
+
+def end_in_primal(problem: Problem, record: Record, every: int) -> None:
+    """A coupled Hessian is singular to rounding where theta saturates, so a step that divides by it is noise."""
+    potential = problem.geometry
+    if not isinstance(potential, Potential) or potential._routines.separable or not potential.kernels.may_saturate:
+        return
+    theta = potential._gradients_at(record.w)
+    rounding = rounding_of(problem._space, theta, record.start[:, None])
+    _end_where_coarse(record, np.where(np.isfinite(theta).all(axis=-1), np.nan_to_num(rounding, nan=np.inf), 0), every)
+
+
+def _end_where_coarse(record: Record, rounding: np.ndarray, every: int) -> None:
     for run in np.flatnonzero((rounding > _TOO_COARSE).any(axis=1)):
         first = int((rounding[run] > _TOO_COARSE).argmax())
-        record.w[run, first:] = theta[run, first:] = np.nan
-        if record.declared is not None:
-            record.declared[run, first:] = np.nan
+        for history in record.w, record.theta, record.declared:
+            if history is not None:
+                history[run, first:] = np.nan
         record.status[run], record.steps[run] = IMPRECISE, max(first - 1, 0) * every
         record.stopped_at[run] = record.t[run, first - 1] if first else 0.0
         if record.average is not None:

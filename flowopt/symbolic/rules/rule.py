@@ -69,5 +69,9 @@ class Rule:
         return Grad(W) if self.is_dual else Solve(W, Grad(W))
 
     @cached_property
+    def divides_by_metric(self) -> bool:
+        return not self.is_dual and bool(self.formulas.has(Solve))
+
+    @cached_property
     def has_solvers(self) -> bool:
         return bool(self.formulas.has(Solver))
