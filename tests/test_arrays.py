@@ -108,7 +108,7 @@ def test_what_is_shared_is_read_only(carry):
 
 def test_a_schedule_and_a_tableau_are_read_only():
     assert not fo.Schedule([1, 2]).values.flags.writeable
-    assert not fo.RungeKutta("heun", "dual").tableau.b.flags.writeable
+    assert not fo.RungeKutta("heun", "dual")._tableau.b.flags.writeable
 
 
 @pytest.mark.parametrize("kind", [np.float32, np.float16])

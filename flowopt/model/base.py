@@ -59,6 +59,11 @@ class Model(Stored, Generic[Routines]):
         return self._formula.variables
 
     @property
+    def labels(self) -> Any:
+        """Those of a vector variable's entries, in the order of a point's coordinates, if its arrays have any."""
+        return self._coordinates.labels
+
+    @property
     def params(self) -> dict[str, Any]:
         """The values of the parameters, by name. Arrays are read-only."""
         return {symbol.name: read_only(self._values[symbol]) for symbol in self._formula.parameters}

@@ -72,6 +72,11 @@ class Problem(Stored):
         return (self.objective if is_named else self.geometry).variables
 
     @property
+    def labels(self) -> Any:
+        """Those of a vector variable's entries, in the order of a point's coordinates, if its arrays have any."""
+        return self._coordinates.labels
+
+    @property
     def params(self) -> dict[str, Any]:
         """The values of the geometry's and the objective's parameters, by name."""
         return self.geometry.params | self.objective.params

@@ -14,10 +14,11 @@ from flowopt.learning.play import Play
 from flowopt.model.points import Points
 from flowopt.model.problem import Problem
 from flowopt.stored import State
+from flowopt.studies.comparison.findings import Accuracy
 from flowopt.studies.comparison.measure import Errors, Experiment, Outcome
 from flowopt.studies.comparison.norms import read_norm
 from flowopt.studies.comparison.order import Fit
-from flowopt.studies.comparison.study import Accuracy, Study
+from flowopt.studies.comparison.study import Study
 from flowopt.studies.constants.moduli import Modulus
 from flowopt.studies.orbits.bifurcation import Bifurcation
 from flowopt.studies.orbits.stepmap import StepMap

@@ -22,10 +22,11 @@ from flowopt.dynamics.scheme import Scheme
 from flowopt.model.points import as_floats
 from flowopt.model.problem import Problem
 from flowopt.model.saturation import FAR_THETA
+from flowopt.studies.comparison.findings import Accuracy
 from flowopt.studies.comparison.measure import Experiment, Outcome
 from flowopt.studies.comparison.norms import read_norm
 from flowopt.studies.comparison.order import is_resolved
-from flowopt.studies.comparison.study import Accuracy, Study
+from flowopt.studies.comparison.study import Study
 from flowopt.studies.comparison.survey import Survey
 
 _DEFAULT_REPEATS, _FEWEST_EPOCHS = 1000, 400

@@ -2,37 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from flowopt.stored import Stored
-from flowopt.studies.comparison.measure import Errors, Experiment, Outcome
-from flowopt.studies.comparison.order import Fit, fit_order, local_slopes
+from flowopt.studies.comparison.findings import Accuracy, Findings
+from flowopt.studies.comparison.measure import Errors
+from flowopt.studies.comparison.order import local_slopes
 from flowopt.studies.comparison.predicted import predicted_errors, predicted_spread
 from flowopt.studies.comparison.summary import summarize
-from flowopt.studies.comparison.survey import roundings
 
 if TYPE_CHECKING:
     import pandas as pd
 
 
-class Accuracy(NamedTuple):
-    """For each start: the error of the reference flow, the size of one rounding, and how far the flow moves."""
-
-    reference: np.ndarray
-    rounding: np.ndarray
-    motion: np.ndarray | float = 0.0
-
-    def floor(self, steps: np.ndarray) -> np.ndarray:
-        """The errors (starts, levels) that runs of these lengths can show without any fault of the scheme."""
-        return self.reference[:, None] + self.rounding[:, None] * roundings(steps)
-
-
-class Study(Stored):
+class Study(Findings):
     """The errors of some schemes against the flow. Print it for a summary; index a batch for one start.
 
     Members other than `step` are dictionaries by scheme name. Their arrays have shape (..., steps), where
@@ -61,42 +47,6 @@ class Study(Stored):
         If stochastic: the root-mean-square distance of the repeats from their mean.
     """
 
-    def __init__(
-        self,
-        experiment: Experiment,
-        accuracy: Accuracy,
-        step: np.ndarray,
-        outcomes: Sequence[dict[str, Outcome]],
-        fits: dict[str, Fit] | None = None,
-        mean_fits: dict[str, Fit] | None = None,
-    ) -> None:
-        self._experiment, self._accuracy, self._outcomes = experiment, accuracy, outcomes
-        self.problem, self.t, self.batch = experiment.problem, experiment.t, experiment.starts.batch
-        self._is_stochastic = bool(experiment.sampling)
-        self.step = step
-        self.error, self.standard_error, self.mean_error, self.spread = (
-            self._gather(lambda outcome, k=k: outcome.errors[k]) for k in range(len(Errors._fields))
-        )
-        self.status = self._gather(lambda outcome: outcome.status)
-        self._fits = fits or self._fit(self.error, self.standard_error)
-        self.order = {name: fit.order for name, fit in self._fits.items()}
-        self.exact = {name: fit.exact for name, fit in self._fits.items()}
-        self.converges = {name: fit.converges for name, fit in self._fits.items()}
-        if not self._is_stochastic:
-            del self.standard_error, self.mean_error, self.spread
-            return
-        self.order_standard_error = {name: fit.standard_error for name, fit in self._fits.items()}
-        self.mean_standard_error = {name: s / np.sqrt(experiment.repeats) for name, s in self.spread.items()}
-        self._mean_fits = mean_fits or self._fit(self.mean_error, self.mean_standard_error)
-        self.mean_order = {name: fit.order for name, fit in self._mean_fits.items()}
-        self.mean_order_standard_error = {name: fit.standard_error for name, fit in self._mean_fits.items()}
-
-    @property
-    def resolution(self) -> np.ndarray:
-        return np.nan_to_num(self._accuracy.floor(self.t / self.step), nan=np.inf, posinf=np.inf).reshape(
-            *self.batch, -1
-        )
-
     @cached_property
     def predicted(self) -> dict[str, np.ndarray]:
         """The errors that the modified equations predict, without any run of the schemes. NaN if none does."""
@@ -108,16 +58,6 @@ class Study(Stored):
         """If stochastic: the `spread` that the covariance equation predicts. NaN where it does not apply."""
         spreads = predicted_spread(self._experiment, self.step)
         return {name: spread.reshape(*self.batch, -1) for name, spread in spreads.items()}
-
-    def _pooled(self, measure: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-        """One of the members, as its root mean square (steps,) over the starts that count for the order."""
-        pooled = {}
-        for name, array in measure.items():
-            # The starts that ran at the smallest step. A step at which one of them broke down gets NaN.
-            ran = np.isfinite(self.error[name][..., self.step.argmin()]).ravel()
-            rows = array.reshape(-1, len(self.step))[ran if ran.any() else slice(None)]
-            pooled[name] = np.hypot.reduce(rows, axis=0) / np.sqrt(len(rows))
-        return pooled
 
     def table(self) -> pd.DataFrame:
         """A row for each scheme, step and start. `seconds` is the time of the whole batch."""
@@ -186,23 +126,6 @@ class Study(Stored):
 
     def __repr__(self) -> str:
         return summarize(self)
-
-    def _gather(self, get: Any) -> dict[str, np.ndarray]:
-        return {
-            name: np.stack([get(level[name]) for level in self._outcomes], axis=-1).reshape(*self.batch, -1)
-            for name in self._outcomes[0]
-        }
-
-    def _fit(self, errors: dict[str, np.ndarray], noises: dict[str, np.ndarray]) -> dict[str, Fit]:
-        motion = np.broadcast_to(self._accuracy.motion, self._accuracy.rounding.shape).repeat(len(self.step))
-        floors, motions = (self._pooled(dict.fromkeys(errors, part)) for part in (self.resolution, motion))
-        fits, noises = {}, self._pooled(noises)
-        for name, error in self._pooled(errors).items():
-            fits[name] = fit_order(self.step, error, floors[name], noises[name], motions[name][0])
-            ran = np.isfinite(self.error[name]).any(axis=-1).ravel()
-            if ran.any() and np.all(self._outcomes[0][name].is_exact | ~ran):
-                fits[name] = Fit(exact=True, converges=True, is_settled=True)
-        return fits
 
     def _costs(self) -> dict[str, dict[str, np.ndarray]]:
         return {

@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from flowopt.studies.comparison.findings import Findings
 from flowopt.studies.comparison.order import Fit, is_resolved
-
-if TYPE_CHECKING:
-    from flowopt.studies.comparison.study import Study
 
 # Errors within this factor are called the same.
 _SAME = 1.02
 
 
-def summarize(study: Study) -> str:
+def summarize(study: Findings) -> str:
     count, starts = len(study.step), f" from {np.prod(study.batch):,} starts" if study.batch else ""
     sizes = f"{count} step sizes from {study.step.max():.3g} to {study.step.min():.3g}"
     sizes = sizes if count > 1 else f"the step {study.step[0]:.3g}"
@@ -44,11 +41,11 @@ def _order(fit: Fit) -> str:
     return "no order is visible at these steps" if fit.converges else "does not converge to the flow at these steps"
 
 
-def _resolution(study: Study, name: str) -> np.ndarray:
+def _resolution(study: Findings, name: str) -> np.ndarray:
     return study._pooled({name: study.resolution})[name]
 
 
-def _breakdown(study: Study, name: str) -> str:
+def _breakdown(study: Findings, name: str) -> str:
     statuses = study.status[name].reshape(-1, len(study.step))
     is_broken = statuses != "done"
     if not is_broken.any():
@@ -60,7 +57,7 @@ def _breakdown(study: Study, name: str) -> str:
     return f"broke down at step {study.step[level]:.3g} ({causes}){share}{larger}"
 
 
-def _ranking(study: Study) -> Iterator[str]:
+def _ranking(study: Findings) -> Iterator[str]:
     level = study.step.argmin()
     errors = {name: error[level] for name, error in study._pooled(study.error).items() if np.isfinite(error[level])}
     if len(errors) < 2:
