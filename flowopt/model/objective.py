@@ -13,6 +13,7 @@ import sympy as sp
 from flowopt.errors import DomainError, FormulaError
 from flowopt.model.base import ScalarModel
 from flowopt.model.callables import CallableRoutines
+from flowopt.model.compiled import CompiledMap, CompiledObjective
 from flowopt.model.data import DataRoutines, kernels_of, routines_of
 from flowopt.model.kernels import SmoothKernels
 from flowopt.model.points import Points, first_broken
@@ -140,6 +141,11 @@ class Objective(ScalarModel[Smooth]):
         """The data, if their rows narrow the domain."""
         routines = self._routines
         return routines if isinstance(routines, DataRoutines) and routines.kernels.conditions else None
+
+    @cached_property
+    def compiled(self) -> CompiledObjective:
+        """`value`, `gradient` and `hessian` of one point, which `numba.njit` code can call."""
+        return CompiledObjective(*(CompiledMap(self, name) for name in CompiledObjective._fields))
 
     @cached_property
     def symbolic(self) -> SymbolicObjective | None:

@@ -11,6 +11,7 @@ import numpy as np
 import sympy as sp
 
 from flowopt.errors import DomainError, FormulaError
+from flowopt.model.compiled import CompiledMap, CompiledPotential
 from flowopt.model.conjugate import conjugates
 from flowopt.model.constrained import ConstrainedSpace
 from flowopt.model.constraints import matched, parts_of
@@ -84,6 +85,11 @@ class Potential(MirrorMap):
     def symbolic(self) -> SymbolicPotential:
         """The derived formulas in SymPy. `inverse_gradient` and `conjugate` are None without a closed form."""
         return SymbolicPotential(self.kernels)
+
+    @cached_property
+    def compiled(self) -> CompiledPotential:
+        """`value`, `gradient`, `hessian` and `inverse_gradient` of one point, which `numba.njit` code can call."""
+        return CompiledPotential(*(CompiledMap(self, name) for name in CompiledPotential._fields))
 
     def inverse_gradient(self, theta: Any) -> Any:
         """The point at which the gradient is `theta`, of shape (..., d)."""
