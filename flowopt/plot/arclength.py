@@ -2,18 +2,12 @@
 
 from __future__ import annotations
 
-import math
-
 import numpy as np
 
 from flowopt.dynamics.integrators import compiled
 from flowopt.dynamics.integrators.segment import Options, Request, Runs
 from flowopt.dynamics.status import MAX_STEPS
-from flowopt.dynamics.system import GradientFlow
-from flowopt.kernels.blocks import Layout
-from flowopt.kernels.pointers import Floats, call
-from flowopt.kernels.routine import Routine, routine
-from flowopt.model.potential import Potential
+from flowopt.dynamics.unit_speed import UnitSpeedFlow
 from flowopt.plot import sets
 from flowopt.plot.plane import Plane
 from flowopt.plot.window import Window
@@ -31,7 +25,8 @@ def follow_lines(
 
     They are about as far apart as the n `lengths`, in unit coordinates. A `sign` of -1 goes against the flow.
     """
-    system, n = _UnitSpeedFlow(plane, window, sign), len(lengths)
+    problem, n = sets.relaxed(plane.problem, plane.d), len(lengths)
+    system = UnitSpeedFlow(problem, plane.matrix, window.span, window.log, sign, is_dual=plane.is_dual)
     if system.is_dual == plane.is_dual:
         states = plane.origin + seeds @ plane.basis
     else:
@@ -58,67 +53,3 @@ def _magnification(window: Window) -> float:
     """How many times larger the coordinates are than their changes across the window."""
     size = np.where(window.log, 1, np.maximum(np.abs(window.low), np.abs(window.high)))
     return float((size / window.span).max(initial=1))
-
-
-class _UnitSpeedFlow(GradientFlow):
-    def __init__(self, plane: Plane, window: Window, sign: float) -> None:
-        super().__init__(sets.relaxed(plane.problem, plane.d))
-        self._plane, self._window, self._sign = plane, window, sign
-        geometry = plane.problem.geometry
-        if isinstance(geometry, Potential) and geometry.kernels.inverse is None:
-            # A numerical inverse costs far more than a picture's accuracy needs.
-            self.is_dual = plane.is_dual and bool(window.log.any())
-        elif self.may_saturate and not plane.is_dual and self.in_primal_coordinates():
-            self.is_dual = False
-
-    def rate(self, layout: Layout, held: np.ndarray) -> Routine:
-        routines = self.problem.geometry._routines
-        convert = routines.solve if self.is_dual else routines.product
-        return _unit_rate(
-            inner=super().rate(layout, held),
-            convert=None if self.is_dual == self._plane.is_dual else convert(layout),
-            velocity=layout.block(),
-            matrix=np.ascontiguousarray(self._plane.matrix),
-            spans=self._window.span,
-            logs=self._window.log.astype(float),
-            is_dual=self._plane.is_dual,
-            sign=self._sign,
-            d=layout.d,
-            stride=layout.stride,
-        )
-
-
-@routine
-def _unit_rate(
-    n: int,
-    rate: Floats,
-    state: Floats,
-    w: Floats,
-    *,
-    inner: Routine,
-    convert: Routine | None,
-    velocity: Floats,
-    matrix: Floats,
-    spans: Floats,
-    logs: Floats,
-    is_dual: bool,
-    sign: float,
-    d: int,
-    stride: int,
-) -> None:
-    """`convert` takes the state's rate to that of the coordinates that are drawn."""
-    call(inner, n, rate, state, w)
-    if convert:
-        call(convert, n, velocity, w, rate)
-    moving, drawn = velocity if convert else rate, state if is_dual else w
-    for lane in range(n):
-        square = 0.0
-        for axis in range(2):
-            change = position = 0.0
-            for i in range(d):
-                change += matrix[axis * d + i] * moving[i * stride + lane]
-                position += matrix[axis * d + i] * drawn[i * stride + lane]
-            square += (change / (spans[axis] * (position if logs[axis] else 1.0))) ** 2
-        factor = sign / math.sqrt(square)
-        for i in range(d):
-            rate[i * stride + lane] *= factor
