@@ -159,7 +159,7 @@ def run_quietly(
         end_in_primal(problem, record, every)
     if samples:
         samples.check_ends(problem, record, job.plan)
-    motion = Iterates(scheme.name, problem, plan.schedule, every == 1, columns_of(recipe.rule, starts.d))
+    motion = Iterates(scheme.name, problem, plan.schedule, every == 1, columns_of(recipe.rule, starts.d), scheme)
     return Trajectory(motion, record, batch)
 
 
@@ -172,6 +172,8 @@ class Iterates:
     schedule: Schedule | None
     is_complete: bool
     columns: Mapping[str, slice | int]
+    # Pictures ask it for its limit. A saved run keeps only one that has its own.
+    scheme: Scheme | None = None
 
     def between(self, record: Record, times: np.ndarray) -> np.ndarray:
         if not self.is_complete:

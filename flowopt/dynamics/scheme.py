@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
@@ -94,6 +94,11 @@ class Scheme(Typed):
             dynamics._projected = self._derived(terms, is_projected=True)
         return dynamics
 
+    def _reference(self) -> Dynamics | None:
+        """The flow that it is measured against by default. None stands for the gradient flow."""
+        limit = self.dynamics() if self._has_own_limit else None
+        return None if limit is None or limit._rule.is_gradient_flow else limit
+
     def _expansion(self, *, is_projected: bool = False) -> Expansion:
         """Its step as a series in the step size, if it has a limit."""
         with self._explaining():
@@ -149,6 +154,17 @@ class Scheme(Typed):
     def _routine(self, name: str, problem: Problem, objective: Smooth, lanes: Lanes) -> Routine | None:
         """What its recipe's own solver of this name calls."""
         return None
+
+
+def by_reference(schemes: Sequence[Scheme], dynamics: Dynamics | None) -> list[tuple[Dynamics | None, list[Scheme]]]:
+    """Each distinct flow, with the schemes that are measured against it: `dynamics`, or else their own."""
+    if dynamics is not None:
+        return [(dynamics, list(schemes))]
+    groups: dict[Any, tuple[Dynamics | None, list[Scheme]]] = {}
+    for scheme in schemes:
+        limit = scheme._reference()
+        groups.setdefault(limit and limit._key, (limit, []))[1].append(scheme)
+    return list(groups.values())
 
 
 @lru_cache(maxsize=64)

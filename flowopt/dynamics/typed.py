@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from copy import copy
 from typing import Any, Self
 
@@ -71,6 +71,13 @@ class Typed(Stored):
         return self._values if order is None else reordered(self._values, (), order, labels[order])
 
     @property
+    def _key(self) -> tuple[Rule, str]:
+        """Equal for those that compute the same thing."""
+        from joblib import hash as digest
+
+        return self._rule, digest(self.params)
+
+    @property
     def _labels(self) -> Any:
         return labels_along(self._values.get(DIMENSION))
 
@@ -99,6 +106,22 @@ class Typed(Stored):
         params = {name: value for name, value in self.params.items() if value is not None}
         lines = [as_latex(line) for line in self._rule.lines] + [as_latex(line, "_0 &=") for line in self._rule.states]
         return typeset([*lines, *typeset_parameters(params)])
+
+
+def qualifiers(named: Sequence[tuple[str, Typed | None]]) -> list[str]:
+    """What to put after each name so that different rules are told apart: " (beta = 0.5)", " (2)" or nothing."""
+    keys = [typed and typed._key for _, typed in named]
+    namesakes: dict[str, dict[Any, dict[str, Any]]] = {}
+    for (name, typed), key in zip(named, keys, strict=True):
+        namesakes.setdefault(name, {})[key] = typed.params if typed else {}
+    found = {}
+    for name, group in namesakes.items():
+        settings = [[f"{p} = {v:.15g}" for p, v in own.items() if isinstance(v, float)] for own in group.values()]
+        shared = set.intersection(*map(set, settings))
+        texts = [", ".join(setting for setting in own if setting not in shared) for own in settings]
+        for number, (key, text) in enumerate(zip(group, texts, strict=True), 1):
+            found[name, key] = f" ({text if text and texts.count(text) == 1 else number})" * (len(group) > 1)
+    return [found[name, key] for (name, _), key in zip(named, keys, strict=True)]
 
 
 def columns_of(rule: Rule, d: int) -> dict[str, slice | int]:

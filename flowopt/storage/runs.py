@@ -82,7 +82,8 @@ def _save_trajectory(trajectory: Trajectory) -> State:
     state = {"name": trajectory.name, "problem": trajectory.problem, "batch": trajectory.batch}
     state |= {"arrays": arrays, "statuses": NAMES.tolist(), "columns": dict(motion.columns)}
     if isinstance(motion, Iterates):
-        return state | {"schedule": motion.schedule, "is_complete": motion.is_complete}
+        typed = {"scheme": motion.scheme} if motion.scheme and motion.scheme._has_own_limit else {}
+        return state | {"schedule": motion.schedule, "is_complete": motion.is_complete} | typed
     state["options"] = {name: getattr(motion.options, name) for name in _OPTIONS}
     if isinstance(motion, FlowFamily):
         system: Any = motion.system(0.0)
@@ -106,6 +107,7 @@ def _load_trajectory(
     options: State | None = None,
     modified: State | None = None,
     dynamics: Dynamics | None = None,
+    scheme: Scheme | None = None,
 ) -> Trajectory:
     """`arrays["status"]` indexes `statuses`. A flow has `options`, and a modified one a step, or one for each run."""
     record = Record(**arrays)
@@ -114,7 +116,7 @@ def _load_trajectory(
     motion: Motion
     columns = columns or {}
     if options is None:
-        motion = Iterates(name, problem, schedule, is_complete, columns)
+        motion = Iterates(name, problem, schedule, is_complete, columns, scheme)
     elif modified is None:
         motion = Integration(name, system_of(problem, dynamics), Options(**options), columns)
     else:

@@ -15,9 +15,9 @@ from flowopt.dynamics.equations import Dynamics
 from flowopt.dynamics.flow import flow_options, follow
 from flowopt.dynamics.rule_flow import system_of
 from flowopt.dynamics.run import run_quietly
-from flowopt.dynamics.scheme import Scheme
+from flowopt.dynamics.scheme import Scheme, by_reference
 from flowopt.dynamics.steps import Plan, plan_steps
-from flowopt.dynamics.system import GradientFlow, System
+from flowopt.dynamics.system import System
 from flowopt.dynamics.trajectory import Trajectory
 from flowopt.kernels.cache import functions_in_use
 from flowopt.model.points import Points
@@ -75,17 +75,12 @@ class Experiment:
     @cached_property
     def system(self) -> System:
         """The reference of the first scheme."""
-        scheme = self.schemes[0]
-        return system_of(self.problem, self.dynamics or (scheme.dynamics() if scheme._has_own_limit else None))
+        return system_of(self.problem, self.dynamics or self.schemes[0]._reference())
 
     @cached_property
     def parts(self) -> list[Experiment]:
         """An experiment for each reference, with the schemes that share it."""
-        groups: dict[str, list[Scheme]] = {}
-        for scheme in self.schemes:
-            is_shared = self.dynamics or isinstance(replace(self, schemes=[scheme]).system, GradientFlow)
-            groups.setdefault("" if is_shared else scheme.name, []).append(scheme)
-        return [replace(self, schemes=group) for group in groups.values()]
+        return [replace(self, schemes=group) for _, group in by_reference(self.schemes, self.dynamics)]
 
     @property
     def repeats(self) -> int:
