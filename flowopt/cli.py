@@ -15,6 +15,13 @@ from flowopt.report import escape_unprintable, write_csv
 
 _EXAMPLE = {"potential": "x*log(x) + y*log(y)", "objective": "(1 - x)^2 + 5*(y - x^2)^2", "start": "0.2,2", "time": "5"}
 _FLAGS = ("--help", "--version", "--latex")
+_TERMS = {
+    "as a Dynamics, and pass it to flow or compare as dynamics=": "as equations, for compare --dynamics",
+    "give a Scheme": "give a rule",
+    "use Dynamics": "use --dynamics",
+    "use Scheme": "use --scheme",
+    "In Dynamics": "In --dynamics",
+}
 _FORMULAS = "Formulas use + - * / ^ and functions such as exp, log, sqrt and abs. Quote them for the shell."
 
 
@@ -48,11 +55,23 @@ def _parser() -> argparse.ArgumentParser:
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
         sub.set_defaults(command=command)
-        sub.add_argument("--potential", metavar="FORMULA", required=command is derive, help="strictly convex")
+        sub.add_argument("--potential", metavar="FORMULA", help="strictly convex")
         sub.add_argument("--objective", metavar="FORMULA", help="the function to minimize")
         sub.add_argument("--param", metavar="NAME=VALUE", action="append", default=[], help="a constant; repeatable")
         sub.add_argument(
             "--domain", metavar="[NAME=]LOW,HIGH", action="append", default=[], help="narrow the potential's domain"
+        )
+        sub.add_argument(
+            "--scheme",
+            metavar="NAME|RULE",
+            action="append",
+            default=[],
+            help="repeatable: mirror_descent and natural_gradient (the default), mirror_prox, proximal_point, "
+            "dual_averaging, heavy_ball, nesterov, accelerated, optimistic, adam, a tableau with its coordinates "
+            "such as heun_dual or rk4_primal, or a rule such as 'mine: theta = theta - step*grad(w)'",
+        )
+        sub.add_argument(
+            "--state", metavar="NAME=VALUE", action="append", default=[], help="a rule's state at first; repeatable"
         )
         return sub
 
@@ -64,13 +83,7 @@ def _parser() -> argparse.ArgumentParser:
     sub = add(compare, "measure how closely schemes follow the flow", example)
     sub.add_argument("--start", metavar="X,Y,...", help="the first point, with the variables in alphabetical order")
     sub.add_argument("--time", metavar="T", help="how long to follow the flow")
-    sub.add_argument(
-        "--scheme",
-        metavar="NAME",
-        action="append",
-        help="repeatable: mirror_descent and natural_gradient (the default), mirror_prox, proximal_point, "
-        "dual_averaging, or a tableau with its coordinates, such as heun_dual or rk4_primal",
-    )
+    sub.add_argument("--dynamics", metavar="EQUATIONS", help="the flow to measure against (default: each scheme's own)")
     sub.add_argument("--step", metavar="A,B,...", help="step sizes (by default, they are chosen to suit)")
     sub.add_argument("--out", metavar="DIR", type=Path, default=Path(), help="where to write (default: here)")
     return parser
@@ -78,10 +91,42 @@ def _parser() -> argparse.ArgumentParser:
 
 def derive(options: argparse.Namespace) -> None:
     """Print a potential's domain, gradient, Hessian, inverse gradient, conjugate and divergence.
-    With an objective, also print the flow's field and the modified equations of MD and NGD."""
+    With an objective, also print the flow's field and the modified fields of the schemes, by default MD and NGD.
+    With --scheme, print each one's limit and modified equation, which need no potential."""
     import sympy
 
-    potential, problem = _models(options)
+    if options.potential is None and (options.objective or not options.scheme):
+        raise ValueError("derive needs --potential, or --scheme alone.")
+    schemes, _ = _rules(options)
+    facts = {} if options.potential is None else _facts(*_models(options), schemes)
+    for scheme in schemes:
+        for label, terms in (("limit", 0), ("modified equation", 1)):
+            facts[f"{label} of {scheme.name}"] = _attempt(scheme.dynamics, terms)
+    width = max(map(len, facts)) + 2
+    for label, fact in facts.items():
+        if isinstance(fact, sympy.MatrixBase) and fact.shape == (1, 1):
+            fact = fact[0]
+        if fact is None:
+            lines = ["no closed form; it is computed numerically"]
+        elif options.latex and isinstance(fact, sympy.Basic | fo.Dynamics):
+            lines = [sympy.latex(fact) if isinstance(fact, sympy.Basic) else fact._repr_latex_().strip("$")]
+        elif isinstance(fact, sympy.MatrixBase):
+            lines = [f"[{', '.join(map(str, row))}]" for row in fact.tolist()]
+        elif isinstance(fact, fo.Dynamics):
+            lines = [*str(fact).splitlines(), *(f"{name}(0) = {first}" for name, first in fact._state.items())]
+        else:
+            lines = [str(fact)]
+        print(f"{label + ':':{width}}" + f"\n{'':{width}}".join(lines).replace("**", "^"))
+
+
+def _attempt(function: Any, *arguments: Any, **keywords: Any) -> Any:
+    try:
+        return function(*arguments, **keywords)
+    except ValueError as error:
+        return f"not available. {_in_command_line_terms(str(error))}"
+
+
+def _facts(potential: Any, problem: Any, schemes: list[Any]) -> dict[str, Any]:
     symbolic = potential.symbolic
     facts = {
         "variables": potential._coordinates,
@@ -97,26 +142,12 @@ def derive(options: argparse.Namespace) -> None:
     }
     if problem is not None:
         facts |= {"objective": problem.objective.symbolic.value, "field": problem.symbolic.field}
-        taken = {*problem.params, *problem._coordinates.names}
+        taken = {*problem.params, *problem._coordinates.names, *(name for scheme in schemes for name in scheme.params)}
         step = next(name for name in ("eta", "h", "eta_" + "_".join(sorted(taken))) if name not in taken)
-        for label, scheme in (("MD", "mirror_descent"), ("NGD", "natural_gradient")):
-            try:
-                facts[f"modified field of {label}"] = fo.modified_field(problem, scheme, symbol=step)
-            except ValueError as error:
-                facts[f"modified field of {label}"] = f"not available. {error}"
-    width = max(map(len, facts)) + 2
-    for label, fact in facts.items():
-        if isinstance(fact, sympy.MatrixBase) and fact.shape == (1, 1):
-            fact = fact[0]
-        if fact is None:
-            lines = ["no closed form; it is computed numerically"]
-        elif options.latex and isinstance(fact, sympy.Basic):
-            lines = [sympy.latex(fact)]
-        elif isinstance(fact, sympy.MatrixBase):
-            lines = [f"[{', '.join(map(str, row))}]" for row in fact.tolist()]
-        else:
-            lines = [str(fact)]
-        print(f"{label + ':':{width}}" + f"\n{'':{width}}".join(lines).replace("**", "^"))
+        named = {scheme.name: scheme for scheme in schemes} or {"MD": "mirror_descent", "NGD": "natural_gradient"}
+        for label, scheme in named.items():
+            facts[f"modified field of {label}"] = _attempt(fo.modified_field, problem, scheme, symbol=step)
+    return facts
 
 
 def compare(options: argparse.Namespace) -> None:
@@ -129,8 +160,8 @@ def compare(options: argparse.Namespace) -> None:
     start, time = _numbers(options.start, "--start"), _numbers(options.time, "--time")
     if len(time) != 1:
         raise ValueError(f"--time takes one number, with a decimal point if any, not {options.time!r}.")
-    schemes = list(dict.fromkeys(re.findall(r"[^,\s]+", " ".join(options.scheme or ()))))
-    choices: dict[str, Any] = {"schemes": schemes, "step": options.step and _numbers(options.step, "--step")}
+    schemes, dynamics = _rules(options)
+    choices = {"schemes": schemes, "dynamics": dynamics, "step": options.step and _numbers(options.step, "--step")}
     _, problem = _models(options)
     problem._starts(start, "--start")
     out = options.out.expanduser()
@@ -152,14 +183,61 @@ def compare(options: argparse.Namespace) -> None:
     print(f"Wrote {out / 'study.csv'} and {out / 'study.png'}")
 
 
-def _models(options: argparse.Namespace) -> tuple[Any, Any]:
-    """The potential, and the problem if there is an objective."""
+def _params(options: argparse.Namespace) -> dict[str, float]:
     params = {}
     for setting in options.param:
         name, is_named, value = setting.partition("=")
         if not is_named or len(numbers := _numbers(value, f"--param {name}")) != 1:
             raise ValueError(f"--param takes a name and one number, as in b=0.1, not {setting!r}.")
         params[name.strip()] = numbers[0]
+    return params
+
+
+def _rules(options: argparse.Namespace) -> tuple[list[Any], Any]:
+    """The schemes, and any flow. Each takes the parameters and the states that it names."""
+    from flowopt.dynamics.names import as_scheme
+
+    params, states, used = _params(options), {}, set[str]()
+    for setting in options.state:
+        name, _, value = (part.strip() for part in setting.partition("="))
+        if not (name.isidentifier() and value):
+            raise ValueError(f"--state takes a name and its first value, as in v=0 or z=theta, not {setting!r}.")
+        states[name] = value
+
+    def read(kind: Any, text: str, name: str) -> Any:
+        if head := re.match(r"\s*(\w[\w -]*?)\s*:(?!=)", text):
+            name, text = head[1], text[head.end() :]
+        words = set(re.findall(r"\w+", text))
+        for state in reversed(states):  # A first value may use the earlier states.
+            words |= set(re.findall(r"\w+", states[state] * (state in words)))
+        used.update(words)
+        state, own = ({key: given[key] for key in given if key in words} for given in (states, params))
+        return kind(text, state=state, params=own, name=name)
+
+    schemes, texts = [], list(dict.fromkeys(options.scheme))
+    rules = [text for text in texts if re.search("[=(←]", text)]
+    for text in texts:
+        if text in rules:
+            schemes.append(read(fo.Scheme, text, "scheme" + f"_{rules.index(text) + 1}" * (len(rules) > 1)))
+        else:
+            schemes += dict.fromkeys(one for one in map(as_scheme, re.findall(r"[^,\s]+", text)) if one not in schemes)
+    for k, scheme in enumerate(schemes):
+        if shared := scheme.params.keys() & params:
+            schemes[k] = scheme.with_params(**{name: params[name] for name in shared})
+        if any(scheme.name == other.name for other in schemes[:k]):
+            raise ValueError(
+                f"Two schemes are called {scheme.name!r}. Name a rule as in --scheme 'other: theta = ...'."
+            )
+    equations = getattr(options, "dynamics", None)
+    dynamics = None if equations is None else read(fo.Dynamics, equations, "flow")
+    for name in states.keys() - used:
+        raise ValueError(f"--state {name} is in no rule. Give a rule that uses it, with --scheme.")
+    return schemes, dynamics
+
+
+def _models(options: argparse.Namespace) -> tuple[Any, Any]:
+    """The potential, and the problem if there is an objective."""
+    params = _params(options)
     bounds = {name.strip(): _numbers(ends, "--domain") for name, _, ends in (d.rpartition("=") for d in options.domain)}
     if "" in bounds and len(options.domain) > 1:
         raise ValueError("With several --domain options, each needs a name, as in x=0,1.")
@@ -189,4 +267,7 @@ def _joined(arguments: Sequence[str]) -> Iterator[str]:
 
 def _in_command_line_terms(message: str) -> str:
     message = re.sub(r"params=\{'(\w+)': \.\.\.\}", r"--param \1=VALUE", message)
-    return re.sub(r"\b(param|domain)s?=(?![({\w])", r"--\1", message)
+    message = re.sub(r"state=\{'(\w+)': 0\}", r"--state \1=0", message)
+    for python, here in _TERMS.items():
+        message = message.replace(python, here)
+    return re.sub(r"\b(param|domain|state)s?=(?![({\w])", r"--\1", message)

@@ -51,6 +51,15 @@ def test_derive(capsys):
         ("compare --time 0,5", "one number"),
         ("compare --time -1", "positive"),
         ("compare --scheme adamant", "mirror_descent"),
+        ("compare --scheme theta=theta-a*step*grad(w)", "give it in --param"),
+        ("compare --scheme v=v/2-grad(w);theta+=step*v", "add it to --state"),
+        ("compare --scheme theta=theta-step*print(w)", "print"),
+        ("compare --scheme heavy_ball --state v=1", "in no rule"),
+        ("compare --scheme theta+=v --state v", "v=0"),
+        ("compare --scheme adam --scheme adam:w=w-step*grad(w)", "Two schemes"),
+        ("compare --scheme w=w-solve(w,grad(w))", "--dynamics"),
+        ("compare --dynamics theta=-grad(w)", "use --scheme"),
+        ("derive --objective x^2", "--potential"),
         (f"compare --out {__file__}", "exists"),
     ],
 )
@@ -58,6 +67,25 @@ def test_bad_input(arguments, message, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert main(arguments.split()) == 2
     assert message in capsys.readouterr().err
+
+
+def test_rules_with_their_own_states_and_parameters(tmp_path):
+    arguments = ["--potential", "x^2/2", "--objective", "a*x", "--start", "0", "--time", "1", "--step", "0.5"]
+    arguments += ["--param", "a=2", "--param", "beta=0.5", "--state", "v=0", "--state", "u=-a", "--state", "z=u"]
+    arguments += ["--scheme", "v = beta*v - step*grad(w); theta += v", "--scheme", "theta += step*z; z = z/2"]
+    arguments += ["--scheme", "heavy_ball", "--scheme", "mine: w = w - step*max(a, 1)", "--dynamics", "w' = -a"]
+    assert main(["compare", *arguments, "--out", str(tmp_path)]) == 0
+    errors = pd.read_csv(tmp_path / "study.csv").set_index("scheme").error.to_dict()
+    # The flow ends at -2, momentum at -1 - 1.5, and the fading push at -1 - 0.5.
+    assert errors == pytest.approx({"scheme_1": 0.5, "scheme_2": 0.5, "heavy_ball": 0.5, "mine": 0})
+
+
+def test_derive_a_rule_without_a_problem(capsys):
+    assert main(["derive", "--scheme", "theta -= 2*step*grad(w)", "--scheme", "newton: w -= solve(w, grad(w))"]) == 0
+    printed = " ".join(capsys.readouterr().out.split())
+    assert "limit of scheme_1: theta' = -2*grad(w) " in printed
+    assert "-2*grad(w) - 2*step*hess(w, solve(w, grad(w)))" in printed.replace("step*2", "2*step")
+    assert "limit of newton: not available" in printed
 
 
 def test_help_imports_nothing_heavy():
