@@ -106,6 +106,8 @@ def _plain(value: Any) -> Any:
         value = value.to_dict() if value.index.is_unique else value.to_numpy()
     if isinstance(value, np.ndarray | np.number | np.bool_ | pd.Index):
         value = value.tolist()
+    if hasattr(type(value), "_values_for"):  # A Scheme or a Dynamics, whose text alone lacks its parameters.
+        return repr(value).replace("\n    ", " ", 1).replace("\n    ", "; ")
     if isinstance(value, dict):
         return {_plain(key): _plain(each) for key, each in value.items()}
     if isinstance(value, list | tuple):

@@ -205,7 +205,7 @@ def _evaluate(compiled: Any, w: Any) -> Floats:
 
 
 def _number(compiled: Any, w: Any) -> float:
-    return _evaluate(compiled, w)[0]  # type: ignore[no-any-return]
+    return _evaluate(compiled, w)[0]
 
 
 def _vector(compiled: Any, w: Any) -> np.ndarray:
@@ -222,7 +222,7 @@ def _matrix(compiled: Any, w: Any) -> np.ndarray:
     return matrix
 
 
-class _MapType(types.Callable):  # type: ignore[misc]
+class _MapType(types.Callable):
     """It holds no address, so a function that takes a map as an argument serves every model, and can be cached."""
 
     def __init__(self, rank: int) -> None:
@@ -273,7 +273,7 @@ def _unbox(kind: Any, compiled: Any, c: Any) -> Any:
     return NativeValue(value._getvalue())
 
 
-class _ModelType(types.Type):  # type: ignore[misc]
+class _ModelType(types.Type):
     """In compiled code, a model has the one member `compiled`."""
 
     def __init__(self, maps: Any) -> None:

@@ -6,6 +6,7 @@ import inspect
 import itertools
 import math
 import os
+import sys
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
@@ -57,7 +58,8 @@ def sweep(
     pandas.DataFrame
         One row for each cell, in the grid's order: the arguments, the returned entries, and ``error``,
         which is None or the exception as text. A returned entry whose name is ``error`` or one of the
-        grid's gets the prefix ``result_``; an argument named ``error`` gets the prefix ``grid_``.
+        grid's gets the prefix ``result_``; an argument named ``error`` gets the prefix ``grid_``. A column that holds a
+        `Scheme` or a `Dynamics` is followed by one of their names, with the suffix ``_name``.
 
     Examples
     --------
@@ -128,7 +130,7 @@ def _check_function(function: Callable[..., Any], cell: Cell) -> None:
 def _warn(what: str, errors: Mapping[int, str], cells: list[Cell]) -> None:
     if errors:
         first = min(errors)
-        arguments = ", ".join(f"{name}={value!s:.40}" for name, value in cells[first].items())
+        arguments = ", ".join(f"{name}={_names([value])[0]!s:.40}" for name, value in cells[first].items())
         message = f"{len(errors)} of {len(cells)} cells {what}. The first, at {arguments}: {errors[first]}"
         warnings.warn(message, RunWarning, stacklevel=3)
 
@@ -145,15 +147,39 @@ def _table(cells: list[Cell], outcomes: list[Outcome]) -> pd.DataFrame:
         taken.add(name)
         return name
 
-    columns = {}
+    def add(name: Any, values: list[Any]) -> None:
+        columns[name] = _column(values)
+        if any(map(_is_typed, values)):
+            columns[renamed("_", f"{name}_name")] = _column(_names(values))
+
+    columns: dict[Any, pd.Series] = {}
     for name in cells[0]:
-        columns[renamed("grid_", name) if name == "error" else name] = _column([cell[name] for cell in cells])
+        add(renamed("grid_", name) if name == "error" else name, [cell[name] for cell in cells])
     for name in returned:
         entries = [outcome.result.get(name) for outcome in outcomes]
         label = renamed("result_", name) if name == "error" or name in cells[0] else name
-        columns[label] = _column([math.nan if entry is None else entry for entry in entries])
+        add(label, [math.nan if entry is None else entry for entry in entries])
     columns["error"] = pd.Series([outcome.error for outcome in outcomes], dtype=object)
     return pd.DataFrame(columns)
+
+
+def _is_typed(value: Any) -> bool:
+    """Whether it is a Scheme or a Dynamics. A sweep with none need not import them."""
+    module = sys.modules.get("flowopt.dynamics.typed")
+    return module is not None and isinstance(value, module.Typed)
+
+
+def _names(values: list[Any]) -> list[Any]:
+    """With a name in the place of each Scheme or Dynamics, which tells it from the other values."""
+    typed = {id(value): value for value in values if _is_typed(value)}
+    if not typed:
+        return values
+    from flowopt.dynamics.typed import qualifiers
+
+    named = [(each.name, each) for each in typed.values()]
+    ends = qualifiers([*((text, None) for text in values if isinstance(text, str)), *named])[-len(named) :]
+    names = {key: each.name + end for (key, each), end in zip(typed.items(), ends, strict=True)}
+    return [names.get(id(value), value) for value in values]
 
 
 def _column(values: list[Any]) -> pd.Series:
