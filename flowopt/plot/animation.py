@@ -13,7 +13,7 @@ from matplotlib.lines import Line2D
 from flowopt.dynamics.arguments import positive_number, whole_number
 from flowopt.dynamics.trajectory import Trajectory
 from flowopt.model.problem import Problem
-from flowopt.plot import marks, style
+from flowopt.plot import marks
 from flowopt.plot.panel import Panel
 from flowopt.plot.paths import Path, last_true
 from flowopt.plot.stage import LEVELS, STREAMS, open_panels, set_stages
@@ -112,7 +112,8 @@ class _Mover:
         self.curves, self._points = panel.shown(path)
         self.t, self._saved_t = (t.repeat(len(self.curves) // len(t), axis=0) for t in (path.t, path.saved("t")))
         self.unit = panel.window.to_unit(self.curves)
-        panel.draw_starts(self.curves)
+        if not path.may_be_shifted:
+            panel.draw_starts(self.curves)
         self._lines: list[Line2D] = []
         self.show(np.inf)
 
@@ -124,8 +125,8 @@ class _Mover:
         curves = np.where((self.t <= t)[..., None], self.curves, np.nan)
         marks.draw_path(ax, path, curves, np.where((self._saved_t <= t)[..., None], self._points, np.nan))
         heads = curves[np.arange(len(curves)), last_true(np.isfinite(curves.sum(axis=2)))]
-        look = {"color": path.color, "markersize": 9 * max(len(heads) / 4, 1) ** -0.25, "zorder": 4.5}
-        ax.plot(*heads.T, style.marker(path.trajectory.name), markeredgecolor="white", **look)
+        look = {"color": path.look.color, "markersize": 9 * max(len(heads) / 4, 1) ** -0.25, "zorder": 4.5}
+        ax.plot(*heads.T, "o" if path.is_flow else path.look.marker, markeredgecolor="white", **look)
         is_shown = self._panel.window.shows(self.curves)
         has_ended = ~(is_shown & (self.t > t)).any(axis=1, keepdims=True)
         marks.draw_breakdowns(ax, path, self.curves, is_shown & has_ended)

@@ -12,13 +12,14 @@ from matplotlib.patches import PathPatch
 from matplotlib.path import Path
 
 from flowopt.dynamics.arguments import positive_number, whole_number
+from flowopt.dynamics.equations import Dynamics
 from flowopt.dynamics.names import as_schemes
 from flowopt.dynamics.scheme import Scheme
 from flowopt.dynamics.status import CAUSES
 from flowopt.model.problem import Problem
 from flowopt.plot import marks, sets, style
 from flowopt.plot.plane import Plane
-from flowopt.plot.quiet import SCHEMES, quiet_flow, quiet_run
+from flowopt.plot.quiet import SCHEMES, flows_of, quiet_flow, quiet_run
 from flowopt.plot.scene import Scene
 from flowopt.plot.stage import plane_stage
 
@@ -35,6 +36,7 @@ def closer(
     t: float,
     *,
     schemes: Any = SCHEMES,
+    dynamics: Dynamics | None = None,
     resolution: int | None = None,
     coordinates: str = "primal",
     pair: Any = None,
@@ -52,12 +54,15 @@ def closer(
         As for `portrait`. With more than two coordinates, the starts lie in a slice through the domain.
     step, t : float
     schemes : two schemes
+    dynamics : Dynamics, optional
+        The flow to measure against, in the place of each scheme's own.
     resolution : int, optional
         The starts along each side: 120, or 30 under inequalities.
     """
     step, t, schemes = positive_number(step, "step"), positive_number(t, "t"), as_schemes(schemes)
     if len(schemes) != 2:
         raise ValueError(f"This map compares two schemes, not {len(schemes)}.")
+    flows = [flow for flow, _ in flows_of(schemes, dynamics, needs_all=True)]
     plane, frame, _ = plane_stage(problem, [], coordinates, pair, window, log)
     assert isinstance(plane, Plane)
     if sets.freedom(problem, plane.d) < plane.d and (plane.is_slice or plane.d == 2):
@@ -70,13 +75,13 @@ def closer(
     is_start = sets.can_start(problem, w)
     if not is_start.any():
         raise ValueError("No start of the grid is feasible. Raise resolution=, or narrow window=.")
-    errors, statuses = np.full((2, len(w)), np.nan), np.full((3, len(w)), "", object)
-    errors[:, is_start], statuses[:, is_start] = _race(problem, schemes, w[is_start], step, t)
+    errors, statuses = np.full((2, len(w)), np.nan), np.full((2 + len(flows), len(w)), "", object)
+    errors[:, is_start], statuses[:, is_start] = _race(problem, schemes, flows, w[is_start], step, t)
 
-    _draw_ratio(scene, (errors[0] / errors[1]).reshape(side, side), schemes)
-    names = [*(scheme.name for scheme in schemes), "flow"]
-    for name, status, hatch in zip(names, statuses, ("\\\\\\\\", "////", ".."), strict=True):
-        _draw_breakdowns(scene, name, status.reshape(side, side), hatch)
+    looks = style.looks([(one.name, one) if one else ("flow", None) for one in (*schemes, *flows)])
+    _draw_ratio(scene, (errors[0] / errors[1]).reshape(side, side), looks[:2], style.flow_name(flows))
+    for look, status, hatch in zip(looks, statuses, ("\\\\\\\\", "////", "..", "oo"), strict=False):
+        _draw_breakdowns(scene, look, status.reshape(side, side), hatch)
     scene.draw_edges()
     scene.ax.set_title(f"starts, for step {step:.3g} until t = {t:.3g}")
     marks.legend(scene.ax)
@@ -84,41 +89,42 @@ def closer(
 
 
 def _race(
-    problem: Problem, schemes: Sequence[Scheme], starts: np.ndarray, step: float, t: float
+    problem: Problem, schemes: Sequence[Scheme], flows: Sequence[Any], starts: np.ndarray, step: float, t: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The schemes' greatest distances to the flow (2, count), and their statuses and its own (3, count)."""
+    """The schemes' greatest distances (2, count) to one flow or to one each, and the statuses of all."""
     every = int(np.ceil(t / step / _MOST_TIMES))
     parts = int(np.ceil(starts.size * min(t / step + 2, _MOST_TIMES) / _NUMBERS_AT_ONCE))
     errors, statuses = [], []
     for w0 in np.array_split(starts, min(parts, len(starts))):
         runs = [quiet_run(problem, scheme, w0, step, t=t, save=every) for scheme in schemes]
-        flow = quiet_flow(problem, w0, max((run.t.max(axis=0) for run in runs), key=lambda times: times[-1]))
+        times = max((run.t.max(axis=0) for run in runs), key=lambda times: times[-1])
+        paths = [quiet_flow(problem, w0, times, flow) for flow in flows]
+        pairs = [*zip(runs, (paths[0].w, paths[-1].w), strict=True)]
         with np.errstate(over="ignore"):
-            noise = _NOISE * np.fmax.reduce(np.abs(flow.w), axis=(1, 2)) + 1e-300
-            gaps = [np.linalg.norm(run.w - flow.w[:, : run.w.shape[1]], axis=2).max(axis=1) for run in runs]
+            noise = _NOISE * np.fmax(*(np.fmax.reduce(np.abs(w), axis=(1, 2)) for _, w in pairs)) + 1e-300
+            gaps = [np.linalg.norm(run.w - w[:, : run.w.shape[1]], axis=2).max(axis=1) for run, w in pairs]
         errors.append(np.clip(gaps, noise, 1e100))
-        statuses.append([run.status for run in (*runs, flow)])
+        statuses.append([run.status for run in (*runs, *paths)])
     return np.hstack(errors), np.hstack(statuses)
 
 
-def _draw_ratio(scene: Scene, ratio: np.ndarray, schemes: Sequence[Scheme]) -> None:
+def _draw_ratio(scene: Scene, ratio: np.ndarray, looks: Sequence[style.Look], flow: str) -> None:
     ax, side = scene.ax, len(ratio)
     known = np.abs(np.log(ratio[np.isfinite(ratio)]))
     limit = max(np.exp(np.quantile(known, 0.95)) if len(known) else 0, 1.5)
-    first, second = (scheme.name for scheme in schemes)
-    colors = LinearSegmentedColormap.from_list("closer", [style.color(first), "#F7F7F7", style.color(second)])
+    colors = LinearSegmentedColormap.from_list("closer", [looks[0].color, "#F7F7F7", looks[1].color])
     x, y = scene.window.from_unit(np.linspace([0, 0], [1, 1], side + 1)).T
     mesh = ax.pcolormesh(x, y, ratio, cmap=colors, norm=LogNorm(1 / limit, limit), zorder=0.5, rasterized=True)
-    bar = ax.figure.colorbar(mesh, ax=ax, extend="both", label="times closer to the flow")
+    bar = ax.figure.colorbar(mesh, ax=ax, extend="both", label=f"times closer to {flow}")
     factors = np.unique([float(f"{limit**share:.{1 + (limit < 4)}g}") for share in (0, 0.45, 0.85)])
     ticks = np.union1d(1 / factors, factors)
     bar.set_ticks(ticks.tolist(), labels=[f"{max(tick, 1 / tick):.3g}" for tick in ticks])
     bar.minorticks_off()
-    for name in first, second:
-        marks.key(ax, f"{style.label(name)} is closer", color=style.color(name), zorder=2)
+    for look in looks:
+        marks.key(ax, f"{look.label} is closer", color=look.color, zorder=2)
 
 
-def _draw_breakdowns(scene: Scene, name: str, status: np.ndarray, hatch: str) -> None:
+def _draw_breakdowns(scene: Scene, look: style.Look, status: np.ndarray, hatch: str) -> None:
     is_broken = (status != "") & (status != "done")
     if not is_broken.any():
         return
@@ -127,5 +133,5 @@ def _draw_breakdowns(scene: Scene, name: str, status: np.ndarray, hatch: str) ->
     (cells,), (codes,) = contours.filled(0.5, 2)
     area = Path(scene.window.from_unit((cells - 0.5) / len(status)), codes)
     causes = " or ".join(CAUSES[cause] for cause in np.unique(status[is_broken]))
-    look = {"fill": False, "hatch": hatch, "edgecolor": style.color(name), "zorder": 1.2}
-    scene.ax.add_artist(PathPatch(area, label=f"{style.label(name)} {causes}", **look))
+    hatching = {"fill": False, "hatch": hatch, "edgecolor": look.color, "zorder": 1.2}
+    scene.ax.add_artist(PathPatch(area, label=f"{look.label} {causes}", **hatching))

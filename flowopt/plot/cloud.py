@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from matplotlib.patches import Polygon
 
 from flowopt.dynamics.analysis.spread import MAX_COVARIANCE_DIMENSION, predicted_covariance
 from flowopt.dynamics.arguments import one_start, positive_number, whole_number
+from flowopt.dynamics.equations import Dynamics
 from flowopt.dynamics.names import as_schemes
 from flowopt.dynamics.sampling import shared_seed
 from flowopt.dynamics.trajectory import Trajectory
@@ -17,8 +19,9 @@ from flowopt.model.problem import Problem
 from flowopt.plot import marks, style
 from flowopt.plot.geometry import CIRCLE, roots
 from flowopt.plot.panel import Panel
+from flowopt.plot.paths import source_of
 from flowopt.plot.plane import Plane
-from flowopt.plot.quiet import quiet_flow, quiet_run
+from flowopt.plot.quiet import flows_of, quiet_flow, quiet_run
 from flowopt.plot.stage import LEVELS, open_panels, plane_stage, time_stage
 
 # How many standard deviations hold 95% of a normal distribution, on a line and in a plane.
@@ -35,6 +38,7 @@ def cloud(
     *,
     batch_size: int = 1,
     schemes: Any = "mirror_descent",
+    dynamics: Dynamics | None = None,
     repeats: int = 300,
     seed: Any = None,
     coordinates: str = "primal",
@@ -44,7 +48,8 @@ def cloud(
 ) -> Any:
     """Where independent stochastic runs are at some times, and the ellipse predicted to hold 95% of them.
 
-    The prediction is for small steps. There is none under inequalities, or in over 50 coordinates.
+    The prediction is for small steps, and for schemes whose limit is the gradient flow. There is none under
+    inequalities, or in over 50 coordinates.
     One variable is drawn against time, with a band for the ellipses.
 
     Parameters
@@ -58,37 +63,44 @@ def cloud(
     batch_size, repeats, seed
         As for `run`. The samples are drawn with replacement, and are the same for each scheme.
     schemes : a scheme or a list of them
+    dynamics : Dynamics, optional
+        The flow to show, in the place of each scheme's own.
     coordinates, pair, window, ax
         As for `portrait`. The default pair is the first two coordinates.
     """
     w0, step = one_start(problem, w0), positive_number(step, "step")
-    flow = quiet_flow(problem, w0, t if np.ndim(t) else positive_number(t, "t"))
-    times = as_floats(t, "t") if np.ndim(t) else _spread_times(flow, step, float(t))
+    schemes, t = as_schemes(schemes), as_floats(t, "t") if np.ndim(t) else positive_number(t, "t")
+    guides = [quiet_flow(problem, w0, t, flow) for flow, _ in flows_of(schemes, dynamics)]
+    # With no flow to go by, a run on all the rows shows the way.
+    guides = guides or [quiet_run(problem, schemes[0], w0, step, t=np.max(t))]
+    times = t if np.ndim(t) else _spread_times(guides[0], step, t)
     options = {"batch_size": batch_size, "repeats": whole_number(repeats, "repeats"), "save": "last"}
     options["seed"] = shared_seed(seed)
-    clouds = {
-        scheme.name: np.array([quiet_run(problem, scheme, w0, step, t=end, **options).final for end in times])
-        for scheme in as_schemes(schemes)
-    }
-    points = np.vstack([_core(part) for cloud in clouds.values() for part in cloud])
+    clouds = [np.array([quiet_run(problem, one, w0, step, t=end, **options).final for end in times]) for one in schemes]
+    named = [(scheme.name, scheme if scheme._has_own_limit else None) for scheme in schemes]
+    looks = style.looks([*named, *((guide.name, source_of(guide)) for guide in guides)])
+    points = np.vstack([_core(part) for cloud in clouds for part in cloud])
     if len(w0) == 1:
-        stage = time_stage(problem, [flow], coordinates, None, window, False, points)
+        stage = time_stage(problem, guides, coordinates, None, window, False, points)
     else:
-        stage = plane_stage(problem, [flow], coordinates, pair, window, False, points)
+        stage = plane_stage(problem, guides, coordinates, pair, window, False, points)
     drawn, (panel,) = open_panels([stage], ax)
     panel.draw_ground(0, LEVELS)
-    panel.draw_paths(stage.paths)
+    panel.draw_paths([replace(path, look=look) for path, look in zip(stage.paths, looks[len(schemes) :], strict=True)])
     view = stage.view
-    for name, cloud in clouds.items():
+    for look, cloud in zip(looks, clouds, strict=False):
         if isinstance(view, Plane):
             xy = view.place(cloud)
         else:
             xy = np.stack(np.broadcast_arrays(times[:, None], view.heights(cloud)[..., 0]), axis=-1)
-        _draw_cloud(panel, name, xy)
-    if not problem._space.has_inequalities and len(w0) <= MAX_COVARIANCE_DIMENSION:
+        _draw_cloud(panel, look, xy)
+    predicted = [one for flow, group in flows_of(schemes, None) if flow is None for one in group]
+    if predicted and not problem._space.has_inequalities and len(w0) <= MAX_COVARIANCE_DIMENSION:
         at = times if isinstance(view, Plane) else np.linspace(0, times[-1], 200)
         covariances = step * predicted_covariance(problem, w0, at, batch_size)
-        _draw_prediction(panel, view, at, quiet_flow(problem, w0, at).w, covariances)
+        whose = " and ".join(looks[schemes.index(one)].label for one in predicted)
+        label = _PREDICTED + f" of {whose}" * (len(predicted) < len(schemes))
+        _draw_prediction(panel, view, at, quiet_flow(problem, w0, at).w, covariances, label)
     shown = ", ".join(f"{time:.3g}" for time in times) if len(times) <= 5 else f"{times[0]:.3g} to {times[-1]:.3g}"
     drawn.set_title(f"step {step:.3g}, batches of {batch_size}, at t = {shown}")
     marks.legend(drawn)
@@ -110,21 +122,17 @@ def _core(points: np.ndarray) -> np.ndarray:
     return np.asarray(points[strayed <= 5 * np.median(strayed)])
 
 
-def _draw_cloud(panel: Panel, name: str, xy: np.ndarray) -> None:
+def _draw_cloud(panel: Panel, look: style.Look, xy: np.ndarray) -> None:
     """`xy` is (times, repeats, 2)."""
     lost = np.isnan(xy[-1]).any(axis=1).sum()
-    label = f"{style.label(name)}, {xy.shape[1]:,} runs" + (f" ({lost:,} broke down)" if lost else "")
-    look: dict[str, Any] = {
-        "color": style.color(name),
-        "markersize": 4,
-        "markeredgewidth": 0,
-        "alpha": 0.5,
-        "zorder": 2.2,
-    }
-    panel.ax.plot(*xy.reshape(-1, 2).T, style.marker(name), label=label, **look)
+    label = f"{look.label}, {xy.shape[1]:,} runs" + (f" ({lost:,} broke down)" if lost else "")
+    dots: dict[str, Any] = {"color": look.color, "markersize": 4, "markeredgewidth": 0, "alpha": 0.5, "zorder": 2.2}
+    panel.ax.plot(*xy.reshape(-1, 2).T, look.marker, label=label, **dots)
 
 
-def _draw_prediction(panel: Panel, view: Any, times: np.ndarray, centres: np.ndarray, covariances: np.ndarray) -> None:
+def _draw_prediction(
+    panel: Panel, view: Any, times: np.ndarray, centres: np.ndarray, covariances: np.ndarray, label: str
+) -> None:
     is_known = np.isfinite(covariances).all(axis=(1, 2))
     times, centres, covariances = times[is_known], centres[is_known], covariances[is_known]
     is_plane, geometry = isinstance(view, Plane), view.problem.geometry
@@ -142,4 +150,4 @@ def _draw_prediction(panel: Panel, view: Any, times: np.ndarray, centres: np.nda
         lower, upper = (np.column_stack([times, side]) for side in sides)
         shapes = [np.vstack([lower, upper[::-1]])]
     for shape in shapes:
-        panel.ax.add_artist(Polygon(shape, fill=False, linestyle="--", linewidth=1.5, zorder=3.5, label=_PREDICTED))
+        panel.ax.add_artist(Polygon(shape, fill=False, linestyle="--", linewidth=1.5, zorder=3.5, label=label))

@@ -11,6 +11,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from flowopt.dynamics.arguments import one_start, positive_number
+from flowopt.dynamics.equations import Dynamics
 from flowopt.dynamics.flow import flow_options
 from flowopt.dynamics.integrators.integrate import rates_at
 from flowopt.dynamics.integrators.tolerance import Tolerance
@@ -23,7 +24,7 @@ from flowopt.model.problem import Problem
 from flowopt.plot import marks, sets, style
 from flowopt.plot.landmarks import landmarks
 from flowopt.plot.plane import Plane
-from flowopt.plot.quiet import SCHEMES, quiet_flow, quiet_run
+from flowopt.plot.quiet import SCHEMES, flows_of, quiet_flow, quiet_run
 from flowopt.plot.sliders import make_sliders
 from flowopt.plot.stage import LEVELS, STREAMS, open_panels, set_stages
 from flowopt.plot.window import choose_window
@@ -38,6 +39,7 @@ def explore(
     t: float,
     *,
     schemes: Any = SCHEMES,
+    dynamics: Dynamics | None = None,
     ranges: Mapping[str, Any] | None = None,
     coordinates: str = "primal",
     pair: Any = None,
@@ -57,6 +59,8 @@ def explore(
         Its first six coordinates get sliders. A start outside the constraint is projected on it.
     step, t : float
     schemes : a scheme or a list of them
+    dynamics : Dynamics, optional
+        The flow to show, in the place of each scheme's own.
     ranges : {name: (low, high)}, optional
         For "step", a coordinate or a parameter. A positive range of over two decades is logarithmic.
     """
@@ -73,6 +77,7 @@ def explore(
         positive_number(step, "step"),
         positive_number(t, "t"),
         as_schemes(schemes),
+        dynamics,
         ranges or {},
         view,
         ax,
@@ -100,6 +105,7 @@ class Explorer:
         step: float,
         t: float,
         schemes: list[Scheme],
+        dynamics: Dynamics | None,
         ranges: Mapping[str, Any],
         view: tuple[Any, ...],
         ax: Any,
@@ -107,6 +113,7 @@ class Explorer:
         import ipywidgets as widgets
 
         self.problem, self._start, self._t, self._schemes, self._view = problem, start, t, schemes, view
+        self._flows = [flow for flow, _ in flows_of(schemes, dynamics)]
         self.trajectories = self._run(problem, start, step)
         self._stages = set_stages(problem, self.trajectories, *view)
         plane, window, _ = first = self._stages[0]
@@ -151,7 +158,7 @@ class Explorer:
 
     def _run(self, problem: Problem, start: np.ndarray, step: float) -> list[Trajectory]:
         runs = [quiet_run(problem, scheme, start, step, t=self._t) for scheme in self._schemes]
-        return [quiet_flow(problem, start, self._t, rtol=1e-6), *runs]
+        return [*(quiet_flow(problem, start, self._t, flow, rtol=1e-6) for flow in self._flows), *runs]
 
     def _update(self, _change: Any) -> None:
         values = {name: slider.value for name, slider in self.sliders.items()}

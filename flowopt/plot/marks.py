@@ -26,16 +26,17 @@ _CHARACTER, _SAMPLE = 0.5, 3.6
 def draw_path(ax: Axes, path: Path, curves: np.ndarray, points: np.ndarray | None, **look: Any) -> Line2D:
     """Draw curves (count, n, 2), and a scheme's `points` (count, m, 2) on them if they are few."""
     thinning = max(len(curves) / 4, 1) ** -0.25
+    is_thick = path.is_flow and not path.trajectory.name.endswith(style.MODIFIED)
     look = {
-        "color": path.color,
+        "color": path.look.color,
         "linestyle": path.dashes,
-        "linewidth": (2.8 if path.trajectory.name == "flow" else 1.6 * path.weight) * thinning,
+        "linewidth": (2.8 if is_thick else 1.6 * path.weight) * thinning,
         "alpha": max(min(1, 1.3 * thinning), 0.15),
         "zorder": 2.5 if path.is_flow else 3,
     } | look
     if points is not None and not path.is_flow and points[..., 0].size <= _MOST_MARKED:
         size = (5.5 if points.shape[1] <= 40 else 3.5) * path.weight * thinning
-        dots: dict[str, Any] = {"marker": style.marker(path.trajectory.name), "markersize": size, "markeredgewidth": 0}
+        dots: dict[str, Any] = {"marker": path.look.marker, "markersize": size, "markeredgewidth": 0}
         ax.plot(*joined(within_reach(points)), **{**look, **dots, "linestyle": "none"})
         # The line shows the marker in the legend only.
         look |= dots | {"markevery": []}
@@ -57,11 +58,11 @@ def draw_breakdowns(ax: Axes, path: Path, curves: np.ndarray, is_shown: np.ndarr
                 *curves[runs, last[runs]].T,
                 "X",
                 markersize=13 * max(len(runs) / 4, 1) ** -0.25,
-                color=path.color,
+                color=path.look.color,
                 markeredgecolor="white",
                 zorder=5,
                 clip_on=False,
-                label=f"{style.label(path.trajectory.name)} {text}",
+                label=f"{path.look.label} {text}",
             )
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -21,6 +21,8 @@ _FAR = 2
 class Panel(ABC):
     ax: Axes
     window: Window
+    # Whether to say that the lines of the ground are the gradient flow's, as some path may follow another.
+    names_ground: bool = field(default=False, kw_only=True)
 
     @abstractmethod
     def positions(self, path: Path) -> tuple[np.ndarray, np.ndarray]:
@@ -34,7 +36,8 @@ class Panel(ABC):
         for path in paths:
             curves, points = self.shown(path)
             marks.draw_path(self.ax, path, curves, points)
-            self.draw_starts(curves)
+            if not path.may_be_shifted:
+                self.draw_starts(curves)
             marks.draw_breakdowns(self.ax, path, curves, self.window.shows(curves))
 
     def shown(self, path: Path) -> tuple[np.ndarray, np.ndarray]:

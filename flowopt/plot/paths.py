@@ -9,7 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from flowopt.dynamics.analysis.family import FlowFamily
+from flowopt.dynamics.scheme import Scheme
 from flowopt.dynamics.trajectory import Trajectory
+from flowopt.dynamics.typed import Typed
 from flowopt.labels import is_default
 from flowopt.model.points import Coordinates
 from flowopt.model.problem import Problem
@@ -32,6 +35,8 @@ class Path:
     """A trajectory with its batch flattened. Points after a breakdown are NaN."""
 
     trajectory: Trajectory
+    look: style.Look
+    # With the step size, which the look's own label lacks.
     label: str
     dashes: str
     # The curve: times (runs, n) and points (runs, n, d).
@@ -41,12 +46,13 @@ class Path:
     weight: float = 1.0
 
     @property
-    def color(self) -> str:
-        return style.color(self.trajectory.name)
-
-    @property
     def is_flow(self) -> bool:
         return self.trajectory.step is None
+
+    @property
+    def may_be_shifted(self) -> bool:
+        """Whether it is a typed scheme's modified flow, which begins beside the start to make up for any memory."""
+        return self.is_flow and isinstance(source_of(self.trajectory), Scheme)
 
     @property
     def status(self) -> np.ndarray:
@@ -109,24 +115,39 @@ def _names(coordinates: Coordinates) -> list[str]:
 def trace(trajectories: Sequence[Trajectory], positions: Positions = np.asarray) -> list[Path]:
     """The paths of some trajectories, smooth in the `positions` at which points (..., d) will be drawn."""
     paths = []
-    schemes = list(dict.fromkeys(run.name for run in trajectories if run.step is not None))
+    looks = looks_of(trajectories)
+    schemes = list(dict.fromkeys(look for run, look in zip(trajectories, looks, strict=True) if run.step is not None))
     weights = dict(zip(schemes, np.linspace(1.35, 0.8, len(schemes)), strict=True)) if len(schemes) > 1 else {}
-    for trajectory, label, dashes in zip(trajectories, *labels(trajectories), strict=True):
+    for trajectory, look, label, dashes in zip(trajectories, looks, *_labels(trajectories, looks), strict=True):
         t, w = _flow_curve(trajectory, positions) if trajectory.step is None else _scheme_curve(trajectory)
-        paths.append(Path(trajectory, label, dashes, t, w, weights.get(trajectory.name, 1.0)))
+        paths.append(Path(trajectory, look, label, dashes, t, w, weights.get(look, 1.0)))
     return paths
 
 
-def labels(trajectories: Sequence[Trajectory]) -> tuple[list[str], list[str]]:
-    """A label and a line style for each. Those that share a colour and differ in label differ in dashes."""
-    texts = [style.label(trajectory.name) + _step_text(trajectory.step) for trajectory in trajectories]
-    seen: Counter[str] = Counter()
+def source_of(trajectory: Trajectory) -> Typed | None:
+    """The equations of a typed flow, or the typed scheme of a run or of a modified flow. Otherwise None."""
+    motion: Any = trajectory._motion
+    if trajectory.step is None:
+        motion = motion.system(0.0) if isinstance(motion, FlowFamily) else motion.system
+    if scheme := getattr(motion, "scheme", getattr(motion, "_scheme", None)):
+        return scheme if scheme._has_own_limit else None
+    return getattr(motion, "dynamics", None)
+
+
+def looks_of(trajectories: Sequence[Trajectory]) -> list[style.Look]:
+    return style.looks([(trajectory.name, source_of(trajectory)) for trajectory in trajectories])
+
+
+def _labels(trajectories: Sequence[Trajectory], looks: Sequence[style.Look]) -> tuple[list[str], list[str]]:
+    """A label and a line style for each. Those that share a look and differ in label differ in dashes."""
+    texts = [look.label + _step_text(trajectory.step) for trajectory, look in zip(trajectories, looks, strict=True)]
+    seen: Counter[style.Look] = Counter()
     dashes: dict[str, str] = {}
-    for trajectory, text in zip(trajectories, texts, strict=True):
+    for trajectory, look, text in zip(trajectories, looks, texts, strict=True):
         if text not in dashes:
-            turn = seen[trajectory.name] + trajectory.name.endswith(style.MODIFIED)
+            turn = seen[look] + trajectory.name.endswith(style.MODIFIED)
             dashes[text] = _DASHES[turn % len(_DASHES)]
-            seen[trajectory.name] += 1
+            seen[look] += 1
     return texts, [dashes[text] for text in texts]
 
 

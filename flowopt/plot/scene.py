@@ -86,7 +86,8 @@ class Scene(Panel):
         if count and not self.plane.is_slice:
             edges = [] if self._equality else self._feasible.edges
             lines = stream_lines(self.plane, self.window, self._seeds(count), count, edges)
-            draw_streams(self.ax, self.window, lines, arrow_size=0.035 if self._equality else 0.019)
+            label = "stream lines" + " of the gradient flow" * self.names_ground
+            draw_streams(self.ax, self.window, lines, label, arrow_size=0.035 if self._equality else 0.019)
 
     def positions(self, path: Path) -> tuple[np.ndarray, np.ndarray]:
         """Where a path's curves (runs, n, 2) and its saved points (runs, m, 2) are drawn."""

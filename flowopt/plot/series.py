@@ -9,11 +9,14 @@ from typing import Any
 import numpy as np
 
 from flowopt.dynamics.arguments import require_problem
+from flowopt.dynamics.equations import Dynamics
+from flowopt.dynamics.rule_flow import system_of
+from flowopt.dynamics.scheme import Scheme
 from flowopt.dynamics.trajectory import Trajectory
 from flowopt.model.problem import Problem
 from flowopt.plot import marks, sets, style
 from flowopt.plot.landmarks import is_tame
-from flowopt.plot.paths import Path, require_trajectories, trace
+from flowopt.plot.paths import Path, require_trajectories, source_of, trace
 from flowopt.plot.quiet import quiet_flow
 from flowopt.plot.window import Window, around, read_log
 from flowopt.solvers.norm import read_p
@@ -24,7 +27,12 @@ _DEPTH = 1e-12
 
 
 def distance(
-    problem: Problem, *trajectories: Trajectory, norm: float = 2, log: bool | str = "y", ax: Any = None
+    problem: Problem,
+    *trajectories: Trajectory,
+    dynamics: Dynamics | None = None,
+    norm: float = 2,
+    log: bool | str = "y",
+    ax: Any = None,
 ) -> Any:
     """Each run's distance to the flow from its own start, against time.
 
@@ -32,6 +40,8 @@ def distance(
     ----------
     problem, *trajectories, ax
         As for `portrait`. The flow is integrated here, and one among the trajectories is passed over.
+    dynamics : Dynamics, optional
+        The flow to measure against, in the place of each scheme's own.
     norm : float
         p, from 1 to inf.
     log : bool, "x" or "y"
@@ -39,9 +49,12 @@ def distance(
     require_trajectories(trajectories, require_problem(problem))
     if (p := read_p(norm)) is None:
         raise ValueError(f"norm must be a number from 1 to inf, not {norm!r}.")
-    paths = _paths([run for run in trajectories if run.name != "flow" or run.problem is not problem])
-    series = [_distances(problem, path, p) for path in paths]
-    return _draw(paths, series, f"distance to the flow ({p:g}-norm)", read_log(log), ax)
+    system_of(problem, dynamics)
+    pairs = [(run, dynamics or _reference(run)) for run in trajectories]
+    pairs = [(run, flow) for run, flow in pairs if run.problem is not problem or not _is_flow(run, flow)]
+    paths, flows = _paths([run for run, _ in pairs]), [flow for _, flow in pairs]
+    series = [_distances(problem, path, flow, p) for path, flow in zip(paths, flows, strict=True)]
+    return _draw(paths, series, f"distance to {style.flow_name(flows)} ({p:g}-norm)", read_log(log), ax)
 
 
 def objective(
@@ -75,6 +88,20 @@ def objective(
     return _draw(paths, series, label, read_log(log), ax)
 
 
+def _reference(run: Trajectory) -> Any:
+    """The limit of its scheme, or a flow's own equations. None is the gradient flow."""
+    source = source_of(run)
+    return source._reference() if isinstance(source, Scheme) else source
+
+
+def _is_flow(run: Trajectory, flow: Dynamics | None) -> bool:
+    """Whether it is a solution of these very equations."""
+    if run.step is not None or (run.name.endswith(style.MODIFIED) and not isinstance(source_of(run), Dynamics)):
+        return False
+    own = _reference(run)
+    return bool(own._key == flow._key if own and flow else not own and (not flow or flow._rule.is_gradient_flow))
+
+
 def _paths(trajectories: Sequence[Trajectory]) -> list[Path]:
     if not trajectories:
         raise ValueError("There is nothing to draw. Give a run, such as one of mirror_descent.")
@@ -89,18 +116,19 @@ def _points(path: Path) -> tuple[np.ndarray, np.ndarray]:
     return (path.t, path.w) if path.is_flow else (path.saved("t"), path.saved("w"))
 
 
-def _distances(problem: Problem, path: Path, norm: float) -> tuple[np.ndarray, np.ndarray]:
+def _distances(problem: Problem, path: Path, dynamics: Dynamics | None, norm: float) -> tuple[np.ndarray, np.ndarray]:
     t, w = _points(path)
     if (n := t.shape[1]) > _MOST_TIMES:
         spreads = np.linspace(0, n - 1, _MOST_TIMES // 2), np.geomspace(1, n - 1, _MOST_TIMES // 2)
         kept = np.union1d(*(spread.astype(int) for spread in spreads))
         t, w = t[:, kept], w[:, kept]
-    distances = np.empty(t.shape)
+    # Not the first points, which a modified flow shifts for a scheme's memory.
+    distances, w0 = np.empty(t.shape), path.trajectory._record.start[:, : w.shape[2]]
     schedules, schedule_of = np.unique(t, axis=0, return_inverse=True)
     for k, times in enumerate(schedules):
         runs = schedule_of.ravel() == k
-        starts, start_of = np.unique(w[runs, 0], axis=0, return_inverse=True)
-        flow = quiet_flow(problem, starts, times, rtol=1e-12, atol=1e-14).w[start_of.ravel()]
+        starts, start_of = np.unique(w0[runs], axis=0, return_inverse=True)
+        flow = quiet_flow(problem, starts, times, dynamics, rtol=1e-12, atol=1e-14).w[start_of.ravel()]
         with np.errstate(over="ignore"):
             distances[runs] = np.linalg.norm(w[runs] - flow, norm, axis=2)
     return t, distances

@@ -15,7 +15,7 @@ from flowopt.plot import marks, style
 from flowopt.plot.landmarks import central_point, dimension, landmarks, scout
 from flowopt.plot.outline import shows_something
 from flowopt.plot.panel import Panel
-from flowopt.plot.paths import Path, require_trajectories, trace
+from flowopt.plot.paths import Path, require_trajectories, source_of, trace
 from flowopt.plot.plane import Plane, choose_plane, is_planar
 from flowopt.plot.scene import Scene
 from flowopt.plot.timeline import Lines, Timeline, choose_lines, time_window, typical_flow
@@ -30,9 +30,10 @@ class Stage(NamedTuple):
     paths: list[Path]
 
     def panel(self, ax: Axes) -> Panel:
+        is_typed = any(source_of(path.trajectory) for path in self.paths)
         if isinstance(self.view, Plane):
-            return Scene(ax, self.window, self.view)
-        return Timeline(ax, self.window, self.view)
+            return Scene(ax, self.window, self.view, names_ground=is_typed)
+        return Timeline(ax, self.window, self.view, names_ground=is_typed)
 
 
 def set_stages(

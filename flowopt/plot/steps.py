@@ -9,13 +9,14 @@ import numpy as np
 
 from flowopt.dynamics.analysis.modified import modified_flow
 from flowopt.dynamics.arguments import one_start, positive_number
+from flowopt.dynamics.equations import Dynamics
 from flowopt.dynamics.names import as_schemes
 from flowopt.dynamics.scheme import Scheme
 from flowopt.model.problem import Problem
-from flowopt.plot import marks, style
+from flowopt.plot import marks
 from flowopt.plot.paths import Path, trace
 from flowopt.plot.plane import choose_plane, is_planar
-from flowopt.plot.quiet import SCHEMES, quiet_flow, quiet_run
+from flowopt.plot.quiet import SCHEMES, flows_of, quiet_flow, quiet_run
 from flowopt.plot.stage import LEVELS, Stage, draw_stages, given_window, open_panels, set_stages
 from flowopt.plot.timeline import choose_lines, time_window
 from flowopt.plot.window import Window, around, choose_window
@@ -30,6 +31,7 @@ def step(
     step: float,
     *,
     schemes: Any = SCHEMES,
+    dynamics: Dynamics | None = None,
     coordinates: str = "primal",
     pair: Any = None,
     window: Any = None,
@@ -47,17 +49,27 @@ def step(
     w0 : array-like (d,)
     step : float
     schemes : a scheme or a list of them
+    dynamics : Dynamics, optional
+        The flow to show, in the place of each scheme's own.
     """
     w0, step = one_start(problem, w0), positive_number(step, "step")
-    (flow,) = trace([quiet_flow(problem, w0, step)])
-    paths = [flow, *(_growing_step(problem, scheme, flow, step) for scheme in as_schemes(schemes))]
+    schemes = as_schemes(schemes)
+    groups = flows_of(schemes, dynamics)
+    runs = [quiet_flow(problem, w0, step, flow) for flow, _ in groups]
+    ends = {scheme: run.final for run, (_, group) in zip(runs, groups, strict=True) for scheme in group}
+    paths = trace([*runs, *(quiet_run(problem, scheme, w0, step, steps=1) for scheme in schemes)])
+    flows = paths[: len(runs)]
+    paths[len(runs) :] = (
+        _growing_step(problem, scheme, path, ends.get(scheme, np.nan))
+        for scheme, path in zip(schemes, paths[len(runs) :], strict=True)
+    )
     sides = [("primal", window), ("dual", None)] if coordinates == "both" else [(coordinates, window)]
     drawn, panels = open_panels([_close_up(problem, paths, pair, *side) for side in sides], ax)
     for panel in panels:
         panel.draw_ground(0, LEVELS)
         panel.draw_paths(paths)
-        if flow.trajectory.ok:
-            panel.ax.plot(*panel.positions(flow)[0][:, -1].T, "o", color=flow.color, markersize=8, zorder=2.5)
+        for flow in (flow for flow in flows if flow.trajectory.ok):
+            panel.ax.plot(*panel.positions(flow)[0][:, -1].T, "o", color=flow.look.color, markersize=8, zorder=2.5)
     if len(panels) == 1:
         drawn.set_title(f"one step of {step:.3g}")
     marks.legend(*(panel.ax for panel in panels))
@@ -71,6 +83,7 @@ def modified(
     t: float,
     *,
     schemes: Any = SCHEMES,
+    dynamics: Dynamics | None = None,
     terms: int = 1,
     coordinates: str = "primal",
     pair: Any = None,
@@ -87,12 +100,15 @@ def modified(
     w0 : array-like (d,)
     step, t : float
     schemes : a scheme or a list of them
+    dynamics : Dynamics, optional
+        The flow to show, in the place of each scheme's own.
     terms : int
         As for `modified_flow`.
     """
     w0, step, t = one_start(problem, w0), positive_number(step, "step"), positive_number(t, "t")
-    runs = [quiet_flow(problem, w0, t)]
-    for scheme in as_schemes(schemes):
+    schemes = as_schemes(schemes)
+    runs = [quiet_flow(problem, w0, t, flow) for flow, _ in flows_of(schemes, dynamics)]
+    for scheme in schemes:
         runs.append(quiet_run(problem, scheme, w0, step, t=t))
         runs.append(modified_flow(problem, scheme, w0, t, step=step, terms=terms, rtol=1e-8))
     stages = set_stages(problem, runs, coordinates, pair, window, log)
@@ -101,15 +117,15 @@ def modified(
     return draw_stages(stages, 0, LEVELS, ax)
 
 
-def _growing_step(problem: Problem, scheme: Scheme, flow: Path, step: float) -> Path:
-    """The ends of single steps of all sizes up to `step`, as far as the first that breaks down."""
-    w0 = flow.w[0, 0]
-    whole = quiet_run(problem, scheme, w0, step, steps=1)
-    w = np.vstack([w0, quiet_run(problem, scheme, w0, step * _SHARES[1:], steps=1).final])
+def _growing_step(problem: Problem, scheme: Scheme, path: Path, target: Any) -> Path:
+    """From the path of one step: the ends of single steps of all sizes up to it, until the first that breaks down."""
+    whole = path.trajectory
+    w0, sizes = whole.w[0], whole.step * _SHARES
+    w = np.vstack([w0, quiet_run(problem, scheme, w0, sizes[1:], steps=1).final])
     w[np.logical_or.accumulate(np.isnan(w[:, 0])) & (not whole.ok)] = np.nan
-    miss = np.linalg.norm(whole.final - flow.trajectory.final)
-    label = style.label(scheme.name) + (f", off by {miss:.2g}" if np.isfinite(miss) else "")
-    return Path(whole, label, "-", step * _SHARES[None], w[None], weight=1.4)
+    miss = np.linalg.norm(whole.final - target)
+    label = path.look.label + (f", off by {miss:.2g}" if np.isfinite(miss) else "")
+    return Path(whole, path.look, label, "-", sizes[None], w[None], weight=1.4)
 
 
 def _close_up(problem: Problem, paths: list[Path], pair: Any, coordinates: str, given: Any) -> Stage:

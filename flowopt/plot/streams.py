@@ -45,9 +45,9 @@ def scatter(count: int) -> np.ndarray:
     return np.asarray((0.5 + np.outer(np.arange(count), [1 / plastic, 1 / plastic**2])) % 1)
 
 
-def draw_streams(ax: Axes, window: Window, lines: list[np.ndarray], arrow_size: float) -> None:
+def draw_streams(ax: Axes, window: Window, lines: list[np.ndarray], label: str, arrow_size: float) -> None:
     ax.add_collection(
-        LineCollection(lines, colors=style.STREAM, linewidths=0.75, zorder=1.6, label="stream lines"), autolim=False
+        LineCollection(lines, colors=style.STREAM, linewidths=0.75, zorder=1.6, label=label), autolim=False
     )
     pieces = [
         line[np.linspace(0, len(line) - 2, 2 * arrows + 1)[1::2, None].astype(int) + np.arange(2)]

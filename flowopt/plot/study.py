@@ -28,13 +28,13 @@ class Curve(NamedTuple):
 def against_step(step: np.ndarray, curves: Sequence[Curve], label: str, ax: Axes | None) -> Axes:
     ax = _logarithmic(ax, "step size", label)
     order = np.argsort(step)
-    legend = {}
+    legend, looks = {}, _looks(curve.name for curve in curves)
     for position, curve in enumerate(curves):
-        color = style.color(curve.name)
+        color = looks[curve.name].color
         verdict = "exact" if curve.exact else "no order" if curve.order is None else f"slope {curve.order:.2f}"
-        look = _look(curve.name, position, hollow=curve.is_mean)
+        look = _look(looks[curve.name], position, hollow=curve.is_mean)
         look["linestyle"] = ":" if curve.is_mean else "-"
-        text = f"{style.label(curve.name)}{', mean' * curve.is_mean}: {verdict}"
+        text = f"{looks[curve.name].label}{', mean' * curve.is_mean}: {verdict}"
         (legend[text],) = ax.plot(step[order], _positive(curve.error)[order], **look)
         if curve.standard_error is not None:
             ax.errorbar(step, curve.error, curve.standard_error, linestyle="none", color=color, capsize=2)
@@ -45,7 +45,7 @@ def against_step(step: np.ndarray, curves: Sequence[Curve], label: str, ax: Axes
     for position, curve in enumerate(curves):
         if len(broken := step[np.isnan(curve.error)]) and not curve.is_mean:
             height = np.full(len(broken), 0.97 - 0.035 * position)
-            ax.plot(broken, height, "x", color=style.color(curve.name), transform=ax.get_xaxis_transform())
+            ax.plot(broken, height, "x", color=looks[curve.name].color, transform=ax.get_xaxis_transform())
             legend.pop("broke down", None)
             (legend["broke down"],) = ax.plot([], [], "x", color="gray")
     _leave_out_explosions(ax, [curve.error for curve in curves])
@@ -59,9 +59,9 @@ def against_cost(
     costs: Mapping[str, np.ndarray], errors: Mapping[str, np.ndarray], unit: str, label: str, ax: Axes | None
 ) -> Axes:
     ax = _logarithmic(ax, "gradients in one run" if unit == "gradients" else unit, label)
-    for position, (name, error) in enumerate(errors.items()):
+    for position, (name, look) in enumerate(_looks(errors).items()):
         order = np.argsort(costs[name])
-        ax.plot(costs[name][order], _positive(error)[order], label=style.label(name), **_look(name, position))
+        ax.plot(costs[name][order], _positive(errors[name])[order], label=look.label, **_look(look, position))
     _leave_out_explosions(ax, errors.values())
     space_log_labels(ax.xaxis, np.ptp(np.log10(ax.get_xlim())))
     ax.legend()
@@ -71,8 +71,8 @@ def against_cost(
 def against_time(step: float, times: np.ndarray, errors: Mapping[str, np.ndarray], label: str, ax: Axes | None) -> Axes:
     ax = _logarithmic(ax, "time", label)
     ax.set(xscale="linear", title=f"step {step:.3g}")
-    for name, error in errors.items():
-        ax.plot(times, _positive(error), color=style.color(name), label=style.label(name))
+    for name, look in _looks(errors).items():
+        ax.plot(times, _positive(errors[name]), color=look.color, label=look.label)
     ax.legend()
     return ax
 
@@ -91,11 +91,16 @@ def _leave_out_explosions(ax: Axes, errors: Iterable[np.ndarray]) -> None:
         ax.set_ylim(min(error.min() for error in shown) / 3, top)
 
 
-def _look(name: str, position: int, *, hollow: bool = False) -> dict[str, Any]:
+def _looks(names: Iterable[str]) -> dict[str, style.Look]:
+    names = list(names)
+    return dict(zip(names, style.looks([(name, None) for name in names]), strict=True))
+
+
+def _look(look: style.Look, position: int, *, hollow: bool = False) -> dict[str, Any]:
     """Later markers are smaller, so that curves which coincide can both be seen."""
-    color = style.color(name)
+    color = look.color
     face = "white" if hollow else color
-    return {"color": color, "marker": style.marker(name), "markersize": max(7.5 - position, 4), "markerfacecolor": face}
+    return {"color": color, "marker": look.marker, "markersize": max(7.5 - position, 4), "markerfacecolor": face}
 
 
 def _positive(error: np.ndarray) -> np.ndarray:

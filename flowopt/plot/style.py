@@ -2,11 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
 from zlib import crc32
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.colors import to_hex, to_rgb
+
+from flowopt.dynamics.equations import Dynamics
+from flowopt.dynamics.scheme import Scheme
+from flowopt.dynamics.typed import Typed, qualifiers
+from flowopt.symbolic.rules.limit import NoLimit
 
 # Okabe and Ito's palette, and then Paul Tol's: colour-blind readers can tell their colours apart.
 _LOOKS = {
@@ -23,6 +31,12 @@ _LOOKS = {
     "midpoint_primal": ("#999933", "h"),
     "rk4_dual": ("#117733", "d"),
     "rk4_primal": ("#AA4499", "*"),
+    "heavy_ball": ("#EE3377", "D"),
+    "nesterov": ("#33BBEE", "^"),
+    "accelerated": ("#6F4C9B", "P"),
+    "optimistic": ("#CCBB44", "v"),
+    "adam": ("#228833", "h"),
+    "scheme": ("#009988", "<"),
 }
 # The online rules borrow the looks of schemes that they never stand beside.
 _SAME = {
@@ -35,6 +49,8 @@ _SAME = {
 }
 _OTHER_COLORS = ("#EE3377", "#33BBEE", "#663333", "#228833", "#CCBB44", "#6F4C9B", "#225555")
 _OTHER_MARKERS = "^vD<>Pph"
+# For a name whose own colour is taken.
+_SPARES = [*zip(["#33BBEE", "#228833", "#E69F00", "#6F4C9B"], "^hvP", strict=True), *list(_LOOKS.values())[1:]]
 _SPELLINGS = {
     "rk4": "RK4",
     "heun": "Heun",
@@ -46,14 +62,20 @@ _SPELLINGS = {
     "ftrl": "FTRL",
 }
 
-# How the name of a scheme's modified flow ends.
-MODIFIED = "_modified"
+# How the names of a scheme's modified flow and of its limit end, and what joins schemes that share a limit.
+MODIFIED, LIMIT, AND = "_modified", "_flow", "_and_"
 STREAM, EDGE, OUTSIDE, CONSTRAINT = "#7C8793", "#555555", "#DDDDDD", "#5B3F8C"
 # Figures' sizes in inches: the usual one, with a legend below, and with two such panels.
 SIZE, TALL, WIDE = (6.4, 4.8), (6.4, 5.6), (11.0, 5.4)
 
 
-def look(name: str) -> dict[str, str]:
+class Look(NamedTuple):
+    color: str
+    marker: str
+    label: str
+
+
+def look(name: str | Typed) -> dict[str, str]:
     """The colour, marker and label of the flow, a scheme or an online rule, for pictures of your own.
 
     Use it as in ``ax.plot(x, y, **look("mirror_descent"))``. Any other name gets a fixed look too.
@@ -64,24 +86,52 @@ def look(name: str) -> dict[str, str]:
     return {"color": color(name), "marker": marker(name), "label": label(name)}
 
 
-def color(name: str) -> str:
+def color(name: str | Typed) -> str:
     """The colour of the flow or of a scheme. Any name has one, which is the same in every picture."""
-    return _look(name)[0]
+    return _shade(_name(name), _look(_name(name))[0])
 
 
-def marker(name: str) -> str:
+def marker(name: str | Typed) -> str:
     """The marker of a scheme's points, which tells it apart in print too."""
-    return _look(name)[1]
+    return _look(_name(name))[1]
 
 
-def label(name: str) -> str:
+def label(name: str | Typed) -> str:
     """A name as a legend shows it: "mirror descent" for "mirror_descent"."""
-    if name.endswith(MODIFIED):
+    if (name := _name(name)).endswith(MODIFIED):
         return f"modified flow of {label(name.removesuffix(MODIFIED))}"
     words = [_SPELLINGS.get(word, word) for word in name.split("_") if word]
     if len(words) > 1 and words[-1] in ("dual", "primal"):
         words[-1] = f"({words[-1]})"
     return " ".join(words)
+
+
+def looks(named: Sequence[tuple[str, Typed | None]]) -> list[Look]:
+    """For all that one picture shows, by name and by any rule of its own.
+
+    No two get one colour or label, except that a scheme's flows have its colour, and its limit a darker shade.
+    """
+    owners = [_owner(name, typed, named) for name, typed in named]
+    given: dict[tuple[str, Any], tuple[str, str]] = {}
+    for name, key in sorted(dict.fromkeys(owners), key=lambda one: (one[0] not in _LOOKS | _SAME, one[1] is not None)):
+        taken = {color for color, _ in given.values()}
+        free = (one for one in (_look(name), *_SPARES) if one[0] not in taken)
+        given[name, key] = _look(name) if name in _SAME and not key else next(free, _SPARES[len(given) % len(_SPARES)])
+    if any(isinstance(typed, Dynamics) for _, typed in named):
+        named = [("gradient flow" if (name, typed) == ("flow", None) else name, typed) for name, typed in named]
+    ends = qualifiers(named)
+    inherited = {owner: end for (name, _), owner, end in zip(named, owners, ends, strict=True) if name == owner[0]}
+    return [
+        Look(_shade(name, given[owner][0]), given[owner][1], label(name) + (end or inherited.get(owner, "")))
+        for (name, _), owner, end in zip(named, owners, ends, strict=True)
+    ]
+
+
+def flow_name(flows: Sequence[Dynamics | None]) -> str:
+    """What some runs are measured against, as in "distance to the flow". None is the gradient flow."""
+    if len({flow and flow._key for flow in flows}) > 1:
+        return "its own flow"
+    return "the flow" if flows[0] is None else f"the {label(flows[0].name)} flow".replace("flow flow", "flow")
 
 
 def axes(ax: Any = None, *, panels: int = 1, size: tuple[float, float] | None = None, **options: Any) -> Any:
@@ -101,8 +151,31 @@ def axes(ax: Any = None, *, panels: int = 1, size: tuple[float, float] | None = 
     return given[0] if panels == 1 else given
 
 
+def _owner(name: str, typed: Typed | None, named: Sequence[tuple[str, Typed | None]]) -> tuple[str, Any]:
+    """Whose colour something has: for a limit, that of the first scheme that it is named for and follows from."""
+    stem, key = _stem(name), typed and typed._key
+    for other, scheme in named if name.endswith(LIMIT) else ():
+        if other in (stem, stem.partition(AND)[0]) and isinstance(scheme, Scheme):
+            with suppress(NoLimit):
+                if ((limit := scheme._reference()) and limit._key) == key:
+                    return other, scheme._key
+    return stem, key
+
+
+def _name(given: str | Typed) -> str:
+    return given.name if isinstance(given, Typed) else given
+
+
+def _stem(name: str) -> str:
+    return name.removesuffix(MODIFIED).removesuffix(LIMIT)
+
+
+def _shade(name: str, color: str) -> str:
+    return to_hex(0.55 * np.array(to_rgb(color))) if name.endswith(LIMIT) else color
+
+
 def _look(name: str) -> tuple[str, str]:
-    name = name.removesuffix(MODIFIED)
+    name = _stem(name)
     if (known := _SAME.get(name, name)) in _LOOKS:
         return _LOOKS[known]
     # Python's own hash of a string differs from one process to the next.

@@ -134,9 +134,8 @@ class Timeline(Panel):
             times = np.maximum(self.window.from_unit(np.linspace([0, 0], [1, 1], _PROBES))[:, 0], 0)
             heights = self.lines.heights(quiet_flow(self.lines.problem, w0, times, rtol=1e-6).w)[..., 0]
             curves = np.stack(np.broadcast_arrays(times, within_reach(heights)), axis=-1)
-            lines = LineCollection(
-                list(curves), colors=style.STREAM, linewidths=0.75, label="flows from many starts", zorder=1.6
-            )
+            label = "gradient " * self.names_ground + "flows from many starts"
+            lines = LineCollection(list(curves), colors=style.STREAM, linewidths=0.75, label=label, zorder=1.6)
             self.ax.add_collection(lines, autolim=False)
 
     def draw_paths(self, paths: Sequence[Path]) -> None:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from flowopt.dynamics.scheme import by_reference
 from flowopt.studies.comparison.findings import Accuracy, Findings
 from flowopt.studies.comparison.measure import Errors
 from flowopt.studies.comparison.order import local_slopes
@@ -83,8 +84,11 @@ class Study(Findings):
         Against the step, the picture has the fitted slopes and, unless switched off, the predicted errors.
         """
         from flowopt.plot import study as draw
+        from flowopt.plot import style
 
         label, errors = self._experiment.norm.label, self._pooled(self.error)
+        flows = [flow for flow, _ in by_reference(self._experiment.schemes, self._experiment.dynamics)]
+        label = label.replace("the flow", style.flow_name(flows))
         if against == "time":
             return draw.against_time(*self._errors_in_time(), label, ax)
         label = f"{'largest' if self._experiment.at == 'sup' else 'final'} {'RMS ' * self._is_stochastic}{label}"

@@ -2,31 +2,50 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from flowopt.dynamics.scheme import by_reference
+from flowopt.model.typeset import short
 from flowopt.studies.comparison.findings import Findings
 from flowopt.studies.comparison.order import Fit, is_resolved
 
 # Errors within this factor are called the same.
 _SAME = 1.02
+# A flow with longer equations goes by its name.
+_LONGEST_SHOWN = 80
 
 
 def summarize(study: Findings) -> str:
     count, starts = len(study.step), f" from {np.prod(study.batch):,} starts" if study.batch else ""
     sizes = f"{count} step sizes from {study.step.max():.3g} to {study.step.min():.3g}"
     sizes = sizes if count > 1 else f"the step {study.step[0]:.3g}"
-    lines = [f"Against the flow in {study.problem._coordinates} up to t = {study.t:g}{starts}, at {sizes}:"]
-    for name, fit in study._fits.items():
-        clauses = [_order(fit) if np.isfinite(study.error[name]).any() else "no run finished"]
-        if fit.converges is None:
-            clauses[0] += f", since it may itself be off by {_resolution(study, name).min():.2g}"
-        elif study._is_stochastic:
-            mean = study._mean_fits[name]
-            clauses.append(f"its mean: {'no order above the sampling noise' if mean.order is None else _order(mean)}")
-        lines.append(f"  {name}: {'; '.join([*clauses, _breakdown(study, name)])}.")
-    return "\n".join([*lines, *_ranking(study)])
+    scope = f" in {study.problem._coordinates} up to t = {study.t:g}{starts}, at {sizes}:"
+    given, lines = study._experiment.dynamics, []
+    groups = by_reference(study._experiment.schemes, given)
+    for flow, schemes in groups:
+        title = "the flow" if len(groups) == 1 else "the gradient flow"
+        if flow is not None:
+            equations = "; ".join(str(flow).splitlines())
+            title = f"the flow {equations if len(equations) <= _LONGEST_SHOWN else repr(flow.name)}"
+            settings = [f"{name} = {short(value)}" for name, value in flow.params.items()]
+            title += f" ({', '.join(settings)})" if settings else ""
+        names = [scheme.name for scheme in schemes]
+        lines += [f"Against {title}{scope}", *(_verdict(study, name) for name in names), *_ranking(study, names)]
+        scope = ":"
+    return "\n".join(lines)
+
+
+def _verdict(study: Findings, name: str) -> str:
+    fit = study._fits[name]
+    clauses = [_order(fit) if np.isfinite(study.error[name]).any() else "no run finished"]
+    if fit.converges is None:
+        clauses[0] += f", since it may itself be off by {_resolution(study, name).min():.2g}"
+    elif study._is_stochastic:
+        mean = study._mean_fits[name]
+        clauses.append(f"its mean: {'no order above the sampling noise' if mean.order is None else _order(mean)}")
+    return f"  {name}: {'; '.join([*clauses, _breakdown(study, name)])}."
 
 
 def _order(fit: Fit) -> str:
@@ -57,9 +76,10 @@ def _breakdown(study: Findings, name: str) -> str:
     return f"broke down at step {study.step[level]:.3g} ({causes}){share}{larger}"
 
 
-def _ranking(study: Findings) -> Iterator[str]:
-    level = study.step.argmin()
-    errors = {name: error[level] for name, error in study._pooled(study.error).items() if np.isfinite(error[level])}
+def _ranking(study: Findings, names: Sequence[str]) -> Iterator[str]:
+    """Of schemes that share a reference."""
+    level, pooled = study.step.argmin(), study._pooled(study.error)
+    errors = {name: pooled[name][level] for name in names if np.isfinite(pooled[name][level])}
     if len(errors) < 2:
         return
     best, *others = sorted(errors, key=lambda name: 0 if study.exact[name] else errors[name])
