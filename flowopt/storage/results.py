@@ -83,7 +83,7 @@ def _save_bifurcation(diagram: Bifurcation) -> State:
 
 
 def _load_bifurcation(problem: Problem, scheme: Any, start: np.ndarray, lead: np.ndarray, known: State) -> Bifurcation:
-    """`lead` holds each orbit's state before its last points: theta, if the scheme moves in dual coordinates."""
+    """`lead` holds each orbit's state before its last points: theta or the point, and then the memory."""
     diagram = object.__new__(Bifurcation)
     stepmap = StepMap.starting_at(problem, scheme, Points(start, problem._coordinates, "w0"))
     vars(diagram).update(known, problem=problem, name=scheme.name, _unscaled=stepmap, _lead=lead)

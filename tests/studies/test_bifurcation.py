@@ -154,3 +154,88 @@ def test_bad_arguments(change, message):
 def test_dual_averaging_under_inequalities_is_no_map():
     with pytest.raises(ValueError, match="earlier gradients"):
         fo.bifurcation(problem_with(constraint=fo.Box(0.1, 2)), "dual_averaging", [0.4], [1, 2])
+
+
+HENON = "x = w; w = 1 - step*w^2 + y; y = 0.3*x"
+
+
+@pytest.mark.parametrize("more", ["", "; total += w; mean += (w - mean)/k"], ids=["alone", "with running sums"])
+def test_the_henon_map(more):
+    rule = fo.Scheme(HENON + more, state={"total": 0, "y": 0, "mean": "w"})
+    saved = pickle.dumps(fo.bifurcation(fo.Problem("w^2/2", "w"), rule, 0.1, [0.2, 0.5, 1, 1.24, 1.4], steps=50_000))
+    diagram = pickle.loads(saved)
+    assert_array_equal(diagram.period, [1, 2, 4, 7, 0])
+    assert_allclose(diagram.doublings[:2], [3 * 0.7**2 / 4, 0.7**2 + 1.3**2 / 4], rtol=1e-8)
+    assert_allclose(diagram.doublings[2:4], [1.025855, 1.051126], atol=1e-6)
+    assert diagram.lyapunov[-1] == pytest.approx(0.419, abs=0.01)
+
+
+def with_memory(name, state, step):
+    """A step in plain NumPy for `problem_with()`, which takes complex numbers too."""
+    theta, m, v = state
+    g = np.exp(theta + 0.3 * m * (name == "nesterov")) - 1
+    if name == "optimistic":
+        return np.array([theta - step * (2 * g - m), g, 0 * v])
+    if name == "adam":
+        m, v = (m + g) / 2, 0.9 * v + 0.1 * g**2
+        return np.array([theta - step * m / (np.sqrt(v) + 0.5), m, v])
+    return np.array([theta + 0.3 * m - step * g, 0.3 * m - step * g, 0 * v])
+
+
+@pytest.mark.parametrize(
+    ("scheme", "step", "doubling"),
+    [
+        (fo.schemes.heavy_ball(0.3), [1, 2.7, 3.1, 3.3], 2.6),
+        (fo.schemes.nesterov(0.3), [0.5, 1.7, 2.05, 2.2], 2.6 / 1.6),
+        (fo.schemes.optimistic(), [0.6, 0.7, 1], 2 / 3),
+        (fo.schemes.adam(0.5, 0.9, 0.5), [2.9, 3.1, 6], 3),
+    ],
+    ids=lambda value: getattr(value, "name", ""),
+)
+def test_momentum_against_plain_loops(scheme, step, doubling):
+    state, step = np.outer([np.log(0.8), 0, 0], np.ones(len(step))), np.array(step)
+    direction, logs, orbit = np.ones(state.shape), [], []
+    for _ in range(4000):
+        moved = with_memory(scheme.name, state + 1e-300j * direction, step)
+        state, growth = moved.real, np.linalg.norm(moved.imag * 1e300, axis=0)
+        direction = moved.imag * 1e300 / growth
+        logs.append(np.log(growth))
+        orbit.append(state[0])
+    repeats = np.abs(np.array(orbit[-2:-66:-1]) - orbit[-1]) < 1e-9
+    diagram = fo.bifurcation(problem_with(), scheme, [0.8], step)
+    assert_array_equal(diagram.period, (repeats.argmax(axis=0) + 1) * repeats.any(axis=0))
+    errors = np.abs(diagram.lyapunov - np.mean(logs[1000:], axis=0))
+    assert (errors < np.where(diagram.period, 1e-3, 0.03)).all()
+    assert diagram.doublings[0] == pytest.approx(doubling, rel=1e-7)
+
+
+def test_points_keep_the_clock_of_the_run():
+    diagram = fo.bifurcation(problem_with(), "adam", [0.4], [0.01, 0.1], steps=300)
+    assert_allclose(
+        diagram.points, fo.run(problem_with(), "adam", [0.4], [0.01, 0.1], steps=300).w[:, -128:], rtol=1e-9
+    )
+    with pytest.raises(ValueError, match="keeps changing"):
+        fo.bifurcation(problem_with(), "accelerated", [0.4], [0.1])
+
+
+def test_memory_may_drift_across_a_constraint():
+    problem = fo.Problem(ENTROPY, "sum((w - c)^2)/2 + sum(w)", fo.Simplex(), params={"c": [0.5, 0.3, 0.2]})
+    lazy = fo.Scheme("z = z - step*grad(w); theta = z", state={"z": "theta"})
+    found, expected = (fo.bifurcation(problem, s, [0.4, 0.35, 0.25], [1, 5.4, 7]) for s in (lazy, "mirror_descent"))
+    assert_array_equal(found.period, [1, 2, 4])
+    assert_allclose(found.doublings, expected.doublings, rtol=1e-6)
+    assert_allclose(found.lyapunov, expected.lyapunov, atol=1e-4)
+
+
+def test_memory_may_follow_a_coordinate_into_an_edge():
+    rule = fo.Scheme("new = theta + 0.3*(theta - old) - step*grad(w); old = theta; theta = new", state={"old": "theta"})
+    diagram = fo.bifurcation(problem_with([1, 0], [0, 0.1]), rule, [0.8, 0.4], [1, 2.7])
+    assert_array_equal(diagram.period, [1, 2])
+    assert_allclose(diagram.lyapunov, -0.1 * diagram.step / 0.7, rtol=1e-5)
+    assert_allclose(diagram.doublings, [2.6], rtol=1e-7)
+
+
+@pytest.mark.parametrize("scheme", MAPS)
+def test_an_orbit_on_a_face_is_measured_within_it(scheme):
+    diagram = fo.bifurcation(problem_with([1, 1], [0, 0]), scheme, [0.4, 0], [0.5, 1.7])
+    assert_allclose(diagram.lyapunov, np.log([0.5, 0.7]), atol=1e-6)

@@ -148,3 +148,113 @@ def test_rounded_minimizers_at_the_origin_and_on_a_metrics_edge():
 def test_what_has_no_critical_step(problem, scheme, point, message):
     with pytest.raises(ValueError, match=message):
         fo.critical_step(problem(), scheme, point)
+
+
+HEAVY_BALL = fo.schemes.heavy_ball(0.5)
+NATURAL_MOMENTUM = fo.Scheme("v = v/2 - step*solve(w, grad(w)); w = w + v", state={"v": 0})
+PLAIN = fo.Scheme("w = w - step*grad(w)")
+IN_THETA = [HEAVY_BALL, fo.schemes.nesterov(0.5), "optimistic"]
+ADAM = fo.schemes.adam(0.5, 0.9, eps=1)
+RULES = {
+    "interior": [*IN_THETA, ADAM, NATURAL_MOMENTUM, PLAIN],
+    "simplex": [HEAVY_BALL, NATURAL_MOMENTUM, PLAIN],
+    "edge": [HEAVY_BALL, ADAM],
+    "face": [*IN_THETA, ADAM],
+    "coupled face": [HEAVY_BALL, NATURAL_MOMENTUM],
+    "ball": [*IN_THETA, PLAIN],
+    "diamond": [HEAVY_BALL, ADAM],
+    "metric": [NATURAL_MOMENTUM],
+}
+
+
+@pytest.mark.filterwarnings("ignore::flowopt.RunWarning")
+@pytest.mark.parametrize("case", RULES)
+def test_rules_converge_just_below_and_not_just_above(case):
+    problem, w0, _ = CASES[case]()
+    minimizer = fo.mirror_descent(problem, w0, 0.2, steps=8000, save="last").final
+    for rule in RULES[case]:
+        step = fo.critical_step(problem, rule, minimizer.round(3))
+        near = minimizer + 1e-5 * (w0 - minimizer)
+        final = fo.run(problem, rule, near, [0.99 * step, 1.01 * step], steps=4000, save="last").final
+        below, above = np.abs(final - minimizer).max(axis=1)
+        assert below < 1e-9, rule
+        assert not above < 1e-5, rule
+
+
+@pytest.mark.parametrize("case", [name for name in CASES if name != "steepest"])
+def test_a_typed_copy_has_the_critical_step_of_the_built_in_scheme(case):
+    problem, w0, names = CASES[case]()
+    minimizer = fo.mirror_descent(problem, w0, 0.2, steps=8000, save="last").final
+    copies = {
+        "mirror_descent": fo.Scheme("g = grad(w); theta = theta - step*g"),
+        "natural_gradient": fo.Scheme("g = grad(w); w = w - step*solve(w, g)"),
+        "mirror_prox": fo.Scheme("u = primal(theta - step*grad(w)); theta = theta - step*grad(u)"),
+        "dual_averaging": fo.Scheme("z = z - step*grad(w); theta = z", state={"z": "theta"}),
+    }
+    for name in names[case == "metric" :]:
+        typed = copies.get(name) or fo.Scheme(str(fo.RungeKutta(*name.split("_"))))
+        if case == "edge" and name in ("natural_gradient", "rk4_primal"):
+            with pytest.raises(ValueError, match="crosses that edge"):
+                fo.critical_step(problem, typed, minimizer)
+        else:
+            expected = fo.critical_step(problem, name, minimizer)
+            assert fo.critical_step(problem, typed, minimizer) == pytest.approx(expected, rel=1e-9), name
+
+
+@pytest.mark.parametrize("d", [3, 3000])
+def test_published_limits_of_momentum(d):
+    c = np.append(np.linspace(1, 2, d - 1), 2.5)
+    problem = fo.Problem(ENTROPY, "sum((w - c)^2)/2", params={"c": c})
+    clipped = fo.Scheme("g = grad(w); theta -= step*g*min(1, 1/norm(g)); s += norm(g)/k", state={"s": 0})
+    limits = {"heavy_ball": 3.8, "nesterov": 3.8 / 2.8, "optimistic": 2 / 3, "adam": 38e-8, clipped: 2, PLAIN: 5}
+    for scheme, limit in limits.items():
+        assert fo.critical_step(problem, scheme, c) == pytest.approx(limit / 2.5, rel=1e-9), scheme
+
+
+def test_momentum_along_constraints_in_many_coordinates():
+    c = np.append(np.ones(199), 3) / 202
+    simplex = fo.Problem(ENTROPY, "sum((w - c)^2)/2 + sum(w)", fo.Simplex(), params={"c": c})
+    largest = np.linalg.eigvalsh(np.diag(c) - np.outer(c, c))[-1]
+    assert fo.critical_step(simplex, HEAVY_BALL, c) == pytest.approx(3 / largest, rel=1e-9)
+    box = fo.Problem(EUCLID, "sum(a*(w - 150*c)^2)/2", fo.Box(0, 1), params={"c": c, "a": np.arange(1.0, 201)})
+    assert fo.critical_step(box, ADAM, np.minimum(150 * c, 1)) == pytest.approx(6 / 199, rel=1e-9)
+
+
+def test_rules_that_mix_the_eigenvectors():
+    root = np.random.default_rng(0).standard_normal((60, 60))
+    matrix, c = root @ root.T, np.linspace(1, 2, 60)
+    for rule, product in [
+        (fo.Scheme("theta -= step*b*grad(w)", params={"b": c}), c[:, None] ** 2 * matrix),
+        (fo.Scheme("w -= step*solve(w, solve(w, grad(w)))"), c[:, None] ** 2 * matrix),
+        (fo.Scheme("g = grad(w); w -= step*(g + sum(g))"), (np.eye(60) + 1) @ matrix),
+    ]:
+        expected = 2 / np.linalg.eigvals(product).real.max()
+        assert fo.critical_step(quadratic(ENTROPY, c, matrix=matrix), rule, c) == pytest.approx(expected, rel=1e-8)
+    with pytest.raises(ValueError, match="at most 512"):
+        fo.critical_step(fo.Problem(EUCLID, "sum(w^2)"), rule, np.zeros(600))
+
+
+def test_rules_that_are_stable_at_every_step_or_at_none():
+    vertex, bowl = fo.Problem(ENTROPY, "dot(c, w)", fo.Simplex(), params={"c": [1, 2, 5]}), fo.Problem("w^2/2", "w^2/2")
+    assert fo.critical_step(vertex, HEAVY_BALL, [1, 0, 0]) == np.inf
+    assert fo.critical_step(bowl, fo.Scheme("w -= step/(1 + step)*grad(w)"), 0) == np.inf
+    assert fo.critical_step(bowl, fo.Scheme("w += step*grad(w)"), 0) == 0
+    assert fo.critical_step(bowl, fo.schemes.heavy_ball(1.1), 0) == 0
+
+
+@pytest.mark.parametrize(
+    ("rule", "message"),
+    [
+        ("w -= step*sign(grad(w))", r"no derivative.*sign\(grad\(w\)\) jumps"),
+        ("w -= step*grad(w)/norm(grad(w))", "no derivative.*no value"),
+        ("w -= step*max(grad(w), 0)", "no derivative.*kink"),
+        ("s = where(dot(s, grad(w)) > 0, 0, s/2) - step*grad(w); w += s", "no derivative.*jumps"),
+        ("w -= step*grad(w)/sqrt(k)", "keeps changing"),
+        ("w -= step*(grad(w) + w/10)", "moves away"),
+        ("w -= step*grad(2*w)", "at another point"),
+        ("s += grad(w)^2; w -= step*grad(w)/(sqrt(s) + 0.01)", "does not fade"),
+    ],
+)
+def test_rules_that_have_no_critical_step(rule, message):
+    with pytest.raises(ValueError, match=message):
+        fo.critical_step(quadratic(EUCLID, CENTRE), fo.Scheme(rule, state={"s": 0}), CENTRE)

@@ -13,11 +13,13 @@ from flowopt.dynamics.flow import states_of
 from flowopt.dynamics.names import as_scheme
 from flowopt.dynamics.run import run_quietly
 from flowopt.dynamics.trajectory import Trajectory
+from flowopt.dynamics.typed import rows_of
 from flowopt.memory import require_memory
 from flowopt.model.points import as_floats
 from flowopt.model.problem import Problem
 from flowopt.stored import Stored
 from flowopt.studies.orbits import cycles
+from flowopt.studies.orbits.autonomous import has_clock, require_autonomous
 from flowopt.studies.orbits.lyapunov import exponents
 from flowopt.studies.orbits.stepmap import TAIL, StepMap
 from flowopt.studies.orbits.units import Units, units_of
@@ -58,10 +60,15 @@ def bifurcation(problem: Problem, scheme: Any, w0: Any, step: Any, *, steps: int
             f"Under inequalities a step of {scheme.name} depends on all earlier gradients and not on the "
             "point alone, so its orbits have no cycles to follow. Use mirror_descent."
         )
+    scheme._require_defined(problem)
+    stepmap = StepMap.starting_at(problem, scheme, start)
+    require_autonomous(stepmap.essence, problem, start.d)
     what = f"The ends of {len(sizes):,} orbits in {start.d:,} coordinates"
-    require_memory(5.0 * TAIL * len(sizes) * start.d, what, "Give fewer step sizes.")
-    lead = run_quietly(problem, scheme, start, sizes[None], steps=steps - _kept(steps), save="last")
-    return Bifurcation(StepMap.starting_at(problem, scheme, start), sizes, steps, lead)
+    require_memory(
+        5.0 * TAIL * len(sizes) * (start.d + rows_of(stepmap.recipe.rule, start.d)), what, "Give fewer step sizes."
+    )
+    lead = run_quietly(problem, stepmap.essence, start, sizes[None], steps=steps - _kept(steps), save="last")
+    return Bifurcation(stepmap, sizes, steps, lead)
 
 
 def _kept(steps: int) -> int:
@@ -82,9 +89,9 @@ class Bifurcation(Stored):
 
     def __init__(self, stepmap: StepMap, step: np.ndarray, steps: int, lead: Trajectory) -> None:
         self._unscaled = stepmap  # `_units` has its scales
-        self._lead = (states_of(lead) if stepmap.is_dual else np.asarray(lead.w)).reshape(len(step), -1)
+        self._lead = states_of(lead).reshape(len(step), -1)
         self.problem, self.name, self.step, self.steps = lead.problem, lead.name, step, steps
-        self.points, status = stepmap.trace(self._lead, step, _kept(steps), as_points=True)
+        self.points, status = stepmap.trace(self._lead, step, _kept(steps), steps - _kept(steps), as_points=True)
         self.status = np.where(lead.ok, statuses.NAMES[status], lead.status).ravel()
         self.ok = np.ravel(lead.ok) & (status == statuses.DONE)
 
@@ -92,13 +99,21 @@ class Bifurcation(Stored):
     def period(self) -> np.ndarray:
         """The period (n,) of the cycle that each orbit tends to, up to 64. It is 0 for chaos, for a breakdown
         and where the orbit is too short to tell."""
-        return self._limits.period
+        return self._attractors.period
 
     @cached_property
     def lyapunov(self) -> np.ndarray:
         """The largest Lyapunov exponent (n,), per step: positive for chaos, and NaN after a breakdown."""
         with np.errstate(all="ignore"):
-            found = exponents(self._unscaled, self._units, self.step, self.steps, self._tails[:, -1], self._free)
+            found = exponents(
+                self._unscaled,
+                self._units,
+                self.step,
+                self.steps,
+                self._tails[:, -1],
+                self._free,
+                lambda: self._attractors,
+            )
         return np.where(self.ok, found, np.nan)
 
     @cached_property
@@ -108,7 +123,7 @@ class Bifurcation(Stored):
         They run from the smallest step size that has a cycle to the largest, or to the onset of chaos.
         """
         with np.errstate(all="ignore"):
-            return cycles.doublings(self._unscaled, self._units, self.step, self._limits, self._free)
+            return cycles.doublings(self._unscaled, self._units, self.step, self._attractors, self._free)
 
     def plot(self, ax: Any = None, *, coordinate: int | str = 0, lyapunov: bool | None = None) -> Any:
         """Draw one coordinate of the last points against the step size.
@@ -147,7 +162,11 @@ class Bifurcation(Stored):
     @cached_property
     def _tails(self) -> np.ndarray:
         """The states that go with `points`. Unlike those, they do not underflow."""
-        return np.ascontiguousarray(self._unscaled.trace(self._lead, self.step, _kept(self.steps))[0])
+        stepmap, lead = self._unscaled, self._lead
+        if has_clock(stepmap.recipe.rule):
+            # What was left of its terms in k and t is gone at once, so the orbits must settle again.
+            lead = stepmap.after(lead, self.step, self.steps)
+        return np.ascontiguousarray(stepmap.trace(lead, self.step, _kept(self.steps))[0])
 
     @cached_property
     def _units(self) -> Units:
@@ -159,6 +178,6 @@ class Bifurcation(Stored):
         return ~cycles.fading(self._unscaled, self._tails)
 
     @cached_property
-    def _limits(self) -> cycles.Limits:
+    def _attractors(self) -> cycles.Attractors:
         with np.errstate(all="ignore"):
-            return cycles.limits(self._unscaled, self._units, self._tails, self.step, self._free)
+            return cycles.attractors(self._unscaled, self._units, self._tails, self.step, self._free)

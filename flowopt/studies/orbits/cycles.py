@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from flowopt.dynamics.typed import columns_of
 from flowopt.errors import RunWarning
 from flowopt.model.saturation import FAR_THETA
 from flowopt.studies.orbits.edges import nearest_edges
@@ -32,39 +33,47 @@ _COARSEST = 1e-2
 
 
 class Cycles(NamedTuple):
-    """For each of n step sizes, a state on a cycle (n, d) and its largest multiplier, or NaN for none."""
+    """For each of n step sizes, a state on a cycle (n, any) and its largest multiplier, or NaN for none."""
 
     states: np.ndarray
     multiplier: np.ndarray
+    # Whether it has a multiplier of 1, which is left out, that belongs to the memory alone.
+    is_idle: np.ndarray
 
 
-class Limits(NamedTuple):
-    """For each of n orbits, the period of the cycle that it tends to, or 0, and a state (n, d) on that."""
+class Attractors(NamedTuple):
+    """For each of n orbits, the period of the cycle that it tends to, or 0, and a state (n, any) on that."""
 
     period: np.ndarray
     states: np.ndarray
 
 
 def fading(stepmap: StepMap, tails: np.ndarray) -> np.ndarray:
-    """Which coordinates (n, d) converge to an edge of the domain. Their theta drifts on for ever."""
-    part, last = (tails.shape[1] + 2) // 3, tails[:, -1]
+    """Which entries (n, any) of the states belong to coordinates that converge to an edge, and drift on for ever."""
+    d, part, last = stepmap.d, (tails.shape[1] + 2) // 3, tails[:, -1]
     early, late = tails[:, :part], tails[:, -part:]
     drift = (late.min(axis=1) > early.max(axis=1)) * 1.0 - (late.max(axis=1) < early.min(axis=1))
     edge, inward = nearest_edges(stepmap.problem.geometry, stepmap.points(last))
     remaining = np.abs(stepmap.points(last) - edge)
     is_close = remaining <= _SETTLING * np.abs(stepmap.w0 - edge)
-    has_arrived = (drift == 0) & (remaining <= 1e4 * np.spacing(np.abs(edge)) + 1e-200) & (not stepmap.is_dual)
-    has_arrived |= np.abs(stepmap.state0) == FAR_THETA
-    return np.asarray(np.isfinite(edge) & is_close & ((drift == -inward) | has_arrived))
+    has_arrived = (drift[:, :d] == 0) & (remaining <= 1e4 * np.spacing(np.abs(edge)) + 1e-200) & (not stepmap.is_dual)
+    has_arrived |= np.abs(stepmap.carrier0) == FAR_THETA
+    found = np.zeros(last.shape, bool)
+    found[:, :d] = np.isfinite(edge) & is_close & ((drift[:, :d] == -inward) | has_arrived)
+    is_steady = (drift != 0) & (np.ptp(late, axis=1) > np.ptp(early, axis=1) / 2) | (np.abs(last) >= FAR_THETA / 1e9)
+    for columns in columns_of(stepmap.recipe.rule, d).values():
+        if isinstance(columns, slice):
+            found[:, d:][:, columns] = found[:, :d] & is_steady[:, d:][:, columns]
+    return found
 
 
-def limits(stepmap: StepMap, units: Units, tails: np.ndarray, step: np.ndarray, free: np.ndarray) -> Limits:
+def attractors(stepmap: StepMap, units: Units, tails: np.ndarray, step: np.ndarray, free: np.ndarray) -> Attractors:
     """The cycles that some orbits tend to in their `free` coordinates."""
-    last = tails[:, -1]
+    last, d = tails[:, -1], stepmap.d
     weight = free / units.length
     longest = max(tails.shape[1] // 2, 1)
-    gaps = (np.abs(tails[:, -2 : -longest - 2 : -1] - last[:, None]) * weight[:, None]).max(axis=2)
-    is_open = (gaps <= _SETTLING).any(axis=1) & ~_is_stranded(stepmap, tails, free)
+    gaps = (np.abs(tails[:, -2 : -longest - 2 : -1] - last[:, None]) * weight[:, None])[..., :d].max(axis=2)
+    is_open = (gaps <= _SETTLING).any(axis=1) & ~_is_stranded(stepmap, tails, free[:, :d])
     period, states, guesses = np.zeros(len(step), np.int64), last.copy(), last.copy()
     for p in range(1, gaps.shape[1] + 1):
         rows = np.flatnonzero(is_open & (gaps[:, p - 1] <= _NEAR))
@@ -74,7 +83,7 @@ def limits(stepmap: StepMap, units: Units, tails: np.ndarray, step: np.ndarray, 
         gap = repeated.max(axis=(1, 2))
         # An oscillation that is dying out repeats itself sooner at twice the true period.
         is_found = (gap <= _SAME) & (gaps[rows, : p - 1] > 1e-6 + 1e7 * (gap[:, None] + units.noise)).all(axis=1)
-        if (unsure := ~is_found & (gap <= _NEAR)).any():
+        if (unsure := ~is_found & (repeated[..., :d].max(axis=(1, 2)) <= _NEAR)).any():
             some = rows[unsure]
             cycles = find_cycles(stepmap, units, guesses[some], step[some], p, free[some])
             offset = last[some] - cycles.states
@@ -88,13 +97,13 @@ def limits(stepmap: StepMap, units: Units, tails: np.ndarray, step: np.ndarray, 
             guesses[some[is_leaving]] += (offset * (_NEAR / p**2 / distance)[:, None])[is_leaving]
         period[rows[is_found]] = p
         is_open[rows[is_found]] = False
-    return Limits(period, states)
+    return Attractors(period, states)
 
 
 def _is_stranded(stepmap: StepMap, tails: np.ndarray, free: np.ndarray) -> np.ndarray:
     """Whether an orbit was thrown so far past underflow that its way back looks like standing still."""
     w, geometry = stepmap.points(tails[:, -1]), stepmap.problem.geometry
-    is_on_edge = free & (w == nearest_edges(geometry, w)[0]) & (w == stepmap.points(tails[:, -2].copy()))
+    is_on_edge = free & (w == nearest_edges(geometry, w)[0]) & (w == stepmap.points(tails[:, -2]))
     return np.asarray(
         is_on_edge.any(axis=1)
         & ~np.isfinite(stepmap.evaluate(geometry._routines.product, w, is_on_edge * 1.0)).all(axis=1)
@@ -106,27 +115,41 @@ def find_cycles(
 ) -> Cycles:
     """Solve for states that return after `period` steps, by Newton's method in the `free` coordinates."""
     states, multiplier = guesses.copy(), np.full(len(step), np.nan, complex)
-    rows, scale = np.arange(len(step)), units.length
+    is_idle = np.zeros(len(step), bool)
+    rows, scale, d = np.arange(len(step)), units.length, stepmap.d
     # What differences cannot tell from zero.
     blur = 1e-7 + 10 * units.noise ** (2 / 3)
     for _ in range(_NEWTON_STEPS):
         residual = (stepmap.after(states[rows], step[rows], period) - states[rows]) * free[rows] / scale
         basis, matrix = _derivative(stepmap, units, states[rows], step[rows], period, free[rows], residual)
-        is_usable = np.isfinite(matrix).all(axis=(1, 2)) & (np.abs(residual).max(axis=1) < 1)
+        is_usable = np.isfinite(matrix).all(axis=(1, 2)) & (np.abs(residual[:, :d]).max(axis=1) < 1)
         rows, residual, basis, matrix = (a[is_usable] for a in (rows, residual, basis, matrix))
         # A multiplier of 1 belongs to a family of cycles, as on a line of minimizers. Moving only in the
         # directions that the map itself can take keeps to one of them.
         change = np.eye(basis.shape[1]) - matrix
-        reachable = change @ np.linalg.pinv(change, rcond=blur)
+        reachable, felt = change @ (inverse := np.linalg.pinv(change, rcond=blur)), inverse @ change
+        if states.shape[1] > d and (is_neutral := np.trace(felt, axis1=1, axis2=2) < basis.shape[1] - 0.5).any():
+            # Memory may drift where the point does not feel it, as a sum of gradients does across a constraint.
+            # A second difference has none of that.
+            twice = (stepmap.after(states[rows], step[rows], 2 * period) - states[rows]) * free[rows] / scale
+            rest = (basis.mT @ (inverse @ (basis @ (2 * residual - twice)[..., None])))[..., 0]
+            residual[is_neutral, d:], change = rest[is_neutral, d:], felt @ change
+            is_idle[rows] = is_neutral & (np.abs(basis - felt @ basis)[..., :d].max(axis=(1, 2)) < 1e-2)
         inverse = reachable @ np.linalg.pinv(change @ reachable, rcond=blur)
-        states[rows] += (basis.mT @ (inverse @ (basis @ residual[..., None])))[..., 0] * scale
+        moved = states[rows] + (basis.mT @ (inverse @ (basis @ residual[..., None])))[..., 0] * scale
+        # A mean square that tends to 0 must not pass it.
+        is_past = moved[:, d:] * states[rows, d:] < 0
+        if is_past.any():
+            is_past &= np.isnan(stepmap.after(moved, step[rows], 1)).any(axis=1, keepdims=True)
+            moved[:, d:][is_past] = 0
+        states[rows] = moved
         is_solved = np.abs(residual).max(axis=1) <= 1e-2 * _SAME + 16 * units.noise * period**2
         values = np.linalg.eigvals(matrix[is_solved])
         values[np.abs(values - 1) < blur] = 0
         multiplier[rows[is_solved]] = values[np.arange(len(values)), np.abs(values).argmax(axis=1)]
         if not len(rows := rows[~is_solved]):
             break
-    return Cycles(states, multiplier)
+    return Cycles(states, multiplier, is_idle)
 
 
 def _derivative(
@@ -144,11 +167,24 @@ def _derivative(
     width = max(_DIFFERENCE, units.noise ** (1 / 3) / period**0.5) * units.length
 
     def images(directions: np.ndarray) -> np.ndarray:
+        # Where g/(abs(g) + eps) has no second derivative, the error is in proportion to the width.
+        return (
+            differences(directions)
+            if stepmap.is_smooth
+            else 2 * differences(directions) - differences(2 * directions) / 2
+        )
+
+    def differences(directions: np.ndarray) -> np.ndarray:
         offsets = directions * (width * free)[:, None]
         moved = np.stack([states[:, None] + offsets, states[:, None] - offsets])
         sizes = np.broadcast_to(step[:, None], moved.shape[:-1]).ravel()
         ahead, behind = stepmap.after(moved.reshape(-1, d), sizes, period).reshape(moved.shape)
-        return (ahead - behind) * (free / (2 * width))[:, None]
+        slopes = ahead - behind
+        if d > stepmap.d and np.isnan(slopes).any():
+            # Memory can be at the end of its range, where only one side exists.
+            here = stepmap.after(states, step, period)[:, None]
+            slopes = np.where(np.isnan(slopes), 2 * np.where(np.isnan(ahead), here - behind, ahead - here), slopes)
+        return slopes * (free / (2 * width))[:, None]
 
     if d <= _DIRECTIONS:
         basis = np.broadcast_to(np.eye(d), (n, d, d))
@@ -165,7 +201,7 @@ def _derivative(
     return basis, basis @ results.mT
 
 
-def doublings(stepmap: StepMap, units: Units, step: np.ndarray, known: Limits, free: np.ndarray) -> np.ndarray:
+def doublings(stepmap: StepMap, units: Units, step: np.ndarray, known: Attractors, free: np.ndarray) -> np.ndarray:
     """The step sizes at which periods double, from the first cycle on a grid until that leads to chaos."""
     found, reached, top, branch = [], 0.0, step.max(), None
     period, states = known
@@ -220,14 +256,14 @@ def _beyond(
     """The cycle that takes over where one has ceased to be stable: its state, a step size and its period."""
     # From where the multiplier has clearly moved, to a few times as far as the doubled cycle can last.
     sizes = step * (1 + np.geomspace(1e-6 + 10 * units.noise ** (2 / 3) / period, min(3e-2, 0.5 / period**2), 20))
-    noise = np.random.default_rng(0).standard_normal(len(state))
+    noise = np.random.default_rng(0).standard_normal(len(state)) * (np.arange(len(state)) < stepmap.d)
     offset = 1e-2 / period**2 * noise * free * units.length
     # The nudge is one that the map makes itself, so as to keep what it conserves.
     reply = stepmap.after((state + offset)[None], sizes[:1], period)[0] - state - offset
     nudged = state + np.nan_to_num(reply) * free / 2 + 1e-6 * offset
     settled = stepmap.after(nudged[None], sizes, _SETTLING_STEPS * max(period // 4, 1))
     tails, _ = stepmap.trace(settled, sizes, TAIL)
-    found, states = limits(stepmap, units, tails, sizes, np.tile(free, (len(sizes), 1)))
+    found, states = attractors(stepmap, units, tails, sizes, np.tile(free, (len(sizes), 1)))
     rows = np.flatnonzero(found == 2 * period)
     if not len(rows):
         rows = np.flatnonzero((found > 0) & ((found != period) | (sizes > step * (1 + 1e-4))))[:3]

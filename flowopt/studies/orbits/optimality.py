@@ -47,7 +47,7 @@ class Optimality:
         objective = problem.objective._routines
         self.problem, self.w, self.scale = problem, w, scale
         self.region, self.hessian = problem._space.region(len(w)), at_point(objective.product, w)
-        g = at_point(objective.gradient, w)()
+        self.gradient = g = at_point(objective.gradient, w)()
         edge, inward = nearest_edges(problem.geometry, w)
         floor, ceiling = self.region.bounds[:2] if self.region.bounds else (-np.inf, np.inf)
         # The origin has no size of its own.
@@ -102,6 +102,11 @@ class Optimality:
             return self.hessian
         face = at_point(self.region.level.measure.product, self.w)
         return lambda u: self.hessian(u) + sign * self.multiplier * face(u)
+
+    @property
+    def is_held(self) -> bool:
+        """Whether any constraint or edge takes a direction away."""
+        return bool(len(self.normals)) or not self.free.all()
 
     @property
     def is_on_kink(self) -> bool:

@@ -19,10 +19,14 @@ from flowopt.model.potential import Potential
 from flowopt.model.problem import Problem
 from flowopt.potentials import euclidean
 from flowopt.solvers.convex import Curvature
+from flowopt.studies.orbits.autonomous import require_autonomous, without_bystanders
 from flowopt.studies.orbits.edges import nearest_edges
 from flowopt.studies.orbits.optimality import SIZE_SHARE, Optimality, at_point
+from flowopt.studies.orbits.rest import Rest
 from flowopt.studies.orbits.spectrum import extreme_eigenvalues
 from flowopt.studies.orbits.stepmap import StepMap
+from flowopt.studies.orbits.threshold import threshold
+from flowopt.symbolic.rules.maps import Dual, Solve, W
 from flowopt.symbolic.series.forests import Tableau
 
 # How far a minimizer may be off: what rounding to three digits, or to three decimals, can do.
@@ -34,8 +38,9 @@ _EXACT, _ACCEPTED = 1e-11, 1e-7 / SIZE_SHARE
 def critical_step(problem: Problem, scheme: Any, minimizer: Any) -> Any:
     """The largest step size at which a minimizer is a stable fixed point of a scheme.
 
-    It is the length of the scheme's real stability interval, over the largest eigenvalue of H^-1 Hess F along
-    the constraints that hold the minimizer. An inequality whose multiplier is zero is taken to be absent.
+    For a tableau it is the length of the real stability interval, over the largest eigenvalue of H^-1 Hess F along
+    the constraints that hold the minimizer. For any other rule it comes from the derivative of a step, with the
+    rule's memory at rest. An inequality whose multiplier is zero is taken to be absent.
 
     Parameters
     ----------
@@ -56,9 +61,11 @@ def critical_step(problem: Problem, scheme: Any, minimizer: Any) -> Any:
     """
     scheme = as_scheme(scheme)
     scheme._require_defined(require_problem(problem))
+    scheme = without_bystanders(scheme)
     points = Points(minimizer, problem._coordinates, "minimizer")
     if broken := first_broken(points.rows):
         raise problem.geometry._outside(points, broken[0], "the point")
+    require_autonomous(scheme, problem, points.d)
     if isinstance(scheme, SteepestDescent) and scheme.delta is None:
         if scheme._quadratic is None:
             raise ValueError(
@@ -74,20 +81,31 @@ def critical_step(problem: Problem, scheme: Any, minimizer: Any) -> Any:
 
 def _critical_step(scheme: Scheme, at: Optimality) -> float:
     curvature: Curvature = at.problem.geometry._routines
+    rule, tableau = scheme._rule, scheme._tableau
     if isinstance(scheme, SteepestDescent) and scheme.delta is not None:
         curvature = scheme._cost(at.problem, at.w)
+    if rule.is_euler or isinstance(scheme, SteepestDescent):
+        tableau = as_scheme("natural_gradient")._tableau
+    elif not (rule.needs_potential or rule.formulas.has(Dual, Solve) or at.is_held):
+        curvature = euclidean()._routines
     # Where the metric is infinite, it is taken just inside the edge.
     edge, inward = nearest_edges(at.problem.geometry, at.w)
     w = np.where(at.w == edge, edge + inward * np.maximum(np.abs(np.spacing(edge)), 1e-100), at.w)
     least, largest = extreme_eigenvalues(at.curving(1), curvature, w, at.free, at.normals)
     if least < -1e-6 * abs(largest):
         raise ValueError(f"The point is a saddle or a maximum: H^-1 Hess F has the eigenvalue {least:.3g}.")
-    tableau = scheme._tableau or as_scheme("natural_gradient")._tableau
-    assert tableau is not None
-    if np.triu(tableau.a).any():
+    if tableau and np.triu(tableau.a).any():
         return math.inf
     if math.isnan(largest):
         return 0.0
+    if tableau is None:
+        if any(line.target == W for line in rule.lines) and (at.on_edge & ~at.free).any():
+            raise ValueError(
+                f"The minimizer is on the edge of the geometry's domain, and {scheme.name} sets w itself. Its limit is "
+                "the step at which it crosses that edge, which no eigenvalue decides. Measure it with bifurcation."
+            )
+        is_lost = _edge_rate(scheme, at, curvature) == math.inf
+        return 0.0 if is_lost else threshold(Rest(scheme, at, w, curvature), least, largest)
     if at.is_curved:
         # Dual averaging never takes off its multiplier, which therefore damps the steps ever more.
         largest = 0.0 if scheme._is_lazy else extreme_eigenvalues(at.curving(-1), curvature, w, at.free, at.normals)[1]
@@ -177,8 +195,8 @@ def _descent(problem: Problem, start: Optimality) -> Iterator[np.ndarray]:
     stepmap = StepMap.starting_at(
         problem, as_scheme("proximal_point"), Points(inside, problem._coordinates, "minimizer")
     )
-    # A run from a copy starts by projecting it, which a rounded point needs.
-    states = stepmap.state0.copy()
+    # A run from a state starts by projecting it, which a rounded point needs.
+    states = stepmap.state0
     usual = SIZE_SHARE * (np.abs(states).max() or 1.0) / (start.unit if 0 < start.unit < math.inf else 1)
     for step in usual * np.geomspace(1e-2, 1e18, 21):
         if not first_broken(moved := stepmap.after(states, np.array([step]), 3)):

@@ -10,6 +10,8 @@ import numpy as np
 from flowopt.studies.orbits.stepmap import StepMap
 
 _SAMPLES, _GROUPS, _OCTAVES = 9, 8, 72
+# Of a unit, so much keeps to the domain and still shows what is quadratic in the distance.
+_SHARE = 0.1
 
 
 class Units(NamedTuple):
@@ -41,16 +43,30 @@ def units_of(stepmap: StepMap, ends: np.ndarray, step: np.ndarray, free: np.ndar
     # Orbits that were thrown far out see the map at its coarsest.
     typical = partial(np.quantile, q=0.25, axis=0, method="lower")
     length = typical(np.where(np.isnan(bend) | ~free, travel, bend))
+    if length.size > stepmap.d:
+        reply = _reply_of_memory(stepmap, ends, step, length[: stepmap.d] * free[:, : stepmap.d])
+        length[stepmap.d :] = typical(np.where(reply > 1e3 * rounding, reply, length))[stepmap.d :]
     return Units(length, typical(rounding / length), float(typical((rounding * free / length).max(axis=1))))
+
+
+def _reply_of_memory(stepmap: StepMap, states: np.ndarray, step: np.ndarray, length: np.ndarray) -> np.ndarray:
+    """How far (n, any) the next few steps carry each entry when the point is moved by its own unit.
+
+    Memory at rest has no size of its own, and most rules are linear in it.
+    """
+    shift = np.zeros(states.shape)
+    shift[:, : stepmap.d] = _SHARE * length * np.random.default_rng(0).uniform(0.5, 1, stepmap.d)
+    still, *moved = (stepmap.trace(states + side * shift, step, 3)[0] for side in (0, 1, -1))
+    return np.asarray(np.fmax.reduce(np.abs(moved - still), axis=(0, 2)) / _SHARE)
 
 
 def _rounding(stepmap: StepMap, states: np.ndarray) -> np.ndarray:
     """Of the states, or of the points that they stand for if that is more. It is not finite past underflow."""
     rounding = np.spacing(np.abs(states))
-    if not stepmap.is_dual:
-        return rounding
-    w = stepmap.points(states)
-    return rounding + np.abs(stepmap.evaluate(stepmap.problem.geometry._routines.product, w, np.spacing(w)))
+    if stepmap.is_dual:
+        w, product = stepmap.points(states), stepmap.problem.geometry._routines.product
+        rounding[:, : stepmap.d] += np.abs(stepmap.evaluate(product, w, np.spacing(w)))
+    return rounding
 
 
 def _bend(

@@ -1,0 +1,186 @@
+"""A rule whose point is held at a minimizer, and the values at which its memory comes to rest there."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import sympy as sp
+
+from flowopt.dynamics.scheme import Scheme
+from flowopt.kernels.blocks import Layout
+from flowopt.model.maps import Structure, values_of
+from flowopt.model.potential import Potential
+from flowopt.solvers.convex import Curvature
+from flowopt.studies.orbits.autonomous import LATE
+from flowopt.studies.orbits.optimality import Optimality, at_point
+from flowopt.symbolic.arrays import CONTRACTIONS, Map
+from flowopt.symbolic.evaluate import Evaluator
+from flowopt.symbolic.formula import DIMENSION, Values
+from flowopt.symbolic.rules.maps import STEP, THETA, Dual, Grad, K, Primal, Solve, T, Value, W
+from flowopt.symbolic.rules.printing import as_text
+
+_ROUNDS, _DEPTH = 40, 6
+
+
+class Rest:
+    """At `w`, which is the minimizer or just inside its edge. The gradient has no part that nothing opposes."""
+
+    def __init__(self, scheme: Scheme, at: Optimality, w: np.ndarray, curvature: Curvature) -> None:
+        problem, geometry = at.problem, at.problem.geometry
+        self.name, self.rule, self.at, self.w = scheme.name, scheme._rule, at, w
+        normal = at.gradient - at.force
+        is_noise = np.abs(normal).max() <= (1e-9 + 10 * at.error) * at.unit
+        self.gradient = normal * (not is_noise) + np.where(at.free, 0, at.force)
+        self.metric, self._solve = at_point(curvature.product, w), at_point(curvature.solve, w)
+        self.theta: Any = at_point(geometry._routines.gradient, w)() if isinstance(geometry, Potential) else 0 * w
+        self._rows = at.normals[: len(at.normals) * (at.region.rows is not None)]
+        self._leans = np.reshape([*map(self._solve, self._rows)], self._rows.shape)
+        # Coordinates that are held, and that only the objective ties to the others, cannot sway those.
+        is_apart = curvature.separable and not (len(at.normals) or self.rule.formulas.has(*CONTRACTIONS, Value))
+        self.swaying = at.free | (not (is_apart and at.free.any()))
+        self._given = {DIMENSION: len(w), **scheme._values_for(problem, len(w)), W: w, THETA: self.theta}
+
+    def settled(self, step: float, nudge: float = 0.0) -> list[LineValues]:
+        """The lines of a step from rest. A `nudge` is added to the first values, and lets memory drift for long."""
+        known = self._given | {STEP: step, K: 1, T: 0}
+        for target, formula, _ in self.rule.states:
+            known[target] = LineValues(self, known)(formula) + nudge + np.zeros(np.shape(_like(target, self.w)))
+        known |= {K: LATE, T: LATE}
+        names = [line.target for line in self.rule.states]
+        cuts = np.cumsum([np.size(known[name]) for name in names])[:-1]
+
+        def run(memory: np.ndarray) -> tuple[np.ndarray, list[LineValues]]:
+            parts = zip(names, np.split(memory, cuts), strict=False)
+            now, lines = known | {name: part.reshape(np.shape(known[name])) for name, part in parts}, []
+            for target, formula, _ in self.rule.lines:
+                lines.append(LineValues(self, now.copy()))
+                if not np.isfinite(value := lines[-1](formula)).all():
+                    raise self.no_derivative(f"{as_text(formula)} has no value there")
+                if target not in (W, THETA):
+                    now[target] = value + np.zeros(np.shape(_like(target, self.w)))
+            return np.hstack([[], *(now[name] for name in names)]), lines
+
+        memory = _limit(lambda x: run(x)[0], np.hstack([[], *(known[name] for name in names)]), len(names) + _DEPTH)
+        if memory is None:
+            raise self.no_rest()
+        after, lines = run(memory)
+        return run(memory + 1e3 * (after - memory))[1] if nudge else lines
+
+    def require_fixed(self, lines: list[LineValues]) -> None:
+        """Raise unless the point would stay without being held, and the maps are taken there."""
+        for (target, formula, _), values in zip(self.rule.lines, lines, strict=True):
+            for node in [*formula.atoms(Map), *{THETA: [Primal(formula)], W: [formula]}.get(target, [])]:
+                is_projected = target == W and node is formula
+                x = values(node if is_projected else node.args[0])
+                centre = self.theta if isinstance(node, Primal) and not is_projected else self.w
+                if (np.abs(offset := x - centre) <= 1e-13 * np.abs(centre)).all():
+                    continue
+                if centre is self.w and not is_projected:
+                    cause = f"takes {as_text(node)} at another point"
+                elif not self._is_absorbed(self.metric(offset) if is_projected else offset):
+                    cause = "moves away from it"
+                else:
+                    continue
+                raise ValueError(
+                    f"{self.name} has no critical step at this minimizer: with its memory at rest, a step {cause}. "
+                    "To see where its orbits end, use bifurcation."
+                )
+
+    def _is_absorbed(self, push: np.ndarray) -> bool:
+        """Whether the constraints that hold the minimizer take up a change of theta."""
+        at = self.at
+        multipliers, _, rank, _ = np.linalg.lstsq(at.normals[:, at.free].T, push[at.free])
+        left = push - multipliers @ at.normals
+        slack = 1e-7 * np.abs(push).max() + 1e-12 * (np.abs(self.theta) + np.abs(self.theta[at.free]).max(initial=0))
+        # At a vertex the multipliers are not unique, and only the push as a whole can be judged.
+        is_pressed = (left * np.sign(at.force) <= slack)[~at.free] if rank == len(at.normals) else True
+        is_downhill = push @ self.gradient <= slack @ np.abs(self.gradient)
+        return bool((np.abs(left) <= slack)[at.free].all() and np.all(is_pressed) and is_downhill)
+
+    def multiplier(self, push: np.ndarray) -> float:
+        """Of the curved face, when it takes up a change of theta."""
+        normal = self.at.normals[0] * self.at.free if self.at.is_curved else None
+        return 0.0 if normal is None else float(push @ normal / (normal @ normal))
+
+    def solve(self, v: np.ndarray) -> np.ndarray:
+        whole = self._solve(v)
+        within = whole - np.linalg.lstsq(self._leans @ self._rows.T, self._leans @ v)[0] @ self._leans
+        return np.where(np.abs(within) <= 1e-11 * np.abs(whole), 0, within)
+
+    def third(self, head: type, *vectors: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+        """The derivative of the product of Hess F or H with one vector, as a function of the direction."""
+        problem, owner = self.at.problem, "objective" if head is Grad else "geometry"
+        kernels = getattr(Structure.of(problem, len(self.w)), owner)
+        if kernels is None or len(vectors) > 1:
+            raise ValueError(
+                f"The critical step of {self.name} needs a higher derivative of the {owner} than is known."
+            )
+        routine = kernels.derivative(2).bind(values_of(problem)[owner], Layout(len(self.w)))
+
+        def along(direction: np.ndarray) -> np.ndarray:
+            routine(1, out := np.empty(len(self.w)), *(np.array(x) for x in (self.w, *vectors, direction)))
+            return out
+
+        return along
+
+    def no_derivative(self, cause: str) -> ValueError:
+        return ValueError(
+            f"A step of {self.name} has no derivative at the minimizer: {cause}. So no eigenvalue decides its "
+            "stability. Smooth the rule, as in g/(norm(g) + eps), or measure its threshold with bifurcation."
+        )
+
+    def no_rest(self) -> ValueError:
+        return ValueError(
+            f"{self.name} has no critical step: its memory of earlier steps does not fade, and changes the steps near "
+            "the minimizer. So stability depends on the way there. Use bifurcation from your start."
+        )
+
+
+def _like(symbol: sp.Symbol, w: np.ndarray) -> Any:
+    return w if getattr(symbol, "axis", None) == DIMENSION else 0
+
+
+def _limit(advance: Callable[[np.ndarray], np.ndarray], x: np.ndarray, depth: int) -> np.ndarray | None:
+    """Where an iteration stops, or only drifts evenly, by reduced-rank extrapolation. None if it does neither."""
+    size = np.abs(x)
+    for _ in range(_ROUNDS):
+        path = [x, advance(x)]
+        if np.array_equal(x, path[1]):
+            return x
+        while len(path) < depth + 2:
+            path.append(advance(path[-1]))
+        size = np.maximum(size, np.abs(path).max(axis=0))
+        moves = np.diff(path, axis=0)[1:] / np.where(size, size, 1)
+        bends = np.diff(moves, axis=0)
+        if not (bends := np.where(np.abs(bends) > 4e-15, bends, 0)).any():
+            return path[-1]
+        x = path[1] - np.linalg.lstsq(bends.T, moves[0], rcond=1e-10)[0] @ np.diff(path, axis=0)[1:-1]
+        x[np.abs(x) < 1e-8 * size] = 0
+    return None
+
+
+class LineValues(Evaluator):
+    """Those of the formulas in one line. The maps answer as they do at the minimizer."""
+
+    def __init__(self, rest: Rest, values: Values) -> None:
+        super().__init__(values)
+        self._rest = rest
+
+    def contracted(self, node: sp.Expr, rows: np.ndarray) -> np.ndarray:
+        return self._contract(node, rows, self._values.get(node.args[0]))
+
+    def _branch(self, node: sp.Basic) -> np.ndarray:
+        if not isinstance(node, Map):
+            return super()._branch(node)
+        rest = self._rest
+        if isinstance(node, Value):
+            return at_point(rest.at.problem.objective._routines.value, rest.w)()[:1]
+        if not (vectors := [self(part) + 0 * rest.w for part in node.args[1:]]):
+            return {Primal: rest.w, Grad: rest.gradient, Dual: rest.theta}[type(node)]
+        if not all(vector.any() for vector in vectors):
+            return 0 * rest.w
+        if len(vectors) > 1:
+            return rest.third(type(node), *vectors[:-1])(vectors[-1])
+        return {Grad: rest.at.hessian, Dual: rest.metric, Solve: rest.solve}[type(node)](vectors[0])
