@@ -114,13 +114,14 @@ def test_schemes_and_problems_that_never_double():
     assert implicit.doublings.size == linear.doublings.size == 0
 
 
-def test_a_line_of_minimizers_has_one_cascade():
+@pytest.mark.parametrize("scheme", ["mirror_descent", fo.schemes.heavy_ball(0.05)], ids=["plain", "momentum"])
+def test_a_line_of_minimizers_has_one_cascade(scheme):
     problem = fo.Problem(ENTROPY, "(x + 2*y - 1)^2/2")
-    diagram = fo.bifurcation(problem, "mirror_descent", [0.6, 0.3], [0.5, 2])
-    first = fo.critical_step(problem, "mirror_descent", diagram.points[0, -1])
+    diagram = fo.bifurcation(problem, scheme, [0.6, 0.3], [0.5, 2])
+    first = fo.critical_step(problem, scheme, diagram.points[0, -1])
     assert diagram.doublings[0] == pytest.approx(first, rel=1e-7)
     sides = np.outer(diagram.doublings[1:3], [0.999, 1.001]).ravel()
-    assert_array_equal(fo.bifurcation(problem, "mirror_descent", [0.6, 0.3], sides).period, [2, 4, 4, 8])
+    assert_array_equal(fo.bifurcation(problem, scheme, [0.6, 0.3], sides).period, [2, 4, 4, 8])
 
 
 def test_the_picture():
@@ -207,6 +208,14 @@ def test_momentum_against_plain_loops(scheme, step, doubling):
     errors = np.abs(diagram.lyapunov - np.mean(logs[1000:], axis=0))
     assert (errors < np.where(diagram.period, 1e-3, 0.03)).all()
     assert diagram.doublings[0] == pytest.approx(doubling, rel=1e-7)
+
+
+@pytest.mark.parametrize("first", ["1/norm(grad(w))/5", "1"])
+def test_a_state_that_is_never_set_is_a_constant(first):
+    rule = fo.Scheme("theta -= step*a*grad(w)", state={"a": first})
+    diagram = fo.bifurcation(problem_with(), rule, [0.8], [0.5, 2.6])
+    assert_allclose(diagram.doublings, [2, flip("mirror_descent", 2, 2.526)], rtol=1e-7)
+    assert diagram.lyapunov[0] == pytest.approx(np.log(0.5), abs=1e-6)
 
 
 def test_points_keep_the_clock_of_the_run():

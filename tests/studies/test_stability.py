@@ -234,6 +234,12 @@ def test_rules_that_mix_the_eigenvectors():
         fo.critical_step(fo.Problem(EUCLID, "sum(w^2)"), rule, np.zeros(600))
 
 
+def test_a_narrow_band_of_unstable_steps():
+    rule = fo.Scheme("g = grad(w); w -= step*(g + grad(w - step*a*g))/2", state={"a": 0.2499})
+    expected = np.roots([0.2499 / 2, -1, 2]).min()
+    assert fo.critical_step(fo.Problem("w^2/2", "w^2/2"), rule, 0) == pytest.approx(expected, rel=1e-7)
+
+
 def test_rules_that_are_stable_at_every_step_or_at_none():
     vertex, bowl = fo.Problem(ENTROPY, "dot(c, w)", fo.Simplex(), params={"c": [1, 2, 5]}), fo.Problem("w^2/2", "w^2/2")
     assert fo.critical_step(vertex, HEAVY_BALL, [1, 0, 0]) == np.inf

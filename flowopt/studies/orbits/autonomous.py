@@ -24,10 +24,14 @@ LATE = 2**52
 
 
 def without_bystanders(scheme: Scheme) -> Scheme:
-    """The scheme with only the lines and the states that its points depend on."""
-    rule, lasting = scheme._rule, set[sp.Symbol]()
+    """The scheme with only the lines and the states that its points depend on, and with constants written out."""
+    rule, lasting, constants = scheme._rule, set[sp.Symbol](), dict[sp.Expr, sp.Expr]()
+    for target, first, _ in rule.states:
+        if is_kept(rule, target) and symbols_of(first := first.xreplace(constants)) <= {STEP, *rule.parameters}:
+            constants[target] = first
+    written = tuple(line._replace(formula=line.formula.xreplace(constants)) for line in rule.lines)
     while True:
-        lines, read = _needed(rule.lines, lasting)
+        lines, read = _needed(written, lasting)
         kept = {line.target for line in _needed(rule.states, read)[0]}
         if kept == lasting:
             break
@@ -47,6 +51,11 @@ def _needed(lines: tuple[Line, ...], wanted: set[sp.Symbol]) -> tuple[tuple[Line
             kept.append(line)
             wanted = wanted - {line.target} | symbols_of(line.formula)
     return tuple(kept[::-1]), wanted
+
+
+def is_kept(rule: Rule, state: sp.Symbol) -> bool:
+    """Whether a state always has its first value."""
+    return all(line.target != state for line in rule.lines)
 
 
 def has_clock(rule: Rule) -> bool:

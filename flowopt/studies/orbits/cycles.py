@@ -14,6 +14,7 @@ import numpy as np
 from flowopt.dynamics.typed import columns_of
 from flowopt.errors import RunWarning
 from flowopt.model.saturation import FAR_THETA
+from flowopt.studies.orbits.autonomous import is_kept
 from flowopt.studies.orbits.edges import nearest_edges
 from flowopt.studies.orbits.stepmap import TAIL, StepMap
 from flowopt.studies.orbits.units import Units
@@ -49,7 +50,7 @@ class Attractors(NamedTuple):
 
 
 def fading(stepmap: StepMap, tails: np.ndarray) -> np.ndarray:
-    """Which entries (n, any) of the states belong to coordinates that converge to an edge, and drift on for ever."""
+    """Which entries (n, any) of the states are no part of a cycle: they drift towards an edge, or are never set."""
     d, part, last = stepmap.d, (tails.shape[1] + 2) // 3, tails[:, -1]
     early, late = tails[:, :part], tails[:, -part:]
     drift = (late.min(axis=1) > early.max(axis=1)) * 1.0 - (late.max(axis=1) < early.min(axis=1))
@@ -61,8 +62,11 @@ def fading(stepmap: StepMap, tails: np.ndarray) -> np.ndarray:
     found = np.zeros(last.shape, bool)
     found[:, :d] = np.isfinite(edge) & is_close & ((drift[:, :d] == -inward) | has_arrived)
     is_steady = (drift != 0) & (np.ptp(late, axis=1) > np.ptp(early, axis=1) / 2) | (np.abs(last) >= FAR_THETA / 1e9)
-    for columns in columns_of(stepmap.recipe.rule, d).values():
-        if isinstance(columns, slice):
+    rule = stepmap.recipe.rule
+    for line, columns in zip(rule.states, columns_of(rule, d).values(), strict=True):
+        if is_kept(rule, line.target):
+            found[:, d:][:, columns] = True
+        elif isinstance(columns, slice):
             found[:, d:][:, columns] = found[:, :d] & is_steady[:, d:][:, columns]
     return found
 
@@ -128,12 +132,13 @@ def find_cycles(
         # directions that the map itself can take keeps to one of them.
         change = np.eye(basis.shape[1]) - matrix
         reachable, felt = change @ (inverse := np.linalg.pinv(change, rcond=blur)), inverse @ change
+        missed = np.abs(residual[:, :d]).max(axis=1)
         if states.shape[1] > d and (is_neutral := np.trace(felt, axis1=1, axis2=2) < basis.shape[1] - 0.5).any():
             # Memory may drift where the point does not feel it, as a sum of gradients does across a constraint.
             # A second difference has none of that.
             twice = (stepmap.after(states[rows], step[rows], 2 * period) - states[rows]) * free[rows] / scale
             rest = (basis.mT @ (inverse @ (basis @ (2 * residual - twice)[..., None])))[..., 0]
-            residual[is_neutral, d:], change = rest[is_neutral, d:], felt @ change
+            residual[is_neutral], change = rest[is_neutral], felt @ change
             is_idle[rows] = is_neutral & (np.abs(basis - felt @ basis)[..., :d].max(axis=(1, 2)) < 1e-2)
         inverse = reachable @ np.linalg.pinv(change @ reachable, rcond=blur)
         moved = states[rows] + (basis.mT @ (inverse @ (basis @ residual[..., None])))[..., 0] * scale
@@ -143,7 +148,7 @@ def find_cycles(
             is_past &= np.isnan(stepmap.after(moved, step[rows], 1)).any(axis=1, keepdims=True)
             moved[:, d:][is_past] = 0
         states[rows] = moved
-        is_solved = np.abs(residual).max(axis=1) <= 1e-2 * _SAME + 16 * units.noise * period**2
+        is_solved = np.maximum(missed, np.abs(residual).max(axis=1)) <= 1e-2 * _SAME + 16 * units.noise * period**2
         values = np.linalg.eigvals(matrix[is_solved])
         values[np.abs(values - 1) < blur] = 0
         multiplier[rows[is_solved]] = values[np.arange(len(values)), np.abs(values).argmax(axis=1)]
@@ -167,7 +172,7 @@ def _derivative(
     width = max(_DIFFERENCE, units.noise ** (1 / 3) / period**0.5) * units.length
 
     def images(directions: np.ndarray) -> np.ndarray:
-        # Where g/(abs(g) + eps) has no second derivative, the error is in proportion to the width.
+        # Where there is no second derivative, as for g/(abs(g) + eps), the error is in proportion to the width.
         return (
             differences(directions)
             if stepmap.is_smooth

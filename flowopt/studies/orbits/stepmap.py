@@ -68,9 +68,10 @@ class StepMap:
 
     @cached_property
     def is_smooth(self) -> bool:
-        """Whether the rule has no absolute value and no root."""
+        """Whether there is no curved face, and the rule has no absolute value and no root."""
         formulas = self.recipe.rule.formulas
-        return not formulas.has(sp.Abs) and not any(p.exp.is_Number and p.exp % 1 for p in formulas.atoms(sp.Pow))
+        has_root = any(p.exp.is_Number and p.exp % 1 for p in formulas.atoms(sp.Pow))
+        return not (has_root or formulas.has(sp.Abs) or self.problem._space.region(self.d).level)
 
     @cached_property
     def state0(self) -> np.ndarray:

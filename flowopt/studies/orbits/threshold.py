@@ -79,23 +79,33 @@ def _spectrum(rest: Rest, near: Quadratic, step: float, nudge: float = 0.0) -> n
 
 def _first_unstable(rest: Rest, near: Quadratic, unit: float) -> float:
     """NaN if there is no derivative."""
+    from scipy.optimize import minimize_scalar
+
     moduli = cache(lambda step: np.sort(np.abs(_spectrum(rest, near, step))))
-    below = above = 1e-30 * unit
-    first = moduli(below)
-    while moduli(above)[-1] <= 1 + 2 * _MARGIN and above < 1e12 * unit:
+
+    def radius(step: float) -> float:
+        return float(moduli(step)[-1])
+
+    steps = [1e-30 * unit]
+    while radius(above := steps[-1]) <= 1 + 2 * _MARGIN and above < 1e12 * unit:
+        # A peak between two strides may reach beyond the circle.
+        if len(steps) > 2 and radius(steps[-2]) > max(radius(steps[-3]), radius(above)) + 1e-3:
+            peak = minimize_scalar(lambda step: -radius(step), tuple(steps[-3:]), tol=1e-4).x
+            if radius(peak) > 1 + 2 * _MARGIN:
+                steps[-2:] = [peak]
+                continue
         # Long strides while the step size makes no difference, and then short ones.
-        stride = np.sqrt(1e-2 / np.abs(moduli(above) - first).max())
-        below = above if moduli(above)[-1] <= 1 + _MARGIN else below
-        above *= np.clip(stride, 1.2, 1e4)
-    if math.isnan(moduli(above)[-1]):
+        steps.append(above * np.clip(np.sqrt(1e-2 / np.abs(moduli(above) - moduli(steps[0])).max()), 1.2, 1e4))
+    if math.isnan(radius(above)):
         return math.nan
     if rest.rule.states:
         other = np.sort(np.abs(_spectrum(rest, near, step := min(above, 1e3 * unit), nudge=1.0)))
         if not np.allclose(other, moduli(step), rtol=1e-4, atol=1e-3):
             raise rest.no_rest()
-    if moduli(above)[-1] <= 1 + 2 * _MARGIN:
+    if radius(above) <= 1 + 2 * _MARGIN:
         return math.inf
-    return 0.0 if above == below else _crossing(lambda step: moduli(step)[-1], below, above)
+    stable = [step for step in steps if radius(step) <= 1 + _MARGIN]
+    return _crossing(radius, stable[-1], above) if stable else 0.0
 
 
 def _crossing(radius: Callable[[float], float], below: float, above: float) -> float:
