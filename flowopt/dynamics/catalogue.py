@@ -40,6 +40,8 @@ def adam(beta1: float = 0.9, beta2: float = 0.999, eps: float = 1e-8) -> Scheme:
         g = grad(w)
         m = beta1*m + (1 - beta1)*g
         v = beta2*v + (1 - beta2)*g^2
-        theta = theta - step*m/(1 - beta1^k)/(sqrt(v/(1 - beta2^k)) + eps)
+        c1 = 1/(1 - beta1^k)
+        c2 = 1/(1 - beta2^k)
+        theta = theta - step*c1*m/(sqrt(c2*v) + eps)
     """
     return Scheme(rule, state={"m": 0, "v": 0}, params={"beta1": beta1, "beta2": beta2, "eps": eps}, name="adam")

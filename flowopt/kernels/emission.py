@@ -45,14 +45,18 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
 _LONGEST_BLOCK = 100
 
 
-def emit(name: str, schedule: Schedule, settings: Sequence[Any], stride: int, repeats: bool) -> ir.Module:
+def emit(name: str, schedule: Schedule, settings: Sequence[Any], stride: int, widest: int, repeats: bool) -> ir.Module:
     """A routine whose frame holds the settings: names of parameters and axes, of scratch memory, and calls.
 
     If it `repeats`, its third block begins with the alarm of each lane. Its fourth is "shared" by all the lanes, and
     begins with how many steps to take, which is 1 unless the schedule is flat.
     """
     module = ir.Module()
-    emitter = _Emitter(ir.Function(module, _ROUTINE, name), settings, stride)
+    function = ir.Function(module, _ROUTINE, name)
+    # Or else each register that is spilled would straddle two cache lines.
+    function.attributes.add("nounwind")
+    function.attributes.alignstack = 8 * register_width()
+    emitter = _Emitter(function, settings, stride, widest)
     if repeats:
         emitter.clear_alarm()
     for step in schedule.steps:
@@ -68,13 +72,13 @@ def emit(name: str, schedule: Schedule, settings: Sequence[Any], stride: int, re
 
 
 class _Emitter:
-    def __init__(self, function: ir.Function, settings: Sequence[Any], stride: int) -> None:
+    def __init__(self, function: ir.Function, settings: Sequence[Any], stride: int, widest: int) -> None:
         self._entry = ir.IRBuilder(function.append_basic_block())
         self.builder = builder = ir.IRBuilder(function.append_basic_block())
         self._entry.position_before(self._entry.branch(builder.block))
         frame, self._n, *self._blocks = function.args
         self._slots = {key: builder.load(builder.gep(frame, [WORD(k)])) for k, key in enumerate(settings, start=1)}
-        self._stride = stride
+        self._stride, self._widest = stride, widest
         # Where the code being emitted works: its first lane and coordinate, its width, and which elements count.
         self._lane, self._i, self._width, self._mask = WORD(0), WORD(0), 1, None
 
@@ -93,7 +97,7 @@ class _Emitter:
         """If it repeats, `carried` gives what each input is in the next turn."""
         is_serial = any(node.op == "function" and node.value[0] in functions.SERIAL for node in loop.nodes)
         interleaved = 1 if carried is None or is_serial else 4 if len(carried) <= 6 else 2 if len(carried) <= 12 else 1
-        width = register_width() * interleaved
+        width = min(register_width() * interleaved, self._widest)
         if self._stride > 1:
             width = min(width, VECTOR) if carried is None else width
             with self._counting(WORD(0), self._n, width) as self._lane:
@@ -122,14 +126,14 @@ class _Emitter:
             cells = [self._cell(self._neutral(op)) for op, _ in sinks]
             with self._counting(start, end, step) as self._i:
                 self._mask = self._within(length) if is_masked else None
-                own = dict(values)
+                own, traces = dict(values), []
                 if carried is None:
                     self._compute(loop, [node for node in loop.nodes if node.axis], own)
                 else:
-                    self._repeat(loop, carried, own)
+                    traces.append(self._repeat(loop, carried, own))
                 self._store_all(loop.stores, own, loop.axis)
                 terms = [self._counted(node.op, self._wide(own[node.args[0]])) for _, node in loop.reductions]
-                terms += [self._not_finite([own[node] for node in loop.checked])] if loop.checked else []
+                terms += [self._not_finite([*map(own.__getitem__, loop.checked), *traces])] if loop.checked else []
                 for (op, _), cell, term in zip(sinks, cells, terms, strict=True):
                     builder.store(_combined(op, Real(builder, builder.load(cell)), term).value, cell)
             start, self._mask = end, None
@@ -139,10 +143,16 @@ class _Emitter:
         for (_, place), result in zip(sinks, results, strict=True):
             self._store(result, self._address(place, None))
 
-    def _repeat(self, loop: Loop, carried: dict[Place, Node], values: dict[Node, Any]) -> None:
-        builder = self.builder
+    def _repeat(self, loop: Loop, carried: dict[Place, Node], values: dict[Node, Any]) -> Real:
+        """Take the turns. The guards of checked values hold up no later turn, and leave a NaN in the result instead."""
+        builder, guards = self.builder, list[Node]()
         self._compute(loop, [node for node in loop.nodes if node.op in ("input", "array", "element")], values)
         inputs = {node: carried[node.value] for node in values if node.op == "input" and node.value in carried}
+        for node in [node for node, new in inputs.items() if new in loop.checked]:
+            while (new := inputs[node]).op == "where" and new.args[2].op == "number" and math.isnan(new.args[2].value):
+                guard, inputs[node], _ = new.args
+                guards += [guard] * (guard not in guards)
+        trace = self._cell(self._neutral("sum"))
         cells = {node: self._cell(self._wide(values[node])) for node in inputs}
         ends = {node: self._cell(self._neutral("sum")) for node in loop.roots}
         with self._counting(WORD(0), builder.fptosi(builder.load(self._blocks[3]), WORD), 1) as turn:
@@ -151,7 +161,10 @@ class _Emitter:
             self._compute(loop, loop.nodes, own)
             for node, cell in (*((inputs[node], cell) for node, cell in cells.items()), *ends.items()):
                 builder.store(self._wide(own[node]).value, cell)
+            for guard in guards:
+                builder.store(where(self._wide(own[guard]), Real(builder, builder.load(trace)), math.nan).value, trace)
         values |= {node: Real(builder, builder.load(cell)) for node, cell in ends.items()}
+        return Real(builder, builder.load(trace))
 
     def _compute(self, loop: Loop, nodes: list[Node], values: dict[Node, Any]) -> None:
         builder = self.builder
@@ -162,7 +175,7 @@ class _Emitter:
                 values[node] = self._read(loop.kept[node], node.axis)
             elif node.op in _OPERATORS or node.op == "function":
                 args = [values[arg] for arg in node.args]
-                is_uniform = all(not isinstance(arg.value.type, ir.VectorType) for arg in args)
+                is_uniform = not any(map(_is_vector, args))
                 args = args if is_uniform else [*map(self._wide, args)]
                 function, constants = node.value or (_OPERATORS[node.op], ())
                 values[node] = function(*constants, *args)
@@ -239,8 +252,7 @@ class _Emitter:
         """A vector reduced by halves to a width."""
         builder = self.builder
         while isinstance(vector.type, ir.VectorType) and (half := vector.type.count // 2) >= width:
-            orders = (ir.VectorType(ir.IntType(32), half)(list(range(k, k + half))) for k in (0, half))
-            parts = [builder.shuffle_vector(vector, vector, order) for order in orders]
+            parts = [builder.shuffle_vector(vector, vector, _positions(k, half)) for k in (0, half)]
             parts = [builder.extract_element(part, WORD(0)) for part in parts] if half == 1 else parts
             vector = _combined(op, *(Real(builder, part) for part in parts)).value
         return Real(builder, vector)
@@ -267,6 +279,14 @@ class _Emitter:
         counter.add_incoming(following := builder.add(counter, WORD(step)), builder.block)
         builder.cbranch(builder.icmp_signed("<", following, end), body, after)
         builder.position_at_end(after)
+
+
+def _is_vector(x: Real | Bits | None) -> bool:
+    return x is not None and isinstance(x.value.type, ir.VectorType)
+
+
+def _positions(start: int, count: int) -> ir.Constant:
+    return ir.VectorType(ir.IntType(32), count)(list(range(start, start + count)))
 
 
 def _combined(op: str, a: Real, b: Real) -> Real:

@@ -11,8 +11,9 @@ from typing import Any
 
 import sympy as sp
 
+from flowopt.kernels import functions
 from flowopt.kernels.blocks import Layout
-from flowopt.kernels.graph import Column, Graph, Place, Value, axis_name
+from flowopt.kernels.graph import Column, Graph, Node, Place, Value, axis_name
 from flowopt.kernels.listing import listing
 from flowopt.kernels.program import Program
 from flowopt.kernels.routine import Routine
@@ -34,6 +35,8 @@ class Kernel:
     along: Axis | None = None
     # The results are NaN wherever one of these is negative.
     margins: Sequence[sp.Expr] = ()
+    # Whether they are NaN where one is zero, too.
+    is_strict: bool = False
     # Symbols that stand for expressions, each after those that it uses.
     definitions: Mapping[sp.Symbol, sp.Expr] = field(default_factory=dict)
 
@@ -57,11 +60,12 @@ class Kernel:
         for symbol in self.definitions:
             translate(symbol)  # In this order, the recursion stays shallow.
         results = [*map(translate, self.outputs)]
-        if not self.margins:
-            return results
         # A margin guards its own element if it varies along the results, and otherwise all of them.
         least = (m if (axis := axis_of(m)) in (None, self.along) else -Largest(-m, axis) for m in self.margins)
-        is_inside = reduce(operator.and_, (translate(margin) >= 0 for margin in least))
+        margins = [margin for margin in map(translate, least) if self.is_strict or not _is_never_negative(margin)]
+        if not margins:
+            return results
+        is_inside = reduce(operator.and_, (margin > 0 if self.is_strict else margin >= 0 for margin in margins))
         return [graph.where(is_inside, result, math.nan) for result in results]
 
     @cached_property
@@ -78,3 +82,13 @@ class Kernel:
     @cached_property
     def _program(self) -> Program:
         return Program(self._outputs)
+
+
+def _is_never_negative(node: Value, depth: int = 3) -> bool:
+    """Whether it is plainly an exponential, or a share of a sum of them."""
+    if not isinstance(node, Node):
+        return all(map(_is_never_negative, node.entries))
+    if node.op == "function":
+        return node.value[0] is functions.exp
+    is_arithmetic = node.op in ("+", "*", "/", "sum") and depth > 0
+    return is_arithmetic and all(_is_never_negative(arg, depth - (node.op != "+")) for arg in node.args)

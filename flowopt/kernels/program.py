@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from flowopt.kernels.blocks import Layout
+from flowopt.kernels.blocks import LANES, VECTOR, Layout
 from flowopt.kernels.cache import emitted_code
 from flowopt.kernels.emission import emit
 from flowopt.kernels.graph import COORDINATES, Name, Node
@@ -22,15 +22,22 @@ class Program:
     """A routine that stores some outputs. If it `repeats`, it is a step: see `emission.emit`."""
 
     def __init__(self, outputs: Sequence[Output], *, repeats: bool = False, may_overlap: bool = True) -> None:
-        self.schedule, self._repeats = Schedule(outputs, may_overlap=may_overlap and not repeats), repeats
-        self._code: dict[int, int] = {}
+        self.schedule, self._repeats = Schedule(outputs, may_overlap=may_overlap), repeats
+        self._code: dict[tuple[int, int], int] = {}
 
-    def bind(self, values: Mapping[str, Values], layout: Layout, routines: Routines | None = None) -> Routine:
-        """`values` are those of each owner, and `routines` binds the target of each call."""
-        if (stride := layout.stride) not in self._code:
-            self._code[stride] = emitted_code(
-                f"{self._identity} {stride}",
-                lambda name: emit(name, self.schedule, list(self._settings), stride, self._repeats),
+    def bind(
+        self, values: Mapping[str, Values], layout: Layout, routines: Routines | None = None, count: int = LANES
+    ) -> Routine:
+        """`values` are those of each owner, and `routines` binds the target of each call.
+
+        At most `count` lanes will be in use.
+        """
+        stride = layout.stride
+        is_few = stride > 1 and count <= 2 * VECTOR and self._repeats and self.schedule.is_flat
+        if (form := (stride, 2 * VECTOR if is_few else LANES)) not in self._code:
+            self._code[form] = emitted_code(
+                f"{self._identity} {form}",
+                lambda name: emit(name, self.schedule, list(self._settings), *form, self._repeats),
                 len(self.schedule.nodes),
             )
 
@@ -49,7 +56,7 @@ class Program:
             assert routines is not None
             return routines(target)
 
-        routine = Routine(self._code[stride], self._kinds, [setting(*item) for item in self._settings.items()])
+        routine = Routine(self._code[form], self._kinds, [setting(*item) for item in self._settings.items()])
         routine.size += (len(self.schedule.nodes) // 2 + layout.d) * stride
         return routine
 

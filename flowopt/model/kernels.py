@@ -85,6 +85,11 @@ class FormulaKernels:
         return self.inside
 
     @cached_property
+    def strictly_inside(self) -> Kernel:
+        """The same, but NaN on every edge."""
+        return self.vector_kernel("inside", self.variables, margins=self.margins, is_strict=True)
+
+    @cached_property
     def features(self) -> Features:
         return find_features(self.formula.expression, self.variables)
 

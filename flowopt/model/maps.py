@@ -181,6 +181,11 @@ class Maps:
             return x
         return self._kernel("geometry", geometry, geometry.inside if closed else geometry.interior, x)
 
+    def strictly_within(self, x: Value) -> Value:
+        """The point, or NaN outside the geometry's domain or on any edge of it. That is far cheaper to tell."""
+        geometry = self.structure.geometry
+        return self._kernel("geometry", geometry, geometry.strictly_inside, x) if geometry.margins else x
+
     def inside(self, x: Value) -> Value:
         """The point, or NaN outside the objective's domain."""
         if not self.structure.has_domain:

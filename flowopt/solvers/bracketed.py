@@ -117,8 +117,10 @@ def _invert(
                     continue
                 room = min(abs(x), x - low[i], high[i] - x)
                 # A small correction counts only if the last move bears out the curvature behind it.
-                secant = abs(error / (error - last_error[k])) * move
-                converging = 0.5 * secant < abs(correction[k]) < min(1e-11 * room, 1e-3 * move, 2.0 * secant)
+                converging = abs(correction[k]) < min(1e-11 * room, 1e-3 * move)
+                if converging:
+                    secant = abs(error / (error - last_error[k])) * move
+                    converging = 0.5 * secant < abs(correction[k]) < 2.0 * secant
                 if converging or abs(error) <= EPSILON * abs(theta[k]) < math.inf:
                     w[k] = x - correction[k] if converging else x
                     continue

@@ -44,11 +44,13 @@ def solve_symmetric(
     if (split := _diagonal_plus_rank_one(lower, len(right))) is not None:
         # Sherman and Morrison's formula.
         diagonal, weight, vector = split
+        # For weights and what they leave of 1, this is known exactly.
+        exact = sp.Add(1 / weight, *(a**2 / entry for a, entry in zip(vector, diagonal, strict=True)))
         reciprocals = [name(rewrite(1 / entry)) for entry in diagonal]
         vector = [name(rewrite(entry)) for entry in vector]
         scaled = [name(a * reciprocal) for a, reciprocal in zip(vector, reciprocals, strict=True)]
         moment, norm = (sp.Add(*map(sp.Mul, scaled, other)) for other in (right, vector))
-        share = name(moment / (name(rewrite(1 / weight)) + name(norm)))
+        share = name(moment / (exact if exact.is_Number else name(rewrite(1 / weight)) + name(norm)))
         parts = zip(right, vector, reciprocals, strict=True)
         return Solution([name(g - share * a) * reciprocal for g, a, reciprocal in parts], definitions)
 

@@ -60,7 +60,8 @@ class Stepping:
         review = None
         if not (recipe.rule.is_dual or recipe.is_closed) and (interior := problem.geometry._routines.interior(layout)):
             review = _off_the_edge(interior=interior, inside=objective.inside(layout), **layout._asdict())
-        return Stepper(program.bind(values, layout, bound), program.schedule.is_flat, begin, review)
+        step = program.bind(values, layout, bound, lanes.count)
+        return Stepper(step, program.schedule.is_flat, begin, review, is_in_place=program.schedule.may_overlap)
 
     def explain(self, record: Record) -> None:
         """Tell which runs broke down at a singular metric, and clear their averages."""

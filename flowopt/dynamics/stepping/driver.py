@@ -34,8 +34,8 @@ _FAR = 1e100
 class Lanes:
     """What the driver shares with the routines of one thread."""
 
-    def __init__(self, layout: Layout) -> None:
-        self.layout = layout
+    def __init__(self, layout: Layout, runs: int) -> None:
+        self.layout, self.count = layout, min(runs, layout.stride)
         # The run in each lane, and the count of steps that they have all taken.
         self.run = np.zeros(layout.stride, np.int64)
         self.clock = np.zeros(1, np.int64)
@@ -53,8 +53,9 @@ class Stepper(NamedTuple):
     begin: Routine | None = None
     # `routine(new, old)`: a second look at a step that has raised the alarm.
     review: Routine | None = None
-    # An `advance` for one lane may work in place, and put work off until `settle(block)`.
+    # An `advance` for one lane that works in place may put work off until `settle(block)`.
     settle: Routine | None = None
+    is_in_place: bool = False
 
 
 @dataclass
@@ -94,9 +95,12 @@ def drive(job: Job, only: np.ndarray | None = None) -> Record:
     order = order if only is None else order[np.isin(order, only)]
 
     def bind(control: np.ndarray) -> Routine:
-        lanes = Lanes(layout)
+        lanes = Lanes(layout, len(order))
+        stepper = job.bind(lanes)._asdict()
+        block = layout.rows(3 * d + job.rows)
+        other = block if stepper.pop("is_in_place") else layout.rows(3 * d + job.rows)
         return _drive(
-            **(stepper := job.bind(lanes))._asdict(),
+            **stepper,
             schedule=plan.schedule and plan.schedule._bind(),
             control=control,
             order=order,
@@ -124,8 +128,8 @@ def drive(job: Job, only: np.ndarray | None = None) -> Record:
             clock=lanes.clock,
             status=lanes.status,
             live=np.zeros(layout.stride, np.int64),
-            first_block=(block := layout.rows(3 * d + job.rows)),
-            second_block=block if stepper.settle else layout.rows(3 * d + job.rows),
+            first_block=block,
+            second_block=other,
             numbers=layout.rows(8),
             runs=len(order),
             d=d,

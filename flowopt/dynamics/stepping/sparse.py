@@ -72,10 +72,10 @@ def sparse_step(problem: Problem, rule: Rule, sample: Sample, lanes: Lanes) -> S
     }
     features = data.values[model.features]
     if not data.is_sparse:
-        return Stepper(_dense_step(features=features, **settings, **kept), settle=settle)
+        return Stepper(_dense_step(features=features, **settings, **kept), settle=settle, is_in_place=True)
     mirror = None if is_euclidean else problem._space.mirror(Layout(_CHUNK))
     settings |= {"mirror": mirror, "chunks": Layout(_CHUNK).block(2), **csr_settings(features)}
-    return Stepper(_sparse_step(**settings, **kept), settle=settle)
+    return Stepper(_sparse_step(**settings, **kept), settle=settle, is_in_place=True)
 
 
 def _decay(data: DataRoutines, d: int) -> float | None:

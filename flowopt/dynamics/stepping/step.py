@@ -1,7 +1,7 @@
 """One step of a rule on a problem, as one graph.
 
 A run's block holds the point; theta or, for a rule that moves w, the point before it was checked; the declared states;
-and the sum for the average. A step reads one block and writes another.
+and the sum for the average. A step reads one block and writes another, or else the same if they may overlap.
 """
 
 from __future__ import annotations
@@ -57,13 +57,16 @@ def advance(recipe: Recipe, maps: Maps, state: State, clock: Clock) -> tuple[Sta
     maps.point, maps.visited, earlier = w, [], len(maps.mirrored)
     if rule.is_dual:
         maps.pair(w, carrier)
-    for target, formula, _ in rule.lines:
+    for number, (target, formula, _) in enumerate(rule.lines, start=1):
         translate = maps.translation(known | {W: w} | ({THETA: maps.dual(w)} if formula.has(THETA) else {}))
         if target == THETA:
             w, carrier = maps.primal(translate(formula))
         elif target == W:
             carrier = maps.project(_natural_step(maps, translate, formula) or translate(formula))
-            w = maps.within(carrier, closed=recipe.is_closed or rule.is_dual)
+            is_closed = recipe.is_closed or rule.is_dual
+            # The driver has a last point looked at again, if it is on an edge.
+            is_reviewed = number == len(rule.lines) and not is_closed
+            w = maps.strictly_within(carrier) if is_reviewed else maps.within(carrier, closed=is_closed)
             carrier = maps.dual(w) if rule.is_dual else carrier
         else:
             known[target] = translate(formula)
@@ -119,7 +122,10 @@ def step_program(
             zip(places(maps, _NEW, axes), sources, values, strict=True)
         )
     ]
-    return Program(outputs, repeats=True)
+    program = Program(outputs, repeats=True, may_overlap=False)
+    # Passes over memory are quicker in place. Nothing looks back at an old theta, if steps are taken one by one.
+    is_plain = recipe.rule.is_dual and {*axes} == {COORDINATES} and all(n.op != "call" for n in program.schedule.nodes)
+    return Program(outputs, repeats=True) if is_plain and not program.schedule.is_flat else program
 
 
 @lru_cache(maxsize=256)
