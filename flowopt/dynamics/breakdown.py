@@ -34,7 +34,7 @@ _NO_REST = "It never comes to rest, because the objective keeps falling. Give a 
 
 def warn_of_breakdown(trajectory: Trajectory) -> Trajectory:
     """Give one warning if any run broke down."""
-    if np.all(trajectory.ok):
+    if not trajectory._record.status.any():
         return trajectory
     ok = np.asarray(trajectory.ok)
     index = tuple(int(i) for i in np.unravel_index(ok.argmin(), ok.shape))

@@ -95,7 +95,8 @@ def flow_options(
                 f"not {method!r}."
             )
     for name, tolerance, least in (("rtol", rtol, _TIGHTEST_RTOL), ("atol", atol, 0)):
-        if np.ndim(tolerance) or not least <= as_floats(tolerance, name) < np.inf:
+        value = tolerance if isinstance(tolerance, float) else as_floats(tolerance, name)
+        if getattr(value, "ndim", 0) or not least <= value < np.inf:
             raise ValueError(f"{name} must be one finite number of at least {least}, not {tolerance!r}.")
     return Options(method, float(rtol), max(float(atol), 1e-290), whole_number(max_steps, "max_steps"), is_relative)
 

@@ -62,7 +62,7 @@ class System(ABC):
 
     def initial_points(self, starts: Points, states: np.ndarray) -> np.ndarray:
         """What `view` makes of the first states, without its rounding."""
-        return np.hstack([starts.rows, states[:, starts.d :]])
+        return np.concatenate([starts.rows, states[:, starts.d :]], axis=1)
 
     def view(self, layout: Layout) -> Routine:
         """`routine(w, state)`: the point, of which `w` may hold a guess. The state is moved into the constraint."""

@@ -41,6 +41,8 @@ class Layout(NamedTuple):
     def rows(self, count: int = 1) -> np.ndarray:
         """Zeroed memory for `count` numbers in each lane, aligned so that no vector straddles cache lines."""
         size = count * self.stride
+        if size < 2 * VECTOR:
+            return np.zeros(size or 1)[:size]
         memory = np.zeros(size + VECTOR)
         start = -(address_of(memory) // memory.itemsize) % VECTOR
         return memory[start : start + size]

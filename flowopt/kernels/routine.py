@@ -30,15 +30,15 @@ _C_FUNCTION = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, *[ctypes.c
 
 # Called with arguments that are already converted, this takes half the time.
 _UNCHECKED_FUNCTION = ctypes.CFUNCTYPE(None)
-_read_pointer = ctypes.c_size_t.from_address
+_read_pointer, _HEADER = ctypes.c_size_t.from_address, object.__basicsize__
 
 # The annotations that a setting may have: its type in Numba and, for an array, its type in NumPy.
 KINDS: dict[str, tuple[Any, Any]] = {
     "int": (types.int64, None),
     "bool": (types.int64, None),
     "float": (types.float64, None),
-    "Floats": (types.CPointer(types.float64), np.float64),
-    "Ints": (types.CPointer(types.int64), np.int64),
+    "Floats": (types.CPointer(types.float64), np.dtype(np.float64)),
+    "Ints": (types.CPointer(types.int64), np.dtype(np.int64)),
     "Routine": (types.int64, None),
     "Routine | None": (types.int64, None),
 }
@@ -52,12 +52,13 @@ def signature(kinds: Sequence[str]) -> Any:
 
 def address_of(array: np.ndarray) -> int:
     """Where an array's data lie: the first field of its C struct. NumPy's own accessors are 8 times slower."""
-    return _read_pointer(id(array) + object.__basicsize__).value
+    return _read_pointer(id(array) + _HEADER).value
 
 
 @lru_cache(maxsize=1024)
-def _packer(kinds: tuple[str, ...]) -> Callable[..., bytes]:
-    return struct.Struct("q" + "".join("d" if kind == "float" else "q" for kind in kinds)).pack
+def _frame_format(kinds: tuple[str, ...]) -> tuple[Callable[..., bytes], list[Any]]:
+    pack = struct.Struct("q" + "".join("d" if kind == "float" else "q" for kind in kinds)).pack
+    return pack, [KINDS[kind][1] for kind in kinds]
 
 
 class Routine:
@@ -67,26 +68,27 @@ class Routine:
         self._settings = settings  # The frame points into these.
         self._function = _UNCHECKED_FUNCTION(code)
         # The count of numbers that it touches, as a rough measure of the work in one call.
-        self.size = 1
+        size = 1
         # The same for the routines that it calls, without its own arrays.
         self.inner_size = 0
         # Whether it comes back to Python, which then need not be safe on several threads.
         self.callbacks: tuple[Callback, ...] = ()
+        pack, dtypes = _frame_format(tuple(kinds))
         slots: list[Any] = [code]
-        for kind, setting in zip(kinds, settings, strict=True):
-            if isinstance(setting, Routine):
+        for dtype, setting in zip(dtypes, settings, strict=True):
+            if dtype is not None:
+                if not ((setting.dtype is dtype or setting.dtype == dtype) and setting.flags.c_contiguous):
+                    raise TypeError(f"This setting must be a contiguous array of {dtype}.")
+                slots.append(_read_pointer(id(setting) + _HEADER).value)
+                size += setting.size
+            elif isinstance(setting, Routine):
                 slots.append(setting.frame)
-                self.size += setting.size
                 self.inner_size += setting.size
                 self.callbacks += setting.callbacks
-            elif (dtype := KINDS[kind][1]) is not None:
-                if setting.dtype != dtype or not setting.flags.c_contiguous:
-                    raise TypeError(f"A setting of kind {kind} must be a contiguous array of {dtype}.")
-                slots.append(address_of(setting))
-                self.size += setting.size
             else:
                 slots.append(setting or 0)
-        self._frame = np.frombuffer(_packer(tuple(kinds))(*slots), np.int64)
+        self.size: int = size + self.inner_size
+        self._frame = np.frombuffer(pack(*slots), np.int64)
         self.frame: int = address_of(self._frame)
 
     def __call__(self, n: int, *blocks: np.ndarray) -> None:
@@ -145,7 +147,7 @@ class routine:
         self._function = function
         self.__doc__ = function.__doc__
         self._names = [*inspect.getfullargspec(function).kwonlyargs]
-        self._kinds = [function.__annotations__[name] for name in self._names]
+        self._kinds = tuple(function.__annotations__[name] for name in self._names)
 
     def __call__(self, **settings: Any) -> Routine:
         if len(settings) != len(self._names):

@@ -45,7 +45,7 @@ def integrate(system: System, starts: Runs, request: Request, options: Options) 
 
 def _rushing(system: System, origins: np.ndarray, segment: Segment) -> np.ndarray:
     """The runs that stopped though the field ahead is fast and sound: not at a pole, nor on their way to infinity."""
-    if not (runs := np.flatnonzero(segment.outcome)).size:
+    if not (runs := segment.outcome.nonzero()[0]).size:
         return runs
     runs = runs[np.isin(segment.outcome[runs], (DIVERGED, SINGULAR, FAILED, STUCK))]
     states, size = segment.last_state[runs], np.abs(segment.last_w[runs]).max(axis=1)
@@ -120,7 +120,7 @@ def rates_at(system: System, states: np.ndarray) -> np.ndarray:
 
 def _explain_stuck(system: System, starts: np.ndarray, segment: Segment) -> None:
     """Give a status to the runs whose steps shrank to nothing."""
-    if not len(stuck := np.flatnonzero(segment.outcome == STUCK)):
+    if not len(stuck := (segment.outcome == STUCK).nonzero()[0]):
         return
     starts, states = starts[stuck], segment.last_state[stuck]
     with np.errstate(all="ignore"):

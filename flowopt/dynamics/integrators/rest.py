@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from flowopt.dynamics.integrators.integrate import integrate, points_of, rates_at
@@ -68,20 +70,21 @@ def integrate_to_rest(system: System, starts: Runs, every_step: bool, options: O
     return whole
 
 
-def _is_level(system: System, state: np.ndarray, rate: np.ndarray, allowed: np.ndarray, free: np.ndarray) -> bool:
-    """Whether a move within the tolerances could cancel the rates of the free coordinates all at once.
+def _is_level(system: System, states: np.ndarray, rates: np.ndarray, allowed: np.ndarray, free: np.ndarray) -> Any:
+    """For each run, whether a move within the tolerances could cancel the rates of the `free` coordinates (d,) at once.
 
     Each of them alone is easily cancelled by the fastest mode, behind which a slow one may hide.
     """
-    count = int(free.sum())
+    count, d = int(free.sum()), len(free)
     if system.separable or not 1 < count <= _LARGEST_WITH_CURVATURE:
         return True
-    nudges = allowed * np.random.default_rng(0).normal(size=(2 * count + 8, len(state)))
-    changes = np.nan_to_num(rates_at(system, state + nudges) - rate, nan=0.0)[:, free]
-    scale = np.abs(changes).max(axis=0) + np.abs(rate[free]) + 1e-300
-    _, curvatures, directions = np.linalg.svd(changes / scale / np.sqrt(len(nudges)), full_matrices=False)
-    reach = 10 * np.sqrt(count) * (curvatures + EPSILON * curvatures[0])
-    return bool((np.abs(directions @ (rate[free] / scale)) <= reach).all())
+    nudged = states[:, None] + allowed[:, None] * np.random.default_rng(0).normal(size=(2 * count + 8, d))
+    changes = rates_at(system, nudged.reshape(-1, d)).reshape(nudged.shape) - rates[:, None]
+    changes, rates = np.nan_to_num(changes[..., free], nan=0.0), rates[:, None, free]
+    scale = np.abs(changes).max(axis=1, keepdims=True) + np.abs(rates) + 1e-300
+    _, curvatures, directions = np.linalg.svd(changes / scale / np.sqrt(nudged.shape[1]), full_matrices=False)
+    reach = 10 * np.sqrt(count) * (curvatures + EPSILON * curvatures[:, :1])
+    return (np.abs((directions * (rates / scale)).sum(axis=2)) <= reach).all(axis=1)
 
 
 def _is_optimal(
@@ -116,6 +119,9 @@ def _is_optimal(
     scale = np.abs(w).max(axis=1, keepdims=True)
     is_optimal = (shift <= 1e3 * on_w + np.sqrt(options.rtol) * scale).all(axis=1)
     free = (pressing == 0) & ~is_hidden
-    for run in np.flatnonzero(is_optimal):
-        is_optimal[run] = _is_level(system, states[run], rates[run], allowed[run], free[run])
+    share = max(1, 2**18 // states.shape[1] ** 2)
+    for pattern in {row.tobytes(): row for row in free[is_optimal]}.values():
+        alike = np.flatnonzero(is_optimal & (free == pattern).all(axis=1))
+        for runs in np.split(alike, range(share, len(alike), share)):
+            is_optimal[runs] = _is_level(system, states[runs], rates[runs], allowed[runs], pattern)
     return np.asarray(is_optimal)

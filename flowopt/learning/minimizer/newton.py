@@ -59,7 +59,8 @@ def newton(
         if not abs(decrement) < math.inf:
             break
         # Inexact searches zigzag across a narrow valley, as under Huber's loss far from the data.
-        level = abs(decrement) * (0.3 if iteration < _INEXACT else 1e-6)
+        is_exact = iteration >= _INEXACT
+        level = abs(decrement) * (1e-6 if is_exact else 0.3)
         length, short, long = 1.0, 0.0, math.inf
         for _ in range(TRIALS):
             trial, slope = function(w + length * direction), math.inf
@@ -70,7 +71,7 @@ def newton(
             # Longer strides could pass a whole valley, unless the function is convex.
             doubled = 2 * length if length >= 1 else math.nan
             is_done, length, short, long = _search(length, slope, short, long, level, 0.0, doubled)
-            if is_done or long - short <= 1e-12 * short or short > 1e6:
+            if is_done or long - short <= (1e-12 if is_exact else 0.01) * short or short > 1e6:
                 break
         if here.w is w:
             return w, iteration, decrement <= trusted
