@@ -53,7 +53,8 @@ def follow(relaxation: Relaxation, w: np.ndarray, mu: float) -> list[Stop]:
         start = relaxed(w)
         if len(stops) > 1 and (predicted := relaxed(_extrapolate(stops, mu).w)).value < start.value:
             start = predicted
-        w, iterations, converged = newton(relaxed, start, 1e-7 * mu / share, scales.value * share, relaxation.rounding)
+        accuracy = 1e-7 * mu / share, scales.value * share, relaxation.rounding
+        w, iterations, converged = newton(relaxed, start, *accuracy, has_curved_wall=relaxed.level is not None)
         stop = Stop(mu, w, relaxation.exact.value(w))
         if not converged:
             if not relaxation.penalty and (_is_escaping(relaxation, stops) or _is_escaping(relaxation, [*stops, stop])):

@@ -39,7 +39,8 @@ def series_as_text(rates: Sequence[sp.Expr], normal: NormalForm) -> str:
             groups[key] = groups.get(key, 0) + sp.sign(number) * product
         for (coefficient, _), products in groups.items():
             sign, above, below = _fraction(sp.Mul(coefficient, products, evaluate=not products.is_Add))
-            above = [as_text(STEP**power)] * bool(power) + above
+            if power:
+                above.insert(int(bool(above) and above[0].isdigit()), as_text(STEP**power))
             term = "*".join(above or ["1"]) + (
                 "/" + (below[0] if len(below) == 1 else f"({'*'.join(below)})") if below else ""
             )
