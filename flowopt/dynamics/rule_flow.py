@@ -1,40 +1,33 @@
-"""A typed flow on a problem, as a system for the integrators.
-
-Its state is theta or the point, then the declared states, and then the time if the equations use that.
-"""
+"""A typed flow on a problem, as a system for the integrators."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from copy import copy as shallow_copy
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
-import sympy as sp
 
 from flowopt.dynamics.equations import Dynamics
-from flowopt.dynamics.stepping.step import axes_of, first_values, places
+from flowopt.dynamics.rule_graphs import (
+    DIRECTION,
+    FIRST_INSTANT,
+    argument_programs,
+    field_program,
+    start_program,
+    survey_program,
+)
 from flowopt.dynamics.system import GradientFlow, System, holding
 from flowopt.dynamics.typed import columns_of, rows_of
 from flowopt.kernels.batch import apply
 from flowopt.kernels.blocks import Layout, copy
-from flowopt.kernels.graph import COORDINATES, Name, Place
 from flowopt.kernels.pointers import Floats, at, call, where
 from flowopt.kernels.program import Program
 from flowopt.kernels.routine import Routine, routine
-from flowopt.kernels.schedule import Output
-from flowopt.model.maps import Maps, Structure, routine_for, values_of
+from flowopt.model.maps import Structure, routine_for, values_of
 from flowopt.model.points import Points
 from flowopt.model.problem import Problem
 from flowopt.model.saturation import FAR_THETA
-from flowopt.symbolic.rules.maps import THETA, T, W
-from flowopt.symbolic.rules.rule import Rule
-
-# The time that the equations see at the start, so that a coefficient such as 3/t is finite.
-_FIRST_INSTANT = 1e-30
-_OUT, _POINT, _STATE = range(3)
-_DIRECTION = Name("flow", sp.Symbol("direction"))
 
 
 def system_of(problem: Problem, dynamics: Any) -> System:
@@ -63,11 +56,11 @@ class RuleFlow(System):
         self._flow = GradientFlow(problem)
         self._flow.is_dual = self.is_dual = rule.is_dual
         self.has_faces, self.may_saturate = self._flow.has_faces, self._flow.may_saturate
-        self.has_clock = any(line.formula.has(T) for line in rule.lines)
+        self.has_clock = rule.has_clock
 
     @property
     def has_kinks(self) -> bool:
-        return super().has_kinks or bool(self._rule.formulas.has(sp.sign, sp.Piecewise))
+        return super().has_kinks or self._rule.has_jumps
 
     def columns(self, d: int) -> Mapping[str, slice | int]:
         return columns_of(self._rule, d)
@@ -97,7 +90,8 @@ class RuleFlow(System):
         layout = self.layout(count // 64, width := states.shape[1])
         points = np.hstack([starts.rows, states[:, d:]])
         if self._rule.states:
-            states = apply(lambda layout: self._bind(_start_program, layout), layout, width, points, states)
+            program = start_program(self._structure(layout), self._rule, self.is_dual)
+            states = apply(lambda layout: self._bind(program, layout), layout, width, points, states)
         if self.has_clock:
             self._require_smooth_start(starts, states, layout)
         return states
@@ -111,7 +105,7 @@ class RuleFlow(System):
         gives_force = self._rule.is_dual or space.has_constraint
         return _rate(
             view=self.view(layout),
-            field=self._bind(_field_program, layout),
+            field=self._bind(field_program(self._structure(layout), self._rule, self.is_dual), layout),
             reduce=space.reduce(part, held, self.ridge * self.is_dual),
             solve=space.geometry._routines.solve(part) if gives_force and not self.is_dual else None,
             force=part.block(),
@@ -122,26 +116,40 @@ class RuleFlow(System):
     def hold(self, layout: Layout, held: np.ndarray) -> Routine | None:
         if not self.has_faces:
             return None
-        at_point = shallow_copy(self)
-        at_point.is_dual = False
+        force = self._bind(field_program(self._structure(layout), self._rule, False), layout)
         hold = self.problem._space.hold(self.point_layout(layout), held)
-        return holding(gradient=at_point._bind(_field_program, layout), hold=hold, g=layout.block())
+        return holding(gradient=force, hold=hold, g=layout.block())
 
-    def _bind(self, program: Any, layout: Layout) -> Routine:
+    def surveyed(self, layout: Layout) -> Layout:
+        return layout
+
+    def surveys(self, layout: Layout) -> list[Routine]:
+        part, structure = self.point_layout(layout), self._structure(layout)
+        own = survey_program(structure, self._rule)
+        found = [self._bind(own, layout)] if own else []
+        for program in argument_programs(structure, self._rule) if self._flow.surveys(part) else ():
+            parts = {"locate": self._bind(program, layout), "points": part.block(4), "size": part.d * part.stride}
+            found += [_survey_at(survey=survey, **parts) for survey in self._flow.surveys(part)]
+        return found
+
+    def _structure(self, layout: Layout) -> Structure:
+        return Structure.of(self.problem, self.point_layout(layout).d)
+
+    def _bind(self, program: Program, layout: Layout) -> Routine:
         problem, part = self.problem, self.point_layout(layout)
         values = values_of(problem) | {"rule": self._equations._values_for(problem, part.d)}
-        values[_DIRECTION.owner] = {_DIRECTION.symbol: self.direction}
+        values[DIRECTION.owner] = {DIRECTION.symbol: self.direction}
 
         def bound(target: Any) -> Routine:
             return routine_for(target, problem._space, problem.objective._routines, values, part)
 
-        return program(Structure.of(problem, part.d), self._rule, self.is_dual).bind(values, part, bound)
+        return program.bind(values, part, bound)
 
     def _require_smooth_start(self, starts: Points, states: np.ndarray, layout: Layout) -> None:
         """Under a rate like 1/t, a state that does not start where that vanishes would jump at once."""
         rates = apply(self.isolated_rate, layout, layout.d, states)
         sizes = np.abs(states).max(axis=1, where=np.abs(states) < FAR_THETA, initial=1e-10)
-        if (jumps := (np.abs(rates) * _FIRST_INSTANT > 1e-9 * sizes[:, None]).any(axis=1)).any():
+        if (jumps := (np.abs(rates) * FIRST_INSTANT > 1e-9 * sizes[:, None]).any(axis=1)).any():
             raise ValueError(
                 f"{starts.describe(int(jumps.argmax()))}, and {self.dynamics.name} has no smooth solution from there: "
                 "a rate grows like 1/t or faster as t nears 0. Start each state where its singular term vanishes, "
@@ -149,45 +157,20 @@ class RuleFlow(System):
             )
 
 
-def _inputs(structure: Structure, rule: Rule, is_dual: bool) -> tuple[Maps, list[tuple[Place, Name | None]], list[Any]]:
-    """The maps at the point, the places of the outputs, and the entries of the point's block."""
-    maps = Maps(structure)
-    axes = [COORDINATES, *axes_of(rule), *[None] * any(line.formula.has(T) for line in rule.lines)]
-    entries = [maps.graph.read(*source) for source in places(maps, _POINT, axes)]
-    maps.point = entries[0]
-    if is_dual:
-        maps.pair(maps.point, maps.graph.read(Place(_STATE), COORDINATES))
-    return maps, [*places(maps, _OUT, axes)], entries
-
-
-@lru_cache(maxsize=256)
-def _start_program(structure: Structure, rule: Rule, is_dual: bool) -> Program:
-    """`routine(new state, point, state)`"""
-    maps, targets, _ = _inputs(structure, rule, is_dual)
-    zero = maps.graph.number(0)
-    values = [maps.graph.read(Place(_STATE), COORDINATES), *first_values(rule, maps, {T: zero}), zero]
-    return Program([Output(place, value, axis) for (place, axis), value in zip(targets, values, strict=False)])
-
-
-@lru_cache(maxsize=256)
-def _field_program(structure: Structure, rule: Rule, is_dual: bool) -> Program:
-    """`routine(rate, point, state)`. Theta's rate is a force, and so is the point's if a constraint may resist it."""
-    maps, targets, (w, *entries) = _inputs(structure, rule, is_dual)
-    symbols = [rule.point, *(line.target for line in rule.states), T]
-    known = dict(zip(symbols[1:], entries, strict=False)) | {W: w}
-    if T in known:
-        known[T] += _FIRST_INSTANT
-    velocities: dict[sp.Symbol, Any] = dict.fromkeys(symbols, maps.graph.number(0)) | {T: maps.graph.number(1)}
-    for target, formula, is_rate in rule.lines:
-        translate = maps.translation(known | ({THETA: maps.dual(w)} if formula.has(THETA) else {}))
-        (velocities if is_rate else known)[target] = translate(formula)
-    if structure.has_constraint and not rule.is_dual:
-        velocities[W] = maps.dual(w, velocities[W])
-    # The rate is NaN outside the domains, whether the equations look at the point or not.
-    velocities[rule.point] += 0 * maps.inside(w)
-    backward = -maps.graph.parameter(_DIRECTION)
-    rates = zip(targets, velocities.values(), strict=False)
-    return Program([Output(place, backward * velocity, axis) for (place, axis), velocity in rates])
+@routine
+def _survey_at(
+    n: int,
+    excess: Floats,
+    ends: Floats,
+    middles: Floats,
+    *,
+    locate: Routine,
+    survey: Routine,
+    points: Floats,
+    size: int,
+) -> None:
+    call(locate, n, points, ends, middles)
+    call(survey, n, excess, points, at(points, 2 * size))
 
 
 @routine

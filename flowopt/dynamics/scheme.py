@@ -74,8 +74,8 @@ class Scheme(Typed):
         try:
             expansion = self._expansion()
             for power in (1, 2):
-                # Memory that starts away from its rest puts the whole run off by a step.
-                is_off = power == 1 and expansion.starts_off
+                # Memory that starts away from its rest puts the whole run off by a step, and so does a jump.
+                is_off = power == 1 and (expansion.starts_off or self._rule.has_jumps)
                 if is_off or any(rates[power] != 0 for rates in expansion.limit(power).rates.values()):
                     return power
             return 3 - expansion.has_memory

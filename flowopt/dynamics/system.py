@@ -96,8 +96,12 @@ class System(ABC):
         """The leading part of a block that holds the problem's own variables."""
         return layout
 
+    def surveyed(self, layout: Layout) -> Layout:
+        """The leading part of a block that `surveys` look at."""
+        return self.point_layout(layout)
+
     def surveys(self, layout: Layout) -> list[Routine]:
-        """Those of the formulas that the field is made of, on blocks of `point_layout`."""
+        """Those of the formulas that the field is made of."""
         geometry = self.problem.geometry
         # An inverse in closed form is monotone and simple, and hides nothing.
         is_plain = self.is_dual and isinstance(geometry, Potential) and geometry._routines.has_closed_inverse

@@ -130,8 +130,8 @@ class Maps:
             return self._kernel("objective", kernels, kernels.derivative(len(vectors)), x, *vectors)
         if len(vectors) > 1:
             raise FormulaError(
-                "This takes a third derivative of the objective, which needs a formula over all of its rows. "
-                "Give a formula, or ask for fewer terms."
+                "This takes a third derivative of the objective. That needs a formula, with any arrays in params= and "
+                "not in data=. Write it so, or ask for fewer terms."
             )
         return self._call("product" if vectors else "gradient", x, *vectors)
 

@@ -5,6 +5,7 @@ import pickle
 import numpy as np
 import pytest
 from scipy.integrate import solve_ivp
+from scipy.optimize import brentq
 from scipy.special import gamma, jv, softmax
 
 import flowopt as fo
@@ -100,6 +101,25 @@ def test_a_state_can_integrate_along_the_path():
 def test_a_sign_flow_stops_at_its_kinks():
     run = fo.flow(BOWL, [1, -2], [0.5, 1.5, 3], dynamics=fo.Dynamics("w' = -sign(grad(w))"))
     np.testing.assert_allclose(run.w, [[0.5, -1.5], [0, -0.5], [0, 0]], atol=1e-8)
+
+
+@pytest.mark.parametrize("method", ["auto", "compiled", "RK45"])
+@pytest.mark.parametrize(
+    ("equations", "end"),
+    [
+        ("w' = exp(-(t - 50)^2)", np.sqrt(np.pi)),
+        ("u = t - 30; theta' = where(0 < u < 1, 1, 0)", 1),
+        ("w' = 1 - 2*exp(-(w - 20)^2)", 20 - np.sqrt(np.log(2))),
+        ("w' = 1/(1 + 1e6*(t - 33)^2)", (np.arctan(27e3) + np.arctan(33e3)) / 1e3),
+        ("w' = -grad(w + 10)", 20 - brentq(lambda u: 6 * u * np.exp(-(u**2)) - 1, 1, 3)),
+    ],
+)
+def test_no_narrow_feature_is_passed_unseen(equations, end, method):
+    problem = fo.Problem("w^2/2", "-w + 3*exp(-(w - 30)^2)")
+    run = fo.flow(
+        problem, [[0]] * (9 if method == "compiled" else 1), 60, dynamics=fo.Dynamics(equations), method=method
+    )
+    np.testing.assert_allclose(run.final, end, rtol=1e-8)
 
 
 def test_functions_and_numerical_inverses():

@@ -82,7 +82,7 @@ def _by_difference(
     problem: Problem, scheme: Scheme, starts: Points, times: np.ndarray, step: float
 ) -> tuple[int, np.ndarray]:
     """The modified equation up to its first term is linear in step^p, and so is its solution for small steps."""
-    if problem.objective._routines.has_kinks:
+    if problem.objective._routines.has_kinks and problem.objective.symbolic is not None:
         raise ValueError("Where the objective has a kink, the error depends on where the steps fall.")
     options = flow_options("compiled", 1e-12, default_atol=1e-15)
 

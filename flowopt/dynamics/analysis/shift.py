@@ -81,7 +81,14 @@ class ModifiedRule(RuleFlow):
         return states
 
     def initial_points(self, starts: Points, states: np.ndarray) -> np.ndarray:
-        return points_of(self, states) if self._is_shifted else super().initial_points(starts, states)
+        if not self._is_shifted:
+            return super().initial_points(starts, states)
+        if len(points := points_of(self, states)) and not np.isfinite(points).all(axis=1).any():
+            raise ValueError(
+                f"The step {self._step:g} is too large for the modified equation of {self._scheme.name}, whose memory "
+                f"takes {self._wait:,} steps to fade: its start would leave the domain. Take a smaller step."
+            )
+        return points
 
     def _settled(self, starts: Points, steps: np.ndarray) -> np.ndarray:
         """The point's state and the slow ones (steps, starts, any), once the memory has faded."""

@@ -6,6 +6,7 @@ Every integrator submits its steps to this review.
 from __future__ import annotations
 
 import math
+from functools import reduce
 
 import numpy as np
 
@@ -33,7 +34,7 @@ class Review:
     """
 
     def __init__(self, system: System, layout: Layout, options: Options, tolerance: Tolerance) -> None:
-        part = system.point_layout(layout)
+        part = system.surveyed(layout)
         surveys, may_saturate = system.surveys(part), system.may_saturate and options.checks_rounding
         self.has_features = bool(surveys)
         # The points that are surveyed take the place of these two.
@@ -41,22 +42,31 @@ class Review:
         self.start, self.middle = np.split(points, 4)[:2] if surveys else (points, points)
         self.routine: Routine | None = None
         if surveys or may_saturate:
-            first, second, *_ = *surveys, None, None
+            survey = reduce(lambda a, b: _added(first=a, second=b, row=layout.rows()), surveys) if surveys else None
             # No simple combination of these is zero.
             pattern = _RESOLUTION * np.cos(np.arange(1, 1 + part.d * self.has_features) ** 2)
             self.routine = _review(
                 view=system.view(layout),
-                first=first,
-                second=second,
+                survey=survey,
                 middle=self.middle,
                 pattern=pattern.repeat(layout.stride),
                 sizes=tolerance.scales[SIZE],
                 rounding=may_saturate * max(_ROUNDING_SHARE * options.rtol, _LEAST_ROUNDING),
                 points=points,
-                work=layout.rows(2 * layout.d + 1),
+                work=layout.block(2),
                 part=part.d * part.stride,
                 **layout._asdict(),
             )
+
+
+@routine
+def _added(
+    n: int, total: Floats, ends: Floats, middles: Floats, *, first: Routine, second: Routine, row: Floats
+) -> None:
+    call(first, n, total, ends, middles)
+    call(second, n, row, ends, middles)
+    for lane in range(n):
+        total[lane] += row[lane]
 
 
 @routine
@@ -68,8 +78,7 @@ def _review(
     on_w: Floats,
     *,
     view: Routine,
-    first: Routine | None,
-    second: Routine | None,
+    survey: Routine | None,
     middle: Floats,
     pattern: Floats,
     sizes: Floats,
@@ -81,19 +90,15 @@ def _review(
     stride: int,
 ) -> None:
     size = d * stride
-    moved, nudged, row = work, at(work, size), at(work, 2 * size)
+    moved, nudged = work, at(work, size)
     fill(verdict, 0.0, n)
-    if first:
+    if survey:
         copy(moved, w, size)
         call(view, n, moved, middle)
         copy(at(points, part), w, part)
         for k in range(part):
             points[2 * part + k], points[3 * part + k] = moved[k], moved[k] + pattern[k] * on_w[k]
-        call(first, n, verdict, points, at(points, 2 * part))
-        if second:
-            call(second, n, row, points, at(points, 2 * part))
-            for lane in range(n):
-                verdict[lane] += row[lane]
+        call(survey, n, verdict, points, at(points, 2 * part))
         for lane in range(n):
             if verdict[lane] > 1.0:
                 # Nothing can hide within the tolerance, or within rounding.

@@ -17,7 +17,7 @@ import sympy as sp
 
 from flowopt.errors import TooLargeError
 from flowopt.symbolic import calculus
-from flowopt.symbolic.arrays import Matrix, Vector, axis_of
+from flowopt.symbolic.arrays import Largest, Matrix, Vector, axis_of
 from flowopt.symbolic.evaluate import evaluate
 from flowopt.symbolic.formula import Values
 from flowopt.symbolic.rules.maps import STEP, THETA, Dual, K, Primal, Solve, T, W
@@ -62,7 +62,7 @@ class Expansion:
     """A rule's step as a power series in its size. With `is_projected`, a new `w` may need projecting on equalities."""
 
     def __init__(self, rule: Rule, *, is_projected: bool = False) -> None:
-        if rule.has_solvers:
+        if rule.has_solvers or rule.formulas.has(Largest):
             raise NoLimit("its step is no formula")
         scalars = [symbol for symbol in rule.parameters if not isinstance(symbol, Vector | Matrix)]
         self._rule, self._normal = rule, NormalForm([*scalars, T], is_projected=is_projected)

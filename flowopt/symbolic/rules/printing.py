@@ -73,7 +73,7 @@ def _fraction(term: sp.Expr) -> tuple[int, list[str], list[str]]:
 class _Latex(LatexPrinter):
     def _print(self, node: Any, **options: Any) -> str:
         if not isinstance(node, Map | Reduction | Apply | ApplyTransposed):
-            return r"\eta" if node is STEP else str(super()._print(node, **options))
+            return r"\eta" if getattr(node, "name", "") == STEP.name else str(super()._print(node, **options))
         x, *rest = map(self._print, node.args)
         if isinstance(node, Reduction):
             text = rf"\{'sum' if isinstance(node, Total) else 'max'}\left({x}\right)"

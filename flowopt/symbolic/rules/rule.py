@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import sympy as sp
 
-from flowopt.symbolic.rules.maps import STEP, THETA, Dual, Grad, Primal, Solve, Solver, W
+from flowopt.symbolic.rules.maps import STEP, THETA, Dual, Grad, Primal, Solve, Solver, T, W
 
 # Mirror descent and natural gradient descent.
 EULER = {"dual": "theta = theta - step*grad(w)", "primal": "w = w - step*solve(w, grad(w))"}
@@ -71,6 +71,14 @@ class Rule:
     @cached_property
     def divides_by_metric(self) -> bool:
         return not self.is_dual and bool(self.formulas.has(Solve))
+
+    @cached_property
+    def has_jumps(self) -> bool:
+        return bool(self.formulas.has(sp.sign, sp.Piecewise))
+
+    @cached_property
+    def has_clock(self) -> bool:
+        return any(line.formula.has(T) for line in self.lines)
 
     @cached_property
     def has_solvers(self) -> bool:
