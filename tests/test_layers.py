@@ -7,7 +7,7 @@ import pytest
 PACKAGE = Path(__file__).parents[1] / "flowopt"
 # From the bottom up. Names on one level do not import one another.
 LAYERS = [
-    {"errors", "labels", "stored"},
+    {"bisection", "errors", "labels", "stored"},
     {"arrays", "progress", "memory", "report"},
     {"symbolic"},
     {"kernels"},

@@ -17,11 +17,11 @@ from flowopt.dynamics.rule_graphs import (
     start_program,
     survey_program,
 )
-from flowopt.dynamics.system import GradientFlow, System, holding
+from flowopt.dynamics.system import GradientFlow, System
 from flowopt.dynamics.typed import columns_of, rows_of
 from flowopt.kernels.batch import apply
 from flowopt.kernels.blocks import Layout, copy
-from flowopt.kernels.pointers import Floats, at, call, where
+from flowopt.kernels.pointers import Floats, at, call
 from flowopt.kernels.program import Program
 from flowopt.kernels.routine import Routine, routine
 from flowopt.model.maps import Structure, routine_for, values_of
@@ -56,7 +56,7 @@ class RuleFlow(System):
         self._flow = GradientFlow(problem)
         self._flow.is_dual = self.is_dual = rule.is_dual
         self.has_faces, self.may_saturate = self._flow.has_faces, self._flow.may_saturate
-        self.has_clock = rule.has_clock
+        self.has_clock, self.gives_force = rule.has_clock, rule.is_dual or problem._space.has_constraint
 
     @property
     def has_kinks(self) -> bool:
@@ -100,25 +100,8 @@ class RuleFlow(System):
         part = self.point_layout(layout)
         return _view(view=self._flow.view(part), point=part.d * part.stride, size=layout.d * layout.stride)
 
-    def rate(self, layout: Layout, held: np.ndarray) -> Routine:
-        part, space = self.point_layout(layout), self.problem._space
-        gives_force = self._rule.is_dual or space.has_constraint
-        return _rate(
-            view=self.view(layout),
-            field=self._bind(field_program(self._structure(layout), self._rule, self.is_dual), layout),
-            reduce=space.reduce(part, held, self.ridge * self.is_dual),
-            solve=space.geometry._routines.solve(part) if gives_force and not self.is_dual else None,
-            force=part.block(),
-            point=part.d * part.stride,
-            has_far_states=self.is_dual and self.has_far_states,
-        )
-
-    def hold(self, layout: Layout, held: np.ndarray) -> Routine | None:
-        if not self.has_faces:
-            return None
-        force = self._bind(field_program(self._structure(layout), self._rule, False), layout)
-        hold = self.problem._space.hold(self.point_layout(layout), held)
-        return holding(gradient=force, hold=hold, g=layout.block())
+    def force(self, layout: Layout) -> Routine:
+        return self._bind(field_program(self._structure(layout), self._rule, self.is_dual), layout)
 
     def surveyed(self, layout: Layout) -> Layout:
         return layout
@@ -177,29 +160,3 @@ def _survey_at(
 def _view(n: int, w: Floats, state: Floats, *, view: Routine, point: int, size: int) -> None:
     call(view, n, w, state)
     copy(at(w, point), at(state, point), size - point)
-
-
-@routine
-def _rate(
-    n: int,
-    rate: Floats,
-    state: Floats,
-    w: Floats,
-    *,
-    view: Routine,
-    field: Routine,
-    reduce: Routine | None,
-    solve: Routine | None,
-    force: Floats,
-    point: int,
-    has_far_states: bool,
-) -> None:
-    call(view, n, w, state)
-    call(field, n, rate, w, state)
-    if reduce:
-        call(reduce, n, rate, w)
-    if solve:
-        copy(force, rate, point)
-        call(solve, n, rate, w, force)
-    for k in range(point * has_far_states):
-        rate[k] = where(abs(state[k]) > FAR_THETA / 2, 0.0, rate[k])

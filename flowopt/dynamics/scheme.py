@@ -18,7 +18,7 @@ from flowopt.kernels.routine import Routine
 from flowopt.model.problem import Problem
 from flowopt.model.routines import Smooth
 from flowopt.model.space import Space
-from flowopt.symbolic.rules.limit import Expansion, NoLimit
+from flowopt.symbolic.rules.limit import NoLimit, StepSeries
 from flowopt.symbolic.rules.maps import STEP, Grad, W
 from flowopt.symbolic.rules.printing import as_text, series_as_text
 from flowopt.symbolic.rules.rule import Rule
@@ -99,7 +99,7 @@ class Scheme(Typed):
         limit = self.dynamics() if self._has_own_limit else None
         return None if limit is None or limit._rule.is_gradient_flow else limit
 
-    def _expansion(self, *, is_projected: bool = False) -> Expansion:
+    def _expansion(self, *, is_projected: bool = False) -> StepSeries:
         """Its step as a series in the step size, if it has a limit."""
         with self._explaining():
             expansion = _expanded(self._rule, is_projected)
@@ -168,5 +168,5 @@ def by_reference(schemes: Sequence[Scheme], dynamics: Dynamics | None) -> list[t
 
 
 @lru_cache(maxsize=64)
-def _expanded(rule: Rule, is_projected: bool) -> Expansion:
-    return Expansion(rule, is_projected=is_projected)
+def _expanded(rule: Rule, is_projected: bool) -> StepSeries:
+    return StepSeries(rule, is_projected=is_projected)

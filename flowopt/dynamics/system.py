@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from copy import copy as shallow_copy
 
@@ -21,12 +20,12 @@ from flowopt.model.routines import FormulaRoutines, MetricRoutines, Smooth
 from flowopt.model.saturation import FAR_THETA, mirror_images
 
 
-class System(ABC):
+class System:
     """An autonomous differential equation. Each method binds a new routine, which is NaN outside the domain."""
 
     # Whether the state is theta. If not, it is the point.
     is_dual = False
-    # Whether the field jumps at the faces of a constraint: see `Space.hold`.
+    # Whether the field jumps at the faces of a constraint: see `Space.update_active_set`.
     has_faces = False
     # Whether each coordinate's rate depends on that coordinate alone.
     separable = False
@@ -39,6 +38,8 @@ class System(ABC):
     # The point is blind to multipliers in theta, which are taken off only to keep theta small: see `Space.reduce`.
     # The rounding of weights that vanish reaches the rate magnified by 1/ridge.
     ridge = 0.03
+    # If not, `force` is already minus the point's velocity.
+    gives_force = True
     # Whether the last entry of the state is the time.
     has_clock = False
 
@@ -73,20 +74,46 @@ class System(ABC):
             size=layout.d * layout.stride,
         )
 
-    @abstractmethod
-    def rate(self, layout: Layout, held: np.ndarray) -> Routine:
-        """`routine(rate, state, w)`, which also does what `view` does."""
+    def force(self, layout: Layout) -> Routine:
+        """`routine(out, w, state)`: minus the velocity, before a constraint resists it or a metric divides it."""
+        raise NotImplementedError
 
-    def hold(self, layout: Layout, held: np.ndarray) -> Routine | None:
-        """`routine(w)`: update the faces that are held, between steps."""
-        return None
+    def rate(self, layout: Layout, active_set: np.ndarray) -> Routine:
+        """`routine(rate, state, w)`, which also does what `view` does."""
+        part, space = self.point_layout(layout), self.problem._space
+        is_divided = self.gives_force and not self.is_dual
+        return _rate(
+            view=self.view(layout),
+            force=self.force(layout),
+            reduce=space.reduce(part, active_set, self.ridge * self.is_dual),
+            solve=space.geometry._routines.solve(part) if is_divided else None,
+            work=part.block(is_divided),
+            point=part.d * part.stride,
+            has_far_states=self.is_dual and self.has_far_states,
+        )
+
+    def update_active_set(self, layout: Layout, active_set: np.ndarray) -> Routine | None:
+        """`routine(w)`: update the active set, between steps."""
+        if not self.has_faces:
+            return None
+        at_point = shallow_copy(self)
+        at_point.is_dual = False
+        update_active_set = self.problem._space.update_active_set(self.point_layout(layout), active_set)
+        return _update_active_set(
+            gradient=at_point.force(layout), update_active_set=update_active_set, g=layout.block()
+        )
 
     def isolated_rate(self, layout: Layout) -> Routine:
         """`routine(rate, state)` for states on no common path, each holding the faces that it lies on."""
-        held, exact = layout.rows(layout.d + 1), shallow_copy(self)
+        active_set, exact = layout.rows(layout.d + 1), shallow_copy(self)
         exact.ridge = 0.0
-        parts = {"rate": exact.rate(layout, held), "hold": self.hold(layout, held)}
-        return _isolated_rate(held=held, w=layout.block(), size=layout.d * layout.stride, stride=layout.stride, **parts)
+        parts = {
+            "rate": exact.rate(layout, active_set),
+            "update_active_set": self.update_active_set(layout, active_set),
+        }
+        return _isolated_rate(
+            active_set=active_set, w=layout.block(), size=layout.d * layout.stride, stride=layout.stride, **parts
+        )
 
     def jacobian(self, d: int) -> Routine:
         """`routine(out, w, u)`: the derivative of the rate along `u`, if `has_jacobian`."""
@@ -162,24 +189,8 @@ class GradientFlow(System):
     def view(self, layout: Layout) -> Routine:
         return self.problem._space.mirror(layout) if self.is_dual else super().view(layout)
 
-    def gradient(self, layout: Layout) -> Routine:
+    def force(self, layout: Layout) -> Routine:
         return self.problem.objective._routines.gradient(layout)
-
-    def rate(self, layout: Layout, held: np.ndarray) -> Routine:
-        space = self.problem._space
-        return _rate(
-            view=self.view(layout),
-            gradient=self.gradient(layout),
-            reduce=space.reduce(layout, held, self.ridge * self.is_dual),
-            solve=None if self.is_dual else space.geometry._routines.solve(layout),
-            g=layout.block(int(not self.is_dual)),
-            far=layout.d * layout.stride * (self.is_dual and self.has_far_states),
-        )
-
-    def hold(self, layout: Layout, held: np.ndarray) -> Routine | None:
-        if not self.has_faces:
-            return None
-        return holding(gradient=self.gradient(layout), hold=self.problem._space.hold(layout, held), g=layout.block())
 
     def jacobian(self, d: int) -> Routine:
         layout, space, geometry = Layout(d), self.problem._space, self.problem.geometry
@@ -192,7 +203,7 @@ class GradientFlow(System):
         }
         if isinstance(geometry, Metric):
             change = geometry.kernels.derivative(2).bind(geometry._values, layout)
-            return _primal_jacobian(gradient=self.gradient(layout), change=change, **parts)
+            return _primal_jacobian(gradient=self.force(layout), change=change, **parts)
         return _dual_jacobian(**parts)
 
 
@@ -225,27 +236,28 @@ def _rate(
     w: Floats,
     *,
     view: Routine,
-    gradient: Routine,
+    force: Routine,
     reduce: Routine | None,
     solve: Routine | None,
-    g: Floats,
-    far: int,
+    work: Floats,
+    point: int,
+    has_far_states: bool,
 ) -> None:
-    slope = g if solve else rate
     call(view, n, w, state)
-    call(gradient, n, slope, w)
+    call(force, n, rate, w, state)
     if reduce:
-        call(reduce, n, slope, w)
+        call(reduce, n, rate, w)
     if solve:
-        call(solve, n, rate, w, slope)
-    for k in range(far):
+        copy(work, rate, point)
+        call(solve, n, rate, w, work)
+    for k in range(point * has_far_states):
         rate[k] = where(abs(state[k]) > FAR_THETA / 2, 0.0, rate[k])
 
 
 @routine
-def holding(n: int, w: Floats, *, gradient: Routine, hold: Routine, g: Floats) -> None:
+def _update_active_set(n: int, w: Floats, *, gradient: Routine, update_active_set: Routine, g: Floats) -> None:
     call(gradient, n, g, w)
-    call(hold, n, w, g)
+    call(update_active_set, n, w, g)
 
 
 @routine
@@ -255,17 +267,17 @@ def _isolated_rate(
     state: Floats,
     *,
     rate: Routine,
-    hold: Routine | None,
-    held: Floats,
+    update_active_set: Routine | None,
+    active_set: Floats,
     w: Floats,
     size: int,
     stride: int,
 ) -> None:
     fill(w, math.nan, size)
-    fill(held, 0.0, size + stride)
+    fill(active_set, 0.0, size + stride)
     call(rate, n, out, state, w)
-    if hold:
-        call(hold, n, w)
+    if update_active_set:
+        call(update_active_set, n, w)
         call(rate, n, out, state, w)
 
 

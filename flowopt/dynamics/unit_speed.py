@@ -30,11 +30,11 @@ class UnitSpeedFlow(GradientFlow):
         elif self.may_saturate and not is_dual and self.in_primal_coordinates():
             self.is_dual = False
 
-    def rate(self, layout: Layout, held: np.ndarray) -> Routine:
+    def rate(self, layout: Layout, active_set: np.ndarray) -> Routine:
         routines = self.problem.geometry._routines
         convert = routines.solve if self.is_dual else routines.product
         return _unit_rate(
-            inner=super().rate(layout, held),
+            inner=super().rate(layout, active_set),
             convert=None if self.is_dual == self._is_plane_dual else convert(layout),
             velocity=layout.block(),
             is_dual=self._is_plane_dual,

@@ -19,7 +19,7 @@ from flowopt.kernels.blocks import VECTOR
 from flowopt.kernels.graph import Name, Node, Place
 from flowopt.kernels.native import register_width
 from flowopt.kernels.pointers import BLOCKS
-from flowopt.kernels.schedule import Invocation, Loop, Schedule
+from flowopt.kernels.schedule import Invocation, Loop, LoopOrder
 from flowopt.kernels.tracing import DOUBLE, WORD, Bits, Real, constant, declare, intrinsic, splat, where, widened
 
 _FLOATS = DOUBLE.as_pointer()
@@ -45,7 +45,7 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
 _LONGEST_BLOCK = 100
 
 
-def emit(name: str, schedule: Schedule, settings: Sequence[Any], stride: int, widest: int, repeats: bool) -> ir.Module:
+def emit(name: str, schedule: LoopOrder, settings: Sequence[Any], stride: int, widest: int, repeats: bool) -> ir.Module:
     """A routine whose frame holds the settings: names of parameters and axes, of scratch memory, and calls.
 
     If it `repeats`, its third block begins with the alarm of each lane. Its fourth is "shared" by all the lanes, and

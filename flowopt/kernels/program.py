@@ -12,7 +12,7 @@ from flowopt.kernels.emission import emit
 from flowopt.kernels.graph import COORDINATES, Name, Node
 from flowopt.kernels.matrices import multiply
 from flowopt.kernels.routine import Routine
-from flowopt.kernels.schedule import Loop, Output, Schedule
+from flowopt.kernels.schedule import Loop, LoopOrder, Output
 from flowopt.symbolic.formula import Values
 
 Routines = Callable[[Hashable], Routine]
@@ -22,7 +22,7 @@ class Program:
     """A routine that stores some outputs. If it `repeats`, it is a step: see `emission.emit`."""
 
     def __init__(self, outputs: Sequence[Output], *, repeats: bool = False, may_overlap: bool = True) -> None:
-        self.schedule, self._repeats = Schedule(outputs, may_overlap=may_overlap), repeats
+        self.schedule, self._repeats = LoopOrder(outputs, may_overlap=may_overlap), repeats
         self._code: dict[tuple[int, int], int] = {}
 
     def bind(

@@ -50,7 +50,7 @@ class Invocation(NamedTuple):
     blocks: list[Place]
 
 
-class Schedule:
+class LoopOrder:
     """Loops and calls. Unless inputs and outputs `may_overlap`, each output is stored as soon as it is known."""
 
     def __init__(self, outputs: Sequence[Output], *, may_overlap: bool) -> None:

@@ -17,6 +17,7 @@ from flowopt.model.metric import Metric
 from flowopt.model.mirror import MirrorMap
 from flowopt.model.points import Points, first_broken
 from flowopt.model.region import box_of, equalities_of, margins, missed, region_of
+from flowopt.model.softmax import softmax_program, softmax_values
 from flowopt.model.space import Space
 from flowopt.model.symmetry import exponential_rate, is_isotropic
 from flowopt.solvers import cone, direct
@@ -134,8 +135,8 @@ class ConstrainedSpace(Space):
         assert isinstance(self.geometry, MirrorMap)
         d, routines = layout.d, self.geometry._routines
         if self.softmax is not None:
-            offset = apply(routines.gradient, Layout(d), d, np.ones((1, d)))[0]
-            return direct.normalize(routines.inverse(layout), self.softmax[0], offset, self.softmax[1], layout)
+            values = {"geometry": self.geometry._values, "space": softmax_values(self.softmax)}
+            return softmax_program(self.geometry.kernels).bind(values, layout)
         if self._round_radius is not None:
             return direct.shrink(routines.inverse(layout), self._round_radius, layout)
         project, (rows, bounds, level) = projection(routines, self.region(d), layout), self.region(d)
@@ -163,11 +164,11 @@ class ConstrainedSpace(Space):
         region = self.region(layout.d)
         return metric_projection(self.geometry._routines, region, layout) if any(region) else None
 
-    def reduce(self, layout: Layout, held: np.ndarray, ridge: float = 0.0) -> Routine | None:
-        return cone.reduce(self.geometry._routines, self.region(layout.d), layout, held, ridge)
+    def reduce(self, layout: Layout, active_set: np.ndarray, ridge: float = 0.0) -> Routine | None:
+        return cone.reduce(self.geometry._routines, self.region(layout.d), layout, active_set, ridge)
 
-    def hold(self, layout: Layout, held: np.ndarray) -> Routine | None:
-        return cone.hold(self.geometry._routines, self.region(layout.d), layout, held)
+    def update_active_set(self, layout: Layout, active_set: np.ndarray) -> Routine | None:
+        return cone.update_active_set(self.geometry._routines, self.region(layout.d), layout, active_set)
 
     @cached_property
     def softmax(self) -> tuple[float, float] | None:  # type: ignore[override]

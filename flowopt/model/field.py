@@ -32,13 +32,13 @@ _LONGEST = 100_000
 
 def velocity(space: Space, objective: Smooth, layout: Layout) -> Routine:
     """`routine(v, w)`, for points that have nothing to do with one another."""
-    held = layout.rows(layout.d + 1)
+    active_set = layout.rows(layout.d + 1)
     return _velocity(
         gradient=objective.gradient(layout),
-        hold=space.hold(layout, held),
-        reduce=space.reduce(layout, held),
+        update_active_set=space.update_active_set(layout, active_set),
+        reduce=space.reduce(layout, active_set),
         solve=space.geometry._routines.solve(layout),
-        held=held,
+        active_set=active_set,
         g=layout.block(),
         size=layout.d * layout.stride,
         stride=layout.stride,
@@ -52,18 +52,18 @@ def _velocity(
     w: Floats,
     *,
     gradient: Routine,
-    hold: Routine | None,
+    update_active_set: Routine | None,
     reduce: Routine | None,
     solve: Routine,
-    held: Floats,
+    active_set: Floats,
     g: Floats,
     size: int,
     stride: int,
 ) -> None:
     call(gradient, n, g, w)
-    if hold:
-        fill(held, 0.0, size + stride)
-        call(hold, n, w, g)
+    if update_active_set:
+        fill(active_set, 0.0, size + stride)
+        call(update_active_set, n, w, g)
     if reduce:
         call(reduce, n, g, w)
     for k in range(size):

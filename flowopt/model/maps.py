@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 import sympy as sp
 
 from flowopt.errors import FormulaError
-from flowopt.kernels import functions
 from flowopt.kernels.blocks import Layout
-from flowopt.kernels.graph import COORDINATES, Argument, Graph, Name, Node, Value
+from flowopt.kernels.graph import COORDINATES, Argument, Graph, Node, Value
 from flowopt.kernels.kernel import Kernel
 from flowopt.kernels.routine import Routine
 from flowopt.kernels.translation import Translation
@@ -19,6 +18,7 @@ from flowopt.model.data import DataRoutines
 from flowopt.model.kernels import FormulaKernels, MetricKernels, PotentialKernels, SmoothKernels
 from flowopt.model.problem import Problem
 from flowopt.model.routines import FormulaRoutines, Smooth
+from flowopt.model.softmax import softmax, softmax_values
 from flowopt.model.space import Space
 from flowopt.symbolic.formula import Values
 from flowopt.symbolic.rewrites.stabilize import stabilize
@@ -27,7 +27,6 @@ from flowopt.symbolic.rules import maps as nodes
 # Up to this many named variables, a graph is written out and keeps the point in registers.
 _MOST_UNROLLED = 64
 UNDERFLOW = 1e-300
-_RATE, _TOTAL = (Name("space", sp.Symbol(name)) for name in ("rate", "total"))
 
 
 class Structure(NamedTuple):
@@ -65,7 +64,7 @@ def values_of(problem: Problem) -> dict[str, Values]:
     return {
         "geometry": problem.geometry._values,
         "objective": routines.of_all_rows if is_mean else problem.objective._values,  # type: ignore[attr-defined]
-        "space": dict(zip((_RATE.symbol, _TOTAL.symbol), problem._space.softmax or (), strict=False)),
+        "space": softmax_values(problem._space.softmax),
     }
 
 
@@ -147,7 +146,7 @@ class Maps:
             structure, geometry = self.structure, self.structure.geometry
             assert isinstance(geometry, PotentialKernels)
             if structure.is_softmax and self._fits(geometry):
-                self.mirrored[z] = self._softmax(geometry, z)
+                self.mirrored[z] = softmax(self.graph, geometry, z)
             elif geometry.inverse is not None and not structure.has_constraint:
                 self.mirrored[z] = self._kernel("geometry", geometry, geometry.inverse, z), z
             else:
@@ -192,16 +191,6 @@ class Maps:
             return x
         kernels = self.structure.objective
         return self._call("inside", x) if kernels is None else self._kernel("objective", kernels, kernels.inside, x)
-
-    def _softmax(self, geometry: PotentialKernels, z: Any) -> tuple[Value, Value]:
-        """Shifted so that the largest weight is 1 before they are summed."""
-        graph, inverse = self.graph, geometry.inverse
-        assert inverse is not None
-        at_one = geometry.gradient.inline(graph, "geometry", graph.number(1))
-        shifted = z - graph.reduce("max", z - at_one)
-        weights = inverse.inline(graph, "geometry", shifted)
-        scale = graph.parameter(_TOTAL) / graph.reduce("sum", weights)
-        return weights * scale, shifted + graph.apply(functions.log, scale) / graph.parameter(_RATE)
 
     def _fits(self, kernels: FormulaKernels) -> bool:
         return kernels.formula.is_vector or self.graph.d is not None

@@ -63,17 +63,17 @@ class Space:
         """`routine(u, w)`: `u` becomes its projection in the metric at `w`."""
         return None
 
-    def reduce(self, layout: Layout, held: np.ndarray, ridge: float = 0.0) -> Routine | None:
+    def reduce(self, layout: Layout, active_set: np.ndarray, ridge: float = 0.0) -> Routine | None:
         """`routine(g, w)`: add multipliers to `g`, so that -H^-1 g is the flow's velocity at `w`.
 
-        They are those of the equalities, and of the inequalities that are held and would otherwise be broken.
-        `held` is `layout.rows(d + 1)`, zero at first, and is written by `hold` alone. With a `ridge`, the
+        They are those of the equalities, and of the active inequalities that would otherwise be broken. `active_set`
+        is `layout.rows(d + 1)`, zero at first, and is written by `update_active_set` alone. With a `ridge`, the
         multipliers of several equalities are approximate, and stay smooth where weights vanish.
         """
         return None
 
-    def hold(self, layout: Layout, held: np.ndarray) -> Routine | None:
-        """`routine(w, g)`: mark in `held` the inequalities that bind at `w`, where the gradient is `g`.
+    def update_active_set(self, layout: Layout, active_set: np.ndarray) -> Routine | None:
+        """`routine(w, g)`: mark in `active_set` the inequalities that bind at `w`, where the gradient is `g`.
 
         These are the ones that `w` lies on, and those already held that `g` still presses against. Since
         they change only between an integrator's steps, the field is continuous within each step.

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from matplotlib.collections import PolyCollection
 
+from flowopt.bisection import bisect
 from flowopt.dynamics.arguments import positive_number, require_problem, whole_number
 from flowopt.dynamics.trajectory import Trajectory
 from flowopt.model.potential import Potential
 from flowopt.model.problem import Problem
 from flowopt.plot import marks, sets, style
-from flowopt.plot.outline import bisect
 from flowopt.plot.plane import CORNERS, Plane
 from flowopt.plot.scene import Scene
 from flowopt.plot.stage import plane_stage

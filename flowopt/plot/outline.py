@@ -9,6 +9,7 @@ import numpy as np
 from contourpy import contour_generator
 from matplotlib.path import Path
 
+from flowopt.bisection import bisect
 from flowopt.plot import sets
 from flowopt.plot.plane import Plane
 from flowopt.plot.window import Window
@@ -45,15 +46,6 @@ def outline(is_inside: Test, window: Window) -> Outline:
     good, bad = np.where(first_is_inside, ends, ends[::-1]) / (_GRID - 1)
     found = window.from_unit(bisect(lambda unit: is_inside(window.from_unit(unit)), good, bad, _HALVINGS))
     return Outline(np.split(found[: len(line_cells)], offsets[1:-1]), Path(found[len(line_cells) :], codes))
-
-
-def bisect(is_inside: Test, good: np.ndarray, bad: np.ndarray, halvings: int) -> np.ndarray:
-    """The last points (count, k) that pass the test on the ways from `good` ones to `bad` ones."""
-    for _ in range(halvings):
-        middle = (good + bad) / 2
-        passes = is_inside(middle)[:, None]
-        good, bad = np.where(passes, middle, good), np.where(passes, bad, middle)
-    return good
 
 
 def equality_lines(plane: Plane, window: Window) -> list[np.ndarray] | None:

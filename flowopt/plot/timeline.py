@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from matplotlib.collections import LineCollection
 
+from flowopt.bisection import bisect
 from flowopt.model.potential import Potential
 from flowopt.model.problem import Problem
 from flowopt.plot import sets, style
 from flowopt.plot.landmarks import landmarks, samples, scout
-from flowopt.plot.outline import bisect
 from flowopt.plot.panel import Panel
 from flowopt.plot.paths import Path, last_true, trace
 from flowopt.plot.plane import read_coordinate, wants_dual

@@ -1,6 +1,6 @@
 """The flow within a region: the faces that it holds, and its velocity's projection on their tangent cone.
 
-`held` has a row for each coordinate, which says which of its bounds are held, and then a row for the level.
+`active_set` has a row for each coordinate, which says which of its bounds are held, and then a row for the level.
 """
 
 from __future__ import annotations
@@ -25,12 +25,14 @@ _FLOOR, _CEILING, _BOTH = 1.0, 2.0, 3.0
 _ON_LEVEL = 1e-12
 
 
-def reduce(curvature: Curvature, region: Region, layout: Layout, held: np.ndarray, ridge: float) -> Routine | None:
+def reduce(
+    curvature: Curvature, region: Region, layout: Layout, active_set: np.ndarray, ridge: float
+) -> Routine | None:
     """`routine(g, w)`: add to `g` the multipliers of the equalities and of the held faces."""
     if region.level is not None:
-        return _against_level(curvature, region.level, layout, held, layout.rows())
+        return _against_level(curvature, region.level, layout, active_set, layout.rows())
     if region.bounds is not None:
-        return _against_bounds(curvature, region.rows, layout, held, layout.block())
+        return _against_bounds(curvature, region.rows, layout, active_set, layout.block())
     if region.rows is None:
         return None
     solve = curvature.solve(layout)
@@ -41,16 +43,16 @@ def reduce(curvature: Curvature, region: Region, layout: Layout, held: np.ndarra
     return region.rows.reduce(solve, region.rows.multipliers(curvature, solve))
 
 
-def hold(curvature: Curvature, region: Region, layout: Layout, held: np.ndarray) -> Routine | None:
+def update_active_set(curvature: Curvature, region: Region, layout: Layout, active_set: np.ndarray) -> Routine | None:
     """`routine(w, g)`: hold the faces that `w` lies on, and the held ones that `g` still presses against."""
     if (level := region.level) is not None:
         force = layout.rows()
         return _hold_level(
-            reduce=_against_level(curvature, level, layout, held, force),
+            reduce=_against_level(curvature, level, layout, active_set, force),
             value=level.measure.value(layout),
             outward=level.measure.gradient(layout),
             bound=level.bound,
-            held=held,
+            active_set=active_set,
             force=force,
             work=layout.rows(layout.d + 2),
             **layout._asdict(),
@@ -59,10 +61,10 @@ def hold(curvature: Curvature, region: Region, layout: Layout, held: np.ndarray)
         return None
     velocity = layout.block()
     return _hold_bounds(
-        reduce=_against_bounds(curvature, region.rows, layout, held, velocity),
+        reduce=_against_bounds(curvature, region.rows, layout, active_set, velocity),
         floor=region.bounds.floor.repeat(layout.stride),
         ceiling=region.bounds.ceiling.repeat(layout.stride),
-        held=held,
+        active_set=active_set,
         velocity=velocity,
         reduced=layout.block(),
         size=len(velocity),
@@ -70,7 +72,7 @@ def hold(curvature: Curvature, region: Region, layout: Layout, held: np.ndarray)
 
 
 def _against_bounds(
-    curvature: Curvature, rows: Rows | None, layout: Layout, held: np.ndarray, velocity: np.ndarray
+    curvature: Curvature, rows: Rows | None, layout: Layout, active_set: np.ndarray, velocity: np.ndarray
 ) -> Routine:
     """The velocity minimizes <g, v> + v'Hv/2 over the cone, which is one more projection."""
     base, bounds = layout.block(), Bounds(layout.block(), layout.block(), move=True)
@@ -80,17 +82,19 @@ def _against_bounds(
         base=base,
         floor=bounds.floor,
         ceiling=bounds.ceiling,
-        held=held,
+        active_set=active_set,
         velocity=velocity,
         size=len(base),
     )
 
 
-def _against_level(curvature: Curvature, level: Level, layout: Layout, held: np.ndarray, force: np.ndarray) -> Routine:
+def _against_level(
+    curvature: Curvature, level: Level, layout: Layout, active_set: np.ndarray, force: np.ndarray
+) -> Routine:
     return _reduce_level(
         outward=level.measure.gradient(layout),
         solve=curvature.solve(layout),
-        held=held,
+        active_set=active_set,
         force=force,
         work=layout.rows(2 * layout.d + 1),
         **layout._asdict(),
@@ -107,13 +111,13 @@ def _reduce_bounds(
     base: Floats,
     floor: Floats,
     ceiling: Floats,
-    held: Floats,
+    active_set: Floats,
     velocity: Floats,
     size: int,
 ) -> None:
     for k in range(size):
-        floor[k] = where((held[k] == _FLOOR) | (held[k] == _BOTH), 0.0, -math.inf)
-        ceiling[k] = where(held[k] >= _CEILING, 0.0, math.inf)
+        floor[k] = where((active_set[k] == _FLOOR) | (active_set[k] == _BOTH), 0.0, -math.inf)
+        ceiling[k] = where(active_set[k] >= _CEILING, 0.0, math.inf)
         base[k], velocity[k], g[k] = w[k], 0.0, -g[k]
     call(project, n, velocity, g)
     for k in range(size):
@@ -129,7 +133,7 @@ def _hold_bounds(
     reduce: Routine,
     floor: Floats,
     ceiling: Floats,
-    held: Floats,
+    active_set: Floats,
     velocity: Floats,
     reduced: Floats,
     size: int,
@@ -138,7 +142,7 @@ def _hold_bounds(
     call(reduce, n, reduced, w)
     for k in range(size):
         touched = where(w[k] <= floor[k], _FLOOR, 0.0) + where(w[k] >= ceiling[k], _CEILING, 0.0)
-        held[k] = where((touched == 0.0) & (velocity[k] == 0.0), held[k], touched)
+        active_set[k] = where((touched == 0.0) & (velocity[k] == 0.0), active_set[k], touched)
 
 
 @routine
@@ -149,7 +153,7 @@ def _reduce_level(
     *,
     outward: Routine,
     solve: Routine,
-    held: Floats,
+    active_set: Floats,
     force: Floats,
     work: Floats,
     d: int,
@@ -165,7 +169,7 @@ def _reduce_level(
     lane_dots(force, g, image, n, d, stride)
     for lane in range(n):
         pressing = -force[lane] / square[lane]
-        force[lane] = where((held[size + lane] != 0.0) & (pressing > 0.0), pressing, 0.0)
+        force[lane] = where((active_set[size + lane] != 0.0) & (pressing > 0.0), pressing, 0.0)
     add_scaled(g, 1.0, force, normal, n, d, stride)
 
 
@@ -179,7 +183,7 @@ def _hold_level(
     value: Routine,
     outward: Routine,
     bound: float,
-    held: Floats,
+    active_set: Floats,
     force: Floats,
     work: Floats,
     d: int,
@@ -195,4 +199,4 @@ def _hold_level(
     for lane in range(n):
         scale = abs(bound) + where(abs(reach[lane]) < math.inf, abs(reach[lane]), 0.0)
         lies_on = measured[lane] >= bound - _ON_LEVEL * scale
-        held[size + lane] = where(lies_on | (force[lane] > 0.0), 1.0, 0.0)
+        active_set[size + lane] = where(lies_on | (force[lane] > 0.0), 1.0, 0.0)

@@ -8,13 +8,8 @@ import numpy as np
 
 from flowopt.kernels.blocks import LANES, Layout, add_scaled, dot, fill, lane_magnitude
 from flowopt.kernels.jit import inlined
-from flowopt.kernels.pointers import Floats, add_to, at, call, larger, where
+from flowopt.kernels.pointers import Floats, at, call, where
 from flowopt.kernels.routine import Routine, routine
-
-
-def normalize(inverse: Routine, rate: float, offset: np.ndarray, total: float, layout: Layout) -> Routine:
-    """`routine(w, theta)` under sum(w) = total, where the inverse is exp(rate * (theta - offset))."""
-    return _normalize(inverse=inverse, rate=rate, offset=offset, total=total, work=layout.rows(2), **layout._asdict())
 
 
 def shrink(inverse: Routine | None, radius: float, layout: Layout) -> Routine:
@@ -55,61 +50,6 @@ def _rescale(block: Floats, factor: Floats, n: int, d: int, stride: int) -> None
         for i in range(d):
             for lane in range(n):
                 block[i * LANES + lane] *= factor[lane]
-
-
-@routine
-def _normalize(
-    n: int,
-    w: Floats,
-    theta: Floats,
-    *,
-    inverse: Routine,
-    rate: float,
-    offset: Floats,
-    total: float,
-    work: Floats,
-    d: int,
-    stride: int,
-) -> None:
-    sums, shift = work, at(work, stride)
-    for attempt in range(3):
-        call(inverse, n, w, theta)
-        if stride == 1:
-            running = 0.0
-            for i in range(d):
-                running = add_to(running, w[i])
-            sums[0] = running
-        else:
-            fill(sums, 0.0, n)
-            for i in range(d):
-                for lane in range(n):
-                    sums[lane] += w[i * LANES + lane]
-        # The largest theta is looked for only in a lane whose weights are near overflow or underflow.
-        far = 0
-        for lane in range(n):
-            far += (sums[lane] < 1e-8 * total) | (sums[lane] > 1e8 * total)
-        if not far or attempt == 2:
-            break
-        for lane in range(n):
-            if not 1e-8 * total <= sums[lane] <= 1e8 * total:
-                top = -math.inf
-                for i in range(d):
-                    top = larger(top, theta[i * stride + lane] - offset[i])
-                for i in range(d):
-                    theta[i * stride + lane] -= top
-
-    for lane in range(n):
-        sums[lane] = total / sums[lane]
-        shift[lane] = math.log(sums[lane]) / rate
-    _rescale(w, sums, n, d, stride)
-    if stride == 1:
-        amount = shift[0]
-        for i in range(d):
-            theta[i] += amount
-    else:
-        for i in range(d):
-            for lane in range(n):
-                theta[i * LANES + lane] += shift[lane]
 
 
 @routine

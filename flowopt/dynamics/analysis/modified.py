@@ -161,9 +161,9 @@ class ModifiedFlow(GradientFlow):
         self.has_jacobian = False
         self._scheme, self._terms, self._step = scheme, terms, step
 
-    def rate(self, layout: Layout, held: np.ndarray) -> Routine:
+    def rate(self, layout: Layout, active_set: np.ndarray) -> Routine:
         return _modified_rate(
-            flow=super().rate(layout, held),
+            flow=super().rate(layout, active_set),
             correction=correction(self.problem, self._scheme, self._terms, self._step, layout, is_dual=self.is_dual),
             work=layout.block(),
             size=layout.d * layout.stride,

@@ -58,10 +58,10 @@ class Tangent(System):
         half = self._half
         return _view(view=self._flow.view(half), push=self._push() if self.is_dual else None, d=half.d)
 
-    def rate(self, layout: Layout, held: np.ndarray) -> Routine:
+    def rate(self, layout: Layout, active_set: np.ndarray) -> Routine:
         half = self._half
         return _rate(
-            flow=self._flow.rate(half, held),
+            flow=self._flow.rate(half, active_set),
             jacobian=self._flow.jacobian(half.d),
             push=self._push() if self.is_dual else None,
             source=self._source(),

@@ -53,10 +53,10 @@ class Adapter:
         # What `look` found. A solver keeps `allowed` itself as its atol, and so follows every change to it.
         self.state, self.w, self.allowed, self.on_w = buffers[3:]
         layout = Layout(self.d)
-        self.held = layout.rows(self.d + 1)
+        self.active_set = layout.rows(self.d + 1)
         # SciPy's norm is a root mean square, which hides the error of one coordinate among many.
         self.safety = _SAFETY.get(options.method.__name__, _USUAL_SAFETY) / min(math.sqrt(self.d), 3)
-        self.rate = system.rate(layout, self.held)
+        self.rate = system.rate(layout, self.active_set)
         self.tolerance = Tolerance(system, layout, options, self.safety)
         self.tolerance.begin(run)
         self.review = Review(system, layout, options, self.tolerance)

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from flowopt.dynamics.arguments import SAVE_LESS
-from flowopt.dynamics.integrators.dop853 import Stepper
+from flowopt.dynamics.integrators.dop853 import Dop853
 from flowopt.dynamics.integrators.review import COARSE
 from flowopt.dynamics.integrators.segment import STIFF, STUCK, Options, Request, Runs, Segment
 from flowopt.dynamics.integrators.tolerance import begin_lane
@@ -64,7 +64,7 @@ def bind(
     control: np.ndarray,
 ) -> Routine:
     """A worker that fills in a segment. If there are lanes for all, each run is in the lane of its number."""
-    stepper = Stepper(system, layout, options, dense=request.times is not None)
+    stepper = Dop853(system, layout, options, dense=request.times is not None)
     times = np.empty(0) if request.times is None else request.times
     return _integrate(
         attempt=stepper.attempt,

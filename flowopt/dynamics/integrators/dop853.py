@@ -24,7 +24,7 @@ THROWN = 1e4
 _SAFETY, _DENSE_SAFETY = 0.1, 0.002
 
 
-class Stepper:
+class Dop853:
     """The blocks and routines of one thread."""
 
     def __init__(self, system: System, layout: Layout, options: Options, *, dense: bool) -> None:

@@ -57,7 +57,7 @@ class Faces:
         layout = system.point_layout(Layout(adapter.d))
         region = system.problem._space.region(layout.d)
         self._adapter, self._bounds, self._level, self._d = adapter, region.bounds, region.level, layout.d
-        self._hold = system.hold(Layout(adapter.d), adapter.held)
+        self._update_active_set = system.update_active_set(Layout(adapter.d), adapter.active_set)
         self._measure = region.level and region.level.measure.value(layout)
 
     def slacks(self, state: np.ndarray) -> np.ndarray | None:
@@ -77,10 +77,10 @@ class Faces:
             slacks.append(self._level.bound - value + adapter.tolerance.rtol * abs(self._level.bound))
         return np.concatenate(slacks)
 
-    def holds_more(self) -> bool:
+    def gains_a_face(self) -> bool:
         """Update the active set at the state last looked at, and say whether it has gained a face."""
-        assert self._hold is not None
-        held = self._adapter.held
-        before = held.copy()
-        self._hold(1, self._adapter.w)
-        return bool(((held != before) & (held != 0)).any())
+        assert self._update_active_set is not None
+        active_set = self._adapter.active_set
+        before = active_set.copy()
+        self._update_active_set(1, self._adapter.w)
+        return bool(((active_set != before) & (active_set != 0)).any())

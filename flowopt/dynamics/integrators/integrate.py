@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from flowopt.dynamics.integrators import compiled, stepwise, straight
+from flowopt.dynamics.integrators import compiled, odeint, stepwise
 from flowopt.dynamics.integrators.segment import STIFF, STUCK, Options, Request, Runs, Segment
 from flowopt.dynamics.status import DIVERGED, FAILED, LEFT_DOMAIN, SINGULAR
 from flowopt.dynamics.system import System
@@ -62,7 +62,7 @@ def _integrate(system: System, starts: Runs, request: Request, options: Options)
     runs, d = states.shape
     can_be_implicit = d <= _LARGEST_STIFF or system.separable
     is_single = method == "auto" and runs == 1 and d <= _LARGEST_FOR_SCIPY
-    if is_single and not system.has_faces and (quick := straight.integrate(system, starts, request, options)):
+    if is_single and not system.has_faces and (quick := odeint.integrate(system, starts, request, options)):
         return quick
     if isinstance(method, str) and not (is_single or system.has_faces):
         patience = min(_PATIENCE_IF_KEPT if request.every_step else _PATIENCE, options.max_steps)

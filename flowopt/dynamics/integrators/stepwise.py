@@ -64,7 +64,7 @@ class _Walk:
     def finish(self, report: Callable[[float], None]) -> int:
         adapter, outcome = self._adapter, _RESTART
         if self._faces:
-            self._faces.holds_more()
+            self._faces.gains_a_face()
         while outcome == _RESTART and self._t < self._request.end:
             if not (adapter.look(self._state) and np.isfinite(self._pins.slope(0.0, self._state)).all()):
                 return STUCK
@@ -153,7 +153,7 @@ class _Walk:
                 state = self._pins.release(state)
             adapter.look(state)
         self._keep(t, lambda times: dense()(times).T)
-        return bool(self._faces and self._faces.holds_more()) or event is not None or self._slacks is None
+        return bool(self._faces and self._faces.gains_a_face()) or event is not None or self._slacks is None
 
     def _keep(self, t: float, path: Callable[[np.ndarray], np.ndarray]) -> None:
         """Move on to the state last looked at."""

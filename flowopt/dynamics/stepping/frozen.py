@@ -31,7 +31,7 @@ class _FrozenFlow(GradientFlow):
         self._g = g
         self.is_dual = False
 
-    def gradient(self, layout: Layout) -> Routine:
+    def force(self, layout: Layout) -> Routine:
         return _constant(value=self._g, size=len(self._g))
 
     def surveys(self, layout: Layout) -> list[Routine]:

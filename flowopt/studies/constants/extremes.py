@@ -32,7 +32,7 @@ _INSET = 1e-10
 _FAR = 1e12
 
 
-class Territory:
+class SearchRegion:
     """The part of a region that lies in the domains of some models."""
 
     def __init__(self, models: Sequence[Model[Any]], region: Any, d: int) -> None:

@@ -17,7 +17,7 @@ from flowopt.model.problem import Problem
 from flowopt.model.routines import hessians
 from flowopt.stored import reduce
 from flowopt.studies.constants.directions import Directions
-from flowopt.studies.constants.extremes import Territory
+from flowopt.studies.constants.extremes import SearchRegion
 
 # The number of coordinates where nothing fixes it, and the most: each point costs an eigendecomposition.
 DEFAULT_DIMENSION = 3
@@ -106,8 +106,8 @@ def relative_smoothness(problem: Problem, region: Any = None, *, dimension: int 
 
 def _setting(
     models: list[Model[Any]], coordinates: Coordinates, region: Any, norm: Any, dimension: int | None
-) -> tuple[Territory, Directions]:
-    sizes = {coordinates.dimension, Territory.dimension_of(region), *np.shape(norm)[:1]}
+) -> tuple[SearchRegion, Directions]:
+    sizes = {coordinates.dimension, SearchRegion.dimension_of(region), *np.shape(norm)[:1]}
     sizes = {*sizes, None if dimension is None else whole_number(dimension, "dimension")}
     fixed = sorted(size for size in sizes if size is not None) or [DEFAULT_DIMENSION]
     if len(fixed) > 1:
@@ -115,7 +115,7 @@ def _setting(
     if (d := fixed[0]) > LARGEST_DIMENSION:
         raise ValueError(f"Moduli are estimated in up to {LARGEST_DIMENSION} coordinates, not {d:,}.")
     coordinates, region = matched(region, coordinates)
-    territory = Territory(models, region, d)
+    territory = SearchRegion(models, region, d)
     return territory, Directions(norm, territory.normals, coordinates)
 
 

@@ -20,7 +20,7 @@ from flowopt.errors import RunWarning
 from flowopt.progress import progress
 from flowopt.studies.sweeps.checkpoint import Checkpoint
 from flowopt.studies.sweeps.fingerprint import OpaqueValueError
-from flowopt.studies.sweeps.workers import Outcome, describe, run_calls
+from flowopt.studies.sweeps.workers import CellResult, describe, run_calls
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -82,7 +82,7 @@ def sweep(
                 stacklevel=2,
             )
 
-    outcomes = {index: Outcome(result) for index, result in (store.load() if store else {}).items()}
+    outcomes = {index: CellResult(result) for index, result in (store.load() if store else {}).items()}
     calls = {index: partial(function, **cell) for index, cell in enumerate(cells) if index not in outcomes}
     unsaved = {}
     with progress("sweep", len(calls)) as report, closing(run_calls(calls, n_jobs, store is not None)) as finished:
@@ -135,7 +135,7 @@ def _warn(what: str, errors: Mapping[int, str], cells: list[Cell]) -> None:
         warnings.warn(message, RunWarning, stacklevel=3)
 
 
-def _table(cells: list[Cell], outcomes: list[Outcome]) -> pd.DataFrame:
+def _table(cells: list[Cell], outcomes: list[CellResult]) -> pd.DataFrame:
     import pandas as pd
 
     returned = dict.fromkeys(name for outcome in outcomes for name in outcome.result)

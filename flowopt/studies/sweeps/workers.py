@@ -26,7 +26,7 @@ def describe(error: Exception) -> str:
 
 
 @dataclass
-class Outcome:
+class CellResult:
     """What a call returned, or else why it failed."""
 
     result: dict[Any, Any]
@@ -38,14 +38,14 @@ class Outcome:
         try:
             return _arrive, (serialize(self.result), self.error, self.reads)
         except Exception as error:
-            return Outcome, ({}, f"the result cannot be sent from the worker: {describe(error)}")
+            return CellResult, ({}, f"the result cannot be sent from the worker: {describe(error)}")
 
 
-def _arrive(result: bytes, error: str | None, reads: Reads | None) -> Outcome:
+def _arrive(result: bytes, error: str | None, reads: Reads | None) -> CellResult:
     try:
-        return Outcome(pickle.loads(result), error, reads)
+        return CellResult(pickle.loads(result), error, reads)
     except Exception as unreadable:
-        return Outcome({}, f"the worker's result cannot be read: {describe(unreadable)}")
+        return CellResult({}, f"the worker's result cannot be read: {describe(unreadable)}")
 
 
 class _Sealed:
@@ -75,7 +75,7 @@ def _refuse(reason: str) -> None:
     raise pickle.PicklingError(reason)
 
 
-def _evaluate(index: int, call: Call, kept: bool, *parcel: Any) -> tuple[int, Outcome]:
+def _evaluate(index: int, call: Call, kept: bool, *parcel: Any) -> tuple[int, CellResult]:
     try:
         if parcel:
             adopt(*parcel)
@@ -84,9 +84,9 @@ def _evaluate(index: int, call: Call, kept: bool, *parcel: Any) -> tuple[int, Ou
         if not isinstance(result, Mapping):
             kind = type(result).__name__
             raise TypeError(f"function must return a dict, such as {{'value': x}}, not {kind}")
-        return index, Outcome(dict(result), None, reads)
+        return index, CellResult(dict(result), None, reads)
     except Exception as error:
-        return index, Outcome({}, describe(error))
+        return index, CellResult({}, describe(error))
 
 
 def _submit_watched(backend: Any, batch: Call, callback: Callable[[Any], None]) -> Future[Any]:
@@ -101,7 +101,9 @@ def _submit_watched(backend: Any, batch: Call, callback: Callable[[Any], None]) 
     return future
 
 
-def run_calls(calls: Mapping[int, partial[Any]], n_jobs: int, kept: bool) -> Generator[tuple[int, Outcome], None, None]:
+def run_calls(
+    calls: Mapping[int, partial[Any]], n_jobs: int, kept: bool
+) -> Generator[tuple[int, CellResult], None, None]:
     """Each call's index and outcome, as it finishes. `kept` says that they go into a checkpoint."""
     from joblib import Parallel, delayed, effective_n_jobs
     from joblib.externals.loky import get_reusable_executor

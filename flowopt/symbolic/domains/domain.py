@@ -15,7 +15,7 @@ import sympy as sp
 from flowopt.errors import FormulaError
 from flowopt.symbolic.arrays import Vector, is_elementwise
 from flowopt.symbolic.constants import exact
-from flowopt.symbolic.domains.intervals import LINE, Interval, Line
+from flowopt.symbolic.domains.intervals import LINE, Interval, RealLine
 from flowopt.symbolic.domains.ranges import Range, Ranges
 from flowopt.symbolic.domains.requirements import Requirement, requirements, sign_factors
 from flowopt.symbolic.formula import Formula, Values
@@ -84,13 +84,13 @@ class Domain:
             return "all of R^d"
         return "all of R" if len(self.variables) == 1 else f"all of R^{len(self.variables)}"
 
-    def _line(self, variable: sp.Symbol) -> Line:
+    def _line(self, variable: sp.Symbol) -> RealLine:
         if variable not in self._lines:
-            self._lines[variable] = Line(variable, self.values)
+            self._lines[variable] = RealLine(variable, self.values)
         return self._lines[variable]
 
     @cached_property
-    def _lines(self) -> dict[sp.Symbol, Line]:
+    def _lines(self) -> dict[sp.Symbol, RealLine]:
         return {}
 
     @cached_property
@@ -198,7 +198,7 @@ def _text(expression: sp.Expr) -> str:
 def _follows(condition: sp.Expr, others: Mapping[sp.Symbol, list[sp.Expr]]) -> bool:
     box: dict[sp.Symbol, Range] = {}
     for variable, conditions in others.items():
-        line = Line(variable, {})
+        line = RealLine(variable, {})
         allowed = line.intersection(found for found in map(_solve_plain, conditions) if found is not None)
         if not allowed:
             return False
@@ -214,7 +214,7 @@ def _follows(condition: sp.Expr, others: Mapping[sp.Symbol, list[sp.Expr]]) -> b
 @lru_cache(maxsize=4096)
 def _solve_plain(condition: sp.Expr) -> list[Interval] | None:
     """Solves a condition that has one symbol."""
-    return Line(min(condition.free_symbols), {}).solve(condition)
+    return RealLine(min(condition.free_symbols), {}).solve(condition)
 
 
 def _condition(need: Requirement, variables: tuple[sp.Symbol, ...], ranges: Ranges) -> sp.Expr:

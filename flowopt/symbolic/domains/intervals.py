@@ -51,7 +51,7 @@ def margin(truth: sp.Basic, holds: bool = True) -> sp.Expr:
     return sp.S.One if (truth is sp.true or isinstance(truth, sp.Ne)) == holds else sp.S.NegativeOne
 
 
-class Line:
+class RealLine:
     """Sets of values of one variable, as ordered lists of intervals. Single points are left out.
 
     The ends are expressions in the parameters, whose values settle all signs and comparisons.

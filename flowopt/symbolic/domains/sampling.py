@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 import sympy as sp
 
+from flowopt.bisection import bisect
 from flowopt.symbolic.domains.chart import Chart
 from flowopt.symbolic.domains.domain import Domain, EmptyDomainError
 from flowopt.symbolic.formula import Formula, Values
@@ -91,11 +92,8 @@ class Sampler:
         def along(log_share: np.ndarray) -> np.ndarray:
             return self.center + np.exp(log_share)[:, None] * rays
 
-        near, far = -50 - np.log1p(abs(rays).max(axis=1)), np.zeros(len(rays))
-        for _ in range(_BISECTIONS):
-            middle = (near + far) / 2
-            inside = self.contains(along(middle))
-            near, far = np.where(inside, middle, near), np.where(inside, far, middle)
+        near = -50 - np.log1p(abs(rays).max(axis=1, keepdims=True))
+        near = bisect(lambda shares: self.contains(along(shares[:, 0])), near, 0 * near, _BISECTIONS)[:, 0]
         pulled = along(near + np.log1p(-gap[outside]))
         for fallback in (along(near), self.center):
             pulled = np.where(self.contains(pulled)[:, None], pulled, fallback)

@@ -22,13 +22,13 @@ from flowopt.symbolic.tidying.tidy import Tidier
 _REMEMBERED = 16
 
 
-class Outcome(NamedTuple):
+class SearchResult(NamedTuple):
     inverse: Inverse | None
     # The signs of expressions in the parameters that led to it.
     facts: Mapping[sp.Expr, Span]
 
 
-def find_inverse(trial: Trial, values: Values) -> Outcome:
+def find_inverse(trial: Trial, values: Values) -> SearchResult:
     """A verified inverse, if the rules find one. An earlier one comes first, so that nothing recompiles."""
     earlier = _outcomes(trial.block)
     fitting = [o for o in earlier if all(Span.of(e, values) == span for e, span in o.facts.items())]
@@ -36,7 +36,7 @@ def find_inverse(trial: Trial, values: Values) -> Outcome:
         if outcome.inverse is not None and trial.fault(outcome.inverse) is None:
             return outcome
     if any(outcome.inverse is None for outcome in fitting):
-        return Outcome(None, {})
+        return SearchResult(None, {})
     outcomes = []
     for outcome in _searches(trial, values):
         if outcome.inverse is not None and trial.fault(outcome.inverse) is None:
@@ -45,16 +45,16 @@ def find_inverse(trial: Trial, values: Values) -> Outcome:
         outcomes.append(outcome)
     # A failed test may be due to these very values, so only a failure of the rules is remembered.
     if all(outcome.inverse is None for outcome in outcomes):
-        earlier[_REMEMBERED - 1 :] = [Outcome(None, {e: s for o in outcomes for e, s in o.facts.items()})]
-    return Outcome(None, {})
+        earlier[_REMEMBERED - 1 :] = [SearchResult(None, {e: s for o in outcomes for e, s in o.facts.items()})]
+    return SearchResult(None, {})
 
 
 @lru_cache(maxsize=1024)
-def _outcomes(block: Block) -> list[Outcome]:
+def _outcomes(block: Block) -> list[SearchResult]:
     return []
 
 
-def _searches(trial: Trial, values: Values) -> Iterator[Outcome]:
+def _searches(trial: Trial, values: Values) -> Iterator[SearchResult]:
     """First with all parameters as symbols, and then without those that are zero."""
     symbols = set().union(*(entry.free_symbols for entry in trial.block.gradient))
     if trial.is_rough:
@@ -62,11 +62,11 @@ def _searches(trial: Trial, values: Values) -> Iterator[Outcome]:
     yield _search(trial, values, {})
     spans = {symbol: Span.of(symbol, values) for symbol in symbols & values.keys()}
     zeros = {symbol: sp.S.Zero for symbol, span in spans.items() if span.sign == 0}
-    outcome = _search(trial, values, zeros) if zeros else Outcome(None, {})
-    yield Outcome(outcome.inverse, {**outcome.facts, **spans})
+    outcome = _search(trial, values, zeros) if zeros else SearchResult(None, {})
+    yield SearchResult(outcome.inverse, {**outcome.facts, **spans})
 
 
-def _search(trial: Trial, values: Values, zeros: Mapping[sp.Symbol, sp.Expr]) -> Outcome:
+def _search(trial: Trial, values: Values, zeros: Mapping[sp.Symbol, sp.Expr]) -> SearchResult:
     block = trial.block
     axes = [symbol for symbol in trial.chart.values if isinstance(symbol, Axis)]
     witness = Witness(_generic_point(trial), values, [*block.conditions, *axes])
@@ -74,8 +74,8 @@ def _search(trial: Trial, values: Values, zeros: Mapping[sp.Symbol, sp.Expr]) ->
         lefts = map(Tidier(witness, zeros), block.gradient)
         solution = solve_system(list(map(Equation, lefts, block.duals)), block.variables, witness)
         expressions = tuple(map(Tidier(witness), (solution.values[x] for x in block.variables)))
-        return Outcome(Inverse(expressions, needed(solution.conditions, expressions, witness)), witness.facts)
-    return Outcome(None, witness.facts)
+        return SearchResult(Inverse(expressions, needed(solution.conditions, expressions, witness)), witness.facts)
+    return SearchResult(None, witness.facts)
 
 
 def _generic_point(trial: Trial) -> Values:

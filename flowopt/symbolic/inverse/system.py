@@ -23,23 +23,23 @@ _LARGEST_ELIMINATED = 120
 _DEEPEST = 3
 
 
-class Solution(NamedTuple):
+class Candidate(NamedTuple):
     values: dict[sp.Symbol, sp.Expr]
     conditions: tuple[sp.Expr, ...] = ()
 
-    def after(self, replacements: Mapping[sp.Symbol, sp.Expr], witness: Witness) -> Solution:
+    def after(self, replacements: Mapping[sp.Symbol, sp.Expr], witness: Witness) -> Candidate:
         put = Tidier(witness, replacements)
-        return Solution({x: put(value) for x, value in self.values.items()}, tuple(map(put, self.conditions)))
+        return Candidate({x: put(value) for x, value in self.values.items()}, tuple(map(put, self.conditions)))
 
-    def then(self, later: Solution, witness: Witness) -> Solution:
+    def then(self, later: Candidate, witness: Witness) -> Candidate:
         """Both solutions, where this one is written in the unknowns of the later one."""
         values, conditions = self.after(later.values, witness)
-        return Solution(values | later.values, conditions + later.conditions)
+        return Candidate(values | later.values, conditions + later.conditions)
 
 
 def solve_system(
     equations: Sequence[Equation], unknowns: Sequence[sp.Symbol], witness: Witness, depth: int = 0
-) -> Solution:
+) -> Candidate:
     """The unknowns, on the witness's branch. A Vector counts as one unknown.
 
     Raises
@@ -56,7 +56,7 @@ def solve_system(
 
 def _one_by_one(
     equations: Sequence[Equation], unknowns: Sequence[sp.Symbol], witness: Witness, depth: int
-) -> Solution | None:
+) -> Candidate | None:
     """Each equation has an unknown of its own. Equations of one shape are solved once."""
     wanted = set(unknowns)
     owners = [equation.left.free_symbols & wanted for equation in equations]
@@ -75,12 +75,12 @@ def _one_by_one(
         _, right, solved = shapes[key]
         values[x], *own = (e.xreplace({right: equation.right}) for e in (solved.right, *solved.conditions))
         conditions += own
-    return Solution(values, tuple(conditions))
+    return Candidate(values, tuple(conditions))
 
 
 def _linear_in_parts(
     equations: Sequence[Equation], unknowns: Sequence[sp.Symbol], witness: Witness, depth: int
-) -> Solution | None:
+) -> Candidate | None:
     """The equations are linear in as many distinct parts as there are unknowns."""
     if not 1 < len(unknowns) <= MOST_UNKNOWNS:
         return None
@@ -91,13 +91,13 @@ def _linear_in_parts(
         return None
     values = solve_linear([[row.get(part, sp.S.Zero) for part in parts] for row in rows], right)
     if set(parts) == set(unknowns):
-        return Solution(dict(zip(parts, values, strict=True)))
+        return Candidate(dict(zip(parts, values, strict=True)))
     return solve_system(list(map(Equation, parts, values)), unknowns, witness, depth)
 
 
 def _in_linear_forms(
     equations: Sequence[Equation], unknowns: Sequence[sp.Symbol], witness: Witness, depth: int
-) -> Solution | None:
+) -> Candidate | None:
     """The gradient of a potential that is separable in other coordinates u = A w. There, theta = A' eta."""
     if not 1 < len(unknowns) <= MOST_UNKNOWNS:
         return None
@@ -118,7 +118,7 @@ def _in_linear_forms(
     rows = [[terms.get(x, sp.S.Zero) for x in unknowns] for terms in terms_of]
     new = [witness.name(form) for form in forms.values()]
     old = solve_linear(rows, [u - terms.get(sp.S.One, 0) for u, terms in zip(new, terms_of, strict=True)])
-    change = Solution(dict(zip(unknowns, old, strict=True)))
+    change = Candidate(dict(zip(unknowns, old, strict=True)))
     put, columns = Tidier(witness, change.values), list(zip(*rows, strict=True))
     lefts = solve_linear(columns, [put(equation.left) for equation in equations])
     rights = solve_linear(columns, [equation.right for equation in equations])
@@ -138,7 +138,7 @@ def _linear_forms(node: sp.Expr, unknowns: Sequence[sp.Symbol]) -> Iterator[sp.E
 
 def _through_shared_sums(
     equations: Sequence[Equation], unknowns: Sequence[sp.Symbol], witness: Witness, depth: int
-) -> Solution | None:
+) -> Candidate | None:
     lefts, sums = mask_shared_sums([equation.left for equation in equations], unknowns, witness)
     masked = [Equation(left, equation.right) for left, equation in zip(lefts, equations, strict=True)]
     elements = _one_by_one(masked, unknowns, witness, depth)
@@ -151,7 +151,9 @@ def _through_shared_sums(
     return _filled(elements, totals, meanings, witness).after(meanings, witness)
 
 
-def _filled(elements: Solution, totals: Solution, meanings: Mapping[sp.Symbol, sp.Expr], witness: Witness) -> Solution:
+def _filled(
+    elements: Candidate, totals: Candidate, meanings: Mapping[sp.Symbol, sp.Expr], witness: Witness
+) -> Candidate:
     """The two joined. A norm's kink leaves a hole in the gradient's range, where the norm stays at zero."""
     solution = elements.then(totals, witness)
     at_center = dict.fromkeys((name for name in meanings if witness.sign(name) == 1), sp.S.Zero)
@@ -167,12 +169,12 @@ def _filled(elements: Solution, totals: Solution, meanings: Mapping[sp.Symbol, s
             raise NoClosedForm
         limit = witness.tidy(fraction.factored(), {t: sp.S.Zero})
         values[x] = sp.Piecewise((solution.values[x], is_outside), (limit, True), evaluate=False)
-    return Solution(values, tuple(c for c in solution.conditions if c != rims[0]))
+    return Candidate(values, tuple(c for c in solution.conditions if c != rims[0]))
 
 
 def _by_elimination(
     equations: Sequence[Equation], unknowns: Sequence[sp.Symbol], witness: Witness, depth: int
-) -> Solution | None:
+) -> Candidate | None:
     """One equation is solved for an unknown that it holds once, which then leaves the others."""
     if not 1 < len(unknowns) <= _MOST_ELIMINATED or any(size(e.left) > _LARGEST_ELIMINATED for e in equations):
         return None
@@ -187,5 +189,5 @@ def _by_elimination(
                 continue
             rest = [Equation(witness.tidy(e.left, {x: solved.right}), e.right) for e in equations if e is not equation]
             later = solve_system(rest, [other for other in unknowns if other != x], witness, depth)
-            return Solution({x: solved.right}, solved.conditions).then(later, witness)
+            return Candidate({x: solved.right}, solved.conditions).then(later, witness)
     return None

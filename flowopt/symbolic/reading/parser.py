@@ -8,7 +8,7 @@ from typing import Any
 
 from flowopt.errors import FormulaError
 from flowopt.symbolic.constants import decimal
-from flowopt.symbolic.reading.syntax import MAX_LENGTH, MAX_NESTING, TOO_DEEP, Node, Place
+from flowopt.symbolic.reading.syntax import MAX_LENGTH, MAX_NESTING, TOO_DEEP, Node, Span
 from flowopt.symbolic.reading.tokens import Token, tokenize
 from flowopt.symbolic.reading.vocabulary import is_function, library_constant
 
@@ -193,10 +193,10 @@ class _Parser:
         return token
 
     def node(self, op: str, token: Token, *args: Node, value: Any = None) -> Node:
-        return Node(op, *args, value=value, place=Place(self.text, token.offset))
+        return Node(op, *args, value=value, place=Span(self.text, token.offset))
 
     def error(self, token: Token, message: str) -> FormulaError:
-        return Place(self.text, token.offset).error(message)
+        return Span(self.text, token.offset).error(message)
 
     def unexpected(self) -> FormulaError:
         """The error for a token that follows a complete expression."""

@@ -28,7 +28,7 @@ _GREEK = {
 
 
 @dataclass(frozen=True)
-class Place:
+class Span:
     """A position in the text of a formula."""
 
     text: str
@@ -50,7 +50,7 @@ class Node:
 
     __slots__ = ("args", "depth", "op", "place", "size", "value")
 
-    def __init__(self, op: str, *args: Node, value: Any = None, place: Place | None = None) -> None:
+    def __init__(self, op: str, *args: Node, value: Any = None, place: Span | None = None) -> None:
         self.op, self.args, self.value, self.place = op, args, value, place
         self.depth: int = 1 + max((arg.depth for arg in args), default=0)
         self.size: int = 1 + sum(arg.size for arg in args)

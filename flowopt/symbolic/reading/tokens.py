@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from flowopt.errors import FormulaError
-from flowopt.symbolic.reading.syntax import MAX_LENGTH, USE_VECTORS, Place, plain_name
+from flowopt.symbolic.reading.syntax import MAX_LENGTH, USE_VECTORS, Span, plain_name
 
 
 class Token(NamedTuple):
@@ -69,7 +69,7 @@ def tokenize(text: str, start: int = 0, end: int = MAX_LENGTH) -> list[Token]:
         if kind == "number":
             tokens.append(Token("number", found.replace("−", "-"), offset))
         elif kind == "raised":
-            tokens += _exponent(found, Place(text, offset))
+            tokens += _exponent(found, Span(text, offset))
         elif kind == "transpose":
             tokens.append(Token(".T", found, offset))
         elif kind == "name" and (name := plain_name(found)).isidentifier():
@@ -78,11 +78,11 @@ def tokenize(text: str, start: int = 0, end: int = MAX_LENGTH) -> list[Token]:
             tokens.append(Token(_SIGNS[found], found, offset))
         elif kind != "space":
             advice = _ADVICE.get(found, "Use names, numbers, round brackets and + - * / ^ @.")
-            raise Place(text, offset).error(f"Cannot read {found[:20]!r}. {advice}")
+            raise Span(text, offset).error(f"Cannot read {found[:20]!r}. {advice}")
     return [*tokens, Token("end", "", len(text[:end].rstrip()))]
 
 
-def _exponent(raised: str, place: Place) -> Iterator[Token]:
+def _exponent(raised: str, place: Span) -> Iterator[Token]:
     """Superscripts as an exponent in brackets. There is no raised *, so a number multiplies what follows it."""
     lowered = unicodedata.normalize("NFKC", raised.replace("ᵅ", "α"))
     if re.search(r"[^\W\d]\w", lowered):

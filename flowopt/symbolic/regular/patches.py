@@ -11,7 +11,7 @@ from typing import NamedTuple
 import mpmath
 import sympy as sp
 
-from flowopt.symbolic.domains.intervals import Line
+from flowopt.symbolic.domains.intervals import RealLine
 from flowopt.symbolic.domains.ranges import Ranges
 from flowopt.symbolic.functions import Polynomial
 from flowopt.symbolic.regular.tails import has_tails
@@ -102,7 +102,7 @@ def _places(body: sp.Expr) -> Iterator[tuple[sp.Expr, sp.Expr]]:
 def _zeros(node: sp.Expr) -> list[sp.Expr]:
     if node.is_polynomial(ARGUMENT) and 1 < sp.degree(node, ARGUMENT) <= _LARGEST_SOLVED_DEGREE:
         return [*sp.roots(node, ARGUMENT, filter="R", cubics=False, quartics=False)]
-    line = Line(ARGUMENT, {})
+    line = RealLine(ARGUMENT, {})
     return [end for sign in (1, -1) for part in line.solve(sign * node) or () for end in part if end.is_finite]
 
 

@@ -58,7 +58,7 @@ class Memory(NamedTuple):
         return decay
 
 
-class Expansion:
+class StepSeries:
     """A rule's step as a power series in its size. With `is_projected`, a new `w` may need projecting on equalities."""
 
     def __init__(self, rule: Rule, *, is_projected: bool = False) -> None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from flowopt.errors import FormulaError
 from flowopt.symbolic.reading.parser import parse
-from flowopt.symbolic.reading.syntax import MAX_LENGTH, Node, Place, plain_name
+from flowopt.symbolic.reading.syntax import MAX_LENGTH, Node, Span, plain_name
 
 MAX_LINES = 200
 
@@ -22,7 +22,7 @@ class Statement(NamedTuple):
     name: str
     is_rate: bool
     tree: Node
-    place: Place
+    place: Span
     # As typed, without its comment.
     text: str
 
@@ -60,13 +60,13 @@ def _begins_statement(text: str, offset: int) -> bool:
 
 def _statement(text: str, start: int, end: int) -> Statement:
     if not (head := _HEAD.match(text, start, end)):
-        first = Place(text, end - len(text[start:end].lstrip()))
+        first = Span(text, end - len(text[start:end].lstrip()))
         raise first.error("Each line of a rule is 'name = formula', as in 'theta = theta - step*grad(w)'.")
-    name, place = plain_name(head["name"]), Place(text, head.start("name"))
+    name, place = plain_name(head["name"]), Span(text, head.start("name"))
     if head["primes"] not in ("", *_PRIMES):
         raise place.error(f"Only first derivatives can be given. Write {name}' = v; v' = ..., with state={{'v': 0}}.")
     if prime := re.compile(f"[{_PRIMES}]").search(text, head.end(), end):
-        raise Place(text, prime.start()).error("A derivative cannot be read. Give its formula a name, and use that.")
+        raise Span(text, prime.start()).error("A derivative cannot be read. Give its formula a name, and use that.")
     if not text[head.end() : end].strip():
         raise place.error(f"The formula for {name} is missing.")
     tree = parse(text, head.end(), end)
