@@ -7,7 +7,7 @@ from dataclasses import fields
 
 import numpy as np
 
-from flowopt.dynamics.status import DIVERGED, IMPRECISE, LEFT_DOMAIN
+from flowopt.dynamics.status import DIVERGED, DONE, IMPRECISE, LEFT_DOMAIN
 from flowopt.dynamics.trajectory import Record
 from flowopt.model.potential import Potential
 from flowopt.model.problem import Problem
@@ -40,7 +40,8 @@ def end_in_primal(problem: Problem, record: Record, every: int) -> None:
         return
     theta = potential._gradients_at(record.w)
     rounding = rounding_of(problem._space, theta, record.start[:, None])
-    _end_where_coarse(record, np.where(np.isfinite(theta).all(axis=-1), np.nan_to_num(rounding, nan=np.inf), 0), every)
+    is_judged = np.isfinite(theta).all(axis=-1) & (record.status == DONE)[:, None]
+    _end_where_coarse(record, np.where(is_judged, np.nan_to_num(rounding, nan=np.inf), 0), every)
 
 
 def _end_where_coarse(record: Record, rounding: np.ndarray, every: int) -> None:
