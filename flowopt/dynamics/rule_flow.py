@@ -24,10 +24,11 @@ from flowopt.kernels.blocks import Layout, copy
 from flowopt.kernels.pointers import Floats, at, call
 from flowopt.kernels.program import Program
 from flowopt.kernels.routine import Routine, routine
-from flowopt.model.maps import Structure, routine_for, values_of
+from flowopt.model.maps import Structure, routine_for
 from flowopt.model.points import Points
 from flowopt.model.problem import Problem
 from flowopt.model.saturation import FAR_THETA
+from flowopt.symbolic.formula import Values
 
 
 def system_of(problem: Problem, dynamics: Any) -> System:
@@ -50,7 +51,7 @@ class RuleFlow(System):
         self.dynamics = dynamics
         has_equalities = problem._space.has_constraint and dynamics._projected
         self._equations = has_equalities or dynamics
-        self._rule = rule = self._equations._rule
+        self.rule = self._rule = rule = self._equations._rule
         dynamics._require_geometry(rule, problem)
         # It has the point's coordinates and their guards.
         self._flow = GradientFlow(problem)
@@ -61,6 +62,13 @@ class RuleFlow(System):
     @property
     def has_kinks(self) -> bool:
         return super().has_kinks or self._rule.has_jumps
+
+    def rule_values(self, d: int) -> dict[str, Values]:
+        own = {
+            "rule": self._equations._values_for(self.problem, d),
+            DIRECTION.owner: {DIRECTION.symbol: self.direction},
+        }
+        return super().rule_values(d) | own
 
     def columns(self, d: int) -> Mapping[str, slice | int]:
         return columns_of(self._rule, d)
@@ -120,8 +128,7 @@ class RuleFlow(System):
 
     def _bind(self, program: Program, layout: Layout) -> Routine:
         problem, part = self.problem, self.point_layout(layout)
-        values = values_of(problem) | {"rule": self._equations._values_for(problem, part.d)}
-        values[DIRECTION.owner] = {DIRECTION.symbol: self.direction}
+        values = self.rule_values(part.d)
 
         def bound(target: Any) -> Routine:
             return routine_for(target, problem._space, problem.objective._routines, values, part)

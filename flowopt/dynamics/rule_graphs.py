@@ -5,7 +5,7 @@ A block holds the point or theta, then the declared states, and then the time if
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -56,22 +56,28 @@ def start_program(structure: Structure, rule: Rule, is_dual: bool) -> Program:
 @lru_cache(maxsize=256)
 def field_program(structure: Structure, rule: Rule, is_dual: bool) -> Program:
     """`routine(rate, point, state)`. Theta's rate is a force, and so is the point's if a constraint may resist it."""
-    maps, targets, (w, *entries) = _inputs(structure, rule, is_dual)
-    symbols = [rule.point, *(line.target for line in rule.states), T]
-    known = dict(zip(symbols[1:], entries, strict=False)) | {W: w}
-    if T in known:
+    maps, targets, (_, *entries) = _inputs(structure, rule, is_dual)
+    first, *others = velocities(maps, rule, entries)
+    first = maps.dual(maps.point, first) if structure.has_constraint and not rule.is_dual else first
+    rates = zip(targets, [first, *others], strict=True)
+    return Program([Output(place, -velocity, axis) for (place, axis), velocity in rates])
+
+
+def velocities(maps: Maps, rule: Rule, entries: Sequence[Any]) -> list[Any]:
+    """Those of all the parts of a block, at the present point and with these entries after it."""
+    w, symbols = maps.point, [*(line.target for line in rule.states), *[T] * rule.has_clock]
+    known = dict(zip(symbols, entries, strict=True)) | {W: w}
+    if rule.has_clock:
         known[T] += FIRST_INSTANT
-    velocities: dict[sp.Symbol, Any] = dict.fromkeys(symbols, maps.graph.number(0)) | {T: maps.graph.number(1)}
+    found: dict[sp.Symbol, Any] = {symbol: maps.graph.number(symbol == T) for symbol in (rule.point, *symbols)}
     for target, formula, is_rate in rule.lines:
         translate = maps.translation(known | ({THETA: maps.dual(w)} if formula.has(THETA) else {}))
-        (velocities if is_rate else known)[target] = translate(formula)
-    if structure.has_constraint and not rule.is_dual:
-        velocities[W] = maps.dual(w, velocities[W])
+        (found if is_rate else known)[target] = translate(formula)
+    if rule.is_gradient_flow:
+        return [found[rule.point]]
     # The rate is NaN outside the domains, whether the equations look at the point or not.
-    velocities[rule.point] += 0 * maps.inside(w)
-    backward = -maps.graph.parameter(DIRECTION)
-    rates = zip(targets, velocities.values(), strict=False)
-    return Program([Output(place, backward * velocity, axis) for (place, axis), velocity in rates])
+    found[rule.point] += 0 * maps.inside(w)
+    return [maps.graph.parameter(DIRECTION) * velocity for velocity in found.values()]
 
 
 @lru_cache(maxsize=256)

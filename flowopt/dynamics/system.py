@@ -12,12 +12,15 @@ from flowopt.kernels.blocks import Layout, copy, fill
 from flowopt.kernels.pointers import Floats, at, call, where
 from flowopt.kernels.routine import Routine, routine
 from flowopt.model.data import DataRoutines
+from flowopt.model.maps import values_of
 from flowopt.model.metric import Metric
 from flowopt.model.points import Points
 from flowopt.model.potential import Potential
 from flowopt.model.problem import Problem
 from flowopt.model.routines import FormulaRoutines, MetricRoutines, Smooth
 from flowopt.model.saturation import FAR_THETA, mirror_images
+from flowopt.symbolic.formula import Values
+from flowopt.symbolic.rules.rule import GRADIENT_FLOWS, Rule
 
 
 class System:
@@ -42,6 +45,8 @@ class System:
     gives_force = True
     # Whether the last entry of the state is the time.
     has_clock = False
+    # Its equations, if they are a rule.
+    rule: Rule | None = None
 
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
@@ -49,6 +54,10 @@ class System:
     @property
     def has_kinks(self) -> bool:
         return self.problem.objective._routines.has_kinks
+
+    def rule_values(self, d: int) -> dict[str, Values]:
+        """The values of the parameters in the graph of its `rule`, by their owner."""
+        return values_of(self.problem)
 
     def columns(self, d: int) -> Mapping[str, slice | int]:
         """Where each declared state lies among the entries that follow a point's d."""
@@ -151,6 +160,8 @@ class GradientFlow(System):
         self.is_dual = isinstance(problem.geometry, Potential)
         self.has_faces = problem._space.has_inequalities
         self.has_jacobian = not self.has_faces
+        if type(self) is GradientFlow:  # Each subclass has another field.
+            self.rule = GRADIENT_FLOWS[self.is_dual]
 
     @property
     def separable(self) -> bool:  # type: ignore[override]

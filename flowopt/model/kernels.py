@@ -74,6 +74,11 @@ class FormulaKernels:
     def margins(self) -> list[sp.Expr]:
         return [*map(self.margin, self.domain.conditions)]
 
+    @property
+    def computed(self) -> Sequence[sp.Expr]:
+        """The formulas that are computed in its place, with any patches around removable singularities."""
+        raise NotImplementedError
+
     @cached_property
     def inside(self) -> Kernel:
         """The point itself, or NaN outside the closure of the domain."""
@@ -116,6 +121,10 @@ class SmoothKernels(FormulaKernels):
         """The same function in the form to compute with, which is not one to show or to solve."""
         expression = self.regularized(self.formula.expression)
         return self if expression == self.formula.expression else self._of(replace(self.formula, expression=expression))
+
+    @property
+    def computed(self) -> Sequence[sp.Expr]:
+        return [self.regular.formula.expression]
 
     def _of(self, formula: Formula) -> Self:
         return type(self)(formula, self.domain, self.positive)
@@ -343,6 +352,10 @@ class MetricKernels(FormulaKernels):
     @cached_property
     def solve(self) -> Kernel | None:
         return _solve_kernel(self, solve_symmetric(self.lower, self.direction, self.stable))
+
+    @property
+    def computed(self) -> Sequence[sp.Expr]:
+        return [*self.lower.values()]
 
     @cached_property
     def interior(self) -> Kernel:

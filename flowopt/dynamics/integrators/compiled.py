@@ -11,12 +11,14 @@ from flowopt.dynamics.arguments import SAVE_LESS
 from flowopt.dynamics.integrators.dop853 import Dop853
 from flowopt.dynamics.integrators.review import COARSE
 from flowopt.dynamics.integrators.segment import STIFF, STUCK, Options, Request, Runs, Segment
+from flowopt.dynamics.integrators.taylor import Taylor, taylor_program
 from flowopt.dynamics.integrators.tolerance import begin_lane
 from flowopt.dynamics.status import DONE, IMPRECISE, MAX_STEPS
 from flowopt.dynamics.system import System
 from flowopt.kernels import threads
 from flowopt.kernels.blocks import Layout, copy, padded, put_lane, take_lane
 from flowopt.kernels.pointers import Floats, Ints, advance_counter, at, call, where
+from flowopt.kernels.program import Program
 from flowopt.kernels.routine import Routine, routine
 from flowopt.kernels.threads import NEXT_BLOCK, STOP
 from flowopt.memory import require_memory
@@ -28,10 +30,26 @@ _WINDOW = 256
 # The patience of a run that has no stiff solver to go to.
 ENDLESS = 2**61
 _FIRST_CAPACITY = 96
+# Fewer runs are over in a millisecond or so, and would never repay compiling a whole step.
+FEWEST_FOR_TAYLOR = 256
 
 
 def integrate(system: System, starts: Runs, request: Request, options: Options, patience: int) -> Segment:
     """Integrate some runs. One that would need over `patience` steps is STIFF."""
+    runs, d = starts.states.shape
+    program = (
+        taylor_program(system, d, options, is_dense=request.times is not None) if runs >= FEWEST_FOR_TAYLOR else None
+    )
+    segment = _by_method(system, starts, request, options, patience, program)
+    # A series can overflow where the field does not, as beside an edge.
+    if program and (again := np.flatnonzero((segment.outcome != DONE) & (segment.outcome != STIFF))).size:
+        segment.put(again, _by_method(system, starts.select(again), request, options, patience, None))
+    return segment
+
+
+def _by_method(
+    system: System, starts: Runs, request: Request, options: Options, patience: int, taylor: Program | None
+) -> Segment:
     runs, d = starts.states.shape
     capacity = len(request.times) if request.times is not None else _FIRST_CAPACITY * request.every_step
     layout, ends = system.layout(runs, d), np.full(runs, request.end)
@@ -39,7 +57,7 @@ def integrate(system: System, starts: Runs, request: Request, options: Options, 
         require_memory(runs * capacity * (2.0 * d + 1), f"The steps of {runs:,} flows", SAVE_LESS)
         segment = Segment.empty(runs, capacity, d)
         threads.run_workers(
-            partial(bind, system, layout, starts, ends, request, options, patience, segment),
+            partial(bind, system, layout, starts, ends, request, options, patience, segment, taylor=taylor),
             blocks=-(-runs // layout.stride),
             calls=min(patience, options.max_steps, 1000),
             description="flow",
@@ -62,9 +80,13 @@ def bind(
     patience: int,
     segment: Segment,
     control: np.ndarray,
+    taylor: Program | None = None,
 ) -> Routine:
     """A worker that fills in a segment. If there are lanes for all, each run is in the lane of its number."""
-    stepper = Dop853(system, layout, options, dense=request.times is not None)
+    dense = request.times is not None
+    stepper = (
+        Taylor(taylor, system, layout, options, dense=dense) if taylor else Dop853(system, layout, options, dense=dense)
+    )
     times = np.empty(0) if request.times is None else request.times
     return _integrate(
         attempt=stepper.attempt,
@@ -195,7 +217,8 @@ def _integrate(
             if not pending:
                 break
             if not is_extended:
-                call(extend, width)
+                if extend:
+                    call(extend, width)
                 copy(between_w, new_w, size)
                 is_extended = True
             call(interpolate, width, between_w, between_state, fraction)

@@ -7,7 +7,7 @@ from functools import cache
 
 import numpy as np
 
-from flowopt.dynamics.integrators.review import COARSE, Review
+from flowopt.dynamics.integrators.review import Review, overrule
 from flowopt.dynamics.integrators.segment import Options
 from flowopt.dynamics.integrators.tolerance import PEAK, Tolerance, own_tolerance, point_tolerances, remember
 from flowopt.dynamics.system import System
@@ -200,9 +200,7 @@ def _attempt(
         for k in range(size * has_features):
             middle[k] = 0.5 * (state[k] + new_state[k]) + 0.125 * steps[k] * (last[k] - slopes[k])
         call(review, n, trial, new_state, new_w, on_w)
-        for lane in range(n):
-            is_telling = (trial[lane] > error[lane]) | ((trial[lane] == COARSE) & (error[lane] <= 1.0))
-            error[lane] = where(is_telling, trial[lane], error[lane])
+        overrule(error, trial, n)
 
 
 @routine

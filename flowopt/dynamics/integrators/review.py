@@ -14,6 +14,7 @@ from flowopt.dynamics.integrators.segment import Options
 from flowopt.dynamics.integrators.tolerance import SIZE, Tolerance
 from flowopt.dynamics.system import System
 from flowopt.kernels.blocks import Layout, copy, fill
+from flowopt.kernels.jit import inlined
 from flowopt.kernels.pointers import Floats, at, call, where
 from flowopt.kernels.routine import Routine, routine
 from flowopt.solvers.search import EPSILON
@@ -57,6 +58,14 @@ class Review:
                 part=part.d * part.stride,
                 **layout._asdict(),
             )
+
+
+@inlined
+def overrule(error: Floats, verdict: Floats, n: int) -> None:
+    """Put each verdict in the place of the step's own error, if it is worse."""
+    for lane in range(n):
+        is_telling = (verdict[lane] > error[lane]) | ((verdict[lane] == COARSE) & (error[lane] <= 1.0))
+        error[lane] = where(is_telling, verdict[lane], error[lane])
 
 
 @routine

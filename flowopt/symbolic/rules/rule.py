@@ -58,15 +58,11 @@ class Rule:
     @cached_property
     def is_euler(self) -> bool:
         """Whether it is one of `EULER`, however that was typed."""
-        return self.lines == (Line(self.point, self.point - STEP * self._slope),)
+        return self.lines == (Line(self.point, self.point + STEP * GRADIENT_FLOWS[self.is_dual].lines[0].formula),)
 
     @cached_property
     def is_gradient_flow(self) -> bool:
-        return not self.states and self.lines == (Line(self.point, -self._slope, is_rate=True),)
-
-    @property
-    def _slope(self) -> sp.Expr:
-        return Grad(W) if self.is_dual else Solve(W, Grad(W))
+        return not self.states and self.lines == GRADIENT_FLOWS[self.is_dual].lines
 
     @cached_property
     def divides_by_metric(self) -> bool:
@@ -83,3 +79,10 @@ class Rule:
     @cached_property
     def has_solvers(self) -> bool:
         return bool(self.formulas.has(Solver))
+
+
+# By whether theta moves.
+GRADIENT_FLOWS = {
+    True: Rule((Line(THETA, -Grad(W), is_rate=True),), (), ()),
+    False: Rule((Line(W, -Solve(W, Grad(W)), is_rate=True),), (), ()),
+}

@@ -1,0 +1,243 @@
+"""One step of Taylor's method on a block, generated whole from the graph of a smooth field in closed form.
+
+The last coefficient chooses the step. Its error is then judged by the defect at its end: how far the slope of the
+polynomial is from the field there.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache, reduce
+from typing import Any
+
+import sympy as sp
+
+from flowopt.dynamics.integrators.review import Review, overrule
+from flowopt.dynamics.integrators.segment import Options
+from flowopt.dynamics.integrators.tolerance import PEAK, Tolerance, own_tolerance, point_tolerances, remember
+from flowopt.dynamics.rule_graphs import velocities
+from flowopt.dynamics.system import System
+from flowopt.kernels import functions
+from flowopt.kernels.blocks import Layout, copy, fill, lane_maxima
+from flowopt.kernels.graph import COORDINATES, Column, Graph, Node, Place, below
+from flowopt.kernels.jets import Jets, NoSeries
+from flowopt.kernels.pointers import Floats, at, call, where
+from flowopt.kernels.program import Program
+from flowopt.kernels.routine import Routine, routine
+from flowopt.kernels.schedule import Output
+from flowopt.model.maps import Maps, Structure
+from flowopt.symbolic.arrays import axis_of
+from flowopt.symbolic.rules.rule import Rule
+
+# The error of a whole run is a few times that of a step.
+_SAFETY = 0.1
+# Beyond these, compiling takes seconds.
+_LONGEST_STATE, _MOST_NODES = 16, 6000
+_BRANCHES = (sp.Abs, sp.sign, sp.Piecewise, sp.Max, sp.Min)
+
+
+def taylor_program(system: System, d: int, options: Options, *, is_dense: bool) -> Program | None:
+    """`routine(results, state, limits)`: see `_attempt`. None if the method does not apply."""
+    if d > _LONGEST_STATE or system.has_faces or system.has_far_states or (rule := system.rule) is None:
+        return None
+    part = system.point_layout(Layout(d))
+    structure = Structure.of(system.problem, part.d)._replace(d=part.d)
+    is_dense |= bool(system.surveys(system.surveyed(Layout(d))))
+    return _program(structure, rule, _order(options), is_dense) if rule.is_dual == system.is_dual else None
+
+
+def _order(options: Options) -> int:
+    return max(2 * int(2.1 - 0.45 * math.log10(options.rtol)), 8)
+
+
+class Taylor:
+    """The blocks and routines of one thread, as in `Dop853`."""
+
+    extend = None
+
+    def __init__(self, program: Program, system: System, layout: Layout, options: Options, *, dense: bool) -> None:
+        self.tolerance = tolerance = Tolerance(system, layout, options, _SAFETY)
+        review, view, order = Review(system, layout, options, tolerance), system.view(layout), _order(options)
+        size, part = layout.d * layout.stride, system.point_layout(layout)
+        self.state, results = layout.block(), layout.rows(layout.d * (order + 5) + 2)
+        self.new_state, self.new_w = results[:size], results[size : 2 * size]
+        self.interpolate = None
+        if dense or review.has_features:
+            terms = results[4 * size + layout.stride :]
+            self.interpolate = _interpolate(view=view, terms=terms, order=order, **layout._asdict())
+        self.attempt = _attempt(
+            expand=program.bind(system.rule_values(part.d), layout),
+            view=view,
+            review=review.routine,
+            interpolate=self.interpolate if review.has_features else None,
+            start=review.start,
+            middle=review.middle,
+            state=self.state,
+            results=results,
+            limits=layout.rows(3 * layout.d + 2),
+            scales=tolerance.scales,
+            rtol=tolerance.rtol,
+            atol=tolerance.atol,
+            **layout._asdict(),
+        )
+
+
+@lru_cache(maxsize=64)
+def _program(structure: Structure, rule: Rule, order: int, is_dense: bool) -> Program | None:
+    """Its branches must all be ways of computing one analytic function, as those of `stabilize` are."""
+    geometry, objective = structure.geometry, structure.objective
+    if objective is None or (structure.has_constraint and not (structure.is_softmax and rule.is_dual)):
+        return None
+    formulas = [rule.formulas, *geometry.computed, *objective.computed]
+    if any(formula.has(*_BRANCHES) for formula in formulas):
+        return None
+    try:
+        return _step(Maps(structure), rule, order, is_dense)
+    except NoSeries:
+        return None
+
+
+def _step(maps: Maps, rule: Rule, order: int, is_dense: bool) -> Program:
+    graph = maps.graph
+    lengths = [graph.d or 0, *((graph.d or 0) if axis_of(line.target) else 1 for line in rule.states)]
+    count = sum(lengths) + rule.has_clock
+    state, limits = (
+        [graph.node("input", value=Place(b, i)) for i in range(n)] for b, n in ((1, count), (2, 2 * count + 2))
+    )
+    on_w, on_state, (step, left) = limits[:count], limits[count:-2], limits[-2:]
+
+    w, _, slopes = _field(maps, rule, state)
+    guess = 0.1 / _largest(graph, [abs(slope) / (abs(x) + 0.1) for slope, x in zip(slopes, state, strict=True)])
+    step = graph.where(step > 0, step, guess)
+    step = graph.where(1.01 * step >= left, left, step)
+    # In units of this step, no coefficient overflows or underflows.
+    series: dict[Node, list[Any]] = {x: [] for x in state}
+    jets = Jets(series)
+    for k in range(order):
+        for terms, slope in zip(series.values(), jets.coefficients(slopes, k), strict=True):
+            terms.append(slope and slope * (step * (1 / (k + 1))))
+        if len(graph.nodes) > _MOST_NODES:
+            raise NoSeries
+    rows = [[x, *(term or graph.number(0) for term in terms)] for x, terms in series.items()]
+
+    last = [row[-1] for row in rows]
+    pairs = zip([*_pushed(w, state, last), *last], [*on_w, *on_state], strict=True)
+    excess = _largest(graph, [abs(term) / allowed for term, allowed in pairs])
+    share = graph.where(excess > 1, graph.apply(functions.exp, graph.apply(functions.log, excess) * (-1 / order)), 1)
+
+    ends, polynomial_slopes = zip(*(_horner(row, share) for row in rows), strict=True)
+    new_w, new_state, new_slopes = _field(maps, rule, ends)
+    defects = zip(polynomial_slopes, new_slopes, strict=True)
+    errors = [(own - step * true) * (share * (1 / (order + 1))) for own, true in defects]
+    results = [*new_state, *new_w, *_pushed(new_w, ends, errors), *errors, step * share]
+    results += [share, *(term for terms in zip(*rows, strict=True) for term in terms)] * is_dense
+    return Program([Output(Place(0, i), node, None) for i, node in enumerate(results)], may_overlap=False)
+
+
+def _field(maps: Maps, rule: Rule, state: Sequence[Node]) -> tuple[list[Node], list[Node], list[Node]]:
+    """The point, the state without any multiplier, and its velocity, each entry by entry."""
+    graph, entries = maps.graph, iter(state)
+    axes = [COORDINATES, *(axis_of(line.target) for line in rule.states), *[None] * rule.has_clock]
+    carrier, *others = (
+        Column(graph, [next(entries) for _ in range(graph.d or 0)]) if axis else next(entries) for axis in axes
+    )
+    maps.point = carrier
+    maps.point, carrier = maps.primal(carrier) if rule.is_dual else (maps.strictly_within(carrier), carrier)
+    slopes = velocities(maps, rule, others)
+    flat = [
+        [
+            entry
+            for value, axis in zip(values, axes, strict=True)
+            for entry in (graph.entries(value) if axis else [value])
+        ]
+        for values in ([maps.point, *others], [carrier, *others], slopes)
+    ]
+    if any(node.op == "call" for node in below(flat[2])):
+        raise NoSeries
+    return flat[0], flat[1], flat[2]
+
+
+def _pushed(w: Sequence[Node], state: Sequence[Node], change: Sequence[Node]) -> list[Any]:
+    """The change of the point, to first order."""
+    changes = Jets({x: [own] for x, own in zip(state, change, strict=True)}).coefficients(w, 1)
+    return [own or w[0].graph.number(0) for own in changes]
+
+
+def _horner(terms: Sequence[Any], x: Node) -> tuple[Any, Any]:
+    """A polynomial's value and slope."""
+    value, slope = terms[-1] * x + terms[-2], terms[-1]
+    for term in terms[-3::-1]:
+        value, slope = value * x + term, slope * x + value
+    return value, slope
+
+
+def _largest(graph: Graph, values: Sequence[Any]) -> Any:
+    return reduce(lambda a, b: graph.where(a < b, b, a), values)
+
+
+@routine
+def _attempt(
+    n: int,
+    step: Floats,
+    left: Floats,
+    error: Floats,
+    *,
+    expand: Routine,
+    view: Routine,
+    review: Routine | None,
+    interpolate: Routine | None,
+    start: Floats,
+    middle: Floats,
+    state: Floats,
+    results: Floats,
+    limits: Floats,
+    scales: Floats,
+    rtol: float,
+    atol: float,
+    d: int,
+    stride: int,
+) -> None:
+    size = d * stride
+    # The limits are the tolerances on the point and on the state, the longest step, and the time that is left.
+    on_w, on_state, row, w = limits, at(limits, size), at(limits, 2 * size), at(limits, 2 * (size + stride))
+    # The results are the new state and point, their errors, the step, and the polynomial.
+    new_w, errors = at(results, size), at(results, 2 * size)
+    call(view, n, w, state)
+    remember(scales, state, w, size)
+    point_tolerances(on_w, scales, w, rtol, size)
+    for k in range(size):
+        on_state[k] = own_tolerance(scales[PEAK * size + k], rtol, atol)
+    copy(row, step, n)
+    copy(at(row, stride), left, n)
+    call(expand, n, results, state, limits)
+    copy(step, at(results, 4 * size), n)
+
+    point_tolerances(on_w, scales, new_w, rtol, size)
+    for k in range(2 * size):
+        errors[k] = abs(errors[k]) / limits[k]
+    lane_maxima(error, errors, n, 2 * d, stride)
+    for lane in range(n):
+        # The next step is chosen afresh, so one that has passed need not hold it back.
+        error[lane] = where(error[lane] < 1.0, error[lane] ** 4, error[lane])
+    if interpolate:
+        copy(start, w, size)
+        fill(row, 0.5, n)
+        call(interpolate, n, w, middle, row)
+    if review:
+        call(review, n, row, results, new_w, on_w)
+        overrule(error, row, n)
+
+
+@routine
+def _interpolate(
+    n: int, w: Floats, state: Floats, fraction: Floats, *, view: Routine, terms: Floats, order: int, d: int, stride: int
+) -> None:
+    """`terms` has the share of its unit that the step took, and then the coefficients."""
+    fill(state, 0.0, d * stride)
+    for power in range(order, -1, -1):
+        for i in range(d):
+            row, term = at(state, i * stride), at(terms, (1 + power * d + i) * stride)
+            for lane in range(n):
+                row[lane] = row[lane] * (fraction[lane] * terms[lane]) + term[lane]
+    call(view, n, w, state)
