@@ -29,6 +29,7 @@ from flowopt.model.points import Points
 from flowopt.model.problem import Problem
 from flowopt.model.saturation import FAR_THETA
 from flowopt.symbolic.formula import Values
+from flowopt.symbolic.rules.rule import Rule
 
 
 def system_of(problem: Problem, dynamics: Any) -> System:
@@ -51,7 +52,7 @@ class RuleFlow(System):
         self.dynamics = dynamics
         has_equalities = problem._space.has_constraint and dynamics._projected
         self._equations = has_equalities or dynamics
-        self.rule = self._rule = rule = self._equations._rule
+        self._rule = rule = self._equations._rule
         dynamics._require_geometry(rule, problem)
         # It has the point's coordinates and their guards.
         self._flow = GradientFlow(problem)
@@ -62,6 +63,10 @@ class RuleFlow(System):
     @property
     def has_kinks(self) -> bool:
         return super().has_kinks or self._rule.has_jumps
+
+    @property
+    def rule(self) -> Rule | None:  # type: ignore[override]
+        return self._rule if self.direction > 0 else None
 
     def rule_values(self, d: int) -> dict[str, Values]:
         own = {

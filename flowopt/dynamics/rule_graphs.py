@@ -59,8 +59,10 @@ def field_program(structure: Structure, rule: Rule, is_dual: bool) -> Program:
     maps, targets, (_, *entries) = _inputs(structure, rule, is_dual)
     first, *others = velocities(maps, rule, entries)
     first = maps.dual(maps.point, first) if structure.has_constraint and not rule.is_dual else first
-    rates = zip(targets, [first, *others], strict=True)
-    return Program([Output(place, -velocity, axis) for (place, axis), velocity in rates])
+    # The rate is NaN outside the domains, whether the equations look at the point or not.
+    rates = zip(targets, [first + 0 * maps.inside(maps.point), *others], strict=True)
+    backward = -maps.graph.parameter(DIRECTION)
+    return Program([Output(place, backward * velocity, axis) for (place, axis), velocity in rates])
 
 
 def velocities(maps: Maps, rule: Rule, entries: Sequence[Any]) -> list[Any]:
@@ -73,11 +75,7 @@ def velocities(maps: Maps, rule: Rule, entries: Sequence[Any]) -> list[Any]:
     for target, formula, is_rate in rule.lines:
         translate = maps.translation(known | ({THETA: maps.dual(w)} if formula.has(THETA) else {}))
         (found if is_rate else known)[target] = translate(formula)
-    if rule.is_gradient_flow:
-        return [found[rule.point]]
-    # The rate is NaN outside the domains, whether the equations look at the point or not.
-    found[rule.point] += 0 * maps.inside(w)
-    return [maps.graph.parameter(DIRECTION) * velocity for velocity in found.values()]
+    return [*found.values()]
 
 
 @lru_cache(maxsize=256)

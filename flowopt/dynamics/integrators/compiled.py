@@ -211,7 +211,7 @@ def _integrate(
                 fraction[lane] = -1.0
                 if run[lane] >= 0 and error[lane] <= 1.0 and count[lane] < outputs:
                     ahead = times[count[lane]] - t[lane]
-                    if ahead <= step[lane] or step[lane] == left[lane]:
+                    if ahead <= step[lane] or step[lane] == left[lane] or t[lane] + step[lane] >= end[lane]:
                         fraction[lane] = ahead / step[lane] if ahead > 0.0 else 0.0
                         pending += 1
             if not pending:

@@ -110,6 +110,8 @@ def _step(maps: Maps, rule: Rule, order: int, is_dense: bool) -> Program:
     w, _, slopes = _field(maps, rule, state)
     guess = 0.1 / _largest(graph, [abs(slope) / (abs(x) + 0.1) for slope, x in zip(slopes, state, strict=True)])
     step = graph.where(step > 0, step, guess)
+    if rule.has_clock:  # The series of 1/t would overflow.
+        step = graph.apply(functions.minimum, step, 10 * state[-1] + 1e-18)
     step = graph.where(1.01 * step >= left, left, step)
     # In units of this step, no coefficient overflows or underflows.
     series: dict[Node, list[Any]] = {x: [] for x in state}
@@ -145,15 +147,16 @@ def _field(maps: Maps, rule: Rule, state: Sequence[Node]) -> tuple[list[Node], l
     maps.point = carrier
     maps.point, carrier = maps.primal(carrier) if rule.is_dual else (maps.strictly_within(carrier), carrier)
     slopes = velocities(maps, rule, others)
-    flat = [
+    w = maps.inside(maps.point)
+    flat: list[list[Any]] = [
         [
             entry
             for value, axis in zip(values, axes, strict=True)
             for entry in (graph.entries(value) if axis else [value])
         ]
-        for values in ([maps.point, *others], [carrier, *others], slopes)
+        for values in ([w, *others], [carrier, *others], slopes)
     ]
-    if any(node.op == "call" for node in below(flat[2])):
+    if any(node.op == "call" for node in below([*flat[0], *flat[2]])):
         raise NoSeries
     return flat[0], flat[1], flat[2]
 

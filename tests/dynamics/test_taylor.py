@@ -1,0 +1,107 @@
+"""Batches that Taylor's method takes, against closed forms and SciPy."""
+
+import mpmath
+import numpy as np
+import pytest
+import sympy as sp
+from scipy.integrate import solve_ivp
+from scipy.optimize import brentq
+from scipy.special import j1, softmax
+
+import flowopt as fo
+from flowopt.dynamics.integrators import compiled
+from flowopt.kernels.blocks import Layout
+from flowopt.kernels.graph import Graph, Place
+from flowopt.kernels.jets import Jets
+from flowopt.kernels.program import Program
+from flowopt.kernels.schedule import Output
+from flowopt.kernels.translation import Translation
+from flowopt.symbolic.rewrites.stabilize import stabilize
+
+RUNS = compiled.FEWEST_FOR_TAYLOR + 3
+SPREAD = np.linspace(0.2, 1.8, RUNS)[:, None]
+
+
+@pytest.fixture
+def only_taylor(monkeypatch):
+    monkeypatch.setattr(compiled, "Dop853", None)
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        "x**3/(1 + x) - sqrt(x) + x**(1/3) + x**2.7 + x**x",
+        "exp(-x) - 1 + log(x)*log(1 + x) + log(1 + exp(x)) + 1/(1 + exp(-x))",
+        "sinh(x) + cosh(x)*tanh(x) + asinh(x) + atanh(x/2) + sqrt(1 + x**2)",
+        "sin(x)*cos(2*x) + atan(x) + erf(x) + log(exp(x) + exp(2*x) + exp(1 - x))",
+    ],
+)
+def test_series_match_mpmath(formula):
+    x, graph = sp.Symbol("x", real=True), Graph()
+    expression, point = sp.sympify(formula, {"x": x}), graph.read(Place(1))
+    node = Translation(graph, "", {x: point})(stabilize(expression))
+    jets = Jets({point: [graph.number(1), graph.number(0.5), *[None] * 4]})
+    outputs = [Output(Place(0, k), jets.coefficients([node], k)[0], None) for k in range(7)]
+    Program(outputs).bind({}, Layout(1))(1, found := np.empty(7), np.array([0.7]))
+    function = sp.lambdify(x, expression, "mpmath")
+    with mpmath.workdps(40):
+        truth = mpmath.taylor(lambda t: function(0.7 + t + t**2 / 2), 0, 6)
+    np.testing.assert_allclose(found, np.array(truth, float), rtol=1e-11)
+
+
+@pytest.mark.parametrize(
+    ("geometry", "objective", "solution"),
+    [
+        ("w^2/2", "w^4/4", lambda w, t: w / np.sqrt(1 + 2 * w**2 * t)),
+        ("w*log(w)", "(w - 1)^2/2", lambda w, t: 1 / (1 + (1 / w - 1) * np.exp(-t))),
+        ("-log(w)", "w", lambda w, t: w / (1 + w * t)),
+        ("sum(cosh(w))", "sum(cosh(w))", lambda w, t: np.arcsinh(np.sinh(w) * np.exp(-t))),
+        (fo.Metric([["1/w^2"]]), "log(w)", lambda w, t: w * np.exp(-t)),
+    ],
+)
+@pytest.mark.parametrize(("rtol", "error"), [(1e-6, 1e-6), (1e-9, 1e-9), (1e-14, 1e-13)])
+@pytest.mark.usefixtures("only_taylor")
+def test_closed_forms(geometry, objective, solution, rtol, error):
+    problem, times = fo.Problem(geometry, objective), np.linspace(0, 3, 14)
+    options = {"rtol": rtol, "atol": 1e-3 * rtol}
+    np.testing.assert_allclose(
+        fo.flow(problem, SPREAD, times, **options).w[..., 0], solution(SPREAD, times), rtol=error
+    )
+    steps = fo.flow(problem, SPREAD, 3, **options)
+    np.testing.assert_allclose(steps.w[..., 0], solution(SPREAD, steps.t), rtol=error)
+
+
+@pytest.mark.usefixtures("only_taylor")
+def test_the_simplex_and_a_typed_flow():
+    starts, cost = np.random.default_rng(0).dirichlet([1, 1, 1], RUNS), np.array([1.0, -2.0, 0.5])
+    problem = fo.Problem("sum(w*log(w))", "dot(c, w) + sum(w*log(w))", fo.Simplex(), params={"c": cost})
+    truth = softmax(np.exp(-2) * np.log(starts) - (1 - np.exp(-2)) * cost, axis=1)
+    np.testing.assert_allclose(fo.flow(problem, starts, 2).final, truth, rtol=1e-9)
+    damped = fo.Dynamics("theta' = v; v' = -3/t*v - grad(w)", state={"v": 0})
+    run = fo.flow(fo.Problem("w^2/2", "w^2/2"), SPREAD, 10, dynamics=damped)
+    np.testing.assert_allclose(run.final, SPREAD * j1(10) / 5, atol=1e-9)
+
+
+@pytest.mark.usefixtures("only_taylor")
+def test_no_narrow_hill_is_jumped():
+    problem = fo.Problem("x*log(x)", "-x + 3*exp(-((x - c)/s)^2)", params={"c": 10, "s": 1})
+    for centre, width in np.random.default_rng(0).uniform([5, 0.01], [60, 0.5], (8, 2)):
+        foot = centre - width * brentq(lambda u, s=width: 6 * u * np.exp(-(u**2)) - s, 1, 9)
+        np.testing.assert_allclose(fo.flow(problem.with_params(c=centre, s=width), SPREAD, 30).final, foot, rtol=1e-9)
+
+
+@pytest.mark.usefixtures("only_taylor")
+def test_a_series_with_a_long_gap_is_not_trusted():
+    run = fo.flow(fo.Problem("w^2/2", "w"), np.zeros((RUNS, 1)), 0.9, dynamics=fo.Dynamics("w' = 1 + (w^7 + w^8)^2"))
+    truth = solve_ivp(lambda _, w: 1 + (w**7 + w**8) ** 2, (0, 0.9), [0], "DOP853", rtol=1e-13, atol=1e-15)
+    np.testing.assert_allclose(run.final, truth.y[0, -1], rtol=1e-8)
+
+
+@pytest.mark.parametrize(
+    ("objective", "status", "end"), [("-w^3/3", "diverged", 1 / SPREAD), ("w + 0.1^30*sqrt(w)", "left_domain", SPREAD)]
+)
+def test_breakdowns_keep_their_status(objective, status, end):
+    with pytest.warns(fo.RunWarning):
+        run = fo.flow(fo.Problem("w^2/2", objective), SPREAD, 0.91)
+    np.testing.assert_array_equal(run.status, np.where(end[:, 0] < 0.91, status, "done"))
+    np.testing.assert_allclose(run.stopped_at, np.minimum(end[:, 0], 0.91), rtol=1e-6)
