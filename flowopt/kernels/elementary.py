@@ -11,7 +11,7 @@ from math import factorial, inf, nan
 
 import numpy as np
 
-from flowopt.kernels.tracing import Bits, Real, intrinsic, traced, where
+from flowopt.kernels.tracing import Bits, Real, intrinsic, rarely, traced, where
 
 LN2 = 0.6931471805599453
 # log(2) as 32 leading bits and the rest, so that its product with an exponent is exact.
@@ -70,7 +70,21 @@ def log_ratio(a: Real, b: Real, difference: Real) -> Real:
 @traced
 def power(base: Real, exponent: Real) -> Real:
     """C's pow. The error is about 1 + |exponent|/100 units in the last place."""
-    size = abs(base)
+    size, whole = abs(base), _is_integer(exponent)
+    is_plain = _is_integer(2 * exponent) & (exponent > 0) & (exponent < 4)
+    value = rarely(~is_plain, lambda: _general_power(size, exponent), size)
+    value = rarely(is_plain, lambda: _plain_power(size, exponent, whole), value)
+    signed = where(whole & ~_is_integer(exponent * 0.5), copysign(value, base), value)
+    return where((base < 0) & (base > -inf) & ~whole, nan, signed)
+
+
+def _plain_power(size: Real, exponent: Real, whole: Bits) -> Real:
+    """For half of a whole number below 8, which a parameter often is."""
+    product = where(exponent < 1, 1, size) * where(exponent < 2, 1, size) * where(exponent < 3, 1, size)
+    return rarely(~whole, lambda: product * sqrt(size), product)
+
+
+def _general_power(size: Real, exponent: Real) -> Real:
     high, low = _long_log(size)
     leading = _leading_bits(exponent)
     product = exponent * high
@@ -78,10 +92,7 @@ def power(base: Real, exponent: Real) -> Real:
     excess, first, second = _exp_parts(
         where(in_range, leading * high, product), where(in_range, (exponent - leading) * high + exponent * low, 0)
     )
-    value = where(size.equals(1) | exponent.equals(0), 1, (first + first * excess) * second)
-    whole = _is_integer(exponent)
-    signed = where(whole & ~_is_integer(exponent * 0.5), copysign(value, base), value)
-    return where((base < 0) & (base > -inf) & ~whole, nan, signed)
+    return where(size.equals(1) | exponent.equals(0), 1, (first + first * excess) * second)
 
 
 @traced

@@ -118,6 +118,7 @@ def test_power_is_accurate_up_to_overflow():
     reach = np.random.default_rng(1).uniform(-700, 700, len(base))
     assert worst_ulps("power", mp.power, base, np.clip(reach / np.log(base), -100, 100)) <= 3
     assert worst_ulps("power", mp.power, base, reach / np.log(base)) <= 30
+    assert worst_ulps("power", mp.power, decades(-70, 70), np.resize(np.arange(-2, 10) / 2, len(decades(-70, 70)))) <= 3
     assert list(compute("power", [-2, -2, 4, 10], [3, -2, 0.5, 2])) == [-8, 0.25, 2, 100]
 
 
