@@ -96,7 +96,7 @@ class _Emitter:
     def loop(self, loop: Loop, carried: dict[Place, Node] | None) -> None:
         """If it repeats, `carried` gives what each input is in the next turn."""
         is_serial = any(node.op == "function" and node.value[0] in functions.SERIAL for node in loop.nodes)
-        interleaved = 1 if carried is None or is_serial else 4 if len(carried) <= 6 else 2 if len(carried) <= 12 else 1
+        interleaved = 1 if carried is None or is_serial else _interleaved(len(carried))
         width = min(register_width() * interleaved, self._widest)
         if self._stride > 1:
             width = min(width, VECTOR) if carried is None else width
@@ -107,7 +107,9 @@ class _Emitter:
             tail = min(width, 4) if any(node.op == "function" for node in loop.nodes) else 1
             self._pass(loop, carried, 1, [1] if is_serial else [2 * width, tail])
         else:
-            self._pass(loop, carried, 1, [1] if is_serial else [*dict.fromkeys([width, register_width()])])
+            self._pass(
+                loop, carried, 1, [1] if is_serial else [*dict.fromkeys([width, min(width, 2 * register_width())])]
+            )
 
     def _pass(self, loop: Loop, carried: dict[Place, Node] | None, lanes: int, widths: list[int]) -> None:
         """One group of so many lanes. The coordinates are taken by each of the `widths` in turn."""
@@ -279,6 +281,11 @@ class _Emitter:
         counter.add_incoming(following := builder.add(counter, WORD(step)), builder.block)
         builder.cbranch(builder.icmp_signed("<", following, end), body, after)
         builder.position_at_end(after)
+
+
+def _interleaved(carried: int) -> int:
+    """How many vectors of so many carried values to work on at once. AVX-512 has twice the registers."""
+    return 8 if carried <= 3 and register_width() == 8 else 4 if carried <= 6 else 2 if carried <= 12 else 1
 
 
 def _is_vector(x: Real | Bits | None) -> bool:
