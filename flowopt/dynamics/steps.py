@@ -143,7 +143,9 @@ class Plan:
             for start, sums in self.schedule._running_sums(min(taken.max(initial=0), self.count.max(initial=0) - 1)):
                 inside = (start <= taken) & (taken < start + len(sums))
                 elapsed[inside] = sums[taken[inside] - start]
-        return np.where(taken >= self.count[:, None], self.end[:, None], elapsed * self.scale[:, None])
+        times = elapsed * self.scale[:, None]
+        np.copyto(times, self.end[:, None], where=taken >= self.count[:, None])
+        return times
 
 
 def plan_steps(step: Any, steps: Any, t: Any, max_steps: Any, *, one_start: bool) -> Plan:

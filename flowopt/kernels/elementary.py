@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import cache
 from math import factorial, inf, nan
+from typing import Any
 
 import numpy as np
 
@@ -179,7 +180,7 @@ def at_least(x: Real, limit: Real | float) -> Real:
     return where(x < limit, limit, x)
 
 
-def polynomial(x: Real, coefficients: Sequence[Real | float]) -> Real:
+def polynomial(x: Any, coefficients: Sequence[Any]) -> Any:
     """Estrin's scheme, whose latency is the logarithm of Horner's. The constant term comes first."""
     terms: list = list(coefficients)
     while len(terms) > 1:

@@ -3,13 +3,15 @@
 The workers share a `control` array, through which they claim work, report progress and are told to stop.
 """
 
+import math
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numba
@@ -23,6 +25,8 @@ NEXT_BLOCK, STOP, DONE = range(3)
 
 # Work that touches fewer numbers than this is over in a millisecond or so, and needs no thread.
 _QUICK = 3_000_000
+# Below this it is over too soon to be interrupted, and the calling thread takes a share.
+_SHORT = 300_000_000
 _POLL_SECONDS = 0.05
 
 
@@ -32,8 +36,6 @@ def new_control() -> np.ndarray:
 
 def thread_count() -> int:
     """As many threads as Numba would use, and by default no more than the process has cores or a quota for."""
-    from joblib import cpu_count
-
     try:
         numba.threading_layer()
     except ValueError:
@@ -41,7 +43,15 @@ def thread_count() -> int:
         count = numba.config.NUMBA_NUM_THREADS
     else:
         count = numba.get_num_threads()
-    return int(count if "NUMBA_NUM_THREADS" in os.environ else min(count, cpu_count()))
+    return int(count if "NUMBA_NUM_THREADS" in os.environ else min(count, _cores(int(time.monotonic()))))
+
+
+@lru_cache(maxsize=1)
+def _cores(_second: int) -> int:
+    """Reading the quota takes as long as a short batch."""
+    from joblib import cpu_count
+
+    return int(cpu_count())
 
 
 def run_workers(
@@ -53,12 +63,13 @@ def run_workers(
     """
     control = new_control()
     workers = [bind(control)]
-    if workers[0].inner_size * calls * blocks < _QUICK and not workers[0].callbacks:
+    size = math.inf if workers[0].callbacks else workers[0].inner_size * calls * blocks
+    if size < _QUICK:
         workers[0](0)
         return
     if is_shared := blocks > 1 and not workers[0].callbacks:
         workers += [bind(control) for _ in range(min(thread_count(), blocks) - 1)]
-    # This thread stays in Python, where it can see Ctrl-C and draw the bar.
+    # In a long job this thread stays in Python, where it can see Ctrl-C and draw the bar.
     futures = []
     # Compiled code has only SciPy's BLAS, which is loaded by now if it is used.
     limit = _serial_blas if is_shared and "scipy.linalg" in sys.modules else nullcontext
@@ -70,8 +81,10 @@ def run_workers(
     with limit():
         try:
             with progress(description, total) as report:
-                for worker in workers:
+                for worker in workers[size < _SHORT :]:
                     futures.append(_pool(os.getpid()).submit(work, worker))
+                if size < _SHORT:
+                    workers[0](0)
                 while wait(futures, _POLL_SECONDS).not_done:
                     report(control[DONE])
         finally:

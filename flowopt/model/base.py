@@ -12,6 +12,7 @@ from flowopt.arrays import read_only
 from flowopt.errors import DomainError
 from flowopt.kernels.batch import Binder, apply
 from flowopt.kernels.blocks import Layout
+from flowopt.kernels.kernel import Kernel
 from flowopt.memory import require_memory
 from flowopt.model.kernels import FormulaKernels
 from flowopt.model.points import Coordinates, Points, first_broken
@@ -129,10 +130,13 @@ class Model(Stored, Generic[Routines]):
 
     def _require_interior(self, points: Points) -> None:
         """Raise if any point is on an edge where this geometry's metric is infinite."""
-        if self.domain.conditions and not self._is_interior(points.rows).all():
-            bind = partial(self.kernels.interior.bind, self._values)
-            if broken := first_broken(self._evaluate(bind, points.d, points.rows)):
-                raise self._outside(points, broken[0], "the metric")
+
+        def first_outside(kernel: Kernel) -> Any:
+            return first_broken(self._evaluate(partial(kernel.bind, self._values), points.d, points.rows))
+
+        is_on_edge = self.domain.conditions and first_outside(self.kernels.strictly_inside)
+        if is_on_edge and (broken := first_outside(self.kernels.interior)):
+            raise self._outside(points, broken[0], "the metric")
 
     def _outside(self, points: Points, row: int, what: str) -> DomainError:
         """The error for a point at which `what` is not finite."""

@@ -14,7 +14,7 @@ from flowopt.kernels.routine import Routine, routine
 from flowopt.solvers.search import EPSILON, HUGE, LEAST
 
 # Bisection over the bit pattern needs 64 at most, and Newton's steps can take turns with it.
-_ITERATIONS = 400
+_ITERATIONS, _USUAL_ITERATIONS = 400, 8
 # In place of the last move: this element is solved.
 _SOLVED = -1.0
 
@@ -36,7 +36,9 @@ def bracketed_inverse(
         gradient(layout.stride, slack, centre.repeat(layout.stride))
         slack = 1e-12 * np.nan_to_num(abs(slack), posinf=0)
     extent = {"low": low, "high": high, "centre": centre}
-    return _invert(gradient=gradient, solve=solve, slack=slack, work=layout.block(7), **extent, **layout._asdict())
+    invert = _invert(gradient=gradient, solve=solve, slack=slack, work=layout.block(7), **extent, **layout._asdict())
+    invert.size *= _USUAL_ITERATIONS
+    return invert
 
 
 @inlined

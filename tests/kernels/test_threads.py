@@ -48,6 +48,7 @@ def test_calls_that_overlap_leave_blas_as_it_was():
 
 def test_a_quota_limits_the_threads_unless_their_number_is_set(monkeypatch):
     monkeypatch.setattr(joblib, "cpu_count", lambda: 3)
+    monkeypatch.setattr(threads, "_cores", threads._cores.__wrapped__)
     monkeypatch.setattr(numba.config, "NUMBA_NUM_THREADS", 64)
     monkeypatch.setattr(numba, "get_num_threads", lambda: 64)
     monkeypatch.delenv("NUMBA_NUM_THREADS", raising=False)

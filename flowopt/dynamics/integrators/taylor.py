@@ -20,6 +20,7 @@ from flowopt.dynamics.rule_graphs import velocities
 from flowopt.dynamics.system import System
 from flowopt.kernels import functions
 from flowopt.kernels.blocks import Layout, copy, fill, lane_maxima
+from flowopt.kernels.elementary import polynomial
 from flowopt.kernels.graph import COORDINATES, Column, Graph, Node, Place, below
 from flowopt.kernels.jets import Jets, NoSeries
 from flowopt.kernels.pointers import Floats, at, call, where
@@ -65,7 +66,9 @@ class Taylor:
         self.interpolate = None
         if dense or review.has_features:
             terms = results[4 * size + layout.stride :]
-            self.interpolate = _interpolate(view=view, terms=terms, order=order, **layout._asdict())
+            self.interpolate = _interpolate(
+                polynomial=_polynomial(layout.d, order).bind({}, layout), view=view, terms=terms
+            )
         self.attempt = _attempt(
             expand=program.bind(system.rule_values(part.d), layout),
             view=view,
@@ -135,6 +138,16 @@ def _step(maps: Maps, rule: Rule, order: int, is_dense: bool) -> Program:
     results = [*new_state, *new_w, *_pushed(new_w, ends, errors), *errors, step * share]
     results += [share, *(term for terms in zip(*rows, strict=True) for term in terms)] * is_dense
     return Program([Output(Place(0, i), node, None) for i, node in enumerate(results)], may_overlap=False)
+
+
+@lru_cache(maxsize=64)
+def _polynomial(count: int, order: int) -> Program:
+    """`routine(state, fraction, terms)`, where the coefficients follow the share of their unit that the step took."""
+    graph = Graph()
+    share, *terms = (graph.node("input", value=Place(2, i)) for i in range(1 + count * (order + 1)))
+    x = graph.read(Place(1)) * share
+    values = [polynomial(x, terms[i::count]) for i in range(count)]
+    return Program([Output(Place(0, i), value, None) for i, value in enumerate(values)])
 
 
 def _field(maps: Maps, rule: Rule, state: Sequence[Node]) -> tuple[list[Node], list[Node], list[Node]]:
@@ -234,13 +247,7 @@ def _attempt(
 
 @routine
 def _interpolate(
-    n: int, w: Floats, state: Floats, fraction: Floats, *, view: Routine, terms: Floats, order: int, d: int, stride: int
+    n: int, w: Floats, state: Floats, fraction: Floats, *, polynomial: Routine, view: Routine, terms: Floats
 ) -> None:
-    """`terms` has the share of its unit that the step took, and then the coefficients."""
-    fill(state, 0.0, d * stride)
-    for power in range(order, -1, -1):
-        for i in range(d):
-            row, term = at(state, i * stride), at(terms, (1 + power * d + i) * stride)
-            for lane in range(n):
-                row[lane] = row[lane] * (fraction[lane] * terms[lane]) + term[lane]
+    call(polynomial, n, state, fraction, terms)
     call(view, n, w, state)

@@ -76,6 +76,8 @@ class Job:
     declared0: np.ndarray | None = None
     # How many steps the rule takes to have gone before.
     elapsed: int = 0
+    # If not, the record has only the times at which the runs end.
+    has_times: bool = True
 
 
 def drive(job: Job, only: np.ndarray | None = None) -> Record:
@@ -147,7 +149,7 @@ def drive(job: Job, only: np.ndarray | None = None) -> Record:
     if plan.count.all():
         totals /= np.where(status, 1.0, plan.end)[:, None]
     return Record(
-        t=plan.saved_times(every),
+        t=plan.saved_times(every if job.has_times else LAST_ONLY),
         w=w,
         theta=theta if is_dual else None,
         length=length,

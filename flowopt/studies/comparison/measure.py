@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -108,7 +108,7 @@ class Experiment:
                 scheme.name: Outcome(
                     Errors(*np.zeros((4, count))),
                     np.full(count, "done", object),
-                    self._plan(step, {"t": self.t}).count[0] * (scheme._gradients or np.nan),
+                    _plan(step, None, self.t).count[0] * (scheme._gradients or np.nan),
                 )
                 for scheme in self.schemes
             }
@@ -140,7 +140,10 @@ class Experiment:
         """For some starts, a step and a scheme at a time: the run, the flow at its saved times, and its seconds."""
         count, d = self.starts.rows.shape
         spans = [(step, span) for step in sizes for span in self._spans(step, at)]
-        wanted = [self._plan(step, span).saved_times(save_interval(span["save"]))[0] for step, span in spans]
+        wanted = [
+            _plan(step, span.get("steps"), span.get("t")).saved_times(save_interval(span["save"]))[0]
+            for step, span in spans
+        ]
         # Steps that halve share their times, so one flow serves them all at the cost of the finest.
         times = np.unique(np.concatenate(wanted))
         share = max(1, _CHUNK // (d * max(len(times), self.repeats * max(map(len, wanted)))))
@@ -180,10 +183,6 @@ class Experiment:
         # A fast transient would slip between the points of a thinned run.
         return [whole, {"steps": most, "save": "all"}] if self.t / step > most + 1 else [whole]
 
-    @staticmethod
-    def _plan(step: float, span: dict[str, Any]) -> Plan:
-        return plan_steps(step, span.get("steps"), span.get("t"), None, one_start=False).flatten(())
-
     def _errors(self, flow: np.ndarray, w: np.ndarray) -> Errors:
         distance = self.norm.distance(flow, w)
         if not self.sampling:
@@ -194,3 +193,8 @@ class Experiment:
         standard_error = squares.std(axis=0, ddof=1) / np.sqrt(self.repeats) / np.where(error, 2 * error, 1)
         spread = np.sqrt((self.norm.distance(mean, w) ** 2).sum(axis=0) / (self.repeats - 1))
         return Errors(error, standard_error, self.norm.distance(flow, mean), spread)
+
+
+@lru_cache(maxsize=64)
+def _plan(step: float, steps: int | None, t: float | None) -> Plan:
+    return plan_steps(step, steps, t, None, one_start=False).flatten(())

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -81,22 +83,28 @@ def fit_order(step: np.ndarray, error: np.ndarray, floor: np.ndarray, noise: np.
     return Fit(converges=bool(at_floor or len(used) < 2 or error[-1] < error[:-1].max()), is_settled=at_floor)
 
 
+@lru_cache(maxsize=1024)
+def _least_squares(steps: tuple[float, ...], noise: tuple[float, ...], terms: int) -> tuple[np.ndarray, np.ndarray]:
+    """The design matrix of a law, and what takes the logarithms of errors to its coefficients."""
+    h, weights = np.array(steps), 1 / np.hypot(noise, 0.01)
+    design = np.column_stack([np.log(h), np.ones(len(h)), h][:terms])
+    return design, np.linalg.pinv(design * weights[:, None]) * weights
+
+
 def _laws(step: np.ndarray, error: np.ndarray, spread: np.ndarray, last: int) -> Iterator[_Law]:
     """The credible fits of C step^p, and of C step^p exp(a step), to the stretches that end at an index."""
     from scipy.special import stdtrit
 
     for first in range(max(last + 1 - _LONGEST_STRETCH, 0), last):
         h, y, noise = step[first : last + 1], np.log(error[first : last + 1]), spread[first : last + 1]
-        weights = 1 / np.hypot(noise, 0.01)
         # A law that has a term for each point is tried only for want of more points.
         for terms in (terms for terms in (2, 3) if len(h) > terms or len(h) == terms >= len(step) / 2 + 1):
-            design = np.stack([np.log(h / h[0]), np.ones(len(h)), h / h[0]][:terms], axis=1)
-            solver = np.linalg.pinv(design * weights[:, None]) * weights
+            design, solver = _least_squares(tuple((h / h[0]).tolist()), tuple(noise.tolist()), terms)
             fitted, spare = solver @ y, len(h) - terms
-            order, standard_error = float(fitted[0]), float(np.linalg.norm(solver[0] * noise))
+            order, standard_error = float(fitted[0]), float(math.hypot(*solver[0] * noise))
             # Student's interval from the scatter that noise does not explain, and a share of the correction.
-            scatter = np.linalg.norm(np.maximum(np.abs(y - design @ fitted) - 2 * noise, 0))
-            doubt = stdtrit(spare, 0.9) * scatter / np.sqrt(spare) * np.linalg.norm(solver[0]) if spare else _DOUBT / 4
+            scatter = math.hypot(*np.maximum(np.abs(y - design @ fitted) - 2 * noise, 0))
+            doubt = stdtrit(spare, 0.9) * scatter / spare**0.5 * math.hypot(*solver[0]) if spare else _DOUBT / 4
             doubt = float(doubt + 0.2 * abs(fitted[2:].sum()) * h[-1] / h[0])
             # Any curve looks straight over a short stretch, so an order that is no whole number needs more evidence.
             oddness = 0.0 if spare and noise.any() else min(abs(order - round(order)), _DOUBT)

@@ -112,6 +112,7 @@ class StepMap:
                 rows_of(self.recipe.rule, d) if states is None else states.shape[1] - d,
                 None if states is None else np.ascontiguousarray(states[:, d:]),
                 0 if states is None else elapsed,
+                has_times=False,
             )
         )
 
