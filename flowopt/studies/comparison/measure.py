@@ -151,17 +151,13 @@ class Experiment:
             done = 0.0
             for rows in (slice(first, first + share) for first in range(0, count, share)):
                 starts = self.subset(rows)
-                references: dict[str, np.ndarray] = {}
-                for part in self.parts:
-                    references |= dict.fromkeys(
-                        [scheme.name for scheme in part.schemes], part.reference(starts, times).w
-                    )
+                references = [part.reference(starts, times).w for part in self.parts]
                 for (step, span), own in zip(spans, wanted, strict=True):
-                    for scheme in self.schemes:
-                        flow = references[scheme.name]
+                    for part, flow in zip(self.parts, references, strict=True):
                         flow = flow if len(own) == len(times) else flow.take(times.searchsorted(own), axis=1)
-                        run, seconds = self._timed_run(scheme, starts, step, span)
-                        yield rows, step, run, flow, seconds * ("t" in span)
+                        for scheme in part.schemes:
+                            run, seconds = self._timed_run(scheme, starts, step, span)
+                            yield rows, step, run, flow, seconds * ("t" in span)
                     done += len(starts.rows) / step
                     report(done)
 
