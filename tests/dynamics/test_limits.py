@@ -139,3 +139,29 @@ def test_a_rule_without_a_limit_says_why(scheme, reason):
     with pytest.raises(ValueError, match=f"{reason}.*dynamics="):
         scheme.dynamics()
     assert scheme.order is None
+
+
+@pytest.mark.parametrize("factor", ["exp(-t)", "2^(-t)", "1/(1 + t)^t", "1/E^(t + 1)", "exp(1)*E"])
+def test_a_limit_keeps_the_rules_coefficient(factor):
+    scheme = fo.Scheme(f"theta = theta - step*grad(w)*({factor})", params={"E": 2})
+    elapsed = sp.Integral(sp.sympify(factor, {"E": 2}), ("t", 0, 1)).evalf()
+    end = fo.flow(fo.Problem("w^2/2", "w^2/2"), 1, t=1, dynamics=scheme.dynamics()).final
+    assert np.allclose(end, np.exp(-float(elapsed)), rtol=1e-7)
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        "theta = theta - step*(grad(w) + p)",
+        "theta = theta - step*(A.T @ (A @ w - 1))",
+        "v = p*v + w^p; theta = theta - step*v",
+        "v = p*v + exp(-w^2) + p; theta = theta - step*v",
+        "theta = theta - step*(grad(w) - grad(0*w))",
+        "theta = theta - step*(grad(w) - grad(p + 0*w))",
+    ],
+)
+def test_constant_vectors_and_functions_in_memory_have_modified_equations(rule):
+    params = {"p": 0.4, "A": np.arange(6).reshape(3, 2) / 9}
+    scheme = fo.Scheme(rule, state={"v": 0} if "v" in rule else None, params=params)
+    coarse, fine = distances(*PROBLEMS["entropic"], scheme, 1, [0.002, 0.001])
+    assert coarse / fine == pytest.approx(4, rel=0.05)

@@ -209,7 +209,7 @@ class Algebra:
             if not isinstance(node, _HEADS):
                 raise FormulaError(NOT_REAL)
             inner = [self._inspect(arg) for arg in node.args]
-            is_constant = not node.is_Symbol and all(part.is_constant for part in inner)
+            is_constant = not isinstance(node, sp.Symbol | Map) and all(part.is_constant for part in inner)
             facts = self._facts[node] = _Facts(1 + sum(part.size for part in inner), is_constant)
             if facts.size > MAX_SIZE:
                 raise FormulaError(TOO_LARGE)

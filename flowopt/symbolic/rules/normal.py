@@ -36,7 +36,7 @@ class NormalForm:
         return sp.Add(*(coefficient * product for product, coefficient in self.terms(expression).items()))
 
     def _terms(self, node: sp.Expr) -> Terms:
-        if symbols_of(node) <= self._constants and not node.has(Multilinear, Primal):
+        if self._is_coefficient(node):
             return self._sum([(sp.S.One, _factored(node))])
         if node.is_Add:
             return self._sum(pair for term in node.args for pair in self.terms(term).items())
@@ -81,9 +81,12 @@ class NormalForm:
         pairs = ((self._split(a * b), x * y) for a, x in first.items() for b, y in second.items())
         return self._sum((product, own * weight) for (product, own), weight in pairs)
 
+    def _is_coefficient(self, node: sp.Expr) -> bool:
+        return symbols_of(node) <= self._constants and not node.has(Multilinear, Primal)
+
     def _split(self, term: sp.Expr) -> tuple[sp.Expr, sp.Expr]:
         """(the product, its coefficient)"""
-        fixed, moving = sp.sift(sp.Mul.make_args(term), lambda f: symbols_of(f) <= self._constants, binary=True)
+        fixed, moving = sp.sift(sp.Mul.make_args(term), self._is_coefficient, binary=True)
         return sp.Mul(*moving), sp.Mul(*fixed)
 
     def _sum(self, pairs: Iterable[tuple[sp.Expr, sp.Expr]]) -> Terms:

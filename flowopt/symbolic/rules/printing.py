@@ -9,7 +9,7 @@ import sympy as sp
 from sympy.printing.latex import LatexPrinter
 from sympy.printing.str import StrPrinter
 
-from flowopt.symbolic.arrays import Apply, ApplyTransposed, Axis, Map, Reduction, Total
+from flowopt.symbolic.arrays import Apply, ApplyTransposed, Axis, Map, Reduction, Total, axis_of
 from flowopt.symbolic.rules.maps import STEP, Dual, Grad, Primal, Solve, Solver, Value, spelling
 from flowopt.symbolic.rules.normal import NormalForm
 from flowopt.symbolic.rules.rule import Line
@@ -18,10 +18,16 @@ from flowopt.symbolic.rules.rule import Line
 class _Text(StrPrinter):
     def _print(self, node: Any, **options: Any) -> str:
         if isinstance(node, Map):
-            return f"{spelling(node)}({self.stringify(node.args[isinstance(node, Solver) :], ', ')})"
+            return f"{spelling(node)}({', '.join(map(self._vector, node.args[isinstance(node, Solver) :]))})"
         if isinstance(node, sp.Abs | sp.Max | sp.Min):
             return f"{type(node).__name__.lower()}({self.stringify(node.args, ', ')})"
+        if node is sp.E:  # A parameter may be called E.
+            return "exp(1)"
         return "len(w)" if isinstance(node, Axis) else str(super()._print(node, **options))
+
+    def _vector(self, node: sp.Expr) -> str:
+        """A vector with equal entries is held as that number, which the reader would not take for a vector."""
+        return self._print(node) + " + 0*w" * (axis_of(node) is None)
 
 
 def as_text(formula: sp.Expr) -> str:
@@ -61,7 +67,7 @@ def _fraction(term: sp.Expr) -> tuple[int, list[str], list[str]]:
             and (base.as_coeff_Add()[0] or -int(all(t.could_extract_minus_sign() for t in base.args))) < 0
         ):
             base, number = -base, number * (-1) ** power
-        text = as_text(base ** (abs(power) if power.is_Number else power))
+        text = as_text(base ** (-power if power.is_negative else power))
         parts[bool(power.is_negative)].append((base.has(Map), f"({text})" if base.is_Add and abs(power) == 1 else text))
     above, below = (
         [str(n)] * (n != 1) + [text for _, text in sorted(part)]

@@ -176,6 +176,8 @@ class _Shapes(Shapes):
     def _combine(self, node: Node, shapes: list[Shape]) -> Shape:
         if node.op == "name" and node.value in self._current:
             return self._current[node.value]
+        if node.op == "@" and len(shapes[0]) == 2 and node.args[1].value == 1:
+            return shapes[0][:1]  # Derived equations have A @ 1 for the sums of the rows.
         if node.op != "map":
             return super()._combine(node, shapes)
         for argument, shape in zip(node.args, shapes, strict=True):
