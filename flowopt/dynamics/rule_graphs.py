@@ -20,7 +20,7 @@ from flowopt.model.maps import Maps, Structure
 from flowopt.symbolic.arrays import Map, Vector, axis_of
 from flowopt.symbolic.features import excess, find_features
 from flowopt.symbolic.rules.maps import THETA, Multilinear, T, Value, W
-from flowopt.symbolic.rules.rule import Rule
+from flowopt.symbolic.rules.rule import Rule, require_small
 from flowopt.symbolic.trees import find, substitution, symbols_of
 
 # The time that the equations see at the start, so that a coefficient such as 3/t is finite.
@@ -124,7 +124,7 @@ def _rates(rule: Rule) -> sp.Tuple:
     names: dict[sp.Expr, sp.Expr] = {}
     rates = []
     for target, formula, is_rate in rule.lines:
-        written = substitution(names)(formula)
+        written = require_small(substitution(names)(formula), formula)
         rates += [written] * is_rate
         names |= {} if is_rate else {target: written}
     return sp.Tuple(*rates)

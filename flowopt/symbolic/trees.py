@@ -23,6 +23,11 @@ def size(node: sp.Basic) -> int:
 
 
 @remembered
+def depth(node: sp.Basic) -> int:
+    return 1 + max(map(depth, node.args), default=0)
+
+
+@remembered
 def symbols_of(node: sp.Basic) -> frozenset[sp.Symbol]:
     return frozenset([node]) if node.is_Symbol else frozenset().union(*map(symbols_of, node.args))
 

@@ -165,3 +165,11 @@ def test_constant_vectors_and_functions_in_memory_have_modified_equations(rule):
     scheme = fo.Scheme(rule, state={"v": 0} if "v" in rule else None, params=params)
     coarse, fine = distances(*PROBLEMS["entropic"], scheme, 1, [0.002, 0.001])
     assert coarse / fine == pytest.approx(4, rel=0.05)
+
+
+@pytest.mark.parametrize("lines", ["u = sin(u);" * 190, "u = sin(u) + cos(u);" * 190, "u = (9*u)^99;" * 20])
+def test_lines_that_grow_without_bound_when_written_out_are_refused(lines):
+    with pytest.raises(fo.TooLargeError, match="written out"):
+        fo.Scheme(f"u = w; {lines} theta = theta - step*u").dynamics(1)
+    with pytest.raises(fo.TooLargeError, match="written out"):
+        fo.flow(*PROBLEMS["entropic"], t=1, dynamics=fo.Dynamics(f"u = w; {lines} theta' = -u"))

@@ -15,17 +15,14 @@ from typing import NamedTuple
 import numpy as np
 import sympy as sp
 
-from flowopt.errors import TooLargeError
 from flowopt.symbolic import calculus
 from flowopt.symbolic.arrays import Largest, Matrix, Vector, axis_of
 from flowopt.symbolic.evaluate import evaluate
 from flowopt.symbolic.formula import Values
 from flowopt.symbolic.rules.maps import STEP, THETA, Dual, K, Primal, Solve, T, W
 from flowopt.symbolic.rules.normal import NormalForm
-from flowopt.symbolic.rules.rule import Rule
-from flowopt.symbolic.trees import find, remembered, size, symbols_of
-
-_LARGEST = 50_000
+from flowopt.symbolic.rules.rule import Rule, require_small
+from flowopt.symbolic.trees import find, remembered, symbols_of
 
 
 class NoLimit(ValueError):
@@ -103,12 +100,10 @@ class StepSeries:
         rule, now = self._rule, self._point()
         for target, formula, _ in rule.lines:
             fading = dict.fromkeys(find(formula, self._is_fading), sp.S.Zero)
-            value = formula.xreplace(fading).xreplace(now)
+            value = require_small(formula.xreplace(fading).xreplace(now), formula)
             if target == W and is_projected:
                 value = now[W] + Solve(now[W], Dual(now[W], value - now[W]))
             now |= {target: value} | {W: {THETA: Dual(value)}, THETA: {W: Primal(value)}}.get(target, {})
-            if size(value) > _LARGEST:
-                raise TooLargeError(f"Written out, a step of this rule has over {_LARGEST:,} operations.")
         lasting = (rule.point, *(line.target for line in rule.states))
         return {symbol: _poles_outside(now.get(symbol, symbol).xreplace({K: T / STEP + 1})) for symbol in lasting}
 
@@ -197,7 +192,9 @@ class StepSeries:
             for new in still.values()
         ]
         rows = [[calculus.partial(new, symbol) for symbol in still] for new in plain]
-        coefficients = sp.Matrix(rows).charpoly(sp.Dummy()).all_coeffs()
+        # SymPy's `charpoly` sorts the polynomials of blocks, which fails if it must compare formulas.
+        matrix = sp.Matrix(rows).to_DM()
+        coefficients = [*map(matrix.domain.to_sympy, matrix.charpoly_berk())]
         for _ in self._slow:  # Horner's division by x - 1.
             coefficients = [*map(sp.factor, itertools.accumulate(coefficients[:-1]))]
         if not symbols_of(sp.Tuple(*coefficients)) <= set(self._rule.parameters):

@@ -8,7 +8,11 @@ from typing import NamedTuple
 
 import sympy as sp
 
+from flowopt.errors import TooLargeError
 from flowopt.symbolic.rules.maps import STEP, THETA, Dual, Grad, Primal, Solve, Solver, T, W
+from flowopt.symbolic.trees import depth, find, size
+
+_LARGEST, _DEEPEST, _MOST_BITS = 50_000, 80, 10_000
 
 # Mirror descent and natural gradient descent.
 EULER = {"dual": "theta = theta - step*grad(w)", "primal": "w = w - step*solve(w, grad(w))"}
@@ -79,6 +83,19 @@ class Rule:
     @cached_property
     def has_solvers(self) -> bool:
         return bool(self.formulas.has(Solver))
+
+
+def require_small(written: sp.Expr, typed: sp.Expr) -> sp.Expr:
+    """A line with the earlier ones written into it, which can double its size or its digits at every line."""
+    if size(written) > max(_LARGEST, size(typed)):
+        excess = f"has over {_LARGEST:,} operations"
+    elif depth(written) > max(_DEEPEST, depth(typed)):
+        excess = f"is over {_DEEPEST} operations deep"
+    elif any(max(abs(n.p), n.q).bit_length() > _MOST_BITS for n in find(written, lambda node: node.is_Rational)):
+        excess = "has a number with thousands of digits"
+    else:
+        return written
+    raise TooLargeError(f"With each name written out, this rule {excess}. Build fewer lines on one another.")
 
 
 # By whether theta moves.
