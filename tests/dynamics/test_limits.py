@@ -173,3 +173,8 @@ def test_lines_that_grow_without_bound_when_written_out_are_refused(lines):
         fo.Scheme(f"u = w; {lines} theta = theta - step*u").dynamics(1)
     with pytest.raises(fo.TooLargeError, match="written out"):
         fo.flow(*PROBLEMS["entropic"], t=1, dynamics=fo.Dynamics(f"u = w; {lines} theta' = -u"))
+
+
+def test_noise_is_refused_by_name():
+    with pytest.raises(fo.FormulaError, match="cannot draw noise"):
+        fo.Scheme("theta = theta - step*grad(w) + sqrt(2*step)*noise()")
