@@ -1,1 +1,1 @@
-"""From an expression to Numba source to a cached kernel, and how compiled code is put together."""
+"""From expressions to a graph to cached machine code, and how compiled code is put together."""
