@@ -1,3 +1,5 @@
+from types import FunctionType
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -24,7 +26,8 @@ def end(method):
 
 def test_rules_go_through_workers_tables_and_files(tmp_path):
     methods = ["mirror_descent", momentum(), momentum(b=0.2), damped(b=0), damped(b=0, first=1), fo.RungeKutta("heun")]
-    table = fo.sweep(end, {"method": methods}, n_jobs=2)
+    # Workers cannot import this module, so they get the function by value.
+    table = fo.sweep(FunctionType(end.__code__, {"fo": fo, "BOWL": BOWL}), {"method": methods}, n_jobs=2)
     names = ["mirror_descent", "momentum (b = 0.5)", "momentum (b = 0.2)", "flow (1)", "flow (2)", "heun_dual"]
     ends = [0.25, 0, 0.15, np.cos(1), np.cos(1) + np.sin(1), 0.625**2]
     assert table.groupby("method_name").end.mean().to_dict() == pytest.approx(dict(zip(names, ends, strict=True)))
