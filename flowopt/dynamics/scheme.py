@@ -20,7 +20,7 @@ from flowopt.model.routines import Smooth
 from flowopt.model.space import Space
 from flowopt.symbolic.rules.limit import NoLimit, StepSeries
 from flowopt.symbolic.rules.maps import STEP, Grad, W
-from flowopt.symbolic.rules.printing import as_text, series_as_text
+from flowopt.symbolic.rules.printing import as_text, lengths_of, series_as_text
 from flowopt.symbolic.rules.rule import Rule
 from flowopt.symbolic.series.forests import Tableau
 
@@ -110,8 +110,10 @@ class Scheme(Typed):
         expansion = self._expansion(is_projected=is_projected)
         with self._explaining():
             rates, starts, normal = expansion.limit(terms)
+        lengths = lengths_of(self._rule.parameters)
+        rates = {symbol: [rate.xreplace(lengths) for rate in own] for symbol, own in rates.items()}
         text = "\n".join(f"{symbol.name}' = {series_as_text(own, normal)}" for symbol, own in rates.items())
-        state = {symbol.name: as_text(first) for symbol, first in starts.items()}
+        state = {symbol.name: as_text(first.xreplace(lengths)) for symbol, first in starts.items()}
         name = f"{self.name}_{'modified' if terms else 'flow'}"
         return Dynamics(text, state=state, params=self.params | {STEP.name: None}, name=name)._labelled(self._labels)
 

@@ -158,10 +158,13 @@ def test_a_limit_keeps_the_rules_coefficient(factor):
         "v = p*v + exp(-w^2) + p; theta = theta - step*v",
         "theta = theta - step*(grad(w) - grad(0*w))",
         "theta = theta - step*(grad(w) - grad(p + 0*w))",
+        "theta = theta - step*grad(w)*mean(A @ w)",
+        "theta = theta - step*(A.T @ (A @ w - b))/len(b)",
+        "theta = theta - step*grad(w)*mean(w @ B)",
     ],
 )
 def test_constant_vectors_and_functions_in_memory_have_modified_equations(rule):
-    params = {"p": 0.4, "A": np.arange(6).reshape(3, 2) / 9}
+    params = {"p": 0.4, "A": np.arange(6).reshape(3, 2) / 9, "b": [1, 2, 3], "B": np.ones((2, 5))}
     scheme = fo.Scheme(rule, state={"v": 0} if "v" in rule else None, params=params)
     coarse, fine = distances(*PROBLEMS["entropic"], scheme, 1, [0.002, 0.001])
     assert coarse / fine == pytest.approx(4, rel=0.05)

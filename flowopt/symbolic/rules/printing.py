@@ -10,7 +10,7 @@ from sympy.printing.latex import LatexPrinter
 from sympy.printing.str import StrPrinter
 
 from flowopt.symbolic.arrays import Apply, ApplyTransposed, Axis, Map, Reduction, Total, axis_of
-from flowopt.symbolic.rules.maps import STEP, Dual, Grad, Primal, Solve, Solver, Value, spelling
+from flowopt.symbolic.rules.maps import STEP, Dual, Grad, Primal, Solve, Solver, Value, W, spelling
 from flowopt.symbolic.rules.normal import NormalForm
 from flowopt.symbolic.rules.rule import Line
 
@@ -32,6 +32,16 @@ class _Text(StrPrinter):
 
 def as_text(formula: sp.Expr) -> str:
     return str(_Text({"order": "rev-lex"}).doprint(formula)).replace("**", "^")
+
+
+def lengths_of(parameters: Sequence[sp.Symbol]) -> dict[Axis, sp.Symbol]:
+    """For each axis of some arrays but the point's, a symbol that prints as its length."""
+    found = {}
+    for symbol in parameters:
+        axes = getattr(symbol, "axes", ())
+        for axis, vector in zip(axes, ("{}",) if len(axes) == 1 else ("{} @ 1", "{}.T @ 1"), strict=False):
+            found[axis] = sp.Symbol(f"len({vector.format(symbol.name)})", positive=True)
+    return {axis: length for axis, length in found.items() if axis != W.axis}
 
 
 def series_as_text(rates: Sequence[sp.Expr], normal: NormalForm) -> str:
