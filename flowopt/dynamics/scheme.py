@@ -70,9 +70,11 @@ class Scheme(Typed):
 
     @property
     def order(self) -> int | None:
-        """The power of the step in its distance from its limit, up to 3. None if it has no limit."""
+        """The power of the step in its distance from its limit, up to 3. None if it has no limit from its start."""
         try:
             expansion = self._expansion()
+            if expansion.leaves_start():
+                return None
             for power in (1, 2):
                 # Memory that starts away from its rest puts the whole run off by a step, and so does a jump.
                 is_off = power == 1 and (expansion.starts_off or self._rule.has_jumps)

@@ -181,3 +181,22 @@ def test_lines_that_grow_without_bound_when_written_out_are_refused(lines):
 def test_noise_is_refused_by_name():
     with pytest.raises(fo.FormulaError, match="cannot draw noise"):
         fo.Scheme("theta = theta - step*grad(w) + sqrt(2*step)*noise()")
+
+
+@pytest.mark.parametrize(
+    ("rule", "state"),
+    [
+        ("v = v/2 - step*grad(w); theta = theta + v", {"v": 0.1}),
+        ("z = z - step*grad(w); theta = z", {"z": 0}),
+        ("a = b; b = a; theta = theta - step*a*grad(w)", {"a": 1, "b": 2}),
+    ],
+)
+def test_a_rule_that_jumps_at_its_start_claims_no_order(rule, state):
+    scheme = fo.Scheme(rule, state=state)
+    assert scheme.order is None
+    assert distances(*PROBLEMS["entropic"], scheme, 0, [1e-4]) < 1e-3
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_a_rule_that_converges_has_an_order(name):
+    assert RULES[name].order in (1, 2)

@@ -65,7 +65,7 @@ class StepSeries:
         self._rule, self._normal = rule, NormalForm([*scalars, T], is_projected=is_projected)
         self._bases: dict[sp.Expr, None] = {}
         self._step = self._one_step(is_projected)
-        still = {symbol: self._coefficient(new, 0) for symbol, new in self._step.items()}
+        self._still = still = {symbol: self._coefficient(new, 0) for symbol, new in self._step.items()}
         states = [line.target for line in rule.states]
         self._rest, unmet = self._solve([still[s] - s for s in (*states[::-1], rule.point)], states[::-1])
         if any(unmet):
@@ -86,6 +86,16 @@ class StepSeries:
         plain = {Primal(THETA): W} if self._rule.is_dual else {Dual(W): THETA}
         rates = {symbol: [rate.xreplace(plain) for rate in own[: terms + 1]] for symbol, own in self._rates.items()}
         return Limit(rates, {s: self._first_values()[s].xreplace(plain) for s in self._slow[1:]}, self._normal)
+
+    def leaves_start(self) -> bool:
+        """Whether the memory, as it settles, moves what is slow by an amount that does not shrink with the step."""
+        first = self._first_values()
+        now = {symbol: first[symbol] for symbol in self._still}
+        for _ in range(len(self._rest) * self.starts_off):
+            now = {symbol: self._normal(require_small(new.xreplace(now), new)) for symbol, new in self._still.items()}
+            if any(self._normal(now[symbol] - first[symbol]) != 0 for symbol in self._slow):
+                return True
+        return False
 
     def _point(self) -> dict[sp.Symbol, sp.Expr]:
         return {W: Primal(THETA), THETA: THETA} if self._rule.is_dual else {W: W, THETA: Dual(W)}
