@@ -30,7 +30,7 @@ class Dynamics(Typed):
         v' = -r/t*v - grad(w)
     """
 
-    # A modified equation for a rule that sets `w` has another form where equalities project that.
+    # A derived equation has another form under equalities, if its rule sets `w` or applies the metric.
     _projected: Dynamics | None = None
 
     def __init__(

@@ -19,7 +19,7 @@ from flowopt.model.problem import Problem
 from flowopt.model.routines import Smooth
 from flowopt.model.space import Space
 from flowopt.symbolic.rules.limit import NoLimit, StepSeries
-from flowopt.symbolic.rules.maps import STEP, Grad, W
+from flowopt.symbolic.rules.maps import STEP, Dual, Grad, W
 from flowopt.symbolic.rules.printing import as_text, lengths_of, series_as_text
 from flowopt.symbolic.rules.rule import Rule
 from flowopt.symbolic.series.forests import Tableau
@@ -92,7 +92,9 @@ class Scheme(Typed):
         if (terms := whole_number(terms, "terms", 0)) > MAX_TERMS:
             raise ValueError(f"terms must be at most {MAX_TERMS}, not {terms}.")
         dynamics = self._derived(terms, is_projected=False)
-        if terms and any(line.target == W for line in self._rule.lines):
+        # Under equalities a new w is projected, and `solve` does not undo the metric.
+        sets_point = any(line.target == W for line in self._rule.lines)
+        if terms > 0 if sets_point else self._rule.formulas.has(Dual):
             dynamics._projected = self._derived(terms, is_projected=True)
         return dynamics
 

@@ -200,3 +200,17 @@ def test_a_rule_that_jumps_at_its_start_claims_no_order(rule, state):
 @pytest.mark.parametrize("name", RULES)
 def test_a_rule_that_converges_has_an_order(name):
     assert RULES[name].order in (1, 2)
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        "theta = theta - step*dual(w, grad(w))",
+        "theta = dual(w - step*grad(w))",
+        "theta = theta - step*solve(w, dual(w, grad(w)))",
+    ],
+)
+@pytest.mark.parametrize("terms", [0, 1])
+def test_solve_does_not_undo_the_metric_under_equalities(rule, terms):
+    coarse, fine = distances(*PROBLEMS["simplex"], fo.Scheme(rule), terms, [0.002, 0.001], t=0.1)
+    assert coarse / fine == pytest.approx(2 ** (terms + 1), rel=0.05)
