@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 from flowopt.dynamics.typed import Typed
+from flowopt.model.problem import Problem
 
 
 class Dynamics(Typed):
@@ -32,6 +33,8 @@ class Dynamics(Typed):
 
     # A derived equation has another form under equalities, if its rule sets `w` or applies the metric.
     _projected: Dynamics | None = None
+    # Or else none: see `sees_multipliers`.
+    _takes_equalities = True
 
     def __init__(
         self,
@@ -42,6 +45,13 @@ class Dynamics(Typed):
         name: str = "flow",
     ) -> None:
         self._read(equations, state, params, name, is_flow=True)
+
+    def _require_valid(self, problem: Problem) -> None:
+        if not self._takes_equalities and problem._space.region(problem._space.dimension or 3).rows is not None:
+            raise ValueError(
+                f"{self.name} cannot be derived under equalities: its rule is not linear in theta or dual(x), so it "
+                "depends on how their multipliers change. Write the flow as a Dynamics, or leave out the equalities."
+            )
 
     def with_params(self, /, **params: Any) -> Self:
         twin = super().with_params(**params)

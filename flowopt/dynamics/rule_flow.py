@@ -38,7 +38,10 @@ def system_of(problem: Problem, dynamics: Any) -> System:
         hint = "scheme.dynamics()" if hasattr(dynamics, "dynamics") else 'Dynamics("theta\' = -grad(w)")'
         raise TypeError(f"dynamics must be a Dynamics, such as {hint}, not a {type(dynamics).__name__}.")
     problem._space.require_flow()
-    if dynamics is None or dynamics._rule.is_gradient_flow:
+    if dynamics is None:
+        return GradientFlow(problem)
+    dynamics._require_valid(problem)
+    if dynamics._rule.is_gradient_flow and (dynamics._projected or dynamics)._rule.is_gradient_flow:
         return GradientFlow(problem)
     return RuleFlow(problem, dynamics)
 
@@ -49,6 +52,7 @@ class RuleFlow(System):
 
     def __init__(self, problem: Problem, dynamics: Dynamics) -> None:
         super().__init__(problem)
+        dynamics._require_valid(problem)
         self.dynamics = dynamics
         has_equalities = problem._space.has_constraint and dynamics._projected
         self._equations = has_equalities or dynamics

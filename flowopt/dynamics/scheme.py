@@ -20,6 +20,7 @@ from flowopt.model.routines import Smooth
 from flowopt.model.space import Space
 from flowopt.symbolic.rules.limit import NoLimit, StepSeries
 from flowopt.symbolic.rules.maps import STEP, Dual, Grad, W
+from flowopt.symbolic.rules.multipliers import sees_multipliers
 from flowopt.symbolic.rules.printing import as_text, lengths_of, series_as_text
 from flowopt.symbolic.rules.rule import Rule
 from flowopt.symbolic.series.forests import Tableau
@@ -92,6 +93,7 @@ class Scheme(Typed):
         if (terms := whole_number(terms, "terms", 0)) > MAX_TERMS:
             raise ValueError(f"terms must be at most {MAX_TERMS}, not {terms}.")
         dynamics = self._derived(terms, is_projected=False)
+        dynamics._takes_equalities = not sees_multipliers(self._rule, terms)
         # Under equalities a new w is projected, and `solve` does not undo the metric.
         sets_point = any(line.target == W for line in self._rule.lines)
         if terms > 0 if sets_point else self._rule.formulas.has(Dual):

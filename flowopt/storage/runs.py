@@ -49,12 +49,16 @@ def _save_typed(typed: Typed) -> State:
     if isinstance(typed, ProximalPoint):
         return {"name": typed.name}
     state = {"text": str(typed), "state": typed._state, "params": typed.params, "labels": typed._labels}
-    return {"name": typed.name, **state} | ({"projected": typed._projected} if isinstance(typed, Dynamics) else {})
+    if isinstance(typed, Dynamics):
+        state |= {"projected": typed._projected, "takes_equalities": typed._takes_equalities}
+    return {"name": typed.name, **state}
 
 
-def _load_dynamics(text: str, labels: Any, projected: Dynamics | None, **state: Any) -> Dynamics:
+def _load_dynamics(
+    text: str, labels: Any, projected: Dynamics | None, takes_equalities: bool, **state: Any
+) -> Dynamics:
     dynamics = Dynamics(text, **state)._labelled(labels)
-    dynamics._projected = projected
+    dynamics._projected, dynamics._takes_equalities = projected, takes_equalities
     return dynamics
 
 

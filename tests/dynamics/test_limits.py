@@ -214,3 +214,19 @@ def test_a_rule_that_converges_has_an_order(name):
 def test_solve_does_not_undo_the_metric_under_equalities(rule, terms):
     coarse, fine = distances(*PROBLEMS["simplex"], fo.Scheme(rule), terms, [0.002, 0.001], t=0.1)
     assert coarse / fine == pytest.approx(2 ** (terms + 1), rel=0.05)
+
+
+def test_a_rule_that_sees_the_multipliers_has_only_a_limit_under_equalities():
+    scheme, (problem, w0) = fo.Scheme("theta = theta - step*(grad(w) + w*theta)"), PROBLEMS["simplex"]
+    coarse, fine = distances(problem, w0, scheme, 0, np.array([1 / 512, 1 / 1024]))
+    assert coarse / fine == pytest.approx(2, abs=0.05)
+    derived = pickle.loads(pickle.dumps(scheme.dynamics(1).with_params(step=0.1)))
+    for derive in (
+        lambda: fo.modified_field(problem, scheme),
+        lambda: fo.modified_flow(problem, scheme, w0, 1, step=0.1),
+        lambda: fo.flow(problem, w0, 1, dynamics=derived),
+    ):
+        with pytest.raises(ValueError, match="not linear in theta"):
+            derive()
+    coarse, fine = distances(*PROBLEMS["entropic"], scheme, 1, np.array([1 / 512, 1 / 1024]))
+    assert coarse / fine == pytest.approx(4, abs=0.1)

@@ -97,6 +97,8 @@ def _by_trees(problem: Problem, scheme: Scheme, terms: int, equations: Equations
 
 
 def _by_rule(problem: Problem, scheme: Scheme, terms: int, equations: Equations, shown: Values) -> _Written:
+    if equations.levels:
+        scheme.dynamics(terms)._require_valid(problem)
     writer = RuleWriter(problem, equations, shown, scheme._values_for(problem, len(equations.variables)))
     columns: list[Column] = [()] * (terms + 1)
     for symbol, rates in scheme._expansion(is_projected=bool(equations.levels)).limit(terms).rates.items():
