@@ -47,7 +47,7 @@ class Dynamics(Typed):
         self._read(equations, state, params, name, is_flow=True)
 
     def _require_valid(self, problem: Problem) -> None:
-        if not self._takes_equalities and problem._space.region(problem._space.dimension or 3).rows is not None:
+        if not self._takes_equalities and problem._space.has_equalities:
             raise ValueError(
                 f"{self.name} cannot be derived under equalities: its rule is not linear in theta or dual(x), so it "
                 "depends on how their multipliers change. Write the flow as a Dynamics, or leave out the equalities."

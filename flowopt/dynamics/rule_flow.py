@@ -54,8 +54,7 @@ class RuleFlow(System):
         super().__init__(problem)
         dynamics._require_valid(problem)
         self.dynamics = dynamics
-        has_equalities = problem._space.has_constraint and dynamics._projected
-        self._equations = has_equalities or dynamics
+        self._equations = dynamics._projected if problem._space.has_constraint and dynamics._projected else dynamics
         self._rule = rule = self._equations._rule
         dynamics._require_geometry(rule, problem)
         # It has the point's coordinates and their guards.

@@ -29,14 +29,14 @@ _OUT, _POINT, _STATE = range(3)
 DIRECTION = Name("flow", sp.Symbol("direction"))
 
 
-def _axes(rule: Rule) -> list[Name | None]:
+def block_axes(rule: Rule) -> list[Name | None]:
     return [COORDINATES, *axes_of(rule), *[None] * rule.has_clock]
 
 
 def _inputs(structure: Structure, rule: Rule, is_dual: bool) -> tuple[Maps, list[tuple[Place, Name | None]], list[Any]]:
     """The maps at the point, the places of the outputs, and the entries of the point's block."""
     maps = Maps(structure)
-    axes = _axes(rule)
+    axes = block_axes(rule)
     entries = [maps.graph.read(*source) for source in places(maps, _POINT, axes)]
     maps.point = entries[0]
     if is_dual:
@@ -108,7 +108,7 @@ def argument_programs(structure: Structure, rule: Rule) -> list[Program]:
 
 def _at_four_points(maps: Maps, rule: Rule) -> Iterator[Callable[[sp.Expr], Any]]:
     """The values of formulas at each point that a survey takes: two in each of two blocks."""
-    axes = _axes(rule)
+    axes = block_axes(rule)
     entries = [maps.graph.read(*source) for block in (1, 2) for source in places(maps, block, axes * 2)]
     for start in range(0, len(entries), len(axes)):
         known = dict(

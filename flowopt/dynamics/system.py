@@ -8,12 +8,12 @@ from copy import copy as shallow_copy
 
 import numpy as np
 
+from flowopt.dynamics.jacobian import flow_jacobian
 from flowopt.kernels.blocks import Layout, copy, fill
-from flowopt.kernels.pointers import Floats, at, call, where
+from flowopt.kernels.pointers import Floats, call, where
 from flowopt.kernels.routine import Routine, routine
 from flowopt.model.data import DataRoutines
 from flowopt.model.maps import values_of
-from flowopt.model.metric import Metric
 from flowopt.model.points import Points
 from flowopt.model.potential import Potential
 from flowopt.model.problem import Problem
@@ -204,18 +204,7 @@ class GradientFlow(System):
         return self.problem.objective._routines.gradient(layout)
 
     def jacobian(self, d: int) -> Routine:
-        layout, space, geometry = Layout(d), self.problem._space, self.problem.geometry
-        parts = {
-            "hessian": self.problem.objective._routines.product(layout),
-            "reduce": space.reduce(layout, layout.rows(d + 1)),
-            "solve": geometry._routines.solve(layout),
-            "work": layout.block(3),
-            "d": d,
-        }
-        if isinstance(geometry, Metric):
-            change = geometry.kernels.derivative(2).bind(geometry._values, layout)
-            return _primal_jacobian(gradient=self.force(layout), change=change, **parts)
-        return _dual_jacobian(**parts)
+        return flow_jacobian(self.problem, d)
 
 
 def surveys(models: list[Smooth | MetricRoutines], layout: Layout) -> list[Routine]:
@@ -290,57 +279,3 @@ def _isolated_rate(
     if update_active_set:
         call(update_active_set, n, w)
         call(rate, n, out, state, w)
-
-
-@routine
-def _dual_jacobian(
-    _: int,
-    out: Floats,
-    w: Floats,
-    u: Floats,
-    *,
-    hessian: Routine,
-    reduce: Routine | None,
-    solve: Routine,
-    work: Floats,
-    d: int,
-) -> None:
-    """Under a constraint this leaves out a term along its normals, to which the point is blind."""
-    direction, motion = work, at(work, d)
-    copy(direction, u, d)
-    if reduce:
-        call(reduce, 1, direction, w)
-    call(solve, 1, motion, w, direction)
-    call(hessian, 1, out, w, motion)
-    if reduce:
-        call(reduce, 1, out, w)
-
-
-@routine
-def _primal_jacobian(
-    _: int,
-    out: Floats,
-    w: Floats,
-    u: Floats,
-    *,
-    gradient: Routine,
-    change: Routine,
-    hessian: Routine,
-    reduce: Routine | None,
-    solve: Routine,
-    work: Floats,
-    d: int,
-) -> None:
-    """From metric @ rate = g, the rate changes by metric^-1 (Hess F u - (the metric's change along u) @ rate)."""
-    g, rate, bend = work, at(work, d), at(work, 2 * d)
-    call(gradient, 1, g, w)
-    if reduce:
-        call(reduce, 1, g, w)
-    call(solve, 1, rate, w, g)
-    call(change, 1, bend, w, rate, u)
-    call(hessian, 1, g, w, u)
-    for i in range(d):
-        g[i] -= bend[i]
-    if reduce:
-        call(reduce, 1, g, w)
-    call(solve, 1, out, w, g)

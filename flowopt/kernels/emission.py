@@ -53,8 +53,8 @@ def emit(name: str, schedule: LoopOrder, settings: Sequence[Any], stride: int, w
     """
     module = ir.Module()
     function = ir.Function(module, _ROUTINE, name)
-    # Or else each register that is spilled would straddle two cache lines.
     function.attributes.add("nounwind")
+    # Or else each register that is spilled would straddle two cache lines.
     function.attributes.alignstack = 8 * register_width()
     emitter = _Emitter(function, settings, stride, widest)
     if repeats:

@@ -49,6 +49,7 @@ class ConstrainedSpace(Space):
         self._regions: dict[int, Region] = {}
         self._d = dimension or _ANY_DIMENSION
         region = self.region(self._d)
+        self.has_equalities = region.rows is not None
         self.has_inequalities = region.bounds is not None or region.level is not None
         if dimension is not None:
             self._require_some_point(dimension)

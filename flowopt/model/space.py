@@ -17,7 +17,7 @@ from flowopt.solvers.projection import Region
 class Space:
     """A geometry with no constraint. Each method binds a new routine, or gives None if there is no work."""
 
-    has_constraint = False
+    has_constraint = has_equalities = False
     # Whether the constraint has faces that a path can reach, slide along and leave.
     has_inequalities = False
     # (k, s) if the constraint only fixes the sum s, and adding c to theta multiplies the point by exp(k c).

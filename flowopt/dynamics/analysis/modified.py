@@ -97,7 +97,7 @@ def _by_trees(problem: Problem, scheme: Scheme, terms: int, equations: Equations
 
 
 def _by_rule(problem: Problem, scheme: Scheme, terms: int, equations: Equations, shown: Values) -> _Written:
-    if equations.levels:
+    if problem._space.has_equalities:
         scheme.dynamics(terms)._require_valid(problem)
     writer = RuleWriter(problem, equations, shown, scheme._values_for(problem, len(equations.variables)))
     columns: list[Column] = [()] * (terms + 1)

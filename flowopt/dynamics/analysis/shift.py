@@ -60,8 +60,8 @@ class ModifiedRule(RuleFlow):
         states = super().initial_state(starts)
         if not (self._is_shifted and len(states)):
             return states
-        # The last step is as good as 0.
-        ends = self._settled(starts, self._step * np.append(0.5 ** np.arange(40), 1e-30))
+        # The last step is as good as 0, and the limit needs no other.
+        ends = self._settled(starts, self._step * np.append(0.5 ** np.arange(40 if self._terms else 0), 1e-30))
         states[:, : ends.shape[-1]] = ends[-1]
         if not self._terms:
             return states

@@ -16,19 +16,18 @@ import sympy as sp
 from flowopt.dynamics.integrators.review import Review, overrule
 from flowopt.dynamics.integrators.segment import Options
 from flowopt.dynamics.integrators.tolerance import PEAK, Tolerance, own_tolerance, point_tolerances, remember
-from flowopt.dynamics.rule_graphs import velocities
+from flowopt.dynamics.rule_graphs import block_axes, velocities
 from flowopt.dynamics.system import System
 from flowopt.kernels import functions
 from flowopt.kernels.blocks import Layout, copy, fill, lane_maxima
 from flowopt.kernels.elementary import polynomial
-from flowopt.kernels.graph import COORDINATES, Column, Graph, Node, Place, below
+from flowopt.kernels.graph import Column, Graph, Node, Place, below
 from flowopt.kernels.jets import Jets, NoSeries
 from flowopt.kernels.pointers import Floats, at, call, where
 from flowopt.kernels.program import Program
 from flowopt.kernels.routine import Routine, routine
 from flowopt.kernels.schedule import Output
 from flowopt.model.maps import Maps, Structure
-from flowopt.symbolic.arrays import axis_of
 from flowopt.symbolic.rules.rule import Rule
 
 # The error of a whole run is a few times that of a step.
@@ -45,7 +44,7 @@ def taylor_program(system: System, d: int, options: Options, *, is_dense: bool) 
     part = system.point_layout(Layout(d))
     structure = Structure.of(system.problem, part.d)._replace(d=part.d)
     is_dense |= bool(system.surveys(system.surveyed(Layout(d))))
-    return _program(structure, rule, _order(options), is_dense) if rule.is_dual == system.is_dual else None
+    return _program(structure, rule, d, _order(options), is_dense) if rule.is_dual == system.is_dual else None
 
 
 def _order(options: Options) -> int:
@@ -87,7 +86,7 @@ class Taylor:
 
 
 @lru_cache(maxsize=64)
-def _program(structure: Structure, rule: Rule, order: int, is_dense: bool) -> Program | None:
+def _program(structure: Structure, rule: Rule, count: int, order: int, is_dense: bool) -> Program | None:
     """Its branches must all be ways of computing one analytic function, as those of `stabilize` are."""
     geometry, objective = structure.geometry, structure.objective
     if objective is None or (structure.has_constraint and not (structure.is_softmax and rule.is_dual)):
@@ -96,15 +95,13 @@ def _program(structure: Structure, rule: Rule, order: int, is_dense: bool) -> Pr
     if any(formula.has(*_BRANCHES) for formula in formulas):
         return None
     try:
-        return _step(Maps(structure), rule, order, is_dense)
+        return _step(Maps(structure), rule, count, order, is_dense)
     except NoSeries:
         return None
 
 
-def _step(maps: Maps, rule: Rule, order: int, is_dense: bool) -> Program:
+def _step(maps: Maps, rule: Rule, count: int, order: int, is_dense: bool) -> Program:
     graph = maps.graph
-    lengths = [graph.d or 0, *((graph.d or 0) if axis_of(line.target) else 1 for line in rule.states)]
-    count = sum(lengths) + rule.has_clock
     state, limits = (
         [graph.node("input", value=Place(b, i)) for i in range(n)] for b, n in ((1, count), (2, 2 * count + 2))
     )
@@ -152,8 +149,7 @@ def _polynomial(count: int, order: int) -> Program:
 
 def _field(maps: Maps, rule: Rule, state: Sequence[Node]) -> tuple[list[Node], list[Node], list[Node]]:
     """The point, the state without any multiplier, and its velocity, each entry by entry."""
-    graph, entries = maps.graph, iter(state)
-    axes = [COORDINATES, *(axis_of(line.target) for line in rule.states), *[None] * rule.has_clock]
+    graph, entries, axes = maps.graph, iter(state), block_axes(rule)
     carrier, *others = (
         Column(graph, [next(entries) for _ in range(graph.d or 0)]) if axis else next(entries) for axis in axes
     )
