@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from copy import copy
 from typing import Any, Self
 
+from flowopt.arrays import read_only
 from flowopt.errors import FormulaError
 from flowopt.labels import Length, labels_along
 from flowopt.model.metric import Metric
@@ -45,8 +46,8 @@ class Typed(Stored):
 
     @property
     def params(self) -> dict[str, Any]:
-        """The values of the parameters, by name."""
-        return {symbol.name: self._values.get(symbol) for symbol in self._rule.parameters}
+        """The values of the parameters, by name. Arrays are read-only."""
+        return {symbol.name: read_only(self._values.get(symbol)) for symbol in self._rule.parameters}
 
     def with_params(self, /, **params: Any) -> Self:
         """A copy with other values for some parameters. It shares the compiled code."""

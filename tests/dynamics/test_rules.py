@@ -160,6 +160,14 @@ def test_other_parameters_compile_nothing():
     assert scheme.params == {"beta": 0.9}
 
 
+def test_a_rule_keeps_its_own_arrays():
+    scheme = fo.Scheme("w = w - step*rates*grad(w)", params={"rates": (rates := np.array([1.0, 3.0]))})
+    rates[:] = 0
+    with pytest.raises(ValueError, match="read-only"):
+        scheme.params["rates"][:] = 0
+    np.testing.assert_array_equal(fo.run(fo.Problem("x^2 + y^2", "x + y"), scheme, [0, 0], 1, steps=1).final, [-1, -3])
+
+
 def test_labelled_arrays_follow_the_variables_through_a_pickle():
     scheme = fo.Scheme("w = w - step*rates*grad(w)", params={"rates": pd.Series({"y": 3, "x": 1})})
     run = fo.run(fo.Problem("x^2 + y^2", "x + y"), pickle.loads(pickle.dumps(scheme)), [0, 0], 1, steps=1)
