@@ -43,6 +43,12 @@ def one_start(problem: Problem, w0: Any) -> np.ndarray:
     return starts.rows[0]
 
 
+def read_name(given: Any) -> str | None:
+    if given is not None and not (isinstance(given, str) and given.strip()):
+        raise ValueError(f"name must be some text, such as 'my run', not {given!r}.")
+    return given
+
+
 def plain_spelling(given: Any) -> str | None:
     """The name of a scheme or a rule as tables spell it: "Mirror descent" is "mirror_descent"."""
     return given.strip().lower().replace("-", "_").replace(" ", "_") if isinstance(given, str) else None

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from flowopt.dynamics.arguments import LAST_ONLY, SAVE_LESS, require_problem, save_interval, whole_number
+from flowopt.dynamics.arguments import LAST_ONLY, SAVE_LESS, read_name, require_problem, save_interval, whole_number
 from flowopt.dynamics.breakdown import warn_of_breakdown
 from flowopt.dynamics.equations import Dynamics
 from flowopt.dynamics.integrators.segment import Options, Request, Segment
@@ -39,6 +39,7 @@ def flow(
     atol: float | None = None,
     save: Any = "all",
     max_steps: int = _MAX_STEPS,
+    name: str | None = None,
 ) -> Trajectory:
     """Follow the gradient flow w' = -H(w)^-1 grad F(w), or other `dynamics`.
 
@@ -60,6 +61,8 @@ def flow(
         Which points to keep: with n, every n-th and the last.
     max_steps : int
         The most steps that one run may take.
+    name : str, optional
+        The run's label in pictures.
 
     Examples
     --------
@@ -68,9 +71,9 @@ def flow(
            [0.135335]])
     """
     system = system_of(require_problem(problem), dynamics)
-    options = flow_options(method, rtol, atol, max_steps)
+    options, name = flow_options(method, rtol, atol, max_steps), read_name(name)
     return warn_of_breakdown(
-        follow(system, problem._starts(w0), t, options, save, dynamics.name if dynamics else "flow")
+        follow(system, problem._starts(w0), t, options, save, dynamics.name if dynamics else "flow")._named(name)
     )
 
 

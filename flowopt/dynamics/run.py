@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from flowopt.dynamics.arguments import SAVE_LESS, require_problem, save_interval, whole_number
+from flowopt.dynamics.arguments import SAVE_LESS, read_name, require_problem, save_interval, whole_number
 from flowopt.dynamics.breakdown import warn_of_breakdown
 from flowopt.dynamics.names import as_scheme
 from flowopt.dynamics.sampling import read_sampling
@@ -20,9 +19,8 @@ from flowopt.dynamics.stepping.driver import Job, Lanes, Stepper, drive
 from flowopt.dynamics.stepping.frozen import FROZEN
 from flowopt.dynamics.stepping.saturated import end_in_primal, mend
 from flowopt.dynamics.steps import Schedule, plan_steps
-from flowopt.dynamics.trajectory import Record, Trajectory
+from flowopt.dynamics.trajectory import Polyline, Record, Trajectory
 from flowopt.dynamics.typed import columns_of, rows_of
-from flowopt.kernels.batch import apply
 from flowopt.memory import require_memory
 from flowopt.model.points import Points
 from flowopt.model.potential import Potential
@@ -44,6 +42,7 @@ def run(
     sampling: str = "uniform",
     seed: Any = None,
     repeats: int | None = None,
+    name: str | None = None,
 ) -> Trajectory:
     """Run a scheme.
 
@@ -73,16 +72,18 @@ def run(
         One seed gives the same samples to every scheme, start and step size. The default is fresh entropy.
     repeats : int, optional
         Adds a leading axis of this many runs with independent samples.
+    name : str, optional
+        The run's label in pictures.
 
     Examples
     --------
     >>> run(Problem("w^2/2", "w^2/2"), "mirror_descent", 8, step=0.5, steps=3).w.ravel()
     array([8., 4., 2., 1.])
     """
-    starts = require_problem(problem)._starts(w0)
+    starts, name = require_problem(problem)._starts(w0), read_name(name)
     options: dict[str, Any] = {"steps": steps, "t": t, "save": save, "max_steps": max_steps}
     options |= {"batch_size": batch_size, "sampling": sampling, "seed": seed, "repeats": repeats}
-    return warn_of_breakdown(run_quietly(problem, as_scheme(scheme), starts, step, **options))
+    return warn_of_breakdown(run_quietly(problem, as_scheme(scheme), starts, step, **options)._named(name))
 
 
 def mirror_descent(problem: Problem, w0: Any, step: Any, **options: Any) -> Trajectory:
@@ -159,41 +160,19 @@ def run_quietly(
         end_in_primal(problem, record, every)
     if samples:
         samples.check_ends(problem, record, job.plan)
-    motion = Iterates(scheme.name, problem, plan.schedule, every == 1, columns_of(recipe.rule, starts.d), scheme)
+    motion = Iterates(scheme.name, problem, plan.schedule, columns_of(recipe.rule, starts.d), every == 1, scheme)
     return Trajectory(motion, record, batch)
 
 
 @dataclass
-class Iterates:
-    """Between its points, a scheme moves in a straight line in its own coordinates."""
+class Iterates(Polyline):
+    """The points of a scheme, of which some may not have been saved."""
 
-    name: str
-    problem: Problem
-    schedule: Schedule | None
     is_complete: bool
-    columns: Mapping[str, slice | int]
     # Pictures ask it for its limit. A saved run keeps only one that has its own.
     scheme: Scheme | None = None
 
     def between(self, record: Record, times: np.ndarray) -> np.ndarray:
         if not self.is_complete:
             raise ValueError("Points between a scheme's steps need all of the steps. Run it with save='all'.")
-        states = record.w if record.theta is None else record.theta
-        runs, _, d = states.shape
-        after = np.array([t.searchsorted(times * (1 - 1e-14)) for t in record.t], int).reshape(runs, len(times))
-        is_over = after >= record.length[:, None]
-        row, after = np.arange(runs)[:, None], np.minimum(after, record.length[:, None] - 1)
-        before = np.maximum(after - 1, 0)
-        start, stop = record.t[row, before], record.t[row, after]
-        remaining = np.divide(stop - times, stop - start, out=np.zeros(after.shape), where=stop > times)[..., None]
-        points = states[row, after] + remaining * (states[row, before] - states[row, after])
-        if record.theta is not None:
-            layout = self.problem._layout(points.size // (256 * d), d)
-            points = apply(self.problem._space.mirror, layout, d, points.reshape(-1, d)).reshape(points.shape)
-        points = np.where(remaining == 0, record.w[row, after], points)
-        points[is_over] = np.nan
-        return points
-
-    def average(self, record: Record) -> np.ndarray:
-        assert record.average is not None
-        return record.average
+        return super().between(record, times)

@@ -6,13 +6,18 @@ from collections.abc import Mapping
 from copy import copy
 from dataclasses import dataclass, fields
 from functools import cached_property
+from itertools import count
 from typing import Any, Protocol
 
 import numpy as np
 
 from flowopt.arrays import read_array, read_only
 from flowopt.dynamics import status as statuses
+from flowopt.dynamics.arguments import read_name, require_problem
+from flowopt.kernels.batch import apply
+from flowopt.labels import is_default
 from flowopt.memory import require_memory
+from flowopt.model.points import Points, as_floats
 from flowopt.model.potential import Potential
 from flowopt.model.problem import Problem
 from flowopt.model.saturation import FAR_THETA
@@ -78,6 +83,38 @@ class Motion(Protocol):
         """The mean points (runs, d)."""
 
 
+@dataclass
+class Polyline:
+    """Between its points, a run moves in a straight line: in theta if that was recorded, and otherwise in w."""
+
+    name: str
+    problem: Problem
+    schedule: Any
+    columns: Mapping[str, slice | int]
+
+    def between(self, record: Record, times: np.ndarray) -> np.ndarray:
+        states = record.w if record.theta is None else record.theta
+        runs, _, d = states.shape
+        after = np.array([t.searchsorted(times * (1 - 1e-14)) for t in record.t], int).reshape(runs, len(times))
+        is_missing = (after >= record.length[:, None]) | (times < record.t[:, :1])
+        row, after = np.arange(runs)[:, None], np.minimum(after, record.length[:, None] - 1)
+        before = np.maximum(after - 1, 0)
+        start, stop = record.t[row, before], record.t[row, after]
+        is_between = (stop > times) & ~is_missing
+        remaining = np.divide(stop - times, stop - start, out=np.zeros(after.shape), where=is_between)[..., None]
+        points = states[row, after] + remaining * (states[row, before] - states[row, after])
+        if record.theta is not None:
+            layout = self.problem._layout(points.size // (256 * d), d)
+            points = apply(self.problem._space.mirror, layout, d, points.reshape(-1, d)).reshape(points.shape)
+        points = np.where(remaining == 0, record.w[row, after], points)
+        points[is_missing] = np.nan
+        return points
+
+    def average(self, record: Record) -> np.ndarray:
+        assert record.average is not None
+        return record.average
+
+
 class Trajectory(Stored):
     """A run of the flow or of a scheme, or a batch of runs. Shapes begin with the batch's, written `...`.
 
@@ -100,7 +137,7 @@ class Trajectory(Stored):
     steps : (...)
         How many steps were completed.
     name : str
-        "flow", or the name of the scheme.
+        The one that it was given, or else "flow" or the name of the scheme.
     problem : Problem
     """
 
@@ -113,6 +150,30 @@ class Trajectory(Stored):
         self.final = self.w[..., -1, :]
         self.length, self.steps = self._shaped(record.length), self._shaped(record.steps)
         self.stopped_at = self._shaped(record.stopped_at)
+
+    @classmethod
+    def from_arrays(cls, problem: Problem, t: Any, w: Any, name: str | None = None) -> Trajectory:
+        """A run that was made elsewhere, as in PyTorch, for pictures and distances. It is straight between its points.
+
+        Parameters
+        ----------
+        problem : Problem
+        t : array-like (n,) or (..., n)
+            The times, in order. For an optimizer, these are the sums of its step sizes, from 0.
+        w : array-like (..., n, d)
+            The points. The first is a start of the problem. From one that is not finite, the run has diverged.
+        name : str, optional
+            The run's label in pictures.
+
+        Examples
+        --------
+        >>> Trajectory.from_arrays(Problem("w^2/2", "w^2"), [0, 1, 2], [4, 2, 1], name="mine")([0.5])
+        array([[3.]])
+        """
+        name = read_name(name)
+        return Trajectory(Polyline("path", problem, None, {}), *_read_record(require_problem(problem), t, w))._named(
+            name
+        )
 
     @property
     def ok(self) -> Any:
@@ -159,6 +220,28 @@ class Trajectory(Stored):
         points where its gradients were taken."""
         return self._shaped(self._motion.average(self._record))
 
+    def table(self) -> Any:
+        """A DataFrame with a row for each saved point: `t`, each coordinate and `value`.
+
+        A batch also has `run`, which counts its runs in the order of `numpy.ndindex`. Padding is left out.
+        """
+        import pandas as pd
+
+        record, coordinates = self._record, self.problem._coordinates
+        require_memory(3.0 * record.w.size, "This table", "Index the batch, or save fewer points.")
+        is_own = np.arange(record.t.shape[1]) < record.length[:, None]
+        labels = coordinates.labels
+        if labels is None or is_default(labels):
+            labels = map(coordinates.label, range(record.w.shape[2]))
+        names = list(labels)
+        for i in (i for i, name in enumerate(names) if name in ("run", "t", "value")):
+            names[i] = next(free for n in count(1) if (free := names[i] + "_" * n) not in names)
+        table = pd.DataFrame(record.w[is_own], columns=names)
+        table.insert(0, "t", record.t[is_own])
+        if self.batch:
+            table.insert(0, "run", np.nonzero(is_own)[0])
+        return table.assign(value=self.value.reshape(is_own.shape)[is_own])
+
     def __call__(self, times: Any) -> np.ndarray:
         """The points at other times, of shape (..., len(times), d). They are NaN after a run's end."""
         wanted, _, rounding = read_array(times, "times")
@@ -174,7 +257,7 @@ class Trajectory(Stored):
         if not self.batch:
             raise TypeError("This trajectory is one run, not a batch. For its points, index .w.")
         runs = np.arange(len(self._record.t)).reshape(self.batch)[index]
-        return Trajectory(self._motion, self._record.select(runs.ravel()), runs.shape)
+        return Trajectory(self._motion, self._record.select(runs.ravel()), runs.shape)._named(self.name)
 
     def __repr__(self) -> str:
         head = f"Trajectory({self.name} in {self.problem._coordinates}"
@@ -185,6 +268,50 @@ class Trajectory(Stored):
         final = np.array2string(self.final, precision=6, threshold=12)
         return f"{head}; {self.status} at t = {self.stopped_at:.6g} after {self.steps:,} steps; final {final})"
 
+    @property
+    def _is_flow(self) -> bool:
+        return not isinstance(self._motion, Polyline)
+
+    @property
+    def _label(self) -> str | None:
+        """The name that it was given, if any."""
+        return None if self.name == self._motion.name else self.name
+
+    def _named(self, name: str | None) -> Trajectory:
+        self.name = name or self.name
+        return self
+
     def _shaped(self, array: np.ndarray) -> Any:
         shaped = array.reshape(self.batch + array.shape[1:])
         return read_only(shaped) if shaped.ndim else shaped.item()
+
+
+def _read_record(problem: Problem, t: Any, w: Any) -> tuple[Record, tuple[int, ...]]:
+    """The record and the batch shape of a user's times and points."""
+    times, given = as_floats(t, "t"), read_array(w, "w")
+    if given.array.shape == times.shape and problem._coordinates.dimension == 1:
+        w = given.array[..., None]
+    points = Points(w, problem._coordinates, "w")
+    shape, d = points.batch, points.d
+    if not (times.ndim and times.size and points.rows.size and times.shape == shape[-times.ndim :]):
+        raise ValueError(
+            f"t has shape {times.shape} and w {(*shape, d)}, but n times need the shape (n,) and their points (n, d). "
+            "A batch of runs has its axes in front."
+        )
+    if not (np.isfinite(times).all() and times.min() >= 0 and (np.diff(times) >= 0).all()):
+        raise ValueError("The times in t must be finite, at least 0, and in increasing order.")
+    n = shape[-1]
+    times, rows = np.broadcast_to(times, shape).reshape(-1, n), points.rows.reshape(-1, n, d).copy()
+    # A start in float32 is on the constraint only to its own rounding, which `points` knows.
+    points.rows, points.batch = rows[:, 0].copy(), shape[:-1]
+    problem._space.settle(points)
+    starts = problem._starts(points.rows.reshape(*points.batch, d), "the start of w").rows
+    is_good = np.logical_and.accumulate(np.isfinite(rows).all(axis=2), axis=1)
+    rows[~is_good] = np.nan
+    runs, steps = np.arange(len(rows)), is_good.sum(axis=1) - 1
+    status = np.where(is_good[:, -1], statuses.DONE, statuses.DIVERGED)
+    sizes, span = np.diff(times)[..., None], times[:, -1:] - times[:, :1]
+    average = np.divide((sizes * rows[:, :-1]).sum(axis=1), span, out=rows[:, 0].copy(), where=span > 0)
+    average[~is_good[:, -1]] = np.nan
+    length = np.full(len(rows), n)
+    return Record(times, rows, None, length, status, times[runs, steps], steps, starts, average=average), shape[:-1]

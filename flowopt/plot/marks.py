@@ -13,7 +13,6 @@ from matplotlib.patches import Rectangle
 from matplotlib.transforms import offset_copy
 
 from flowopt.dynamics.status import CAUSES
-from flowopt.plot import style
 from flowopt.plot.paths import Path, joined, last_true
 from flowopt.plot.window import within_reach
 
@@ -26,7 +25,7 @@ _CHARACTER, _SAMPLE = 0.5, 3.6
 def draw_path(ax: Axes, path: Path, curves: np.ndarray, points: np.ndarray | None, **look: Any) -> Line2D:
     """Draw curves (count, n, 2), and a scheme's `points` (count, m, 2) on them if they are few."""
     thinning = max(len(curves) / 4, 1) ** -0.25
-    is_thick = path.is_flow and not path.trajectory.name.endswith(style.MODIFIED)
+    is_thick = path.is_flow and not path.is_modified
     look = {
         "color": path.look.color,
         "linestyle": path.dashes,

@@ -47,7 +47,11 @@ class Path:
 
     @property
     def is_flow(self) -> bool:
-        return self.trajectory.step is None
+        return self.trajectory._is_flow
+
+    @property
+    def is_modified(self) -> bool:
+        return self.trajectory._motion.name.endswith(style.MODIFIED)
 
     @property
     def may_be_shifted(self) -> bool:
@@ -85,7 +89,9 @@ def require_trajectories(trajectories: Sequence[Any], problem: Problem) -> None:
     for given in trajectories:
         if not isinstance(given, Trajectory):
             remedy = "Unpack a list with *." if isinstance(given, list | tuple) else "Give options by name."
-            raise TypeError(f"Expected a Trajectory from flow or run, not a {type(given).__name__}. {remedy}")
+            raise TypeError(
+                f"Expected a Trajectory from flow, run or from_arrays, not a {type(given).__name__}. {remedy}"
+            )
         if not given.w.size:
             raise ValueError(f"The batch of {given.name} is empty, so there is nothing to draw.")
     dimensions = {given.w.shape[-1] for given in trajectories}
@@ -116,10 +122,10 @@ def trace(trajectories: Sequence[Trajectory], positions: Positions = np.asarray)
     """The paths of some trajectories, smooth in the `positions` at which points (..., d) will be drawn."""
     paths = []
     looks = looks_of(trajectories)
-    schemes = list(dict.fromkeys(look for run, look in zip(trajectories, looks, strict=True) if run.step is not None))
+    schemes = list(dict.fromkeys(look for run, look in zip(trajectories, looks, strict=True) if not run._is_flow))
     weights = dict(zip(schemes, np.linspace(1.35, 0.8, len(schemes)), strict=True)) if len(schemes) > 1 else {}
     for trajectory, look, label, dashes in zip(trajectories, looks, *_labels(trajectories, looks), strict=True):
-        t, w = _flow_curve(trajectory, positions) if trajectory.step is None else _scheme_curve(trajectory)
+        t, w = _flow_curve(trajectory, positions) if trajectory._is_flow else _scheme_curve(trajectory)
         paths.append(Path(trajectory, look, label, dashes, t, w, weights.get(look, 1.0)))
     return paths
 
@@ -127,7 +133,7 @@ def trace(trajectories: Sequence[Trajectory], positions: Positions = np.asarray)
 def source_of(trajectory: Trajectory) -> Typed | None:
     """The equations of a typed flow, or the typed scheme of a run or of a modified flow. Otherwise None."""
     motion: Any = trajectory._motion
-    if trajectory.step is None:
+    if trajectory._is_flow:
         motion = motion.system(0.0) if isinstance(motion, FlowFamily) else motion.system
     if scheme := getattr(motion, "scheme", getattr(motion, "_scheme", None)):
         return scheme if scheme._has_own_limit else None
@@ -135,17 +141,18 @@ def source_of(trajectory: Trajectory) -> Typed | None:
 
 
 def looks_of(trajectories: Sequence[Trajectory]) -> list[style.Look]:
-    return style.looks([(trajectory.name, source_of(trajectory)) for trajectory in trajectories])
+    named = [(run._motion.name, source_of(run)) for run in trajectories]
+    return style.looks(named, [run._label for run in trajectories])
 
 
 def _labels(trajectories: Sequence[Trajectory], looks: Sequence[style.Look]) -> tuple[list[str], list[str]]:
     """A label and a line style for each. Those that share a look and differ in label differ in dashes."""
-    texts = [look.label + _step_text(trajectory.step) for trajectory, look in zip(trajectories, looks, strict=True)]
+    texts = [run._label or look.label + _step_text(run.step) for run, look in zip(trajectories, looks, strict=True)]
     seen: Counter[style.Look] = Counter()
     dashes: dict[str, str] = {}
     for trajectory, look, text in zip(trajectories, looks, texts, strict=True):
         if text not in dashes:
-            turn = seen[look] + trajectory.name.endswith(style.MODIFIED)
+            turn = seen[look] + trajectory._motion.name.endswith(style.MODIFIED)
             dashes[text] = _DASHES[turn % len(_DASHES)]
             seen[look] += 1
     return texts, [dashes[text] for text in texts]

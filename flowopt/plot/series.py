@@ -12,7 +12,7 @@ from flowopt.dynamics.arguments import require_problem
 from flowopt.dynamics.equations import Dynamics
 from flowopt.dynamics.rule_flow import system_of
 from flowopt.dynamics.scheme import Scheme
-from flowopt.dynamics.trajectory import Trajectory
+from flowopt.dynamics.trajectory import Polyline, Trajectory
 from flowopt.model.problem import Problem
 from flowopt.plot import marks, sets, style
 from flowopt.plot.landmarks import is_tame
@@ -96,7 +96,7 @@ def _reference(run: Trajectory) -> Any:
 
 def _is_flow(run: Trajectory, flow: Dynamics | None) -> bool:
     """Whether it is a solution of these very equations."""
-    if run.step is not None or (run.name.endswith(style.MODIFIED) and not isinstance(source_of(run), Dynamics)):
+    if not run._is_flow or (run._motion.name.endswith(style.MODIFIED) and not isinstance(source_of(run), Dynamics)):
         return False
     own = _reference(run)
     return bool(own._key == flow._key if own and flow else not own and (not flow or flow._rule.is_gradient_flow))
@@ -106,7 +106,7 @@ def _paths(trajectories: Sequence[Trajectory]) -> list[Path]:
     if not trajectories:
         raise ValueError("There is nothing to draw. Give a run, such as one of mirror_descent.")
     for run in trajectories:
-        if run.step is not None and run.t.shape[-1] == 1:
+        if not run._is_flow and run.t.shape[-1] == 1:
             raise ValueError(f"{run.name} has only one point. Run it with save='all', or save=n.")
     return trace(trajectories)
 
@@ -124,7 +124,11 @@ def _distances(problem: Problem, path: Path, dynamics: Dynamics | None, norm: fl
         t, w = t[:, kept], w[:, kept]
     # Not the first points, which a modified flow shifts for a scheme's memory.
     distances, w0 = np.empty(t.shape), path.trajectory._record.start[:, : w.shape[2]]
-    schedules, schedule_of = np.unique(t, axis=0, return_inverse=True)
+    # A path from arrays may start later than at 0.
+    elapsed = t - t[:, :1] if type(path.trajectory._motion) is Polyline else t
+    if (elapsed != t).any() and system_of(problem, dynamics).has_clock:
+        raise ValueError(f"This flow depends on the time and starts at 0, so the times of {path.label} must too.")
+    schedules, schedule_of = np.unique(elapsed, axis=0, return_inverse=True)
     for k, times in enumerate(schedules):
         runs = schedule_of.ravel() == k
         starts, start_of = np.unique(w0[runs], axis=0, return_inverse=True)

@@ -37,6 +37,7 @@ _LOOKS = {
     "optimistic": ("#CCBB44", "v"),
     "adam": ("#228833", "h"),
     "scheme": ("#009988", "<"),
+    "path": ("#EE3377", "o"),
 }
 # The online rules borrow the looks of schemes that they never stand beside.
 _SAME = {
@@ -106,23 +107,27 @@ def label(name: str | Typed) -> str:
     return " ".join(words)
 
 
-def looks(named: Sequence[tuple[str, Typed | None]]) -> list[Look]:
-    """For all that one picture shows, by name and by any rule of its own.
+def looks(named: Sequence[tuple[str, Typed | None]], labels: Sequence[str | None] = ()) -> list[Look]:
+    """For all that one picture shows, by name, by any rule of its own and by any label that it was given.
 
     No two get one colour or label, except that a scheme's flows have its colour, and its limit a darker shade.
     """
-    owners = [_owner(name, typed, named) for name, typed in named]
-    given: dict[tuple[str, Any], tuple[str, str]] = {}
-    for name, key in sorted(dict.fromkeys(owners), key=lambda one: (one[0] not in _LOOKS | _SAME, one[1] is not None)):
-        taken = {color for color, _ in given.values()}
+    labels = labels or [None] * len(named)
+    owners = [(*_owner(*one, named), text) for one, text in zip(named, labels, strict=True)]
+    given: dict[tuple[str, Any, str | None], tuple[str, str]] = {}
+    for owner in sorted(dict.fromkeys(owners), key=lambda o: (bool(o[2]), o[0] not in _LOOKS | _SAME, bool(o[1]))):
+        (name, key, text), taken = owner, {color for color, _ in given.values()}
         free = (one for one in (_look(name), *_SPARES) if one[0] not in taken)
-        given[name, key] = _look(name) if name in _SAME and not key else next(free, _SPARES[len(given) % len(_SPARES)])
+        is_alias = name in _SAME and not (key or text)
+        given[owner] = _look(name) if is_alias else next(free, _SPARES[len(given) % len(_SPARES)])
     if any(isinstance(typed, Dynamics) for _, typed in named):
         named = [("gradient flow" if (name, typed) == ("flow", None) else name, typed) for name, typed in named]
     ends = qualifiers(named)
     inherited = {owner: end for (name, _), owner, end in zip(named, owners, ends, strict=True) if name == owner[0]}
     return [
-        Look(_shade(name, given[owner][0]), given[owner][1], label(name) + (end or inherited.get(owner, "")))
+        Look(
+            _shade(name, given[owner][0]), given[owner][1], owner[2] or label(name) + (end or inherited.get(owner, ""))
+        )
         for (name, _), owner, end in zip(named, owners, ends, strict=True)
     ]
 

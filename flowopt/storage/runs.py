@@ -21,7 +21,7 @@ from flowopt.dynamics.scheme import Scheme
 from flowopt.dynamics.status import NAMES
 from flowopt.dynamics.steepest import SteepestDescent
 from flowopt.dynamics.steps import Schedule, _FormulaSchedule
-from flowopt.dynamics.trajectory import Motion, Record, Trajectory
+from flowopt.dynamics.trajectory import Motion, Polyline, Record, Trajectory
 from flowopt.dynamics.typed import Typed
 from flowopt.model.problem import Problem
 from flowopt.storage.expressions import pack, unpack
@@ -83,8 +83,12 @@ def _save_trajectory(trajectory: Trajectory) -> State:
     arrays = {name: getattr(trajectory._record, name) for name in _ARRAYS}
     if not arrays["t"].strides[0]:  # the runs share their times
         arrays["t"] = arrays["t"][:1]
-    state = {"name": trajectory.name, "problem": trajectory.problem, "batch": trajectory.batch}
+    state = {"name": motion.name, "problem": trajectory.problem, "batch": trajectory.batch}
     state |= {"arrays": arrays, "statuses": NAMES.tolist(), "columns": dict(motion.columns)}
+    if trajectory._label:
+        state["label"] = trajectory._label
+    if type(motion) is Polyline:
+        return state | {"is_from_arrays": True}
     if isinstance(motion, Iterates):
         typed = {"scheme": motion.scheme} if motion.scheme and motion.scheme._has_own_limit else {}
         return state | {"schedule": motion.schedule, "is_complete": motion.is_complete} | typed
@@ -112,6 +116,8 @@ def _load_trajectory(
     modified: State | None = None,
     dynamics: Dynamics | None = None,
     scheme: Scheme | None = None,
+    label: str | None = None,
+    is_from_arrays: bool = False,
 ) -> Trajectory:
     """`arrays["status"]` indexes `statuses`. A flow has `options`, and a modified one a step, or one for each run."""
     record = Record(**arrays)
@@ -119,8 +125,10 @@ def _load_trajectory(
     record.status = np.array([NAMES.tolist().index(status) for status in statuses])[record.status]
     motion: Motion
     columns = columns or {}
-    if options is None:
-        motion = Iterates(name, problem, schedule, is_complete, columns, scheme)
+    if is_from_arrays:
+        motion = Polyline(name, problem, None, columns)
+    elif options is None:
+        motion = Iterates(name, problem, schedule, columns, is_complete, scheme)
     elif modified is None:
         motion = Integration(name, system_of(problem, dynamics), Options(**options), columns)
     else:
@@ -130,7 +138,7 @@ def _load_trajectory(
             record.start = np.column_stack([record.start, step])
         else:
             motion = Integration(name, system(step), Options(**options), columns)
-    return Trajectory(motion, record, batch)
+    return Trajectory(motion, record, batch)._named(label)
 
 
 KINDS = {

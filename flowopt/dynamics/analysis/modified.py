@@ -13,7 +13,7 @@ import sympy as sp
 from flowopt.dynamics.analysis.family import FlowFamily
 from flowopt.dynamics.analysis.shift import ModifiedRule
 from flowopt.dynamics.analysis.written import RuleWriter
-from flowopt.dynamics.arguments import require_problem, whole_number
+from flowopt.dynamics.arguments import read_name, require_problem, whole_number
 from flowopt.dynamics.breakdown import warn_of_breakdown
 from flowopt.dynamics.flow import flow_options, follow
 from flowopt.dynamics.names import as_scheme
@@ -130,6 +130,7 @@ def modified_flow(
     array([0.349938])
     """
     scheme, terms = _checked(problem, scheme, terms)
+    label = read_name(options.pop("name", None))
     settings, starts = flow_options(**_TOLERANCES | options), problem._starts(w0)
     steps, name = as_floats(step, "step"), f"{scheme.name}_modified"
     if not (steps.size and np.all((steps >= 0) & (steps < np.inf))):
@@ -144,11 +145,11 @@ def modified_flow(
     if scheme._tableau:  # What cannot be derived is refused before any work.
         correction(problem, scheme, terms, 0.0, Layout(starts.d))
     if not (steps.ndim and starts.rows.size):
-        return warn_of_breakdown(follow(system(float(steps.flat[0])), starts, t, settings, save, name))
+        return warn_of_breakdown(follow(system(float(steps.flat[0])), starts, t, settings, save, name)._named(label))
     family = FlowFamily(name, problem, system, settings, system(0.0).columns(starts.d))
     rows = np.broadcast_to(starts.rows.reshape(*starts.batch, -1), (*batch, starts.d)).reshape(-1, starts.d)
     record = family.follow(rows, np.broadcast_to(steps, batch).ravel(), t, save)
-    return warn_of_breakdown(Trajectory(family, record, batch))
+    return warn_of_breakdown(Trajectory(family, record, batch)._named(label))
 
 
 def modified_system(problem: Problem, scheme: Scheme, terms: int, step: float) -> System:
