@@ -6,7 +6,6 @@ from the exact difference of the two points, so they keep their relative accurac
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import NamedTuple
@@ -19,11 +18,14 @@ from flowopt.symbolic.arrays import CONTRACTIONS, Total, outer_contractions
 from flowopt.symbolic.bregman.choices import better_sum, improves, total_size
 from flowopt.symbolic.functions import Expm1, ExpRemainder, Group, IfPositive, Log1p, LogRatio, Times
 from flowopt.symbolic.rewrites.stabilize import stabilize, with_bodies
+from flowopt.symbolic.rewrites.stirling import GammaTerm, cancelling_groups, in_one_total
 from flowopt.symbolic.rewrites.terms import coefficient, exp, grouped, least, log, magnitude
+from flowopt.symbolic.tidying.fractions import lowest_terms
 from flowopt.symbolic.trees import substitution, symbols_of
-from flowopt.symbolic.unary import Unary
+from flowopt.symbolic.unary import ARGUMENT, Unary, unary
 
 _QUADRATURE_POINTS = 10
+_STIRLING_REST = sp.loggamma(ARGUMENT) - ARGUMENT * sp.log(ARGUMENT) + ARGUMENT
 
 
 class Change(NamedTuple):
@@ -64,7 +66,7 @@ class Remainders:
         if node.is_Symbol:
             return Change(self._steps[node], sp.S.Zero)
         if node.is_Add:
-            return self._sum(node)
+            return self._sum(node) if (joined := in_one_total(node)) is None else self.change(joined)
         if isinstance(node, CONTRACTIONS):
             return Change(*map(node.with_operand, self.change(node.operand)))
         if node.is_Mul:
@@ -90,10 +92,13 @@ class Remainders:
         return Change(*map(better_sum, (increment, remainder), self._plain(node)))
 
     def _sum(self, node: sp.Add) -> Change:
-        groups = defaultdict(list)
-        for term in node.args:
-            groups[symbols_of(term).intersection(self._steps)].append(term)
-        remainders = []
+        remainders, others = [], dict.fromkeys(node.args)
+        for group in cancelling_groups(sp.Add(*filter(self._varies, node.args))):
+            if (remainder := self._log_beta(group)) is not None:
+                remainders.append(remainder)
+                for term in group:
+                    del others[term.term]
+        groups = sp.sift(others, lambda term: symbols_of(term).intersection(self._steps))
         for symbols, terms in groups.items():
             curved = [term for term in terms if self.change(term).remainder != 0]
             parts = [self.change(term).remainder for term in curved]
@@ -104,6 +109,26 @@ class Remainders:
                 parts = [IfPositive(improves(estimate, known, size), estimate, known)]
             remainders += parts
         return Change(sp.Add(*(self.change(term).increment for term in node.args)), sp.Add(*remainders))
+
+    def _log_beta(self, group: list[GammaTerm]) -> sp.Expr | None:
+        """The remainder of multiples of loggamma(u) and u*log(u), for affine arguments u.
+
+        Their leading terms u*log(u) are nearly linear along a ray, so only the ratios of the arguments may count.
+        """
+        weights = [lowest_terms(term.leading[1] / term.argument) for term in group]
+        if any(term.leading[0] or isinstance(term.function, sp.polygamma) for term in group):
+            return None
+        if any(map(self._varies, weights)) or any(self.change(term.argument).remainder != 0 for term in group):
+            return None
+        rates = [self.change(log(term.argument)).increment for term in group]
+        widest = max(group, key=lambda term: (not term.is_summed, len(symbols_of(term.argument))))
+        common, total = rates[group.index(widest)], sp.Add(*(term.terms_of(term.leading[1]) for term in group))
+        parts = [self.change(total).increment * common, -self._base(total) * ExpRemainder(common)]
+        for term, weight, rate in zip(group, weights, rates, strict=True):
+            own = self._here(term.argument) * ExpRemainder(common - rate)
+            rest = self.change(unary(_STIRLING_REST, term.argument)).remainder if term.is_gamma else 0
+            parts.append(term.add_up(self._here(weight) * (own + rest)))
+        return sp.Add(*parts)
 
     def _curvatures_cancel(self, total: sp.Expr, w: sp.Symbol) -> bool:
         """Whether terms of both signs have a curvature that `stabilize` can write as one term."""

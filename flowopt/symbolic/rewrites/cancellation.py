@@ -10,6 +10,7 @@ import sympy as sp
 from flowopt.symbolic.functions import Group, IfPositive, Log1p, LogRatio
 from flowopt.symbolic.rewrites import pairs
 from flowopt.symbolic.rewrites.pairs import Positive
+from flowopt.symbolic.rewrites.stirling import by_stirling
 from flowopt.symbolic.rewrites.terms import (
     coefficient,
     distributed,
@@ -34,7 +35,7 @@ def avoid_cancellation(node: sp.Expr, positive: Positive) -> sp.Expr:
         return node
     better = None
     if node.is_Add:
-        better = _sum(node, positive)
+        better = by_stirling(node) or _sum(node, positive)
     elif isinstance(node, sp.log):
         better = _logarithm(node.args[0], positive)
     elif node.is_Pow and not node.exp.is_Rational:
