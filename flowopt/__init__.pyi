@@ -26,6 +26,8 @@ from .model.constraints import Simplex as Simplex
 from .model.constraints import Sublevel as Sublevel
 from .model.metric import Metric as Metric
 from .model.objective import Objective as Objective
+from .model.operator import Game as Game
+from .model.operator import Operator as Operator
 from .model.potential import Potential as Potential
 from .model.problem import Problem as Problem
 from .report import Report as Report

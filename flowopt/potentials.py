@@ -1,8 +1,10 @@
 """Well-known potentials, for any dimension. Each is a formula, and is derived just as a user's would be."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from flowopt.model.potential import Potential
+from flowopt.model.spectral import spectral_potential
 
 __all__ = [
     "burg",
@@ -12,9 +14,12 @@ __all__ = [
     "hellinger",
     "hyperbolic",
     "log_barrier",
+    "log_det",
     "mahalanobis",
     "p_norm",
+    "spectral",
     "tsallis",
+    "von_neumann",
 ]
 
 
@@ -70,3 +75,18 @@ def hellinger() -> Potential:
 def log_barrier(A: Any, b: Any) -> Potential:
     """The logarithmic barrier of the polytope A w < b."""
     return Potential("-sum(log(b - A @ w))", params={"A": A, "b": b})
+
+
+def spectral(formula: Any, n: int, *, params: Mapping[str, Any] | None = None) -> Potential:
+    """A potential in one variable, or its formula, summed over the eigenvalues of a symmetric n by n matrix X."""
+    return spectral_potential(formula if isinstance(formula, Potential) else Potential(formula, params=params), n)
+
+
+def log_det(n: int) -> Potential:
+    """Minus the log determinant, on positive definite n by n matrices."""
+    return spectral("-log(x)", n)
+
+
+def von_neumann(n: int) -> Potential:
+    """Negative von Neumann entropy, on positive definite n by n matrices. MD adds to the matrix logarithm."""
+    return spectral("x*log(x) - x", n)

@@ -19,6 +19,7 @@ VERSION = 1
 # For each kind, the module of `storage/` that has it in its `KINDS`.
 _MODULES = {
     **dict.fromkeys(["Potential", "Metric", "Objective", "Problem"], "models"),
+    **dict.fromkeys(["BlockPotential", "SpectralPotential", "Operator", "Game"], "models"),
     **dict.fromkeys(["Simplex", "Affine", "Box", "Ball", "Sublevel"], "models"),
     **dict.fromkeys(["Schedule", "Dynamics", "Scheme", "RungeKutta", "SteepestDescent", "Trajectory"], "runs"),
     **dict.fromkeys(["Study", "Bifurcation", "Modulus", "Play"], "results"),

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from flowopt.dynamics.scheme import Scheme
 
 
@@ -45,3 +47,11 @@ def adam(beta1: float = 0.9, beta2: float = 0.999, eps: float = 1e-8) -> Scheme:
         theta = theta - step*c1*m/(sqrt(c2*v) + eps)
     """
     return Scheme(rule, state={"m": 0, "v": 0}, params={"beta1": beta1, "beta2": beta2, "eps": eps}, name="adam")
+
+
+def langevin(temperature: float = 1) -> Scheme:
+    """Mirror Langevin sampling. As the step shrinks, w has the stationary density exp(-F/temperature)."""
+    if not np.all(np.greater_equal(temperature, 0)):
+        raise ValueError(f"temperature must be at least 0, not {temperature}.")
+    rule = "theta = theta - step*grad(w) + sqrt(2*step*temperature)*noise(w)"
+    return Scheme(rule, params={"temperature": temperature}, name="langevin")

@@ -19,7 +19,10 @@ NAMED: dict[str, Callable[[], Scheme]] = {
     "mirror_prox": MirrorProx,
     "proximal_point": ProximalPoint,
     "dual_averaging": DualAveraging,
-    **{name: getattr(catalogue, name) for name in ("heavy_ball", "nesterov", "accelerated", "optimistic", "adam")},
+    **{
+        name: getattr(catalogue, name)
+        for name in ("heavy_ball", "nesterov", "accelerated", "optimistic", "adam", "langevin")
+    },
     **{f"{name}_{side}": partial(RungeKutta, name, side) for name in TABLEAUX for side in ("dual", "primal")},
 }
 

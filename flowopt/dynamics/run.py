@@ -12,7 +12,8 @@ import numpy as np
 from flowopt.dynamics.arguments import SAVE_LESS, read_name, require_problem, save_interval, whole_number
 from flowopt.dynamics.breakdown import warn_of_breakdown
 from flowopt.dynamics.names import as_scheme
-from flowopt.dynamics.sampling import read_sampling
+from flowopt.dynamics.noise import uniforms
+from flowopt.dynamics.sampling import read_sampling, read_streams
 from flowopt.dynamics.scheme import Scheme
 from flowopt.dynamics.stepping.binding import Stepping
 from flowopt.dynamics.stepping.driver import Job, Lanes, Stepper, drive
@@ -69,9 +70,10 @@ def run(
         Rows are drawn with replacement; in a new random order in each epoch; or in their own order, each
         once. One pass needs neither `steps` nor `t`, and then leaves out rows that do not fill a last batch.
     seed : int or numpy.random.Generator, optional
-        One seed gives the same samples to every scheme, start and step size. The default is fresh entropy.
+        One seed gives the same samples and `noise()` to every scheme, start and step size. The default is fresh
+        entropy.
     repeats : int, optional
-        Adds a leading axis of this many runs with independent samples.
+        Adds a leading axis of this many runs with independent samples and noise.
     name : str, optional
         The run's label in pictures.
 
@@ -114,7 +116,9 @@ def run_quietly(
     """`run` from checked starts, without the warning: for studies, to which a breakdown is a finding."""
     scheme._require_defined(problem)
     every = save_interval(save)
-    samples = read_sampling(problem, batch_size, sampling, seed, repeats)
+    is_noise_alone = scheme._rule.has_noise and batch_size is None
+    samples = read_sampling(problem, batch_size, sampling, *((None, None) if is_noise_alone else (seed, repeats)))
+    streams = read_streams(seed, repeats) if is_noise_alone else samples
     if samples and steps is None and t is None and not isinstance(step, Schedule):
         steps = samples.default_steps
     if isinstance(step, str) and every and steps is not None and max_steps is None:
@@ -130,7 +134,7 @@ def run_quietly(
         ) from None
     if samples:
         samples.require_rows_for(plan)
-        batch = samples.shape + batch
+    batch = (streams.shape if streams else ()) + batch
     require_memory(math.prod(batch) * (4.0 * starts.d + 12), f"A batch of shape {batch}", "Run it in parts.")
     origin = np.full(batch, np.arange(len(starts.rows)).reshape(starts.batch)).ravel()
     geometry, recipe, theta0 = problem.geometry, scheme._recipe(problem), None
@@ -141,9 +145,11 @@ def run_quietly(
         recipe = recipe._replace(is_closed=True)
 
     def bind(lanes: Lanes, stepping: Stepping) -> Stepper:
-        return stepping.bind(lanes, samples.sample(lanes, len(origin)) if samples else None)
+        noise = partial(uniforms, streams, lanes, len(origin)) if streams else None
+        return stepping.bind(lanes, samples.sample(lanes, len(origin)) if samples else None, noise)
 
-    stepping, count = Stepping(problem, scheme, recipe), len(origin) if scheme._in_lanes else 1
+    in_lanes = scheme._in_lanes and (geometry._routines.separable or not recipe.rule.takes_root)
+    stepping, count = Stepping(problem, scheme, recipe), len(origin) if in_lanes else 1
     layout = samples.layout(problem, count, starts.d) if samples else problem._layout(count, starts.d)
     w0, rows = np.ascontiguousarray(starts.rows), rows_of(recipe.rule, starts.d)
     job = Job(

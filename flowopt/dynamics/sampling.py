@@ -36,15 +36,20 @@ _FEW_ROWS = 32
 
 
 @dataclass(frozen=True)
-class Sampling:
-    """The checked keywords of a stochastic run."""
+class Streams:
+    """The leading axis that `repeats` adds to a batch, if any, and a key for each repeat."""
+
+    shape: tuple[int, ...]
+    keys: np.ndarray
+
+
+@dataclass(frozen=True)
+class Sampling(Streams):
+    """The checked keywords of a run that samples rows."""
 
     data: DataRoutines
     batch_size: int
     rule: str
-    # The leading axis that `repeats` adds to the batch, if any, and a key for each repeat.
-    shape: tuple[int, ...]
-    keys: np.ndarray
 
     @property
     def default_steps(self) -> int | None:
@@ -130,12 +135,16 @@ def read_sampling(problem: Problem, batch_size: Any, sampling: Any, seed: Any, r
     size = whole_number(batch_size, "batch_size")
     width = sum(column[0].size for column in data.columns if isinstance(column, np.ndarray))
     require_memory(size * (4.0 + width), f"A sample of {size:,} rows", "Take a smaller batch_size.")
+    streams = read_streams(seed, repeats)
+    return Sampling(streams.shape, streams.keys, data, size, sampling)
+
+
+def read_streams(seed: Any, repeats: Any) -> Streams:
     shape = () if repeats is None else (whole_number(repeats, "repeats"),)
     require_memory(8.0 * math.prod(shape), f"{math.prod(shape):,} repeats", "Ask for fewer.")
     root = _generator(seed).integers(2**63)
     # The first keys are the same however many follow.
-    keys = np.random.PCG64(root).random_raw(math.prod(shape)).view(np.int64)
-    return Sampling(data, size, sampling, shape, keys)
+    return Streams(shape, np.random.PCG64(root).random_raw(math.prod(shape)).view(np.int64))
 
 
 def shared_seed(seed: Any) -> int:
@@ -153,7 +162,7 @@ def _generator(seed: Any) -> np.random.Generator:
 
 
 @inlined
-def _hash(key: int, counter: int) -> int:
+def split_mix(key: int, counter: int) -> int:
     """The output of the SplitMix64 generator at any count."""
     z = uint64(key) + uint64(counter) * uint64(0x9E3779B97F4A7C15)
     z = (z ^ (z >> uint64(30))) * uint64(0xBF58476D1CE4E5B9)
@@ -172,7 +181,7 @@ def _swap_about(places: Ints, keys: Ints, n: int, count: int) -> None:
     """Follow each place through the swaps of Fisher and Yates that its key chooses."""
     for last in range(1, count):
         for k in range(n):
-            place, other = places[k], _below(last + 1, _hash(keys[k], last))
+            place, other = places[k], _below(last + 1, split_mix(keys[k], last))
             places[k] = place + (last - other) * (int(place == other) - int(place == last))
 
 
@@ -183,8 +192,8 @@ def _scramble(places: Ints, keys: Ints, n: int, count: int, bits: int) -> None:
     for turn in range(3 if bits > 5 else 5):
         for k in range(n):
             high = places[k] >> bits
-            low = (places[k] ^ _hash(keys[k], 16 * high + 2 * turn)) & mask
-            high += _below(height, _hash(keys[k], 16 * low + 2 * turn + 1))
+            low = (places[k] ^ split_mix(keys[k], 16 * high + 2 * turn)) & mask
+            high += _below(height, split_mix(keys[k], 16 * low + 2 * turn + 1))
             places[k] = (high - height * (high >= height)) << bits | low
 
 
@@ -230,7 +239,7 @@ def _in_order(start: int, *, window: Ints, count: int, stride: int) -> None:
 def _uniform(start: int, *, window: Ints, keys: Ints, count: int, stride: int) -> None:
     for k in range(_WINDOW + _AHEAD):
         for lane in range(stride):
-            window[k * stride + lane] = _below(count, _hash(keys[lane], start + k))
+            window[k * stride + lane] = _below(count, split_mix(keys[lane], start + k))
 
 
 @routine
@@ -239,7 +248,7 @@ def _shuffled(start: int, *, window: Ints, keys: Ints, epoch_keys: Ints, count: 
     epoch, place = divmod(start, count)
     for first in range(0, size, stride):
         for lane in range(stride):
-            window[first + lane], epoch_keys[first + lane] = place, _hash(keys[lane], epoch)
+            window[first + lane], epoch_keys[first + lane] = place, split_mix(keys[lane], epoch)
         epoch, place = (epoch + 1, 0) if place + 1 == count else (epoch, place + 1)
     if count <= _FEW_ROWS:
         _swap_about(window, epoch_keys, size, count)

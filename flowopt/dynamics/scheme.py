@@ -36,7 +36,7 @@ class Scheme(Typed):
     rule : str
         Lines of ``name = formula``, separated by line breaks or semicolons, which run in order. They may use the
         point `w`, its mirror image `theta`, `step`, its number `k` and time `t`, and the maps `grad`, `value`,
-        `hess`, `dual`, `primal`, `solve` and `third`. Setting `theta` or `w` moves the point.
+        `hess`, `dual`, `primal`, `solve`, `third` and `noise`. Setting `theta` or `w` moves the point.
     state : mapping, optional
         The names that last from step to step, with their first values: numbers, or formulas such as ``"grad(w)"``.
     params : mapping, optional
@@ -150,6 +150,12 @@ class Scheme(Typed):
     def _require_defined(self, problem: Problem) -> None:
         """Raise, with the reason, if it is not defined for this problem."""
         self._require_geometry(self._recipe(problem).rule, problem)
+
+    def _require_deterministic(self, purpose: str) -> None:
+        if self._rule.has_noise:
+            raise ValueError(
+                f"{self.name} draws noise(), and {purpose} needs a scheme without it. Study it with run(..., repeats=)."
+            )
 
     def _recipe(self, problem: Problem) -> Recipe:
         """The rule that it runs on a problem."""

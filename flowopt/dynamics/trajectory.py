@@ -20,6 +20,7 @@ from flowopt.memory import require_memory
 from flowopt.model.points import Points, as_floats
 from flowopt.model.potential import Potential
 from flowopt.model.problem import Problem
+from flowopt.model.quantities import evaluate_at
 from flowopt.model.saturation import FAR_THETA
 from flowopt.stored import Stored, takes_relics
 
@@ -211,7 +212,7 @@ class Trajectory(Stored):
 
     @cached_property
     def value(self) -> np.ndarray:
-        """The objective at the points, of shape (..., n)."""
+        """The objective at the points, of shape (..., n). It is a `Game`'s payoff, and NaN for an `Operator`."""
         return read_only(self.problem.objective._values_at(self.w))
 
     @cached_property
@@ -219,6 +220,18 @@ class Trajectory(Stored):
         """The mean point, of shape (..., d): over time for a flow; for a scheme, weighted by step, over the
         points where its gradients were taken."""
         return self._shaped(self._motion.average(self._record))
+
+    def evaluate(self, formula: Any, params: Mapping[str, Any] | None = None) -> np.ndarray:
+        """A formula in the variables and the problem's parameters at each saved point, of shape (..., n, *its own).
+
+        `params` adds parameters, or gives them other values. It is NaN where the formula is not real.
+
+        Examples
+        --------
+        >>> Trajectory.from_arrays(Problem("w^2/2", "w^2"), [0, 1], [4, 2]).evaluate("c*w^2", {"c": 3})
+        array([48., 12.])
+        """
+        return evaluate_at(self.problem, formula, params, self.w)
 
     def table(self) -> Any:
         """A DataFrame with a row for each saved point: `t`, each coordinate and `value`.

@@ -263,7 +263,7 @@ class _Emitter:
         return type(x)(self.builder, splat(self.builder, x.value, self._width))
 
     def _neutral(self, op: str) -> Real:
-        return Real(self.builder, constant(DOUBLE, -math.inf if op == "max" else 0.0, self._width))
+        return Real(self.builder, constant(DOUBLE, {"max": -math.inf, "prod": 1.0}.get(op, 0.0), self._width))
 
     def _cell(self, first: Real) -> ir.Value:
         self.builder.store(first.value, cell := self._entry.alloca(first.value.type))
@@ -297,4 +297,4 @@ def _positions(start: int, count: int) -> ir.Constant:
 
 
 def _combined(op: str, a: Real, b: Real) -> Real:
-    return functions.maximum(a, b) if op == "max" else a + b
+    return functions.maximum(a, b) if op == "max" else a * b if op == "prod" else a + b

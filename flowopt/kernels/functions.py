@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
-from math import nan
 
 import sympy as sp
 
@@ -51,7 +51,7 @@ def minimum(a: Real, b: Real) -> Real:
 
 @traced
 def loggamma(x: Real) -> Real:
-    return where(x < 0, nan, from_c_library("lgamma", x))
+    return where(x < 0, math.nan, from_c_library("lgamma", x))
 
 
 @traced
@@ -63,6 +63,13 @@ def times(factor: Real, other: Real) -> Real:
 @traced
 def series(coefficients: tuple[float, ...], x: Real) -> Real:
     return polynomial(x, [*coefficients, -0.0][: max(len(coefficients), 2)])
+
+
+@traced
+def arcsine_law(u: Real) -> Real:
+    """sin(pi (u - 1/2)) for 0 < u < 1. For a uniform u it is distributed as the cosine of a uniform angle."""
+    x = math.pi * (u - 0.5)
+    return x * polynomial(x * x, [(-1) ** k / math.factorial(2 * k + 1) for k in range(11)])
 
 
 def _serial(name: str) -> Callable[..., Real]:

@@ -8,7 +8,7 @@ stay in registers. Both take the same operations, so code that builds a graph ne
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, NamedTuple, TypeAlias
 
 import sympy as sp
@@ -16,7 +16,7 @@ import sympy as sp
 from flowopt.kernels import functions
 from flowopt.symbolic.formula import DIMENSION
 
-REDUCTIONS = ("sum", "max")
+REDUCTIONS = ("sum", "max", "prod")
 CONDITIONS = ("<", "<=", "==", "!=", "&", "|", "not")
 
 
@@ -55,8 +55,15 @@ class Argument(NamedTuple):
     axis: Name | None = COORDINATES
 
 
+class Builtin(NamedTuple):
+    """One of the routines in `operations.BINDERS`, with its settings: axes and whole numbers."""
+
+    name: str
+    settings: tuple[Name | int, ...]
+
+
 class Call(NamedTuple):
-    # What gives the routine: a key in the `routines` that a program is bound with, or a matrix and whether transposed.
+    # What gives the routine: a `Builtin`, a matrix and whether transposed, or a key in a program's `routines`.
     target: Hashable
     # For each block: its axis, whether it is written, and the position of its content among the node's arguments.
     blocks: tuple[tuple[Name | None, bool, int | None], ...]
@@ -163,11 +170,11 @@ class Graph:
         return self.apply("where", condition, chosen, otherwise)
 
     def reduce(self, op: str, value: Value, axis: Name = COORDINATES) -> Node:
-        """The "sum" or the "max" along an axis."""
+        """The "sum", "max" or "prod" along an axis."""
         if not self.is_unrolled(axis):
             assert isinstance(value, Node)
             return self.node(op, value, value=axis)
-        return reduce(lambda a, b: self.apply("+" if op == "sum" else functions.maximum, a, b), self.entries(value))
+        return reduce(partial(self.apply, {"sum": "+", "prod": "*"}.get(op, functions.maximum)), self.entries(value))
 
     def entries(self, value: Value) -> tuple[Node, ...]:
         return value.entries if isinstance(value, Column) else (value,) * (self.d or 1)

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
-from flowopt.kernels.graph import Node, below
+from flowopt.kernels.graph import Builtin, Node, below
+from flowopt.symbolic.arrays import Matrix
 
 _PRECEDENCE = {"<": 1, "<=": 1, "==": 1, "!=": 1, "|": 2, "&": 3, "+": 4, "-": 4, "*": 5, "/": 5}
 _ATOM, _LONGEST = 9, 80
@@ -29,11 +30,16 @@ def listing(name: str, outputs: Sequence[Node]) -> str:
             text = f"{operand(node.args[0], precedence)} {node.op} {operand(node.args[1], precedence + 1)}"
         elif node.op in ("negative", "not"):
             text, precedence = "-~"[node.op == "not"] + operand(node.args[0], _ATOM), 6
+        elif node.op == "call" and isinstance(builtin := node.value.target, Builtin):
+            settings = [str(getattr(setting, "symbol", setting)) for setting in builtin.settings]
+            text = f"{builtin.name}({', '.join([*map(operand, node.args), *settings])})"
         elif node.op == "call":
             matrix, is_transposed = node.value.target
-            text, precedence = f"{matrix.symbol}{'.T' * is_transposed} @ {operand(node.args[0], _ATOM)}", 5
+            text = matrix.symbol.spelled(operand(node.args[0], _ATOM), transposed=is_transposed)
+            text, precedence = (text[1:-1], 5) if type(matrix.symbol) is Matrix else (text, _ATOM)
         elif node.op == "result":
             text, precedence = texts[node.args[0]]
+            text += f"[{node.value}]" * (sum(is_written for _, is_written, _ in node.args[0].value.blocks) > 1)
         else:
             function, constants = node.value if node.op == "function" else (None, ())
             arguments = ", ".join([*map(repr, constants), *map(operand, node.args)])

@@ -9,11 +9,13 @@ from typing import Any
 from flowopt.kernels.blocks import LANES, VECTOR, Layout
 from flowopt.kernels.cache import emitted_code
 from flowopt.kernels.emission import emit
-from flowopt.kernels.graph import COORDINATES, Name, Node
+from flowopt.kernels.graph import COORDINATES, Builtin, Name, Node
 from flowopt.kernels.matrices import multiply
+from flowopt.kernels.operations import BINDERS
 from flowopt.kernels.routine import Routine
 from flowopt.kernels.schedule import Loop, LoopOrder, Output
-from flowopt.symbolic.formula import Values
+from flowopt.symbolic.formula import DIMENSION, Values
+from flowopt.symbolic.selections import completed, is_complete
 
 Routines = Callable[[Hashable], Routine]
 
@@ -41,6 +43,9 @@ class Program:
                 len(self.schedule.nodes),
             )
 
+        if self._has_calls and not all(map(is_complete, values.values())):
+            values = {owner: completed({DIMENSION: layout.d, **own}) for owner, own in values.items()}
+
         def length(axis: Name) -> int:
             return layout.d if axis == COORDINATES else int(values[axis.owner][axis.symbol])
 
@@ -51,7 +56,9 @@ class Program:
                 return values[key.owner][key.symbol]
             if isinstance(key, str):
                 return layout.rows(self.schedule.rows if key == "numbers" else length(self.schedule.scratch[key]))
-            if isinstance(target := key.value.target, tuple) and isinstance(matrix := target[0], Name):
+            if isinstance(target := key.value.target, Builtin):
+                return BINDERS[target.name](stride, *(n if isinstance(n, int) else length(n) for n in target.settings))
+            if isinstance(target, tuple) and isinstance(matrix := target[0], Name):
                 return multiply(values[matrix.owner][matrix.symbol], target[1], stride)
             assert routines is not None
             return routines(target)
@@ -70,6 +77,10 @@ class Program:
         axes = [step.axis for step in self.schedule.steps if isinstance(step, Loop) and step.axis]
         axes += [axis for node in self.schedule.nodes if node.op == "input" for axis in node.value.axes]
         return settings | dict.fromkeys([*axes, COORDINATES], "int")
+
+    @cached_property
+    def _has_calls(self) -> bool:
+        return "Routine" in self._kinds
 
     @cached_property
     def _kinds(self) -> tuple[str, ...]:

@@ -164,11 +164,11 @@ class routine:
         # Numba calls by position only.
         positional = code.replace(co_argcount=code.co_argcount + code.co_kwonlyargcount, co_kwonlyargcount=0)
         body = python_types.FunctionType(positional, self._function.__globals__)
-        blocks = [f"block{k}" for k in range(BLOCKS)]
-        arguments = ["n", *blocks[: code.co_argcount - 1], *self._names]
+        blocks = [f"_block{k}" for k in range(BLOCKS)]
+        arguments = ["_lanes", *blocks[: code.co_argcount - 1], *self._names]
         source = (
-            f"def {self._function.__name__}(frame, n, {', '.join(blocks)}):\n"
-            f"    _, {''.join(name + ', ' for name in self._names)} = frame[0]\n"
+            f"def {self._function.__name__}(_frame, _lanes, {', '.join(blocks)}):\n"
+            f"    _, {''.join(name + ', ' for name in self._names)} = _frame[0]\n"
             f"    _body({', '.join(arguments)})\n"
         )
         return define(source, key, {"_body": inlined(body)}), signature(self._kinds)

@@ -10,13 +10,38 @@ from typing import Any
 
 import sympy as sp
 
+from flowopt.errors import FormulaError
 from flowopt.kernels import functions
-from flowopt.kernels.graph import Argument, Graph, Name, Value, axis_name
-from flowopt.symbolic.arrays import CONTRACTIONS, ApplyTransposed, Axis, Reduction, Total, Vector, axis_of, operand_axis
+from flowopt.kernels.graph import Argument, Builtin, Graph, Name, Value, axis_name
+from flowopt.symbolic import operations
+from flowopt.symbolic.arrays import (
+    CONTRACTIONS,
+    ApplyTransposed,
+    Axis,
+    Operation,
+    Reduction,
+    Total,
+    Vector,
+    axis_of,
+    operand_axis,
+)
 from flowopt.symbolic.functions import ErfcTail, Group, IfPositive, Polynomial
 from flowopt.symbolic.reading.elementwise import spelled_out
 
 _MULTIPLIED_OUT = 16  # The largest power that is cheaper by multiplication.
+# For each operation: its routine, and which of the results it is.
+_BUILTINS = {
+    operations.MatrixProduct: ("matmul", 0),
+    operations.Peak: ("peak", 0),
+    operations.InverseTransposed: ("inverse", 0),
+    operations.LogDeterminant: ("inverse", 1),
+    operations.DeterminantSign: ("inverse", 2),
+    operations.Cofactors: ("adjugate", 0),
+    operations.Determinant: ("adjugate", 1),
+    operations.Eigenvectors: ("eigen", 0),
+    operations.Eigenvalues: ("eigen", 1),
+    operations.Others: ("others", 0),
+}
 
 
 class Translation:
@@ -67,6 +92,10 @@ class Translation:
             out = Argument(None, True, self._axis(axis_of(node)))
             vector = Argument(self(node.operand), False, self._axis(operand_axis(node)))
             return graph.call((Name(self._owner, node.matrix), isinstance(node, ApplyTransposed)), out, vector)[0]
+        if isinstance(node, operations.ElementProduct):
+            return graph.reduce("prod", self(node.args[0]), self._axis(node.args[1]))
+        if isinstance(node, Operation):
+            return self._operation(node)
         if isinstance(node, sp.Piecewise):
             value = graph.number(math.nan)
             for piece, condition in reversed(node.args):
@@ -77,6 +106,24 @@ class Translation:
         if isinstance(node, Polynomial):
             return graph.apply(functions.series, self(node.args[0]), constants=(tuple(map(float, node.args[1:])),))  # type: ignore[arg-type]
         return self._apply(node, [*map(self, node.args)])
+
+    def _operation(self, node: Operation) -> Value:
+        name, position = _BUILTINS[type(node)]
+        results = [node.axis]
+        if isinstance(node, operations.OfSquare):
+            results = [*node.operand_axes, *([node.side] if name == "eigen" else [None, None])]
+        if isinstance(node, operations.Others):
+            if node.arity > 3:
+                raise FormulaError(
+                    "prod() has derivatives up to the third. Write exp(sum(log(v))), or name the factors."
+                )
+            name += "'" * (node.arity - 1)
+        settings = tuple(self._axis(key) if isinstance(key, Axis) else int(key) for key in node.settings)
+        written = [Argument(None, True, self._axis(axis)) for axis in results]
+        read = [
+            Argument(self(x), False, self._axis(own)) for x, own in zip(node.operands, node.operand_axes, strict=True)
+        ]
+        return self._graph.call(Builtin(name, settings), *written, *read)[position]
 
     def _apply(self, node: sp.Basic, args: list[Any]) -> Any:
         graph = self._graph

@@ -17,14 +17,15 @@ from flowopt.memory import require_memory
 from flowopt.model.kernels import FormulaKernels
 from flowopt.model.points import Coordinates, Points, first_broken
 from flowopt.model.routines import MetricRoutines, Smooth, hessians
-from flowopt.model.typeset import summary, typeset, typeset_settings
+from flowopt.model.typeset import summary, typeset, typeset_settings, typeset_variables
 from flowopt.stored import Stored
-from flowopt.symbolic.arrays import Matrix, axis_of
+from flowopt.symbolic.arrays import Matrix, Vector, axis_of, outer_contractions, sides
 from flowopt.symbolic.domains.domain import Domain
 from flowopt.symbolic.evaluate import Evaluator
-from flowopt.symbolic.formula import DIMENSION, Formula, Values
+from flowopt.symbolic.formula import DIMENSION, Block, Formula, Values
 from flowopt.symbolic.reading.inputs import reordered
 from flowopt.symbolic.rows import without_data
+from flowopt.symbolic.selections import block_selections
 
 Routines = TypeVar("Routines", bound=Smooth | MetricRoutines, covariant=True)
 
@@ -40,6 +41,8 @@ class Model(Stored, Generic[Routines]):
     domain: Domain
     kernels: FormulaKernels
     _routines: Routines
+    # The blocks that are symmetric matrices.
+    _symmetric: tuple[Block, ...] = ()
 
     @classmethod
     def _from_state(cls, *state: Any) -> Self:
@@ -57,6 +60,8 @@ class Model(Stored, Generic[Routines]):
     @property
     def variables(self) -> tuple[sp.Symbol, ...]:
         """The variables, in the order of a point's coordinates."""
+        if self._formula.blocks:
+            return tuple(sp.Symbol(block.name, real=True) for block in self._formula.blocks)
         return self._formula.variables
 
     @property
@@ -71,14 +76,18 @@ class Model(Stored, Generic[Routines]):
 
     @cached_property
     def _coordinates(self) -> Coordinates:
-        is_vector = self._formula.is_vector
-        dimension = self._values.get(DIMENSION) if is_vector else len(self.variables)
-        return Coordinates([variable.name for variable in self.variables], is_vector, dimension)
+        formula, values = self._formula, self._values
+        names, blocks = [variable.name for variable in formula.variables], formula.blocks
+        if len(selections := block_selections(values)) == len(blocks):
+            shapes = (tuple(values[axis] for axis in sides(selection.axes[0])) for selection in selections)
+            blocks = tuple(block._replace(shape=shape) for block, shape in zip(blocks, shapes, strict=True))
+        dimension = values.get(DIMENSION) if formula.is_vector else len(names)
+        return Coordinates(names, formula.is_vector, dimension, blocks, self._symmetric)
 
     def _matched(self, coordinates: Coordinates) -> tuple[Coordinates, Self]:
         """`coordinates.match` for the labels of this model's vector, and the model with its entries in that order."""
         labels = self._coordinates.labels
-        coordinates, order = coordinates.match(labels, f"the {type(self).__name__.lower()}'s arrays")
+        coordinates, order = coordinates.match(labels, f"the {self._kind.lower()}'s arrays")
         if order is None:
             return coordinates, self
         state = self._state()
@@ -87,7 +96,8 @@ class Model(Stored, Generic[Routines]):
 
     @property
     def _has_matrices(self) -> bool:
-        return any(isinstance(symbol, Matrix) for symbol in self._values)
+        """Whether lanes would share products with a constant matrix."""
+        return any(type(symbol) is Matrix for symbol in self._values) and not self.kernels.has_operations
 
     def bounds(self, d: int) -> tuple[np.ndarray, np.ndarray]:
         """The lower and upper corners (d,) of the box around the domain."""
@@ -98,10 +108,26 @@ class Model(Stored, Generic[Routines]):
         raise NotImplementedError
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({summary(self._formula.expression, self._coordinates, self.params)})"
+        return f"{self._kind}({summary(self._formula.expression, self._coordinates, self.params, self._remark)})"
+
+    @property
+    def _kind(self) -> str:
+        return type(self).__name__
+
+    @property
+    def _remark(self) -> str:
+        """A variable beside arrays may have been meant as an array too."""
+        formula = self._formula
+        has_arrays = any(isinstance(symbol, Vector | Matrix) for symbol in (*formula.parameters, *formula.columns))
+        if formula.is_vector or not (has_arrays and formula.variables):
+            return ""
+        return f"{'each ' * (len(formula.variables) > 1)}a scalar; for arrays, give shapes in variables="
 
     def _repr_latex_(self) -> str:
-        return typeset([*self._describe(), *typeset_settings(self.domain, self.params)])
+        return typeset([*self._describe(), *typeset_settings(self.domain, self.params), *self._typeset_variables()])
+
+    def _typeset_variables(self) -> list[str]:
+        return typeset_variables(self._coordinates, self._remark)
 
     def _evaluate(self, bind: Binder, length: int, *rows: np.ndarray) -> np.ndarray:
         """One of `routines` on arrays (count, d), giving (count, length), with NaN outside the domain."""
@@ -143,7 +169,7 @@ class Model(Stored, Generic[Routines]):
         point = points.rows[row]
         if broken := first_broken(point[None]):
             return DomainError(f"{points.describe(row, broken[1])}. Every coordinate must be a finite number.")
-        owner = f"the {type(self).__name__.lower()}'s domain ({self.domain})"
+        owner = f"the {self._kind.lower()}'s domain ({self.domain})"
         margins = list(zip(self.domain.conditions, self._margins(point[None]), strict=True))
         for fails, verdict in (
             (np.less, f"which is outside {owner}"),
@@ -151,9 +177,13 @@ class Model(Stored, Generic[Routines]):
         ):
             for condition, margin in margins:
                 if (failing := fails(margin[0], 0)).any():
-                    involved = [i for i, variable in enumerate(self.variables) if condition.has(variable)]
+                    involved = [i for i, variable in enumerate(self._formula.variables) if condition.has(variable)]
                     if self._formula.is_vector:
                         involved = [*(np.flatnonzero(failing) if axis_of(condition) == DIMENSION else range(points.d))]
+                    if len(own := block_selections(dict.fromkeys(condition.atoms(Matrix)))) == 1:
+                        block = Block(*own[0].recipe[1:])
+                        is_own = all(node.args[0] == own[0] for node in outer_contractions(condition))
+                        involved = [*(block.start + np.flatnonzero(failing if is_own else np.ones(block.size)))]
                     return DomainError(f"{points.describe(row, involved)}, {verdict}. Give a point inside it.")
         return DomainError(f"{points.describe(row)}, where {what} is not finite. Give another point.")
 
@@ -161,7 +191,7 @@ class Model(Stored, Generic[Routines]):
         """For each condition of the domain, its values (count, any) at some points."""
         columns = [rows] if self._formula.is_vector else rows.T
         values = without_data(self._formula, self._values)
-        evaluator = Evaluator({**values, **dict(zip(self.variables, columns, strict=True))})
+        evaluator = Evaluator({**values, **dict(zip(self._formula.variables, columns, strict=True))})
         return [np.atleast_2d(np.transpose(evaluator(condition))).T for condition in self.domain.conditions]
 
     def _is_interior(self, rows: np.ndarray) -> np.ndarray:

@@ -24,7 +24,7 @@ class CallableRoutines:
     """A `Smooth` function given by Python callables of one point."""
 
     in_lanes = False
-    has_kinks = True
+    has_kinks = is_gradient = True
     separable = False
 
     def __init__(

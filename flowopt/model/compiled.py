@@ -156,7 +156,7 @@ def _hessian(
         direction[j] = 1.0
         call(product, 1, column, point, direction)
         for i in range(d):
-            out[(i if separable else j) * d + i] = column[i]
+            out[i * d + (i if separable else j)] = column[i]
 
 
 @register_jitable

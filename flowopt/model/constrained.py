@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -12,11 +12,22 @@ from flowopt.errors import DomainError
 from flowopt.kernels.batch import apply
 from flowopt.kernels.blocks import Layout
 from flowopt.kernels.routine import Routine
-from flowopt.model.constraints import TOLERANCE, Ball, Box, Constraint, Simplex, Sublevel, onto, parts_of
+from flowopt.model.constraints import (
+    TOLERANCE,
+    Ball,
+    Box,
+    Constraint,
+    Simplex,
+    Sublevel,
+    box_of,
+    equalities_of,
+    onto,
+    parts_of,
+)
 from flowopt.model.metric import Metric
 from flowopt.model.mirror import MirrorMap
 from flowopt.model.points import Points, first_broken
-from flowopt.model.region import box_of, equalities_of, margins, missed, region_of
+from flowopt.model.region import margins, missed, region_of
 from flowopt.model.softmax import softmax_program, softmax_values
 from flowopt.model.space import Space
 from flowopt.model.symmetry import exponential_rate, is_isotropic
@@ -44,15 +55,18 @@ class ConstrainedSpace(Space):
             if dimension is not None and part.dimension not in (None, dimension):
                 raise ValueError(f"{part} is for {part.dimension} coordinates, but a point has {dimension}.")
             dimension = dimension or part.dimension
-        super().__init__(geometry, dimension)
-        self.parts, self._name = parts, " and ".join(map(str, parts))
-        self._regions: dict[int, Region] = {}
-        self._d = dimension or _ANY_DIMENSION
+        self._describe(geometry, parts, dimension)
         region = self.region(self._d)
-        self.has_equalities = region.rows is not None
+        self.has_equalities, self.is_restricted = region.rows is not None, any(region)
         self.has_inequalities = region.bounds is not None or region.level is not None
         if dimension is not None:
             self._require_some_point(dimension)
+
+    def _describe(self, geometry: MirrorMap | Metric, parts: Sequence[Constraint], dimension: int | None) -> None:
+        Space.__init__(self, geometry, dimension)
+        self.parts = [part._on_symmetric(geometry._symmetric) for part in parts] if geometry._symmetric else parts
+        self._name, self._d = " and ".join(map(str, parts)), dimension or _ANY_DIMENSION
+        self._regions: dict[int, Region] = {}
 
     def region(self, d: int) -> Region:
         if d not in self._regions:
@@ -138,6 +152,8 @@ class ConstrainedSpace(Space):
         if self.softmax is not None:
             values = {"geometry": self.geometry._values, "space": softmax_values(self.softmax)}
             return softmax_program(self.geometry.kernels).bind(values, layout)
+        if self._direct_mirror is not None:
+            return self._direct_mirror(layout)
         if self._round_radius is not None:
             return direct.shrink(routines.inverse(layout), self._round_radius, layout)
         project, (rows, bounds, level) = projection(routines, self.region(d), layout), self.region(d)
@@ -180,6 +196,11 @@ class ConstrainedSpace(Space):
         is_sum = (row == row[0]).all() and row[0] * region.rows.target[0] > 0
         rate = exponential_rate(self.geometry, self._d) if is_sum else None
         return None if rate is None else (rate, float(region.rows.target[0] / row[0]))
+
+    @cached_property
+    def _direct_mirror(self) -> Callable[[Layout], Routine] | None:
+        assert isinstance(self.geometry, MirrorMap)
+        return None if self.has_inequalities else self.geometry._direct_mirror(*self.equalities(self._d))
 
     @cached_property
     def _round_radius(self) -> float | None:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import copy
+import math
 import numbers
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -14,6 +16,9 @@ from flowopt.labels import Length, agree, labels_along
 from flowopt.model.points import Coordinates, Points
 from flowopt.solvers.norm import read_p
 from flowopt.stored import Stored
+from flowopt.symbolic.formula import DIMENSION, Block
+from flowopt.symbolic.reading.inputs import by_name
+from flowopt.symbolic.selections import completed, symmetric_part
 
 # How far outside a set, relatively, rounding may leave a point.
 TOLERANCE = 1e-9
@@ -56,6 +61,10 @@ class Constraint(Stored):
     def _in_order(self, order: np.ndarray) -> dict[str, Any]:
         raise NotImplementedError
 
+    def _on_symmetric(self, blocks: Sequence[Block]) -> Constraint:
+        """The same set where some blocks are symmetric matrices, in a form that treats X[i, j] as X[j, i]."""
+        return self
+
 
 @dataclass(frozen=True)
 class Simplex(Constraint):
@@ -63,6 +72,9 @@ class Simplex(Constraint):
 
     def _holds(self, rows: np.ndarray, rounding: float) -> np.ndarray:
         return (rows.min(axis=1) >= -TOLERANCE - rounding) & (np.abs(rows.sum(axis=1) - 1) <= TOLERANCE + rounding)
+
+    def _on_symmetric(self, blocks: Sequence[Block]) -> Constraint:
+        return Box(0, None)._on_symmetric(blocks)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -155,6 +167,12 @@ class Affine(Constraint):
         matrix, target = self._independent
         return {"A": self.A.take(order, 1), "_independent": (matrix.take(order, 1), target)}
 
+    def _on_symmetric(self, blocks: Sequence[Block]) -> Constraint:
+        average = completed({DIMENSION: self.dimension, (key := symmetric_part(blocks)): None})[key]
+        moved = Affine(self._independent[0] @ average, self._independent[1])
+        _assign(moved, _rounding=self._rounding)
+        return moved
+
     def __repr__(self) -> str:
         return f"Affine(A={_shown(self.A)}, b={_shown(self.b)})"
 
@@ -193,6 +211,15 @@ class Box(Constraint):
 
     def _in_order(self, order: np.ndarray) -> dict[str, Any]:
         return {name: end[order] for name, end in (("low", self.low), ("high", self.high)) if np.ndim(end)}
+
+    def _on_symmetric(self, blocks: Sequence[Block]) -> Constraint:
+        for block in blocks:
+            if any(np.isfinite(end[block.span] if np.ndim(end) else end).any() for end in (self.low, self.high)):
+                raise ValueError(
+                    f"The entries of the symmetric matrix {block.name} cannot be bounded. For density matrices, "
+                    f"fix the trace with Affine(np.eye({block.shape[0]}).ravel(), 1)."
+                )
+        return self
 
     def __repr__(self) -> str:
         return f"Box({_shown(self.low)}, {_shown(self.high)})"
@@ -234,8 +261,78 @@ class Sublevel(Constraint):
         return f"Sublevel({_shown(self.bound)})"
 
 
+@dataclass(frozen=True, repr=False)
+class OnBlock(Constraint):
+    """A set for one block, which no bounds or equalities on the whole point express."""
+
+    inner: Constraint
+    block: Block
+
+    def __repr__(self) -> str:
+        return f"{self.inner} on the block {self.block.name!r}"
+
+
+class PerBlock(dict[str, Any]):
+    """A `constraint=` argument for some of the blocks, by name. `parts` are its sets for the whole point."""
+
+    def __init__(self, given: Mapping[Any, Any], coordinates: Coordinates) -> None:
+        super().__init__(by_name(given, "constraint"))
+        self.blocks = blocks = coordinates.as_blocks
+        for name in sorted(self.keys() - {block.name for block in blocks}):
+            remedy = f"They are {coordinates}." if blocks else "Give their shapes, as in variables={'x': 3, 'y': 4}."
+            raise ValueError(f"The constraint names {name!r}, which is not one of the variables. {remedy}")
+        for name, _, shape in (block for block in blocks if block.name in self):
+            own = Coordinates([name], True, shape[0] if len(shape) == 1 else math.prod(shape))
+            self[name] = matched(self[name], own)[1]
+            for part in (part for part in parts_of(self[name]) if part.dimension not in (None, own.dimension)):
+                raise ValueError(f"{part} is for {part.dimension} coordinates, but {name!r} has {own.dimension}.")
+        sets = {block: parts_of(self.get(block.name)) for block in blocks}
+        self.parts = _on_whole_point(sets) if len(blocks) > 1 else sum(sets.values(), ())
+
+
+def _on_whole_point(sets: Mapping[Block, Sequence[Constraint]]) -> tuple[Constraint, ...]:
+    from scipy.sparse import block_diag
+
+    rows, targets = zip(*(equalities_of(parts, block.size) for block, parts in sets.items()), strict=True)
+    boxes = [(box_of(parts) or Box(None, None), block.size) for block, parts in sets.items()]
+    ends = [np.concatenate([np.full(size, getattr(box, end)) for box, size in boxes]) for end in ("low", "high")]
+    levels = [
+        OnBlock(part, block)
+        for block, parts in sets.items()
+        for part in parts
+        if isinstance(part, Sublevel) or (isinstance(part, Ball) and part.p < np.inf)
+    ]
+    affine = [Affine(block_diag(rows, format="csr"), np.concatenate(targets))] if any(map(len, targets)) else []
+    return (*affine, *[Box(*ends)] * bool(np.isfinite(ends).any()), *levels)
+
+
+def equalities_of(parts: Sequence[Constraint], d: int) -> tuple[Any, np.ndarray]:
+    """Independent rows `(A, b)`. A is sparse if it was given so."""
+    for part in parts:
+        if isinstance(part, Affine):
+            return part._independent
+    count = sum(isinstance(part, Simplex) for part in parts)
+    return np.ones((count, d)), np.ones(count)
+
+
+def box_of(parts: Sequence[Constraint]) -> Box | None:
+    """The bounds that the sets put on single coordinates."""
+    for part in parts:
+        if isinstance(part, Box):
+            return part
+        if isinstance(part, Simplex):
+            return Box(0, np.inf)
+        if isinstance(part, Ball) and part.p == np.inf:
+            return Box(-part.radius, part.radius)
+        if isinstance(part, Ball) and part.p == 1:
+            return Box(-np.inf, np.inf)  # As on the simplex, the domain's edges are then faces too.
+    return None
+
+
 def parts_of(constraint: Any) -> tuple[Constraint, ...]:
     """The sets in a `constraint=` argument: none, one, or an `Affine` and a `Box`."""
+    if isinstance(constraint, PerBlock):
+        return constraint.parts
     parts = () if constraint is None else tuple(constraint) if isinstance(constraint, list | tuple) else (constraint,)
     for part in parts:
         if not isinstance(part, Constraint):
@@ -252,6 +349,8 @@ def parts_of(constraint: Any) -> tuple[Constraint, ...]:
 
 def matched(constraint: Any, coordinates: Coordinates) -> tuple[Coordinates, Any]:
     """`Constraint.matched` for a `constraint=` argument."""
+    if isinstance(constraint, Mapping):
+        return coordinates, PerBlock(constraint, coordinates)
     parts = list(parts_of(constraint))
     for k, part in enumerate(parts):
         coordinates, parts[k] = part._matched(coordinates)

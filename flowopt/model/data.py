@@ -17,7 +17,7 @@ from flowopt.kernels.kernel import Kernel
 from flowopt.kernels.pointers import Floats, at, call
 from flowopt.kernels.routine import Routine, routine
 from flowopt.labels import Length, agree, labels_along
-from flowopt.model.kernels import RowKernels, SmoothKernels
+from flowopt.model.kernels import OperatorKernels, RowKernels, SmoothKernels
 from flowopt.model.routines import FormulaRoutines
 from flowopt.symbolic import calculus
 from flowopt.symbolic.domains.domain import Domain
@@ -224,6 +224,10 @@ class Sample(NamedTuple):
         return True
 
     @property
+    def is_gradient(self) -> bool:
+        return True
+
+    @property
     def has_kinks(self) -> bool:
         return self.data.has_kinks
 
@@ -246,7 +250,7 @@ class Sample(NamedTuple):
 
 def kernels_of(formula: Formula, domain: Domain) -> SmoothKernels:
     """The kernels of a formula, with data or without."""
-    return (DataKernels if formula.columns else SmoothKernels)(formula, domain)
+    return (DataKernels if formula.columns else OperatorKernels if formula.field else SmoothKernels)(formula, domain)
 
 
 def routines_of(kernels: SmoothKernels, values: Values) -> FormulaRoutines:

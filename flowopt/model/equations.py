@@ -39,8 +39,8 @@ def written_out(space: Space, objective: Objective, d: int, *, regular: bool = F
         for model in (geometry, objective)
     )
     if regular:
-        psi, loss = (replace(f, expression=regularize(f.expression, frozenset(f.parameters))) for f in (psi, loss))
-    is_named = geometry._formula.is_vector and not objective._formula.is_vector
+        psi, loss = map(_regular, (psi, loss))
+    is_named = geometry._formula.is_vector and (objective._formula.blocks or not objective._formula.is_vector)
     variables = (loss if is_named else psi).variables
     values = {name: value for name, value in (own | others).items() if name not in variables}
 
@@ -61,11 +61,16 @@ def written_out(space: Space, objective: Objective, d: int, *, regular: bool = F
     equations = Equations(
         variables,
         metric.xreplace(in_psi),
-        _gradient(loss.expression.xreplace(in_loss), variables),
+        tuple(g.xreplace(in_loss) for g in loss.field) or _gradient(loss.expression.xreplace(in_loss), variables),
         *_equalities(space, d),
         facts,
     )
     return equations, values
+
+
+def _regular(formula: Formula) -> Formula:
+    expression, *field = (regularize(e, frozenset(formula.parameters)) for e in (formula.expression, *formula.field))
+    return replace(formula, expression=expression, field=tuple(field))
 
 
 def _metric(geometry: MirrorMap | Metric, psi: Formula, facts: Column) -> sp.ImmutableMatrix:

@@ -102,7 +102,7 @@ def _typical_element(space: Space, objective: Objective, coordinates: Coordinate
     if has_clash or objective._formula.columns or not (solution := solve_low_rank(kernels.rates[0], u, tidied)):
         return None
     inverse = solution.expressions[0].xreplace(solution.definitions)
-    g = objective.kernels.slopes[0].xreplace({objective.variables[0]: w})
+    g = objective.kernels.slopes[0].xreplace({objective._formula.variables[0]: w})
     if space.has_constraint:
         a, b = space.equalities(coordinates.dimension or 2)
         if len(b) != 1 or a.min() != a.max():

@@ -11,7 +11,7 @@ import sympy as sp
 
 from flowopt.kernels.kernel import Kernel
 from flowopt.symbolic import calculus
-from flowopt.symbolic.arrays import Apply, Matrix, Total, Vector, axis_of, is_elementwise
+from flowopt.symbolic.arrays import Apply, Matrix, Operation, Total, Vector, axis_of, is_elementwise
 from flowopt.symbolic.bregman.divergence import stable_divergence
 from flowopt.symbolic.derivation import Derivation
 from flowopt.symbolic.display import fresh_symbols
@@ -65,6 +65,10 @@ class FormulaKernels:
         formula = self.formula
         taken = {symbol.name for symbol in (*self.variables, *formula.parameters, *formula.columns)}
         return fresh_symbols(stem, self.variables, taken)
+
+    @cached_property
+    def has_operations(self) -> bool:
+        return bool(self.formula.expression.has(Operation))
 
     @cached_property
     def direction(self) -> tuple[sp.Symbol, ...]:
@@ -199,6 +203,26 @@ class SmoothKernels(FormulaKernels):
     @cached_property
     def may_regrow(self) -> list[bool]:
         return may_regrow(self.slopes, self.variables)
+
+
+class OperatorKernels(SmoothKernels):
+    """A field takes the gradient's place, and its Jacobian the Hessian's."""
+
+    def __init__(self, formula: Formula, domain: Domain, positive: frozenset[sp.Symbol] = frozenset()) -> None:
+        super().__init__(formula, domain, positive)
+        self.slopes = self.factored_slopes = formula.field
+        if not formula.has_value:
+            self.value = Kernel("value", [self.variables], [sp.nan])
+
+    @cached_property
+    def regular(self) -> Self:
+        expression, *field = map(self.regularized, (self.formula.expression, *self.formula.field))
+        formula = replace(self.formula, expression=expression, field=tuple(field))
+        return self if formula == self.formula else self._of(formula)
+
+    @property
+    def computed(self) -> Sequence[sp.Expr]:
+        return self.regular.slopes
 
 
 class RowKernels(SmoothKernels):

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import sympy as sp
 
 from flowopt.errors import FormulaError
+from flowopt.kernels import functions
 from flowopt.kernels.blocks import Layout
 from flowopt.kernels.graph import COORDINATES, Argument, Graph, Node, Value
 from flowopt.kernels.kernel import Kernel
@@ -52,8 +53,7 @@ class Structure(NamedTuple):
             kernels = None if is_sampled else routines.kernels.mean
             has_domain |= bool(routines.kernels.conditions) and not is_sampled
         unrolled = d if not problem._coordinates.is_vector and d <= _MOST_UNROLLED else None
-        region = space.region(d)
-        flags = has_domain, any(region), region.rows is not None, space.softmax is not None
+        flags = has_domain, space.is_restricted, space.has_equalities, space.softmax is not None
         return cls(problem.geometry.kernels, kernels, unrolled, *flags)
 
 
@@ -80,6 +80,7 @@ def routine_for(target: Any, space: Space, objective: Smooth, values: Mapping[st
         "inside": objective.inside,
         "mirror": space.mirror,
         "solve": space.geometry._routines.solve,
+        "root": space.geometry._routines.root,
         "reduce": lambda layout: space.reduce(layout, layout.rows(layout.d + 1)),
         "project": space.project_step,
     }
@@ -106,6 +107,8 @@ class Maps:
                 return None
             if isinstance(node, nodes.Solver) and self._solvers:
                 return self._solvers(self, str(node.args[0]), *map(translate, node.args[1:]))
+            if isinstance(node, nodes.Noise):
+                return self.noise(int(node.args[0]), *map(translate, node.args[1:]))
             method = {nodes.Grad: self.grad, nodes.Dual: self.dual, nodes.Solve: self.solve, nodes.Value: self.value}
             args = [*map(translate, node.args)]
             return self.primal(*args)[0] if isinstance(node, nodes.Primal) else method[type(node)](*args)  # type: ignore[operator]
@@ -119,6 +122,8 @@ class Maps:
         self.mirrored.setdefault(theta, (w, theta))
 
     def value(self, x: Value) -> Node:
+        if self.structure.objective and not self.structure.objective.formula.has_value:
+            raise FormulaError("This rule takes value(), and an Operator has none. Use grad(), which gives its field.")
         if (kernels := self.structure.objective) is None or not self._fits(kernels):
             return self.graph.call("value", Argument(None, True, None), Argument(x))[0]  # type: ignore[return-value]
         return kernels.value.inline(self.graph, "objective", x, is_number=True)
@@ -166,6 +171,17 @@ class Maps:
         if geometry.solve is None:
             return self._call("solve", x, v)
         return self._kernel("geometry", geometry, geometry.solve, x, v)
+
+    def noise(self, number: int, x: Value | None = None) -> Value:
+        """By the transform of Box and Muller. The call's target is the number."""
+        graph, uniform = self.graph, Argument(None, True)
+        size, phase = graph.call(number, uniform, uniform)
+        normal = graph.apply("sqrt", -2 * graph.apply(functions.log, size)) * graph.apply(functions.arcsine_law, phase)
+        if x is None:
+            return normal
+        if self.structure.geometry.separable:
+            return graph.apply("sqrt", self.dual(x, graph.number(1))) * normal
+        return self._call("root", x, normal)
 
     def project(self, u: Value) -> Value:
         """On the constraint, in the metric at the present point."""

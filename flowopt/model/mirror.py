@@ -2,14 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
 import numpy as np
+import sympy as sp
 
 from flowopt.kernels.batch import Binder
+from flowopt.kernels.blocks import Layout
+from flowopt.kernels.routine import Routine
 from flowopt.model.base import ScalarModel
 from flowopt.model.kernels import PotentialKernels
 from flowopt.model.points import Points, first_broken
 from flowopt.model.routines import PotentialRoutines
+from flowopt.symbolic.arrays import Axis, outer_contractions
 from flowopt.symbolic.domains.convexity import require_above_tangents, require_convex
+from flowopt.symbolic.formula import Block
+from flowopt.symbolic.reading.inputs import reordered
 
 
 class MirrorMap(ScalarModel[PotentialRoutines]):
@@ -17,6 +27,28 @@ class MirrorMap(ScalarModel[PotentialRoutines]):
     _routines: PotentialRoutines
     # The dimensions in which it is known to be convex.
     _convex_in: set[int | None]
+    # If it is a sum over its blocks: their potentials.
+    _parts: Sequence[MirrorMap] = ()
+
+    def _part(self, block: Block) -> MirrorMap | None:
+        """The potential of one block, if the others have no say in it."""
+        parts = zip(self._formula.blocks, self._parts, strict=False)
+        if found := [part for own, part in parts if own.span == block.span]:
+            return found[0]
+        if block.size == self._coordinates.dimension:
+            return self
+        if not self._formula.is_vector or self._parts:
+            return None
+        # Each slope must be the same whatever the other coordinates are, and however many.
+        formulas = sp.Tuple(*self.kernels.slopes, *self.domain.conditions)
+        if outer_contractions(formulas) or formulas.has(Axis):
+            return None
+        values = reordered(self._values, (), np.arange(block.span.start, block.span.stop), None)
+        return self._from_state(replace(self._formula, blocks=()), values, *self._state()[2:])
+
+    def _direct_mirror(self, rows: Any, target: np.ndarray) -> Callable[[Layout], Routine] | None:
+        """What binds its Bregman projection on some equalities, if it knows one that takes no search."""
+        return None
 
     def _require_convex(self, d: int) -> None:
         """Raise unless it is strictly convex with d coordinates. A vector form may be so with some d alone."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import sympy as sp
@@ -20,11 +20,14 @@ from flowopt.model.points import Points, first_broken
 from flowopt.model.routines import Smooth
 from flowopt.model.symbolic import SymbolicObjective
 from flowopt.model.typeset import equation
-from flowopt.symbolic.arrays import Vector
+from flowopt.symbolic.arrays import Apply, Operation, Vector
 from flowopt.symbolic.domains.domain import Domain, read_domain
-from flowopt.symbolic.formula import DIMENSION, Formula
+from flowopt.symbolic.formula import DIMENSION, Block, Formula
 from flowopt.symbolic.reading.reader import read, rebind
+from flowopt.symbolic.rearranging import rearranged
 from flowopt.symbolic.rows import without_data
+from flowopt.symbolic.selections import Selection, completed, symmetric_part
+from flowopt.symbolic.trees import substitution
 
 
 class Objective(ScalarModel[Smooth]):
@@ -34,8 +37,9 @@ class Objective(ScalarModel[Smooth]):
     ----------
     formula : str or SymPy expression
         In named variables or in one vector. With `data`, it is the loss of one row.
-    variables : str or sequence, optional
-        The order of the coordinates. In a `Problem`, the geometry's order holds.
+    variables : str, sequence or mapping, optional
+        The order of the coordinates, or shapes by name, as in ``{"u": 20, "X": (3, 3), "b": ()}``. In a
+        `Problem`, the geometry's order holds.
     params : mapping, optional
         Numbers, vectors and matrices by name. They are run-time arguments: see `with_params`.
     data : mapping or DataFrame, optional
@@ -110,7 +114,37 @@ class Objective(ScalarModel[Smooth]):
         for name in (symbol.name for symbol in self._values if symbol in variables):
             raise FormulaError(f"{name!r} is a variable of the geometry but has a value in the objective. Rename one.")
         assumed = tuple(margin for margin in self._formula.assumed if margin.free_symbols <= used | set(variables))
-        return self._from_state(replace(self._formula, variables=variables, assumed=assumed), self._values)
+        entries = dict(zip(self.variables, self._formula.field, strict=False))
+        field = tuple(entries.get(variable, sp.S.Zero) for variable in variables if entries)
+        return self._from_state(replace(self._formula, variables=variables, assumed=assumed, field=field), self._values)
+
+    def _among(self, blocks: tuple[Block, ...]) -> Objective:
+        """This objective as a function of a geometry's blocks, which include its own variables."""
+        old, places = self._formula, {block.name: block for block in blocks}
+        if old.blocks == blocks:
+            return self
+        for own in (
+            own for own in self._coordinates.as_blocks if own.shape != places.get(own.name, Block("", 0, (0,))).shape
+        ):
+            raise FormulaError(
+                f"The objective has {own}, but the geometry has {', '.join(map(str, blocks))}. "
+                f"Give {own.name!r} the same shape in both or, if it is a constant, give it in params=."
+            )
+        formula, values = rearranged(old, self._values, self._coordinates.as_blocks, blocks)
+        return self._from_state(formula, values)
+
+    def _on_symmetric(self, blocks: tuple[Block, ...], d: int) -> Objective:
+        """This objective at the symmetric parts of some blocks, so that its gradient is symmetric in them."""
+        if not self._formula.is_vector:
+            own = self._coordinates.as_blocks
+            return self._from_state(*rearranged(self._formula, self._values, own, own))._on_symmetric(blocks, d)
+        if (average := symmetric_part(blocks)) in self._values:
+            return self
+        (w,), old = self._formula.variables, self._formula
+        move = substitution({w: Apply(average, w)})
+        field, assumed = tuple(Apply(average, move(entry)) for entry in old.field), tuple(map(move, old.assumed))
+        formula = replace(old, expression=move(old.expression), field=field, assumed=assumed)
+        return self._from_state(formula, completed({average: None, DIMENSION: d, **self._values}))
 
     def _require_closure(self, points: Points) -> None:
         super()._require_closure(points)
@@ -156,10 +190,10 @@ class Objective(ScalarModel[Smooth]):
         symbolic = self.symbolic
         assert symbolic is not None
         name, element = "f" if self._formula.columns else "F", "_i" if self._formula.is_vector else ""
-        return [
-            equation(name, symbolic.variables, symbolic.value),
-            equation(rf"\nabla {name}", symbolic.variables, symbolic.gradient, element),
-        ]
+        lines = [equation(name, symbolic.variables, symbolic.value)]
+        if self._formula.expression.has(Selection, Operation) or self._formula.field:
+            return lines
+        return [*lines, equation(rf"\nabla {name}", symbolic.variables, symbolic.gradient, element)]
 
 
 class _CallableObjective(Objective):
@@ -185,8 +219,26 @@ class _CallableObjective(Objective):
 
     with_data = with_params
 
+    def _on_symmetric(self, blocks: tuple[Block, ...], d: int) -> Objective:
+        value, gradient, hessian = self._functions
+        if isinstance(gradient, _Symmetrized):
+            return self
+        average = completed({DIMENSION: d, (key := symmetric_part(blocks)): None})[key]
+        return self._from_state(value, _Symmetrized(gradient, average), hessian and _Symmetrized(hessian, average))
+
     def _describe(self) -> list[str]:
         return [equation("F", self.variables, None)]
+
+
+class _Symmetrized(NamedTuple):
+    """A function's gradient or Hessian, with X[i, j] and X[j, i] averaged."""
+
+    function: Callable[..., Any]
+    average: Any
+
+    def __call__(self, w: np.ndarray) -> np.ndarray:
+        result = np.asarray(self.function(w), float)
+        return self.average @ result.ravel() if result.size == w.size else self.average @ result @ self.average
 
 
 _kernels = lru_cache(maxsize=64)(kernels_of)

@@ -25,7 +25,7 @@ def is_on_a_plateau(problem: Problem, w: np.ndarray) -> bool:
 
     def exponents(points: np.ndarray) -> np.ndarray:
         columns = [points] if objective._formula.is_vector else points.T
-        evaluate = Evaluator({**objective._values, **dict(zip(objective.variables, columns, strict=True))})
+        evaluate = Evaluator({**objective._values, **dict(zip(objective._formula.variables, columns, strict=True))})
         return np.column_stack([evaluate(u) for u in routines.kernels.features.exponents])
 
     (here,) = exponents(w[None])

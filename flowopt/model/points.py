@@ -7,8 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flowopt.arrays import read_array
+from flowopt.arrays import Given, read_array
+from flowopt.errors import DomainError
 from flowopt.labels import Length, agree, as_labels, is_default, labels_along, listed
+from flowopt.symbolic.formula import Block, packed
+from flowopt.symbolic.reading.inputs import by_name
 from flowopt.symbolic.reading.syntax import plain_name
 
 
@@ -27,6 +30,17 @@ class Coordinates(NamedTuple):
     is_vector: bool
     # None if any dimension will do. A `Length`, if labelled arrays name the entries of the vector.
     dimension: int | None
+    # The variables, if they have shapes. Their lengths may be labelled.
+    blocks: tuple[Block, ...] = ()
+    # Those that are symmetric matrices.
+    symmetric: tuple[Block, ...] = ()
+
+    @property
+    def as_blocks(self) -> tuple[Block, ...]:
+        """The variables with their shapes, in any form. There are none for a vector of unknown length."""
+        if self.blocks or (self.is_vector and not self.dimension):
+            return self.blocks
+        return packed((name, (self.dimension or 0,) * self.is_vector) for name in self.names)
 
     @property
     def labels(self) -> Any:
@@ -34,6 +48,8 @@ class Coordinates(NamedTuple):
         return labels_along(self.dimension)
 
     def label(self, i: int) -> str:
+        for name, start, shape in (block for block in self.blocks if i < block.span.stop):
+            return name + (str([*map(int, np.unravel_index(i - start, shape))]) if shape else "")
         return f"{self.names[0]}[{i}]" if self.is_vector else self.names[i]
 
     def match(self, labels: Any, who: str) -> tuple[Coordinates, np.ndarray | None]:
@@ -58,6 +74,8 @@ class Coordinates(NamedTuple):
         return matrix if order is None else matrix[np.ix_(order, order)]
 
     def __str__(self) -> str:
+        if self.blocks and self.labels is None:
+            return ", ".join(map(str, self.blocks))
         if self.is_vector:
             shown = "" if self.labels is None or is_default(self.labels) else f" ({listed(self.labels)})"
             return self.names[0] + ("" if self.dimension is None else f" in R^{self.dimension}{shown}")
@@ -72,7 +90,14 @@ class Points:
     rounding = 0.0
 
     def __init__(self, given: Any, coordinates: Coordinates, name: str) -> None:
-        found = read_array(given, name)
+        is_by_block = isinstance(given, Mapping) and _is_by_block(given, coordinates)
+        found = _joined(given, coordinates, name) if is_by_block else read_array(given, name)
+        # The shape of one point, if it came as a matrix.
+        self.matrix = next((shape for _, _, shape in coordinates.blocks if len(coordinates.blocks) == 1), ())
+        if len(self.matrix) == 2 and found.array.shape[-2:] == self.matrix and not is_by_block:
+            found = _joined({coordinates.blocks[0].name: given}, coordinates, name)
+        else:
+            self.matrix = ()
         self.is_bare = found.array.ndim == 0
         labels = None if self.is_bare else found.labels[-1]
         self.coordinates, order = _by_place(coordinates, labels).match(labels, name)
@@ -83,18 +108,35 @@ class Points:
             self.coordinates = coordinates
             raise ValueError(self._wrong_length(array.shape))
         self.rows = array.reshape(-1, self.d)
+        for block in coordinates.symmetric:
+            self._symmetrize(block)
+
+    def _symmetrize(self, block: Block) -> None:
+        x = self.rows[:, block.span].reshape(-1, *block.shape)
+        with np.errstate(all="ignore"):
+            # A mirror image may be nothing but rounding, as the logarithm of the identity is.
+            size = np.abs(x).max(axis=(1, 2), keepdims=True) + 1e-5 * (self.name == "theta")
+            for row, i, j in np.argwhere(np.abs(x - x.swapaxes(1, 2)) > (1e-9 + 8 * self.rounding) * size)[:1]:
+                n = block.shape[0]
+                shown = self.describe(row, [block.start + i * n + j, block.start + j * n + i])
+                raise DomainError(f"{shown}, so {block.name} is not symmetric. Give ({block.name} + {block.name}.T)/2.")
+            self.rows = self.rows.copy()
+            self.rows[:, block.span] = (x / 2 + x.swapaxes(1, 2) / 2).reshape(-1, block.size)
 
     def _wrong_length(self, shape: tuple[int, ...]) -> str:
         dimension = self.coordinates.dimension
         wanted = "at least one coordinate" if dimension is None else f"{dimension} coordinate{'s' * (dimension != 1)}"
         remedy = "The last axis holds the coordinates of one point."
+        if len(self.coordinates.blocks) > 1:
+            remedy = "Give a dict with an array for each of them."
         if dimension == 1:
             remedy = f"For a batch of points, give {self.name} the shape (n, 1)."
         return f"{self.name} has shape {shape}, but a point has {wanted} ({self.coordinates}). {remedy}"
 
     def restore(self, results: np.ndarray) -> Any:
         """Results (count, ...) in the shape of the batch. For a bare number, a bare number."""
-        return results.ravel()[0] if self.is_bare else results.reshape(self.batch + results.shape[1:])[()]
+        shape = self.matrix if self.matrix and results.ndim == 2 else results.shape[1:]
+        return results.ravel()[0] if self.is_bare else results.reshape(self.batch + shape)[()]
 
     def describe(self, row: int, only: Sequence[int] | None = None) -> str:
         """A row for an error message, such as "w0[3] has x = -1"."""
@@ -102,6 +144,45 @@ class Points:
         shown = range(self.d) if only is None else only
         listed = ", ".join(f"{self.coordinates.label(i)} = {self.rows[row, i]:.15g}" for i in shown[:6])
         return f"{self.name}{index} has {listed}{', ...' * (len(shown) > 6)}"
+
+
+def _is_by_block(given: Mapping[Any, Any], coordinates: Coordinates) -> bool:
+    """Whether a mapping's keys name variables with shapes, and not single coordinates."""
+    if not coordinates.blocks or coordinates.labels is not None:
+        is_named = [*map(plain_name, given)] == coordinates.names and coordinates.is_vector
+        return is_named and (coordinates.labels is None or len(coordinates.labels) > 1)
+    return len(given) != coordinates.dimension or not all(coordinates.label(i) in given for i in range(len(given)))
+
+
+def _joined(given: Mapping[Any, Any], coordinates: Coordinates, name: str) -> Given:
+    """A dict of blocks as one array. Their leading axes broadcast."""
+    if not coordinates.blocks or coordinates.labels is not None:
+        return read_array(next(iter(given.values())), name)
+    parts, arrays, rounding = by_name(given, name), [], 0.0
+    for key in sorted(parts.keys() ^ {block.name for block in coordinates.blocks}, key=lambda key: (key in parts, key)):
+        fault = f"has {key!r}, which is not a variable" if key in parts else f"lacks the block {key!r}"
+        raise ValueError(f"{name} {fault}. Give exactly these: {coordinates}.")
+    for block in coordinates.blocks:
+        found, rank = read_array(parts[block.name], who := f"{name}[{block.name!r}]"), len(block.shape)
+        array, rounding = found.array, max(rounding, found.rounding)
+        if array.shape[array.ndim - rank :] == block.shape:
+            for k, length in enumerate(block.shape, start=-rank):
+                order = agree([("the formula's arrays", labels_along(length)), (who, found.labels[k])])[1][1]
+                array = array if order is None else array.take(order, k)
+        elif rank == 2 and array.shape[-1:] == (block.size,):
+            rank = 1
+        else:
+            remedy = f"Give np.full({block.shape}, ...)." if not array.ndim else "Axes in front of those are a batch."
+            raise ValueError(f"{who} has shape {array.shape}, but {block.name!r} has shape {block.shape}. {remedy}")
+        arrays.append(array.reshape(*array.shape[: array.ndim - rank], block.size))
+    batches = [array.shape[:-1] for array in arrays]
+    try:
+        batch = np.broadcast_shapes(*batches)
+    except ValueError:
+        shown = ", ".join(f"{block.name!r} {own}" for block, own in zip(coordinates.blocks, batches, strict=True))
+        raise ValueError(f"The blocks of {name} have batch shapes that do not broadcast: {shown}.") from None
+    whole = np.concatenate([np.broadcast_to(array, (*batch, array.shape[-1])) for array in arrays], axis=-1)
+    return Given(whole, (None,) * whole.ndim, rounding)
 
 
 def _by_place(coordinates: Coordinates, labels: Any) -> Coordinates:

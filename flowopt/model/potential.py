@@ -10,11 +10,14 @@ from typing import Any
 import numpy as np
 import sympy as sp
 
+from flowopt.arrays import read_only
 from flowopt.errors import DomainError, FormulaError
+from flowopt.model.block_space import space_of
+from flowopt.model.blocks import joined, separated
 from flowopt.model.compiled import CompiledMap, CompiledPotential
 from flowopt.model.conjugate import conjugates
 from flowopt.model.constrained import ConstrainedSpace
-from flowopt.model.constraints import matched, parts_of
+from flowopt.model.constraints import matched
 from flowopt.model.kernels import PotentialKernels
 from flowopt.model.mirror import MirrorMap
 from flowopt.model.points import Points, first_broken
@@ -22,8 +25,11 @@ from flowopt.model.routines import PotentialRoutines
 from flowopt.model.symbolic import SymbolicPotential
 from flowopt.model.typeset import equation
 from flowopt.symbolic.derivation import Derivation, derive, dual_variables
-from flowopt.symbolic.formula import Formula, Values
+from flowopt.symbolic.domains.domain import Domain
+from flowopt.symbolic.formula import DIMENSION, Block, Formula, Values
+from flowopt.symbolic.operations import OfSquare
 from flowopt.symbolic.reading.reader import read, read_all, rebind
+from flowopt.symbolic.selections import Selection, block_selections
 
 
 class Potential(MirrorMap):
@@ -33,8 +39,8 @@ class Potential(MirrorMap):
     ----------
     formula : str or SymPy expression
         In named variables, as ``"x*log(x) + y^2/2"``, or in one vector, as ``"sum(w*log(w))"``.
-    variables : str or sequence, optional
-        The order of the coordinates. By default, the natural order of their names.
+    variables : str, sequence or mapping, optional
+        The order of the coordinates. By default, the natural order of their names. A mapping gives shapes too.
     params : mapping, optional
         Numbers, vectors and matrices by name. They are run-time arguments: see `with_params`.
     domain : (low, high) or {name: (low, high)}, optional
@@ -63,23 +69,60 @@ class Potential(MirrorMap):
         parsed, values = read(formula, variables=variables, params=params)
         if not parsed.variables:
             raise FormulaError(f"The potential {parsed.expression} has no variable. Write one, as in 'w^2/2'.")
+        if parsed.expression.has(OfSquare):
+            raise FormulaError(
+                "A potential cannot take det, logdet or inv. For a symmetric matrix, use potentials.log_det(n), "
+                "von_neumann(n) or spectral(formula, n)."
+            )
+        if inverse_gradient is not None and block_selections(values):
+            raise FormulaError(
+                "inverse_gradient= is for one vector. Give Problem a dict with a Potential for each block."
+            )
         inverse = None if inverse_gradient is None else _read_inverse(inverse_gradient, parsed, values)
         self._set_state((parsed, values, deepcopy(domain), inverse))
 
     def _state(self) -> tuple[Any, ...]:
-        return self._formula, self._values, *self._options
+        return self._given
 
     def _set_state(self, state: tuple[Any, ...]) -> None:
-        self._formula, self._values, *self._options = state
-        derivation = derive(*state)
-        self.domain = derivation.domain
-        self.kernels = _kernels(derivation)
-        self._routines = PotentialRoutines(self.kernels, self._values)
-        self._convex_in = {self._coordinates.dimension}
+        self._given = formula, values, narrow, _ = state
+        if parts := separated(formula, values, narrow):
+            self._join(formula.blocks, [Potential._from_state(*part) for part in parts])
+        else:
+            derivation = derive(*state)
+            self._adopt(PotentialRoutines(_kernels(derivation), values), derivation.domain)
+            self._formula = formula
+
+    def _join(self, blocks: Sequence[Block], parts: Sequence[Potential]) -> None:
+        for block, part in zip(blocks, parts, strict=True):
+            part._require_convex(block.size)
+        self._adopt(routines := joined(blocks, parts), routines.kernels.domain)
+        self._parts = parts
+        self._symmetric = tuple(block for block, part in zip(blocks, parts, strict=True) if part._symmetric)
+
+    def _adopt(self, routines: PotentialRoutines, domain: Domain) -> None:
+        self._routines, self.kernels, self.domain = routines, routines.kernels, domain
+        self._formula, self._values = routines.kernels.formula, routines.values
+        self._convex_in = {self._values.get(DIMENSION)}
+
+    @property
+    def _kind(self) -> str:
+        return "Potential" if type(self).__module__.startswith("flowopt.") else type(self).__name__
+
+    @property
+    def params(self) -> dict[str, Any]:
+        """The values of the parameters, by name. Arrays are read-only."""
+        formula, values = self._given[:2] if isinstance(self._given[0], Formula) else (self._formula, self._values)
+        return {symbol.name: read_only(values[symbol]) for symbol in formula.parameters}
 
     def with_params(self, /, **params: Any) -> Potential:
         """A copy with other values for some parameters. It is checked again, and shares the compiled code."""
-        return self._from_state(self._formula, rebind(self._formula, self._values, params=params), *self._options)
+        formula, values, *options = self._given
+        return self._from_state(formula, rebind(formula, values, params=params), *options)
+
+    def bounds(self, d: int) -> tuple[np.ndarray, np.ndarray]:
+        """The lower and upper corners (d,) of the box around the domain."""
+        return self._routines.extent(d)[:2] if self._parts else super().bounds(d)
 
     @cached_property
     def symbolic(self) -> SymbolicPotential:
@@ -124,8 +167,10 @@ class Potential(MirrorMap):
         """The point u of the constraint with the least D(u, w), of shape (..., d)."""
         points = Points(w, self._coordinates, "w")
         self._require_convex(points.d)
-        parts = parts_of(matched(constraint, points.coordinates)[1])
-        return points.restore(ConstrainedSpace(self, parts, points.d).project(points))
+        space = space_of(self, matched(constraint, points.coordinates)[1], points.d)
+        return points.restore(
+            (space if isinstance(space, ConstrainedSpace) else ConstrainedSpace(self, (), points.d)).project(points)
+        )
 
     def _out_of_range(self, points: Points, row: int) -> DomainError:
         theta = points.rows[[row]]
@@ -141,6 +186,8 @@ class Potential(MirrorMap):
 
     def _describe(self) -> list[str]:
         symbolic = self.symbolic
+        if self.kernels.has_operations or self._formula.expression.has(Selection):
+            return [equation(r"\Psi", symbolic.variables, symbolic.value)]
         w, theta = symbolic.variables, symbolic.dual_variables
         element = "_i" if self._formula.is_vector else ""
         hessian = [] if self._formula.is_vector else [equation(r"\nabla^2\Psi", w, symbolic.hessian)]
@@ -150,6 +197,24 @@ class Potential(MirrorMap):
             *hessian,
             equation(r"(\nabla\Psi)^{-1}", theta, symbolic.inverse_gradient, element),
         ]
+
+
+class BlockPotential(Potential):
+    """The geometry that a dict stands for. Its state is the blocks, and a potential for each."""
+
+    def _set_state(self, state: tuple[Any, ...]) -> None:
+        self._given = state
+        self._join(*state)
+
+    def with_params(self, /, **params: Any) -> Potential:
+        for name in params.keys() - self.params.keys():
+            raise FormulaError(f"The geometry has no parameter {name!r}. It has {', '.join(self.params) or 'none'}.")
+        parts = []
+        for block, part in zip(*self._given, strict=True):
+            names = {own: own if own in self.params else f"{own}_{block.name}" for own in part.params}
+            own = {own: params[name] for own, name in names.items() if name in params}
+            parts.append(part.with_params(**own) if own else part)
+        return self._from_state(self._given[0], parts)
 
 
 @lru_cache(maxsize=64)
@@ -163,7 +228,7 @@ def _read_inverse(given: Any, formula: Formula, values: Values) -> tuple[sp.Expr
     params = {symbol.name: values[symbol] for symbol in formula.parameters}
     duals = dual_variables(formula)
     variables = duals if formula.is_vector else None
-    formulas, _ = read_all(sources, variables=variables, params=params, elementwise=True)
+    formulas, _ = read_all(sources, variables=variables, params=params, gives="field")
     used = formulas[0].variables
     if len(sources) == len(used) == 1:
         return tuple(formulas[0].expression.xreplace({used[0]: theta}) for theta in duals)

@@ -11,15 +11,19 @@ import sympy as sp
 from flowopt.errors import DomainError, FormulaError
 from flowopt.kernels.batch import apply
 from flowopt.kernels.blocks import Layout
-from flowopt.model.constrained import restrict
+from flowopt.model.block_space import space_of
 from flowopt.model.constraints import matched
 from flowopt.model.field import symbolic_field, velocity
 from flowopt.model.metric import Metric
 from flowopt.model.objective import Objective
 from flowopt.model.points import Coordinates, Points, first_broken
-from flowopt.model.potential import Potential
+from flowopt.model.potential import BlockPotential, Potential
 from flowopt.model.typeset import equation, typeset, typeset_settings
 from flowopt.stored import Stored
+from flowopt.symbolic.formula import Formula, Values
+from flowopt.symbolic.reading.from_sympy import Translator
+from flowopt.symbolic.reading.inputs import by_name
+from flowopt.symbolic.reading.reader import tree_of
 
 
 class Problem(Stored):
@@ -27,10 +31,10 @@ class Problem(Stored):
 
     Parameters
     ----------
-    geometry : Potential, Metric or formula
-    objective : Objective, Potential or formula
+    geometry : Potential, Metric, formula, or a dict with a potential for each block
+    objective : Objective, Operator, Game, Potential or formula
         It may use only some of the geometry's variables. A side in the vector form takes the other's.
-    constraint : a set, or a list of an `Affine` and a `Box`, optional
+    constraint : a set, a list of an `Affine` and a `Box`, or a dict of those for some blocks, optional
     params : mapping, optional
         The parameters of whichever of the two are given as formulas.
 
@@ -45,22 +49,24 @@ class Problem(Stored):
     ) -> None:
         if isinstance(geometry, Objective) or isinstance(objective, Metric):
             raise TypeError("Problem takes the geometry (a Potential or a Metric) first, and then the Objective.")
-        if not isinstance(geometry, Potential | Metric):
+        if not isinstance(geometry, Potential | Metric | Mapping):
             geometry = Potential(geometry, params=params)
         if isinstance(objective, Potential):
-            objective = Objective._from_state(objective._formula, objective._values)
+            objective = Objective._from_state(*_as_objective(objective))
         if not isinstance(objective, Objective):
-            objective = Objective(objective, params=params)
-        if (not objective.variables and geometry._formula.is_vector) or not (
-            geometry._formula.is_vector or objective._formula.is_vector
-        ):
-            objective = objective._over(geometry.variables)
-        coordinates, objective = objective._matched(_shared(geometry._coordinates, objective._coordinates))
+            objective = Objective(objective, variables=_shapes_for(objective, geometry), params=params)
+        if isinstance(geometry, Mapping):
+            geometry = _by_block(geometry, objective._coordinates, params)
+        objective = _in_variables_of(geometry, objective)
+        shared = _shared(geometry._coordinates, objective._coordinates)
+        if shared.symmetric:
+            objective = objective._on_symmetric(shared.symmetric, shared.dimension or 0)
+        coordinates, objective = objective._matched(shared)
         coordinates, geometry = geometry._matched(coordinates)
         coordinates, self.constraint = matched(constraint, coordinates)
         self.geometry: Potential | Metric = geometry
         self.objective: Objective = objective
-        self._space = restrict(geometry, self.constraint, coordinates.dimension)
+        self._space = space_of(geometry, self.constraint, coordinates.dimension)
         self._coordinates = coordinates._replace(dimension=self._space.dimension)
         if isinstance(geometry, Potential) and self._space.dimension:
             geometry._require_convex(self._space.dimension)
@@ -68,7 +74,9 @@ class Problem(Stored):
     @property
     def variables(self) -> tuple[sp.Symbol, ...]:
         """The variables, in the order of a point's coordinates."""
-        is_named = not self.objective._formula.is_vector
+        is_named = not self.objective._formula.is_vector or (
+            0 < len(self.objective._formula.blocks) >= len(self.geometry._formula.blocks)
+        )
         return (self.objective if is_named else self.geometry).variables
 
     @property
@@ -133,16 +141,19 @@ class Problem(Stored):
     def _repr_latex_(self) -> str:
         lines = [self.geometry._describe()[0], self.objective._describe()[0]]
         if self.constraint is not None:
-            lines.append(rf"\text{{within}} &: \text{{{self.constraint}}}")
+            lines.append(rf"\text{{within}} &: \text{{{str(self.constraint).strip('{}')}}}")
         elif not self._coordinates.is_vector and len(self.variables) <= 4 and self.symbolic.field is not None:
             lines.append(equation("v", self.variables, self.symbolic.field))
-        return typeset([*lines, *typeset_settings(self.geometry.domain, self.params)])
+        return typeset(
+            [*lines, *typeset_settings(self.geometry.domain, self.params), *self.objective._typeset_variables()]
+        )
 
 
 class SymbolicProblem:
     def __init__(self, problem: Problem) -> None:
         self._problem = problem
-        self.variables = (problem.geometry.symbolic if problem._coordinates.is_vector else problem).variables
+        is_plain = problem._coordinates.is_vector and not problem._coordinates.blocks
+        self.variables = (problem.geometry.symbolic if is_plain else problem).variables
 
     @cached_property
     def field(self) -> Any:
@@ -157,5 +168,69 @@ def _shared(geometry: Coordinates, objective: Coordinates) -> Coordinates:
             f"The geometry has {geometry.dimension} coordinates ({geometry}), but the objective has "
             f"{objective.dimension} ({objective}). If a name is a constant, give it in params=."
         )
-    named = objective if geometry.is_vector and not objective.is_vector else geometry
-    return named._replace(dimension=next(map(int, filter(None, dimensions)), None))
+    is_lone = geometry.is_vector and len(geometry.blocks) < 2
+    named = objective if is_lone and (objective.blocks or not objective.is_vector) else geometry
+    symmetric = tuple(block for block in named.blocks if block[1:] in [own[1:] for own in geometry.symmetric])
+    if len(symmetric) < len(geometry.symmetric):
+        if len(objective.blocks) > 1 or (objective.blocks and len(objective.blocks[0].shape) == 2):
+            raise FormulaError(
+                f"The geometry is for one matrix ({geometry}), but the objective has {objective}. "
+                "Give them one shape, or give a dict with a geometry for each block."
+            )
+        named, symmetric = geometry, geometry.symmetric
+    if named is geometry and [block[:] for block in objective.blocks] == [block[:] for block in geometry.blocks]:
+        # Its arrays may label the blocks.
+        named = named._replace(blocks=objective.blocks)
+    return named._replace(dimension=next(map(int, filter(None, dimensions)), None), symmetric=symmetric)
+
+
+def _as_objective(potential: Potential) -> tuple[Formula, Values]:
+    if potential._symmetric:
+        raise FormulaError(
+            "A spectral potential serves only as a geometry. As an objective, write it with logdet or trace."
+        )
+    return potential._state()[:2] if type(potential) is not BlockPotential else (potential._formula, potential._values)
+
+
+def _shapes_for(formula: Any, geometry: Any) -> dict[str, tuple[int, ...]] | None:
+    """Those of the geometry's blocks, if a formula uses any of their names."""
+    blocks = () if isinstance(geometry, Mapping) else geometry._formula.blocks
+    names = tree_of(formula, Translator(())).names() if blocks else set()
+    return {block.name: block.shape for block in blocks} if any(block.name in names for block in blocks) else None
+
+
+def _by_block(given: Mapping[Any, Any], coordinates: Coordinates, params: Any) -> Potential:
+    """The geometry that a dict stands for, in the order of the objective's variables."""
+    named, blocks, parts = by_name(given, "geometry"), coordinates.as_blocks, []
+    for name in sorted(named.keys() ^ {block.name for block in blocks}, key=lambda name: (name in named, name)):
+        fault = f"names {name!r}, which is not a variable" if name in named else f"lacks the block {name!r}"
+        remedy = f"exactly these: {coordinates}" if blocks else "the objective shapes, as in variables={'x': 3, 'y': 4}"
+        raise FormulaError(f"The geometry {fault}. Give {remedy}.")
+    for block in blocks:
+        if isinstance(part := named[block.name], Metric | Objective):
+            raise TypeError(
+                f"The geometry of {block.name!r} must be a Potential or its formula, not {type(part).__name__}."
+            )
+        part = part if isinstance(part, Potential) else Potential(part, params=params)
+        own = part._coordinates
+        if own.dimension not in (None, block.size) or any(matrix.shape != block.shape for matrix in own.symmetric):
+            raise FormulaError(
+                f"The geometry of {block.name!r} is for {own}, but the objective has {block}. "
+                "For any length, write it in the vector form, as in 'sum(w*log(w))'."
+            )
+        length = block.shape[0] if len(block.shape) == 1 else block.size
+        parts.append(part._matched(Coordinates([block.name], True, length))[1])
+    plain = tuple(block._replace(shape=tuple(map(int, block.shape))) for block in blocks)
+    return parts[0] if len(parts) == 1 else BlockPotential._from_state(plain, parts)
+
+
+def _in_variables_of(geometry: Potential | Metric, objective: Objective) -> Objective:
+    """Names are matched where both sides have several. A lone vector takes the other side's, by position."""
+    formula, blocks = geometry._formula, geometry._formula.blocks
+    if len(blocks) > 1 and objective.variables:
+        is_named = not objective._formula.is_vector and {*objective.variables} <= {*geometry.variables}
+        is_same = is_named and objective._coordinates.as_blocks == blocks
+        return objective._among(blocks) if (objective._formula.blocks or is_named) and not is_same else objective
+    if (not objective.variables and formula.is_vector) or not (formula.is_vector or objective._formula.is_vector):
+        return objective._over(formula.variables)
+    return objective

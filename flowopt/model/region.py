@@ -9,7 +9,7 @@ import numpy as np
 
 from flowopt.kernels.batch import apply
 from flowopt.kernels.blocks import Layout
-from flowopt.model.constraints import Affine, Ball, Box, Constraint, Simplex, Sublevel
+from flowopt.model.constraints import Ball, Box, Constraint, OnBlock, Sublevel, box_of, equalities_of
 from flowopt.model.metric import Metric
 from flowopt.model.mirror import MirrorMap
 from flowopt.solvers.bounds import Bounds
@@ -24,33 +24,15 @@ _LARGEST_PROBED_SINGLY = 200
 _LARGEST_POLYTOPE = 50
 
 
-def equalities_of(parts: Sequence[Constraint], d: int) -> tuple[Any, np.ndarray]:
-    """Independent rows `(A, b)`. A is sparse if it was given so."""
-    for part in parts:
-        if isinstance(part, Affine):
-            return part._independent
-    count = sum(isinstance(part, Simplex) for part in parts)
-    return np.ones((count, d)), np.ones(count)
-
-
-def box_of(parts: Sequence[Constraint]) -> Box | None:
-    """The bounds that the sets put on single coordinates."""
-    for part in parts:
-        if isinstance(part, Box):
-            return part
-        if isinstance(part, Simplex):
-            return Box(0, np.inf)
-        if isinstance(part, Ball) and part.p == np.inf:
-            return Box(-part.radius, part.radius)
-        if isinstance(part, Ball) and part.p == 1:
-            return Box(-np.inf, np.inf)  # As on the simplex, the domain's edges are then faces too.
-    return None
-
-
 def region_of(geometry: MirrorMap | Metric, parts: Sequence[Constraint], d: int) -> Region:
     matrix, target = equalities_of(parts, d)
     level, box = None, box_of(parts)
     for part in parts:
+        if isinstance(part, OnBlock):
+            raise ValueError(
+                f"{part} serves explicit schemes, in a geometry that is a sum over the blocks. For the flow and for "
+                "implicit steps, bound that block with a Box, or all of the point with one set."
+            )
         if isinstance(part, Ball) and part.p < np.inf:
             level = Level(PNorm(part.radius, part.p), 1.0)
         if isinstance(part, Sublevel):

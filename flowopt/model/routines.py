@@ -29,6 +29,7 @@ from flowopt.solvers.linear import SparseFactors
 from flowopt.symbolic.domains.sampling import sample_points
 from flowopt.symbolic.elimination import sparse_matrix
 from flowopt.symbolic.formula import DIMENSION, Values
+from flowopt.symbolic.selections import completed
 
 # A constant Hessian is inverted as a dense matrix up to the first size, or the second if it is sparse.
 _LARGEST_INVERTED = 5000
@@ -45,6 +46,10 @@ class Smooth(Measure, Protocol):
     @property
     def has_kinks(self) -> bool:
         """Whether the gradient may jump."""
+
+    @property
+    def is_gradient(self) -> bool:
+        """If not, it is an operator: its Jacobian need not be symmetric, and its value need not fall or exist."""
 
     def inside(self, layout: Layout) -> Routine | None:
         """`routine(out, w)`: the point itself if it is in the domain. None if every point is."""
@@ -64,6 +69,10 @@ class FormulaRoutines:
     @property
     def has_kinks(self) -> bool:
         return self.kernels.has_kinks
+
+    @property
+    def is_gradient(self) -> bool:
+        return not self.kernels.formula.field
 
     @property
     def separable(self) -> bool:
@@ -153,7 +162,7 @@ class PotentialRoutines(FormulaRoutines, Convex):
 
         kernels = self.kernels
         if kernels.formula.is_vector and d > _LARGEST_INVERTED_SPARSE:
-            matrix = sparse_matrix(kernels.rates[0], kernels.direction[0], {**self.values, DIMENSION: d})
+            matrix = sparse_matrix(kernels.rates[0], kernels.direction[0], completed({**self.values, DIMENSION: d}))
             if matrix is not None:
                 return SparseFactors(matrix)
         if d > _LARGEST_INVERTED:
@@ -202,4 +211,5 @@ def hessians(product: Callable[[Layout], Routine], points: np.ndarray, *, in_lan
     """The matrices (count, d, d) at some points (count, d), from their products with the unit vectors."""
     count, d = points.shape
     layout = Layout.suited_to(count * d, d, in_lanes)
-    return apply(product, layout, d, points.repeat(d, axis=0), np.tile(np.eye(d), (count, 1))).reshape(-1, d, d)
+    columns = apply(product, layout, d, points.repeat(d, axis=0), np.tile(np.eye(d), (count, 1)))
+    return columns.reshape(-1, d, d).swapaxes(1, 2)

@@ -18,6 +18,8 @@ class Space:
     """A geometry with no constraint. Each method binds a new routine, or gives None if there is no work."""
 
     has_constraint = has_equalities = False
+    # Whether the constraint asks more than the geometry's domain does.
+    is_restricted = False
     # Whether the constraint has faces that a path can reach, slide along and leave.
     has_inequalities = False
     # (k, s) if the constraint only fixes the sum s, and adding c to theta multiplies the point by exp(k c).

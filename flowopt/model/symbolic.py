@@ -11,7 +11,7 @@ import sympy as sp
 from flowopt.model.kernels import FormulaKernels, MetricKernels, PotentialKernels, SmoothKernels
 from flowopt.symbolic.arrays import Vector
 from flowopt.symbolic.bregman.divergence import divergence
-from flowopt.symbolic.calculus import partial
+from flowopt.symbolic.calculus import jacobian, partial
 from flowopt.symbolic.display import conventional
 
 
@@ -21,7 +21,8 @@ class _Symbolic:
 
     def __init__(self, kernels: FormulaKernels) -> None:
         self._kernels = kernels
-        self.variables = _plain(kernels.variables)
+        blocks = kernels.formula.blocks
+        self.variables = tuple(sp.Symbol(block.name, real=True) for block in blocks) or _plain(kernels.variables)
 
     def _scalar(self, expression: sp.Expr) -> sp.Expr:
         formula = self._kernels.formula
@@ -36,8 +37,9 @@ class SymbolicObjective(_Symbolic):
     _kernels: SmoothKernels
 
     @cached_property
-    def value(self) -> sp.Expr:
-        return self._scalar(self._kernels.formula.expression)
+    def value(self) -> sp.Expr | None:
+        formula = self._kernels.formula
+        return self._scalar(formula.expression) if formula.has_value else None
 
     @cached_property
     def gradient(self) -> Any:
@@ -52,7 +54,10 @@ class SymbolicObjective(_Symbolic):
                 partial(kernels.rates[0], kernels.direction[0]) if kernels.separable else kernels.rates[0]
             )
         d = len(self.variables)
-        entries = {**kernels.hessian, **{(j, i): entry for (i, j), entry in kernels.hessian.items()}}
+        if kernels.formula.field:
+            entries = jacobian(kernels.slopes, kernels.variables)
+        else:
+            entries = {**kernels.hessian, **{(j, i): entry for (i, j), entry in kernels.hessian.items()}}
         return sp.ImmutableMatrix(sp.SparseMatrix(d, d, {at: self._scalar(entry) for at, entry in entries.items()}))
 
 

@@ -10,17 +10,18 @@ import numpy as np
 import sympy as sp
 
 from flowopt.model.points import Coordinates
+from flowopt.symbolic.display import ArrayPrinter
 from flowopt.symbolic.domains.domain import Domain
 
 _MOST_NODES = 1000
 _MOST_VARIABLES = 12
 
 
-def summary(expression: Any, coordinates: Coordinates, params: Mapping[str, Any]) -> str:
+def summary(expression: Any, coordinates: Coordinates, params: Mapping[str, Any], remark: str = "") -> str:
     """One line with a formula, the order of its variables, and its parameters."""
     formula = "a long formula" if _is_long(expression) else str(expression).replace("**", "^")
     settings = "".join(f"; {name} = {short(value)}" for name, value in params.items())
-    return f"{formula}; variables: {coordinates}{settings}"
+    return f"{formula}; variables: {coordinates}{f' ({remark})' * bool(remark)}{settings}"
 
 
 def equation(name: str, variables: Sequence[sp.Basic], expression: Any, element: str = "") -> str:
@@ -32,7 +33,7 @@ def equation(name: str, variables: Sequence[sp.Basic], expression: Any, element:
     if expression is None or _is_long(expression):
         return left + rf"&\text{{ is {'computed numerically' if expression is None else 'too long to show'}}}"
     is_single = isinstance(expression, sp.MatrixBase) and expression.shape == (1, 1)
-    return f"{left} &= {sp.latex(expression[0] if is_single else expression)}"
+    return f"{left} &= {_latex(expression[0] if is_single else expression)}"
 
 
 def typeset_parameters(params: Mapping[str, Any]) -> list[str]:
@@ -42,12 +43,25 @@ def typeset_parameters(params: Mapping[str, Any]) -> list[str]:
 def typeset_settings(domain: Domain, params: Mapping[str, Any]) -> list[str]:
     lines = typeset_parameters(params)
     if 0 < len(domain.conditions) <= _MOST_VARIABLES:
-        lines.append(rf"\text{{domain}} &: {sp.latex(domain.as_sympy())}")
+        lines.append(rf"\text{{domain}} &: {_latex(domain.as_sympy())}")
     return lines
+
+
+def typeset_variables(coordinates: Coordinates, remark: str) -> list[str]:
+    """Their shapes, where the formulas do not show them."""
+    lines = []
+    for name, _, shape in coordinates.blocks:
+        size = r" \times ".join(map(str, shape))
+        lines.append(rf"{sp.latex(sp.Symbol(name))} &\in \mathbb{{R}}^{{{size}}}")
+    return [rf"\text{{variables}} &: \text{{{remark}}}"] if remark else lines
 
 
 def typeset(lines: Sequence[str]) -> str:
     return r"$\displaystyle\begin{aligned}" + r" \\ ".join(lines) + r"\end{aligned}$"
+
+
+def _latex(expression: Any) -> str:
+    return str(ArrayPrinter().doprint(expression))
 
 
 def short(value: Any) -> str:

@@ -8,11 +8,10 @@ import numpy as np
 
 from flowopt.kernels.blocks import Layout
 from flowopt.model.constrained import ConstrainedSpace
-from flowopt.model.constraints import Affine, Simplex, parts_of
+from flowopt.model.constraints import Affine, Simplex, box_of, parts_of
 from flowopt.model.points import Points
 from flowopt.model.potential import Potential
 from flowopt.model.problem import Problem
-from flowopt.model.region import box_of
 
 
 def is_simplex(problem: Problem) -> bool:

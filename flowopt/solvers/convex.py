@@ -9,6 +9,7 @@ import numpy as np
 
 from flowopt.kernels.blocks import Layout
 from flowopt.kernels.routine import Routine
+from flowopt.memory import require_memory
 from flowopt.solvers import linear
 from flowopt.solvers.bracketed import bracketed_inverse
 from flowopt.solvers.coordinates import coordinate_descent
@@ -61,6 +62,15 @@ class Curvature(ABC):
         if d > linear.LARGEST_DENSE or preconditioner is not None:
             return linear.conjugate_gradients(product, preconditioner, d)
         return linear.cholesky(product, d, self.varying, is_constant=self.is_quadratic)
+
+    def root(self, layout: Layout) -> Routine:
+        """`routine(out, w, u)`: L u, where L L' is the matrix. Coupled, it takes one lane."""
+        if self.separable:
+            return linear.diagonal(self.product(layout), layout, is_root=True)
+        require_memory(layout.d**2, "The factor of a coupled Hessian", "Use noise(), or a separable geometry.")
+        return linear.cholesky(
+            self.product(layout), layout.d, self.varying, is_constant=self.is_quadratic, is_root=True
+        )
 
 
 class Convex(Curvature):

@@ -24,17 +24,25 @@ _RESIDUAL = 1e-14
 _LEAST_PIVOT = 1e-14
 
 
-def diagonal(product: Routine, layout: Layout) -> Routine:
+def diagonal(product: Routine, layout: Layout, *, is_root: bool = False) -> Routine:
     ones = layout.block()
     ones[:] = 1
-    return _diagonal(product=product, ones=ones, size=len(ones))
+    return _diagonal(product=product, ones=ones, size=len(ones), is_root=is_root)
 
 
 def cholesky(
-    product: Routine, d: int, varying: Sequence[np.ndarray], *, is_constant: bool, order: int = 0, ridge: float = 0.0
+    product: Routine,
+    d: int,
+    varying: Sequence[np.ndarray],
+    *,
+    is_constant: bool,
+    order: int = 0,
+    ridge: float = 0.0,
+    is_root: bool = False,
 ) -> Routine:
     """For one lane. The factor is kept until the `varying` arrays change, or the point if it matters.
 
+    If it `is_root`, it multiplies by the factor and does not solve.
     With an `order` of its own, the matrix need only be semidefinite: its diagonal is raised by the share `ridge`, and
     the solution is long in its null space.
     """
@@ -46,6 +54,7 @@ def cholesky(
         lapack=0 if order else fortran_address("lapack", "dpotrf"),
         arguments=fortran_integers("U", m, 0),
         ridge=ridge,
+        is_root=is_root,
         factor=np.zeros(m * m + m),
         point=point,
         m=m,
@@ -82,10 +91,12 @@ class SparseFactors:
 
 
 @routine
-def _diagonal(n: int, out: Floats, w: Floats, g: Floats, *, product: Routine, ones: Floats, size: int) -> None:
+def _diagonal(
+    n: int, out: Floats, w: Floats, g: Floats, *, product: Routine, ones: Floats, size: int, is_root: bool
+) -> None:
     call(product, n, out, w, ones)
     for k in range(size):
-        out[k] = g[k] / out[k]
+        out[k] = g[k] * math.sqrt(out[k]) if is_root else g[k] / out[k]
 
 
 @inlined
@@ -107,6 +118,7 @@ def _cholesky(
     lapack: int,
     arguments: Ints,
     ridge: float,
+    is_root: bool,
     factor: Floats,
     point: Floats,
     m: int,
@@ -142,6 +154,10 @@ def _cholesky(
                 fill(out, math.nan, m)
                 return
         stale[0] = 0.0
+    if is_root:
+        for i in range(m):
+            out[i] = dot(at(factor, i * m), g, i + 1)
+        return
     copy(out, g, m)
     _forward(out, factor, m, m)
     for i in range(m - 1, -1, -1):

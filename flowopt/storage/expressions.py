@@ -10,8 +10,10 @@ from sympy.core.function import Application
 from sympy.core.relational import Relational
 
 from flowopt.stored import State
-from flowopt.symbolic.arrays import Apply, ApplyTransposed, Axis, Matrix, Total, Vector
+from flowopt.symbolic import operations
+from flowopt.symbolic.arrays import Apply, ApplyTransposed, Axis, Grid, Matrix, Total, Vector
 from flowopt.symbolic.functions import WrightOmega
+from flowopt.symbolic.selections import Entries, Selection, pending
 
 # Those that a formula or its `symbolic` may hold. Files hold these keys, so they stay as they are.
 NODES: dict[str, Any] = {
@@ -22,6 +24,17 @@ NODES: dict[str, Any] = {
     "Apply": Apply,
     "ApplyTransposed": ApplyTransposed,
     "WrightOmega": WrightOmega,
+    "Grid": Grid,
+    "Selection": Selection,
+    "Entries": Entries,
+    "MatrixProduct": operations.MatrixProduct,
+    "Peak": operations.Peak,
+    "InverseTransposed": operations.InverseTransposed,
+    "Cofactors": operations.Cofactors,
+    "Determinant": operations.Determinant,
+    "LogDeterminant": operations.LogDeterminant,
+    "Others": operations.Others,
+    "ElementProduct": operations.ElementProduct,
 }
 _NAMES = {node: name for name, node in NODES.items()}
 _EVALUATING = (sp.Add, sp.Mul, sp.Pow, Application, Relational)
@@ -66,9 +79,14 @@ def unpack(packed: Mapping[str, Any]) -> dict[str, tuple[Any, ...]]:
 
 def pack_formula(expression: sp.Expr, values: Mapping[sp.Symbol, Any], **groups: Iterable[sp.Basic]) -> State:
     """A formula with its groups of symbols, and the values of its symbols in an order that depends on nothing else."""
-    given = sorted(values, key=lambda symbol: (isinstance(symbol, Axis), symbol.name))
+    values = pending(values)
+    given = sorted(
+        (key for key in values if values[key] is not None), key=lambda key: (isinstance(key, Axis), key.name)
+    )
+    # These follow from the others, each from those before it.
+    given += [key for key in values if values[key] is None]
     return {
         "formula": pack(expression=[expression], given=given, **groups),
-        "values": [int(values[symbol]) if isinstance(symbol, Axis) else values[symbol] for symbol in given],
+        "values": [int(values[symbol]) if type(symbol) is Axis else values[symbol] for symbol in given],
         "labels": [getattr(values[symbol], "labels", None) for symbol in given],
     }

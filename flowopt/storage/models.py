@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import partial
 from typing import Any
 
@@ -12,24 +12,34 @@ from flowopt.labels import Length, labels_along
 from flowopt.model.constraints import Affine, Ball, Box, Constraint, Simplex, Sublevel, _assign
 from flowopt.model.metric import Metric
 from flowopt.model.objective import Objective, _CallableObjective
-from flowopt.model.potential import Potential
+from flowopt.model.operator import Game, Operator
+from flowopt.model.potential import BlockPotential, Potential
 from flowopt.model.problem import Problem
+from flowopt.model.spectral import SpectralPotential
 from flowopt.storage.expressions import pack_formula, unpack
 from flowopt.stored import State
-from flowopt.symbolic.formula import Formula, Values
+from flowopt.symbolic.formula import Block, Formula, Values
+from flowopt.symbolic.selections import completed
 
 _GROUPS = ("variables", "parameters", "columns", "assumed")
 
 
 def _save_formula(formula: Formula, values: Values, **groups: Any) -> State:
-    return pack_formula(formula.expression, values, **groups, **{name: getattr(formula, name) for name in _GROUPS})
+    groups |= {name: getattr(formula, name) for name in (*_GROUPS, *["field"] * bool(formula.field))}
+    plain = {"blocks": [*map(tuple, formula.blocks)], "maximized": formula.maximized, "is_field": not formula.has_value}
+    return pack_formula(formula.expression, values, **groups) | {name: each for name, each in plain.items() if each}
 
 
-def _load_formula(formula: State, values: list[Any], labels: list[Any]) -> tuple[Formula, Values, dict[str, Any]]:
+def _load_formula(
+    formula: State, values: list[Any], labels: list[Any], blocks: Any = (), maximized: Any = (), is_field: bool = False
+) -> tuple[Formula, Values, dict[str, Any]]:
     groups = unpack(formula)
     parts = (groups[name] for name in _GROUPS)
     values = [value if own is None else Length.of(value, own) for value, own in zip(values, labels, strict=True)]
-    return Formula(*groups["expression"], *parts), dict(zip(groups["given"], values, strict=True)), groups
+    blocks, field = tuple(Block(*block) for block in blocks), groups.get("field", ())
+    built = Formula(*groups["expression"], *parts)
+    built = replace(built, blocks=blocks, field=field, has_value=not is_field, maximized=tuple(maximized))
+    return built, completed(dict(zip(groups["given"], values, strict=True))), groups
 
 
 def _save_potential(potential: Potential) -> State:
@@ -62,8 +72,13 @@ def _load_objective(functions: Any = None, **packed: Any) -> Objective:
     return Objective.from_functions(*functions) if functions else Objective._from_state(*_load_formula(**packed)[:2])
 
 
+def _load_field(cls: type[Objective], **packed: Any) -> Objective:
+    return cls._from_state(*_load_formula(**packed)[:2])
+
+
 def _save_problem(problem: Problem) -> State:
-    return {"geometry": problem.geometry, "objective": problem.objective, "constraint": problem.constraint}
+    constraint = dict(problem.constraint) if isinstance(problem.constraint, dict) else problem.constraint
+    return {"geometry": problem.geometry, "objective": problem.objective, "constraint": constraint}
 
 
 def _save_constraint(constraint: Any) -> State:
@@ -89,6 +104,16 @@ def _load_constraint(cls: type[Constraint], dimension: int | None, labels: Any, 
 
 KINDS = {
     "Potential": (_save_potential, _load_potential),
+    "BlockPotential": (
+        lambda potential: {"blocks": [*map(tuple, potential._state()[0])], "parts": list(potential._parts)},
+        lambda blocks, parts: BlockPotential._from_state(tuple(Block(*block) for block in blocks), parts),
+    ),
+    "SpectralPotential": (
+        lambda potential: dict(zip(("scalar", "n"), potential._state(), strict=True)),
+        lambda scalar, n: SpectralPotential._from_state(scalar, n),
+    ),
+    "Operator": (_save_objective, partial(_load_field, Operator)),
+    "Game": (_save_objective, partial(_load_field, Game)),
     "Metric": (_save_metric, _load_metric),
     "Objective": (_save_objective, _load_objective),
     "Problem": (_save_problem, Problem),

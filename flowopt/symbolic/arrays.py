@@ -1,16 +1,18 @@
 """The SymPy nodes of the vector form.
 
 An expression that holds a `Vector` stands for its typical element, so `w*log(w)` needs no index and all of
-SymPy's scalar algebra applies to it. Only `Total`, `Apply` and `ApplyTransposed` look across elements.
+SymPy's scalar algebra applies to it. Only `Total`, `Apply`, `ApplyTransposed` and an `Operation` look across elements.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import sympy as sp
+from sympy.printing.precedence import PRECEDENCE
 
 
 class Axis(sp.Symbol):
@@ -37,6 +39,27 @@ class _ArraySymbol(sp.Symbol):
         return (self.name, *self.axes), self._assumptions_orig
 
 
+# The axis of one element.
+UNIT = Axis("1")
+
+
+class Grid(_ArraySymbol, Axis):
+    """The axis of a matrix's entries, row by row. Its `axes` are those of the rows and of the columns."""
+
+    __slots__ = ()
+
+    @classmethod
+    def of(cls, *axes: Axis) -> Axis:
+        """That of an array with up to two axes."""
+        kept = [axis for axis in axes if axis != UNIT] or [UNIT]
+        return kept[0] if len(kept) == 1 else cls("*".join(map(str, kept)), *kept, integer=True, positive=True)
+
+
+def sides(axis: Axis) -> tuple[Axis, ...]:
+    """The axes of an array that is flattened along this one."""
+    return axis.axes if isinstance(axis, Grid) else (axis,) * (axis != UNIT)
+
+
 class Vector(_ArraySymbol):
     """`Vector(name, axis)`: the typical element of a one-dimensional array."""
 
@@ -51,6 +74,9 @@ class Matrix(_ArraySymbol):
     """`Matrix(name, rows, columns)`: a constant matrix, found only inside `Apply` and `ApplyTransposed`."""
 
     __slots__ = ()
+
+    def spelled(self, operand: str, *, transposed: bool) -> str:
+        return f"({self.name}{'.T' * transposed} @ {operand})"
 
 
 class Reduction(sp.Function):
@@ -77,7 +103,7 @@ class Total(Reduction):
         return None if scalar == 1 else scalar * cls(varying, axis)
 
     def _sympystr(self, printer: Any) -> str:
-        return f"sum({printer._print(self.operand)})"
+        return printer._print(self.operand) if self.args[1] == UNIT else f"sum({printer._print(self.operand)})"
 
 
 class Largest(Reduction):
@@ -93,6 +119,10 @@ class _Product(sp.Function):
         return None if scalar == 1 else scalar * cls(matrix, varying)
 
     @property
+    def precedence(self) -> int:
+        return PRECEDENCE["Func" if type(self.matrix) is Matrix else "Atom"]
+
+    @property
     def matrix(self) -> Matrix:
         return self.args[0]
 
@@ -103,23 +133,20 @@ class _Product(sp.Function):
     def with_operand(self, operand: sp.Expr) -> sp.Expr:
         return self.func(self.matrix, operand)
 
+    def _sympystr(self, printer: Any) -> str:
+        return self.matrix.spelled(printer.parenthesize(self.operand, 100), transposed=type(self) is not Apply)
+
 
 class Apply(_Product):
     """`Apply(A, v)`: the typical element of `A @ v`. A scalar `v` stands for a constant vector."""
-
-    def _sympystr(self, printer: Any) -> str:
-        return f"({self.matrix} @ {printer.parenthesize(self.operand, 100)})"
 
 
 class ApplyTransposed(_Product):
     """`ApplyTransposed(A, v)`: the typical element of `A.T @ v`."""
 
-    def _sympystr(self, printer: Any) -> str:
-        return f"({self.matrix}.T @ {printer.parenthesize(self.operand, 100)})"
-
 
 class Map(sp.Function):
-    """One of a problem's own maps, in a rule. Its value lies along `axis`, and `change` is its derivative."""
+    """A function of whole arrays. Its value lies along `axis`, and `change` is its derivative."""
 
     is_real = True
     axis: Axis | None
@@ -128,8 +155,42 @@ class Map(sp.Function):
         raise NotImplementedError
 
 
-# The nodes that look across elements. All but Largest are linear in their `.operand`.
+class Operation(Map):
+    """A map in a formula. Its arguments are `arity` arrays, which lie along `operand_axes`, and then its settings."""
+
+    arity = 1
+    precedence = PRECEDENCE["Atom"]
+
+    @property
+    def operands(self) -> tuple[sp.Expr, ...]:
+        return self.args[: self.arity]
+
+    @property
+    def settings(self) -> tuple[Any, ...]:
+        """Axes and whole numbers."""
+        return self.args[self.arity :]
+
+    @property
+    def operand_axes(self) -> Sequence[Axis]:
+        raise NotImplementedError
+
+    def pull_back(self, weight: sp.Expr) -> Sequence[sp.Expr]:
+        """The gradient of sum(weight * self) by each operand."""
+        raise NotImplementedError
+
+    def compute(self, settings: Sequence[int], *operands: np.ndarray) -> np.ndarray:
+        """Its elements (..., length), from those of the operands and with the lengths in place of the axes."""
+        raise NotImplementedError
+
+    spelled: Callable[..., str]
+
+    def _sympystr(self, printer: Any) -> str:
+        return self.spelled(*(printer.parenthesize(operand, 100, strict=True) for operand in self.operands))
+
+
+# All but Largest are linear in their `.operand`.
 CONTRACTIONS = (Reduction, Apply, ApplyTransposed)
+ACROSS_ELEMENTS = (*CONTRACTIONS, Operation)
 
 
 @lru_cache(maxsize=4096)
@@ -158,13 +219,13 @@ def split_scalar_factor(expression: sp.Expr) -> tuple[sp.Expr, sp.Expr]:
 
 
 def outer_contractions(expression: sp.Basic) -> list[sp.Expr]:
-    """The contractions of an expression that lie inside no other, in a reproducible order."""
+    """The contractions and operations of an expression that lie inside no other, in a reproducible order."""
     found: dict[sp.Expr, None] = {}
     seen: set[sp.Basic] = set()
     pending = [expression]
     while pending:
         node = pending.pop()
-        if isinstance(node, CONTRACTIONS):
+        if isinstance(node, ACROSS_ELEMENTS):
             found[node] = None
         elif node not in seen:
             seen.add(node)

@@ -17,6 +17,7 @@ from flowopt.symbolic.arrays import (
     Apply,
     ApplyTransposed,
     Map,
+    Operation,
     Total,
     Vector,
     axis_of,
@@ -84,16 +85,15 @@ def _pull_back(expression: sp.Expr, weight: sp.Expr, variable: Vector) -> sp.Exp
             inner = ApplyTransposed(node.matrix, inner)
         elif isinstance(node, ApplyTransposed):
             inner = Apply(node.matrix, inner)
-        elif (axis := axis_of(expression)) is not None:
+        elif axis_of(node) is None and (axis := axis_of(expression)) is not None:
             inner = Total(inner, axis)
-        terms.append(_pull_back_along(node, inner, variable))
+        if isinstance(node, Operation):
+            parts = [*zip(node.operands, node.pull_back(inner), node.operand_axes, strict=True)]
+        else:
+            parts = [(node.operand, inner, operand_axis(node))]
+        for operand, own, axis in parts:
+            terms.append(_pull_back(operand, Total(own, axis) if axis_of(operand) is None else own, variable))
     return sp.Add(*terms)
-
-
-def _pull_back_along(contraction: sp.Expr, weight: sp.Expr, variable: Vector) -> sp.Expr:
-    if axis_of(contraction.operand) is None:
-        weight = Total(weight, operand_axis(contraction))
-    return _pull_back(contraction.operand, weight, variable)
 
 
 def _derivative(rates: Mapping[sp.Expr, sp.Expr], *, through_contractions: bool) -> Derivative:

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import sympy as sp
 
 from flowopt.errors import FormulaError
 from flowopt.symbolic import calculus
-from flowopt.symbolic.arrays import Axis, Matrix
+from flowopt.symbolic.arrays import Axis, Matrix, Operation
 from flowopt.symbolic.display import fresh_symbols
 from flowopt.symbolic.domains.chart import Chart
 from flowopt.symbolic.domains.convexity import potential_domain
@@ -27,6 +27,7 @@ from flowopt.symbolic.inverse.points import FEW_ELEMENTS, few_elements
 from flowopt.symbolic.inverse.quadratic import Quadratic, in_matrices, is_symmetric
 from flowopt.symbolic.inverse.search import find_inverse
 from flowopt.symbolic.inverse.verification import Trial
+from flowopt.symbolic.selections import Selection
 from flowopt.symbolic.tidying.signs import Signs
 from flowopt.symbolic.tidying.tidy import tidy_all
 
@@ -53,6 +54,12 @@ class Derivation:
     assumed: frozenset[sp.Expr]
     symmetric: frozenset[Matrix]
     _trials: _Trials = field(compare=False, repr=False)
+
+    @classmethod
+    def given(cls, formula: Formula, domain: Domain, positive: frozenset[sp.Symbol], gradient: tuple[sp.Expr]) -> Self:
+        """That of a potential which is made of others, and takes its inverse from them."""
+        trials = _Trials(formula, {}, domain)
+        return cls(formula, domain, positive, dual_variables(formula), gradient, *_Found(), frozenset(), trials)
 
     @property
     def inverse(self) -> Inverse | None:
@@ -88,6 +95,8 @@ class Derivation:
 
     @cached_property
     def _quadratic(self) -> Quadratic | None:
+        if self.formula.expression.has(Selection, Operation):
+            return None
         return in_matrices(self.formula, self.gradient[0], self.dual_variables[0], self.symmetric)
 
     @cached_property
@@ -188,7 +197,7 @@ def _derived(
     formula: Formula, shapes: list[Family], trials: _Trials, values: Values, positive: frozenset[sp.Symbol]
 ) -> _Found:
     # A constant matrix is factored, not inverted in a formula.
-    if any(isinstance(parameter, Matrix) for parameter in formula.parameters):
+    if any(isinstance(symbol, Matrix) for symbol in values) or formula.expression.has(Operation):
         return _Found()
     found, is_accurate, assumed = [], True, set()
     for family in shapes:

@@ -3,11 +3,27 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import sympy as sp
+from sympy.printing.latex import LatexPrinter
+from sympy.printing.precedence import PRECEDENCE
 
-from flowopt.symbolic.arrays import Apply, ApplyTransposed, Axis, Matrix, Total, Vector, operand_axis
+from flowopt.symbolic.arrays import (
+    UNIT,
+    Apply,
+    ApplyTransposed,
+    Axis,
+    Matrix,
+    Operation,
+    Reduction,
+    Total,
+    Vector,
+    operand_axis,
+)
+from flowopt.symbolic.selections import Entries, Selection
 from flowopt.symbolic.trees import with_arguments
 
 
@@ -15,10 +31,10 @@ def conventional(expression: sp.Expr, taken: Iterable[object] = ()) -> sp.Expr:
     """An expression with `Indexed` and `Sum` in place of the vector form's nodes.
 
     A vector becomes its element i. Indices and lengths avoid the expression's names and those in `taken`.
-    An expression in named variables comes back unchanged.
+    An expression in named variables comes back unchanged, as does one with blocks, slices or matrix algebra.
     """
     symbols = expression.atoms(sp.Symbol)
-    if not any(isinstance(symbol, Vector | Matrix | Axis) for symbol in symbols):
+    if expression.has(Selection, Entries, Operation) or not any(isinstance(s, Vector | Matrix | Axis) for s in symbols):
         return expression
     names = _names(taken) | {symbol.name for symbol in symbols if not isinstance(symbol, Axis)}
     axes = sorted((symbol for symbol in symbols if isinstance(symbol, Axis)), key=str)
@@ -50,6 +66,36 @@ def conventional(expression: sp.Expr, taken: Iterable[object] = ()) -> sp.Expr:
         return with_arguments(node, [convert(arg, level) for arg in node.args])
 
     return convert(expression, 0)
+
+
+class ArrayPrinter(LatexPrinter):
+    """Typesets the vector form as it is typed, without indices."""
+
+    def _print(self, node: Any, exp: str | None = None, **options: Any) -> str:
+        if isinstance(node, Reduction):
+            text = self._print(node.operand)
+            head = "sum" if isinstance(node, Total) else "max"
+            text = text if node.args[1] == UNIT else rf"\{head}\left({text}\right)"
+        elif isinstance(node, Apply | ApplyTransposed):
+            text = self._spelled(node.matrix.spelled("@0", transposed=type(node) is not Apply), [node.operand])
+        elif isinstance(node, Operation):
+            holes = ("1" if operand == 1 else f"@{k}" for k, operand in enumerate(node.operands))
+            text = self._spelled(node.spelled(*holes), node.operands)
+        else:
+            return str(super()._print(node, **options, **({} if exp is None else {"exp": exp})))
+        return text if exp is None else f"{{{text}}}^{{{exp}}}"
+
+    def _spelled(self, text: str, operands: Sequence[sp.Expr]) -> str:
+        """A node's text, in which @0 and @1 stand for its operands."""
+
+        def part(found: re.Match[str]) -> str:
+            if found["hole"]:
+                return str(self.parenthesize(operands[int(found["hole"])], PRECEDENCE["Pow"]))
+            if name := found["name"]:
+                return rf"\operatorname{{{name}}}(" if found["call"] else self._print(sp.Symbol(name))
+            return {".T": r"^\top", " @ ": r"\,"}[found[0]]
+
+        return re.sub(r"@(?P<hole>\d)|\.T\b| @ |(?P<name>[^\W\d]\w*)(?P<call>\()?", part, text)
 
 
 def fresh_symbols(stem: str, variables: Sequence[sp.Symbol], taken: Iterable[object]) -> tuple[sp.Symbol, ...]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import sympy as sp
 
-from flowopt.symbolic.arrays import Apply, Total, Vector, contractions_of
+from flowopt.symbolic.arrays import Apply, Operation, Total, Vector, contractions_of
 from flowopt.symbolic.calculus import gradient, partial
 from flowopt.symbolic.evaluate import evaluate
 from flowopt.symbolic.formula import Values
@@ -143,7 +143,7 @@ def sparse_matrix(product: sp.Expr, u: Vector, values: Values) -> Any | None:
 
     terms = [scaling(own, values[u.axis])] if (own := partial(product, u)) != 0 else []
     for node in contractions_of(product, u):
-        if isinstance(node, Total) or not issparse(matrix := values[node.matrix]):
+        if isinstance(node, Total | Operation) or not issparse(matrix := values[node.matrix]):
             return None
         if (inner := sparse_matrix(node.operand, u, values)) is None:
             return None

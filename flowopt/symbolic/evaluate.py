@@ -15,9 +15,21 @@ import numpy as np
 import sympy as sp
 
 from flowopt.symbolic.arithmetic import Float64, Precise, precise
-from flowopt.symbolic.arrays import CONTRACTIONS, Apply, Axis, Matrix, Reduction, Total, Vector, axis_of, operand_axis
+from flowopt.symbolic.arrays import (
+    CONTRACTIONS,
+    Apply,
+    Axis,
+    Matrix,
+    Operation,
+    Reduction,
+    Total,
+    Vector,
+    axis_of,
+    operand_axis,
+)
 from flowopt.symbolic.formula import Values
 from flowopt.symbolic.reading.elementwise import spelled_out
+from flowopt.symbolic.selections import completed, is_complete
 
 _OPERATORS: dict[str, Callable[..., Any]] = {
     "Add": lambda *terms: reduce(operator.add, terms),
@@ -42,9 +54,9 @@ def evaluate(expression: sp.Basic, values: Values) -> np.ndarray:
 
 def axis_lengths(values: Values) -> dict[Axis, int]:
     """The length of each axis that the values fix."""
-    lengths = {symbol: int(value) for symbol, value in values.items() if isinstance(symbol, Axis)}
+    lengths = {symbol: int(value) for symbol, value in values.items() if isinstance(symbol, Axis) and value}
     for symbol, value in values.items():
-        if isinstance(symbol, Vector | Matrix):
+        if isinstance(symbol, Vector | Matrix) and value is not None:
             lengths.update(zip(reversed(symbol.axes), reversed(np.shape(value)), strict=False))
     return lengths
 
@@ -57,7 +69,7 @@ class Evaluator:
 
     def __init__(self, values: Values, digits: int | None = None) -> None:
         self._arithmetic: Float64 | Precise = Float64() if digits is None else precise(digits)
-        self._values = values
+        self._values = values = values if is_complete(values) else completed({**values, **axis_lengths(values)})
         self._lengths = axis_lengths(values)
         shapes = {
             np.shape(value)[: -1 if isinstance(symbol, Vector) else None]
@@ -95,6 +107,9 @@ class Evaluator:
     def _branch(self, node: sp.Basic) -> np.ndarray:
         if isinstance(node, CONTRACTIONS):
             return self._contract(node, self._walk(node.operand), self._values.get(node.args[0]))
+        if isinstance(node, Operation):
+            operands = map(self._whole, map(self._walk, node.operands), node.operand_axes)
+            return node.compute([int(self._lengths.get(key, key)) for key in node.settings], *operands)
         if isinstance(node, sp.Piecewise):
             return self._select(node, self._walk)
         name = type(node).__name__
@@ -115,9 +130,12 @@ class Evaluator:
         return value
 
     def _contract(self, node: sp.Expr, operand: np.ndarray, matrix: Any) -> np.ndarray:
-        batch, length = operand.shape[:-1], self._lengths[operand_axis(node)]
-        operand = np.broadcast_to(operand, (*batch, length))
+        operand = self._whole(operand, operand_axis(node))
+        *batch, length = operand.shape
         if isinstance(node, Reduction):
             return (np.sum if isinstance(node, Total) else np.max)(operand, axis=-1, keepdims=True)
         rows = self._arithmetic.product(matrix if isinstance(node, Apply) else matrix.T, operand.reshape(-1, length))
         return rows.reshape(*batch, rows.shape[-1])
+
+    def _whole(self, operand: np.ndarray, axis: Axis) -> np.ndarray:
+        return np.broadcast_to(operand, (*operand.shape[:-1], self._lengths[axis]))

@@ -5,13 +5,16 @@ from __future__ import annotations
 from functools import cache
 from typing import Any
 
+import numpy as np
 import sympy as sp
 
 from flowopt.errors import FormulaError
-from flowopt.symbolic.arrays import CONTRACTIONS, Apply, Axis, Matrix, Total, Vector, axis_of, operand_axis
+from flowopt.symbolic.arrays import CONTRACTIONS, Apply, Axis, Matrix, Operation, Total, Vector, axis_of, operand_axis
 from flowopt.symbolic.constants import exact
 from flowopt.symbolic.formula import DIMENSION, ROWS, Formula, Values
+from flowopt.symbolic.operations import MatrixProduct
 from flowopt.symbolic.reading.algebra import Algebra
+from flowopt.symbolic.selections import Selection, completed
 
 # Names, numbers and operations of the formula once it is written out.
 MAX_EXPANDED = 50_000
@@ -26,7 +29,7 @@ def expand(formula: Formula, values: Values, dimension: int) -> tuple[Formula, d
     known = values.get(DIMENSION, dimension) if formula.is_vector else len(formula.variables)
     if known != dimension or dimension < 1:
         raise FormulaError(f"The formula cannot be written out in {dimension} variables. Check the dimension.")
-    values = {**values, DIMENSION: dimension}
+    values = completed({**values, DIMENSION: dimension})
     rows = range(values.get(ROWS, 1))
     if (size := len(rows) * _size(formula.expression, values)) > MAX_EXPANDED:
         raise FormulaError(
@@ -45,11 +48,29 @@ def expand(formula: Formula, values: Values, dimension: int) -> tuple[Formula, d
         for writer in writers
         for index in range(values.get(axis_of(bound), 1))
     ]
+    field = [
+        algebra.finished(writers[0].write(entry, index))
+        for entry in formula.field
+        for index in range(dimension if formula.is_vector else 1)
+    ]
     bounds = [bound for bound in dict.fromkeys(assumed + algebra.forgotten(expression)) if bound.free_symbols]
-    return Formula(expression, variables, scalars, (), tuple(bounds)), {name: values[name] for name in scalars}
+    return Formula(expression, variables, scalars, (), tuple(bounds), field=tuple(field)), {
+        name: values[name] for name in scalars
+    }
 
 
 def _coordinates(formula: Formula, dimension: int) -> tuple[sp.Symbol, ...]:
+    if len(formula.blocks) > 1 or any(len(block.shape) > 1 for block in formula.blocks):
+        places = [
+            (block.name, "_".join(str(i + 1) for i in at)) for block in formula.blocks for at in np.ndindex(block.shape)
+        ]
+        names, taken = ["".join(place) for place in places], {symbol.name for symbol in formula.parameters}
+        while len(taken.union(names)) < len(taken) + len(names):
+            names = [
+                name.replace(stem, stem + "_", bool(place)) + "_" * (stem in taken)
+                for name, (stem, place) in zip(names, places, strict=True)
+            ]
+        return tuple(sp.Symbol(name, real=True) for name in names)
     stem, taken = formula.variables[0].name, {symbol.name for symbol in formula.parameters}
     while taken.intersection(names := [f"{stem}{i + 1}" for i in range(dimension)]):
         stem += "_"
@@ -58,6 +79,10 @@ def _coordinates(formula: Formula, dimension: int) -> tuple[sp.Symbol, ...]:
 
 def _size(node: sp.Basic, values: Values) -> int:
     inner = sum(_size(arg, values) for arg in node.args)
+    if isinstance(node, Operation):
+        return inner * (values[node.args[3]] if isinstance(node, MatrixProduct) else values[node.operand_axes[0]])
+    if isinstance(node, CONTRACTIONS) and isinstance(node.args[0], Selection):
+        return inner
     return 1 + inner * (values[operand_axis(node)] if isinstance(node, CONTRACTIONS) else 1)
 
 
@@ -69,7 +94,7 @@ class Writer:
     ) -> None:
         self.formula, self.values, self.variables, self.row = formula, values, variables, row
         self.algebra = algebra
-        self._element = cache(self._compute)
+        self._element, self._elements = cache(self._compute), cache(self._operation)
 
     def write(self, node: sp.Basic, index: int) -> sp.Basic:
         return self._element(node, 0 if axis_of(node) is None else index)
@@ -79,6 +104,8 @@ class Writer:
             return self._atom(node, index)
         if isinstance(node, CONTRACTIONS):
             return self._contraction(node, index)
+        if isinstance(node, Operation):
+            return self._elements(node)[index]
         if isinstance(node, sp.Piecewise):
             return self._piecewise(node, index)
         # As in the kernels, y*log(y) is 0 at y = 0.
@@ -107,12 +134,20 @@ class Writer:
         return atom
 
     def _contraction(self, node: sp.Expr, index: int) -> sp.Expr:
-        terms = [self.write(node.operand, k) for k in range(self.values[operand_axis(node)])]
+        weights = np.ones(self.values[operand_axis(node)])
         if not isinstance(node, Total):
-            matrix = self.values[node.matrix]
-            for k, term in enumerate(terms):
-                terms[k] = exact(matrix[(index, k) if isinstance(node, Apply) else (k, index)]) * term
-        return self.algebra.add(*terms)
+            matrix = self.values[node.matrix].T if isinstance(node, Apply) else self.values[node.matrix]
+            weights = matrix @ np.eye(1, matrix.shape[1], index)[0]
+        return self.algebra.add(
+            *(exact(weights[k]) * self.write(node.operand, k) for k in np.flatnonzero(weights).tolist())
+        )
+
+    def _operation(self, node: Operation) -> np.ndarray:
+        operands = [
+            np.array([self.write(operand, k) for k in range(self.values[axis])], object)
+            for operand, axis in zip(node.operands, node.operand_axes, strict=True)
+        ]
+        return node.compute([int(self.values.get(key, key)) for key in node.settings], *operands)
 
     def _piecewise(self, node: sp.Piecewise, index: int) -> sp.Expr:
         # Lazily, since a branch that the numbers rule out may have no value.

@@ -178,11 +178,6 @@ def test_lines_that_grow_without_bound_when_written_out_are_refused(lines):
         fo.flow(*PROBLEMS["entropic"], t=1, dynamics=fo.Dynamics(f"u = w; {lines} theta' = -u"))
 
 
-def test_noise_is_refused_by_name():
-    with pytest.raises(fo.FormulaError, match="cannot draw noise"):
-        fo.Scheme("theta = theta - step*grad(w) + sqrt(2*step)*noise()")
-
-
 @pytest.mark.parametrize(
     ("rule", "state"),
     [

@@ -122,7 +122,7 @@ def test_several_formulas_share_their_symbols():
     (first, second), _ = read_all(["y", "p*x"], params=PARAMS)
     assert first.variables == second.variables == (x, y)
     theta = Vector("theta", DIMENSION)
-    (inverse,), _ = read_all(["exp(theta)"], variables=[theta], elementwise=True)
+    (inverse,), _ = read_all(["exp(theta)"], variables=[theta], gives="field")
     assert inverse.expression == sp.exp(theta)
 
 
@@ -147,7 +147,7 @@ def test_rebind():
         ("sum(w^2) + w", {}, "Wrap it in sum()"),
         ("A @ w", {"params": PARAMS}, "Wrap it in sum()"),
         ("sum(b*w) + sum(q*w)", {"params": PARAMS}, "'b' has length 4, but 'q' has length 3"),
-        ("sum(A*w)", {"params": PARAMS}, "A @ w"),
+        ("sum(A @ w, axis=1)", {"params": PARAMS}, "A @ v"),
         ("gamma(x - 1)", {"params": {"gamma": 1}}, "gamma*(...)"),
         ("c*x", {"params": {"c": np.nan}}, "'c' is nan"),
         ("c*x", {"params": {"c": "1"}}, "real number"),

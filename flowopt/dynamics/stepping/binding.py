@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -42,16 +42,20 @@ class Stepping:
     more: tuple[Name | None, ...] = ()
     values: Mapping[str, Values] = field(default_factory=dict)
 
-    def bind(self, lanes: Lanes, sample: Sample | None = None) -> Stepper:
+    def bind(
+        self, lanes: Lanes, sample: Sample | None = None, noise: Callable[[int], Routine] | None = None
+    ) -> Stepper:
         problem, scheme, recipe, layout = self.problem, self.scheme, self.recipe, lanes.layout
         if sample and (sparse := sparse_step(problem, recipe.rule, sample, lanes)):
             return sparse
         objective: Smooth = sample or problem.objective._routines
         structure, space = Structure.of(problem, layout.d, is_sampled=bool(sample)), scheme._space(problem)
-        structure = structure._replace(has_constraint=any(space.region(layout.d)))
+        structure = structure._replace(has_constraint=space.is_restricted)
         values = {**values_of(problem), "rule": scheme._values_for(problem, layout.d), **self.values}
 
         def bound(target: Any) -> Routine:
+            if noise and isinstance(target, int):
+                return noise(target)
             own = scheme._routine(target, problem, objective, lanes) if isinstance(target, str) else None
             return own or routine_for(target, space, objective, values, layout)
 

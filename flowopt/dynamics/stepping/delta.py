@@ -73,7 +73,7 @@ def read_delta(source: Any, params: Mapping[str, Any], problem: Problem, d: int)
             [source],
             variables=[Vector(names[0], DIMENSION)] if is_vector else names,
             params={**params, **dict(zip(olds, [point] if is_vector else point, strict=True))},
-            elementwise=True,
+            gives="field",
         )
         labels = labels_along(values.get(DIMENSION))
         if (order := problem._coordinates.match(labels, "delta's arrays")[1]) is not None:

@@ -49,7 +49,7 @@ def sparse_step(problem: Problem, rule: Rule, sample: Sample, lanes: Lanes) -> S
     if model is None or decay is None or data.kernels.domain.conditions or not _is_one_scalar_map(geometry):
         return None
     assert isinstance(geometry, Potential)
-    is_euclidean = geometry.kernels.slopes == geometry.variables and not geometry.domain.conditions
+    is_euclidean = geometry.kernels.slopes == geometry.kernels.variables and not geometry.domain.conditions
     if not is_euclidean and (decay or not is_dual or not data.is_sparse):
         return None
 

@@ -89,8 +89,10 @@ def compare(
     if not len(starts.rows):
         raise ValueError("w0 is an empty batch. Give at least one start.")
     given = None if step is None else _steps(step, horizon)
-    keywords = _sampling(batch_size, sampling, repeats, seed)
     chosen, distance = _schemes(schemes), read_norm(norm, problem)
+    for scheme in chosen:
+        scheme._require_deterministic("compare")
+    keywords = _sampling(batch_size, sampling, repeats, seed)
     experiment = Experiment(problem, starts, horizon, chosen, distance, at, keywords, dynamics=dynamics)
     for scheme in experiment.schemes:
         # This checks the other arguments, and keeps compilation out of the seconds.

@@ -11,9 +11,9 @@ import numpy as np
 from flowopt.kernels.batch import apply
 from flowopt.kernels.blocks import Layout
 from flowopt.model.base import Model
-from flowopt.model.constraints import Sublevel, parts_of
+from flowopt.model.constraints import Sublevel, box_of, parts_of
 from flowopt.model.potential import Potential
-from flowopt.model.region import box_of, region_of
+from flowopt.model.region import region_of
 from flowopt.model.routines import domain_extent
 from flowopt.potentials import euclidean
 from flowopt.solvers.bounds import Bounds

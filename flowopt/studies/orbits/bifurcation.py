@@ -61,6 +61,7 @@ def bifurcation(problem: Problem, scheme: Any, w0: Any, step: Any, *, steps: int
             "point alone, so its orbits have no cycles to follow. Use mirror_descent."
         )
     scheme._require_defined(problem)
+    scheme._require_deterministic("bifurcation")
     stepmap = StepMap.starting_at(problem, scheme, start)
     require_autonomous(stepmap.essence, problem, start.d)
     what = f"The ends of {len(sizes):,} orbits in {start.d:,} coordinates"

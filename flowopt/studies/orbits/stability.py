@@ -61,6 +61,7 @@ def critical_step(problem: Problem, scheme: Any, minimizer: Any) -> Any:
     """
     scheme = as_scheme(scheme)
     scheme._require_defined(require_problem(problem))
+    scheme._require_deterministic("critical_step")
     scheme = without_bystanders(scheme)
     points = Points(minimizer, problem._coordinates, "minimizer")
     if broken := first_broken(points.rows):

@@ -14,9 +14,10 @@ import numpy as np
 import sympy as sp
 
 from flowopt.symbolic import calculus
-from flowopt.symbolic.arrays import CONTRACTIONS, Total, outer_contractions
+from flowopt.symbolic.arrays import CONTRACTIONS, Operation, Total, outer_contractions
 from flowopt.symbolic.bregman.choices import better_sum, improves, total_size
 from flowopt.symbolic.functions import Expm1, ExpRemainder, Group, IfPositive, Log1p, LogRatio, Times
+from flowopt.symbolic.operations import MatrixProduct
 from flowopt.symbolic.rewrites.stabilize import stabilize, with_bodies
 from flowopt.symbolic.rewrites.stirling import GammaTerm, cancelling_groups, in_one_total
 from flowopt.symbolic.rewrites.terms import coefficient, exp, grouped, least, log, magnitude
@@ -69,6 +70,12 @@ class Remainders:
             return self._sum(node) if (joined := in_one_total(node)) is None else self.change(joined)
         if isinstance(node, CONTRACTIONS):
             return Change(*map(node.with_operand, self.change(node.operand)))
+        if isinstance(node, MatrixProduct):
+            (a, b), (first, second) = map(self._base, node.operands), map(self.change, node.operands)
+            parts = ((x, b, a, y, first.increment, second.increment) for x, y in zip(first, second, strict=True))
+            return Change(*(sp.Add(*(node.func(*p[k : k + 2], *node.settings) for k in (0, 2, 4))) for p in parts))
+        if isinstance(node, Operation):
+            return Change(*(grouped(sp.Add(*terms)) for terms in self._plain(node)))
         if node.is_Mul:
             return self._product(node)
         if node.is_Pow and self._varies(node.exp):

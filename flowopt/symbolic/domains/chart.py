@@ -13,6 +13,7 @@ from flowopt.symbolic.arrays import Total, Vector, axis_of
 from flowopt.symbolic.calculus import gradient, jacobian
 from flowopt.symbolic.evaluate import Evaluator, axis_lengths
 from flowopt.symbolic.formula import Values
+from flowopt.symbolic.selections import completed
 
 _NEWTON_STEPS = 40
 _SHOWN_COORDINATES = 6
@@ -30,7 +31,8 @@ class Chart:
                 raise ValueError("No array fixes the dimension of this formula, so it must be given.")
             self.lengths[variables[0].axis] = dimension
         self.dimension = self.lengths[variables[0].axis] if self.is_vector else len(variables)
-        self.values = {**values, **self.lengths}
+        self.values = dict(completed({**values, **self.lengths}))
+        self.lengths = axis_lengths(self.values)
         # The most elements that an expression has at one point.
         self.width = max([self.dimension, *self.lengths.values()])
 

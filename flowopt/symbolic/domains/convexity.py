@@ -24,6 +24,7 @@ from flowopt.symbolic.domains.requirements import requirements, sign_factors, va
 from flowopt.symbolic.domains.sampling import Sampler
 from flowopt.symbolic.evaluate import axis_lengths
 from flowopt.symbolic.formula import DIMENSION, Formula, Values
+from flowopt.symbolic.selections import Selection
 from flowopt.symbolic.trees import find
 
 # A vector form with no array to fix its dimension must be convex in the first, or if it uses its length, in any.
@@ -46,9 +47,14 @@ def potential_domain(formula: Formula, values: Values, narrow: Any = None) -> Do
     FormulaError
         If there is no such piece. The message gives a point that shows it.
     """
+    expression = formula.expression
     is_free = formula.is_vector and DIMENSION not in axis_lengths(values)
     errors = []
-    for d in _TRIAL_DIMENSIONS if is_free and _uses_length(formula.expression) else _TRIAL_DIMENSIONS[:1]:
+    for d in (
+        _TRIAL_DIMENSIONS
+        if is_free and (_uses_length(expression) or expression.has(Selection))
+        else _TRIAL_DIMENSIONS[:1]
+    ):
         try:
             return _domain_in(formula, values, narrow, d)
         except FormulaError as error:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import sympy as sp
 
-from flowopt.symbolic.arrays import Matrix, Vector
+from flowopt.symbolic.arrays import Matrix, Operation, Vector
 from flowopt.symbolic.calculus import directional, gradient, partial
 from flowopt.symbolic.domains.chart import Chart
 from flowopt.symbolic.domains.rounding import Rounding
@@ -36,7 +36,8 @@ class ScaledHessian:
         self.expression = expression
         self._rates = _rates(chart.variables)
         self._products = _hessian_products(expression, chart.variables)
-        is_low_rank = chart.is_vector and not any(isinstance(symbol, Matrix) for symbol in chart.values)
+        has_matrices = expression.has(Operation) or any(isinstance(symbol, Matrix) for symbol in chart.values)
+        is_low_rank = chart.is_vector and not has_matrices
         largest = _LARGEST_DENSE_OF_SUMS if is_low_rank else _LARGEST_DENSE
         self.is_dense = chart.dimension <= largest and chart.dimension * chart.width <= max(
             [_DENSE_ELEMENTS, *(np.size(value) for value in chart.values.values())]

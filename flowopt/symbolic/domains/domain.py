@@ -33,6 +33,8 @@ class Domain:
     closed: frozenset[sp.Expr] = field(default=frozenset(), compare=False)
     # The parameters' values, which settle signs and comparisons in `bounds`.
     values: Values = field(default_factory=dict, compare=False, repr=False)
+    # The conditions that bound single coordinates, although their formulas do not show it.
+    bounding: frozenset[sp.Expr] = field(default=frozenset(), compare=False, repr=False)
 
     def with_values(self, values: Values) -> Domain:
         """The same conditions for other values of the parameters, which may give other bounds."""
@@ -67,7 +69,7 @@ class Domain:
         """The conditions that neither the bounds express nor the parameters' values make true."""
         expressed = {c for v, solved in self._solved.items() if len(self.intervals(v)) == 1 for c in solved}
         ranges = Ranges(self.values)
-        return tuple(c for c in self.conditions if c not in expressed and ranges.sign(c) <= 0)
+        return tuple(c for c in self.conditions if c not in expressed | self.bounding and ranges.sign(c) <= 0)
 
     def as_sympy(self) -> sp.Basic:
         """The domain as a Boolean, for typesetting."""
@@ -118,7 +120,7 @@ class Domain:
                 chains.append([*links, below(variable, high, evaluate=False)])
             elif links:
                 chains.append([links[0].reversed])
-        for condition in self.beyond_bounds:
+        for condition in (*(c for c in self.conditions if c in self.bounding), *self.beyond_bounds):
             negative, positive = sp.sift(
                 sp.Add.make_args(condition), lambda t: t.could_extract_minus_sign(), binary=True
             )

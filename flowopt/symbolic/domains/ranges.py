@@ -56,7 +56,7 @@ class Ranges:
 
     def _enclose(self, node: sp.Basic) -> Range:
         if node.is_Symbol:
-            if node in self._values and (isinstance(node, Vector) or np.ndim(self._values[node]) == 0):
+            if self._values.get(node) is not None and (isinstance(node, Vector) or np.ndim(self._values[node]) == 0):
                 return np.min(self._values[node]), np.max(self._values[node])
             return (1, _INF) if isinstance(node, Axis) else _LINE
         if node.is_Atom:

@@ -10,6 +10,7 @@ import sympy as sp
 
 from flowopt.symbolic.domains.intervals import margin
 from flowopt.symbolic.formula import Formula
+from flowopt.symbolic.operations import DeterminantSign
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,8 @@ def _asked_by(node: sp.Basic, variables: set[sp.Symbol]) -> list[Requirement]:
             return _asked_by_power(u, node.args[1], variables)
         case "log" | "loggamma":
             return [Requirement(u, ">")]
+        case "LogDeterminant":
+            return [Requirement(DeterminantSign(*node.args), ">")]
         case "asin" | "acos":
             return [Requirement(1 + u, ">="), Requirement(1 - u, ">=")]
         case "atanh":

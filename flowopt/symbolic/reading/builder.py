@@ -7,54 +7,48 @@ from collections.abc import Mapping
 import sympy as sp
 
 from flowopt.errors import FormulaError
-from flowopt.symbolic.arrays import Apply, ApplyTransposed, Total
-from flowopt.symbolic.reading.algebra import Algebra
+from flowopt.symbolic.arrays import Grid, Matrix
+from flowopt.symbolic.reading.across import AcrossElements
 from flowopt.symbolic.reading.elementwise import FUNCTIONS
 from flowopt.symbolic.reading.parser import RELATIONS
-from flowopt.symbolic.reading.shapes import Shapes
+from flowopt.symbolic.reading.shapes import ON_ARRAYS, Shape, Shapes
 from flowopt.symbolic.reading.syntax import Node
+from flowopt.symbolic.selections import Entries
 
 _CONNECTIVES = {"and": sp.And, "or": sp.Or, "not": sp.Not}
 
 
-def build(tree: Node, symbols: Mapping[str, sp.Symbol], shapes: Shapes) -> tuple[sp.Expr, list[sp.Expr]]:
+def build(tree: Node, shape: Shape, symbols: Mapping[str, sp.Expr], shapes: Shapes) -> tuple[sp.Expr, list[sp.Expr]]:
     """The expression, and what must be non-negative although the expression no longer shows it."""
     builder = Builder(symbols, shapes)
-    expression = builder.finished(tree)
+    expression = builder.finished(tree, shape)
     return expression, builder.algebra.forgotten(expression)
 
 
-class Builder:
-    # The node to blame for an error.
-    current: Node
-
-    def __init__(self, symbols: Mapping[str, sp.Symbol], shapes: Shapes) -> None:
-        self.symbols, self.shapes = symbols, shapes
-        self.algebra = Algebra()
-
-    def finished(self, tree: Node) -> sp.Expr:
+class Builder(AcrossElements):
+    def finished(self, tree: Node, shape: Shape = ()) -> sp.Expr:
         self.current = tree
         try:
-            return self.algebra.finished(self.value(tree))
+            return self.algebra.finished(self.broadcast(tree, shape))
         except FormulaError as error:
             raise self.current.error(str(error)) from None
 
     def value(self, node: Node) -> sp.Expr:
-        """A scalar, or the typical element of a vector."""
         if node.op == "name":
-            return self.symbols[node.value]
+            symbol = self.symbols[node.value]
+            return Entries(symbol.name, Grid.of(*symbol.axes)) if isinstance(symbol, Matrix) else symbol
         if node.op == "piecewise":
             return self.piecewise(node)
-        if node.op == "@":
-            return self.product(node)
-        if node.op == "len":
-            return self.summed_axis(node)
+        if node.op in (*ON_ARRAYS, ".T"):
+            expression = self.across(node)
+            self.current = node
+            return self.algebra.checked(expression)
         self.current = node
         if node.op == "pair":
             raise FormulaError("Brackets hold one expression. Write decimals with a point, as in 0.5.")
         if node.op in (*RELATIONS, *_CONNECTIVES, "true"):
             raise FormulaError("A condition is not a number. Write where(condition, a, b).")
-        args = [self.value(arg) for arg in node.args]
+        args = [self.broadcast(arg, self.shapes.of[node]) for arg in node.args]
         self.current = node
         return self.algebra.checked(self.operate(node, args))
 
@@ -72,65 +66,23 @@ class Builder:
                 return self.algebra.power(args[0], sp.S.NegativeOne)
             case "^":
                 return self.algebra.power(*args)
-            case "sum":
-                return Total(args[0], self.summed_axis(node))
-            case ".T":
-                return args[0]
         return FUNCTIONS[node.value](self.algebra, *args)
 
-    def summed_axis(self, node: Node) -> sp.Symbol:
-        return self.shapes.axis(self.shapes.of[node.args[0]][0])
-
     def piecewise(self, node: Node) -> sp.Expr:
+        shape = self.shapes.of[node]
         with self.algebra.branch():
-            pieces = [self.value(piece) for piece in node.args[::2]]
-            conditions = [self.condition(condition) for condition in node.args[1::2]]
+            pieces = [self.broadcast(piece, shape) for piece in node.args[::2]]
+            conditions = [self.condition(condition, shape) for condition in node.args[1::2]]
         self.current = node
         return self.algebra.piecewise(zip(pieces, conditions, strict=True))
 
-    def condition(self, node: Node) -> sp.Basic:
+    def condition(self, node: Node, shape: Shape) -> sp.Basic:
         if node.op == "true":
             return sp.true
         if node.op in _CONNECTIVES:
-            return _CONNECTIVES[node.op](*map(self.condition, node.args))
-        sides = [self.value(side) for side in node.args] if node.op in RELATIONS else []
+            return _CONNECTIVES[node.op](*(self.condition(part, shape) for part in node.args))
+        sides = [self.broadcast(side, shape) for side in node.args] if node.op in RELATIONS else []
         self.current = node
         if not sides:
             raise FormulaError("A condition should come here, such as w < 1.")
         return self.algebra.compare(node.op, *sides)
-
-    def product(self, node: Node) -> sp.Expr:
-        left, right = node.args
-        if self.is_matrix(left):
-            return self.apply(left, self.value(right), transposed=False)
-        if self.is_matrix(right):
-            return self.apply(right, self.value(left), transposed=True)
-        factors = self.value(left), self.value(right)
-        self.current = node
-        return self.algebra.checked(Total(self.algebra.multiply(*factors), self.summed_axis(node)))
-
-    def apply(self, matrix: Node, vector: sp.Expr, *, transposed: bool) -> sp.Expr:
-        """A matrix expression times a vector, without ever forming the matrix."""
-        self.current = matrix
-        match matrix.op:
-            case "name":
-                product = ApplyTransposed if transposed else Apply
-                return self.algebra.checked(product(self.symbols[matrix.value], vector))
-            case ".T":
-                return self.apply(matrix.args[0], vector, transposed=not transposed)
-            case "negative":
-                return -self.apply(matrix.args[0], vector, transposed=transposed)
-            case "+":
-                return sp.Add(*(self.apply(term, vector, transposed=transposed) for term in matrix.args))
-            case "*":
-                factors = [
-                    self.apply(arg, vector, transposed=transposed) if self.is_matrix(arg) else self.value(arg)
-                    for arg in matrix.args
-                ]
-                return self.algebra.multiply(*factors)
-        for factor in matrix.args if transposed else reversed(matrix.args):
-            vector = self.apply(factor, vector, transposed=transposed)
-        return vector
-
-    def is_matrix(self, node: Node) -> bool:
-        return len(self.shapes.of[node]) == 2

@@ -142,6 +142,7 @@ ALIASES = {
     "lgamma": "loggamma",
     "inner": "dot",
     "matmul": "dot",
+    "tr": "trace",
 }
 
 

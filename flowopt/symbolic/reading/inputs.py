@@ -15,6 +15,7 @@ from flowopt.labels import Length, agree, labels_along, names_in
 from flowopt.symbolic.arrays import Axis, Matrix, Vector
 from flowopt.symbolic.formula import DIMENSION, ROWS, Values
 from flowopt.symbolic.reading.syntax import plain_name
+from flowopt.symbolic.selections import Selection
 
 
 def by_name(given: Any, keyword: str) -> dict[str, Any]:
@@ -75,6 +76,8 @@ def aligned(new: Mapping[sp.Symbol, Given], lengths: Values, columns: Sequence[s
 
 def reordered(values: Values, columns: Sequence[sp.Symbol], order: np.ndarray, labels: Any) -> Values:
     """The values with the vector variable's entries in another order, in which they have these labels."""
+    if any(isinstance(symbol, Selection) and DIMENSION in symbol.axes for symbol in values):
+        raise FormulaError("The formula takes coordinates by position, so give all labelled arrays in one order.")
     moved = {**values, DIMENSION: Length.of(len(order), labels)}
     for symbol in values:
         for k, axis in enumerate(axes_of(symbol, columns)):

@@ -9,13 +9,15 @@ from typing import Any
 from flowopt.errors import FormulaError
 from flowopt.symbolic.constants import decimal
 from flowopt.symbolic.reading.syntax import MAX_LENGTH, MAX_NESTING, TOO_DEEP, Node, Span
-from flowopt.symbolic.reading.tokens import Token, tokenize
+from flowopt.symbolic.reading.tokens import SQUARE_BRACKETS, Token, tokenize
 from flowopt.symbolic.reading.vocabulary import is_function, library_constant
 
 RELATIONS = ("<", "<=", ">", ">=", "==", "!=")
 _COMMA = "A comma only separates a function's arguments. Write decimals with a point, as in 0.5."
 _OPERANDS = ("name", "dotted", "number", "(", "√")
-_REDUCTIONS = ("sum", "mean", "logsumexp", "norm")
+_REDUCTIONS = ("sum", "mean", "logsumexp", "norm", "prod")
+_POSITION = r"\s*([-+]?\s*[0-9]{1,15})?\s*"
+_SLICE = re.compile(f"{_POSITION}(:{_POSITION}(?::{_POSITION})?)?")
 
 
 def parse(text: str, start: int = 0, end: int = MAX_LENGTH) -> Node:
@@ -99,8 +101,8 @@ class _Parser:
 
     def power(self) -> Node:
         base = self.atom()
-        while token := self.take(".T"):
-            base = self.node(".T", token, base)
+        while token := self.take(".T", "index"):
+            base = self.node(token.kind, token, base, value=self.key(token) if token.kind == "index" else None)
         if not (token := self.take("^", "raised")):
             return base
         exponent = self.nested(self.signed if token.kind == "^" else self.atom)
@@ -110,6 +112,19 @@ class _Parser:
                 raise self.error(token, f"Write {name}(...)^n for a power, or an inverse by its name, such as asin.")
             base = Node("call", *self.bracketed(opening, name), value=name, place=base.place)
         return self.node("^", token, base, exponent)
+
+    def key(self, token: Token) -> tuple[Any, ...]:
+        """For each part of an index: a position, the (start, stop, step) of a slice, or None for a new axis."""
+        parts: list[Any] = []
+        for text in token.text[1:-1].replace("−", "-").strip().removesuffix(",").split(","):
+            found = _SLICE.fullmatch(text)
+            if not (found and text.strip()) and text.strip() != "None":
+                raise self.error(token, f"An index holds only whole numbers and colons. {SQUARE_BRACKETS}")
+            ends = [end and int("".join(end.split())) for end in found.group(1, 3, 4)] if found else [None]
+            if ends[2:] == [0]:
+                raise self.error(token, "The step of a slice cannot be 0. Leave it out for every element.")
+            parts.append(tuple(ends) if found and found[2] else ends[0])
+        return tuple(parts)
 
     def atom(self) -> Node:
         if token := self.take("number"):
@@ -126,13 +141,15 @@ class _Parser:
         if token := self.take("("):
             items = self.bracketed(token)
             return items[0] if len(items) == 1 else self.node("pair", token, *items)
+        if self.next.kind == "index":
+            raise self.error(self.next, SQUARE_BRACKETS)
         if self.next.kind == "|":
             raise self.error(self.next, "Write abs(w) for |w|, and norm(w) for ||w||.")
         found = "The formula ends" if self.next.kind == "end" else f"Found {self.next.text!r}"
         raise self.error(self.next, f"{found} where a name, a number or '(' should come.")
 
     def bracketed(self, opening: Token, callee: str = "") -> list[Node]:
-        items = [self.nested(self.disjunction)]
+        items = [] if callee == "noise" and self.next.kind == ")" else [self.nested(self.disjunction)]
         while comma := self.take(","):
             if self.next.kind == ")":
                 break
@@ -152,7 +169,7 @@ class _Parser:
         return items
 
     def keyword(self, callee: str) -> list[Node]:
-        """The argument that `name=value` stands for. The one axis of a vector needs none."""
+        """The argument that `name=value` stands for."""
         name = self.next
         self.position += 2
         start, value = self.position, self.nested(self.disjunction)
@@ -160,9 +177,11 @@ class _Parser:
             return [value]
         if callee not in _REDUCTIONS or name.text not in ("axis", "dim"):
             raise self.error(name, "Give arguments in order, without names, and leave out options such as dtype=.")
-        if "".join(token.text for token in self.tokens[start : self.position]) not in ("0", "-1", "None"):
-            raise self.error(name, f"A vector has one axis, so leave out {name.text}=. For a matrix, write A @ v.")
-        return []
+        if (axis := "".join(token.text for token in self.tokens[start : self.position])) == "None":
+            return []
+        if axis not in ("0", "1", "-1", "-2"):
+            raise self.error(name, f"An array has at most two axes, so {name.text}= must be 0 or 1.")
+        return [self.node("axis", name, value=int(axis))]
 
     def is_decimal_comma(self, before: Token, comma: Token) -> bool:
         return before.kind == self.next.kind == "number" and self.next.offset == comma.offset + 1

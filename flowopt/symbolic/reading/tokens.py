@@ -12,7 +12,7 @@ from flowopt.symbolic.reading.syntax import MAX_LENGTH, USE_VECTORS, Span, plain
 
 
 class Token(NamedTuple):
-    kind: str  # "number", "name", "dotted" (a name in a library), "raised", "end", or the sign itself
+    kind: str  # "number", "name", "dotted" (a name in a library), "raised", "index", "end", or the sign itself
     text: str
     offset: int
 
@@ -28,6 +28,7 @@ _TOKEN = re.compile(
     rf"""(?P<space>[\s\u200b\ufeff]+)
     |(?P<number>(?:{_DIGITS}(?:\.(?:{_DIGITS})?)?|\.{_DIGITS})(?:[eE][-+−]?[0-9]+)?)
     |(?P<raised>[{_RAISED}]+)
+    |(?P<index>\[[^\[\]]{{0,200}}\])
     |(?P<transpose>\.T\b|ᵀ)
     |(?P<library>(?:(?:numpy|np|jnp|math|sympy|sp|scipy|special|linalg|torch)\.(?!T\b))*)
         (?P<name>[^\W\d{_RAISED}ᵀ][^\W{_RAISED}ᵀ]*)
@@ -44,10 +45,11 @@ _SIGNS = {sign: sign for sign in [*"+-*/^@(),<>&|~√=", "<=", ">=", "==", "!="]
     "≠": "!=",
 }
 _WORDS = ("and", "or", "not")
+SQUARE_BRACKETS = "Group with round brackets, and give arrays in params=. Square ones select, as in w[0] or w[1:]."
 _ADVICE = {
     "\\": "LaTeX is not read. Write log(w) for \\log w, a/b for \\frac{a}{b} and beta for \\beta.",
     "$": "LaTeX is not read. Write the formula as in w*log(w) - w.",
-    "[": "Group with round brackets, and give arrays in params=. For coordinates, write w1, w2, or sum(w^2).",
+    "[": SQUARE_BRACKETS,
     "{": "Use round brackets, as in w^(p - 1).",
     ".": "A name has no attributes other than .T. Write functions as in sum(w) or dot(u, v).",
     ":": "Give only the body of a function, as in w^2/2.",
@@ -70,8 +72,8 @@ def tokenize(text: str, start: int = 0, end: int = MAX_LENGTH) -> list[Token]:
             tokens.append(Token("number", found.replace("−", "-"), offset))
         elif kind == "raised":
             tokens += _exponent(found, Span(text, offset))
-        elif kind == "transpose":
-            tokens.append(Token(".T", found, offset))
+        elif kind in ("transpose", "index"):
+            tokens.append(Token(".T" if kind == "transpose" else kind, found, offset))
         elif kind == "name" and (name := plain_name(found)).isidentifier():
             tokens.append(Token(name if name in _WORDS else "dotted" if match["library"] else "name", name, offset))
         elif found in _SIGNS:

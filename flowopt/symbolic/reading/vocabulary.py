@@ -13,6 +13,7 @@ import sympy as sp
 
 from flowopt.symbolic.constants import rounded
 from flowopt.symbolic.reading.elementwise import ALIASES, COMPLEX_PARTS, FUNCTIONS
+from flowopt.symbolic.reading.shapes import OF_SQUARE
 from flowopt.symbolic.reading.syntax import Node
 
 _CONSTANTS = {"pi": sp.pi, "E": sp.E}
@@ -20,8 +21,8 @@ _NOT_FINITE = ("inf", "oo", "nan")
 _RELATIONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
 # Calls that are not elementwise functions of numbers, with their fewest and most arguments.
 _FORMS: dict[str, tuple[int, float]] = {
-    **dict.fromkeys(["sum", "mean", "logsumexp", "len", "not"], (1, 1)),
-    **dict.fromkeys(["dot", *_RELATIONS], (2, 2)),
+    **dict.fromkeys(["sum", "mean", "logsumexp", "prod", "len", "not", "diag", *OF_SQUARE], (1, 1)),
+    **dict.fromkeys(["dot", "outer", *_RELATIONS], (2, 2)),
     **dict.fromkeys(["piecewise", "and", "or"], (1, math.inf)),
     "norm": (1, 2),
     "where": (3, 3),
@@ -48,9 +49,10 @@ def resolve(tree: Node, declared: Collection[str], maps: Collection[str] = ()) -
                 + _guess(node.value)
             )
         if node.op == "call":
-            name = _function_name(node, ambiguous)
-            return _call(node, name, [visit(arg) for arg in node.args])
-        return Node(node.op, *map(visit, node.args), place=node.place) if node.args else node
+            axes, args = sp.sift(node.args, lambda arg: arg.op == "axis", binary=True)
+            name = _function_name(Node("call", *args, value=node.value, place=node.place), ambiguous)
+            return _call(node, name, [*map(visit, args)], axes[-1].value if axes else None)
+        return Node(node.op, *map(visit, node.args), value=node.value, place=node.place) if node.args else node
 
     return visit(tree)
 
@@ -113,7 +115,7 @@ def _function_name(call: Node, ambiguous: Collection[str]) -> str:
         wanted = f"{fewest} argument{'s' * (fewest > 1)}" if fewest == most else f"{fewest} or {most} arguments"
         is_split = any(arg.op == "number" for arg in call.args[:-1])
         remedy = "Write decimals with a point: 0.5." if is_split else "Check its commas and brackets."
-        remedy = "Give one vector, and no axis." if name in ("sum", "mean", "logsumexp") else remedy
+        remedy = "Give one array, and any axis as axis=0." if name in ("sum", "mean", "logsumexp", "prod") else remedy
         raise call.error(f"{spelling} takes {wanted}, not {len(call.args)}. {remedy}")
     return name
 
@@ -138,7 +140,7 @@ def _argument_counts(name: str) -> tuple[int, float]:
     return required, len(named) if named == parameters else math.inf
 
 
-def _call(call: Node, name: str, args: list[Node]) -> Node:
+def _call(call: Node, name: str, args: list[Node], axis: int | None) -> Node:
     """A call in the few operations that the later passes know."""
 
     def node(op: str, *operands: Node, value: object = None) -> Node:
@@ -151,12 +153,12 @@ def _call(call: Node, name: str, args: list[Node]) -> Node:
         case "dot":
             return node("@", *args)
         case "mean":
-            return node("*", node("sum", *args), node("reciprocal", node("len", *args)))
-        case "logsumexp":
-            return function("log", node("sum", function("exp", *args)))
+            return node("*", node("sum", *args, value=axis), node("reciprocal", node("len", *args, value=axis)))
+        case "sum" | "prod" | "logsumexp" | "len":
+            return node(name, *args, value=0 if name == "len" else axis)
         case "norm":
             order = args[1] if len(args) > 1 else node("number", value=sp.Integer(2))
-            total = node("sum", node("^", function("abs", args[0]), order))
+            total = node("norm" if args[1:] else "sum", node("^", function("abs", args[0]), order), value=axis)
             return node("^", total, node("reciprocal", order))
         case "where":
             return node("piecewise", args[1], args[0], args[2], node("true"))

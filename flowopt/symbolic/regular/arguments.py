@@ -8,7 +8,7 @@ from itertools import combinations, islice
 import numpy as np
 import sympy as sp
 
-from flowopt.symbolic.arrays import CONTRACTIONS, outer_contractions
+from flowopt.symbolic.arrays import ACROSS_ELEMENTS, outer_contractions
 from flowopt.symbolic.evaluate import evaluate
 from flowopt.symbolic.functions import Group
 from flowopt.symbolic.trees import find, size, substitution, symbols_of, with_arguments
@@ -23,7 +23,7 @@ def _inner_arguments(node: sp.Basic) -> list[sp.Expr]:
     pending = [node]
     while pending:
         part = pending.pop()
-        if isinstance(part, (sp.Piecewise, *CONTRACTIONS)):
+        if isinstance(part, (sp.Piecewise, *ACROSS_ELEMENTS)):
             continue
         pending += part.args
         if part.is_Pow or part.is_Function:
@@ -93,6 +93,6 @@ def _replaced(node: sp.Expr, leaf: sp.Expr, value: sp.Expr) -> sp.Expr:
         base, power = node.as_base_exp()
         if base == leaf.base and (count := power / leaf.exp).is_Integer:
             return value**count
-    if isinstance(node, (sp.Piecewise, *CONTRACTIONS)):
+    if isinstance(node, (sp.Piecewise, *ACROSS_ELEMENTS)):
         return node
     return with_arguments(node, [_replaced(part, leaf, value) for part in node.args])

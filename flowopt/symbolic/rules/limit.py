@@ -16,12 +16,13 @@ import numpy as np
 import sympy as sp
 
 from flowopt.symbolic import calculus
-from flowopt.symbolic.arrays import Largest, Matrix, Vector, axis_of
+from flowopt.symbolic.arrays import Largest, Matrix, Operation, Vector, axis_of
 from flowopt.symbolic.evaluate import evaluate
 from flowopt.symbolic.formula import Values
 from flowopt.symbolic.rules.maps import STEP, THETA, Dual, K, Primal, Solve, T, W
 from flowopt.symbolic.rules.normal import NormalForm
 from flowopt.symbolic.rules.rule import Rule, require_small
+from flowopt.symbolic.selections import Entries, Selection
 from flowopt.symbolic.trees import find, remembered, symbols_of
 
 
@@ -61,6 +62,10 @@ class StepSeries:
     def __init__(self, rule: Rule, *, is_projected: bool = False) -> None:
         if rule.has_solvers or rule.formulas.has(Largest):
             raise NoLimit("its step is no formula")
+        if rule.formulas.has(Selection, Entries, Operation):
+            raise NoLimit("it takes slices or matrix algebra, which are not expanded")
+        if rule.has_noise:
+            raise NoLimit("it draws noise(), so it follows a diffusion")
         scalars = [symbol for symbol in rule.parameters if not isinstance(symbol, Vector | Matrix)]
         self._rule, self._normal = rule, NormalForm([*scalars, T], is_projected=is_projected)
         self._bases: dict[sp.Expr, None] = {}

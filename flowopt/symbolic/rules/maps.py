@@ -63,6 +63,12 @@ class Value(Map):
         return Total(Grad(*self.args) * derive(self.args[0]), DIMENSION)
 
 
+class Noise(Map):
+    """`Noise(number)` is a fresh normal vector, and `Noise(number, x)` one whose covariance is the metric at x."""
+
+    axis = DIMENSION
+
+
 class Solver(Map):
     """`Solver(name, *arguments)`: what a built-in scheme's own routine gives. It has no derivative."""
 
@@ -78,10 +84,15 @@ MAPS: dict[str, tuple[type[Map], int, int]] = {
     "third": (Dual, 3, 8),
     "primal": (Primal, 1, 1),
     "solve": (Solve, 2, 2),
+    "noise": (Noise, 0, 1),
 }
 
 
 def spelling(node: Map) -> str:
     if isinstance(node, Solver):
         return str(node.args[0])
-    return next(name for name, (head, _, most) in MAPS.items() if isinstance(node, head) and len(node.args) <= most)
+    return next(
+        name
+        for name, (head, _, most) in MAPS.items()
+        if isinstance(node, head) and len(node.args) - (head is Noise) <= most
+    )

@@ -6,19 +6,19 @@ from collections.abc import Sequence
 from typing import Any
 
 import sympy as sp
-from sympy.printing.latex import LatexPrinter
 from sympy.printing.str import StrPrinter
 
-from flowopt.symbolic.arrays import Apply, ApplyTransposed, Axis, Map, Reduction, Total, axis_of
-from flowopt.symbolic.rules.maps import STEP, Dual, Grad, Primal, Solve, Solver, Value, W, spelling
+from flowopt.symbolic.arrays import Axis, Map, Operation, axis_of
+from flowopt.symbolic.display import ArrayPrinter
+from flowopt.symbolic.rules.maps import STEP, Dual, Grad, Noise, Primal, Solve, Solver, Value, W, spelling
 from flowopt.symbolic.rules.normal import NormalForm
 from flowopt.symbolic.rules.rule import Line
 
 
 class _Text(StrPrinter):
     def _print(self, node: Any, **options: Any) -> str:
-        if isinstance(node, Map):
-            return f"{spelling(node)}({', '.join(map(self._vector, node.args[isinstance(node, Solver) :]))})"
+        if isinstance(node, Map) and not isinstance(node, Operation):
+            return f"{spelling(node)}({', '.join(map(self._vector, node.args[isinstance(node, Solver | Noise) :]))})"
         if isinstance(node, sp.Abs | sp.Max | sp.Min):
             return f"{type(node).__name__.lower()}({self.stringify(node.args, ', ')})"
         if node is sp.E:  # A parameter may be called E.
@@ -86,15 +86,13 @@ def _fraction(term: sp.Expr) -> tuple[int, list[str], list[str]]:
     return int(sp.sign(number)), above, below
 
 
-class _Latex(LatexPrinter):
-    def _print(self, node: Any, **options: Any) -> str:
-        if not isinstance(node, Map | Reduction | Apply | ApplyTransposed):
-            return r"\eta" if getattr(node, "name", "") == STEP.name else str(super()._print(node, **options))
+class _Latex(ArrayPrinter):
+    def _print(self, node: Any, **options: Any) -> str:  # type: ignore[override]
+        if not isinstance(node, Map) or isinstance(node, Operation):
+            return r"\eta" if getattr(node, "name", "") == STEP.name else super()._print(node, **options)
         x, *rest = map(self._print, node.args)
-        if isinstance(node, Reduction):
-            text = rf"\{'sum' if isinstance(node, Total) else 'max'}\left({x}\right)"
-        elif isinstance(node, Apply | ApplyTransposed):
-            text = rf"{x}{'' if isinstance(node, Apply) else '^T'}\left({rest[0]}\right)"
+        if isinstance(node, Noise):
+            text = "".join(rf"H\left({point}\right)^{{1/2}}" for point in rest) + rf"\xi_{{{node.args[0] + 1}}}"
         elif isinstance(node, Solver):
             text = rf"\operatorname{{{node.args[0]}}}\left({', '.join(rest)}\right)"
         else:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Collection, Mapping
+from functools import cached_property
 from typing import Any
 
 import sympy as sp
@@ -18,9 +19,10 @@ from flowopt.symbolic.reading.reader import symbol_for, tree_of, with_lengths
 from flowopt.symbolic.reading.shapes import Shape, Shapes, rank_of
 from flowopt.symbolic.reading.syntax import Node
 from flowopt.symbolic.reading.vocabulary import resolve
-from flowopt.symbolic.rules.maps import MAPS, STEP, THETA, K, Solver, T, W
+from flowopt.symbolic.rules.maps import MAPS, STEP, THETA, K, Noise, Solver, T, W
 from flowopt.symbolic.rules.rule import Line, Rule
 from flowopt.symbolic.rules.statements import Statement, statements
+from flowopt.symbolic.selections import derived_in
 
 MAX_STATES = 32
 
@@ -74,9 +76,13 @@ def read_rule(
             symbols[name] = Vector(name, shapes.axis(shape[0])) if shape else sp.Symbol(name, real=True)
         built.append(Line(symbols[name], formula, is_rate))
     rule = Rule(tuple(built[len(first) :]), tuple(built[: len(first)]), parameters)
+    for node in builder.noises if is_flow else ():
+        raise node.error("Dynamics are ordinary differential equations. For noise(), write a Scheme.")
     if not is_flow and all(line.formula == line.target for line in rule.lines if line.target in (W, THETA)):
         raise lines[-1].place.error("This rule never moves the point. Set theta or w, as in 'theta = theta - step*v'.")
-    return rule, with_lengths({symbols[name]: array for name, array in arrays.items()}, (), [], {})
+    return rule, with_lengths(
+        {symbols[name]: array for name, array in arrays.items()}, (), [], derived_in(rule.formulas)
+    )
 
 
 def _first_value(name: str, value: Any, known: Collection[str], calls: Collection[str]) -> Node:
@@ -171,7 +177,7 @@ class _Shapes(Shapes):
             )
         self.targets[tree] = self._current[name] = self._fixed.get(name, shape)
         if shape:
-            self._join(*shape, *self.targets[tree])
+            self.join(*shape, *self.targets[tree])
 
     def _combine(self, node: Node, shapes: list[Shape]) -> Shape:
         if node.op == "name" and node.value in self._current:
@@ -184,14 +190,21 @@ class _Shapes(Shapes):
             if len(shape) != 1 and node.value in MAPS:
                 found = "a matrix" if shape else "a number"
                 raise argument.error(f"This is {found}, but {node.value} takes vectors, as in grad(w) and hess(w, v).")
-            self._join(*shape, *_POINT)
+            self.join(*shape, *_POINT)
         return () if node.value in ("value", "largest") else _POINT
 
 
 class _Builder(Builder):
+    @cached_property
+    def noises(self) -> dict[Node, int]:
+        """Each `noise()` in the text is a draw of its own."""
+        return {}
+
     def operate(self, node: Node, args: list[sp.Expr]) -> sp.Expr:
         if node.op != "map":
             return super().operate(node, args)
         if node.value == "largest":
             return Largest(*args, DIMENSION)
+        if node.value == "noise":
+            return Noise(self.noises.setdefault(node, len(self.noises)), *args)
         return MAPS[node.value][0](*args) if node.value in MAPS else Solver(sp.Symbol(node.value), *args)

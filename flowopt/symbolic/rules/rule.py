@@ -9,7 +9,7 @@ from typing import NamedTuple
 import sympy as sp
 
 from flowopt.errors import TooLargeError
-from flowopt.symbolic.rules.maps import STEP, THETA, Dual, Grad, Primal, Solve, Solver, T, W
+from flowopt.symbolic.rules.maps import STEP, THETA, Dual, Grad, Noise, Primal, Solve, Solver, T, W
 from flowopt.symbolic.trees import depth, find, size
 
 _LARGEST, _DEEPEST, _MOST_BITS = 50_000, 80, 10_000
@@ -79,6 +79,15 @@ class Rule:
     @cached_property
     def has_clock(self) -> bool:
         return any(line.formula.has(T) for line in self.lines)
+
+    @cached_property
+    def has_noise(self) -> bool:
+        return bool(self.formulas.has(Noise))
+
+    @cached_property
+    def takes_root(self) -> bool:
+        """Whether it needs a square root of the metric."""
+        return any(len(node.args) > 1 for node in self.formulas.atoms(Noise))
 
     @cached_property
     def has_solvers(self) -> bool:

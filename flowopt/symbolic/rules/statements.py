@@ -67,8 +67,6 @@ def _statement(text: str, start: int, end: int) -> Statement:
         raise place.error(f"Only first derivatives can be given. Write {name}' = v; v' = ..., with state={{'v': 0}}.")
     if prime := re.compile(f"[{_PRIMES}]").search(text, head.end(), end):
         raise Span(text, prime.start()).error("A derivative cannot be read. Give its formula a name, and use that.")
-    if noise := re.compile(r"\bnoise\s*\(").search(text, head.end(), end):
-        raise Span(text, noise.start()).error("A rule cannot draw noise yet. For sampled gradients, use data=.")
     if not text[head.end() : end].strip():
         raise place.error(f"The formula for {name} is missing.")
     tree = parse(text, head.end(), end)

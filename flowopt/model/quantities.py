@@ -1,0 +1,56 @@
+"""Any formula in a problem's variables, at many points."""
+
+from __future__ import annotations
+
+import math
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+
+from flowopt.kernels.batch import apply
+from flowopt.kernels.blocks import Layout
+from flowopt.kernels.kernel import Kernel
+from flowopt.memory import require_memory
+from flowopt.model.kernels import FormulaKernels
+from flowopt.model.points import Coordinates
+from flowopt.model.problem import Problem
+from flowopt.symbolic.arrays import UNIT, Grid, Operation
+from flowopt.symbolic.domains.domain import Domain
+from flowopt.symbolic.formula import DIMENSION, Formula
+from flowopt.symbolic.reading.from_sympy import Translator
+from flowopt.symbolic.reading.inputs import by_name, reordered
+from flowopt.symbolic.reading.reader import read_all, tree_of
+
+
+def evaluate_at(problem: Problem, source: Any, params: Any, w: np.ndarray) -> np.ndarray:
+    """Its values (..., *shape) at points (..., d). They are NaN where it is not real, and where a point is NaN."""
+    d, given = w.shape[-1], problem.params | by_name(params, "params")
+    variables = _variables(problem, tree_of(source, Translator(())).names() - given.keys(), d)
+    given = {name: value for name, value in given.items() if name not in variables}
+    (formula,), values = read_all([source], variables=variables, params=given, gives="anything")
+    own = Coordinates(["w"], True, values.get(DIMENSION)).labels
+    if (order := problem._coordinates.match(own, "params")[1]) is not None:
+        values = dict(reordered(values, (), order, own[order]))
+    shape = tuple(1 if axis == UNIT else int(values[axis]) for axis in formula.shape)
+    rows = w.reshape(-1, d)
+    require_memory(2.0 * len(rows) * math.prod(shape), "This formula at every point", "Index the batch, or save less.")
+    layout = Layout.suited_to(len(rows) // 64, d, not formula.expression.has(Operation))
+    results = apply(partial(_kernel(formula).bind, values), layout, math.prod(shape), rows)
+    results[np.isnan(rows[:, 0])] = np.nan
+    return results.reshape(w.shape[:-1] + shape)
+
+
+def _variables(problem: Problem, used: set[str], d: int) -> dict[str, tuple[int, ...]]:
+    """The problem's own or, if a formula uses none of those, the one vector of its geometry or its objective."""
+    sides = problem._coordinates, problem.objective._coordinates, problem.geometry._coordinates
+    options = [{block.name: block.shape for block in side._replace(dimension=d).as_blocks} for side in sides]
+    return next((shapes for shapes in options if used & shapes.keys()), options[0])
+
+
+@lru_cache(maxsize=64)
+def _kernel(formula: Formula) -> Kernel:
+    kernels, axis = FormulaKernels(formula, Domain()), Grid.of(*formula.shape)
+    output = kernels.stable(kernels.regularized(formula.expression))
+    along = None if axis == UNIT else axis
+    return Kernel("evaluate", [formula.variables], [output], along=along, margins=formula.assumed)
