@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import mpmath
+from joblib import wrap_non_picklable_objects
 
 from flowopt.studies.sweeps.fingerprint import Fingerprints
 from flowopt.studies.sweeps.watch import Reads, contents
@@ -23,15 +24,18 @@ from flowopt.studies.sweeps.watch import Reads, contents
 _LIBRARIES = ("mpmath", "numba", "numpy", "pandas", "scipy", "sympy")
 
 
+def cloudpickled(value: Any) -> bytes:
+    """By joblib's own cloudpickle, which knows the classes that it has sent to workers when they come back."""
+    return pickle.dumps(wrap_non_picklable_objects(value, keep_wrapper=False))
+
+
 def serialize(value: Any) -> bytes:
     """Pickle a value, even one that holds a lambda or an instance of a local class."""
-    from joblib import wrap_non_picklable_objects
-
     try:
         # First by name, so that a script's own classes come back as themselves and not as copies.
         return pickle.dumps(value)
     except (pickle.PicklingError, AttributeError):
-        return pickle.dumps(wrap_non_picklable_objects(value, keep_wrapper=False))
+        return cloudpickled(value)
 
 
 class Checkpoint:
@@ -54,7 +58,7 @@ class Checkpoint:
             self._files.append(folder / f"{key}-{copies[key]}.cell")
             copies[key] += 1
         self._namespaces = list(fingerprint.namespaces.values())
-        # Compiled libraries, such as those for HDF5, open files unheard. So a file counts once it is mentioned.
+        # Compiled libraries, such as HDF5, raise no audit events. So a file counts once it is mentioned.
         described, self._mentioned = cache(lambda path: (os.path.abspath(path), contents(path))), []
         is_data = cache(lambda path: os.path.isfile(path) and os.path.getsize(path) and not path.endswith(".py"))
         shared = [*filter(is_data, fingerprint.paths(function))]

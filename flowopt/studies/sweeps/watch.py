@@ -62,7 +62,7 @@ def contents(path: str) -> Any:
 
 @contextmanager
 def watching() -> Iterator[Reads]:
-    _listen()
+    _add_audit_hook()
     reads, before = Reads(), {module: pickle.dumps(state()) for module, state in _GENERATORS.items()}
 
     def has_drawn(module: Any) -> bool:
@@ -88,11 +88,11 @@ def watching() -> Iterator[Reads]:
 
 
 @cache
-def _listen() -> None:
-    sys.addaudithook(_hear)
+def _add_audit_hook() -> None:
+    sys.addaudithook(_on_audit_event)
 
 
-def _hear(event: str, arguments: tuple[Any, ...]) -> None:
+def _on_audit_event(event: str, arguments: tuple[Any, ...]) -> None:
     if _active and event in _EVENTS and not getattr(_thread, "is_busy", False):
         _thread.is_busy = True  # looking at files and frames raises events too
         try:

@@ -1,23 +1,45 @@
-"""Make calls on joblib, so that whatever goes wrong with one of them touches no other."""
+"""Make calls on joblib, so that whatever goes wrong with one of them touches no other.
 
+A worker imports modules from their files, and is then brought to the state that they have in the sweep's process.
+"""
+
+import decimal
+import importlib
+import os
 import pickle
+import random
+import sys
+import threading
 import traceback
-from collections.abc import Callable, Generator, Mapping
+import uuid
+from collections.abc import Callable, Generator, Iterable, Mapping
 from concurrent.futures import Future
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
+
+import mpmath
+import numpy as np
+from joblib import Parallel, delayed, effective_n_jobs
+from joblib.externals.loky import get_reusable_executor
+from joblib.parallel import LokyBackend, get_active_backend
 
 from flowopt.progress import no_progress
-from flowopt.studies.sweeps.checkpoint import serialize
-from flowopt.studies.sweeps.modules import Modules, adopt
+from flowopt.studies.sweeps.checkpoint import cloudpickled, serialize
+from flowopt.studies.sweeps.fingerprint import Fingerprints
+from flowopt.studies.sweeps.references import is_library
 from flowopt.studies.sweeps.watch import Reads, watching
 
 Call = Callable[[], Any]
 # The state of the modules that the local workers were started for.
 _started_for: Any = None
+# Copies of one generator would give every worker the same numbers.
+_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
+_ABSENT = "no such attribute"
+_lock = threading.Lock()
+_restored = ""
 
 
 def describe(error: Exception) -> str:
@@ -36,38 +58,35 @@ class CellResult:
     def __reduce__(self) -> tuple[Any, ...]:
         """Leave the worker as bytes, since joblib gives up every call over one result that cannot travel."""
         try:
-            return _arrive, (serialize(self.result), self.error, self.reads)
+            return _unpickled_result, (serialize(self.result), self.error, self.reads)
         except Exception as error:
             return CellResult, ({}, f"the result cannot be sent from the worker: {describe(error)}")
 
 
-def _arrive(result: bytes, error: str | None, reads: Reads | None) -> CellResult:
+def _unpickled_result(result: bytes, error: str | None, reads: Reads | None) -> CellResult:
     try:
         return CellResult(pickle.loads(result), error, reads)
     except Exception as unreadable:
         return CellResult({}, f"the worker's result cannot be read: {describe(unreadable)}")
 
 
-class _Sealed:
+@dataclass
+class _LazyCall:
     """A call that is unpickled only as it is made. Dask hangs on a task that it cannot pack or unpack."""
 
-    def __init__(self, call: Call) -> None:
-        self.call = call
+    call: Call
 
     def __call__(self) -> Any:
         return self.call()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from joblib import wrap_non_picklable_objects
-
         try:
-            packed = pickle.dumps(wrap_non_picklable_objects(self.call, keep_wrapper=False))
+            return partial, (_call_pickled, cloudpickled(self.call))
         except Exception as error:
             return partial, (_refuse, f"the cell cannot be sent to a worker: {describe(error)}")
-        return partial, (_unseal, packed)
 
 
-def _unseal(packed: bytes) -> Any:
+def _call_pickled(packed: bytes) -> Any:
     return pickle.loads(packed)()
 
 
@@ -75,11 +94,11 @@ def _refuse(reason: str) -> None:
     raise pickle.PicklingError(reason)
 
 
-def _evaluate(index: int, call: Call, kept: bool, *parcel: Any) -> tuple[int, CellResult]:
+def _evaluate(index: int, call: Call, is_checkpointed: bool, *payload: Any) -> tuple[int, CellResult]:
     try:
-        if parcel:
-            adopt(*parcel)
-        with no_progress(), watching() if kept else nullcontext() as reads:
+        if payload:
+            restore(*payload)
+        with no_progress(), watching() if is_checkpointed else nullcontext() as reads:
             result = call()
         if not isinstance(result, Mapping):
             kind = type(result).__name__
@@ -102,41 +121,96 @@ def _submit_watched(backend: Any, batch: Call, callback: Callable[[Any], None]) 
 
 
 def run_calls(
-    calls: Mapping[int, partial[Any]], n_jobs: int, kept: bool
+    calls: Mapping[int, partial[Any]], n_jobs: int, is_checkpointed: bool
 ) -> Generator[tuple[int, CellResult], None, None]:
-    """Each call's index and outcome, as it finishes. `kept` says that they go into a checkpoint."""
-    from joblib import Parallel, delayed, effective_n_jobs
-    from joblib.externals.loky import get_reusable_executor
-    from joblib.parallel import LokyBackend, get_active_backend
-
+    """Each call's index and outcome, as it finishes."""
     global _started_for
     workers = None if n_jobs == 1 else n_jobs  # None defers to parallel_config
     backend, count = get_active_backend()[0], effective_n_jobs(workers)
-    parcel: tuple[Any, ...] = ()
+    payload: tuple[Any, ...] = ()
     is_loky, is_dask = isinstance(backend, LokyBackend), type(backend).__name__ == "DaskDistributedBackend"
     if is_dask:  # known by its name, since to import the class would import Dask
         backend.submit = partial(_submit_watched, backend)
     if calls and (is_dask or (count > 1 and not getattr(backend, "uses_threads", False))):
         values = {id(value): value for call in calls.values() for value in (call.func, *call.keywords.values())}
-        modules = Modules(values.values())
-        parcel = modules.parcel
-        if is_loky and (kept or modules.state != _started_for):
+        modules = ModuleSnapshot(values.values())
+        payload = modules.payload
+        if is_loky and (is_checkpointed or modules.state != _started_for):
             # Workers left from an earlier call would still hold what they read or compiled then.
             get_reusable_executor(reuse=True).shutdown()
             _started_for = modules.state
     # loky must see large arrays, to share them.
     tasks = (
-        delayed(_evaluate)(index, call if is_loky else _Sealed(call), kept, *parcel) for index, call in calls.items()
+        delayed(_evaluate)(index, call if is_loky else _LazyCall(call), is_checkpointed, *payload)
+        for index, call in calls.items()
     )
     parallel = Parallel(
         n_jobs=workers,
         return_as="generator_unordered" if backend.supports_return_generator else "list",
-        batch_size=1 if kept else "auto",  # in a batch, a finished cell waits unsaved for the others
+        batch_size=1 if is_checkpointed else "auto",  # in a batch, a finished cell waits unsaved for the others
         mmap_mode="c",  # shared arrays stay writable, as they are in a serial sweep
     )
     if backend.supports_return_generator:
         yield from parallel(tasks)
         return
     with parallel:
-        while some := list(islice(tasks, count if kept else max(count, len(calls) // 20))):
+        while some := list(islice(tasks, count if is_checkpointed else max(count, len(calls) // 20))):
             yield from parallel(some)
+
+
+class _Attribute(NamedTuple):
+    module: str
+    # Dotted, for a member of a class or a function.
+    path: str
+    digest: str
+    # None if the value cannot be pickled.
+    pickled: bytes | None
+
+
+class ModuleSnapshot:
+    """The attributes of modules that some values refer to, and the precisions of mpmath and decimal."""
+
+    def __init__(self, values: Iterable[Any]) -> None:
+        fingerprint, attributes = Fingerprints(strict=False), []
+        for value in values:
+            fingerprint(value)
+        # Functions come last, since their digests include the data that they read.
+        for (module, path), value in sorted(fingerprint.attributes.items(), key=lambda item: callable(item[1])):
+            if module not in ("__main__", "sys") and not isinstance(value, _GENERATORS):
+                pickled = None
+                with suppress(Exception):
+                    pickled = cloudpickled(value)
+                attributes.append(_Attribute(module, path, fingerprint(value), pickled))
+        # While this stays the same, local workers can be used again.
+        own = [each[:3] for each in attributes if not is_library(vars(sys.modules[each.module]))]
+        self.state = own, fingerprint.environment, os.getcwd()
+        # joblib sends a large array to each worker once.
+        packed = pickle.dumps((attributes, mpmath.mp.prec, decimal.getcontext()))
+        self.payload = uuid.uuid4().hex, np.frombuffer(packed, np.uint8)
+
+
+def restore(token: str, packed: np.ndarray) -> None:
+    """On a worker: replace what differs. What is the same keeps its identity, as a sentinel must."""
+    global _restored
+    with _lock:
+        if _restored == token:
+            return
+        attributes, mpmath.mp.prec, context = pickle.loads(packed.data)
+        decimal.setcontext(context)
+        fingerprint = Fingerprints(strict=False)
+        for module, path, digest, pickled in attributes:
+            *owners, name = path.split(".")
+            try:
+                owner = reduce(getattr, owners, importlib.import_module(module))
+            except ImportError:  # the cell will report it, if it needs the module
+                continue
+            own = getattr(owner, name, _ABSENT) if name.startswith("__") else vars(owner).get(name, _ABSENT)
+            if fingerprint(own) == digest:
+                continue
+            if pickled is None:
+                raise pickle.PicklingError(
+                    f"{module}.{path} is different on the worker, and cannot be sent. Create it inside the function."
+                )
+            setattr(owner, name, pickle.loads(pickled))
+            fingerprint = Fingerprints(strict=False)
+        _restored = token
