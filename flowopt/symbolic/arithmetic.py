@@ -70,9 +70,11 @@ class Precise:
         self.context = context = mpmath.mp.clone()
         context.dps = digits
         self.nan = context.nan
-        names = "exp log sign sin cos tan sinh cosh tanh asin acos atan asinh acosh atanh erf"
+        names = "log sign sin cos tan sinh cosh tanh asin acos atan asinh acosh atanh erf"
         self._functions: dict[str, Callable[..., Any]] = {
             **{name: getattr(context, name) for name in names.split()},
+            # mpmath takes the exponential of a whole number as a power of e, which is slow for a large one.
+            "exp": lambda x: context.exp(x) if abs(x) < 2**32 else context.exp(x - 0.5) * context.exp(0.5),
             "erfc": lambda x: context.erfc(x if abs(x) < 1e100 else x * context.inf),
             "Abs": abs,
             "Pow": self._power,

@@ -22,11 +22,9 @@ from flowopt.symbolic.formula import Formula, Values
 from flowopt.symbolic.inverse.accuracy import keeps_its_digits
 from flowopt.symbolic.inverse.block import Block, Family, Inverse, blocks_of, families
 from flowopt.symbolic.inverse.conjugate import find_conjugate
-from flowopt.symbolic.inverse.given import accept_inverse
-from flowopt.symbolic.inverse.points import FEW_ELEMENTS, few_elements
-from flowopt.symbolic.inverse.quadratic import Quadratic, in_matrices, is_symmetric
-from flowopt.symbolic.inverse.search import find_inverse
-from flowopt.symbolic.inverse.verification import Trial
+from flowopt.symbolic.inverse.quadratic import InMatrices, in_matrices, is_symmetric
+from flowopt.symbolic.inverse.search import accept_inverse, find_inverse
+from flowopt.symbolic.inverse.verification import FEW_ELEMENTS, Trial, few_elements
 from flowopt.symbolic.selections import Selection
 from flowopt.symbolic.tidying.signs import Signs
 from flowopt.symbolic.tidying.tidy import tidy_all
@@ -94,7 +92,7 @@ class Derivation:
         return {position: entry for position, entry in tidied if entry != 0}
 
     @cached_property
-    def _quadratic(self) -> Quadratic | None:
+    def _quadratic(self) -> InMatrices | None:
         if self.formula.expression.has(Selection, Operation):
             return None
         return in_matrices(self.formula, self.gradient[0], self.dual_variables[0], self.symmetric)

@@ -14,6 +14,7 @@ Branch = tuple[sp.Expr, sp.Basic]
 # The entries of a gradient or a Hessian share most of their parts, so results outlive a call.
 remembered = lru_cache(maxsize=2**15)
 _LONG_SUM = 12
+SWITCHES = (sp.Abs, sp.sign, sp.Max, sp.Min, sp.Rel)
 
 
 @remembered
@@ -46,6 +47,16 @@ def find(expression: sp.Basic, is_wanted: Callable[[sp.Basic], bool]) -> list[sp
     return [node for node in seen if is_wanted(node)]
 
 
+def switching_nodes(expression: sp.Basic, *symbols: sp.Symbol) -> list[sp.Basic]:
+    """The nodes that change their formula with the symbols, inner ones first."""
+    return find(expression, lambda node: isinstance(node, SWITCHES) and node.has(*symbols))
+
+
+def trigger(switch: sp.Basic) -> sp.Expr:
+    """The expression at whose zeros a switch changes."""
+    return switch.args[0] if len(switch.args) == 1 else switch.args[0] - switch.args[1]
+
+
 def with_arguments(node: sp.Basic, arguments: Sequence[sp.Basic]) -> sp.Basic:
     """A node with new arguments. Functions and relations stay as written: simplifying them is slow, and not real."""
     if tuple(arguments) == node.args:
@@ -54,6 +65,13 @@ def with_arguments(node: sp.Basic, arguments: Sequence[sp.Basic]) -> sp.Basic:
         return product(*arguments)
     is_held = isinstance(node, sp.Function | sp.Max | sp.Min | sp.Rel) and not isinstance(node, CONTRACTIONS)
     return node.func(*arguments, evaluate=False) if is_held else node.func(*arguments)
+
+
+def rebuild(node: sp.Expr, rewrite: Rewrite) -> sp.Expr:
+    """A node with its arguments rewritten. Conditions stay as they were typed."""
+    if isinstance(node, sp.Piecewise):
+        return sp.Piecewise(*((rewrite(piece), condition) for piece, condition in node.args), evaluate=False)
+    return with_arguments(node, tuple(map(rewrite, node.args)))
 
 
 def substitution(replacements: Mapping[sp.Expr, sp.Expr], kept: Iterable[sp.Expr] = ()) -> Rewrite:

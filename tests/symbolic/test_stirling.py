@@ -5,6 +5,7 @@ import random
 import mpmath
 import numpy as np
 import pytest
+from scipy.special import digamma, polygamma
 
 import flowopt as fo
 
@@ -81,6 +82,12 @@ def test_the_likelihood_of_counts_that_are_hardly_overdispersed():
 def test_sums_over_elements_meet_element_by_element():
     f = fo.Objective("sum(loggamma(w + 1)) - sum(loggamma(w))")
     assert f([1e14, 3.0]) == pytest.approx(np.log(3e14), rel=1e-14)
+
+
+def test_a_sum_over_elements_is_not_mixed_with_single_elements():
+    w = np.array([30.0, 500.0])
+    gradient = fo.Objective("sum(loggamma(w)) - sum(w)*sum(digamma(w))").gradient(w)
+    np.testing.assert_allclose(gradient, digamma(w) - digamma(w).sum() - w.sum() * polygamma(1, w), rtol=1e-13)
 
 
 def test_negative_arguments_keep_their_values():

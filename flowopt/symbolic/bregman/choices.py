@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import sympy as sp
 
 from flowopt.symbolic.functions import Group, IfPositive
-from flowopt.symbolic.rewrites.terms import grouped, least, magnitude
+from flowopt.symbolic.terms import grouped, least, magnitude
 
 # A bound on the rounding error of a few operations, relative to their operands.
 _ROUNDING = sp.Rational(1, 2**46)

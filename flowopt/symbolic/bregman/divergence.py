@@ -8,11 +8,11 @@ from itertools import combinations
 
 import sympy as sp
 
-from flowopt.symbolic.arrays import Total, outer_contractions
+from flowopt.symbolic.arrays import Total
 from flowopt.symbolic.bregman.remainders import Remainders
 from flowopt.symbolic.formula import DIMENSION, Formula
 from flowopt.symbolic.functions import Group, IfPositive
-from flowopt.symbolic.rewrites.terms import distributed
+from flowopt.symbolic.terms import add_up, by_axis, distributed
 from flowopt.symbolic.trees import symbols_of
 
 
@@ -32,16 +32,11 @@ def divergence(formula: Formula, gradient: Sequence[sp.Expr], base_variables: Se
     tangent = sp.Add(*(slope.xreplace(to_base) * (w - base) for slope, (w, base) in slopes))
     if not formula.is_vector:
         return _tidy(rise - tangent, to_base)
-    summands, others = [], []
-    for term in sp.Add.make_args(distributed(rise)):
-        total = next((f for f in sp.Mul.make_args(term) if isinstance(f, Total)), None)
-        if total is not None and total.args[1] == DIMENSION and not outer_contractions(term / total):
-            summands.append(term / total * total.operand)
-        else:
-            others.append(term)
-    if not summands:
+    bodies = by_axis(distributed(rise))
+    if DIMENSION not in bodies:
         return rise - Total(tangent, DIMENSION)
-    return sp.Add(*others) + Total(_tidy(sp.Add(*summands) - tangent, to_base), DIMENSION)
+    bodies[DIMENSION] = _tidy(bodies[DIMENSION] - tangent, to_base)
+    return sp.Add(*map(add_up, bodies.values(), bodies))
 
 
 def stable_divergence(
@@ -64,10 +59,10 @@ def stable_divergence(
 
 def _tidy(plain: sp.Expr, to_base: Mapping[sp.Symbol, sp.Symbol]) -> sp.Expr:
     """The shorter of a sum and its multiplied-out form, for each set of variables on its own."""
-    bases = set(to_base.values())
-    groups = defaultdict(list)
-    for term in sp.Add.make_args(plain):
-        groups[frozenset(to_base.get(symbol, symbol) for symbol in symbols_of(term)) & bases].append(term)
+    bases = frozenset(to_base.values())
+    groups = sp.sift(
+        sp.Add.make_args(plain), lambda term: bases.intersection(to_base.get(s, s) for s in symbols_of(term))
+    )
     # Coupled terms cancel across groups, so those are tidied as one.
     parts = [plain] if any(len(key) > 1 for key in groups) else [sp.Add(*terms) for terms in groups.values()]
     return sp.Add(*(min(_opened(part, to_base), part, key=sp.count_ops) for part in parts))

@@ -14,13 +14,13 @@ import numpy as np
 import sympy as sp
 
 from flowopt.symbolic import calculus
-from flowopt.symbolic.arrays import CONTRACTIONS, Operation, Total, outer_contractions
+from flowopt.symbolic.arrays import CONTRACTIONS, Axis, Operation, outer_contractions
 from flowopt.symbolic.bregman.choices import better_sum, improves, total_size
 from flowopt.symbolic.functions import Expm1, ExpRemainder, Group, IfPositive, Log1p, LogRatio, Times
 from flowopt.symbolic.operations import MatrixProduct
 from flowopt.symbolic.rewrites.stabilize import stabilize, with_bodies
 from flowopt.symbolic.rewrites.stirling import GammaTerm, cancelling_groups, in_one_total
-from flowopt.symbolic.rewrites.terms import coefficient, exp, grouped, least, log, magnitude
+from flowopt.symbolic.terms import add_up, coefficient, exp, grouped, least, log, magnitude, summand_of
 from flowopt.symbolic.tidying.fractions import lowest_terms
 from flowopt.symbolic.trees import substitution, symbols_of
 from flowopt.symbolic.unary import ARGUMENT, Unary, unary
@@ -37,11 +37,11 @@ class Change(NamedTuple):
 
 
 class _Member(NamedTuple):
-    """A term `add_up(weight * g(argument))` of a sum, for a known g. A constant has no argument."""
+    """A term `add_up(weight * g(argument), axis)` of a sum, for a known g. A constant has no argument."""
 
     weight: sp.Expr
     argument: sp.Expr | None
-    add_up: Callable[[sp.Expr], sp.Expr]
+    axis: Axis | None
 
 
 class Remainders:
@@ -128,13 +128,13 @@ class Remainders:
         if any(map(self._varies, weights)) or any(self.change(term.argument).remainder != 0 for term in group):
             return None
         rates = [self.change(log(term.argument)).increment for term in group]
-        widest = max(group, key=lambda term: (not term.is_summed, len(symbols_of(term.argument))))
+        widest = max(group, key=lambda term: (term.axis is None, len(symbols_of(term.argument))))
         common, total = rates[group.index(widest)], sp.Add(*(term.terms_of(term.leading[1]) for term in group))
         parts = [self.change(total).increment * common, -self._base(total) * ExpRemainder(common)]
         for term, weight, rate in zip(group, weights, rates, strict=True):
             own = self._here(term.argument) * ExpRemainder(common - rate)
             rest = self.change(unary(_STIRLING_REST, term.argument)).remainder if term.is_gamma else 0
-            parts.append(term.add_up(self._here(weight) * (own + rest)))
+            parts.append(add_up(self._here(weight) * (own + rest), term.axis))
         return sp.Add(*parts)
 
     def _curvatures_cancel(self, total: sp.Expr, w: sp.Symbol) -> bool:
@@ -215,16 +215,12 @@ class Remainders:
         """The terms of a positive sum, if all that vary are constant multiples of one kind of function."""
         members = []
         for term in sp.Add.make_args(total):
-            varying, constant = sp.sift(sp.Mul.make_args(term), self._varies, binary=True)
-            add_up: Callable[[sp.Expr], sp.Expr] = sp.Add
-            if len(varying) == 1 and isinstance(varying[0], Total):
-                add_up = varying[0].with_operand
-                varying, inside = sp.sift(sp.Mul.make_args(varying[0].operand), self._varies, binary=True)
-                constant += inside
+            body, axis = summand_of(term, self._varies)
+            varying, constant = sp.sift(sp.Mul.make_args(body), self._varies, binary=True)
             argument = argument_of(varying[0]) if len(varying) == 1 else None
             if coefficient(term) < 0 or (varying and argument is None):
                 return []
-            members.append(_Member(self._here(sp.Mul(*constant)), argument, add_up))
+            members.append(_Member(self._here(sp.Mul(*constant)), argument, axis))
         return members
 
     def _log_sum_exp(self, node: sp.Expr) -> Change | None:
@@ -278,7 +274,7 @@ class Remainders:
 
 
 def _weighted(members: list[_Member], values: Sequence[sp.Expr]) -> sp.Expr:
-    return Group(sp.Add(*(m.add_up(m.weight * value) for m, value in zip(members, values, strict=True))))
+    return Group(sp.Add(*(add_up(m.weight * value, m.axis) for m, value in zip(members, values, strict=True))))
 
 
 def _pieces(node: sp.Expr) -> list[tuple[sp.Expr, sp.Basic]]:

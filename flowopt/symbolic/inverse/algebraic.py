@@ -9,8 +9,8 @@ from functools import reduce
 import sympy as sp
 
 from flowopt.symbolic.inverse.roots import root
-from flowopt.symbolic.inverse.terms import affine, exponent_of, split
 from flowopt.symbolic.inverse.witness import Equation, NoClosedForm, Witness
+from flowopt.symbolic.terms import affine, exponent_of, split
 from flowopt.symbolic.tidying.fractions import Fraction, lowest_terms
 from flowopt.symbolic.tidying.powers import power
 from flowopt.symbolic.trees import find

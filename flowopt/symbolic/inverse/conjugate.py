@@ -11,9 +11,8 @@ import sympy as sp
 
 from flowopt.symbolic.arrays import Total, Vector
 from flowopt.symbolic.inverse.accuracy import keeps_its_digits
-from flowopt.symbolic.inverse.points import between
-from flowopt.symbolic.inverse.verification import DIGITS, Trial, affordable
-from flowopt.symbolic.tidying.fractions import common_factor
+from flowopt.symbolic.inverse.verification import DIGITS, Trial, affordable, between
+from flowopt.symbolic.terms import add_up, by_axis, common_factor
 from flowopt.symbolic.tidying.signs import Signs
 from flowopt.symbolic.tidying.tidy import Tidier
 from flowopt.symbolic.trees import size
@@ -81,13 +80,5 @@ def _terms(node: sp.Expr, tidy: Tidier) -> list[sp.Expr]:
 
 def _gathered(expression: sp.Expr) -> sp.Expr:
     """With one Total for all that are added, and shared factors taken out."""
-    operands: dict[sp.Expr, list[sp.Expr]] = {}
-    others = []
-    for term in sp.Add.make_args(expression):
-        totals = [factor for factor in sp.Mul.make_args(term) if isinstance(factor, Total)]
-        if len(totals) == 1 and not (weight := term / totals[0]).has(Total):
-            operands.setdefault(totals[0].args[1], []).append(weight * totals[0].operand)
-        else:
-            others.append(term)
-    merged = sp.Add(*others, *(Total(sp.Add(*parts), axis) for axis, parts in operands.items()))
+    merged = sp.Add(*(add_up(body, axis) for axis, body in by_axis(expression).items()))
     return min(merged, sp.Mul(*common_factor(merged)), key=size)

@@ -8,8 +8,8 @@ import numpy as np
 import sympy as sp
 
 from flowopt.symbolic.functions import WrightOmega
-from flowopt.symbolic.inverse.terms import collect, combine, split
 from flowopt.symbolic.inverse.witness import Equation, NoClosedForm, Witness
+from flowopt.symbolic.terms import collect, combine, split
 from flowopt.symbolic.tidying.fractions import lowest_terms
 from flowopt.symbolic.tidying.identities import exponential
 from flowopt.symbolic.tidying.powers import absolute, power, signum

@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 import numpy as np
 import sympy as sp
-from sympy.core.relational import Relational
 
 from flowopt.symbolic.arrays import is_elementwise
 from flowopt.symbolic.calculus import partial
@@ -20,10 +19,9 @@ from flowopt.symbolic.inverse.algebraic import quadratic_zeros
 from flowopt.symbolic.inverse.peeling import preimages
 from flowopt.symbolic.inverse.witness import Equation, NoClosedForm, Witness
 from flowopt.symbolic.tidying.fractions import lowest_terms
-from flowopt.symbolic.trees import find, reachable
+from flowopt.symbolic.trees import find, reachable, switching_nodes, trigger
 
 _MOST_PIECES = 12
-_SWITCHES = (sp.Abs, sp.sign, sp.Max, sp.Min, Relational)
 
 Solver = Callable[[Equation, sp.Symbol, Witness], Equation]
 
@@ -34,16 +32,6 @@ class Piece(NamedTuple):
     low: sp.Expr | None
     high: sp.Expr | None
     witness: Witness
-
-
-def switching_nodes(expression: sp.Basic, *symbols: sp.Symbol) -> list[sp.Basic]:
-    """The nodes that change their formula with the symbols, inner ones first."""
-    return find(expression, lambda node: isinstance(node, _SWITCHES) and node.has(*symbols))
-
-
-def trigger(switch: sp.Basic) -> sp.Expr:
-    """The expression at whose zeros a switch changes."""
-    return switch.args[0] if len(switch.args) == 1 else switch.args[0] - switch.args[1]
 
 
 def solve_by_pieces(equation: Equation, x: sp.Symbol, witness: Witness, solve: Solver) -> Equation | None:
@@ -96,7 +84,7 @@ def _smooth_pieces(whole: Piece, x: sp.Symbol) -> list[Piece]:
 
 def _resolved(switch: sp.Basic, witness: Witness) -> sp.Basic:
     sign = sp.Integer(0 if trigger(switch) == 0 else witness.sign_here(trigger(switch)))
-    if isinstance(switch, Relational):
+    if isinstance(switch, sp.Rel):
         return switch.func(sign, 0)
     if isinstance(switch, sp.Max | sp.Min):
         winner = switch.args[int(bool(sign > 0) == isinstance(switch, sp.Min))]

@@ -14,7 +14,7 @@ from flowopt.symbolic.formula import Formula
 from flowopt.symbolic.inverse.witness import NoClosedForm
 
 
-class Quadratic(NamedTuple):
+class InMatrices(NamedTuple):
     inverse: sp.MatrixExpr
     conjugate: sp.Expr
 
@@ -23,7 +23,7 @@ def is_symmetric(matrix: Any) -> bool:
     return matrix.shape[0] == matrix.shape[1] and not (matrix != matrix.T).sum()
 
 
-def in_matrices(formula: Formula, gradient: sp.Expr, theta: sp.Symbol, symmetric: Set[Matrix]) -> Quadratic | None:
+def in_matrices(formula: Formula, gradient: sp.Expr, theta: sp.Symbol, symmetric: Set[Matrix]) -> InMatrices | None:
     """For a gradient H w + b in the vector form: H^-1 (theta - b), and the conjugate."""
     w = formula.variables[0]
     if not formula.is_vector or (linear := directional(gradient, {w: theta})).has(w):
@@ -54,7 +54,7 @@ def in_matrices(formula: Formula, gradient: sp.Expr, theta: sp.Symbol, symmetric
     except NoClosedForm:
         return None
     pairing = sp.matrices.expressions.matexpr.MatrixElement(shifted.T * inverse * shifted, 0, 0)
-    return Quadratic(inverse * shifted, pairing / 2 - conventional(formula.expression.xreplace(at_zero), taken))
+    return InMatrices(inverse * shifted, pairing / 2 - conventional(formula.expression.xreplace(at_zero), taken))
 
 
 def _matrix_symbol(array: sp.Symbol, taken: list[sp.Symbol]) -> sp.MatrixSymbol:

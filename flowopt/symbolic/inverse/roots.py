@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 
 import sympy as sp
 
-from flowopt.symbolic.inverse.terms import collect, combine
 from flowopt.symbolic.inverse.witness import NoClosedForm, Witness
-from flowopt.symbolic.tidying.fractions import Fraction, common_factor, lowest_terms
+from flowopt.symbolic.terms import collect, combine, common_factor
+from flowopt.symbolic.tidying.fractions import Fraction, lowest_terms
 from flowopt.symbolic.tidying.powers import power
 from flowopt.symbolic.trees import size
 

@@ -10,8 +10,8 @@ import sympy as sp
 
 from flowopt.symbolic.inverse import algebraic, pieces, transcendental
 from flowopt.symbolic.inverse.peeling import peel
-from flowopt.symbolic.inverse.terms import affine
 from flowopt.symbolic.inverse.witness import Equation, NoClosedForm, Witness
+from flowopt.symbolic.terms import affine
 from flowopt.symbolic.trees import find, size
 
 _LARGEST_SIZE = 400

@@ -12,11 +12,10 @@ from collections.abc import Sequence
 import sympy as sp
 
 from flowopt.symbolic.arrays import Total, axis_of, contractions_of, is_elementwise
-from flowopt.symbolic.inverse.pieces import switching_nodes
-from flowopt.symbolic.inverse.terms import affine, collect, combine
 from flowopt.symbolic.inverse.witness import NoClosedForm, Witness
-from flowopt.symbolic.tidying.fractions import common_factor, lowest_terms
-from flowopt.symbolic.trees import find, size
+from flowopt.symbolic.terms import affine, collect, combine, common_factor
+from flowopt.symbolic.tidying.fractions import lowest_terms
+from flowopt.symbolic.trees import find, size, switching_nodes
 
 _MOST_SUMS = 3
 _MOST_PRODUCTS = 64

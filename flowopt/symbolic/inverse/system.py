@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
 import sympy as sp
+from sympy.polys.matrices import DomainMatrix
+from sympy.polys.matrices.exceptions import DMNonInvertibleMatrixError
 
 from flowopt.symbolic.arrays import is_elementwise
 from flowopt.symbolic.inverse import scalar
-from flowopt.symbolic.inverse.linear import MOST_UNKNOWNS, solve_linear
 from flowopt.symbolic.inverse.shared import balance, mask_shared_sums
-from flowopt.symbolic.inverse.terms import collect, combine
 from flowopt.symbolic.inverse.witness import Equation, NoClosedForm, Witness
+from flowopt.symbolic.terms import collect, combine
 from flowopt.symbolic.tidying.fractions import Fraction
 from flowopt.symbolic.tidying.tidy import Tidier
 from flowopt.symbolic.trees import find, size
@@ -21,6 +23,9 @@ from flowopt.symbolic.trees import find, size
 _MOST_ELIMINATED = 3
 _LARGEST_ELIMINATED = 120
 _DEEPEST = 3
+_MOST_UNKNOWNS = 12
+# Of the determinant, once it is multiplied out.
+_MOST_TERMS = 80
 
 
 class Candidate(NamedTuple):
@@ -82,14 +87,14 @@ def _linear_in_parts(
     equations: Sequence[Equation], unknowns: Sequence[sp.Symbol], witness: Witness, depth: int
 ) -> Candidate | None:
     """The equations are linear in as many distinct parts as there are unknowns."""
-    if not 1 < len(unknowns) <= MOST_UNKNOWNS:
+    if not 1 < len(unknowns) <= _MOST_UNKNOWNS:
         return None
     rows = [collect(equation.left, *unknowns) for equation in equations]
     right = [equation.right - row.pop(sp.S.One, 0) for equation, row in zip(equations, rows, strict=True)]
     parts = list(dict.fromkeys(part for row in rows for part in row))
     if len(parts) != len(unknowns) or all(len(row) == 1 for row in rows):
         return None
-    values = solve_linear([[row.get(part, sp.S.Zero) for part in parts] for row in rows], right)
+    values = _solve_linear([[row.get(part, sp.S.Zero) for part in parts] for row in rows], right)
     if set(parts) == set(unknowns):
         return Candidate(dict(zip(parts, values, strict=True)))
     return solve_system(list(map(Equation, parts, values)), unknowns, witness, depth)
@@ -99,7 +104,7 @@ def _in_linear_forms(
     equations: Sequence[Equation], unknowns: Sequence[sp.Symbol], witness: Witness, depth: int
 ) -> Candidate | None:
     """The gradient of a potential that is separable in other coordinates u = A w. There, theta = A' eta."""
-    if not 1 < len(unknowns) <= MOST_UNKNOWNS:
+    if not 1 < len(unknowns) <= _MOST_UNKNOWNS:
         return None
     sides = [collect(equation.left, *unknowns) for equation in equations]
     inner = [form for side in sides for part in side if part not in unknowns for form in _linear_forms(part, unknowns)]
@@ -117,11 +122,11 @@ def _in_linear_forms(
     terms_of = [collect(form, *unknowns) for form in forms.values()]
     rows = [[terms.get(x, sp.S.Zero) for x in unknowns] for terms in terms_of]
     new = [witness.name(form) for form in forms.values()]
-    old = solve_linear(rows, [u - terms.get(sp.S.One, 0) for u, terms in zip(new, terms_of, strict=True)])
+    old = _solve_linear(rows, [u - terms.get(sp.S.One, 0) for u, terms in zip(new, terms_of, strict=True)])
     change = Candidate(dict(zip(unknowns, old, strict=True)))
     put, columns = Tidier(witness, change.values), list(zip(*rows, strict=True))
-    lefts = solve_linear(columns, [put(equation.left) for equation in equations])
-    rights = solve_linear(columns, [equation.right for equation in equations])
+    lefts = _solve_linear(columns, [put(equation.left) for equation in equations])
+    rights = _solve_linear(columns, [equation.right for equation in equations])
     separate = [Equation(combine(collect(left, *new)), right) for left, right in zip(lefts, rights, strict=True)]
     solution = _one_by_one(separate, new, witness, depth)
     return solution and change.then(solution, witness)
@@ -191,3 +196,28 @@ def _by_elimination(
             later = solve_system(rest, [other for other in unknowns if other != x], witness, depth)
             return Candidate({x: solved.right}, solved.conditions).then(later, witness)
     return None
+
+
+def _solve_linear(rows: Sequence[Sequence[sp.Expr]], right: Sequence[sp.Expr]) -> list[sp.Expr]:
+    """The solution of a square system with exact or symbolic entries, by elimination without fractions."""
+    count = len(rows)
+    # Whatever in an entry is not a rational number becomes a generator.
+    masks: dict[sp.Expr, sp.Symbol] = {}
+
+    def masked(term: sp.Expr) -> sp.Expr:
+        number, rest = term.as_coeff_Mul()
+        return term if rest == 1 else number * masks.setdefault(rest, sp.Symbol(f"[entry {len(masks)}]"))
+
+    entries = [[sp.Add(*map(masked, sp.Add.make_args(entry))) for entry in row] for row in rows]
+    degree = sum(not all(entry.is_number for entry in row) for row in entries)
+    if (count > 3 and math.comb(degree + len(masks), degree) > _MOST_TERMS) or len(masks) > 3 * _MOST_UNKNOWNS:
+        raise NoClosedForm
+    ring = sp.QQ[tuple(masks.values())] if masks else sp.QQ
+    matrix = DomainMatrix([list(map(ring.from_sympy, row)) for row in entries], (count, count), ring)
+    try:
+        adjugate, determinant = matrix.inv_den()
+    except DMNonInvertibleMatrixError:
+        raise NoClosedForm from None
+    meanings = {symbol: expression for expression, symbol in masks.items()}
+    products = adjugate.to_Matrix().xreplace(meanings) * sp.Matrix(right)
+    return [entry / ring.to_sympy(determinant).xreplace(meanings) for entry in products]

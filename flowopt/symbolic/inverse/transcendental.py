@@ -7,9 +7,9 @@ import math
 import sympy as sp
 
 from flowopt.symbolic.functions import WrightOmega
-from flowopt.symbolic.inverse.terms import affine, collect, combine, exponent_of, split
 from flowopt.symbolic.inverse.witness import Equation, NoClosedForm, Witness
-from flowopt.symbolic.tidying.fractions import common_factor, lowest_terms
+from flowopt.symbolic.terms import affine, collect, combine, common_factor, exponent_of, exponentials_apart, split
+from flowopt.symbolic.tidying.fractions import lowest_terms
 from flowopt.symbolic.tidying.identities import exponential
 from flowopt.symbolic.tidying.powers import power
 from flowopt.symbolic.trees import find
@@ -116,12 +116,12 @@ def lambert(equation: Equation, x: sp.Symbol, witness: Witness) -> Equation | No
 def _lambert(target: sp.Expr, argument: sp.Expr, witness: Witness) -> sp.Expr:
     """The branch of W(argument) that is the target."""
     argument = witness.tidy(argument)
-    constant, exponentials = sp.sift(sp.Mul.make_args(argument), lambda f: f.func != sp.exp, binary=True)
-    if not all(map(witness.is_constant, exponentials)):
+    exponent, rest = exponentials_apart(argument)
+    if not witness.is_constant(exponent):
         if witness.sign(argument) != 1:
             # On the lower branch the exponential underflows long before W is large.
             return witness.matching(target, [sp.LambertW(argument)])
-        return WrightOmega(sp.Add(*(f.exp for f in exponentials), sp.log(sp.Mul(*constant))))
+        return WrightOmega(exponent + sp.log(rest))
     return witness.matching(target, (sp.LambertW(argument, *branch) for branch in ((), (-1,))))
 
 

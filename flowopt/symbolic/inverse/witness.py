@@ -35,14 +35,14 @@ class Equation(NamedTuple):
         return Equation(left, right, (*self.conditions, *conditions))
 
 
-class Span(NamedTuple):
+class SignRange(NamedTuple):
     """The signs of the least and the greatest element of an expression in the parameters."""
 
     least: int
     greatest: int
 
     @classmethod
-    def of(cls, expression: sp.Expr, parameters: Values) -> Span:
+    def of(cls, expression: sp.Expr, parameters: Values) -> SignRange:
         value = evaluate(expression, parameters)
         return cls(-1, 1) if np.isnan(value).any() else cls(int(np.sign(value.min())), int(np.sign(value.max())))
 
@@ -59,7 +59,7 @@ class Witness(Signs):
     """
 
     def __init__(self, point: Values, parameters: Values, conditions: Sequence[sp.Expr]) -> None:
-        self.facts: dict[sp.Expr, Span] = {}
+        self.facts: dict[sp.Expr, SignRange] = {}
         self._parameters = parameters
         self._count = itertools.count()
         self._start(point, conditions)
@@ -123,5 +123,5 @@ class Witness(Signs):
         if node.is_number or not self.is_constant(node):
             return super()._deduce(node)
         if node not in self.facts:
-            self.facts[node] = Span.of(node, self._parameters)
+            self.facts[node] = SignRange.of(node, self._parameters)
         return self.facts[node].sign

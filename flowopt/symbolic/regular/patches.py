@@ -16,7 +16,7 @@ from flowopt.symbolic.domains.ranges import Ranges
 from flowopt.symbolic.functions import Polynomial
 from flowopt.symbolic.regular.tails import has_tails
 from flowopt.symbolic.regular.taylor import GAMMAS, WAVES, Expansion, NoSeriesError, Series
-from flowopt.symbolic.rewrites.terms import magnitude, powers, unsigned
+from flowopt.symbolic.terms import magnitude, powers, unsigned
 from flowopt.symbolic.trees import find, remembered, symbols_of
 from flowopt.symbolic.unary import ARGUMENT
 

@@ -15,7 +15,7 @@ from numpy.polynomial.legendre import leggauss
 
 from flowopt.symbolic.calculus import partial
 from flowopt.symbolic.regular.taylor import NoSeriesError
-from flowopt.symbolic.rewrites.terms import exp, greatest, log, magnitude
+from flowopt.symbolic.terms import exp, greatest, log, magnitude
 from flowopt.symbolic.trees import substitution, symbols_of, with_arguments
 from flowopt.symbolic.unary import ARGUMENT
 

@@ -24,8 +24,8 @@ from flowopt.symbolic.regular.tails import (
 )
 from flowopt.symbolic.regular.taylor import NoSeriesError
 from flowopt.symbolic.rewrites.logistic import binomial, use_sigmoids
-from flowopt.symbolic.rewrites.terms import exp, greatest, log, magnitude, powers, rebuild, unsigned
-from flowopt.symbolic.trees import find, remembered, size, substitution, symbols_of
+from flowopt.symbolic.terms import exp, greatest, log, magnitude, powers, unsigned
+from flowopt.symbolic.trees import find, rebuild, remembered, size, substitution, symbols_of
 from flowopt.symbolic.unary import ARGUMENT, unary
 
 _LARGEST = 200

@@ -12,7 +12,7 @@ import sympy as sp
 
 from flowopt.symbolic.domains.ranges import Ranges
 from flowopt.symbolic.functions import ErfcTail, HeldExp, IfPositive
-from flowopt.symbolic.rewrites.terms import coefficient, distributed, exp, greatest, log, magnitude, powers, unsigned
+from flowopt.symbolic.terms import coefficient, distributed, exp, greatest, log, magnitude, powers, unsigned
 from flowopt.symbolic.trees import product, remembered, symbols_of, with_arguments
 
 Fixed = frozenset[sp.Symbol]

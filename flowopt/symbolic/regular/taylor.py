@@ -13,7 +13,7 @@ import sympy as sp
 
 from flowopt.symbolic.arithmetic import precise
 from flowopt.symbolic.calculus import slope
-from flowopt.symbolic.rewrites.terms import log, unsigned
+from flowopt.symbolic.terms import log, unsigned
 from flowopt.symbolic.unary import ARGUMENT
 
 WAVES = (sp.sin, sp.cos, sp.tan)

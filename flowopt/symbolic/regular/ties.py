@@ -13,8 +13,8 @@ import sympy as sp
 from flowopt.symbolic.calculus import partial
 from flowopt.symbolic.formula import Formula
 from flowopt.symbolic.functions import IfPositive
-from flowopt.symbolic.rewrites.terms import magnitude
-from flowopt.symbolic.trees import remembered, symbols_of, with_arguments
+from flowopt.symbolic.terms import magnitude
+from flowopt.symbolic.trees import SWITCHES, remembered, symbols_of, trigger, with_arguments
 
 
 def at_ties(derivative: sp.Expr, formula: Formula, order: int) -> sp.Expr:
@@ -48,15 +48,15 @@ def _shared_switches(formula: Formula, order: int) -> frozenset[sp.Expr]:
 
 @remembered
 def _switching(node: sp.Basic) -> Counter[sp.Basic]:
-    found = Counter([node] if isinstance(node, sp.Abs | sp.sign | sp.Rel | sp.Max | sp.Min) else [])
+    found = Counter([node] if isinstance(node, SWITCHES) else [])
     for argument in node.args:
         found.update(_switching(argument))
     return found
 
 
 def _gap(node: sp.Basic) -> sp.Expr:
-    """The argument, or the first less the second, without a positive factor."""
-    return (node.args[0] - sp.Add(*node.args[1:2])).as_content_primitive()[1]
+    """The `trigger`, without a positive factor."""
+    return trigger(node).as_content_primitive()[1]
 
 
 @remembered

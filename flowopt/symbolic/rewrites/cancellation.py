@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from itertools import combinations
 
 import sympy as sp
@@ -11,18 +10,9 @@ from flowopt.symbolic.functions import Group, IfPositive, Log1p, LogRatio
 from flowopt.symbolic.rewrites import pairs
 from flowopt.symbolic.rewrites.pairs import Positive
 from flowopt.symbolic.rewrites.stirling import by_stirling
-from flowopt.symbolic.rewrites.terms import (
-    coefficient,
-    distributed,
-    exp,
-    greatest,
-    log,
-    magnitude,
-    multiply,
-    powers,
-    rebuild,
-)
-from flowopt.symbolic.trees import remembered, symbols_of
+from flowopt.symbolic.terms import coefficient, distributed, exp, greatest, log, magnitude, multiply, powers
+from flowopt.symbolic.tidying.signs import Signs
+from flowopt.symbolic.trees import rebuild, remembered, symbols_of
 
 # Every pair of terms is tried in a sum of this length. A longer one is first split by its terms' symbols.
 _PAIRED_TERMS = 6
@@ -54,9 +44,7 @@ def _sum(node: sp.Add, positive: Positive) -> sp.Expr | None:
         for term in filter(_is_curved, terms):
             if (merged := pairs.rationalized(term, node - term)) is not None:
                 return merged
-    groups = defaultdict(list)
-    for term in terms:
-        groups[symbols_of(term) if len(terms) > _PAIRED_TERMS else None].append(term)
+    groups = sp.sift(terms, lambda term: symbols_of(term) if len(terms) > _PAIRED_TERMS else None)
     merges: dict[sp.Expr, sp.Expr] = {}
     for group in groups.values():
         for a, b in combinations(group if len(group) <= _PAIRED_TERMS else (), 2):
@@ -99,9 +87,7 @@ def _restore_differences(node: sp.Add) -> sp.Expr:
     sizes = {abs(coefficient(term)) for term in terms}
     if len(sizes) == 1 and 10**20 % (constant / (size := sizes.pop())).q == 0 and _rounds(size):
         return size * Group(node / size)
-    groups = defaultdict(list)
-    for term in node.args:
-        groups[abs(coefficient(term))].append(term)
+    groups = sp.sift(node.args, lambda term: abs(coefficient(term)))
     shared = {size: group for size, group in groups.items() if len(group) == 2 and _rounds(size)}
     if not shared:
         return node
@@ -166,7 +152,7 @@ def _sinh_of_logarithm(argument: sp.Expr, positive: Positive) -> sp.Expr | None:
     for term, rest in (terms, terms[::-1]) if len(terms) == 2 else ():
         if parts := pairs.conjugate_parts(term, rest):
             weight, _, _, short = parts
-            if weight**2 * short == 1 and pairs.is_nonnegative(weight, positive):
+            if weight**2 * short == 1 and Signs(positive).sign(weight) == 1:
                 return rest
     return None
 

@@ -14,19 +14,19 @@ from math import comb
 import sympy as sp
 
 from flowopt.symbolic.functions import Expm1, Group, IfPositive, Sigmoid, Softplus
-from flowopt.symbolic.rewrites.terms import (
+from flowopt.symbolic.terms import (
     SEARCHED_TERMS,
     coefficient,
     distributed,
     exp,
+    exponentials_apart,
     log,
     magnitude,
     multiply,
     powers,
-    rebuild,
     without,
 )
-from flowopt.symbolic.trees import product, remembered
+from flowopt.symbolic.trees import product, rebuild, remembered
 
 
 @remembered
@@ -49,10 +49,9 @@ def binomial(node: sp.Expr) -> tuple[sp.Expr, int, sp.Expr] | None:
     """(c, sign, z) where the node is c*(exp(z) + sign)."""
     if node.is_Add and len(node.args) == 2:
         for constant, other in (node.args, node.args[::-1]):
-            growth = [factor for factor in sp.Mul.make_args(other) if isinstance(factor, sp.exp)]
-            scale = sp.Mul(*(f for f in sp.Mul.make_args(other) if f not in growth)) if growth else None
-            if growth and scale in (constant, -constant):
-                return scale, 1 if scale == constant else -1, sp.Add(*(f.args[0] for f in growth))
+            z, scale = exponentials_apart(other)
+            if z != 0 and scale in (constant, -constant):
+                return scale, 1 if scale == constant else -1, z
     return None
 
 
@@ -113,13 +112,12 @@ def absorb_exponentials(node: sp.Expr) -> sp.Expr:
 
 def _split_exponential(term: sp.Expr, z: sp.Expr) -> tuple[int, sp.Expr]:
     """(k, rest) with term = exp(k*z)*rest, where k is an integer, and 0 unless it frees the rest of z."""
-    growth, others = sp.sift(sp.Mul.make_args(term), lambda f: isinstance(f, sp.exp), binary=True)
-    if growth:
-        exponent = sp.Add(*(factor.args[0] for factor in growth))
+    exponent, rest = exponentials_apart(term)
+    if exponent != 0:
         have = exponent.as_coefficients_dict()
         counts = {sp.S(have.get(part, 0)) / c for part, c in z.as_coefficients_dict().items() if part != 1}
         if len(counts) == 1 and (count := counts.pop()).is_Integer and count != 0:
-            return int(count), sp.Mul(*others, exp(exponent - count * z))
+            return int(count), rest * exp(exponent - count * z)
     return 0, term
 
 
@@ -157,18 +155,12 @@ def _homogenize(node: sp.Add) -> sp.Expr:
 
 
 def _sigmoid_arguments(term: sp.Expr) -> set[sp.Expr]:
-    found = [base.args[0] for base in powers(term) if isinstance(base, Sigmoid)]
-    return set(map(_unsigned, found))
+    return {_unsigned(base.args[0]) for base in powers(term) if isinstance(base, Sigmoid)}
 
 
 @remembered
 def _unsigned(z: sp.Expr) -> sp.Expr:
     return -z if z.could_extract_minus_sign() else z
-
-
-@remembered
-def _sigmoids(z: sp.Expr) -> tuple[sp.Expr, sp.Expr]:
-    return Sigmoid(z), Sigmoid(-z)
 
 
 def _opened(term: sp.Expr) -> list[sp.Expr]:
@@ -189,7 +181,7 @@ def _opposes(terms: list[sp.Expr], free: sp.Expr) -> bool:
 
 
 def _bernstein(terms: Sequence[sp.Expr], z: sp.Expr) -> sp.Expr:
-    rising, falling = _sigmoids(z)
+    rising, falling = Sigmoid(z), Sigmoid(-z)
     monomials = []
     for term in terms:
         factors = powers(term)

@@ -8,7 +8,7 @@ import sympy as sp
 
 from flowopt.symbolic.functions import Expm1, ExpRemainder, Group, HeldExp, IfPositive, LogRatio, Sigmoid, Times
 from flowopt.symbolic.rewrites.logistic import absorb_exponentials
-from flowopt.symbolic.rewrites.terms import (
+from flowopt.symbolic.terms import (
     coefficient,
     distributed,
     exp,
@@ -20,6 +20,7 @@ from flowopt.symbolic.rewrites.terms import (
     powers,
     without,
 )
+from flowopt.symbolic.tidying.signs import Signs
 from flowopt.symbolic.trees import symbols_of
 
 Positive = frozenset[sp.Symbol]
@@ -68,20 +69,12 @@ def less_one(node: sp.Expr, positive: Positive) -> sp.Expr | None:
     """node - 1, for a function or a power that passes through 1."""
     if type(node) in _LESS_ONE:
         return _LESS_ONE[type(node)](*node.args)
-    if node.is_Pow and not node.exp.is_Rational and is_nonnegative(node.base, positive):
+    if node.is_Pow and not node.exp.is_Rational and Signs(positive).sign(node.base) == 1:
         return Expm1(Times(node.exp, log(node.base)))
     if node.is_Pow and node.base.is_Add and 1 in node.base.args and node.exp not in (2, -1, sp.S.Half):
         near = Expm1(node.exp * log(node.base))
         return IfPositive(sp.S.Half - magnitude(node.base - 1), near, Group(node) - 1)
     return None
-
-
-def is_nonnegative(node: sp.Expr, positive: Positive) -> bool:
-    if node.is_Add or node.is_Mul:
-        return all(is_nonnegative(part, positive) for part in node.args)
-    if node.is_Pow:
-        return bool(node.exp.is_even) or is_nonnegative(node.base, positive)
-    return node in positive or isinstance(node, sp.Abs | sp.exp) or bool(node.is_Atom and node.is_nonnegative)
 
 
 def _common_factor(a: sp.Expr, b: sp.Expr) -> tuple[sp.Expr, sp.Expr, sp.Expr]:
@@ -155,7 +148,7 @@ def _powers_of_one_base(a: sp.Expr, b: sp.Expr, positive: Positive) -> sp.Expr |
     left, right = powers(a), powers(b)
     for base in {**left, **right}:
         p, q = left.get(base, sp.S.Zero), right.get(base, sp.S.Zero)
-        if not symbols_of(p - q) or not is_nonnegative(base, positive):
+        if not symbols_of(p - q) or Signs(positive).sign(base) != 1:
             continue
         shared, c, k = _common_factor(without(a, base), -without(b, base))
         if not ((c - k) / (p - q)).is_Rational and c - k not in (p - q, q - p):

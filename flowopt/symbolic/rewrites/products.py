@@ -9,17 +9,8 @@ import sympy as sp
 
 from flowopt.symbolic.arrays import CONTRACTIONS, Largest, Total, axis_of
 from flowopt.symbolic.functions import Expm1, Group, HeldExp, Hypot, IfPositive, Log1p, LogRatio, Sigmoid, Times
-from flowopt.symbolic.rewrites.terms import (
-    coefficient,
-    greatest,
-    magnitude,
-    multiply,
-    powers,
-    rebuild,
-    unsigned,
-    without,
-)
-from flowopt.symbolic.trees import product, remembered, symbols_of
+from flowopt.symbolic.terms import coefficient, greatest, magnitude, multiply, powers, unsigned, without
+from flowopt.symbolic.trees import product, rebuild, remembered, symbols_of
 
 
 @dataclass(frozen=True)

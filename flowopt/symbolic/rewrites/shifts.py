@@ -8,7 +8,7 @@ import sympy as sp
 
 from flowopt.symbolic.arrays import CONTRACTIONS, Largest, Total, axis_of, operand_axis, split_scalar_factor
 from flowopt.symbolic.functions import Expm1, Group, IfPositive, Log1p
-from flowopt.symbolic.rewrites.terms import (
+from flowopt.symbolic.terms import (
     SEARCHED_TERMS,
     coefficient,
     distributed,
@@ -18,9 +18,8 @@ from flowopt.symbolic.rewrites.terms import (
     log,
     magnitude,
     powers,
-    rebuild,
 )
-from flowopt.symbolic.trees import remembered
+from flowopt.symbolic.trees import rebuild, remembered
 
 _GROWING = (sp.exp, sp.cosh, sp.sinh)
 

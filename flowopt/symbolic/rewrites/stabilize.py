@@ -8,7 +8,7 @@ from flowopt.symbolic.rewrites.cancellation import avoid_cancellation
 from flowopt.symbolic.rewrites.logistic import use_sigmoids
 from flowopt.symbolic.rewrites.products import divide_first, scale_norms, take_limits
 from flowopt.symbolic.rewrites.shifts import shift_exponentials
-from flowopt.symbolic.rewrites.terms import grouped
+from flowopt.symbolic.terms import grouped
 from flowopt.symbolic.trees import remembered, substitution, with_arguments
 from flowopt.symbolic.unary import ARGUMENT, Unary
 

@@ -7,15 +7,14 @@ powers are then measured from the largest argument, through differences of the a
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable
 from typing import NamedTuple
 
 import sympy as sp
 
-from flowopt.symbolic.arrays import Largest, Total
+from flowopt.symbolic.arrays import Axis, Largest, Total, axis_of
 from flowopt.symbolic.calculus import partial
 from flowopt.symbolic.functions import Expm1, Group, IfPositive, LogRatio, Polynomial
-from flowopt.symbolic.rewrites.terms import coefficient, distributed, greatest, grouped, log, powers
+from flowopt.symbolic.terms import add_up, coefficient, distributed, greatest, grouped, log, powers, summand_of
 from flowopt.symbolic.trees import remembered, substitution, symbols_of
 
 # Past this argument, plus twice a polygamma's order, so many terms of the series are exact to rounding.
@@ -25,12 +24,12 @@ _LARGEST_GROUP = 16
 
 
 class GammaTerm(NamedTuple):
-    """A term `add_up(weight * function)` of a sum. The function is of the gamma family, a logarithm or a power."""
+    """A term `add_up(weight * function, axis)`, whose function is of the gamma family, a logarithm or a power."""
 
     term: sp.Expr
     weight: sp.Expr
     function: sp.Expr
-    add_up: Callable[[sp.Expr], sp.Expr]
+    axis: Axis | None
 
     @property
     def argument(self) -> sp.Expr:
@@ -39,10 +38,6 @@ class GammaTerm(NamedTuple):
     @property
     def is_gamma(self) -> bool:
         return isinstance(self.function, sp.loggamma | sp.polygamma)
-
-    @property
-    def is_summed(self) -> bool:
-        return self.add_up is not sp.Add
 
     @property
     def leading(self) -> tuple[int, sp.Expr]:
@@ -55,7 +50,7 @@ class GammaTerm(NamedTuple):
 
     def terms_of(self, value: sp.Expr) -> sp.Expr:
         """`add_up` for each term of the value, so that SymPy can cancel them."""
-        return sp.Add(*map(self.add_up, sp.Add.make_args(distributed(value))))
+        return sp.Add(*(add_up(part, self.axis) for part in sp.Add.make_args(distributed(value))))
 
 
 def cancelling_groups(node: sp.Add) -> list[list[GammaTerm]]:
@@ -82,16 +77,14 @@ def _terms(node: sp.Expr) -> list[GammaTerm]:
 
 
 def _read(term: sp.Expr) -> GammaTerm | None:
-    body, add_up = term, sp.Add
-    if isinstance(total := sp.Mul.make_args(term)[-1], Total) and total.has(sp.loggamma, sp.polygamma):
-        body, add_up = term / total * total.operand, total.with_operand
+    body, axis = summand_of(term, lambda total: total.has(sp.loggamma, sp.polygamma))
     factors = [factor for factor in sp.Mul.make_args(body) if symbols_of(factor)]
     functions = (
         [f for f in factors if isinstance(f, sp.loggamma | sp.polygamma)]
         or [f for f in factors if isinstance(f, sp.log)]
         or [f for f in factors if f.is_Pow and f.exp.is_Integer and f.exp < 0]
     )
-    return GammaTerm(term, body / functions[0], functions[0], add_up) if len(functions) == 1 else None
+    return GammaTerm(term, body / functions[0], functions[0], axis) if len(functions) == 1 else None
 
 
 def _cancels(group: list[GammaTerm]) -> bool:
@@ -103,18 +96,19 @@ def _cancels(group: list[GammaTerm]) -> bool:
             signs[n, frozenset(powers(part).items())].add(coefficient(part) > 0)
         if term.is_gamma:
             signs[term.function.func, term.function.args[:-1]].add(coefficient(term.term) > 0)
-    has_reference = not all(term.is_summed for term in group)
+    # The terms inside a Total are measured from scalars outside it.
+    outside = {axis_of(term.argument) for term in group if term.axis is None}
+    has_reference = outside == {None} or all(term.axis is None for term in group)
     return has_reference and any(term.is_gamma for term in group) and any(len(both) > 1 for both in signs.values())
 
 
 def in_one_total(node: sp.Add) -> sp.Expr | None:
     """sum(loggamma(u)) - sum(loggamma(v)) as one sum, in which the two meet element by element."""
-    terms = [term for term in _terms(node) if term.is_summed and term.is_gamma]
-    if len({coefficient(term.term) > 0 for term in terms}) < 2 or len({term.add_up(sp.S.One) for term in terms}) > 1:
+    terms = [term for term in _terms(node) if term.axis is not None and term.is_gamma]
+    if len({coefficient(term.term) > 0 for term in terms}) < 2 or len({term.axis for term in terms}) > 1:
         return None
-    return (
-        node - sp.Add(*(term.term for term in terms)) + terms[0].add_up(sp.Add(*(t.weight * t.function for t in terms)))
-    )
+    body = sp.Add(*(term.weight * term.function for term in terms))
+    return node - sp.Add(*(term.term for term in terms)) + Total(body, terms[0].axis)
 
 
 def by_stirling(node: sp.Add) -> sp.Expr | None:
@@ -125,28 +119,27 @@ def by_stirling(node: sp.Add) -> sp.Expr | None:
         return None
     terms = [term for group in groups for term in group]
     others = node - sp.Add(*(term.term for term in terms))
-    arguments = [term.argument for term in terms if not term.is_summed]
+    arguments = [term.argument for term in terms if term.axis is None]
     is_large = sp.Min(greatest(*arguments) - _LARGE, *arguments, evaluate=False)
     linear = (term.terms_of(term.leading[1]) for term in terms if isinstance(term.function, sp.loggamma))
-    rests = (term.add_up(term.weight * _rest(term.function)) for term in terms if term.is_gamma)
+    rests = (add_up(term.weight * _rest(term.function), term.axis) for term in terms if term.is_gamma)
     far = sp.Add(grouped(others - sp.Add(*linear)), *map(_leading_terms, groups), *rests)
     # The brackets keep this rule from applying again.
-    return IfPositive(
-        is_large, far, others + sp.Add(*(term.add_up(term.weight * Group(term.function)) for term in terms))
-    )
+    plain = (add_up(term.weight * Group(term.function), term.axis) for term in terms)
+    return IfPositive(is_large, far, sp.Add(others, *plain))
 
 
 def _leading_terms(group: list[GammaTerm]) -> sp.Expr:
     # In 2*x + 1 beside x, the factor 2 comes out.
     scales, shapes = zip(*(term.argument.as_coeff_Add()[1].as_content_primitive() for term in group), strict=True)
     scales = scales if len(set(shapes)) == 1 else (sp.S.One,) * len(group)
-    references = [term.argument / k for term, k in zip(group, scales, strict=True) if not term.is_summed]
+    references = [term.argument / k for term, k in zip(group, scales, strict=True) if term.axis is None]
     top, parts, constant = greatest(*references), [], sp.S.Zero
     weights: dict[int, sp.Expr] = defaultdict(int)
     for term, scale in zip(group, scales, strict=True):
         (n, p), u = term.leading, term.argument / scale
         ratio = LogRatio(u, top, -greatest(*(_difference(v, u) for v in references)))
-        parts.append(term.add_up(-p * (scale * u) ** -n * Expm1(n * ratio) if n else p * ratio))
+        parts.append(add_up(-p * (scale * u) ** -n * Expm1(n * ratio) if n else p * ratio, term.axis))
         weights[n] += term.terms_of(p / scale**n)
         constant += 0 if n else term.terms_of(p * sp.log(scale))
     return sp.Add(*parts, grouped(constant), *(p * (top**-n if n else log(top)) for n, p in weights.items()))

@@ -138,12 +138,3 @@ def lowest_terms(expression: sp.Expr) -> sp.Expr:
     if size(expression) <= 3 or (fraction := Fraction.of(expression)) is None:
         return expression
     return min(expression, fraction.factored(), key=size)
-
-
-def common_factor(expression: sp.Expr) -> tuple[sp.Expr, sp.Expr]:
-    """A sum as (the factors that all its terms have, the rest)."""
-    terms = [sp.Mul.make_args(term) for term in sp.Add.make_args(expression)]
-    shared = set(terms[0]).intersection(*terms[1:])
-    if not shared:
-        return sp.S.One, expression
-    return sp.Mul(*shared), sp.Add(*(sp.Mul(*(f for f in term if f not in shared)) for term in terms))

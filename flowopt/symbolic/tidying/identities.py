@@ -5,6 +5,7 @@ from __future__ import annotations
 import sympy as sp
 
 from flowopt.symbolic.functions import WrightOmega
+from flowopt.symbolic.terms import exponentials_apart
 from flowopt.symbolic.tidying.fractions import Fraction, lowest_terms
 from flowopt.symbolic.tidying.powers import power, product
 from flowopt.symbolic.tidying.signs import Signs
@@ -34,8 +35,8 @@ def exponential(argument: sp.Expr, signs: Signs) -> sp.Expr:
 
 
 def logarithm(argument: sp.Expr, signs: Signs) -> sp.Expr:
-    exponentials, others = sp.sift(sp.Mul.make_args(argument), lambda f: isinstance(f, sp.exp), binary=True)
-    return sp.Add(*(factor.exp for factor in exponentials), _logarithm(sp.Mul(*others), signs))
+    exponent, rest = exponentials_apart(argument)
+    return exponent + _logarithm(rest, signs)
 
 
 def _logarithm(argument: sp.Expr, signs: Signs) -> sp.Expr:

@@ -54,7 +54,7 @@ class Signs:
             if node.exp.is_Integer:
                 return self.sign(node.base) if node.exp % 2 else 1
             return 1 if node.exp.is_Rational or self.sign(node.base) == 1 else None
-        if isinstance(node, _NON_NEGATIVE):
+        if isinstance(node, _NON_NEGATIVE) or (node.is_Symbol and node.is_nonnegative):
             return 1
         if isinstance(node, _SIGN_KEEPING) or (isinstance(node, sp.LambertW) and len(node.args) == 1):
             return self.sign(node.args[0])

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING
 
 import sympy as sp
 
-from flowopt.symbolic.tidying.fractions import common_factor, lowest_terms
+from flowopt.symbolic.terms import common_factor
+from flowopt.symbolic.tidying.fractions import lowest_terms
 from flowopt.symbolic.tidying.identities import cancel, exponential, logarithm, merge_terms
 from flowopt.symbolic.tidying.powers import absolute, power, product, signum, without_common_numbers
 from flowopt.symbolic.tidying.signs import Signs
