@@ -8,6 +8,7 @@
 
 import lazy_loader
 
+from flowopt.errors import shorten_tracebacks as _shorten_tracebacks
 from flowopt.storage.unversioned import install as _install
 from flowopt.stored import public as _public
 
@@ -16,6 +17,7 @@ __version__ = "0.1.0"
 # SymPy and Numba take a second to import, so each name in __init__.pyi is fetched when it is first used.
 _fetch, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 _install()
+_shorten_tracebacks()
 
 
 def __getattr__(name: str) -> object:
