@@ -1,84 +1,88 @@
 """Progress bars and notices, for a person who is watching and for nobody else."""
 
+from __future__ import annotations
+
 import math
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from time import monotonic
 from typing import Any
 
+from flowopt.errors import ipython_shell
+
 DELAY = 2.0  # seconds; work that ends sooner shows nothing
-LAYOUT = "{desc}: {percentage:3.0f}%|{bar}| {remaining} left"
-
-Report = Callable[[float], None]
-
-
-def _watched() -> bool:
-    """Whether stderr leads to a terminal or to a notebook's cell."""
-    stream = sys.stderr
-    return stream is not None and (type(stream).__module__.startswith("ipykernel") or stream.isatty())
+_REFRESH = 0.2
 
 
 class _Bar:
-    """The state of one piece of work, which becomes a tqdm bar when `delay` has passed."""
+    """A line that appears when `delay` has passed, and is erased at the end."""
 
-    def __init__(self, description: str, total: float, delay: float) -> None:
-        self.description = description
-        self.total = total
-        self.done = 0.0
-        self.due = monotonic() + delay
+    def __init__(self, description: str, delay: float) -> None:
+        self.description, self.fraction = description, 0.0
+        self.began = monotonic()
+        self.due = self.began + delay
+        # An IPython display handle or a tqdm bar.
         self.shown: Any = None
 
-    def report(self, done: float) -> None:
-        self.done = done
-        if monotonic() >= self.due:
-            self._draw()
-
-    def keep_alive(self, _inner_done: float) -> None:
-        """Let inner work bring the bar up, so that a long first part is not silent."""
-        self.report(self.done)
-
-    def _draw(self) -> None:
-        fraction = min(self.done / self.total, 1.0) if self.done > 0 and self.total > 0 else 0.0
-        if self.shown is not None:
-            self.shown.update(fraction - self.shown.n)
-        elif _watched():
+    def refresh(self) -> None:
+        if (now := monotonic()) < self.due:
+            return
+        self.due = now + _REFRESH if is_watched() else math.inf
+        # Until there is a percent to show, the clock tells that work goes on.
+        has_moved = self.fraction >= 0.01
+        text = f"{self.description}: " + f"{self.fraction:.0%} in " * has_moved + f"{now - self.began:.0f} s"
+        if _in_notebook():
+            value = f' value="{self.fraction:.3f}"' * has_moved
+            self.shown = _display(text, f"<progress{value}></progress> {text}", self.shown)
+        elif is_watched():
             from tqdm import tqdm
 
-            self.shown = tqdm(
-                desc=self.description, total=1, initial=fraction, leave=False, miniters=0, bar_format=LAYOUT
-            )
+            if self.shown is None:
+                self.shown = tqdm(total=1, leave=False, bar_format="{desc}")
+            self.shown.n, self.shown.bar_format = self.fraction, "{desc}" + " |{bar}|" * has_moved
+            self.shown.set_description_str(text)
+
+    def close(self) -> None:
+        if self.shown is None:
+            return
+        if _in_notebook():
+            _display("", "", self.shown)
         else:
-            self.due = math.inf
+            self.shown.close()
+
+
+class Report:
+    """Tells how much of one piece of work is done. The piece fills a `span` of its thread's bar."""
+
+    def __init__(self, bar: _Bar, total: float, span: tuple[float, float]) -> None:
+        self.bar, self._total, self._span = bar, total, span
+        self.inner_span = span[0], span[0]
+
+    def __call__(self, done: float, then: float | None = None) -> None:
+        """Any work inside this piece takes the bar on from `done` to `then`."""
+        self.bar.fraction = here = float(self._place(done))
+        self.inner_span = here, here if then is None else self._place(then)
+        self.bar.refresh()
+
+    def _place(self, done: float) -> float:
+        low, high = self._span
+        return low + (high - low) * min(done / self._total, 1.0) if done > 0 and self._total > 0 else low
 
 
 class _Thread(threading.local):
-    outermost: _Bar | None = None
+    innermost: Report | None = None
 
 
 _thread = _Thread()
-
-
-@contextmanager
-def _track(description: str, total: float, delay: float) -> Iterator[Report]:
-    if _thread.outermost is not None:
-        yield _thread.outermost.keep_alive
-        return
-    bar = _thread.outermost = _Bar(description, total, delay)
-    try:
-        yield bar.report
-    finally:
-        _thread.outermost = None
-        if bar.shown is not None:
-            bar.shown.close()
 
 
 def progress(description: str, total: float) -> AbstractContextManager[Report]:
     """Track long work: the context yields ``report(done)``, with `done` out of `total`.
 
     A bar appears after two seconds, in a terminal or a notebook only, and is erased at the end.
-    Where contexts nest in a thread, only the outermost shows.
+    Contexts that nest in a thread share the bar of the outermost.
     """
     return _track(description, total, DELAY)
 
@@ -88,11 +92,50 @@ def no_progress() -> AbstractContextManager[Report]:
     return _track("", 0, math.inf)
 
 
+def still_working() -> None:
+    """Bring up or refresh this thread's bar, from work that cannot tell how far it has come."""
+    if _thread.innermost:
+        _thread.innermost.bar.refresh()
+
+
 def announce(message: str) -> None:
-    """Write one line on stderr, in a terminal or a notebook only."""
-    if not _watched():
-        return
-    bar = _thread.outermost
-    if bar is not None and bar.shown is not None:
-        bar.shown.clear()
-    print(message, file=sys.stderr, flush=True)
+    """Show one line, in a terminal or a notebook only."""
+    if _in_notebook():
+        _display(message, f'<span style="opacity: 0.7">{message}</span>')
+    elif is_watched():
+        if _thread.innermost and _thread.innermost.bar.shown is not None:
+            _thread.innermost.bar.shown.clear()
+        print(message, file=sys.stderr, flush=True)
+
+
+def is_watched() -> bool:
+    """Whether output leads to a terminal or to a notebook's cell."""
+    return _in_notebook() or (sys.stderr is not None and sys.stderr.isatty())
+
+
+@contextmanager
+def _track(description: str, total: float, delay: float) -> Iterator[Report]:
+    outer = _thread.innermost
+    bar, span = (outer.bar, outer.inner_span) if outer else (_Bar(description, delay), (0.0, 1.0))
+    _thread.innermost = Report(bar, total, span)
+    try:
+        yield _thread.innermost
+    finally:
+        _thread.innermost = outer
+        if outer is None:
+            bar.close()
+
+
+def _in_notebook() -> bool:
+    return hasattr(ipython_shell(), "kernel")
+
+
+def _display(text: str, html: str, handle: Any = None) -> Any:
+    """Show something in a cell, in the place of `handle`. On stderr it would have a warning's colour."""
+    from IPython.display import display
+
+    bundle = {"text/plain": text, "text/html": html}
+    if handle is None:
+        return display(bundle, raw=True, display_id=True)
+    handle.update(bundle, raw=True)
+    return handle

@@ -113,12 +113,15 @@ def follow(
         raise ValueError(f"{name} depends on the time, so no state of it is at rest for good. Give a finite t.")
     states = np.ascontiguousarray(system.initial_state(starts))
     w0 = system.initial_points(starts, states)
-    if times.ndim:
-        times = times[-1:] if every == LAST_ONLY else np.append(times[:-1:every], times[-1])
-        record = _at_times(system, w0, states, times, options)
-    else:
-        segment = solve(system, w0, states, Request(float(times), every_step=every != LAST_ONLY), options)
-        record = _at_steps(system, w0, states, segment, float(times), every)
+    # One bar, however often the work compiles or passes from one integrator to another.
+    with progress("flow", 1) as report:
+        report(0, 1)
+        if times.ndim:
+            times = times[-1:] if every == LAST_ONLY else np.append(times[:-1:every], times[-1])
+            record = _at_times(system, w0, states, times, options)
+        else:
+            segment = solve(system, w0, states, Request(float(times), every_step=every != LAST_ONLY), options)
+            record = _at_steps(system, w0, states, segment, float(times), every)
     record.start, d = starts.rows.copy(), starts.d
     if states.shape[1] > d:
         record.w, record.declared = np.split(record.w, [d], axis=-1)

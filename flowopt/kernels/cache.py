@@ -27,7 +27,7 @@ from numba.core.registry import cpu_target
 
 from flowopt.kernels import native
 from flowopt.kernels.jit import OPTIONS
-from flowopt.progress import announce
+from flowopt.progress import announce, still_working
 
 SIZE_LIMIT = 256 * 2**20
 _SUFFIX = ".kernel"
@@ -106,6 +106,7 @@ def _cached(
             else:
                 if _compilations == 0 and not _files():
                     announce("flowopt is compiling, which takes some seconds. Later runs load the result from disk.")
+                still_working()
                 payload, _loaded[key] = build(key)
                 _save(path, payload)
                 _compilations += 1

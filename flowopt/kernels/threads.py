@@ -19,13 +19,13 @@ import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from flowopt.kernels.routine import Routine
-from flowopt.progress import progress
+from flowopt.progress import is_watched, progress
 
 NEXT_BLOCK, STOP, DONE = range(3)
 
 # Work that touches fewer numbers than this is over in a millisecond or so, and needs no thread.
 _QUICK = 3_000_000
-# Below this it is over too soon to be interrupted, and the calling thread takes a share.
+# Below this the calling thread takes a share, unless someone is watching: a flow's size is only a guess.
 _SHORT = 300_000_000
 _POLL_SECONDS = 0.05
 
@@ -70,7 +70,7 @@ def run_workers(
     if is_shared := blocks > 1 and not workers[0].callbacks:
         workers += [bind(control) for _ in range(min(thread_count(), blocks) - 1)]
     # In a long job this thread stays in Python, where it can see Ctrl-C and draw the bar.
-    futures = []
+    futures, takes_share = [], size < _SHORT and not is_watched()
     # Compiled code has only SciPy's BLAS, which is loaded by now if it is used.
     limit = _serial_blas if is_shared and "scipy.linalg" in sys.modules else nullcontext
 
@@ -81,9 +81,9 @@ def run_workers(
     with limit():
         try:
             with progress(description, total) as report:
-                for worker in workers[size < _SHORT :]:
+                for worker in workers[takes_share:]:
                     futures.append(_pool(os.getpid()).submit(work, worker))
-                if size < _SHORT:
+                if takes_share:
                     workers[0](0)
                 while wait(futures, _POLL_SECONDS).not_done:
                     report(control[DONE])

@@ -82,12 +82,12 @@ def _integrate(system: System, starts: Runs, request: Request, options: Options)
             options = options._replace(method=LSODA if can_be_implicit else DOP853)
         with progress("flow", len(remaining)) as report:
             for done, run in enumerate(remaining):
+                report(done, done + 1)
                 part = stepwise.integrate(system, starts.select([run]), request, options)
                 if runs == 1:
                     segment = part
                 else:
                     segment.put(remaining[done : done + 1], part)
-                report(done + 1)
         _explain_stuck(system, states, segment)
     return segment
 
