@@ -14,9 +14,10 @@ lint: .venv/installed-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# JupyterLab refuses to start as root, as in a container, unless it is told.
+# The root is the whole clone, so that links to docs/ open. JupyterLab refuses to start as root, as in a container,
+# unless it is told.
 notebooks: .venv/installed-notebooks
-	$(BIN)/jupyter lab notebooks $(if $(filter 0,$(shell id -u)),--allow-root)
+	$(BIN)/jupyter lab --notebook-dir . --LabApp.default_url /lab/tree/notebooks $(if $(filter 0,$(shell id -u)),--allow-root)
 
 benchmark: .venv/installed-benchmark
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -3,20 +3,30 @@
 from __future__ import annotations
 
 import os
+import re
+from base64 import b64encode
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from io import BytesIO
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 from matplotlib import pyplot, rcParams
-from matplotlib.animation import FuncAnimation, writers
+from matplotlib.animation import FuncAnimation, HTMLWriter, writers
+from matplotlib.artist import Artist, setp
+from matplotlib.figure import Figure, SubFigure
 from matplotlib.lines import Line2D
 
 from flowopt.dynamics.arguments import positive_number, whole_number
 from flowopt.dynamics.trajectory import Trajectory
 from flowopt.model.problem import Problem
 from flowopt.plot import marks
+from flowopt.plot.legend import add_legend
 from flowopt.plot.panel import Panel
 from flowopt.plot.paths import Path, last_true
-from flowopt.plot.stage import LEVELS, STREAMS, open_panels, set_stages
+from flowopt.plot.stage import LEVELS, STREAMS, draw_backgrounds, open_panels, set_stages
+from flowopt.progress import progress
 
 _BY_PILLOW = (".gif", ".png", ".apng", ".webp", ".avif", ".tif", ".tiff", ".pdf")
 
@@ -26,8 +36,13 @@ class Animation(FuncAnimation):
 
     ax: Any
     times: np.ndarray
+    fps: Any
+    # The artists that change from frame to frame.
+    _moving: Callable[[], list[Artist]]
 
-    def save(self, filename: Any, writer: Any = None, *args: Any, **options: Any) -> None:
+    def save(
+        self, filename: Any, writer: Any = None, *args: Any, progress_callback: Any = None, **options: Any
+    ) -> None:
         """Write a file. A GIF needs no other program."""
         suffix = os.path.splitext(filename)[1].lower()
         if writer is None and suffix == ".gif":
@@ -38,12 +53,56 @@ class Animation(FuncAnimation):
             raise RuntimeError(
                 f"Saving a {suffix} file needs the program {name}, which was not found. Install it, or save a .gif."
             )
-        super().save(filename, writer, *args, **options)
+
+        def on_frame(frame: int, frames: int) -> None:
+            report(frame)
+            if progress_callback:
+                progress_callback(frame, frames)
+
+        with progress("animation", len(self.times)) as report:
+            super().save(filename, writer, *args, progress_callback=on_frame, **options)
 
     def _repr_html_(self) -> str:
+        """Matplotlib's player, with the background sent once and only what moves in each frame."""
+        figure = np.ravel(self.ax)[0].figure.figure
         # Or the notebook would also show the last frame, as a figure of its own.
-        pyplot.close(np.ravel(self.ax)[0].figure)
-        return self.to_jshtml()
+        pyplot.close(figure)
+        moving = self._moving()
+        with _hidden(figure, moving):
+            background = b64encode(_png(figure)).decode()
+        axes = np.ravel(self.ax).tolist()
+        still = [one for parent in (figure, *axes) for one in parent.get_children() if one not in (*moving, *axes)]
+        writer = HTMLWriter(self.fps, embed_frames=True, default_mode="once", embed_limit=np.inf)
+        with _hidden(figure, still), TemporaryDirectory() as folder:
+            self.save(page := os.path.join(folder, "player.html"), writer, dpi=figure.dpi)
+            with open(page) as file:
+                html = file.read()
+        html = html.replace("<img ", f'<img style="background: url(data:image/png;base64,{background}) 0 0/100%" ')
+        return re.sub(r"(anim\w+) = new Animation\([^)]*\);", r"\g<0> \1.play_animation();", html)
+
+    def _repr_png_(self) -> bytes:
+        """For wherever scripts do not run."""
+        return _png(np.ravel(self.ax)[0].figure.figure)
+
+
+@contextmanager
+def _hidden(figure: Figure, artists: Any) -> Iterator[None]:
+    """Hide some artists, without moving the others."""
+    figure.draw_without_rendering()
+    engine = figure.get_layout_engine()
+    artists = [one for one in artists if one.get_visible() and not isinstance(one, SubFigure)]
+    figure.set_layout_engine("none")
+    setp(artists, visible=False)
+    try:
+        yield
+    finally:
+        setp(artists, visible=True)
+        figure.set_layout_engine(engine or "none")
+
+
+def _png(figure: Figure) -> bytes:
+    figure.savefig(picture := BytesIO(), format="png", dpi="figure", bbox_inches=figure.bbox_inches)
+    return picture.getvalue()
 
 
 def animate(
@@ -79,13 +138,14 @@ def animate(
         raise ValueError("There is nothing to animate. Give a run, such as one of flow or mirror_descent.")
     stages = set_stages(problem, trajectories, coordinates, pair, window, log)
     drawn, panels = open_panels(stages, ax)
-    for panel in panels:
-        panel.draw_ground(STREAMS, LEVELS)
+    draw_backgrounds(panels, STREAMS, LEVELS)
+    for panel, stage in zip(panels, stages, strict=True):
+        panel.name_curves(stage.paths)
     movers = [_Mover(panel, path) for panel, stage in zip(panels, stages, strict=True) for path in stage.paths]
-    marks.legend(*(panel.ax for panel in panels))
     first, times = panels[0].ax, _clock(movers, frames)
     heading = f"{first.get_title()}, " if first.get_title() else ""
-    title = first.set_title(" ")
+    # With a height of its own, the title does not depend on artists that the player hides.
+    title = first.set_title(f"{heading}t = 0", y=1)
 
     def show(t: float) -> list[Any]:
         title.set_text(f"{heading}t = {t:.3g}")
@@ -93,14 +153,16 @@ def animate(
             mover.show(t)
         return []
 
-    figure: Any = first.figure
+    figure: Any = first.figure.figure
     show(times[-1])
+    add_legend(*(panel.ax for panel in panels))
     if ax is None:
         # A layout that is worked out for each frame makes the axes tremble, and doubles the cost.
         figure.draw_without_rendering()
         figure.set_layout_engine("none")
     animation = Animation(figure, show, times, interval=1000 / fps)
-    animation.ax, animation.times = drawn, times
+    animation.ax, animation.times, animation.fps = drawn, times, fps
+    animation._moving = lambda: [title, *(line for mover in movers for line in mover.lines)]
     return animation
 
 
@@ -112,25 +174,23 @@ class _Mover:
         self.curves, self._points = panel.shown(path)
         self.t, self._saved_t = (t.repeat(len(self.curves) // len(t), axis=0) for t in (path.t, path.saved("t")))
         self.unit = panel.window.to_unit(self.curves)
-        if not path.may_be_shifted:
-            panel.draw_starts(self.curves)
-        self._lines: list[Line2D] = []
+        self.lines: list[Line2D] = []
         self.show(np.inf)
 
     def show(self, t: float) -> None:
         ax, path = self._panel.ax, self._path
-        for line in self._lines:
+        for line in self.lines:
             line.remove()
         count = len(ax.lines)
         curves = np.where((self.t <= t)[..., None], self.curves, np.nan)
-        marks.draw_path(ax, path, curves, np.where((self._saved_t <= t)[..., None], self._points, np.nan))
-        heads = curves[np.arange(len(curves)), last_true(np.isfinite(curves.sum(axis=2)))]
-        look = {"color": path.look.color, "markersize": 9 * max(len(heads) / 4, 1) ** -0.25, "zorder": 4.5}
-        ax.plot(*heads.T, "o" if path.is_flow else path.look.marker, markeredgecolor="white", **look)
+        if not path.may_be_shifted:
+            self._panel.draw_starts(self.curves)
+        self._panel.draw_path(path, curves, np.where((self._saved_t <= t)[..., None], self._points, np.nan))
+        self._panel.draw_heads(path, curves[np.arange(len(curves)), last_true(np.isfinite(curves.sum(axis=2)))])
         is_shown = self._panel.window.shows(self.curves)
         has_ended = ~(is_shown & (self.t > t)).any(axis=1, keepdims=True)
         marks.draw_breakdowns(ax, path, self.curves, is_shown & has_ended)
-        self._lines = list(ax.lines)[count:]
+        self.lines = list(ax.lines)[count:]
 
 
 def _clock(movers: list[_Mover], frames: int) -> np.ndarray:
@@ -139,5 +199,5 @@ def _clock(movers: list[_Mover], frames: int) -> np.ndarray:
     moves = [np.linalg.norm(np.diff(mover.unit.clip(0, 1), axis=1), axis=2).ravel() for mover in movers]
     order = np.argsort(t)
     covered = np.nancumsum(np.concatenate([*moves, [0.0]])[order])
-    progress = covered / (covered[-1] or 1) + 0.5 * t[order] / (t.max() or 1)
-    return np.append(0, np.interp(np.linspace(0, progress[-1], frames)[1:], progress, t[order]))
+    blend = covered / (covered[-1] or 1) + 0.5 * t[order] / (t.max() or 1)
+    return np.append(0, np.interp(np.linspace(0, blend[-1], frames)[1:], blend, t[order]))

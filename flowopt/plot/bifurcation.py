@@ -8,8 +8,8 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from flowopt.plot import style
+from flowopt.plot.legend import place_legend
 
-_GREY = "#666666"
 # Later doublings crowd too closely to be marked.
 _MARKED = 3
 
@@ -27,7 +27,7 @@ def diagram(
     if ax is None and lyapunov is not None:
         from matplotlib import pyplot
 
-        size = (style.SIZE[0], 1.25 * style.SIZE[1])
+        size = style.figure_size((6.4, 6.0))
         ax = pyplot.subplots(2, sharex=True, height_ratios=(3, 1), figsize=size, layout="constrained")[1]
     drawn = style.axes(ax, panels=1 if lyapunov is None else 2)
     panels, color = np.ravel(drawn), style.color(name)
@@ -37,7 +37,7 @@ def diagram(
         points.ravel(),
         linestyle="none",
         marker=".",
-        markersize=np.clip(600 / len(step), 0.9, 6),
+        markersize=style.dot(np.clip(600 / len(step), 0.9, 6)),
         markeredgewidth=0,
         alpha=0.45 if is_dense else 1,
         color=color,
@@ -51,15 +51,15 @@ def diagram(
         _mark(panel, step, doublings[:_MARKED], np.isnan(points[:, -1]))
         panel.margins(x=0.01)
     if top.get_legend_handles_labels()[0]:
-        top.legend(loc="lower left", fontsize="small")
+        place_legend(panels[-1], inside=lyapunov is None)
     return drawn
 
 
 def _exponents(ax: Axes, step: np.ndarray, lyapunov: np.ndarray, color: str) -> None:
     order = np.argsort(step)
-    ax.axhline(0, color=_GREY, linewidth=0.6)
-    ax.plot(step[order], lyapunov[order], color=color, linewidth=0.8, marker="." if len(step) < 50 else "")
-    ax.set_ylabel("Lyapunov exponent")
+    ax.axhline(0, color=style.ink(0.6), linewidth=style.width(0.6))
+    ax.plot(step[order], lyapunov[order], color=color, linewidth=style.width(0.8), marker="." if len(step) < 50 else "")
+    ax.set_ylabel("Lyapunov\nexponent")
     if len(finite := lyapunov[np.isfinite(lyapunov)]):
         # The exponent plunges wherever a multiplier passes through zero.
         high = max(finite.max(), 0) + 0.1
@@ -71,9 +71,9 @@ def _mark(ax: Axes, step: np.ndarray, doublings: np.ndarray, is_broken: np.ndarr
     across = ax.get_xaxis_transform()
     if len(doublings):
         text = "period doubles: " + ", ".join(f"{doubling:.4g}" for doubling in doublings)
-        ax.vlines(doublings, 0, 1, _GREY, ":", label=text, linewidth=0.8, transform=across)
+        ax.vlines(doublings, 0, 1, style.ink(0.6), ":", label=text, linewidth=style.width(0.8), transform=across)
     if is_broken.any():
         order = np.argsort(step)
         edges = np.interp(np.arange(len(step) + 1) - 0.5, np.arange(len(step)), step[order])
         sides, shaded = np.repeat(edges, 2)[1:-1], np.repeat(is_broken[order], 2).tolist()
-        ax.fill_between(sides, 0, 1, shaded, color="#E5E5E5", linewidth=0, label="broke down", transform=across)
+        ax.fill_between(sides, 0, 1, shaded, color=style.ink(0.1), linewidth=0, label="broke down", transform=across)

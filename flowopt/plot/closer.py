@@ -16,12 +16,15 @@ from flowopt.dynamics.equations import Dynamics
 from flowopt.dynamics.names import as_schemes
 from flowopt.dynamics.scheme import Scheme
 from flowopt.dynamics.status import CAUSES
+from flowopt.dynamics.trajectory import Trajectory
 from flowopt.model.problem import Problem
-from flowopt.plot import marks, sets, style
+from flowopt.plot import sets, style
+from flowopt.plot.legend import add_key, add_legend
 from flowopt.plot.plane import Plane
 from flowopt.plot.quiet import SCHEMES, flows_of, quiet_flow, quiet_run
 from flowopt.plot.scene import Scene
 from flowopt.plot.stage import plane_stage
+from flowopt.progress import progress
 
 # Under inequalities the flows are integrated one by one.
 _RESOLUTION, _RESOLUTION_WITH_FACES = 120, 30
@@ -69,14 +72,14 @@ def closer(
         raise ValueError("Under equalities, this map needs exactly two free coordinates. Use compare instead.")
     default = _RESOLUTION_WITH_FACES if problem._space.has_inequalities else _RESOLUTION
     side = default if resolution is None else whole_number(resolution, "resolution", 2)
-    scene = Scene(style.axes(ax, size=(7.2, 5.6)), frame, plane)
+    scene = Scene(style.axes(ax, size=(6.8, 5.8)), frame, plane)
 
     w = plane.lift(frame.part(0.5 / side, 1 - 0.5 / side).grid(side))
     is_start = sets.can_start(problem, w)
     if not is_start.any():
         raise ValueError("No start of the grid is feasible. Raise resolution=, or narrow window=.")
     errors, statuses = np.full((2, len(w)), np.nan), np.full((2 + len(flows), len(w)), "", object)
-    errors[:, is_start], statuses[:, is_start] = _race(problem, schemes, flows, w[is_start], step, t)
+    errors[:, is_start], statuses[:, is_start] = _errors(problem, schemes, flows, w[is_start], step, t)
 
     looks = style.looks([(one.name, one) if one else ("flow", None) for one in (*schemes, *flows)])
     _draw_ratio(scene, (errors[0] / errors[1]).reshape(side, side), looks[:2], style.flow_name(flows))
@@ -84,27 +87,36 @@ def closer(
         _draw_breakdowns(scene, look, status.reshape(side, side), hatch)
     scene.draw_edges()
     scene.ax.set_title(f"starts, for step {step:.3g} until t = {t:.3g}")
-    marks.legend(scene.ax)
+    add_legend(scene.ax)
     return scene.ax
 
 
-def _race(
+def _errors(
     problem: Problem, schemes: Sequence[Scheme], flows: Sequence[Any], starts: np.ndarray, step: float, t: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """The schemes' greatest distances (2, count) to one flow or to one each, and the statuses of all."""
     every = int(np.ceil(t / step / _MOST_TIMES))
     parts = int(np.ceil(starts.size * min(t / step + 2, _MOST_TIMES) / _NUMBERS_AT_ONCE))
     errors, statuses = [], []
-    for w0 in np.array_split(starts, min(parts, len(starts))):
-        runs = [quiet_run(problem, scheme, w0, step, t=t, save=every) for scheme in schemes]
-        times = max((run.t.max(axis=0) for run in runs), key=lambda times: times[-1])
-        paths = [quiet_flow(problem, w0, times, flow) for flow in flows]
-        pairs = [*zip(runs, (paths[0].w, paths[-1].w), strict=True)]
-        with np.errstate(over="ignore"):
-            noise = _NOISE * np.fmax(*(np.fmax.reduce(np.abs(w), axis=(1, 2)) for _, w in pairs)) + 1e-300
-            gaps = [np.linalg.norm(run.w - w[:, : run.w.shape[1]], axis=2).max(axis=1) for run, w in pairs]
-        errors.append(np.clip(gaps, noise, 1e100))
-        statuses.append([run.status for run in (*runs, *paths)])
+    batches = np.array_split(starts, min(parts, len(starts)))
+    with progress("closer", len(batches)) as report:
+        for k, w0 in enumerate(batches):
+            # Two schemes and one or two flows, each with a like share of the bar.
+            runs: list[Trajectory] = []
+            ends = k + np.linspace(0, 1, 3 + len(flows))
+            for scheme in schemes:
+                report(*ends[len(runs) :][:2])
+                runs.append(quiet_run(problem, scheme, w0, step, t=t, save=every))
+            times = max((run.t.max(axis=0) for run in runs), key=lambda times: times[-1])
+            for flow in flows:
+                report(*ends[len(runs) :][:2])
+                runs.append(quiet_flow(problem, w0, times, flow))
+            pairs = (runs[0].w, runs[2].w), (runs[1].w, runs[-1].w)
+            with np.errstate(over="ignore"):
+                noise = _NOISE * np.fmax(*(np.fmax.reduce(np.abs(w), axis=(1, 2)) for _, w in pairs)) + 1e-300
+                gaps = [np.linalg.norm(own - w[:, : own.shape[1]], axis=2).max(axis=1) for own, w in pairs]
+            errors.append(np.clip(gaps, noise, 1e100))
+            statuses.append([run.status for run in runs])
     return np.hstack(errors), np.hstack(statuses)
 
 
@@ -112,16 +124,17 @@ def _draw_ratio(scene: Scene, ratio: np.ndarray, looks: Sequence[style.Look], fl
     ax, side = scene.ax, len(ratio)
     known = np.abs(np.log(ratio[np.isfinite(ratio)]))
     limit = max(np.exp(np.quantile(known, 0.95)) if len(known) else 0, 1.5)
-    colors = LinearSegmentedColormap.from_list("closer", [looks[0].color, "#F7F7F7", looks[1].color])
+    colors = LinearSegmentedColormap.from_list("closer", [looks[0].color, style.ink(0.03), looks[1].color])
     x, y = scene.window.from_unit(np.linspace([0, 0], [1, 1], side + 1)).T
     mesh = ax.pcolormesh(x, y, ratio, cmap=colors, norm=LogNorm(1 / limit, limit), zorder=0.5, rasterized=True)
-    bar = ax.figure.colorbar(mesh, ax=ax, extend="both", label=f"times closer to {flow}")
+    bar = ax.figure.colorbar(mesh, ax.inset_axes((1.03, 0, 0.04, 1)), extend="both", label=f"times closer to {flow}")
+    bar.ax.yaxis.label.set_wrap(True)
     factors = np.unique([float(f"{limit**share:.{1 + (limit < 4)}g}") for share in (0, 0.45, 0.85)])
     ticks = np.union1d(1 / factors, factors)
     bar.set_ticks(ticks.tolist(), labels=[f"{max(tick, 1 / tick):.3g}" for tick in ticks])
     bar.minorticks_off()
     for look in looks:
-        marks.key(ax, f"{look.label} is closer", color=look.color, zorder=2)
+        add_key(ax, f"{look.label} is closer", color=look.color, zorder=2)
 
 
 def _draw_breakdowns(scene: Scene, look: style.Look, status: np.ndarray, hatch: str) -> None:

@@ -16,8 +16,9 @@ from flowopt.dynamics.sampling import shared_seed
 from flowopt.dynamics.trajectory import Trajectory
 from flowopt.model.points import as_floats
 from flowopt.model.problem import Problem
-from flowopt.plot import marks, style
+from flowopt.plot import style
 from flowopt.plot.geometry import CIRCLE, roots
+from flowopt.plot.legend import add_legend
 from flowopt.plot.panel import Panel
 from flowopt.plot.paths import source_of
 from flowopt.plot.plane import Plane
@@ -103,7 +104,7 @@ def cloud(
         _draw_prediction(panel, view, at, quiet_flow(problem, w0, at).w, covariances, label)
     shown = ", ".join(f"{time:.3g}" for time in times) if len(times) <= 5 else f"{times[0]:.3g} to {times[-1]:.3g}"
     drawn.set_title(f"step {step:.3g}, batches of {batch_size}, at t = {shown}")
-    marks.legend(drawn)
+    add_legend(drawn)
     return drawn
 
 
@@ -126,7 +127,13 @@ def _draw_cloud(panel: Panel, look: style.Look, xy: np.ndarray) -> None:
     """`xy` is (times, repeats, 2)."""
     lost = np.isnan(xy[-1]).any(axis=1).sum()
     label = f"{look.label}, {xy.shape[1]:,} runs" + (f" ({lost:,} broke down)" if lost else "")
-    dots: dict[str, Any] = {"color": look.color, "markersize": 4, "markeredgewidth": 0, "alpha": 0.5, "zorder": 2.2}
+    dots: dict[str, Any] = {
+        "color": look.color,
+        "markersize": style.dot(4),
+        "markeredgewidth": 0,
+        "alpha": 0.5,
+        "zorder": 2.2,
+    }
     panel.ax.plot(*xy.reshape(-1, 2).T, look.marker, label=label, **dots)
 
 
@@ -150,4 +157,14 @@ def _draw_prediction(
         lower, upper = (np.column_stack([times, side]) for side in sides)
         shapes = [np.vstack([lower, upper[::-1]])]
     for shape in shapes:
-        panel.ax.add_artist(Polygon(shape, fill=False, linestyle="--", linewidth=1.5, zorder=3.5, label=label))
+        panel.ax.add_artist(
+            Polygon(
+                shape,
+                fill=False,
+                color=style.ink(),
+                linestyle="--",
+                linewidth=style.width(1.5),
+                zorder=3.5,
+                label=label,
+            )
+        )

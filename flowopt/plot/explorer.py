@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from base64 import b64encode
 from collections.abc import Mapping
 from html import escape
 from io import BytesIO
@@ -21,15 +22,27 @@ from flowopt.dynamics.system import GradientFlow
 from flowopt.dynamics.trajectory import Trajectory
 from flowopt.kernels.blocks import Layout
 from flowopt.model.problem import Problem
-from flowopt.plot import marks, sets, style
+from flowopt.plot import sets, style
 from flowopt.plot.landmarks import landmarks
+from flowopt.plot.legend import add_key, add_legend
 from flowopt.plot.plane import Plane
 from flowopt.plot.quiet import SCHEMES, flows_of, quiet_flow, quiet_run
 from flowopt.plot.sliders import make_sliders
-from flowopt.plot.stage import LEVELS, STREAMS, open_panels, set_stages
+from flowopt.plot.stage import LEVELS, STREAMS, Stage, draw_backgrounds, open_panels, set_stages
 from flowopt.plot.window import choose_window
 
 _MOST_START_SLIDERS = 6
+# JupyterLab saves a widget's name but not its state, and with a new kernel shows an error in its place. There, and only
+# while the cell has no live widget, this hides the error and shows the picture.
+_WITHOUT_KERNEL = """<style>
+.jp-OutputArea:has(.flowopt-saved):not(:has(.flowopt-live)) {
+  .flowopt-saved {display: block !important}
+  .jp-OutputArea-child:has(+ * .flowopt-saved) {display: none}
+}
+</style><div class="flowopt-saved" style="display: none"><img src="data:image/png;base64,%s" alt="a portrait">
+<p>Run this cell for the sliders.</p></div>"""
+# The text has the theme's own colour.
+_REFUSAL = '<div style="border-left: 4px solid #E53935; padding-left: 0.6em; line-height: 1.4">%s</div>'
 
 
 def explore(
@@ -54,7 +67,7 @@ def explore(
     Parameters
     ----------
     problem, coordinates, pair, window, log, ax
-        As for `portrait`. The window stays where it begins.
+        As for `portrait`. Unless it is given, the window grows when a path would leave it.
     w0 : array-like (d,)
         Its first six coordinates get sliders. A start outside the constraint is projected on it.
     step, t : float
@@ -66,10 +79,10 @@ def explore(
     """
     try:
         import ipywidgets  # noqa: F401
-    except ImportError as error:
+    except ImportError:
         raise ImportError(
             "plot.explore needs ipywidgets. Install it with 'pip install ipywidgets', and restart the kernel."
-        ) from error
+        ) from None
     start, view = one_start(problem, w0), (coordinates, pair, window, log)
     return Explorer(
         problem,
@@ -121,27 +134,37 @@ class Explorer:
             # The start needs room to move in.
             held = window.part(0.1, 0.9).limits.T
             self._stages[0] = first._replace(window=choose_window(plane, window.log, held, held, room=0.3))
+        self._first_windows = [stage.window for stage in self._stages]
         if ax is None:
             # Not one of pyplot's figures, which a notebook would show a second time.
             count = len(self._stages)
-            ax = Figure(style.TALL if count == 1 else style.WIDE, layout="constrained").subplots(1, count)
+            size = style.figure_size(style.TALL if count == 1 else style.WIDE, count)
+            ax = Figure(size, layout="constrained").subplots(1, count)
         self.ax = ax
         self._names = [problem._coordinates.label(i) for i in range(min(len(start), _MOST_START_SLIDERS))]
         self._params = [name for name, value in problem.params.items() if np.ndim(value) == 0]
         visited = landmarks(problem, self._stages[0].paths, is_dual=False)[0]
-        self.sliders = make_sliders(problem, start, step, self._names, self._params, visited, ranges)
+        self.sliders = make_sliders(problem, start, step, self._names, self._params, visited, ranges, _log_axes(first))
         self.message = widgets.HTML()
         self.image = widgets.Image(format="png")
         controls = widgets.VBox([*self.sliders.values()], layout={"flex": "0 0 auto"})
         beside = {"flex_flow": "row wrap", "align_items": "flex-start"}
         self.widget = widgets.VBox([widgets.HBox([self.image, controls], layout=beside), self.message])
+        self.widget.add_class("flowopt-live")
         _compile_rare_paths(problem, start)
+        self._placements: list[dict[str, Any]] | None = None
         self._draw(is_new_ground=True)
         for slider in self.sliders.values():
             slider.observe(self._update, "value")
 
     def __repr__(self) -> str:
         return f"<Explorer with sliders for {', '.join(self.sliders)}: they work in a running notebook>"
+
+    def _ipython_display_(self) -> None:
+        from IPython.display import display
+
+        display(self._repr_mimebundle_(), raw=True)
+        display({"text/html": _WITHOUT_KERNEL % b64encode(self.image.value).decode(), "text/plain": ""}, raw=True)
 
     def _repr_mimebundle_(self, **options: Any) -> Any:
         # The picture is for wherever the notebook is read with no kernel behind it.
@@ -167,15 +190,17 @@ class Explorer:
         try:
             problem = self.problem.with_params(**changed) if changed else self.problem
             trajectories = self._run(problem, sets.nearest_feasible(problem, start), values["step"])
-            coordinates, pair, _, log = self._view
-            stages = set_stages(problem, trajectories, coordinates, pair, self._stages[0].window.limits, log)
-            # A dual window stays too, unless a parameter has changed the mirror map.
-            if len(stages) == 2 and not changed:
-                stages[1] = stages[1]._replace(window=self._stages[1].window)
+            stages = set_stages(problem, trajectories, *self._view)
+            if changed and self._view[0] != "primal":  # The mirror map may be another.
+                self._first_windows[-1] = stages[-1].window
+            stages = [one._replace(window=one.window | w) for one, w in zip(stages, self._first_windows, strict=True)]
+            has_moved = any(
+                (a.window.limits != b.window.limits).any() for a, b in zip(stages, self._stages, strict=True)
+            )
             self.problem, self.trajectories, self._stages = problem, trajectories, stages
-            self._draw(is_new_ground=bool(changed))
+            self._draw(is_new_ground=bool(changed) or has_moved)
         except ValueError as refusal:
-            self.message.value = f'<span style="color: #B00020">{escape(str(refusal), quote=False)}</span>'
+            self.message.value = _REFUSAL % escape(str(refusal), quote=False)
         else:
             self.message.value = ""
 
@@ -185,17 +210,40 @@ class Explorer:
             for ax in axes:
                 ax.clear()
             self._panels = open_panels(self._stages, self.ax)[1]
-            for panel in self._panels:
-                panel.draw_ground(STREAMS, LEVELS)
+            draw_backgrounds(self._panels, STREAMS, LEVELS)
             self._ground = {artist for ax in axes for artist in (*ax.lines, *ax.texts)}
         for panel, stage in zip(self._panels, self._stages, strict=True):
             for artist in {*panel.ax.lines, *panel.ax.texts} - self._ground:
                 artist.remove()
             panel.draw_paths(stage.paths)
-        marks.legend(*axes)
+        self._placements = self._placements or self._fix_layout()
+        add_legend(*axes, placements=self._placements)
         picture = BytesIO()
-        axes[0].figure.savefig(picture, format="png", pil_kwargs={"compress_level": 1})
+        figure = axes[0].figure.figure
+        figure.savefig(
+            picture, bbox_inches=figure.bbox_inches, format="png", dpi="figure", pil_kwargs={"compress_level": 1}
+        )
         self.image.value = picture.getvalue()
+
+    def _fix_layout(self) -> list[dict[str, Any]]:
+        """Lay the axes out once, with room in the legend for every run to break down. Gives its placements."""
+        axes = np.ravel(self.ax)
+        spares = [add_key(axes[0], f"{path.look.label} left the domain", zorder=5) for path in self._stages[0].paths]
+        placements = add_legend(*axes)
+        axes[0].figure.figure.draw_without_rendering()
+        for ax in axes:
+            ax.set_position(ax.get_position(original=True))  # This takes them out of the layout.
+        for spare in spares:
+            spare.remove()
+        return placements
+
+
+def _log_axes(stage: Stage) -> list[int]:
+    """The coordinates that are drawn along a logarithmic axis."""
+    view, log = stage.view, stage.window.log
+    if view.is_dual:
+        return []
+    return list(view.matrix[log].argmax(axis=1) if isinstance(view, Plane) else view.shown if log[1] else [])
 
 
 def _compile_rare_paths(problem: Problem, start: np.ndarray) -> None:

@@ -13,7 +13,8 @@ from flowopt.dynamics.arguments import positive_number, require_problem, whole_n
 from flowopt.dynamics.trajectory import Trajectory
 from flowopt.model.potential import Potential
 from flowopt.model.problem import Problem
-from flowopt.plot import marks, sets, style
+from flowopt.plot import sets, style
+from flowopt.plot.legend import add_legend
 from flowopt.plot.plane import CORNERS, Plane
 from flowopt.plot.scene import Scene
 from flowopt.plot.stage import plane_stage
@@ -126,8 +127,8 @@ def _draw(
     # These lie below the greyed outside of the domain, which hides whatever crosses an edge.
     drawn = PolyCollection(list(shapes), facecolors=_FACE, edgecolors=_EDGE, zorder=1.2, label=label)
     ax.add_collection(drawn, autolim=False)
-    ax.plot(*plane.place(centres).T, ".", color=_EDGE, markersize=4, zorder=1.3)
-    marks.legend(ax)
+    ax.plot(*plane.place(centres).T, ".", color=_EDGE, markersize=style.dot(4), zorder=1.3)
+    add_legend(ax)
     return ax
 
 

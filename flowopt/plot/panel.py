@@ -35,10 +35,21 @@ class Panel(ABC):
     def draw_paths(self, paths: Sequence[Path]) -> None:
         for path in paths:
             curves, points = self.shown(path)
-            marks.draw_path(self.ax, path, curves, points)
+            self.draw_path(path, curves, points)
             if not path.may_be_shifted:
                 self.draw_starts(curves)
             marks.draw_breakdowns(self.ax, path, curves, self.window.shows(curves))
+        self.name_curves(paths)
+
+    def name_curves(self, paths: Sequence[Path]) -> None:  # noqa: B027
+        """Write the coordinates' names, where the axes' labels do not tell them."""
+
+    def draw_path(self, path: Path, curves: np.ndarray, points: np.ndarray) -> None:
+        marks.draw_path(self.ax, path, curves, points)
+
+    def draw_heads(self, path: Path, heads: np.ndarray) -> None:
+        """Mark the present positions (count, 2) of a path that grows."""
+        marks.draw_heads(self.ax, path, heads, path.look.color)
 
     def shown(self, path: Path) -> tuple[np.ndarray, np.ndarray]:
         """`positions`, with each run that broke down ended once it is far away, as it would only scribble."""

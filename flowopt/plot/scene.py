@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 from matplotlib.collections import LineCollection
-from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.patches import PathPatch
 
-from flowopt.plot import marks, sets, style
+from flowopt.plot import sets, style
+from flowopt.plot.legend import add_key
 from flowopt.plot.outline import Outline, equality_lines, outline, stretches
 from flowopt.plot.panel import Panel
 from flowopt.plot.paths import Path
@@ -19,9 +19,8 @@ from flowopt.plot.plane import CORNERS, Plane
 from flowopt.plot.streams import draw_streams, scatter, stream_lines
 
 _GRID = 161
-# Pale and warm, so that no scheme's colour is lost on it. The lowest ground is the darkest.
-_GROUND = LinearSegmentedColormap.from_list("ground", ["#F1DDA8", "#FAF1DA", "#FFFFFF"])
-_LEVEL_COLOR = "#D9C48E"
+# Level sets are tinted with this, palely, so that no scheme's colour is lost on them. The lowest has the most.
+_TINT, _LEVEL_COLOR = "#DCAA26", "#A8862F"
 _SEEDS_TRIED = 40_000
 
 
@@ -33,7 +32,8 @@ class Scene(Panel):
         ax = self.ax
         self.window.show_on(ax, *self.plane.labels)
         is_square = not self.window.log.any() and np.ptp(self.window.span) < 0.05 * self.window.span.max()
-        if self.plane.is_triangle or is_square:
+        # In a small figure, a legend would leave too little of a square.
+        if self.plane.is_triangle or (is_square and ax.yaxis.get_tick_space() >= 10):
             ax.set_aspect("equal")
         if self.plane.is_triangle and self.window.shows(CORNERS).all():
             self._name_corners()
@@ -59,11 +59,13 @@ class Scene(Panel):
         # Round a minimizer, the area within a level grows as the square of its radius.
         levels = np.unique(np.quantile(finite, np.linspace(0, 1, count + 2) ** 1.7))
         grid = (*xy.T.reshape(2, _GRID, _GRID), np.ma.masked_outside(values, -1e300, 1e300).reshape(_GRID, _GRID))
-        self.ax.contourf(*grid, levels, colors=_GROUND(np.linspace(0, 1, len(levels) - 1)), zorder=0.5)
+        tints = [style.blend(_TINT, share) for share in 0.4 * np.linspace(1, 0, len(levels) - 1) ** 1.25]
+        self.ax.contourf(*grid, levels, colors=tints, zorder=0.5)
+        color = style.blend(_LEVEL_COLOR, 0.5)
         if len(levels) > 2:
-            self.ax.contour(*grid, levels[1:-1], colors=_LEVEL_COLOR, linewidths=0.7, linestyles="-", zorder=1.1)
+            self.ax.contour(*grid, levels[1:-1], colors=color, linewidths=style.width(0.7), linestyles="-", zorder=1.1)
         label = "level sets, in a slice" if self.plane.is_slice else "level sets"
-        marks.key(self.ax, label, facecolor=_GROUND(0.3), edgecolor=_LEVEL_COLOR)
+        add_key(self.ax, label, facecolor=style.blend(_TINT, 0.25), edgecolor=color)
 
     def draw_edges(self) -> None:
         """The domain's edge with the outside greyed out, and the constraint with the outside veiled."""
@@ -71,16 +73,18 @@ class Scene(Panel):
         if plane.is_slice:
             return
         if plane.is_triangle:
-            self._draw_outline(self._feasible, "white", [], "", "")
-            self.ax.plot(*CORNERS[[0, 1, 2, 0]].T, color=style.EDGE, linewidth=1.5, zorder=2)
+            self._draw_outline(self._feasible, style.ink(0), [], "", "")
+            self.ax.plot(*CORNERS[[0, 1, 2, 0]].T, color=style.ink(0.7), linewidth=style.width(1.5), zorder=2)
             return
         domain = self._feasible if plane.problem.constraint is None else outline(plane.in_domain, self.window)
         if plane.problem.constraint is not None:
             faces = [part for edge in self._feasible.edges for part in self._away_from(domain, edge)]
             lines = [*faces, *(self._equality or [])]
-            self._draw_outline(self._feasible, "#F0EDF5B0", lines, style.CONSTRAINT, "constraint")
+            self._draw_outline(
+                self._feasible, style.blend(style.CONSTRAINT, 0.11) + "B0", lines, style.CONSTRAINT, "constraint"
+            )
         label = "edge of the gradient's range" if plane.is_dual else "edge of the domain"
-        self._draw_outline(domain, style.OUTSIDE, domain.edges, style.EDGE, label)
+        self._draw_outline(domain, style.ink(0.14), domain.edges, style.ink(0.7), label)
 
     def draw_streams(self, count: int) -> None:
         if count and not self.plane.is_slice:
@@ -117,7 +121,7 @@ class Scene(Panel):
         if shape.outside is not None:
             self.ax.add_artist(PathPatch(shape.outside, facecolor=fill, linewidth=0, zorder=1.4))
         if edges:
-            lines = LineCollection(edges, colors=color, linewidths=1.8, zorder=1.5, label=label)
+            lines = LineCollection(edges, colors=color, linewidths=style.width(1.8), zorder=1.5, label=label)
             self.ax.add_collection(lines, autolim=False)
 
     def _name_corners(self) -> None:
@@ -125,4 +129,4 @@ class Scene(Panel):
         places = [((0, -6), "left", "top"), ((0, -6), "right", "top"), ((0, 6), "center", "bottom")]
         for i, (offset, across, up) in enumerate(places):
             text = f"{self.plane.problem._coordinates.label(i)} = 1"
-            self.ax.annotate(text, CORNERS[i], offset, textcoords="offset points", ha=across, va=up, size="large")
+            self.ax.annotate(text, CORNERS[i], offset, textcoords="offset points", ha=across, va=up)

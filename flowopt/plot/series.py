@@ -16,6 +16,7 @@ from flowopt.dynamics.trajectory import Polyline, Trajectory
 from flowopt.model.problem import Problem
 from flowopt.plot import marks, sets, style
 from flowopt.plot.landmarks import is_tame
+from flowopt.plot.legend import add_legend
 from flowopt.plot.paths import Path, require_trajectories, source_of, trace
 from flowopt.plot.quiet import quiet_flow
 from flowopt.plot.window import Window, around, read_log
@@ -153,7 +154,7 @@ def _draw(paths: list[Path], series: list[tuple[np.ndarray, np.ndarray]], label:
         foot = window.from_unit(np.zeros((len(curve), 1, 2)))
         curve = np.concatenate([foot, curve], axis=1)
         marks.draw_breakdowns(ax, path, curve, window.shows(curve))
-    marks.legend(ax)
+    add_legend(ax)
     return ax
 
 

@@ -11,8 +11,9 @@ from matplotlib.axes import Axes
 from flowopt.dynamics.arguments import require_problem
 from flowopt.dynamics.trajectory import Trajectory
 from flowopt.model.problem import Problem
-from flowopt.plot import marks, style
+from flowopt.plot import style
 from flowopt.plot.landmarks import central_point, dimension, landmarks, scout
+from flowopt.plot.legend import add_legend
 from flowopt.plot.outline import shows_something
 from flowopt.plot.panel import Panel
 from flowopt.plot.paths import Path, require_trajectories, source_of, trace
@@ -20,6 +21,7 @@ from flowopt.plot.plane import Plane, choose_plane, is_planar
 from flowopt.plot.scene import Scene
 from flowopt.plot.timeline import Lines, Timeline, choose_lines, time_window, typical_flow
 from flowopt.plot.window import Window, choose_window, enclose, read_log, read_window, scaled
+from flowopt.progress import progress
 
 STREAMS, LEVELS = 400, 12
 
@@ -124,13 +126,20 @@ def open_panels(stages: Sequence[Stage], ax: Any) -> tuple[Any, list[Panel]]:
     return drawn, panels
 
 
+def draw_backgrounds(panels: Sequence[Panel], streams: int, levels: int) -> None:
+    with progress("drawing", len(panels)) as report:
+        for k, panel in enumerate(panels):
+            report(k, k + 1)
+            panel.draw_ground(streams, levels)
+
+
 def draw_stages(stages: list[Stage], streams: int, levels: int, ax: Any) -> Any:
     """Draw the paths over their ground, with a legend. Gives what a picture returns."""
     drawn, panels = open_panels(stages, ax)
+    draw_backgrounds(panels, streams, levels)
     for panel, stage in zip(panels, stages, strict=True):
-        panel.draw_ground(streams, levels)
         panel.draw_paths(stage.paths)
-    marks.legend(*(panel.ax for panel in panels))
+    add_legend(*(panel.ax for panel in panels))
     return drawn
 
 

@@ -13,7 +13,8 @@ from flowopt.dynamics.equations import Dynamics
 from flowopt.dynamics.names import as_schemes
 from flowopt.dynamics.scheme import Scheme
 from flowopt.model.problem import Problem
-from flowopt.plot import marks
+from flowopt.plot import style
+from flowopt.plot.legend import add_legend
 from flowopt.plot.paths import Path, trace
 from flowopt.plot.plane import choose_plane, is_planar
 from flowopt.plot.quiet import SCHEMES, flows_of, quiet_flow, quiet_run
@@ -69,10 +70,12 @@ def step(
         panel.draw_ground(0, LEVELS)
         panel.draw_paths(paths)
         for flow in (flow for flow in flows if flow.trajectory.ok):
-            panel.ax.plot(*panel.positions(flow)[0][:, -1].T, "o", color=flow.look.color, markersize=8, zorder=2.5)
+            panel.ax.plot(
+                *panel.positions(flow)[0][:, -1].T, "o", color=flow.look.color, markersize=style.dot(8), zorder=2.5
+            )
     if len(panels) == 1:
         drawn.set_title(f"one step of {step:.3g}")
-    marks.legend(*(panel.ax for panel in panels))
+    add_legend(*(panel.ax for panel in panels))
     return drawn
 
 

@@ -47,7 +47,7 @@ def scatter(count: int) -> np.ndarray:
 
 def draw_streams(ax: Axes, window: Window, lines: list[np.ndarray], label: str, arrow_size: float) -> None:
     ax.add_collection(
-        LineCollection(lines, colors=style.STREAM, linewidths=0.75, zorder=1.6, label=label), autolim=False
+        LineCollection(lines, colors=style.STREAM, linewidths=style.width(0.75), zorder=1.6, label=label), autolim=False
     )
     pieces = [
         line[np.linspace(0, len(line) - 2, 2 * arrows + 1)[1::2, None].astype(int) + np.arange(2)]

@@ -9,7 +9,8 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from flowopt.plot import style
-from flowopt.plot.window import space_log_labels
+from flowopt.plot.legend import place_legend
+from flowopt.plot.window import space_labels
 
 
 class Curve(NamedTuple):
@@ -39,19 +40,19 @@ def against_step(step: np.ndarray, curves: Sequence[Curve], label: str, ax: Axes
         if curve.standard_error is not None:
             ax.errorbar(step, curve.error, curve.standard_error, linestyle="none", color=color, capsize=2)
         if curve.predicted is not None and not curve.exact and (curve.predicted > 0).any():
-            ax.plot(step[order], curve.predicted[order], color=color, linewidth=6, alpha=0.25, zorder=1)
+            ax.plot(step[order], curve.predicted[order], color=color, linewidth=style.width(6), alpha=0.25, zorder=1)
     if any(line.get_alpha() for line in ax.lines):
-        (legend["predicted"],) = ax.plot([], [], color="gray", linewidth=6, alpha=0.35)
+        (legend["predicted"],) = ax.plot([], [], color="gray", linewidth=style.width(6), alpha=0.35)
     for position, curve in enumerate(curves):
         if len(broken := step[np.isnan(curve.error)]) and not curve.is_mean:
-            height = np.full(len(broken), 0.97 - 0.035 * position)
+            height = np.full(len(broken), 0.96 - 0.04 * position)
             ax.plot(broken, height, "x", color=looks[curve.name].color, transform=ax.get_xaxis_transform())
             legend.pop("broke down", None)
             (legend["broke down"],) = ax.plot([], [], "x", color="gray")
     _leave_out_explosions(ax, [curve.error for curve in curves])
     ax.set_xlim(step.min() / 1.3, step.max() * 1.3)
-    space_log_labels(ax.xaxis, np.ptp(np.log10(ax.get_xlim())))
-    ax.legend(legend.values(), legend.keys())
+    space_labels(ax.xaxis)
+    place_legend(ax, legend)
     return ax
 
 
@@ -63,8 +64,8 @@ def against_cost(
         order = np.argsort(costs[name])
         ax.plot(costs[name][order], _positive(errors[name])[order], label=look.label, **_look(look, position))
     _leave_out_explosions(ax, errors.values())
-    space_log_labels(ax.xaxis, np.ptp(np.log10(ax.get_xlim())))
-    ax.legend()
+    space_labels(ax.xaxis)
+    place_legend(ax)
     return ax
 
 
@@ -73,7 +74,7 @@ def against_time(step: float, times: np.ndarray, errors: Mapping[str, np.ndarray
     ax.set(xscale="linear", title=f"step {step:.3g}")
     for name, look in _looks(errors).items():
         ax.plot(times, _positive(errors[name]), color=look.color, label=look.label)
-    ax.legend()
+    place_legend(ax)
     return ax
 
 
@@ -99,8 +100,13 @@ def _looks(names: Iterable[str]) -> dict[str, style.Look]:
 def _look(look: style.Look, position: int, *, hollow: bool = False) -> dict[str, Any]:
     """Later markers are smaller, so that curves which coincide can both be seen."""
     color = look.color
-    face = "white" if hollow else color
-    return {"color": color, "marker": look.marker, "markersize": max(7.5 - position, 4), "markerfacecolor": face}
+    face = style.ink(0) if hollow else color
+    return {
+        "color": color,
+        "marker": look.marker,
+        "markersize": style.dot(max(7.5 - position, 4)),
+        "markerfacecolor": face,
+    }
 
 
 def _positive(error: np.ndarray) -> np.ndarray:

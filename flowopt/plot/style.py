@@ -1,4 +1,4 @@
-"""How things look: one colour, marker and label for each scheme, and the axes to draw on."""
+"""How things look: one colour, marker and label for each scheme, and sizes and greys that follow the user's style."""
 
 from __future__ import annotations
 
@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 from zlib import crc32
 
 import numpy as np
+from matplotlib import rcParams, rcParamsDefault
 from matplotlib.axes import Axes
 from matplotlib.colors import to_hex, to_rgb
+from matplotlib.font_manager import FontProperties
 
 from flowopt.dynamics.equations import Dynamics
 from flowopt.dynamics.scheme import Scheme
@@ -65,9 +67,9 @@ _SPELLINGS = {
 
 # How the names of a scheme's modified flow and of its limit end, and what joins schemes that share a limit.
 MODIFIED, LIMIT, AND = "_modified", "_flow", "_and_"
-STREAM, EDGE, OUTSIDE, CONSTRAINT = "#7C8793", "#555555", "#DDDDDD", "#5B3F8C"
-# Figures' sizes in inches: the usual one, with a legend below, and with two such panels.
-SIZE, TALL, WIDE = (6.4, 4.8), (6.4, 5.6), (11.0, 5.4)
+STREAM, CONSTRAINT = "#7C8793", "#7458A8"
+# Figures' sizes in inches, in Matplotlib's default style: with a legend below, and with two such panels.
+TALL, WIDE = (6.4, 5.6), (11.0, 5.4)
 
 
 class Look(NamedTuple):
@@ -139,20 +141,50 @@ def flow_name(flows: Sequence[Dynamics | None]) -> str:
     return "the flow" if flows[0] is None else f"the {label(flows[0].name)} flow".replace("flow flow", "flow")
 
 
-def axes(ax: Any = None, *, panels: int = 1, size: tuple[float, float] | None = None, **options: Any) -> Any:
-    """`ax`, or else the axes of a new figure. Several `panels` are side by side, and come as an array.
+def width(points: float) -> float:
+    """A line's width in Matplotlib's default style, scaled to the user's."""
+    return float(points * rcParams["lines.linewidth"] / rcParamsDefault["lines.linewidth"])
 
-    `size` is the figure's, in inches. The other options are those of `pyplot.subplots`.
-    """
+
+def dot(points: float) -> float:
+    """The same for a marker's size."""
+    return float(points * rcParams["lines.markersize"] / rcParamsDefault["lines.markersize"])
+
+
+def font_size(setting: Any = "font.size") -> float:
+    return FontProperties(size=rcParams[setting]).get_size_in_points()
+
+
+def blend(color: str, share: float, under: str | None = None) -> str:
+    """Some share of a colour over another, by default over the axes' background."""
+    under = under or (rcParams["axes.facecolor"] if rcParams["axes.facecolor"] != "none" else "white")
+    return to_hex(share * np.array(to_rgb(color)) + (1 - share) * np.array(to_rgb(under)))
+
+
+def ink(share: float = 1.0) -> str:
+    """A grey between the background, at 0, and the colour of text."""
+    return blend(rcParams["text.color"], share)
+
+
+def figure_size(usual: tuple[float, float] | None, columns: int = 1) -> tuple[float, float]:
+    """The user's size for each column of panels. If they have set none, a picture's `usual` one."""
+    width, height = rcParams["figure.figsize"]
+    return usual if usual and [width, height] == rcParamsDefault["figure.figsize"] else (columns * width, height)
+
+
+def axes(ax: Any = None, *, panels: int = 1, size: tuple[float, float] | None = None) -> Any:
+    """`ax`, or else the axes of a new figure of a usual `size`. Several `panels` are side by side, in an array."""
     if ax is None:
         from matplotlib import pyplot
 
-        size = size or (SIZE[0] if panels == 1 else 5.2 * panels, SIZE[1])
-        return pyplot.subplots(1, panels, figsize=size, layout="constrained", **options)[1]
+        ax = pyplot.subplots(1, panels, figsize=figure_size(size, panels), layout="constrained")[1]
     given = np.ravel(np.asarray(ax, object))
     if len(given) != panels or not all(isinstance(one, Axes) for one in given):
         wanted = "one Matplotlib Axes" if panels == 1 else f"{panels} Matplotlib Axes, one for each panel"
         raise TypeError(f"ax must be {wanted}, not {ax!r}.")
+    for one in given:
+        for text in one.title, one.xaxis.label, one.yaxis.label:
+            text.set_wrap(True)
     return given[0] if panels == 1 else given
 
 
@@ -176,7 +208,9 @@ def _stem(name: str) -> str:
 
 
 def _shade(name: str, color: str) -> str:
-    return to_hex(0.55 * np.array(to_rgb(color))) if name.endswith(LIMIT) else color
+    if color == _LOOKS["flow"][0]:
+        return ink(14 / 15)
+    return blend(rcParams["text.color"], 0.45, color) if name.endswith(LIMIT) else color
 
 
 def _look(name: str) -> tuple[str, str]:

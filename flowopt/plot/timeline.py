@@ -4,15 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+from matplotlib import colormaps, rcParams
 from matplotlib.collections import LineCollection
+from matplotlib.colors import to_hex
 
 from flowopt.bisection import bisect
 from flowopt.model.potential import Potential
 from flowopt.model.problem import Problem
-from flowopt.plot import sets, style
+from flowopt.plot import marks, sets, style
 from flowopt.plot.landmarks import landmarks, samples, scout
 from flowopt.plot.panel import Panel
 from flowopt.plot.paths import Path, last_true, trace
@@ -20,10 +23,9 @@ from flowopt.plot.plane import read_coordinate, wants_dual
 from flowopt.plot.quiet import quiet_flow
 from flowopt.plot.window import MARGIN, Window, around, within_reach
 
-_MOST_SHOWN, _MOST_NAMED = 40, 10
+_MOST_SHOWN, _MOST_NAMED = 40, 12
 _PROBES = 201
-# The least distance between two names, as a share of the height.
-_NAME_GAP = 0.055
+_DASHES = ("-", (0, (4, 1.5)), (0, (1, 1.2)), (0, (5, 1.2, 1, 1.2)), (0, (2, 2.5)), (0, (5, 1, 1, 1, 1, 1)))
 
 
 class Lines(NamedTuple):
@@ -86,8 +88,6 @@ def time_window(
     if points is not None:
         wanted = np.vstack([wanted, lines.heights(points).reshape(-1, 1)])
     window = Window.of_time(times, around(wanted, optional, log[1:]).part(-room, 1 + room), log[0])
-    if 1 < len(lines.shown) <= _MOST_NAMED:
-        return window.part(0, np.array([1.09, 1]))
     if lines.d > 1 or not len(inside := np.flatnonzero(lines.is_feasible(_heights(window, _PROBES)))):
         return window
     low, high = np.clip(inside[[0, -1]] / (_PROBES - 1) + [-MARGIN, MARGIN], 0, 1)
@@ -114,6 +114,14 @@ class Timeline(Panel):
 
     def __post_init__(self) -> None:
         self.window.show_on(self.ax, "time", self.lines.label)
+        count, cycle = len(self.lines.shown), rcParams["axes.prop_cycle"].by_key().get("color", [])
+        spread = colormaps["turbo"](0.05 + 0.9 * (0.618034 * np.arange(count) % 1))
+        self._colors = (
+            cycle[:count]
+            if count <= len(set(map(str, cycle)))
+            else [style.blend(to_hex(one), 0.85, style.ink()) for one in spread]
+        )
+        self._turns: dict[str, int] = {}
 
     def positions(self, path: Path) -> tuple[np.ndarray, np.ndarray]:
         states = path.states(self.lines.problem, self.lines.is_dual)
@@ -135,28 +143,54 @@ class Timeline(Panel):
             heights = self.lines.heights(quiet_flow(self.lines.problem, w0, times, rtol=1e-6).w)[..., 0]
             curves = np.stack(np.broadcast_arrays(times, within_reach(heights)), axis=-1)
             label = "gradient " * self.names_ground + "flows from many starts"
-            lines = LineCollection(list(curves), colors=style.STREAM, linewidths=0.75, label=label, zorder=1.6)
+            lines = LineCollection(
+                list(curves), colors=style.STREAM, linewidths=style.width(0.75), label=label, zorder=1.6
+            )
             self.ax.add_collection(lines, autolim=False)
 
-    def draw_paths(self, paths: Sequence[Path]) -> None:
-        super().draw_paths(paths)
-        if paths and 1 < len(self.lines.shown) <= _MOST_NAMED:
-            self._name_curves(max(paths, key=lambda path: np.max(path.trajectory.stopped_at)))
+    def draw_path(self, path: Path, curves: np.ndarray, points: np.ndarray) -> None:
+        """Among several coordinates, colour tells which it is, and dashes and markers tell the run."""
+        if (count := len(self.lines.shown)) == 1:
+            return super().draw_path(path, curves, points)
+        turn = self._turns.setdefault(path.label, len(self._turns))
+        dashes = path.dashes if path.dashes == "none" else _DASHES[turn % len(_DASHES)]
+        draw = partial(marks.draw_path, self.ax, path, among=count, linestyle=dashes)
+        for k, color in enumerate(self._colors):
+            draw(curves[k::count], points[k::count], color=color)
+        draw(curves[::count] * np.nan, points[::count] * np.nan, color=style.ink())  # for the legend
+
+    def draw_heads(self, path: Path, heads: np.ndarray) -> None:
+        count = len(self.lines.shown)
+        for k, color in enumerate(self._colors if count > 1 else [path.look.color]):
+            marks.draw_heads(self.ax, path, heads[k::count], color)
 
     def draw_starts(self, curves: np.ndarray) -> None:
         """Every curve starts at the left, so no mark is needed."""
 
-    def _name_curves(self, path: Path) -> None:
-        """Write each coordinate's name at the end of its curve, pushing apart those that would overlap."""
+    def name_curves(self, paths: Sequence[Path]) -> None:
+        """Name the coordinates beside the ends of their curves, pushed apart. Of many, name those that stand out."""
         from scipy.optimize import isotonic_regression
 
+        if not paths or len(self.lines.shown) == 1:
+            return
+        path = max(paths, key=lambda path: np.max(path.trajectory.stopped_at))
         curves = self.positions(path)[0][: len(self.lines.shown)]
-        last = np.maximum(last_true(self.window.shows(curves)), 0)
-        ends = np.nan_to_num(self.window.to_unit(curves[np.arange(len(curves)), last])[:, 1]).clip(0, 1)
-        order, gaps = np.argsort(ends), _NAME_GAP * np.arange(len(ends))
-        heights = isotonic_regression(ends[order] - gaps).x.clip(0.03, 0.97 - gaps[-1]) + gaps
-        for i, height in zip(self.lines.shown[order], heights, strict=True):
-            self.ax.text(0.915, height, self.lines.name(i), transform=self.ax.transAxes, va="center")
+        unit = np.nan_to_num(self.window.to_unit(curves)[..., 1]).clip(0, 1)
+        ends = unit[np.arange(len(curves)), np.maximum(last_true(self.window.shows(curves)), 0)]
+        # A legend below will take some of the height.
+        size = style.font_size("ytick.labelsize")
+        gap = 1.6 * size * self.ax.figure.dpi / 72 / self.ax.bbox.height
+        named, most = np.arange(len(ends)), min(int(1 / gap) + 1, _MOST_NAMED)
+        if len(named) > most:
+            apart = np.abs(ends - np.median(ends))
+            named = np.argsort(-apart)[: np.clip((apart > gap).sum(), 1, most)]
+        named, gaps = named[np.argsort(ends[named])], gap * np.arange(len(named))
+        heights = isotonic_regression(ends[named] - gaps).x.clip(0, 1 - gaps[-1]) + gaps
+        for k, height in zip(named, heights, strict=True):
+            name = self.lines.name(self.lines.shown[k])
+            self.ax.text(
+                1.015, height, name, color=self._colors[k], size=size, va="center", transform=self.ax.transAxes
+            )
 
     def _draw_edges(self) -> None:
         heights = _heights(self.window, _PROBES)
@@ -165,5 +199,5 @@ class Timeline(Panel):
             good, bad = heights[[k, k + 1] if inside[k] else [k + 1, k], None]
             edge = bisect(self.lines.is_feasible, good, bad, 30).item()
             label = "edge of the domain" if self.lines.problem.constraint is None else "edge of the feasible set"
-            self.ax.axhline(edge, color=style.EDGE, linewidth=1.8, zorder=1.5, label=label)
-            self.ax.axhspan(edge, heights[-1 if inside[k] else 0].item(), color=style.OUTSIDE, zorder=1.4)
+            self.ax.axhline(edge, color=style.ink(0.7), linewidth=style.width(1.8), zorder=1.5, label=label)
+            self.ax.axhspan(edge, heights[-1 if inside[k] else 0].item(), color=style.ink(0.14), zorder=1.4)

@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.axis import Axis
-from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
+from matplotlib.ticker import AutoLocator, LogLocator, NullFormatter
 
 from flowopt.model.points import as_floats
 from flowopt.plot.plane import CORNERS, Plane
@@ -43,18 +42,11 @@ class Window:
         )
 
     def show_on(self, ax: Axes, xlabel: str, ylabel: str) -> None:
-        for name, is_log, span in zip("xy", self.log, self.span, strict=True):
-            axis = getattr(ax, f"{name}axis")
-            getattr(ax, f"set_{name}scale")(
-                **{"value": "log", "nonpositive": "mask"} if is_log else {"value": "linear"}
-            )
-            # Left to itself, Matplotlib writes numbers so long or so many that they run into each other.
-            if not is_log:
-                axis.get_major_formatter().set_powerlimits((-2, 5))
-                axis.get_major_locator().set_params(nbins=6)
-            else:
-                space_log_labels(axis, span / np.log(10))
+        for set_scale, is_log in zip((ax.set_xscale, ax.set_yscale), self.log, strict=True):
+            set_scale("log", nonpositive="mask") if is_log else set_scale("linear")
         ax.set(xlim=self.limits[0], ylim=self.limits[1], xlabel=xlabel, ylabel=ylabel)
+        space_labels(ax.xaxis)
+        space_labels(ax.yaxis)
 
     @property
     def span(self) -> np.ndarray:
@@ -84,6 +76,9 @@ class Window:
     def grid(self, count: int) -> np.ndarray:
         """Evenly spaced points (count * count, 2), row by row from the bottom, with the sides."""
         return self.from_unit(np.stack(np.meshgrid(*[np.linspace(0, 1, count)] * 2), axis=-1).reshape(-1, 2))
+
+    def __or__(self, other: Window) -> Window:
+        return Window(np.minimum(self.low, other.low), np.maximum(self.high, other.high), self.log)
 
     def part(self, low: Any, high: Any) -> Window:
         """The window between two corners, given in unit coordinates."""
@@ -192,9 +187,25 @@ def _extent(plane: Plane, window: Window) -> tuple[np.ndarray, np.ndarray]:
     return (inside.min(axis=0) - 1) / (_PROBES - 1), (inside.max(axis=0) + 1) / (_PROBES - 1)
 
 
-def space_log_labels(axis: Axis, decades: float) -> None:
-    """Give a short logarithmic axis a few plain numbers, which keep apart."""
-    if decades < 2.5:
-        axis.set_major_locator(LogLocator(subs=(1, 2, 5)) if decades > 1 else MaxNLocator(5))
+def space_labels(axis: Any) -> None:
+    """Give an axis plain numbers that keep apart. Left to itself, Matplotlib writes too many, or too long ones."""
+    if axis.get_scale() == "linear":
+        axis.get_major_formatter().set_powerlimits((-2, 5))
+        axis.set_major_locator(_SparseLocator())
+    elif (decades := np.ptp(np.log10(axis.get_view_interval()))) < 2.5:
+        room = _room_for_labels(axis)
+        subs = (1, 2, 5) if 3 * decades <= room else (1, 3) if 2 * decades <= room + 1 else (1,)
+        axis.set_major_locator(LogLocator(subs=subs) if decades > 1 else _SparseLocator())
         axis.set_major_formatter("{x:g}")
         axis.set_minor_formatter(NullFormatter())
+
+
+class _SparseLocator(AutoLocator):
+    def __call__(self) -> Any:
+        self.set_params(nbins=np.clip(_room_for_labels(self.axis) + 1, 3, 6))
+        return super().__call__()
+
+
+def _room_for_labels(axis: Any) -> int:
+    # Matplotlib allows 3 font sizes for a label across, and 2 for one upwards.
+    return int(axis.get_tick_space() / (1.5 if axis.axis_name == "x" else 1.25))

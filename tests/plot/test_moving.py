@@ -1,7 +1,11 @@
+import re
 import sys
+from base64 import b64decode
+from io import BytesIO
 
 import numpy as np
 import pytest
+from ipywidgets import FloatLogSlider
 from matplotlib import pyplot
 from PIL import Image
 
@@ -96,3 +100,32 @@ def test_the_explorer_names_its_missing_dependency(problem, monkeypatch):
     monkeypatch.setitem(sys.modules, "ipywidgets", None)
     with pytest.raises(ImportError, match="pip install ipywidgets"):
         fo.plot.explore(problem, [1, 1], 0.1, 1)
+
+
+def test_the_player_has_every_frame_over_one_background(problem):
+    animation = fo.plot.animate(problem, fo.flow(problem, [1, 1], 2), frames=5, coordinates="both")
+    with pyplot.rc_context({"animation.embed_limit": 0.001, "savefig.dpi": 300, "savefig.bbox": "tight"}):
+        html = animation._repr_html_()
+    files = [b64decode(text) for text in re.findall(r'base64,([^")]+)', html)]
+    background, *frames = (Image.open(BytesIO(file)).convert("RGBA") for file in files)
+    assert len(set(files[1:])) == 5 and max(map(len, files[1:])) < len(files[0]) / 5
+    whole = np.asarray(Image.open(BytesIO(animation._repr_png_())), float)
+    # They differ only where a path crosses the axes' frame.
+    assert (np.abs(np.asarray(Image.alpha_composite(background, frames[-1])) - whole) > 20).mean() < 1e-4
+
+
+def test_the_explorers_window_follows_the_paths_and_its_axes_stay(problem, drawn):
+    explorer = fo.plot.explore(problem, [1, 1], 0.1, 1, ranges={"x": (0.5, 9)})
+    ax, box, limits = explorer.ax, explorer.ax.get_position().extents, explorer.ax.get_xlim()
+    explorer.sliders["x"].value = 9
+    assert ax.get_xlim()[1] > 9
+    explorer.sliders["x"].value, explorer.sliders["step"].value = 1, 0.5
+    assert drawn(ax, "natural gradient left the domain") and ax.get_xlim() == limits
+    np.testing.assert_allclose(ax.get_position().extents, box)
+    assert ax.get_legend().get_window_extent().y0 > 0
+
+
+@pytest.mark.parametrize("log", [False, "y"])
+def test_a_starts_slider_has_the_scale_of_its_axis(problem, log):
+    sliders = fo.plot.explore(problem, [1, 1], 0.1, 3, log=log).sliders
+    assert [name for name in "xy" if isinstance(sliders[name], FloatLogSlider)] == ["y"] * bool(log)
