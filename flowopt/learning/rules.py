@@ -8,16 +8,28 @@ import numpy as np
 
 from flowopt.dynamics.arguments import plain_spelling, require_rows
 from flowopt.dynamics.run import run
+from flowopt.dynamics.scheme import Scheme
 from flowopt.dynamics.steps import Schedule, plan_steps
 from flowopt.learning.errors import NoMinimizerError
 from flowopt.learning.leaders import leaders
-from flowopt.learning.linearized import LinearizedLeader
 from flowopt.learning.minimizer.feasible import FeasibleSet, require_dimension
 from flowopt.learning.play import Play
 from flowopt.memory import require_memory
 from flowopt.model.problem import Problem
 
 _RULES = ("ftl", "btl", "ftrl", "linearized_ftrl", "mirror_descent")
+
+
+class LinearizedLeader(Scheme):
+    """A step goes to the minimizer of <sum of all gradients so far, w> + psi / step.
+
+    Unlike in dual averaging, the gradients are not weighted by their steps, and the start leaves no trace.
+    """
+
+    _is_lazy = True
+
+    def __init__(self) -> None:
+        super().__init__("z = z + grad(w); theta = -step*z", state={"z": 0}, name="linearized_ftrl")
 
 
 def online(problem: Problem, rule: str, step: Any = None) -> Play:

@@ -9,7 +9,6 @@ from typing import NamedTuple
 import numpy as np
 
 from flowopt.learning.errors import ConvergenceError, NoMinimizerError
-from flowopt.learning.minimizer.functions import Function
 from flowopt.learning.minimizer.newton import newton
 from flowopt.learning.minimizer.relaxation import Relaxation
 
@@ -87,8 +86,7 @@ def limit_of(relaxation: Relaxation, stops: list[Stop]) -> np.ndarray:
     is_at_edge = (np.minimum(limit - feasible.low, feasible.high - limit) < 1e4 * close).any()
     if is_at_edge and relaxation.penalty and not relaxation.has_kinks:
         # The barrier shows only that a weight is tiny. The mirror map gives its digits.
-        slope = Function(len(limit), (1, relaxation.objective)).gradient(limit)
-        mirrored = feasible.mirror(-slope[None] / relaxation.penalty)[0]
+        mirrored = feasible.mirror(-relaxation.objective.gradient(limit)[None] / relaxation.penalty)[0]
         if (abs(mirrored - limit) <= close).all():
             candidates.insert(0, mirrored)
     allowed = last.value + 2 * abs(last.value - before.value) + 1e-13 * (scales.value + abs(last.value))

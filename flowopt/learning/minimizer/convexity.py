@@ -9,7 +9,7 @@ import numpy as np
 import sympy as sp
 from scipy import sparse
 
-from flowopt.learning.minimizer.functions import Function, over_all_rows
+from flowopt.learning.minimizer.functions import over_all_rows
 from flowopt.learning.minimizer.relaxation import Relaxation
 from flowopt.model.data import DataRoutines
 from flowopt.model.routines import FormulaRoutines, Smooth, hessians
@@ -26,7 +26,7 @@ _LINE = np.r_[-(4.0 ** np.arange(6, -25, -1)), 4.0 ** np.arange(-24, 7)]
 
 def is_convex(relaxation: Relaxation) -> bool:
     """Whether rules prove it, or else no line that the search suspects shows otherwise with all the rows."""
-    objective, feasible, origin = relaxation.objective, relaxation.feasible, relaxation.origin
+    objective, feasible, origin = relaxation.objective.routines, relaxation.feasible, relaxation.origin
 
     def restored(points: np.ndarray) -> np.ndarray:
         return np.array([feasible.inside(point, origin) for point in points])
@@ -41,9 +41,11 @@ def is_convex(relaxation: Relaxation) -> bool:
     if is_proved_convex(formula.expression, formula.variables, Ranges(values, box)):
         return True
 
+    psi = relaxation.psi.routines
+
     def completed(points: np.ndarray, matrices: np.ndarray) -> np.ndarray:
         if relaxation.penalty:
-            matrices = matrices + relaxation.penalty * hessians(relaxation.psi.product, points, in_lanes=False)
+            matrices = matrices + relaxation.penalty * hessians(psi.product, points, in_lanes=False)
         return feasible.tangential(feasible.tangential(matrices).swapaxes(1, 2))
 
     return not any(
@@ -76,9 +78,9 @@ def _is_dented(relaxation: Relaxation, point: np.ndarray, direction: np.ndarray)
     exact, feasible, scales = relaxation.exact, relaxation.feasible, relaxation.scales
     direction = feasible.tangential(direction)
     reach = np.hypot(point, relaxation.origin) @ abs(direction) or scales.lengths @ abs(direction)
-    steps, psi = _LINE * reach / (direction @ direction), Function(len(point), (1, relaxation.psi))
+    steps = _LINE * reach / (direction @ direction)
     points = point + np.outer(steps, direction)
-    kept = feasible.contains(points) & np.isfinite([*map(psi.value, points)])
+    kept = feasible.contains(points) & np.isfinite([*map(relaxation.psi.value, points)])
     steps, points = steps[kept], points[kept]
     values, gradients = np.array([*map(exact.value, points)]), np.reshape([*map(exact.gradient, points)], points.shape)
     # Entry (i, j) is about the move from point i to point j.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, reduce
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,8 @@ import sympy as sp
 from flowopt.kernels.blocks import Layout
 from flowopt.kernels.kernel import Kernel
 from flowopt.learning.minimizer.newton import Hessian
-from flowopt.model.data import DataRoutines
+from flowopt.learning.minimizer.smoothing import MARGIN, edge_cost, smoothed
+from flowopt.model.data import DataRoutines, routines_of
 from flowopt.model.kernels import SmoothKernels
 from flowopt.model.pointwise import Pointwise
 from flowopt.model.routines import FormulaRoutines, Smooth
@@ -20,49 +21,113 @@ from flowopt.symbolic.arrays import Apply, ApplyTransposed, Matrix, contractions
 from flowopt.symbolic.calculus import partial
 from flowopt.symbolic.domains.chart import Chart
 from flowopt.symbolic.domains.rounding import Rounding
+from flowopt.symbolic.formula import Values
 from flowopt.symbolic.rows import stacked
 
 _DIAGONAL, _COUPLED = "diagonal", "coupled"
 
 
-class Function:
-    """A sum of multiples of compiled functions, each given as `(weight, routines)`, of a point (d,)."""
+class Term:
+    """A compiled function of a point (d,). It binds each routine once, and so belongs to one thread."""
 
-    def __init__(self, d: int, *terms: tuple[float, Smooth]) -> None:
-        self._layout, self._terms = Layout(d), [(weight, over_all_rows(f)) for weight, f in terms if weight]
+    def __init__(self, routines: Smooth, d: int) -> None:
+        self.routines, self._layout = routines, Layout(d)
 
     def value(self, w: np.ndarray) -> float:
-        return sum(weight * float(value(w)[0]) for weight, value in self._values)
+        return float(self._value(w)[0])
 
-    def gradient(self, w: np.ndarray) -> np.ndarray:
-        return sum((weight * gradient(w) for weight, gradient in self._gradients), np.zeros(len(w)))
+    @cached_property
+    def gradient(self) -> Pointwise:
+        return Pointwise(self._mean.gradient(self._layout), self._layout.d)
 
     def gradient_size(self, w: np.ndarray) -> np.ndarray:
         """What the gradient would be if none of its terms cancelled. It is NaN without a formula."""
-        return sum((weight * _gradient_size(f, w) for weight, f in self._terms), np.zeros(len(w)))
+        if isinstance(f := self._mean, DataRoutines):
+            return abs(f.gradients(w)).mean(axis=0)
+        if not isinstance(f, FormulaRoutines):
+            return w * np.nan
+        chart = Chart(f.kernels.variables, f.values, len(w))
+        return np.hstack([*map(Rounding(chart.values | chart.bind(w)).size, f.kernels.slopes)])
 
     def hessian(self, w: np.ndarray, factor: float = 1.0) -> Hessian:
         diagonal, grams, others = np.zeros(len(w)), [], []
-        for weight, part, routine in self._curvatures:
+        for part, routine in self._curvatures:
             if part is _DIAGONAL:
-                diagonal += factor * weight * routine(w, np.ones(len(w)))
+                diagonal += factor * routine(w, np.ones(len(w)))
             elif part is _COUPLED:
-                others.append(lambda u, weight=weight, product=routine: factor * weight * product(w, u))
+                others.append(lambda u, product=routine: factor * product(w, u))
             else:
-                grams.append((part, factor * weight * routine(w)))
+                grams.append((part, factor * routine(w)))
         return Hessian(diagonal, tuple(grams), tuple(others))
 
     @cached_property
-    def _values(self) -> list[tuple[float, Pointwise]]:
-        return [(weight, Pointwise(f.value(self._layout), self._layout.d, 1)) for weight, f in self._terms]
+    def kinks(self) -> int:
+        """How many can be smoothed. A function without a formula has none."""
+        return len(smoothed(self.routines.kernels)[1]) if isinstance(self.routines, FormulaRoutines) else 0
+
+    def smoothed(self, widths: np.ndarray) -> Term:
+        """The function with each kink smoothed over its width."""
+        if not len(widths):
+            return self
+        assert isinstance(self.routines, FormulaRoutines)
+        kernels, symbols = smoothed(self.routines.kernels)
+        return self._derived(kernels, dict(zip(symbols, widths, strict=True)))
+
+    def fit_widths(self, w: np.ndarray, rise: float) -> np.ndarray:
+        """The widths at which each kink alone changes the value at `w` by about `rise`, whatever its units."""
+        exact = self.value(w)
+        # Beside a large value only a large change shows, and widths are taken to be in proportion to it.
+        decades, shown = np.zeros(self.kinks), max(rise, 1e-9 * abs(exact))
+        for k, own in enumerate(np.eye(self.kinks)):
+            for jump in 154 / 2 ** np.arange(10):
+                change = abs(self.smoothed(own * 10**decades).value(w) - exact)
+                decades[k] += jump if change < shown / 2 else -jump
+        return 10**decades / shown * rise
 
     @cached_property
-    def _gradients(self) -> list[tuple[float, Pointwise]]:
-        return [(weight, Pointwise(f.gradient(self._layout), self._layout.d)) for weight, f in self._terms]
+    def barrier(self) -> Term | None:
+        """The logarithmic barrier of its domain, if that has edges."""
+        return self.edge_cost(0.0)
+
+    def edge_cost(self, margin: float) -> Term | None:
+        """The barrier or, with a `margin`, the squares by which a point falls short of lying that far inside."""
+        kernels = edge_cost(self.routines.kernels, margin > 0) if isinstance(self.routines, FormulaRoutines) else None
+        return kernels and self._derived(kernels, {MARGIN: margin})
+
+    def _derived(self, kernels: SmoothKernels, more: Values) -> Term:
+        assert isinstance(self.routines, FormulaRoutines)
+        return Term(routines_of(kernels, {**self.routines.values, **more}), self._layout.d)
 
     @cached_property
-    def _curvatures(self) -> list[tuple[float, Any, Pointwise]]:
-        return [(weight, *part) for weight, f in self._terms for part in _hessian_parts(f, self._layout)]
+    def _mean(self) -> Smooth:
+        return over_all_rows(self.routines)
+
+    @cached_property
+    def _value(self) -> Pointwise:
+        return Pointwise(self._mean.value(self._layout), self._layout.d, 1)
+
+    @cached_property
+    def _curvatures(self) -> list[tuple[Any, Pointwise]]:
+        return [*_hessian_parts(self._mean, self._layout)]
+
+
+class Sum:
+    """A sum of multiples of terms, each given as `(weight, term)`. A term may be None."""
+
+    def __init__(self, *terms: tuple[float, Term | None]) -> None:
+        self._terms = [(weight, term) for weight, term in terms if weight and term]
+
+    def value(self, w: np.ndarray) -> float:
+        return sum(weight * term.value(w) for weight, term in self._terms)
+
+    def gradient(self, w: np.ndarray) -> np.ndarray:
+        return reduce(np.add, [weight * term.gradient(w) for weight, term in self._terms])
+
+    def gradient_size(self, w: np.ndarray) -> np.ndarray:
+        return reduce(np.add, [weight * term.gradient_size(w) for weight, term in self._terms])
+
+    def hessian(self, w: np.ndarray) -> Hessian:
+        return reduce(Hessian.plus, [term.hessian(w, weight) for weight, term in self._terms])
 
 
 def is_linear(objective: Smooth) -> bool:
@@ -86,15 +151,6 @@ def over_all_rows(routines: Smooth) -> Smooth:
     return FormulaRoutines(
         routines.kernels.mean, {stacked(s) if s in columns else s: v for s, v in routines.values.items()}
     )
-
-
-def _gradient_size(f: Smooth, w: np.ndarray) -> np.ndarray:
-    if isinstance(f, DataRoutines):
-        return abs(f.gradients(w)).mean(axis=0)
-    if not isinstance(f, FormulaRoutines):
-        return w * np.nan
-    chart = Chart(f.kernels.variables, f.values, len(w))
-    return np.hstack([*map(Rounding(chart.values | chart.bind(w)).size, f.kernels.slopes)])
 
 
 def _hessian_parts(f: Smooth, layout: Layout) -> Iterator[tuple[Any, Pointwise]]:

@@ -13,14 +13,13 @@ from flowopt.errors import DomainError
 from flowopt.learning.errors import ConvergenceError
 from flowopt.learning.minimizer.convexity import is_convex
 from flowopt.learning.minimizer.feasible import FeasibleSet, require_dimension, require_potential
-from flowopt.learning.minimizer.functions import Function, is_linear
+from flowopt.learning.minimizer.functions import Sum, Term, is_linear
 from flowopt.learning.minimizer.newton import newton
 from flowopt.learning.minimizer.optimality import minimize
 from flowopt.learning.minimizer.relaxation import Relaxation, Subproblem
-from flowopt.learning.minimizer.smoothing import barriers
 from flowopt.learning.minimizer.ties import break_ties
 from flowopt.model.problem import Problem
-from flowopt.model.routines import PotentialRoutines, Smooth
+from flowopt.model.routines import Smooth
 
 # The mu at which a path begins: from the origin; from there if nothing needs smoothing, or if a local
 # minimizer is wanted; and from the minimizer of a similar problem, with kinks or without.
@@ -32,10 +31,12 @@ class Minimizer:
 
     @np.errstate(all="ignore")
     def __init__(self, problem: Problem, penalty: float, w0: Any = None) -> None:
-        psi, objective = require_potential(problem)._routines, problem.objective._routines
+        potential = require_potential(problem)._routines
         start = None if w0 is None else one_start(problem, w0).copy()
-        feasible = FeasibleSet(problem, require_dimension(problem) if start is None else len(start))
-        whole = Relaxation(objective, psi, penalty, feasible, _find_origin(objective, psi, feasible, start))
+        d = require_dimension(problem) if start is None else len(start)
+        objective, psi, feasible = Term(problem.objective._routines, d), Term(potential, d), FeasibleSet(problem, d)
+        origin = _find_origin(objective, psi, potential.extent(d).centre, feasible, start)
+        whole = Relaxation(objective, psi, penalty, feasible, origin)
         self._whole = replace(whole, known=whole.scales, is_local=not is_convex(whole))
         if self._whole.is_local and w0 is None:
             raise ValueError(
@@ -46,10 +47,10 @@ class Minimizer:
     @np.errstate(all="ignore")
     def __call__(self, objective: Smooth, penalty: float, near: np.ndarray | None = None) -> np.ndarray:
         """The minimizer (d,) of `objective + penalty * psi`. `near` is that of a similar problem."""
-        relaxation = replace(self._whole, objective=objective, penalty=penalty)
-        origin, ends = relaxation.origin, []
+        origin, ends = self._whole.origin, []
+        relaxation = replace(self._whole, objective=Term(objective, len(origin)), penalty=penalty)
         if penalty and is_linear(objective):
-            w = relaxation.feasible.mirror(-Function(len(origin), (1, objective)).gradient(origin)[None] / penalty)[0]
+            w = relaxation.feasible.mirror(-relaxation.objective.gradient(origin)[None] / penalty)[0]
             if np.isfinite(w).all():
                 return w
         if near is not None:
@@ -73,18 +74,16 @@ class Minimizer:
         return w
 
 
-def _find_origin(objective: Smooth, psi: PotentialRoutines, feasible: FeasibleSet, w0: np.ndarray | None) -> np.ndarray:
+def _find_origin(loss: Term, psi: Term, centre: np.ndarray, feasible: FeasibleSet, w0: np.ndarray | None) -> np.ndarray:
     """A start (d,) strictly inside both domains: near `w0`, or else near the constraint and at a moderate value."""
-    d = len(feasible.low)
-    loss, edges = Function(d, (1, objective)), Function(d, *barriers([objective, psi]))
+    edges = Sum((1, loss.barrier), (1, psi.barrier))
 
     def is_inside(w: np.ndarray) -> bool:
         return bool(np.isfinite(edges.value(w)) and np.isfinite(loss.value(w)))
 
-    centre = psi.extent(d).centre
     if not np.isfinite(edges.value(centre)):
-        centre = _enter_domains([objective, psi], edges, centre)
-    choices = [np.zeros(d), _moderate(loss, edges, centre)]
+        centre = _enter_domains(loss, psi, edges, centre)
+    choices = [np.zeros(len(centre)), _moderate(loss, edges, centre)]
     inner = next(filter(is_inside, choices if w0 is None else [w0, *choices]), None)
     if inner is None:
         raise DomainError("No point was found at which the objective is finite. Give one as w0=.")
@@ -92,7 +91,7 @@ def _find_origin(objective: Smooth, psi: PotentialRoutines, feasible: FeasibleSe
     return next(filter(is_inside, (wanted + share * (inner - wanted) for share in (0, 0.01, 0.5))), inner)
 
 
-def _moderate(loss: Function, edges: Function, centre: np.ndarray) -> np.ndarray:
+def _moderate(loss: Term, edges: Sum, centre: np.ndarray) -> np.ndarray:
     """The centre, shrunk until its value levels off: large features inflate it."""
     for w in centre / 10.0 ** np.arange(20)[:, None]:
         if not np.isfinite(edges.value(w / 10)):
@@ -102,9 +101,9 @@ def _moderate(loss: Function, edges: Function, centre: np.ndarray) -> np.ndarray
     return centre
 
 
-def _enter_domains(functions: list[Smooth], edges: Function, w: np.ndarray) -> np.ndarray:
+def _enter_domains(loss: Term, psi: Term, edges: Sum, w: np.ndarray) -> np.ndarray:
     for margin in 100.0 ** -np.arange(8):
-        shortfall = Subproblem(Function(len(w), *barriers(functions, margin=margin)), w, np.full(len(w), 1e-12))
+        shortfall = Subproblem(Sum((1, loss.edge_cost(margin)), (1, psi.edge_cost(margin))), w, np.full(len(w), 1e-12))
         w = newton(shortfall, shortfall(w), 1e-6, margin**2)[0]
         if np.isfinite(edges.value(w)):
             return w

@@ -133,7 +133,7 @@ def _recedes(found: Minimum) -> bool:
         return False
     descents = [(found.sharp.w - w, found.gain)]
     free = (feasible.low < w) & (w < feasible.high)
-    if feasible.equalities and free.any() and len(w) <= LARGEST_DENSE and not relaxation.objective.has_kinks:
+    if feasible.equalities and free.any() and len(w) <= LARGEST_DENSE and not relaxation.objective.routines.has_kinks:
         # Stiff penalties drown the curvature of a tail, and the KKT system on the free coordinates has none.
         hessian, normals = exact.hessian(w).dense()[np.ix_(free, free)], orth(feasible.normals[free])
         hessian += np.diag(1e-13 * hessian.diagonal() + 1e-300)
@@ -166,6 +166,6 @@ def _solve(relaxation: Relaxation, start: np.ndarray, mu: float) -> Minimum:
 
 def _count_kinked(relaxation: Relaxation) -> int:
     """How many terms may share one kink of the formula. Each of them changes a mean by little."""
-    if not relaxation.has_kinks or not isinstance(objective := relaxation.objective, FormulaRoutines):
+    if not relaxation.has_kinks or not isinstance(objective := relaxation.objective.routines, FormulaRoutines):
         return 1
     return max([1, *axis_lengths(objective.values).values()])

@@ -14,10 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from flowopt.learning.minimizer.feasible import FeasibleSet
-from flowopt.learning.minimizer.functions import Function
+from flowopt.learning.minimizer.functions import Sum, Term
 from flowopt.learning.minimizer.newton import Hessian, Iterate
-from flowopt.learning.minimizer.smoothing import barriers, count_kinks, fit_widths, smoothed
-from flowopt.model.routines import Smooth
 
 # The proximal term's weight at mu = 1, as a share of the objective's curvature.
 PROXIMAL = 1e-4
@@ -30,7 +28,7 @@ class Subproblem:
     An equality c = 0 costs c^2 / (2 delta), and an inequality as in `_penalty`. Delta is the dual regularization.
     """
 
-    smooth: Function
+    smooth: Sum
     anchor: np.ndarray
     proximal: np.ndarray
     # The weight of the inequalities' barriers.
@@ -40,7 +38,7 @@ class Subproblem:
     # (coordinate, sign, bound, length, delta). Beyond its length, a bound attracts more than it repels.
     bounds: tuple[np.ndarray, ...] = ()
     # (measure, bound, delta)
-    level: tuple[Function, float, float] | None = None
+    level: tuple[Term, float, float] | None = None
     # The active set, as a mask. These coordinates do not move.
     active: np.ndarray | bool = False
 
@@ -110,8 +108,8 @@ class Scales(NamedTuple):
 class Relaxation:
     """`objective + penalty * psi` within the constraint and within both domains."""
 
-    objective: Smooth
-    psi: Smooth
+    objective: Term
+    psi: Term
     penalty: float
     feasible: FeasibleSet
     # A point (d,) strictly inside both domains.
@@ -128,39 +126,35 @@ class Relaxation:
     is_local: bool = False
 
     @cached_property
-    def exact(self) -> Function:
-        return self.smoothed(np.empty(0), np.empty(0))
+    def exact(self) -> Sum:
+        return Sum((1, self.objective), (self.penalty, self.psi))
 
     @cached_property
     def has_kinks(self) -> bool:
-        return bool(count_kinks(self.objective) or (self.penalty and count_kinks(self.psi)))
+        return bool(self.objective.kinks or (self.penalty and self.psi.kinks))
 
     @cached_property
     def is_sharp(self) -> bool:
         """Whether mu changes more than the proximal term."""
         has_penalties = self._equalities or len(self.feasible.sides[0]) or self.feasible.measure
-        return bool(self.has_kinks or has_penalties or barriers([self.objective, self.psi]))
+        return bool(self.has_kinks or has_penalties or self.objective.barrier or self.psi.barrier)
 
-    def smoothed(self, widths: np.ndarray, psi_widths: np.ndarray, *more: tuple[float, Smooth]) -> Function:
-        terms = (1, smoothed(self.objective, widths)), (self.penalty, smoothed(self.psi, psi_widths))
-        return Function(len(self.origin), *terms, *more)
+    def smoothed(self, widths: np.ndarray, psi_widths: np.ndarray, barrier: float = 0.0) -> Sum:
+        terms = (1, self.objective.smoothed(widths)), (self.penalty, self.psi.smoothed(psi_widths))
+        return Sum(*terms, (barrier, self.objective.barrier), (barrier, self.psi.barrier))
 
     def at(self, mu: float, anchor: np.ndarray) -> Subproblem:
         scales, feasible = self.scales, self.feasible
         own, of_psi, of_measure = (mu * widths for widths in scales.widths)
         barrier, delta, lengths = mu * scales.value, mu / scales.value, scales.lengths[feasible.sides[0]]
-        level = None
-        if feasible.measure is not None:
-            measure = Function(len(anchor), (1, smoothed(feasible.measure, of_measure)))
-            level = measure, feasible.bound, delta * scales.measure**2
         return Subproblem(
-            self.smoothed(own, of_psi, *barriers([self.objective, self.psi], barrier)),
+            self.smoothed(own, of_psi, barrier),
             anchor,
             PROXIMAL * barrier / scales.lengths**2,
             barrier,
             [(matrix, target, delta * spread) for matrix, target, spread in self._equalities],
             (*feasible.sides, lengths, delta * lengths**2) if len(lengths) else (),
-            level,
+            feasible.measure and (feasible.measure.smoothed(of_measure), feasible.bound, delta * scales.measure**2),
         )
 
     @cached_property
@@ -177,8 +171,8 @@ class Relaxation:
         slope = abs(np.nan_to_num(self.exact.gradient(w), posinf=0, neginf=0))
         value = float(abs(self.exact.value(w)) + slope @ abs(w) or slope @ np.nan_to_num(feasible.reach, posinf=1) or 1)
         value = self.height or value
-        own = fit_widths(self.objective, w, value)
-        of_psi = fit_widths(self.psi, w, value / self.penalty) if self.penalty else np.empty(0)
+        own = self.objective.fit_widths(w, value)
+        of_psi = self.psi.fit_widths(w, value / self.penalty) if self.penalty else np.empty(0)
         smooth = self.smoothed(own, of_psi)
         hessian = smooth.hessian(w)
         diagonal = hessian.full_diagonal()
@@ -193,6 +187,6 @@ class Relaxation:
             lengths = np.minimum(lengths, 10 * abs(w).sum())
         of_measure, variation = np.empty(0), 1.0
         if feasible.measure is not None:
-            variation = abs(feasible.bound) + abs(Function(len(w), (1, feasible.measure)).value(w)) or 1.0
-            of_measure = fit_widths(feasible.measure, w, variation / 4)
+            variation = abs(feasible.bound) + abs(feasible.measure.value(w)) or 1.0
+            of_measure = feasible.measure.fit_widths(w, variation / 4)
         return Scales(value, lengths, rate, jumps, (own, of_psi, of_measure), variation, hessian)

@@ -6,72 +6,32 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, lru_cache, reduce
 
-import numpy as np
 import sympy as sp
 
-from flowopt.learning.minimizer.functions import Function
-from flowopt.model.data import DataKernels, kernels_of, routines_of
+from flowopt.model.data import DataKernels, kernels_of
 from flowopt.model.kernels import SmoothKernels
-from flowopt.model.routines import FormulaRoutines, Smooth
 from flowopt.symbolic.arrays import Total, axis_of
 from flowopt.symbolic.domains.domain import Domain
 from flowopt.symbolic.domains.ranges import Ranges
 
 # No name of a user's holds a bracket.
-_MARGIN = sp.Symbol("[margin]", real=True)
-
-
-def count_kinks(function: Smooth) -> int:
-    """How many kinks can be smoothed. A function without a formula has none."""
-    return len(_smoothed(function.kernels)[1]) if isinstance(function, FormulaRoutines) else 0
-
-
-def smoothed(function: Smooth, widths: np.ndarray) -> Smooth:
-    """The function with each kink smoothed over its width."""
-    if not len(widths):
-        return function
-    assert isinstance(function, FormulaRoutines)
-    kernels, symbols = _smoothed(function.kernels)
-    return routines_of(kernels, {**function.values, **dict(zip(symbols, widths, strict=True))})
-
-
-def fit_widths(function: Smooth, w: np.ndarray, rise: float) -> np.ndarray:
-    """The widths at which each kink alone changes the value at `w` by about `rise`, whatever its units."""
-    count, exact = count_kinks(function), Function(len(w), (1, function)).value(w)
-    # Beside a large value only a large change shows, and widths are taken to be in proportion to it.
-    decades, shown = np.zeros(count), max(rise, 1e-9 * abs(exact))
-    for k, own in enumerate(np.eye(count)):
-        for jump in 154 / 2 ** np.arange(10):
-            change = abs(Function(len(w), (1, smoothed(function, own * 10**decades))).value(w) - exact)
-            decades[k] += jump if change < shown / 2 else -jump
-    return 10**decades / shown * rise
-
-
-def barriers(functions: Sequence[Smooth], weight: float = 1.0, margin: float = 0.0) -> list[tuple[float, Smooth]]:
-    """The logarithmic barriers of the functions' domains, as terms of a `Function`.
-
-    With a `margin`, the squares by which a point falls short of lying that far inside them.
-    """
-    return [
-        (weight, routines_of(kernels, {**function.values, _MARGIN: margin}))
-        for function in functions
-        if isinstance(function, FormulaRoutines) and (kernels := _barrier(function.kernels, margin > 0))
-    ]
+MARGIN = sp.Symbol("[margin]", real=True)
 
 
 @lru_cache(maxsize=128)
-def _barrier(kernels: SmoothKernels, is_exterior: bool) -> SmoothKernels | None:
+def edge_cost(kernels: SmoothKernels, is_exterior: bool) -> SmoothKernels | None:
+    """The logarithmic barrier of a domain or, if it `is_exterior`, a quadratic penalty within `MARGIN` of its edges."""
     formula, total = kernels.formula, sp.S.Zero
     for c in (*kernels.domain.conditions, *(kernels.conditions if isinstance(kernels, DataKernels) else ())):
-        cost = sp.Max(_MARGIN - c, 0, evaluate=False) ** 2 if is_exterior else -sp.log(c, evaluate=False)
+        cost = sp.Max(MARGIN - c, 0, evaluate=False) ** 2 if is_exterior else -sp.log(c, evaluate=False)
         total += cost if (axis := axis_of(c)) is None else Total(cost, axis)
     columns = formula.columns if total.has(*formula.columns) else ()
-    formula = replace(formula, expression=total, columns=columns, parameters=(*formula.parameters, _MARGIN))
+    formula = replace(formula, expression=total, columns=columns, parameters=(*formula.parameters, MARGIN))
     return None if total == 0 else kernels_of(formula, Domain() if is_exterior else kernels.domain)
 
 
 @lru_cache(maxsize=128)
-def _smoothed(kernels: SmoothKernels) -> tuple[SmoothKernels, tuple[sp.Symbol, ...]]:
+def smoothed(kernels: SmoothKernels) -> tuple[SmoothKernels, tuple[sp.Symbol, ...]]:
     """The formula with a width for each kink, and those widths, which are new parameters.
 
     It is the original where they are 0. A convex formula made of `abs`, `max` and norms stays convex.

@@ -9,7 +9,6 @@ from scipy.linalg import lapack
 
 from flowopt.learning.errors import ConvergenceError, NoMinimizerError
 from flowopt.learning.minimizer.continuation import Stop
-from flowopt.learning.minimizer.functions import Function
 from flowopt.learning.minimizer.newton import LARGEST_DENSE, Hessian, equilibrated
 from flowopt.learning.minimizer.optimality import Minimum, minimize
 from flowopt.learning.minimizer.relaxation import PROXIMAL, Relaxation
@@ -27,7 +26,7 @@ def break_ties(found: Minimum, w: np.ndarray) -> np.ndarray:
     no longer raises the objective.
     """
     relaxation, last = found.relaxation, found.last
-    psi, exact, scales = Function(len(w), (1, relaxation.psi)), relaxation.exact, relaxation.scales
+    psi, exact, scales = relaxation.psi, relaxation.exact, relaxation.scales
     at_origin, scale = psi.value(relaxation.origin), scales.value * scales.share(last.w)
     # The path ends amid the minimizers, so if psi is infinite there, it is at all of them.
     spread = abs(at_origin) + abs(psi.value(w) - at_origin)
@@ -82,7 +81,7 @@ def _is_on_round_level(relaxation: Relaxation, last: Stop) -> bool:
     feasible = relaxation.feasible
     if feasible.measure is None or not feasible.is_round:
         return False
-    room = feasible.bound - Function(len(last.w), (1, feasible.measure)).value(last.w)
+    room = feasible.bound - feasible.measure.value(last.w)
     return room < last.mu**0.75 * relaxation.scales.measure
 
 
