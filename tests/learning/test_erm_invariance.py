@@ -176,3 +176,21 @@ def test_under_an_equality_there_is_a_minimizer_unless_a_linear_program_finds_an
 def test_a_plateau_is_no_minimizer():
     with pytest.raises(ConvergenceError, match="plateau"):
         erm(problem(WELSCH, z=NEAR_20), w0=-100)
+
+
+@pytest.mark.parametrize("constraint", [fo.Simplex(), fo.Affine(np.ones(4), 1)], ids=["simplex", "plane"])
+@pytest.mark.parametrize("tiny", [1e-6, 1e-9])
+def test_a_slope_that_an_equality_takes_up_hides_no_other(constraint, tiny):
+    for centre in np.random.default_rng(4).dirichlet([3] * 4, 4):
+        w = erm(problem("sum(w) + a*sum((w - c)^2)/2", constraint, params={"a": tiny, "c": centre}))
+        np.testing.assert_allclose(w, centre, rtol=0, atol=1e-15 / tiny)
+
+
+def test_an_escape_is_seen_while_another_coordinate_tends_to_its_bound():
+    """The second row's rate falls along (-1, 0, 0, 1), which changes no other."""
+    x, box = (
+        [[-1, 1, 2, -1], [1, 0, 1, 0], [2, -2, 1, 2]],
+        fo.Box([-np.inf, 0, 0, -np.inf], [np.inf, np.inf, 2, np.inf]),
+    )
+    with pytest.raises(NoMinimizerError):
+        erm(problem("exp(dot(x, w)) - y*dot(x, w)", [fo.Affine(np.ones(4), 1), box], x=x, y=[0, 0, 1]))

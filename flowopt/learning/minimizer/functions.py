@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import cached_property, lru_cache, reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import sympy as sp
@@ -111,10 +111,29 @@ class Term:
         return [*_hessian_parts(self._mean, self._layout)]
 
 
+class Linear(NamedTuple):
+    """The term <slope, w - zero>."""
+
+    slope: np.ndarray
+    zero: np.ndarray
+
+    def value(self, w: np.ndarray) -> float:
+        return float(self.slope @ (w - self.zero))
+
+    def gradient(self, _: np.ndarray) -> np.ndarray:
+        return self.slope
+
+    def gradient_size(self, _: np.ndarray) -> np.ndarray:
+        return abs(self.slope)
+
+    def hessian(self, w: np.ndarray, _: float) -> Hessian:
+        return Hessian(np.zeros(len(w)))
+
+
 class Sum:
     """A sum of multiples of terms, each given as `(weight, term)`. A term may be None."""
 
-    def __init__(self, *terms: tuple[float, Term | None]) -> None:
+    def __init__(self, *terms: tuple[float, Term | Linear | None]) -> None:
         self._terms = [(weight, term) for weight, term in terms if weight and term]
 
     def value(self, w: np.ndarray) -> float:

@@ -56,11 +56,9 @@ def minimize(relaxation: Relaxation, start: np.ndarray, mu: float) -> list[Minim
         with suppress(ConvergenceError, NoMinimizerError):
             return minimize(replace(relaxation, known=None, height=_LARGEST), start, mu)
     ends, boost = [found := _solve(relaxation, start, mu)], 1.0
-    if _recedes(found):
-        raise NoMinimizerError(UNBOUNDED)
     while found.gain and boost <= 1e8:
         height = boost * max(1e4 * found.gain, 1e7 * found.rounding)
-        closer = replace(relaxation, origin=found.sharp.w, known=None, height=height, rounding=found.rounding)
+        closer = replace(found.relaxation, origin=found.sharp.w, known=None, height=height, rounding=found.rounding)
         with suppress(ConvergenceError, NoMinimizerError):
             if (nearer := _solve(closer, closer.origin, mu if closer.is_local else 1.0)).gain < found.gain / 2:
                 ends.append(found := nearer)
@@ -151,7 +149,9 @@ def _recedes(found: Minimum) -> bool:
 
 def _solve(relaxation: Relaxation, start: np.ndarray, mu: float) -> Minimum:
     stops, feasible = follow(relaxation, start, mu), relaxation.feasible
-    found = _checked(limit_of(relaxation, stops), relaxation, stops[-1])
+    relaxation = relaxation.lagrangian(w := limit_of(relaxation, stops))
+    if _recedes(found := _checked(w, relaxation, stops[-1])):
+        raise NoMinimizerError(UNBOUNDED)
     if not found.gain:
         return found
     # Where nothing presses a coordinate to 0 or to a bound, every path nears it slowly and none arrives.

@@ -7,15 +7,15 @@ feasible start or an interior. A proximal term gives even a flat or unbounded pr
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from flowopt.learning.minimizer.feasible import FeasibleSet
-from flowopt.learning.minimizer.functions import Sum, Term
-from flowopt.learning.minimizer.newton import Hessian, Iterate
+from flowopt.learning.minimizer.functions import Linear, Sum, Term
+from flowopt.learning.minimizer.newton import LARGEST_DENSE, Hessian, Iterate
 
 # The proximal term's weight at mu = 1, as a share of the objective's curvature.
 PROXIMAL = 1e-4
@@ -124,10 +124,12 @@ class Relaxation:
     rounding: float = 0.0
     # Whether it is not convex, so that a path must keep near its start.
     is_local: bool = False
+    # The equalities times their multipliers, which is 0 on the constraint.
+    lagrange: Linear | None = None
 
     @cached_property
     def exact(self) -> Sum:
-        return Sum((1, self.objective), (self.penalty, self.psi))
+        return Sum((1, self.objective), (self.penalty, self.psi), (1, self.lagrange))
 
     @cached_property
     def has_kinks(self) -> bool:
@@ -141,7 +143,17 @@ class Relaxation:
 
     def smoothed(self, widths: np.ndarray, psi_widths: np.ndarray, barrier: float = 0.0) -> Sum:
         terms = (1, self.objective.smoothed(widths)), (self.penalty, self.psi.smoothed(psi_widths))
-        return Sum(*terms, (barrier, self.objective.barrier), (barrier, self.psi.barrier))
+        return Sum(*terms, (1, self.lagrange), (barrier, self.objective.barrier), (barrier, self.psi.barrier))
+
+    def lagrangian(self, w: np.ndarray) -> Relaxation:
+        """The same problem without the slope that the equalities take up at `w`, which would hide a gentler one."""
+        free = (self.feasible.low < w) & (w < self.feasible.high)
+        if self.feasible.equalities is None or len(w) > LARGEST_DENSE or not free.any():
+            return self
+        normals, gradient = self.feasible.normals, Sum((1, self.objective), (self.penalty, self.psi)).gradient(w)
+        slope = normals @ np.linalg.lstsq(normals[free], -np.nan_to_num(gradient[free]))[0]
+        is_stationary = abs(gradient + slope)[free].max() < 1e-3 * abs(gradient[free]).max()
+        return replace(self, known=self.scales, lagrange=Linear(slope, w)) if is_stationary else self
 
     def at(self, mu: float, anchor: np.ndarray) -> Subproblem:
         scales, feasible = self.scales, self.feasible
