@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -54,6 +55,12 @@ def read_array(given: Any, name: str) -> Given:
 def rounding_of(*types: Any) -> float:
     """The relative rounding of the coarsest of some dtypes, or 0 if none is coarser than float64."""
     return max((_ROUNDING.get(str(kind).lower(), 0.0) for kind in types), default=0.0)
+
+
+@lru_cache(maxsize=4)
+def generic_weights(d: int) -> np.ndarray:
+    """Numbers between 1/2 and 1 that no structure of a problem can cancel."""
+    return read_only(np.random.default_rng(0).uniform(0.5, 1, d))
 
 
 def read_only(array: Any) -> Any:

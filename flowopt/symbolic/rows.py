@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 import sympy as sp
 
@@ -16,6 +17,7 @@ from flowopt.symbolic.formula import ROWS, Formula, Values
 _PREDICTION = sp.Symbol("dot(x, w)", real=True)
 
 
+@lru_cache(maxsize=1024)
 def stacked(column: sp.Symbol) -> sp.Symbol:
     """The symbol for all rows of a column."""
     if isinstance(column, Vector):

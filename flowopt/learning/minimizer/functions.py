@@ -92,7 +92,7 @@ class Term:
     def edge_cost(self, margin: float) -> Term | None:
         """The barrier or, with a `margin`, the squares by which a point falls short of lying that far inside."""
         kernels = edge_cost(self.routines.kernels, margin > 0) if isinstance(self.routines, FormulaRoutines) else None
-        return kernels and self._derived(kernels, {MARGIN: margin})
+        return self._derived(kernels, {MARGIN: margin}) if kernels else None
 
     def _derived(self, kernels: SmoothKernels, more: Values) -> Term:
         assert isinstance(self.routines, FormulaRoutines)

@@ -15,7 +15,7 @@ from flowopt.learning.minimizer.convexity import is_convex
 from flowopt.learning.minimizer.feasible import FeasibleSet, require_dimension, require_potential
 from flowopt.learning.minimizer.functions import Sum, Term, is_linear
 from flowopt.learning.minimizer.newton import newton
-from flowopt.learning.minimizer.optimality import minimize
+from flowopt.learning.minimizer.optimality import along_equalities, minimize
 from flowopt.learning.minimizer.relaxation import Relaxation, Subproblem
 from flowopt.learning.minimizer.ties import break_ties
 from flowopt.model.problem import Problem
@@ -61,7 +61,7 @@ class Minimizer:
             with suppress(ConvergenceError):  # Outside a constraint that gives way, it need not be convex.
                 ends = minimize(relaxation, origin, _COLD)
         ends = ends or minimize(relaxation, origin, _DIRECT)
-        w = ends[-1].w
+        w = along_equalities(ends[-1], _DIRECT)
         if not relaxation.is_local:
             # Ties may span the first path's units, or lie within what those cannot resolve.
             return next((best for end in ends[:: max(len(ends) - 1, 1)] if (best := break_ties(end, w)) is not w), w)

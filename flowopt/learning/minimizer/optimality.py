@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg import lapack, orth
 
+from flowopt.arrays import generic_weights
 from flowopt.learning.errors import ConvergenceError, NoMinimizerError
 from flowopt.learning.minimizer.continuation import STALLED, UNBOUNDED, Stop, follow, limit_of
 from flowopt.learning.minimizer.newton import LARGEST_DENSE, newton
@@ -48,6 +49,8 @@ class Minimum(NamedTuple):
     error: float = 0.0
     # The coordinates that are pressed against their bounds, and that the check left there.
     active: np.ndarray | bool = False
+    # Whether the objective keeps falling far beyond it.
+    recedes: bool = False
 
 
 def minimize(relaxation: Relaxation, start: np.ndarray, mu: float) -> list[Minimum]:
@@ -55,15 +58,7 @@ def minimize(relaxation: Relaxation, start: np.ndarray, mu: float) -> list[Minim
     if relaxation.scales.value > _LARGEST:
         with suppress(ConvergenceError, NoMinimizerError):
             return minimize(replace(relaxation, known=None, height=_LARGEST), start, mu)
-    ends, boost = [found := _solve(relaxation, start, mu)], 1.0
-    while found.gain and boost <= 1e8:
-        height = boost * max(1e4 * found.gain, 1e7 * found.rounding)
-        closer = replace(found.relaxation, origin=found.sharp.w, known=None, height=height, rounding=found.rounding)
-        with suppress(ConvergenceError, NoMinimizerError):
-            if (nearer := _solve(closer, closer.origin, mu if closer.is_local else 1.0)).gain < found.gain / 2:
-                ends.append(found := nearer)
-                continue
-        boost *= 1e4  # The gain may have been a small part of what is left.
+    *_, found = ends = _closer_searches(_solve(relaxation, start, mu), mu)
     # A point and a value that both tend to 0 have no sizes of their own to be compared with.
     scales = relaxation.scales
     has_vanished = (abs(found.w) <= 1e-6 * scales.lengths).all() and abs(found.last.value) <= 1e-12 * scales.value
@@ -72,10 +67,33 @@ def minimize(relaxation: Relaxation, start: np.ndarray, mu: float) -> list[Minim
     return ends
 
 
+def along_equalities(found: Minimum, mu: float) -> np.ndarray:
+    """The point, or a lower one if the slope that equalities take up has hidden a gentler one from the check."""
+    if (lagrangian := found.relaxation.lagrangian(w := found.w)) is None:
+        return w
+    other = _closer_searches(_checked(w, lagrangian, found.last), mu)[-1].w
+    return other if lagrangian.exact.gradient((w + other) / 2) @ (other - w) < 0 else w
+
+
+def _closer_searches(found: Minimum, mu: float) -> list[Minimum]:
+    ends, boost = [found], 1.0
+    while found.gain and boost <= 1e8 and not found.recedes:
+        height = boost * max(1e4 * found.gain, 1e7 * found.rounding)
+        closer = replace(found.relaxation, origin=found.sharp.w, known=None, height=height, rounding=found.rounding)
+        with suppress(ConvergenceError, NoMinimizerError):
+            if (nearer := _solve(closer, closer.origin, mu if closer.is_local else 1.0)).gain < found.gain / 2:
+                ends.append(found := nearer)
+                continue
+        boost *= 1e4  # The gain may have been a small part of what is left.
+    if found.recedes:
+        raise NoMinimizerError(UNBOUNDED)
+    return ends
+
+
 def _checked(w: np.ndarray, relaxation: Relaxation, last: Stop) -> Minimum:
     """Look for a lower point beside `w`."""
     exact, scales, feasible = relaxation.exact, relaxation.scales, relaxation.feasible
-    shake = _SHAKE * (abs(w) + _LEAST) * np.random.default_rng(0).uniform(0.5, 1, len(w))
+    shake = _SHAKE * (abs(w) + _LEAST) * generic_weights(len(w))
     around = np.array([exact.gradient(point) for point in (w, w + shake, w - shake)])
     slopes = np.fmax(scales.jumps, np.nan_to_num(np.fmax.reduce(abs(around)), posinf=0))
     is_active = (w == np.where(around[0] > 0, feasible.low, feasible.high)) & (abs(around[0]) > scales.jumps)
@@ -149,9 +167,8 @@ def _recedes(found: Minimum) -> bool:
 
 def _solve(relaxation: Relaxation, start: np.ndarray, mu: float) -> Minimum:
     stops, feasible = follow(relaxation, start, mu), relaxation.feasible
-    relaxation = relaxation.lagrangian(w := limit_of(relaxation, stops))
-    if _recedes(found := _checked(w, relaxation, stops[-1])):
-        raise NoMinimizerError(UNBOUNDED)
+    if _recedes(found := _checked(limit_of(relaxation, stops), relaxation, stops[-1])):
+        return found._replace(recedes=True)
     if not found.gain:
         return found
     # Where nothing presses a coordinate to 0 or to a bound, every path nears it slowly and none arrives.

@@ -12,6 +12,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.linalg import null_space
 
 from flowopt.learning.minimizer.feasible import FeasibleSet
 from flowopt.learning.minimizer.functions import Linear, Sum, Term
@@ -145,18 +146,26 @@ class Relaxation:
         terms = (1, self.objective.smoothed(widths)), (self.penalty, self.psi.smoothed(psi_widths))
         return Sum(*terms, (1, self.lagrange), (barrier, self.objective.barrier), (barrier, self.psi.barrier))
 
-    def lagrangian(self, w: np.ndarray) -> Relaxation:
-        """The same problem without the slope that the equalities take up at `w`, which would hide a gentler one."""
+    def lagrangian(self, w: np.ndarray) -> Relaxation | None:
+        """The same problem without the slope that the equalities take up at `w`, if that hides a far gentler one."""
         free = (self.feasible.low < w) & (w < self.feasible.high)
-        if self.feasible.equalities is None or len(w) > LARGEST_DENSE or not free.any():
-            return self
-        normals, gradient = self.feasible.normals, Sum((1, self.objective), (self.penalty, self.psi)).gradient(w)
-        slope = normals @ np.linalg.lstsq(normals[free], -np.nan_to_num(gradient[free]))[0]
-        is_stationary = abs(gradient + slope)[free].max() < 1e-3 * abs(gradient[free]).max()
-        return replace(self, known=self.scales, lagrange=Linear(slope, w)) if is_stationary else self
+        if self.feasible.equalities is None or self.has_kinks or len(w) > LARGEST_DENSE or not free.any():
+            return None
+        plain, normals = self.exact, self.feasible.normals
+        gradient, hessian = plain.gradient(w)[free], plain.hessian(w).dense()[np.ix_(free, free)]
+        if not np.isfinite(hessian + gradient).all():
+            return None
+        along, size = null_space(normals[free].T), abs(gradient).max()
+        curvature = np.linalg.eigvalsh(along.T @ hessian @ along).min(initial=np.inf)
+        # With no curvature and no slope along the equalities, all that would be left is rounding.
+        has_more = curvature > 1e-12 * hessian.max() or 1e-13 < abs(gradient @ along).max(initial=0) / size < 1e-6
+        if not (has_more and curvature * abs(w).max() < 1e-3 * size):
+            return None
+        slope = normals @ np.linalg.lstsq(normals[free], -gradient)[0]
+        return replace(self, known=self.scales, lagrange=Linear(slope, w))
 
     def at(self, mu: float, anchor: np.ndarray) -> Subproblem:
-        scales, feasible = self.scales, self.feasible
+        scales, feasible, measure = self.scales, self.feasible, self.feasible.measure
         own, of_psi, of_measure = (mu * widths for widths in scales.widths)
         barrier, delta, lengths = mu * scales.value, mu / scales.value, scales.lengths[feasible.sides[0]]
         return Subproblem(
@@ -166,7 +175,7 @@ class Relaxation:
             barrier,
             [(matrix, target, delta * spread) for matrix, target, spread in self._equalities],
             (*feasible.sides, lengths, delta * lengths**2) if len(lengths) else (),
-            feasible.measure and (feasible.measure.smoothed(of_measure), feasible.bound, delta * scales.measure**2),
+            (measure.smoothed(of_measure), feasible.bound, delta * scales.measure**2) if measure else None,
         )
 
     @cached_property

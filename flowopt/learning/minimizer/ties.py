@@ -25,7 +25,7 @@ def break_ties(found: Minimum, w: np.ndarray) -> np.ndarray:
     The others differ from it only in directions with no curvature. Along those, a penalty is lowered until it
     no longer raises the objective.
     """
-    relaxation, last = replace(found.relaxation, lagrange=None), found.last
+    relaxation, last = found.relaxation, found.last
     psi, exact, scales = relaxation.psi, relaxation.exact, relaxation.scales
     at_origin, scale = psi.value(relaxation.origin), scales.value * scales.share(last.w)
     # The path ends amid the minimizers, so if psi is infinite there, it is at all of them.
