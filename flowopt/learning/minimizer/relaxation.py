@@ -148,7 +148,7 @@ class Relaxation:
 
     def lagrangian(self, w: np.ndarray) -> Relaxation | None:
         """The same problem without the slope that the equalities take up at `w`, if that hides a far gentler one."""
-        free = (self.feasible.low < w) & (w < self.feasible.high)
+        free = np.minimum(w - self.feasible.low, self.feasible.high - w) > 1e-14 * abs(w).max()
         if self.feasible.equalities is None or self.has_kinks or len(w) > LARGEST_DENSE or not free.any():
             return None
         plain, normals = self.exact, self.feasible.normals
@@ -157,9 +157,10 @@ class Relaxation:
             return None
         along, size = null_space(normals[free].T), abs(gradient).max()
         curvature = np.linalg.eigvalsh(along.T @ hessian @ along).min(initial=np.inf)
+        residual = abs(gradient @ along).max(initial=0) / size
         # With no curvature and no slope along the equalities, all that would be left is rounding.
-        has_more = curvature > 1e-12 * hessian.max() or 1e-13 < abs(gradient @ along).max(initial=0) / size < 1e-6
-        if not (has_more and curvature * abs(w).max() < 1e-3 * size):
+        has_more = curvature > 1e-12 * hessian.max() or residual > 1e-13
+        if not (has_more and residual < 1e-6 and curvature * abs(w).max() < 1e-3 * size):
             return None
         slope = normals @ np.linalg.lstsq(normals[free], -gradient)[0]
         return replace(self, known=self.scales, lagrange=Linear(slope, w))
