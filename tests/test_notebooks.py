@@ -9,6 +9,7 @@ import nbformat
 import pytest
 from jupyter_client import AsyncKernelManager
 from jupyter_client.kernelspec import KernelSpecManager
+from matplotlib import pyplot
 from nbclient import NotebookClient
 
 FOLDER = Path(__file__).parent.parent / "notebooks"
@@ -41,7 +42,7 @@ CHECKS = {
         assert_allclose(psi.inverse_gradient([np.log(3), 2]), [0.75, 0.1 * np.sinh(2)], 1e-13)
         assert_allclose(root, brentq(lambda w: np.sinh(w) + w - 3, 0, 3), 1e-11)
         assert_allclose(p_norm.conjugate(theta), np.linalg.norm(theta, 3) ** 2 / 4, 1e-10)
-        assert_allclose(flow.final, [1, 0.5], atol=1e-3)
+        assert_allclose(flow.final, [1, -0.5], atol=1e-3)
     """,
     "03_two_ways_to_freeze_a_flow": """
         assert_allclose(md.final, np.exp([-2, -4]), 1e-13)
@@ -95,6 +96,24 @@ CHECKS = {
         best = minimize(lambda w: mean_loss(w) + penalty * w @ w / 2, np.zeros(20), tol=1e-8).x
         assert_allclose(training, mean_loss(best), 1e-4)
     """,
+    "10_your_own_optimizer": """
+        assert_allclose([study.order["my_optimizer"], *slopes], [1, 1, 2], atol=0.25)
+        w, v = np.array(start), 0
+        for _ in range(50):
+            v = 0.5 * v - 0.02 * np.array([w[0] - 2 + w[1] / 2, w[0] / 2 + w[1] ** 3])
+            w = w * np.exp(v)
+        assert_allclose(run.final[0], w, 1e-12)
+    """,
+    "11_acceleration": """
+        from scipy.special import j1
+
+        phase = 40 * np.sqrt([1 / 20, 1])
+        assert_allclose(rolling.final, 2 * j1(phase) / phase * start, 1e-6)
+        assert_allclose(study.order["nesterov"], 1, atol=0.05)
+        assert np.all(np.diff(energy) < 0) and energy[0] <= 2 * w0 @ w0
+        assert np.all(amd.value[1:] <= 9 * (target @ np.log(target / uniform)) / amd.t[1:] ** 2)
+        assert amd.value[-1] < 1e-4 * md.value[-1]
+    """,
 }
 
 
@@ -129,6 +148,21 @@ def test_it_runs_and_is_right(name, tmp_path):
     client.execute(cwd=tmp_path, env=os.environ | settings, cleanup_kc=True)
     assert count_pictures(notebook) == saved_pictures
     assert last.execution_count == sum(cell.cell_type == "code" for cell in notebook.cells)
+
+
+@pytest.mark.parametrize(
+    ("name", "pattern", "own"),
+    [
+        ("02_your_own_potential", r"psi = .*", "psi = fo.Potential('x*log(x) + y*log(y)')"),
+        ("10_your_own_optimizer", r"(?s)scheme = .*?\n\)", "scheme = fo.Scheme('theta = theta - step*tanh(grad(w))')"),
+    ],
+)
+def test_it_runs_with_the_readers_own_formula(name, pattern, own):
+    code = "\n".join(cell.source for cell in read(name).cells if cell.cell_type == "code")
+    code, count = re.subn(pattern, own, code, count=1)
+    exec(code, {})
+    assert count == 1 and len(pyplot.get_fignums()) >= 2
+    pyplot.close("all")
 
 
 @pytest.mark.parametrize("name", NAMES)

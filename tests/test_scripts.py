@@ -138,3 +138,15 @@ def test_regret(quick):
     assert (table[table.rule == "btl"].regret <= 0).all()
     safe = table[table.rule != "ftl"]
     assert (safe.regret <= 1 / np.sqrt(safe.m)).all()
+
+
+def test_momentum(quick):
+    table, names = quick("momentum")
+    # In each step of gradient descent, x^2 - y^2 shrinks by the factor 1 - (step * residual)^2.
+    (x, y), step = names["start"], names["stride"]
+    for _ in range(round(names["horizon"] / step)):
+        x, y = x - step * (x * y - 1) * y, y - step * (x * y - 1) * x
+    plain, beta = names["start"] ** 2 @ [1, -1] - (x**2 - y**2), table.beta
+    factor = np.where(table.scheme == "heavy_ball", 1 + beta, 1 - beta + 2 * beta**2) / (1 - beta)
+    np.testing.assert_allclose(table.measured, plain * factor, rtol=0.01)
+    np.testing.assert_allclose(table.predicted, table.measured, rtol=0.02)

@@ -50,7 +50,7 @@ _SAME = {
     "ftrl": "mirror_prox",
     "linearized_ftrl": "dual_averaging",
 }
-_OTHER_COLORS = ("#EE3377", "#33BBEE", "#663333", "#228833", "#CCBB44", "#6F4C9B", "#225555")
+_OTHER_COLORS = ("#EE3377", "#33BBEE", "#AA4499", "#228833", "#CCBB44", "#6F4C9B", "#009988")
 _OTHER_MARKERS = "^vD<>Pph"
 # For a name whose own colour is taken.
 _SPARES = [*zip(["#33BBEE", "#228833", "#E69F00", "#6F4C9B"], "^hvP", strict=True), *list(_LOOKS.values())[1:]]
@@ -138,7 +138,10 @@ def flow_name(flows: Sequence[Dynamics | None]) -> str:
     """What some runs are measured against, as in "distance to the flow". None is the gradient flow."""
     if len({flow and flow._key for flow in flows}) > 1:
         return "its own flow"
-    return "the flow" if flows[0] is None else f"the {label(flows[0].name)} flow".replace("flow flow", "flow")
+    name = flows[0].name if flows[0] else "flow"
+    if name.endswith(LIMIT):
+        return f"the flow of {label(name.removesuffix(LIMIT))}"
+    return f"the {label(name)} flow".replace("flow flow", "flow")
 
 
 def width(points: float) -> float:
