@@ -50,7 +50,9 @@ for scheme, rows in table.groupby("scheme"):
     look, plain = fo.plot.look(scheme), rows.measured.iloc[0]
     ends.semilogy(rows.beta, rows.measured / plain, linestyle="none", **look)
     ends.semilogy(rows.beta, rows.predicted / plain, color=look["color"])
-ends.set(xlabel="β", ylabel="final drop, over that of gradient descent", title="Momentum multiplies the pull to flatness")
+ends.set(
+    xlabel="β", ylabel="final drop, over that of gradient descent", title="Momentum multiplies the pull to flatness"
+)
 ends.set_yticks([1, 2, 5, 10, 20], [1, 2, 5, 10, 20])
 ends.legend()
 report.save(table, figure)

@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import multiprocessing
 import pickle
+import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -232,6 +233,7 @@ def batch_ends(problem):
     return fo.mirror_descent(problem, w0, 0.001, steps=3000, save="last").final, fo.flow(problem, w0, 1).final
 
 
+@pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_threads_and_forks(problem):
     expected = batch_ends(problem)
@@ -241,6 +243,7 @@ def test_threads_and_forks(problem):
         np.testing.assert_array_equal(result, expected)
 
 
+@pytest.mark.skipif(not hasattr(signal, "SIGALRM"), reason="needs SIGALRM")
 def test_ctrl_c_stops_a_run_that_would_take_days():
     script = """
 import flowopt as fo
