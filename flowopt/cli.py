@@ -67,8 +67,9 @@ def _parser() -> argparse.ArgumentParser:
             action="append",
             default=[],
             help="repeatable: mirror_descent and natural_gradient (the default), mirror_prox, proximal_point, "
-            "dual_averaging, heavy_ball, nesterov, accelerated, optimistic, adam, a tableau with its coordinates "
-            "such as heun_dual or rk4_primal, or a rule such as 'mine: theta = theta - step*grad(w)'",
+            "proximal_gradient, dual_averaging, heavy_ball, nesterov, accelerated, optimistic, adam, a tableau "
+            "with its coordinates such as heun_dual or rk4_primal, or a rule such as "
+            "'mine: theta = theta - step*grad(w)'",
         )
         sub.add_argument(
             "--state", metavar="NAME=VALUE", action="append", default=[], help="a rule's state at first; repeatable"

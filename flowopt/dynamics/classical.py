@@ -15,6 +15,8 @@ from flowopt.dynamics.stepping.frozen import FROZEN, frozen_flow
 from flowopt.dynamics.stepping.implicit import proximal, proximal_step
 from flowopt.dynamics.stepping.step import Recipe
 from flowopt.kernels.routine import Routine
+from flowopt.model.data import Sample
+from flowopt.model.kinks import kinks_of
 from flowopt.model.metric import Metric
 from flowopt.model.points import as_floats
 from flowopt.model.problem import Problem
@@ -68,7 +70,7 @@ class RungeKutta(Scheme):
         if problem._space.has_inequalities and self._gradients != 1 and not self._projects_stages:
             raise ValueError(
                 f"{self.name} is not defined under inequalities: its stages need a smooth field, and the flow's "
-                "jumps at a face. Use mirror_descent, natural_gradient, mirror_prox or proximal_point."
+                "jumps at a face. Use mirror_descent, natural_gradient, mirror_prox or a proximal scheme."
             )
 
     def _recipe(self, problem: Problem) -> Recipe:
@@ -122,7 +124,38 @@ class ProximalPoint(Scheme):
         return Recipe(self._rule, solvers=proximal)
 
     def _routine(self, name: str, problem: Problem, objective: Smooth, lanes: Lanes) -> Routine | None:
-        return proximal_step(problem, objective, lanes) if name == "proximal" else None
+        return proximal_step(problem, objective, lanes, descends=True) if name == "proximal" else None
+
+
+class ProximalGradient(RungeKutta):
+    """An MD step that is implicit in the terms with kinks in single coordinates."""
+
+    _in_lanes = False
+
+    def __init__(self) -> None:
+        super().__init__(name="proximal_gradient")
+        self._plain, rule = self._rule, "theta = proximal(theta - step*smooth_grad(w), step)"
+        self._read(rule, None, None, self.name, is_flow=False, solvers=["proximal", "smooth_grad"])
+
+    def dynamics(self, terms: int = 0) -> Dynamics:
+        """That of MD, which it is where the objective has no kink."""
+        return RungeKutta(name=self.name).dynamics(terms)
+
+    def _is_smooth(self, problem: Problem) -> bool:
+        return kinks_of(problem.objective._routines, problem._space.dimension or 1) is None
+
+    def _recipe(self, problem: Problem) -> Recipe:
+        if not self._is_smooth(problem):
+            return Recipe(self._rule, solvers=proximal)
+        return recipe if (recipe := super()._recipe(problem)) is FROZEN else Recipe(self._plain)
+
+    def _routine(self, name: str, problem: Problem, objective: Smooth, lanes: Lanes) -> Routine | None:
+        if not (kinks := kinks_of(problem.objective._routines, lanes.layout.d)):
+            return super()._routine(name, problem, objective, lanes)
+        if name == "smooth_grad":
+            smooth: Any = kinks.smooth
+            return (objective._replace(data=smooth) if isinstance(objective, Sample) else smooth).gradient(lanes.layout)
+        return proximal_step(problem, kinks.kinked, lanes, descends=False) if name == "proximal" else None
 
 
 @cache

@@ -14,7 +14,7 @@ def flow_jacobian(problem: Problem, d: int) -> Routine:
     layout, space, geometry = Layout(d), problem._space, problem.geometry
     parts = {
         "hessian": problem.objective._routines.product(layout),
-        "reduce": space.reduce(layout, layout.rows(d + 1)),
+        "reduce": space.reduce(layout),
         "solve": geometry._routines.solve(layout),
         "work": layout.block(3),
         "d": d,
@@ -43,6 +43,8 @@ def _dual_jacobian(
     copy(direction, u, d)
     if reduce:
         call(reduce, 1, direction, w)
+    for i in range(d):
+        direction[i] = -direction[i]
     call(solve, 1, motion, w, direction)
     call(hessian, 1, out, w, motion)
     if reduce:
@@ -64,16 +66,16 @@ def _primal_jacobian(
     work: Floats,
     d: int,
 ) -> None:
-    """From metric @ rate = g, the rate changes by metric^-1 (Hess F u - (the metric's change along u) @ rate)."""
-    g, rate, bend = work, at(work, d), at(work, 2 * d)
+    """From metric @ rate = -g, the rate changes by -metric^-1 (Hess F u + (the metric's change along u) @ rate)."""
+    g, descent, bend = work, at(work, d), at(work, 2 * d)
     call(gradient, 1, g, w)
     if reduce:
         call(reduce, 1, g, w)
-    call(solve, 1, rate, w, g)
-    call(change, 1, bend, w, rate, u)
+    call(solve, 1, descent, w, g)
+    call(change, 1, bend, w, descent, u)
     call(hessian, 1, g, w, u)
     for i in range(d):
-        g[i] -= bend[i]
+        g[i] = bend[i] - g[i]
     if reduce:
         call(reduce, 1, g, w)
     call(solve, 1, out, w, g)

@@ -10,7 +10,7 @@ import numpy as np
 
 from flowopt.dynamics import catalogue
 from flowopt.dynamics.arguments import plain_spelling
-from flowopt.dynamics.classical import TABLEAUX, DualAveraging, MirrorProx, ProximalPoint, RungeKutta
+from flowopt.dynamics.classical import TABLEAUX, DualAveraging, MirrorProx, ProximalGradient, ProximalPoint, RungeKutta
 from flowopt.dynamics.scheme import Scheme
 
 NAMED: dict[str, Callable[[], Scheme]] = {
@@ -18,6 +18,7 @@ NAMED: dict[str, Callable[[], Scheme]] = {
     "natural_gradient": partial(RungeKutta, "euler", "primal", name="natural_gradient"),
     "mirror_prox": MirrorProx,
     "proximal_point": ProximalPoint,
+    "proximal_gradient": ProximalGradient,
     "dual_averaging": DualAveraging,
     **{
         name: getattr(catalogue, name)

@@ -60,8 +60,10 @@ class RuleFlow(System):
         # It has the point's coordinates and their guards.
         self._flow = GradientFlow(problem)
         self._flow.is_dual = self.is_dual = rule.is_dual
-        self.has_faces, self.may_saturate = self._flow.has_faces, self._flow.may_saturate
+        self.may_saturate = self._flow.may_saturate
         self.has_clock, self.gives_force = rule.has_clock, rule.is_dual or problem._space.has_constraint
+        # Momentum carries a point across a kink.
+        self._flow.sticks = self.sticks = self.gives_force and not rule.states
 
     @property
     def has_kinks(self) -> bool:
@@ -80,9 +82,6 @@ class RuleFlow(System):
 
     def columns(self, d: int) -> Mapping[str, slice | int]:
         return columns_of(self._rule, d)
-
-    def layout(self, count: int, d: int) -> Layout:
-        return self.problem._layout(count, self.point_layout(Layout(d)).d)._replace(d=d)
 
     def point_layout(self, layout: Layout) -> Layout:
         numbers = rows_of(self._rule, 0)
@@ -122,11 +121,15 @@ class RuleFlow(System):
     def surveyed(self, layout: Layout) -> Layout:
         return layout
 
+    def has_features(self, d: int) -> bool:
+        structure = self._structure(Layout(d))
+        return super().has_features(d) or survey_program(structure, self._rule) is not None
+
     def surveys(self, layout: Layout) -> list[Routine]:
         part, structure = self.point_layout(layout), self._structure(layout)
         own = survey_program(structure, self._rule)
         found = [self._bind(own, layout)] if own else []
-        for program in argument_programs(structure, self._rule) if self._flow.surveys(part) else ():
+        for program in argument_programs(structure, self._rule) if self.watched(layout.d) else ():
             parts = {"locate": self._bind(program, layout), "points": part.block(4), "size": part.d * part.stride}
             found += [_survey_at(survey=survey, **parts) for survey in self._flow.surveys(part)]
         return found

@@ -51,8 +51,8 @@ def run(
     ----------
     problem : Problem
     scheme : str or Scheme
-        "mirror_descent", "natural_gradient", "mirror_prox", "proximal_point", "dual_averaging", the name of one
-        in `schemes`, or any `Scheme`.
+        "mirror_descent", "natural_gradient", "mirror_prox", "proximal_point", "proximal_gradient", "dual_averaging",
+        the name of one in `schemes`, or any `Scheme`.
     w0 : array-like (..., d)
         The start, or a batch of starts.
     step : float, array, str or Schedule
@@ -149,7 +149,7 @@ def run_quietly(
         return stepping.bind(lanes, samples.sample(lanes, len(origin)) if samples else None, noise)
 
     in_lanes = scheme._in_lanes and (geometry._routines.separable or not recipe.rule.takes_root)
-    stepping, count = Stepping(problem, scheme, recipe), len(origin) if in_lanes else 1
+    stepping, count = Stepping(problem, scheme, recipe), len(origin) if in_lanes or recipe.rule.is_euler else 1
     layout = samples.layout(problem, count, starts.d) if samples else problem._layout(count, starts.d)
     w0, rows = np.ascontiguousarray(starts.rows), rows_of(recipe.rule, starts.d)
     job = Job(

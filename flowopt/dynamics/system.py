@@ -1,24 +1,27 @@
-"""What the integrators integrate: a state that moves by `state' = -rate`, and the point that it stands for."""
+"""What the integrators integrate: a state that moves at a `rate`, and the point that it stands for."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from copy import copy as shallow_copy
+from functools import partial
 
 import numpy as np
 
 from flowopt.dynamics.jacobian import flow_jacobian
-from flowopt.kernels.blocks import Layout, copy, fill
-from flowopt.kernels.pointers import Floats, call, where
-from flowopt.kernels.routine import Routine, routine
+from flowopt.kernels.blocks import Layout
+from flowopt.kernels.routine import Routine
 from flowopt.model.data import DataRoutines
+from flowopt.model.faces import Faces
+from flowopt.model.field import faces_of, field, isolated, primal_view, sticky_kinks
+from flowopt.model.kinks import Kinks
 from flowopt.model.maps import values_of
 from flowopt.model.points import Points
 from flowopt.model.potential import Potential
 from flowopt.model.problem import Problem
 from flowopt.model.routines import FormulaRoutines, MetricRoutines, Smooth
-from flowopt.model.saturation import FAR_THETA, mirror_images
+from flowopt.model.saturation import mirror_images
+from flowopt.model.space import Space
 from flowopt.symbolic.formula import Values
 from flowopt.symbolic.rules.rule import GRADIENT_FLOWS, Rule
 
@@ -28,8 +31,8 @@ class System:
 
     # Whether the state is theta. If not, it is the point.
     is_dual = False
-    # Whether the field jumps at the faces of a constraint: see `Space.update_active_set`.
-    has_faces = False
+    # Whether the objective's kinks in single coordinates can hold it, as faces do.
+    sticks = False
     # Whether each coordinate's rate depends on that coordinate alone.
     separable = False
     # Without it, SciPy's implicit solvers take differences.
@@ -55,6 +58,21 @@ class System:
     def has_kinks(self) -> bool:
         return self.problem.objective._routines.has_kinks
 
+    def kinks(self, d: int) -> Kinks | None:
+        """Those that are faces, for a state of this length."""
+        if not (self.sticks and self.has_kinks):
+            return None
+        return sticky_kinks(self.problem._space, self.problem.objective._routines, self.point_layout(Layout(d)).d)
+
+    def has_faces(self, d: int) -> bool:
+        return self.problem._space.has_inequalities or self.kinks(d) is not None
+
+    def faces(self, layout: Layout) -> Faces | None:
+        if not self.has_faces(layout.d):
+            return None
+        space, kinks, layouts = self.problem._space, self.kinks(layout.d), (self.point_layout(layout), layout)
+        return faces_of(space, kinks, partial(self.view, layout), self.force(layout), *layouts, is_dual=self.is_dual)
+
     def rule_values(self, d: int) -> dict[str, Values]:
         """The values of the parameters in the graph of its `rule`, by their owner."""
         return values_of(self.problem)
@@ -64,7 +82,20 @@ class System:
         return {}
 
     def layout(self, count: int, d: int) -> Layout:
-        return self.problem._layout(count, d)
+        """For `view`, in so many runs."""
+        return self.problem._layout(count, self.point_layout(Layout(d)).d)._replace(d=d)
+
+    def moving_layout(self, count: int, d: int) -> Layout:
+        """For `rate` with its `faces`, which project on one equality in lanes if the metric is diagonal."""
+        if not self.has_faces(d):
+            return self.layout(count, d)
+        problem, part = self.problem, self.point_layout(Layout(d)).d
+        rows, _, level = problem._space.region(part)
+        if not problem._space.is_diagonal and not level:
+            return Layout(d)
+        if level or not rows or rows.count > 1 or self.rule is not GRADIENT_FLOWS[self.is_dual]:
+            return self.layout(count, d)
+        return problem._layout(count, part, Space(problem.geometry))._replace(d=d)
 
     def initial_state(self, starts: Points) -> np.ndarray:
         self.problem.geometry._require_interior(starts)
@@ -77,52 +108,28 @@ class System:
     def view(self, layout: Layout) -> Routine:
         """`routine(w, state)`: the point, of which `w` may hold a guess. The state is moved into the constraint."""
         space = self.problem._space
-        return _primal_view(
-            project=space.project_step(layout),
-            interior=space.geometry._routines.interior(layout),
-            size=layout.d * layout.stride,
-        )
+        return primal_view(space.project_step(layout), space.geometry._routines.interior(layout), layout)
 
     def force(self, layout: Layout) -> Routine:
         """`routine(out, w, state)`: minus the velocity, before a constraint resists it or a metric divides it."""
         raise NotImplementedError
 
-    def rate(self, layout: Layout, active_set: np.ndarray) -> Routine:
-        """`routine(rate, state, w)`, which also does what `view` does."""
+    def rate(self, layout: Layout, faces: Faces | None = None) -> Routine:
+        """`routine(rate, state, w)`: the vector field, on the `faces` that are held. It also does what `view` does."""
         part, space = self.point_layout(layout), self.problem._space
-        is_divided = self.gives_force and not self.is_dual
-        return _rate(
-            view=self.view(layout),
-            force=self.force(layout),
-            reduce=space.reduce(part, active_set, self.ridge * self.is_dual),
-            solve=space.geometry._routines.solve(part) if is_divided else None,
-            work=part.block(is_divided),
-            point=part.d * part.stride,
-            has_far_states=self.is_dual and self.has_far_states,
-        )
-
-    def update_active_set(self, layout: Layout, active_set: np.ndarray) -> Routine | None:
-        """`routine(w)`: update the active set, between steps."""
-        if not self.has_faces:
-            return None
-        at_point = shallow_copy(self)
-        at_point.is_dual = False
-        update_active_set = self.problem._space.update_active_set(self.point_layout(layout), active_set)
-        return _update_active_set(
-            gradient=at_point.force(layout), update_active_set=update_active_set, g=layout.block()
-        )
+        parts: tuple[Routine, Routine, Routine | None]
+        if faces:
+            parts = faces.place, faces.force, faces.reduce
+        else:
+            parts = self.view(layout), self.force(layout), space.reduce(part, self.ridge * self.is_dual)
+        solve = space.geometry._routines.solve(part) if self.gives_force and not self.is_dual else None
+        return field(*parts, solve, part, layout.d - part.d, has_far_states=self.is_dual and self.has_far_states)
 
     def isolated_rate(self, layout: Layout) -> Routine:
         """`routine(rate, state)` for states on no common path, each holding the faces that it lies on."""
-        active_set, exact = layout.rows(layout.d + 1), shallow_copy(self)
+        exact, faces = shallow_copy(self), self.faces(layout)
         exact.ridge = 0.0
-        parts = {
-            "rate": exact.rate(layout, active_set),
-            "update_active_set": self.update_active_set(layout, active_set),
-        }
-        return _isolated_rate(
-            active_set=active_set, w=layout.block(), size=layout.d * layout.stride, stride=layout.stride, **parts
-        )
+        return isolated(exact.rate(layout, faces), faces, layout)
 
     def jacobian(self, d: int) -> Routine:
         """`routine(out, w, u)`: the derivative of the rate along `u`, if `has_jacobian`."""
@@ -136,12 +143,25 @@ class System:
         """The leading part of a block that `surveys` look at."""
         return self.point_layout(layout)
 
-    def surveys(self, layout: Layout) -> list[Routine]:
-        """Those of the formulas that the field is made of."""
-        geometry = self.problem.geometry
+    def watched(self, d: int) -> list[FormulaRoutines | MetricRoutines]:
+        """The models in the field whose formulas can hide a feature."""
+        geometry, objective = self.problem.geometry, self.problem.objective._routines
         # An inverse in closed form is monotone and simple, and hides nothing.
         is_plain = self.is_dual and isinstance(geometry, Potential) and geometry._routines.has_closed_inverse
-        return surveys([self.problem.objective._routines, *([] if is_plain else [geometry._routines])], layout)
+        if (kinks := self.kinks(d)) and kinks.is_plain:
+            objective = kinks.smooth  # No step passes those branches.
+        return with_features([objective, *([] if is_plain else [geometry._routines])])
+
+    def has_features(self, d: int) -> bool:
+        return bool(self.watched(d))
+
+    def surveys(self, layout: Layout) -> list[Routine]:
+        """`FormulaKernels.survey` for each formula that is watched."""
+        part = self.point_layout(layout)
+        return [
+            one.mean("survey", part) if isinstance(one, DataRoutines) else one.kernels.survey.bind(one.values, part)
+            for one in self.watched(layout.d)
+        ]
 
     def may_regrow(self, d: int) -> np.ndarray | bool:
         """Which coordinates (d,) can decay far below any absolute tolerance, and then grow back."""
@@ -158,8 +178,7 @@ class GradientFlow(System):
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
         self.is_dual = isinstance(problem.geometry, Potential)
-        self.has_faces = problem._space.has_inequalities
-        self.has_jacobian = not self.has_faces
+        self.has_jacobian = self.sticks = True
         if type(self) is GradientFlow:  # Each subclass has another field.
             self.rule = GRADIENT_FLOWS[self.is_dual]
 
@@ -167,7 +186,8 @@ class GradientFlow(System):
     def separable(self) -> bool:  # type: ignore[override]
         problem = self.problem
         parts = problem.geometry._routines, problem.objective._routines
-        return problem.constraint is None and all(part.separable for part in parts)
+        is_coupled = problem._space.has_equalities or problem._space.region(problem._space.dimension or 1).level
+        return not is_coupled and all(part.separable for part in parts)
 
     @property
     def may_saturate(self) -> bool:  # type: ignore[override]
@@ -207,75 +227,5 @@ class GradientFlow(System):
         return flow_jacobian(self.problem, d)
 
 
-def surveys(models: list[Smooth | MetricRoutines], layout: Layout) -> list[Routine]:
-    """`FormulaKernels.survey` for each model whose formula can hide a feature."""
-    return [
-        one.mean("survey", layout) if isinstance(one, DataRoutines) else one.kernels.survey.bind(one.values, layout)
-        for one in models
-        if isinstance(one, FormulaRoutines | MetricRoutines) and any(one.kernels.features)
-    ]
-
-
-@routine
-def _primal_view(
-    n: int, w: Floats, state: Floats, *, project: Routine | None, interior: Routine | None, size: int
-) -> None:
-    copy(w, state, size)
-    if project:
-        call(project, n, state, w)
-        copy(w, state, size)
-    if interior:
-        call(interior, n, w, state)
-
-
-@routine
-def _rate(
-    n: int,
-    rate: Floats,
-    state: Floats,
-    w: Floats,
-    *,
-    view: Routine,
-    force: Routine,
-    reduce: Routine | None,
-    solve: Routine | None,
-    work: Floats,
-    point: int,
-    has_far_states: bool,
-) -> None:
-    call(view, n, w, state)
-    call(force, n, rate, w, state)
-    if reduce:
-        call(reduce, n, rate, w)
-    if solve:
-        copy(work, rate, point)
-        call(solve, n, rate, w, work)
-    for k in range(point * has_far_states):
-        rate[k] = where(abs(state[k]) > FAR_THETA / 2, 0.0, rate[k])
-
-
-@routine
-def _update_active_set(n: int, w: Floats, *, gradient: Routine, update_active_set: Routine, g: Floats) -> None:
-    call(gradient, n, g, w)
-    call(update_active_set, n, w, g)
-
-
-@routine
-def _isolated_rate(
-    n: int,
-    out: Floats,
-    state: Floats,
-    *,
-    rate: Routine,
-    update_active_set: Routine | None,
-    active_set: Floats,
-    w: Floats,
-    size: int,
-    stride: int,
-) -> None:
-    fill(w, math.nan, size)
-    fill(active_set, 0.0, size + stride)
-    call(rate, n, out, state, w)
-    if update_active_set:
-        call(update_active_set, n, w)
-        call(rate, n, out, state, w)
+def with_features(models: list[Smooth | MetricRoutines]) -> list[FormulaRoutines | MetricRoutines]:
+    return [one for one in models if isinstance(one, FormulaRoutines | MetricRoutines) and any(one.kernels.features)]

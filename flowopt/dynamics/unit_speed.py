@@ -10,6 +10,7 @@ from flowopt.dynamics.system import GradientFlow
 from flowopt.kernels.blocks import Layout
 from flowopt.kernels.pointers import Floats, call
 from flowopt.kernels.routine import Routine, routine
+from flowopt.model.faces import Faces
 from flowopt.model.potential import Potential
 from flowopt.model.problem import Problem
 
@@ -23,6 +24,7 @@ class UnitSpeedFlow(GradientFlow):
     ) -> None:
         super().__init__(problem)
         self._plane = {"matrix": np.ascontiguousarray(matrix), "spans": spans, "logs": logs.astype(float)}
+        self.sticks = sign > 0
         self._sign, self._is_plane_dual = sign, is_dual
         if isinstance(problem.geometry, Potential) and problem.geometry.kernels.inverse is None:
             # A numerical inverse costs far more than a picture's accuracy needs.
@@ -30,11 +32,11 @@ class UnitSpeedFlow(GradientFlow):
         elif self.may_saturate and not is_dual and self.in_primal_coordinates():
             self.is_dual = False
 
-    def rate(self, layout: Layout, active_set: np.ndarray) -> Routine:
+    def rate(self, layout: Layout, faces: Faces | None = None) -> Routine:
         routines = self.problem.geometry._routines
         convert = routines.solve if self.is_dual else routines.product
         return _unit_rate(
-            inner=super().rate(layout, active_set),
+            inner=super().rate(layout, faces),
             convert=None if self.is_dual == self._is_plane_dual else convert(layout),
             velocity=layout.block(),
             is_dual=self._is_plane_dual,

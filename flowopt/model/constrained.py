@@ -131,13 +131,10 @@ class ConstrainedSpace(Space):
             )
 
     def require_flow(self) -> None:
-        region, geometry, first = self.region(self._d), self.geometry, self.parts[0]
-        is_diagonal = geometry._routines.separable or (
-            isinstance(geometry, Metric) and geometry.kernels.matrix.is_diagonal()
-        )
+        region, first = self.region(self._d), self.parts[0]
         if isinstance(first, Ball) and first.p == 1:
             case = f"in {first}, whose surface has corners"
-        elif region.bounds is not None and not is_diagonal:
+        elif region.bounds is not None and not self.is_diagonal:
             case = f"in {self._name} when the Hessian or metric is not diagonal"
         else:
             return
@@ -181,11 +178,9 @@ class ConstrainedSpace(Space):
         region = self.region(layout.d)
         return metric_projection(self.geometry._routines, region, layout) if any(region) else None
 
-    def reduce(self, layout: Layout, active_set: np.ndarray, ridge: float = 0.0) -> Routine | None:
-        return cone.reduce(self.geometry._routines, self.region(layout.d), layout, active_set, ridge)
-
-    def update_active_set(self, layout: Layout, active_set: np.ndarray) -> Routine | None:
-        return cone.update_active_set(self.geometry._routines, self.region(layout.d), layout, active_set)
+    def reduce(self, layout: Layout, ridge: float = 0.0) -> Routine | None:
+        rows = self.region(layout.d).rows
+        return cone.reduce(self.geometry._routines, rows, layout, ridge) if rows else None
 
     @cached_property
     def softmax(self) -> tuple[float, float] | None:  # type: ignore[override]

@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import sympy as sp
 
 from flowopt.errors import FormulaError, TooLargeError
-from flowopt.kernels.blocks import Layout, fill
-from flowopt.kernels.pointers import Floats, call
+from flowopt.kernels.blocks import Layout, copy, fill
+from flowopt.kernels.pointers import Floats, call, where
 from flowopt.kernels.routine import Routine, routine
+from flowopt.model.boxes import box_faces
 from flowopt.model.equations import written_out
+from flowopt.model.faces import Faces, level_faces
 from flowopt.model.kernels import PotentialKernels
+from flowopt.model.kinks import Kinks, kinks_of
 from flowopt.model.objective import Objective
 from flowopt.model.points import Coordinates
 from flowopt.model.routines import Smooth
+from flowopt.model.saturation import FAR_THETA
 from flowopt.model.space import Space
 from flowopt.symbolic.arrays import Total
 from flowopt.symbolic.constants import exact
@@ -30,45 +36,128 @@ from flowopt.symbolic.tidying.tidy import tidy
 _LONGEST = 100_000
 
 
+def sticky_kinks(space: Space, objective: Smooth, d: int) -> Kinks | None:
+    """The objective's kinks, if they are faces in this space."""
+    return kinks_of(objective, d) if space.region(d).level is None else None
+
+
+def faces_of(
+    space: Space, kinks: Kinks | None, view: Callable[[], Routine], force: Routine, *layouts: Layout, is_dual: bool
+) -> Faces:
+    """The `layouts` are those of the point and of the whole state. `view` binds the routine that knows no faces."""
+    if space.region(layouts[0].d).level is None:
+        return box_faces(space, kinks, force, *layouts, is_dual=is_dual)
+    return level_faces(space, view(), force, *layouts, is_dual=is_dual)
+
+
 def velocity(space: Space, objective: Smooth, layout: Layout) -> Routine:
     """`routine(v, w)`, for points that have nothing to do with one another."""
-    active_set = layout.rows(layout.d + 1)
-    return _velocity(
-        gradient=objective.gradient(layout),
-        update_active_set=space.update_active_set(layout, active_set),
-        reduce=space.reduce(layout, active_set),
-        solve=space.geometry._routines.solve(layout),
-        active_set=active_set,
-        g=layout.block(),
+    kinks, force, view = (
+        sticky_kinks(space, objective, layout.d),
+        objective.gradient(layout),
+        primal_view(None, None, layout),
+    )
+    solve = space.geometry._routines.solve(layout)
+    if not (kinks or space.has_inequalities):
+        return isolated(field(view, force, space.reduce(layout), solve, layout), None, layout)
+    faces = faces_of(space, kinks, lambda: view, force, layout, layout, is_dual=False)
+    return isolated(field(faces.place, faces.force, faces.reduce, solve, layout), faces, layout)
+
+
+def primal_view(project: Routine | None, interior: Routine | None, layout: Layout) -> Routine:
+    """`routine(w, state)` for a state that is the point."""
+    return _primal_view(project=project, interior=interior, size=layout.d * layout.stride)
+
+
+def field(
+    view: Routine,
+    force: Routine,
+    reduce: Routine | None,
+    solve: Routine | None,
+    part: Layout,
+    rows: int = 0,
+    *,
+    has_far_states: bool = False,
+) -> Routine:
+    """`routine(rate, state, w)`: minus the force, with multipliers, and divided by the metric if there is a `solve`.
+
+    The force may have so many more `rows` than the point, which only change their sign.
+    """
+    point, size = part.d * part.stride, (part.d + rows) * part.stride
+    parts = {"view": view, "force": force, "reduce": reduce, "solve": solve, "work": part.block(solve is not None)}
+    return _field(point=point, size=size, has_far_states=has_far_states, **parts)
+
+
+def isolated(rate: Routine, faces: Faces | None, layout: Layout) -> Routine:
+    """`routine(rate, state)` for states on no common path, each holding the faces that it lies on."""
+    return _isolated(
+        rate=rate,
+        update=faces and faces.update,
+        slacks=layout.rows(faces.count if faces else 0),
+        step=layout.rows(),
+        w=layout.block(),
         size=layout.d * layout.stride,
-        stride=layout.stride,
     )
 
 
 @routine
-def _velocity(
+def _primal_view(
+    n: int, w: Floats, state: Floats, *, project: Routine | None, interior: Routine | None, size: int
+) -> None:
+    copy(w, state, size)
+    if project:
+        call(project, n, state, w)
+        copy(w, state, size)
+    if interior:
+        call(interior, n, w, state)
+
+
+@routine
+def _field(
     n: int,
-    v: Floats,
+    rate: Floats,
+    state: Floats,
     w: Floats,
     *,
-    gradient: Routine,
-    update_active_set: Routine | None,
+    view: Routine,
+    force: Routine,
     reduce: Routine | None,
-    solve: Routine,
-    active_set: Floats,
-    g: Floats,
+    solve: Routine | None,
+    work: Floats,
+    point: int,
     size: int,
-    stride: int,
+    has_far_states: bool,
 ) -> None:
-    call(gradient, n, g, w)
-    if update_active_set:
-        fill(active_set, 0.0, size + stride)
-        call(update_active_set, n, w, g)
+    call(view, n, w, state)
+    call(force, n, rate, w, state)
     if reduce:
-        call(reduce, n, g, w)
+        call(reduce, n, rate, w)
     for k in range(size):
-        g[k] = 0.0 - g[k]
-    call(solve, n, v, w, g)
+        rate[k] = 0.0 - rate[k]
+    if solve:
+        copy(work, rate, point)
+        call(solve, n, rate, w, work)
+    for k in range(point * has_far_states):
+        rate[k] = where(abs(state[k]) > FAR_THETA / 2, 0.0, rate[k])
+
+
+@routine
+def _isolated(
+    n: int,
+    out: Floats,
+    state: Floats,
+    *,
+    rate: Routine,
+    update: Routine | None,
+    slacks: Floats,
+    step: Floats,
+    w: Floats,
+    size: int,
+) -> None:
+    fill(w, math.nan, size)
+    if update:
+        call(update, n, slacks, state, w, step)
+    call(rate, n, out, state, w)
 
 
 def symbolic_field(space: Space, objective: Objective, coordinates: Coordinates) -> Any:

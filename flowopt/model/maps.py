@@ -81,7 +81,7 @@ def routine_for(target: Any, space: Space, objective: Smooth, values: Mapping[st
         "mirror": space.mirror,
         "solve": space.geometry._routines.solve,
         "root": space.geometry._routines.root,
-        "reduce": lambda layout: space.reduce(layout, layout.rows(layout.d + 1)),
+        "reduce": space.reduce,
         "project": space.project_step,
     }
     return binders[target](layout)

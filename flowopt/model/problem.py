@@ -18,6 +18,7 @@ from flowopt.model.metric import Metric
 from flowopt.model.objective import Objective
 from flowopt.model.points import Coordinates, Points, first_broken
 from flowopt.model.potential import BlockPotential, Potential
+from flowopt.model.space import Space
 from flowopt.model.typeset import equation, typeset, typeset_settings
 from flowopt.stored import Stored
 from flowopt.symbolic.formula import Formula, Values
@@ -104,7 +105,7 @@ class Problem(Stored):
         self._space.require_flow()
         points = self._starts(w, "w")
         count, d = points.rows.shape
-        layout = self._layout(count, d)
+        layout = self._layout(count if self._space.is_diagonal or not self.objective._routines.has_kinks else 1, d)
         results = apply(lambda _: velocity(self._space, self.objective._routines, layout), layout, d, points.rows)
         if broken := first_broken(results):
             raise DomainError(
@@ -128,9 +129,9 @@ class Problem(Stored):
         self._space.require_feasible(points)
         return points
 
-    def _layout(self, count: int, d: int) -> Layout:
-        """The faster layout for this many runs."""
-        in_lanes = self._space.in_lanes and self.objective._routines.in_lanes if count > 1 else False
+    def _layout(self, count: int, d: int, space: Space | None = None) -> Layout:
+        """The faster layout for this many runs, in its own space or in another."""
+        in_lanes = (space or self._space).in_lanes and self.objective._routines.in_lanes if count > 1 else False
         has_matrices = self.geometry._has_matrices or self.objective._has_matrices
         return Layout.suited_to(count, d, in_lanes, has_matrices=has_matrices)
 

@@ -43,6 +43,12 @@ class Space:
         """Whether all the routines take a stride above 1."""
         return self.geometry._routines.in_lanes
 
+    @property
+    def is_diagonal(self) -> bool:
+        """Whether the Hessian or the metric is."""
+        geometry = self.geometry
+        return geometry._routines.separable or (isinstance(geometry, Metric) and geometry.kernels.matrix.is_diagonal())
+
     def settle(self, points: Points) -> None:
         """Move onto the constraint the points that miss it only by the rounding of a type such as float32."""
 
@@ -65,19 +71,9 @@ class Space:
         """`routine(u, w)`: `u` becomes its projection in the metric at `w`."""
         return None
 
-    def reduce(self, layout: Layout, active_set: np.ndarray, ridge: float = 0.0) -> Routine | None:
-        """`routine(g, w)`: add multipliers to `g`, so that -H^-1 g is the flow's velocity at `w`.
+    def reduce(self, layout: Layout, ridge: float = 0.0) -> Routine | None:
+        """`routine(g, w)`: add the equalities' multipliers to `g`, so that -H^-1 g is the flow's velocity at `w`.
 
-        They are those of the equalities, and of the active inequalities that would otherwise be broken. `active_set`
-        is `layout.rows(d + 1)`, zero at first, and is written by `update_active_set` alone. With a `ridge`, the
-        multipliers of several equalities are approximate, and stay smooth where weights vanish.
-        """
-        return None
-
-    def update_active_set(self, layout: Layout, active_set: np.ndarray) -> Routine | None:
-        """`routine(w, g)`: mark in `active_set` the inequalities that bind at `w`, where the gradient is `g`.
-
-        These are the ones that `w` lies on, and those already held that `g` still presses against. Since
-        they change only between an integrator's steps, the field is continuous within each step.
+        With a `ridge`, the multipliers of several equalities are approximate, and stay smooth where weights vanish.
         """
         return None

@@ -25,6 +25,7 @@ _LOOKS = {
     "natural_gradient": ("#D55E00", "s"),
     "mirror_prox": ("#009E73", "^"),
     "proximal_point": ("#CC79A7", "D"),
+    "proximal_gradient": ("#661100", "X"),
     "dual_averaging": ("#E69F00", "v"),
     "steepest_descent": ("#56B4E9", "P"),
     "heun_dual": ("#332288", "<"),

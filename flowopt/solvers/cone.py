@@ -1,7 +1,4 @@
-"""The flow within a region: the faces that it holds, and its velocity's projection on their tangent cone.
-
-`active_set` has a row for each coordinate, which says which of its bounds are held, and then a row for the level.
-"""
+"""The multipliers that keep a flow's velocity within equalities, and in the tangent cone of the faces that it is on."""
 
 from __future__ import annotations
 
@@ -9,194 +6,177 @@ import math
 
 import numpy as np
 
-from flowopt.kernels.blocks import Layout, add_scaled, copy
+from flowopt.kernels.blocks import Layout, copy, fill
 from flowopt.kernels.pointers import Floats, at, call, where
 from flowopt.kernels.routine import Routine, routine
-from flowopt.solvers.bounds import Bounds
+from flowopt.solvers.bounds import Bounded, Bounds
 from flowopt.solvers.convex import Curvature
-from flowopt.solvers.direct import lane_dots, slide
+from flowopt.solvers.direct import slide
+from flowopt.solvers.equalities import on_equalities
 from flowopt.solvers.functions import Frozen
-from flowopt.solvers.level import Level
-from flowopt.solvers.projection import Region, projection
 from flowopt.solvers.rows import Rows
+from flowopt.solvers.search import EPSILON
 
-_FLOOR, _CEILING, _BOTH = 1.0, 2.0, 3.0
-# A point this close to a level, relatively, lies on it.
-_ON_LEVEL = 1e-12
+_ITERATIONS = 100
 
 
-def reduce(
-    curvature: Curvature, region: Region, layout: Layout, active_set: np.ndarray, ridge: float
-) -> Routine | None:
-    """`routine(g, w)`: add to `g` the multipliers of the equalities and of the held faces."""
-    if region.level is not None:
-        return _against_level(curvature, region.level, layout, active_set, layout.rows())
-    if region.bounds is not None:
-        return _against_bounds(curvature, region.rows, layout, active_set, layout.block())
-    if region.rows is None:
-        return None
+def reduce(curvature: Curvature, rows: Rows, layout: Layout, ridge: float) -> Routine:
+    """`routine(g, w)`: add to `g` the multipliers of the equalities."""
     solve = curvature.solve(layout)
-    if region.is_one_row:
-        return slide(solve, region.rows.first, None, layout)
+    if rows.count == 1:
+        return slide(solve, rows.first, None, layout)
     if ridge and not curvature.is_quadratic:
-        return region.rows.reduce_smoothly(curvature, solve, ridge)
-    return region.rows.reduce(solve, region.rows.multipliers(curvature, solve))
+        return rows.reduce_smoothly(curvature, solve, ridge)
+    return rows.reduce(solve, rows.multipliers(curvature, solve))
 
 
-def update_active_set(curvature: Curvature, region: Region, layout: Layout, active_set: np.ndarray) -> Routine | None:
-    """`routine(w, g)`: hold the faces that `w` lies on, and the held ones that `g` still presses against."""
-    if (level := region.level) is not None:
-        force = layout.rows()
-        return _hold_level(
-            reduce=_against_level(curvature, level, layout, active_set, force),
-            value=level.measure.value(layout),
-            outward=level.measure.gradient(layout),
-            bound=level.bound,
-            active_set=active_set,
-            force=force,
-            work=layout.rows(layout.d + 2),
-            **layout._asdict(),
+def multipliers(curvature: Curvature, rows: Rows, layout: Layout) -> Routine:
+    """`routine(shift, w, down, up)`: the combination of the rows at which the velocity keeps to them.
+
+    The metric is diagonal. A coordinate falls if its force `down` exceeds the shift, and rises if `up` is below that.
+    Only one row takes lanes.
+    """
+    d, solve = layout.d, curvature.solve(layout)
+    if rows.count == 1:
+        return _of_one_row(
+            solve=solve, row=rows.first.repeat(layout.stride), work=layout.rows(d + 6), **layout._asdict()
         )
-    if region.bounds is None:
-        return None
-    velocity = layout.block()
-    return _hold_bounds(
-        reduce=_against_bounds(curvature, region.rows, layout, active_set, velocity),
-        floor=region.bounds.floor.repeat(layout.stride),
-        ceiling=region.bounds.ceiling.repeat(layout.stride),
-        active_set=active_set,
-        velocity=velocity,
-        reduced=layout.block(),
-        size=len(velocity),
+    base, forces = layout.block(), layout.block(2)
+    inner = Bounded(Frozen(curvature, base, layout.block()), Bounds(*np.outer([-np.inf, np.inf], np.ones(d))), layout)
+    inner.inverse = _velocity(solve=solve, base=base, forces=forces, free=inner.free, pull=layout.block(), d=d)
+    solver = on_equalities(inner, Rows(rows.matrix, np.zeros(rows.count)))
+    return _of_rows(solver=solver, base=base, forces=forces, velocity=layout.block(), d=d)
+
+
+def coupled(curvature: Curvature, rows: Rows | None, drag: np.ndarray) -> Routine:
+    """`multipliers` for one lane and any metric, which takes a coordinate with two forces to be held.
+
+    `drag` becomes the force that the others' motion exerts on those, which is a part of their shift.
+    """
+    layout = Layout(len(drag))
+    base, ends = layout.block(), layout.block(2)
+    inner = Bounded(
+        Frozen(curvature, base, layout.block()), Bounds(ends[: layout.d], ends[layout.d :], move=True), layout
     )
-
-
-def _against_bounds(
-    curvature: Curvature, rows: Rows | None, layout: Layout, active_set: np.ndarray, velocity: np.ndarray
-) -> Routine:
-    """The velocity minimizes <g, v> + v'Hv/2 over the cone, which is one more projection."""
-    base, bounds = layout.block(), Bounds(layout.block(), layout.block(), move=True)
-    cone = Region(rows and Rows(rows.matrix, np.zeros(rows.count)), bounds)
-    return _reduce_bounds(
-        project=projection(Frozen(curvature, base, layout.block()), cone, layout),
-        base=base,
-        floor=bounds.floor,
-        ceiling=bounds.ceiling,
-        active_set=active_set,
-        velocity=velocity,
-        size=len(base),
-    )
-
-
-def _against_level(
-    curvature: Curvature, level: Level, layout: Layout, active_set: np.ndarray, force: np.ndarray
-) -> Routine:
-    return _reduce_level(
-        outward=level.measure.gradient(layout),
-        solve=curvature.solve(layout),
-        active_set=active_set,
-        force=force,
-        work=layout.rows(2 * layout.d + 1),
-        **layout._asdict(),
-    )
+    solver = on_equalities(inner, Rows(rows.matrix, np.zeros(rows.count))) if rows else inner.inverse
+    momentum = inner.function.gradient(layout)
+    return _coupled(solver=solver, momentum=momentum, base=base, ends=ends, drag=drag, v=layout.block(), d=layout.d)
 
 
 @routine
-def _reduce_bounds(
-    n: int,
-    g: Floats,
+def _coupled(
+    _: int,
+    shift: Floats,
     w: Floats,
+    down: Floats,
+    up: Floats,
     *,
-    project: Routine,
+    solver: Routine,
+    momentum: Routine,
     base: Floats,
-    floor: Floats,
-    ceiling: Floats,
-    active_set: Floats,
-    velocity: Floats,
-    size: int,
+    ends: Floats,
+    drag: Floats,
+    v: Floats,
+    d: int,
 ) -> None:
-    for k in range(size):
-        floor[k] = where((active_set[k] == _FLOOR) | (active_set[k] == _BOTH), 0.0, -math.inf)
-        ceiling[k] = where(active_set[k] >= _CEILING, 0.0, math.inf)
-        base[k], velocity[k], g[k] = w[k], 0.0, -g[k]
-    call(project, n, velocity, g)
-    for k in range(size):
-        g[k] = where(w[k] == w[k], -g[k], math.nan)
+    for i in range(d):
+        is_held = down[i] < up[i]
+        ends[i], ends[d + i] = where(is_held, 0.0, -math.inf), where(is_held, 0.0, math.inf)
+        base[i], v[i], shift[i] = w[i], 0.0, where(is_held, 0.0, -down[i])
+    call(solver, 1, v, shift)
+    call(momentum, 1, drag, v)
+    for i in range(d):
+        drag[i] = -drag[i]
+        shift[i] += where(down[i] < up[i], drag[i], down[i])
 
 
 @routine
-def _hold_bounds(
+def _of_one_row(
     n: int,
+    shift: Floats,
     w: Floats,
-    g: Floats,
+    down: Floats,
+    up: Floats,
     *,
-    reduce: Routine,
-    floor: Floats,
-    ceiling: Floats,
-    active_set: Floats,
-    velocity: Floats,
-    reduced: Floats,
-    size: int,
-) -> None:
-    copy(reduced, g, size)
-    call(reduce, n, reduced, w)
-    for k in range(size):
-        touched = where(w[k] <= floor[k], _FLOOR, 0.0) + where(w[k] >= ceiling[k], _CEILING, 0.0)
-        active_set[k] = where((touched == 0.0) & (velocity[k] == 0.0), active_set[k], touched)
-
-
-@routine
-def _reduce_level(
-    n: int,
-    g: Floats,
-    w: Floats,
-    *,
-    outward: Routine,
     solve: Routine,
-    active_set: Floats,
-    force: Floats,
+    row: Floats,
     work: Floats,
     d: int,
     stride: int,
 ) -> None:
-    size = d * stride
-    normal, image, square = work, at(work, size), at(work, 2 * size)
-    call(outward, n, normal, w)
-    for k in range(size):
-        normal[k] = where(abs(normal[k]) < math.inf, normal[k], 0.0)  # A weight has underflowed.
-    call(solve, n, image, w, normal)
-    lane_dots(square, normal, image, n, d, stride)
-    lane_dots(force, g, image, n, d, stride)
+    """Newton's method in a bracket, for a drift that is piecewise linear in the multiplier."""
+    y, least, most, drift = work, at(work, stride), at(work, 2 * stride), at(work, 3 * stride)
+    slope, scale, image = at(work, 4 * stride), at(work, 5 * stride), at(work, 6 * stride)
+    call(solve, n, image, w, row)
     for lane in range(n):
-        pressing = -force[lane] / square[lane]
-        force[lane] = where((active_set[size + lane] != 0.0) & (pressing > 0.0), pressing, 0.0)
-    add_scaled(g, 1.0, force, normal, n, d, stride)
+        y[lane], least[lane], most[lane] = 0.0, -math.inf, math.inf
+    for _ in range(_ITERATIONS):
+        fill(drift, 0.0, 3 * stride)
+        for i in range(d):
+            for lane in range(n):
+                k = i * stride + lane
+                shift[k] = y[lane] * row[k]
+                force = where(down[k] > shift[k], down[k], up[k])
+                weight = where((down[k] <= shift[k]) & (shift[k] <= up[k]) & (down[k] < up[k]), 0.0, image[k])
+                force = where(weight == 0.0, 0.0, force)
+                drift[lane] += weight * (force - shift[k])
+                slope[lane] += weight * row[k]
+                scale[lane] += abs(weight) * (abs(force) + abs(shift[k]))
+        unmet = 0
+        for lane in range(n):
+            is_off = abs(drift[lane]) > (2 + math.sqrt(d)) * EPSILON * scale[lane]
+            least[lane] = where(drift[lane] > 0.0, y[lane], least[lane])
+            most[lane] = where(drift[lane] < 0.0, y[lane], most[lane])
+            trial = y[lane] + drift[lane] / slope[lane]
+            trial = where((least[lane] < trial) & (trial < most[lane]), trial, 0.5 * (least[lane] + most[lane]))
+            is_off &= (least[lane] < trial) & (trial < most[lane])
+            y[lane] = where(is_off, trial, y[lane])
+            unmet += is_off
+        if not unmet:
+            return
 
 
 @routine
-def _hold_level(
-    n: int,
-    w: Floats,
-    g: Floats,
+def _velocity(
+    _: int,
+    v: Floats,
+    shift: Floats,
     *,
-    reduce: Routine,
-    value: Routine,
-    outward: Routine,
-    bound: float,
-    active_set: Floats,
-    force: Floats,
-    work: Floats,
+    solve: Routine,
+    base: Floats,
+    forces: Floats,
+    free: Floats,
+    pull: Floats,
     d: int,
-    stride: int,
 ) -> None:
-    size = d * stride
-    measured, reach = at(work, size), at(work, size + stride)
-    copy(work, g, size)
-    call(reduce, n, work, w)
-    call(value, n, measured, w)
-    call(outward, n, work, w)
-    lane_dots(reach, work, w, n, d, stride)
-    for lane in range(n):
-        scale = abs(bound) + where(abs(reach[lane]) < math.inf, abs(reach[lane]), 0.0)
-        lies_on = measured[lane] >= bound - _ON_LEVEL * scale
-        active_set[size + lane] = where(lies_on | (force[lane] > 0.0), 1.0, 0.0)
+    for i in range(d):
+        down, up = forces[i], forces[d + i]
+        free[i] = not (down <= shift[i] <= up and down < up)
+        pull[i] = where(free[i] != 0.0, shift[i] - where(down > shift[i], down, up), 0.0)
+    call(solve, 1, v, base, pull)
+    for i in range(d):
+        v[i] = where(free[i] != 0.0, v[i], 0.0)
+
+
+@routine
+def _of_rows(
+    _: int,
+    shift: Floats,
+    w: Floats,
+    down: Floats,
+    up: Floats,
+    *,
+    solver: Routine,
+    base: Floats,
+    forces: Floats,
+    velocity: Floats,
+    d: int,
+) -> None:
+    copy(base, w, d)
+    copy(forces, down, d)
+    copy(at(forces, d), up, d)
+    fill(shift, 0.0, d)
+    fill(velocity, 0.0, d)
+    call(solver, 1, velocity, shift)
+    for i in range(d):
+        shift[i] += 0.0 * velocity[i]

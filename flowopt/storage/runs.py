@@ -63,7 +63,7 @@ def _load_dynamics(
 
 
 def _save_runge_kutta(scheme: RungeKutta) -> State:
-    if scheme._is_lazy or scheme._projects_stages:  # a tableau does not say that
+    if type(scheme) is not RungeKutta:  # a tableau does not say all
         return {"name": scheme.name}
     return {"name": scheme.name, "tableau": tuple(scheme._tableau), "coordinates": scheme._coordinates}
 

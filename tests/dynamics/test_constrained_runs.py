@@ -3,6 +3,7 @@ import pytest
 from scipy.special import softmax
 
 import flowopt as fo
+from flowopt.dynamics.integrators import stepwise
 
 P = fo.potentials
 SIMPLEX = fo.Simplex()
@@ -116,7 +117,7 @@ def test_other_flows_are_refused_by_name_while_schemes_run(psi, constraint, name
         np.testing.assert_allclose(scheme(problem, [0.2, 0.2], 0.2, steps=200).final, [1, 0], atol=1e-12)
 
 
-@pytest.mark.parametrize("method", ["auto", "RK45", "DOP853", "Radau"])
+@pytest.mark.parametrize("method", ["auto", "compiled", "RK45", "DOP853", "Radau"])
 @pytest.mark.parametrize("depth", [1e-4, 1e-6, 1e-7, 1e-8])
 def test_a_flow_that_grazes_a_face(depth, method):
     """Free, y = exp(-2 t) - exp(-4 t) would peak at 1/4. It slides along y = top until x = 3 top."""
@@ -126,3 +127,28 @@ def test_a_flow_that_grazes_a_face(depth, method):
     exact = top * (2 * np.exp(-2 * remaining) + np.array([1, -1]) * np.exp(-4 * remaining))
     problem = fo.Problem("(x^2 + y^2)/2", "(3*x^2 + 3*y^2 - 2*x*y)/2", fo.Box(-9, [9, top]))
     np.testing.assert_allclose(fo.flow(problem, [2, 0], 1, method=method).final, exact, rtol=5e-9)
+
+
+@pytest.mark.parametrize("name", SLIDING)
+def test_a_batch_meets_its_faces_in_compiled_code(name, monkeypatch):
+    make, objective, constraint, start = SLIDING[name]
+    problem, t = fo.Problem(make(), objective, constraint), np.linspace(0, 4, 9)
+    starts = fo.mirror_descent(problem, start, np.linspace(1e-3, 0.1, 67), steps=1).final
+    expected = fo.flow(problem, starts[::22], t, method="LSODA", rtol=1e-11).w
+    monkeypatch.setattr(stepwise, "integrate", None)
+    run = fo.flow(problem, starts, t)
+    np.testing.assert_allclose(run.w[::22], expected, atol=2e-9)
+    assert problem._space.contains(run.w.reshape(-1, len(start))).all()
+    assert run.steps.max() < 400
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_flows_on_degenerate_polytopes_rest_at_the_projection(seed):
+    rng = np.random.default_rng(seed)
+    sums = np.vstack([np.kron(np.eye(3), [1, 1, 1]), np.kron([1, 1, 1], np.eye(3))])
+    for rows, vertex in (sums, np.eye(3).ravel()), (np.ones((1, 9)) / 3, np.arange(9) < 3):
+        polytope, goal = [fo.Affine(rows, 1), fo.Box(0, 1)], 2 * rng.normal(size=9)
+        problem = fo.Problem(P.euclidean(), "sum((w - c)^2)", polytope, params={"c": goal})
+        for starts in vertex, [vertex, np.full(9, 1 / 3), vertex * (1 - 3e-10)] * 2:
+            final = fo.flow(problem, starts, np.inf).final
+            np.testing.assert_allclose(final - P.euclidean().project(goal, polytope), 0, atol=1e-8)

@@ -15,6 +15,7 @@ from flowopt.dynamics.analysis.shift import ModifiedRule
 from flowopt.dynamics.analysis.written import RuleWriter
 from flowopt.dynamics.arguments import read_name, require_problem, whole_number
 from flowopt.dynamics.breakdown import warn_of_breakdown
+from flowopt.dynamics.classical import ProximalGradient
 from flowopt.dynamics.flow import flow_options, follow
 from flowopt.dynamics.names import as_scheme
 from flowopt.dynamics.scheme import MAX_TERMS, Scheme
@@ -26,6 +27,7 @@ from flowopt.kernels.kernel import Kernel
 from flowopt.kernels.pointers import Floats, call
 from flowopt.kernels.routine import Routine, routine
 from flowopt.model.equations import written_out
+from flowopt.model.faces import Faces
 from flowopt.model.points import as_floats
 from flowopt.model.potential import Potential
 from flowopt.model.problem import Problem
@@ -161,12 +163,12 @@ class ModifiedFlow(GradientFlow):
 
     def __init__(self, problem: Problem, scheme: Scheme, terms: int, step: float) -> None:
         super().__init__(problem)
-        self.has_jacobian = False
+        self.has_jacobian = self.sticks = False
         self._scheme, self._terms, self._step = scheme, terms, step
 
-    def rate(self, layout: Layout, active_set: np.ndarray) -> Routine:
+    def rate(self, layout: Layout, faces: Faces | None = None) -> Routine:
         return _modified_rate(
-            flow=super().rate(layout, active_set),
+            flow=super().rate(layout, faces),
             correction=correction(self.problem, self._scheme, self._terms, self._step, layout, is_dual=self.is_dual),
             work=layout.block(),
             size=layout.d * layout.stride,
@@ -180,7 +182,7 @@ def _modified_rate(
     call(flow, n, rate, state, w)
     call(correction, n, work, w)
     for k in range(size):
-        rate[k] -= work[k]
+        rate[k] += work[k]
 
 
 def correction(
@@ -225,6 +227,11 @@ def require_expansion(problem: Problem, scheme: Scheme) -> None:
         raise ValueError(
             "There is no modified equation under inequalities that can bind, since the field jumps at a "
             "face. For a path that touches no face, leave the inequalities out of the problem."
+        )
+    if isinstance(scheme, ProximalGradient) and not scheme._is_smooth(problem):
+        raise ValueError(
+            f"{scheme.name} has no modified equation where the objective has kinks, since the field jumps there. "
+            "For a path that meets none, use mirror_descent."
         )
     scheme._require_defined(problem)
 

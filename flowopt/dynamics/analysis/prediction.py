@@ -118,7 +118,7 @@ class _Velocity(Tangent):
     memory, lag = 0.0, -1.0
 
     def _initial_tangent(self, states: np.ndarray) -> np.ndarray:
-        return -rates_at(self._flow, states)
+        return rates_at(self._flow, states)
 
 
 class _Error(Tangent):

@@ -98,9 +98,9 @@ class _Equation:
     def __init__(self, system: GradientFlow, data: DataRoutines, batch_size: int, d: int) -> None:
         layout, space = Layout(d), system.problem._space
         self._data, self._batch_size, self._is_dual, self._d = data, batch_size, system.is_dual, d
-        self._rate = system.rate(layout, layout.rows(d + 1))
-        self._damping = Pointwise(system.jacobian(d), d).matrix
-        self._reduce = space.reduce(layout, layout.rows(d + 1))
+        self._rate = system.rate(layout)
+        self._linearized = Pointwise(system.jacobian(d), d).matrix
+        self._reduce = space.reduce(layout)
         self._solve = space.geometry._routines.solve(layout)
         # Where each entry of the symmetric matrix is kept.
         self._upper, self._place = np.triu_indices(d), np.zeros((d, d), int)
@@ -108,15 +108,15 @@ class _Equation:
 
     def rate(self, _: float, y: np.ndarray) -> np.ndarray:
         w, rate = self._point(y)
-        damped = self._damping(w) @ y[self._place]
-        return np.append(-rate, (self._noise(w) - damped - damped.T)[self._upper])
+        change = self._linearized(w) @ y[self._place]
+        return np.append(rate, (self._noise(w) + change + change.T)[self._upper])
 
     def jacobian(self, t: float, y: np.ndarray, *, floor: np.ndarray) -> np.ndarray:
         """Exact in the covariance, and by differences of at least `floor` in the state."""
         matrix, rate = np.zeros((len(y), len(y))), self.rate(t, y)
-        damping, rows = self._damping(self._point(y)[0]), self._place[self._upper][:, None]
+        linearized, rows = self._linearized(self._point(y)[0]), self._place[self._upper][:, None]
         for own, other in (self._upper, self._upper[::-1]):
-            matrix[rows, self._place[other]] -= damping[own]
+            matrix[rows, self._place[other]] += linearized[own]
         for i, shift in enumerate(np.maximum(1e-7 * np.abs(y[: self._d]), floor)):
             moved = y.copy()
             moved[i] += shift
@@ -129,7 +129,7 @@ class _Equation:
         return to_point @ y[self._place] @ to_point.T
 
     def fastest_rate(self, state: np.ndarray) -> float:
-        return float(np.abs(self._damping(self._point(state)[0])).sum(axis=1).max())
+        return float(np.abs(self._linearized(self._point(state)[0])).sum(axis=1).max())
 
     def tolerances(self, states: np.ndarray, t: float) -> np.ndarray:
         """Absolute tolerances, far below the sizes that each entry has at some states of the flow."""
@@ -141,7 +141,7 @@ class _Equation:
         return np.append(1e-9 * size, 1e-12 * np.outer(spread, spread)[self._upper])
 
     def _point(self, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The point, and the rate at which the state falls."""
+        """The point, and the state's rate."""
         w, rate = np.full((2, self._d), np.nan)
         self._rate(1, rate, y[: self._d].copy(), w)
         return w, rate

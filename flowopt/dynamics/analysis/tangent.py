@@ -10,6 +10,7 @@ from flowopt.dynamics.system import GradientFlow, System
 from flowopt.kernels.blocks import Layout, copy
 from flowopt.kernels.pointers import Floats, at, call
 from flowopt.kernels.routine import Routine, routine
+from flowopt.model.faces import Faces
 from flowopt.model.points import Coordinates, Points
 from flowopt.model.problem import Problem
 
@@ -29,6 +30,7 @@ class Tangent(System):
         super().__init__(problem)
         self._flow, self._half = GradientFlow(problem), Layout(d)
         self.is_dual = self._flow.is_dual
+        self._flow.sticks = False
         self._flow.ridge = 1e-4  # A source sees the multipliers that are left in the rate.
 
     def follow(self, w0: np.ndarray, times: np.ndarray) -> list[np.ndarray]:
@@ -58,10 +60,10 @@ class Tangent(System):
         half = self._half
         return _view(view=self._flow.view(half), push=self._push() if self.is_dual else None, d=half.d)
 
-    def rate(self, layout: Layout, active_set: np.ndarray) -> Routine:
+    def rate(self, layout: Layout, faces: Faces | None = None) -> Routine:
         half = self._half
         return _rate(
-            flow=self._flow.rate(half, active_set),
+            flow=self._flow.rate(half),
             jacobian=self._flow.jacobian(half.d),
             push=self._push() if self.is_dual else None,
             source=self._source(),
@@ -74,12 +76,7 @@ class Tangent(System):
     def _push(self) -> Routine:
         """`routine(e, w, tangent)`: the change of w that a change of theta causes."""
         half, space = self._half, self.problem._space
-        return _push(
-            reduce=space.reduce(half, half.rows(half.d + 1)),
-            solve=space.geometry._routines.solve(half),
-            work=half.block(),
-            d=half.d,
-        )
+        return _push(reduce=space.reduce(half), solve=space.geometry._routines.solve(half), work=half.block(), d=half.d)
 
 
 @routine
@@ -122,9 +119,9 @@ def _rate(
     if push:
         call(push, 1, at(w, d), w, tangent)
     for i in range(d):
-        work[i] = memory * tangent[i] + lag * rate[i]
+        work[i] = memory * tangent[i] - lag * rate[i]
     call(jacobian, 1, change, w, work)
     if source:
         call(source, 1, work, w, rate)
         for i in range(d):
-            change[i] -= work[i]
+            change[i] += work[i]

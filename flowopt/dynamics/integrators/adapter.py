@@ -53,17 +53,27 @@ class Adapter:
         # What `look` found. A solver keeps `allowed` itself as its atol, and so follows every change to it.
         self.state, self.w, self.allowed, self.on_w = buffers[3:]
         layout = Layout(self.d)
-        self.active_set = layout.rows(self.d + 1)
+        self.faces = faces = system.faces(layout)
+        self.view = faces.view if faces else system.view(layout)
+        # That of a field on its faces is known only where they do no more than hold coordinates still.
+        self.has_jacobian = system.has_jacobian and not (faces and faces.free is None)
         # SciPy's norm is a root mean square, which hides the error of one coordinate among many.
         self.safety = _SAFETY.get(options.method.__name__, _USUAL_SAFETY) / min(math.sqrt(self.d), 3)
-        self.rate = system.rate(layout, self.active_set)
+        self.rate = system.rate(layout, faces)
         self.tolerance = Tolerance(system, layout, options, self.safety)
         self.tolerance.begin(run)
-        self.review = Review(system, layout, options, self.tolerance)
-        self.on_state = self.tolerance.on_state()
+        self.review = Review(system, layout, options, self.tolerance, self.view)
+        self.on_state = self.tolerance.on_state(self.view)
         self._evaluate = self.rate.prepared(1, self._rate, self.trial, self.trial_w)
         self._look = self.on_state.prepared(1, self.allowed, self.state, self.w, self.on_w)
-        self.look(run.states[0])
+        self.state[:] = run.states[0]
+        self.update_faces(0.0)
+        self.look(self.state)
+
+    def update_faces(self, step: float) -> None:
+        """Choose the active set at the state last looked at, which a step of this size has led to."""
+        if self.faces:
+            self.faces.update(1, np.empty(self.faces.count), self.state, self.w, np.array([step]))
 
     def look(self, state: np.ndarray) -> bool:
         """Move a state into the constraint, and find its point and tolerances. Says if it is in the domain."""
@@ -74,7 +84,7 @@ class Adapter:
     def slope(self, _t: float, state: np.ndarray) -> np.ndarray:
         self.trial[...] = state
         self._evaluate()
-        return -self._rate
+        return self._rate.copy()
 
     def first_step(self) -> float:
         """A step that is short on the scale of the tolerances, from the state last looked at."""
@@ -98,5 +108,7 @@ class Adapter:
             columns[k] = column
         self._product.raise_pending()
         # It only steers Newton's iteration, so at a singular point any finite matrix will do.
-        columns = np.where(np.isfinite(columns), -columns, 0.0)
+        columns = np.where(np.isfinite(columns), columns, 0.0)
+        if self.faces and (free := self.faces.free) is not None:
+            columns *= free if diagonal else np.outer(free, free)
         return columns if diagonal else columns.T

@@ -52,7 +52,7 @@ def _by_method(
 ) -> Segment:
     runs, d = starts.states.shape
     capacity = len(request.times) if request.times is not None else _FIRST_CAPACITY * request.every_step
-    layout, ends = system.layout(runs, d), np.full(runs, request.end)
+    layout, ends = system.moving_layout(runs, d), np.full(runs, request.end)
     while True:
         require_memory(runs * capacity * (2.0 * d + 1), f"The steps of {runs:,} flows", SAVE_LESS)
         segment = Segment.empty(runs, capacity, d)
@@ -202,7 +202,7 @@ def _integrate(
         if not n:
             return
         width = padded(n, stride)
-        call(attempt, width, step, left, error)
+        call(attempt, width, step, left, error, t)
 
         is_extended = False
         while outputs:

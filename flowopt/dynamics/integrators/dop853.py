@@ -7,6 +7,7 @@ from functools import cache
 
 import numpy as np
 
+from flowopt.dynamics.integrators.events import stopping_at_events
 from flowopt.dynamics.integrators.review import Review, overrule
 from flowopt.dynamics.integrators.segment import Options
 from flowopt.dynamics.integrators.tolerance import PEAK, Tolerance, own_tolerance, point_tolerances, remember
@@ -30,9 +31,9 @@ class Dop853:
     def __init__(self, system: System, layout: Layout, options: Options, *, dense: bool) -> None:
         self.state, self.new_state, self.new_w = (layout.block() for _ in range(3))
         self.tolerance = tolerance = Tolerance(system, layout, options, _DENSE_SAFETY if dense else _SAFETY)
-        review = Review(system, layout, options, tolerance)
-        weights, stages = _table()
-        rate, view = system.rate(layout, layout.rows(layout.d + 1)), system.view(layout)
+        faces, (weights, stages) = system.faces(layout), _table()
+        rate, view = system.rate(layout, faces), faces.view if faces else system.view(layout)
+        review, samples = Review(system, layout, options, tolerance, view), layout.block(3 * bool(faces))
         shared = {
             "rate": rate,
             "weights": weights,
@@ -54,12 +55,16 @@ class Dop853:
             has_features=review.has_features,
             start=review.start,
             middle=review.middle,
+            samples=samples,
+            has_faces=bool(faces),
             scales=tolerance.scales,
             rows=layout.rows(2),
             rtol=tolerance.rtol,
             atol=tolerance.atol,
             **shared,
         )
+        if faces:
+            self.attempt = stopping_at_events(self.attempt, faces, layout, self.state, self.new_w, samples)
         # After an attempt, `extend()` lets `interpolate(w, state, fraction)` give points within the step.
         self.extend = self.interpolate = None
         if dense:
@@ -82,22 +87,22 @@ def _table() -> tuple[np.ndarray, np.ndarray]:
 
 
 @inlined
-def _descend(
+def _combine(
     out: Floats, base: Floats, steps: Floats, slopes: Floats, weights: Floats, stages: Ints, row: int, size: int
 ) -> None:
-    """`out = base - step * (a row's combination of the slopes)`, four slopes to a pass over memory."""
+    """`out = base + step * (a row's combination of the slopes)`, four slopes to a pass over memory."""
     for j in range(row * _WIDTH, (row + 1) * _WIDTH, 4):
         a, b, c, e = weights[j], weights[j + 1], weights[j + 2], weights[j + 3]
         p, q = at(slopes, stages[j] * size), at(slopes, stages[j + 1] * size)
         r, s = at(slopes, stages[j + 2] * size), at(slopes, stages[j + 3] * size)
         if j == row * _WIDTH:
             for k in range(size):
-                out[k] = base[k] - steps[k] * (a * p[k] + b * q[k] + c * r[k] + e * s[k])
+                out[k] = base[k] + steps[k] * (a * p[k] + b * q[k] + c * r[k] + e * s[k])
         elif a == 0.0:
             return
         else:
             for k in range(size):
-                out[k] -= steps[k] * (a * p[k] + b * q[k] + c * r[k] + e * s[k])
+                out[k] += steps[k] * (a * p[k] + b * q[k] + c * r[k] + e * s[k])
 
 
 @routine
@@ -113,6 +118,8 @@ def _attempt(
     has_features: bool,
     start: Floats,
     middle: Floats,
+    samples: Floats,
+    has_faces: bool,
     weights: Floats,
     stages: Ints,
     state: Floats,
@@ -158,7 +165,7 @@ def _attempt(
     # The rows lead to each stage in turn, then to the new state, then to the two estimates of its error.
     for row in range(1, _STAGES + 3):
         out = trial if row < _STAGES else new_state if row == _STAGES else at(high, (row - _STAGES - 1) * size)
-        _descend(out, state if row <= _STAGES else zeros, steps, slopes, weights, stages, row, size)
+        _combine(out, state if row <= _STAGES else zeros, steps, slopes, weights, stages, row, size)
         if row < _STAGES:
             call(rate, n, at(slopes, row * size), trial, w)
 
@@ -170,6 +177,12 @@ def _attempt(
         is_thrown = trial[k] > abs(new_state[k] - state[k]) + THROWN * own_tolerance(abs(state[k]), rtol, atol)
         low[k] = where(is_thrown, math.nan, low[k])
 
+    halfway = samples if has_faces else middle
+    for k in range(size * (has_features or has_faces)):
+        halfway[k] = 0.5 * (state[k] + new_state[k]) + 0.125 * steps[k] * (slopes[k] - last[k])
+    copy(middle, halfway, size * (has_features and has_faces))
+    copy(at(samples, size), new_state, size * has_faces)
+
     # The tolerances are on w, so the estimate is carried there through the view.
     for k in range(size):
         trial[k] = new_state[k] + high[k]
@@ -178,6 +191,7 @@ def _attempt(
     call(view, n, new_w, new_state)
     on_w = at(slopes, size)  # No later formula uses the second stage.
     point_tolerances(on_w, scales, new_w, rtol, size)
+    copy(at(samples, 2 * size), on_w, size * has_faces)
     for k in range(size):
         w[k] = abs(w[k] - new_w[k]) / on_w[k]
     for k in range(size):
@@ -197,8 +211,6 @@ def _attempt(
             third > 1e100, 1.0, damping
         )
     if review:
-        for k in range(size * has_features):
-            middle[k] = 0.5 * (state[k] + new_state[k]) + 0.125 * steps[k] * (last[k] - slopes[k])
         call(review, n, trial, new_state, new_w, on_w)
         overrule(error, trial, n)
 
@@ -226,11 +238,11 @@ def _extend(
     call(rate, n, at(slopes, _STAGES * size), new_state, w)
     for k in range(3 + 4):
         out = trial if k < 3 else at(terms, k * size)
-        _descend(out, state if k < 3 else zeros, steps, slopes, weights, stages, _STAGES + 3 + k, size)
+        _combine(out, state if k < 3 else zeros, steps, slopes, weights, stages, _STAGES + 3 + k, size)
         if k < 3:
             call(rate, n, at(slopes, (_STAGES + 1 + k) * size), trial, w)
     for k in range(size):
-        change, first, last = (new_state[k] - state[k], -steps[k] * slopes[k], -steps[k] * slopes[_STAGES * size + k])
+        change, first, last = (new_state[k] - state[k], steps[k] * slopes[k], steps[k] * slopes[_STAGES * size + k])
         terms[k], terms[size + k], terms[2 * size + k] = change, first - change, 2.0 * change - first - last
 
 

@@ -1,86 +1,150 @@
-"""Where a flow's field changes: it meets a face of the constraint, or lets go of a kink.
+"""Ending each step at the next event, where the field changes. Every integrator locates events by `aim`.
 
-Each such event has a slack, which is positive until it happens.
+An event has a slack, which is positive until it happens. A step may end with it below zero by an allowance.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 import numpy as np
 
-from flowopt.dynamics.integrators.adapter import Adapter
-from flowopt.dynamics.system import System
-from flowopt.kernels.blocks import Layout
-from flowopt.model.saturation import FAR_THETA
+from flowopt.kernels.blocks import Layout, copy
+from flowopt.kernels.pointers import Floats, at, call, where
+from flowopt.kernels.routine import Routine, routine
+from flowopt.model.faces import Faces
 from flowopt.solvers.search import EPSILON
 
-# So many halvings of one step are enough to find any graze.
-_MOST_SAMPLES = 200
+# So many parts of one step are enough to find any graze.
+_MOST_PARTS = 200
+# A shorter step than this share of the time cannot be told from none.
+_RESOLUTION = 8 * EPSILON
 
-# The slacks at a time, or None if an event has happened by then.
-Slacks = Callable[[float], np.ndarray | None]
 
+def stopping_at_events(
+    attempt: Routine, faces: Faces, layout: Layout, state: np.ndarray, w: np.ndarray, samples: np.ndarray
+) -> Routine:
+    """An `attempt` from `state`, which turns down a step that passes an event and aims the next one at that.
 
-def first_event(slacks: Slacks, start: float, at_start: np.ndarray, end: float) -> tuple[float, float] | None:
-    """The neighbouring times between which the first event of a step lies, if it has one.
-
-    A slack can dip below zero and be back within the step, so each part where one may have turned is halved.
+    The given one leaves its point in `w`, and in `samples` its middle and end before any projection, and its `on_w`.
     """
-    pending = [(end, slacks(end))]
-    for _ in range(_MOST_SAMPLES):
-        end, at_end = pending[-1]
-        middle = (start + end) / 2
-        is_split = start < middle < end
-        if at_end is None and not is_split:
-            return start, end
-        at_middle = slacks(middle) if is_split else at_end
-        if is_split and (at_middle is None or at_end is None or _may_dip(at_start, at_middle, at_end)):
-            pending.append((middle, at_middle))
-            continue
-        assert at_end is not None
-        start, at_start = pending.pop()[0], at_end
-        if not pending:
+    return _attempt(
+        attempt=attempt,
+        update=faces.update,
+        slacks=faces.slacks,
+        allowance=faces.allowance,
+        aim=_aim(count=faces.count, stride=layout.stride),
+        state=state,
+        new_w=w,
+        samples=samples,
+        w=layout.block(),
+        found=layout.rows(4 * faces.count),
+        rows=layout.rows(4),
+        count=faces.count,
+        **layout._asdict(),
+    )
+
+
+def first_event(
+    slacks: Callable[[float], np.ndarray], allowance: Callable[[float], np.ndarray], start: float, end: float
+) -> float | None:
+    """The time of the first event along a step's dense output, given the slacks at a time and a part's allowance."""
+    at_start, step, share = slacks(start), end - start, np.empty(1)
+    aim = _aim(count=len(at_start), stride=1)
+    for _ in range(_MOST_PARTS):
+        stop = min(start + max(step, _RESOLUTION * end), end)
+        found = np.array([at_start, slacks((start + stop) / 2), slacks(stop), allowance(stop - start)])
+        aim(1, share, found)
+        if share[0] < 1 and step > _RESOLUTION * end:
+            step = (stop - start) * share[0]
+        elif not (found[2] > -0.1 * found[3]).all():
+            return stop
+        elif stop == end:
             return None
-    return next(((start, end) for end, at_end in reversed(pending) if at_end is None), None)
+        else:
+            start, at_start, step = stop, found[2], (stop - start) * min(share[0] - 1, 4)
+    return start
 
 
-def _may_dip(start: np.ndarray, middle: np.ndarray, end: np.ndarray) -> bool:
-    bend = np.abs(start + end - 2 * middle)
-    return bool(((4 * bend > np.abs(end - start)) & (bend > np.minimum(np.minimum(start, end), middle))).any())
+@routine
+def _aim(n: int, share: Floats, found: Floats, *, count: int, stride: int) -> None:
+    """`found` has the slacks at a step's start, middle and end, and their allowances.
+
+    A share below 1 turns the step down, and is the one to try. Any other is where the next event is expected.
+    """
+    size = count * stride
+    for lane in range(n):
+        share[lane] = math.inf
+    for j in range(count):
+        for lane in range(n):
+            k = j * stride + lane
+            half = 0.5 * found[3 * size + k]
+            # The target is the middle of the allowance.
+            start, middle, end = max(found[k], 0.0) + half, found[size + k] + half, found[2 * size + k] + half
+            bend = start + end - 2.0 * middle
+            slope = (end - start - 2.0 * bend) / start
+            # The first zero of the parabola through the three.
+            zero = 2.0 / (math.sqrt(slope * slope - 8.0 * bend / start) - slope)
+            zero = where(zero > 0.0, zero, math.inf)
+            # One that starts on its face has no slope yet, so a zero of the parabola says little.
+            is_leaving = start <= 3.0 * half
+            has_passed = not min(middle, end) + 0.0 * (middle + end) >= -half
+            # It can dip below zero and be back within the step, so a step in which it may have turned is halved.
+            may_dip = (4.0 * bend > abs(end - start)) & (bend > min(start, middle, end) + half) & ~is_leaving
+            shorter = where(zero < 1.0, where(is_leaving, max(zero, 0.1), min(zero, 0.999)), 0.5)
+            ahead = where((end > half) & (zero > 1.0) & ~is_leaving, zero, math.inf)
+            own = where(has_passed, shorter, where(may_dip, min(shorter, 0.5), ahead))
+            share[lane] = where((own < share[lane]) & (found[k] < math.inf), own, share[lane])
 
 
-class Faces:
-    """The inequalities of one run's constraint."""
-
-    def __init__(self, system: System, adapter: Adapter) -> None:
-        layout = system.point_layout(Layout(adapter.d))
-        region = system.problem._space.region(layout.d)
-        self._adapter, self._bounds, self._level, self._d = adapter, region.bounds, region.level, layout.d
-        self._update_active_set = system.update_active_set(Layout(adapter.d), adapter.active_set)
-        self._measure = region.level and region.level.measure.value(layout)
-
-    def slacks(self, state: np.ndarray) -> np.ndarray | None:
-        """Look at a state, which has crossed a face if it is half a tolerance outside the constraint."""
-        adapter = self._adapter
-        # A projection spreads the rounding of the largest coordinate over the others.
-        rounding = 8 * EPSILON * abs(state).max(where=abs(state) < FAR_THETA / 2, initial=0)
-        allowance = adapter.allowed / (2 * adapter.safety) + rounding
-        if not (adapter.look(state) and (abs(state - adapter.state) <= allowance).all()):
-            return None
-        slacks = []
-        if self._bounds is not None:
-            w, on_w = adapter.w[: self._d], adapter.on_w[: self._d]
-            slacks += [w - self._bounds.floor + on_w, self._bounds.ceiling - w + on_w]
-        if self._level is not None and self._measure is not None:
-            self._measure(1, value := np.empty(1), adapter.w)
-            slacks.append(self._level.bound - value + adapter.tolerance.rtol * abs(self._level.bound))
-        return np.concatenate(slacks)
-
-    def gains_a_face(self) -> bool:
-        """Update the active set at the state last looked at, and say whether it has gained a face."""
-        assert self._update_active_set is not None
-        active_set = self._adapter.active_set
-        before = active_set.copy()
-        self._update_active_set(1, self._adapter.w)
-        return bool(((active_set != before) & (active_set != 0)).any())
+@routine
+def _attempt(
+    n: int,
+    step: Floats,
+    left: Floats,
+    error: Floats,
+    t: Floats,
+    *,
+    attempt: Routine,
+    update: Routine,
+    slacks: Routine,
+    allowance: Routine,
+    aim: Routine,
+    state: Floats,
+    new_w: Floats,
+    samples: Floats,
+    w: Floats,
+    found: Floats,
+    rows: Floats,
+    count: int,
+    d: int,
+    stride: int,
+) -> None:
+    size, part = d * stride, count * stride
+    # The step that ends at the next event, and the one that the error allowed before events cut it short.
+    aimed, allowed, share, limit = rows, at(rows, stride), at(rows, 2 * stride), at(rows, 3 * stride)
+    copy(w, new_w, size)
+    call(update, n, found, state, w, step)
+    for lane in range(n):
+        if step[lane] == 0.0:
+            aimed[lane], allowed[lane] = math.inf, 0.0
+        longest = max(step[lane], allowed[lane])
+        # The last stages of a long step stray, and would feel the face. A short step then covers the rest.
+        reach = max(aimed[lane] * where(aimed[lane] > 0.05 * longest, 0.98, 1.0), _RESOLUTION * t[lane])
+        if allowed[lane]:
+            error[lane] = 2.0  # The field may have changed, so the last step says nothing of its stiffness.
+        step[lane], limit[lane], allowed[lane] = longest, min(left[lane], reach), where(reach < longest, longest, 0.0)
+    call(attempt, n, step, limit, error)
+    call(slacks, n, at(found, part), samples, w)
+    call(slacks, n, at(found, 2 * part), at(samples, size), w)
+    call(allowance, n, at(found, 3 * part), w, at(samples, 2 * size), step)
+    call(aim, n, share, found)
+    for lane in range(n):
+        aimed[lane] = math.inf
+        if share[lane] < 1.0 and step[lane] > _RESOLUTION * t[lane] and 0.0 <= error[lane] < math.inf:
+            aimed[lane], error[lane] = share[lane] * step[lane], 2.0
+        elif not error[lane] <= 1.0:
+            allowed[lane] = 0.0
+        elif share[lane] > 1.0:
+            aimed[lane] = (share[lane] - 1.0) * step[lane]

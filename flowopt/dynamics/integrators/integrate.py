@@ -15,6 +15,8 @@ from flowopt.progress import progress
 _LARGEST_FOR_SCIPY, _LARGEST_STIFF = 200, 4000
 # How many explicit steps are better than starting again in SciPy: fewer if each of them is kept.
 _PATIENCE, _PATIENCE_IF_KEPT = 50_000, 1000
+# Events grow in number with the coordinates. Each takes a few steps, and starts one of SciPy's solvers afresh.
+_STEPS_FOR_FACES, _LARGEST_WITH_FACES = 30, 8
 
 
 def integrate(system: System, starts: Runs, request: Request, options: Options) -> Segment:
@@ -52,7 +54,7 @@ def _rushing(system: System, origins: np.ndarray, segment: Segment) -> np.ndarra
     with np.errstate(all="ignore"):
         rates = rates_at(system, states)
         speed, length = np.abs(rates).max(axis=1), 1e-3 * np.abs(states).max(axis=1)
-        ahead = np.abs(rates_at(system, states - length[:, None] * (rates / speed[:, None]))).max(axis=1)
+        ahead = np.abs(rates_at(system, states + length[:, None] * (rates / speed[:, None]))).max(axis=1)
         is_rushing = (speed / 2 < ahead) & (ahead < np.inf) & (length / ahead < 1e-10 * segment.last_t[runs])
     return runs[is_rushing & (size < 1e6 * (1 + np.abs(origins[runs]).max(axis=1)))]
 
@@ -61,11 +63,13 @@ def _integrate(system: System, starts: Runs, request: Request, options: Options)
     states, method = starts.states, options.method
     runs, d = states.shape
     can_be_implicit = d <= _LARGEST_STIFF or system.separable
-    is_single = method == "auto" and runs == 1 and d <= _LARGEST_FOR_SCIPY
-    if is_single and not system.has_faces and (quick := odeint.integrate(system, starts, request, options)):
+    has_faces = system.has_faces(d)
+    is_single = method == "auto" and runs == 1 and d <= (_LARGEST_WITH_FACES if has_faces else _LARGEST_FOR_SCIPY)
+    if is_single and not has_faces and (quick := odeint.integrate(system, starts, request, options)):
         return quick
-    if isinstance(method, str) and not (is_single or system.has_faces):
-        patience = min(_PATIENCE_IF_KEPT if request.every_step else _PATIENCE, options.max_steps)
+    if isinstance(method, str) and not is_single:
+        patience = (_PATIENCE_IF_KEPT if request.every_step else _PATIENCE) + _STEPS_FOR_FACES * d * has_faces
+        patience = min(patience, options.max_steps)
         segment = compiled.integrate(
             system, starts, request, options, patience if can_be_implicit else compiled.ENDLESS
         )
@@ -99,7 +103,7 @@ def begin(system: System, states: np.ndarray, w0: np.ndarray, horizon: float) ->
         nudged = states * (1 + 1e-9 * np.cos(np.arange(w0.shape[1]) ** 2))
         with np.errstate(all="ignore"):
             rates, others = rates_at(system, states), rates_at(system, nudged)
-            moves = 1e6 * (points_of(system, states - 1e-6 * min(horizon, 1.0) * rates) - w0)
+            moves = 1e6 * (points_of(system, states + 1e-6 * min(horizon, 1.0) * rates) - w0)
             units = np.where(units, units, np.nan_to_num(np.abs(moves).max(axis=1), nan=1.0, posinf=1.0))
             units[units == 0] = 1.0
             # A speed that is what remains of larger terms has their rounding, and cannot set a scale.
@@ -115,7 +119,7 @@ def points_of(system: System, states: np.ndarray) -> np.ndarray:
 
 def rates_at(system: System, states: np.ndarray) -> np.ndarray:
     count, d = states.shape
-    return apply(system.isolated_rate, system.layout(count // 64, d), d, states)
+    return apply(system.isolated_rate, system.moving_layout(count // 64, d), d, states)
 
 
 def _explain_stuck(system: System, starts: np.ndarray, segment: Segment) -> None:
@@ -128,7 +132,7 @@ def _explain_stuck(system: System, starts: np.ndarray, segment: Segment) -> None
         rates = rates_at(system, states)
         speed, first_speed = (np.abs(part).max(axis=1) for part in (rates, rates_at(system, starts)))
         nudge = 1e-5 * np.maximum(np.abs(states), np.abs(starts)).max(axis=1, initial=1e-10) / speed
-        ahead = states - nudge[:, None] * rates
+        ahead = states + nudge[:, None] * rates
         at_edge = (np.isnan(points_of(system, ahead)) | np.isnan(rates_at(system, ahead))).any(axis=1)
         is_racing = ~(speed <= 1e4 * first_speed) | (speed == np.inf)
     causes = [

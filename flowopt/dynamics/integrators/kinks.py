@@ -34,9 +34,8 @@ class Pins:
     def slope(self, t: float, state: np.ndarray) -> np.ndarray:
         return np.where(self.pinned, 0.0, self._adapter.slope(t, state))
 
-    def slacks(self, state: np.ndarray) -> np.ndarray | None:
-        pushes = self._pushes(state, self._widths * self.pinned)[self.pinned]
-        return pushes if (pushes > 0).all() else None
+    def slacks(self, state: np.ndarray) -> np.ndarray:
+        return self._pushes(state, self._widths * self.pinned)[self.pinned]
 
     def release(self, state: np.ndarray) -> np.ndarray:
         """Let go of those that are no longer pushed back, and put each on the side to which it leaves."""

@@ -27,13 +27,13 @@ def started(
     options: dict[str, Any] = {"atol": adapter.allowed, "rtol": LEAST_RTOL, "first_step": min(step, end - t)}
     is_lsoda = method.__name__ == "LSODA"
     if _takes_jacobian(method):
-        is_diagonal = system.has_jacobian and adapter.d > 1 and system.separable
+        is_diagonal = adapter.has_jacobian and adapter.d > 1 and system.separable
         is_diagonal &= method.__name__ in ("LSODA", "Radau", "BDF")
         if not is_diagonal:
             require_memory(6.0 * adapter.d**2, f"The Jacobian in {adapter.d:,} coordinates", "Use an explicit method.")
         elif is_lsoda:
             options |= {"lband": 0, "uband": 0}
-        if system.has_jacobian:
+        if adapter.has_jacobian:
             functions["jac"] = partial(_jacobian, adapter, ~pins.pinned, is_diagonal, is_diagonal and not is_lsoda)
     with ExitStack() as stack:
         if is_lsoda and adapter.rate.callbacks:

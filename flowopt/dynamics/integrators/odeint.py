@@ -128,13 +128,12 @@ def _watched_slope(
             step, cells[_LAST_TIME] = cells[_TIME] - cells[_LAST_TIME], cells[_TIME]
             if not is_first:
                 for i in range(d * has_features):
-                    middle[i] = 0.5 * (last[i] + state[i]) + 0.125 * step * (out[i] - last[d + i])
+                    middle[i] = 0.5 * (last[i] + state[i]) + 0.125 * step * (last[d + i] - out[i])
                 call(review, 1, at(cells, _VERDICT), state, w, on_w)
             copy(start, w, d * has_features)
             copy(last, state, d)
             copy(at(last, d), out, d)
     for i in range(d):
-        out[i] = -out[i]
         if not (abs(out[i]) + abs(w[i]) + allowed[i] < math.inf and 0.0 <= cells[_VERDICT] <= 1.0):
             cells[_BUDGET] = 0.0
     if cells[_BUDGET] <= 0.0:

@@ -95,7 +95,7 @@ def _is_optimal(
     with np.errstate(all="ignore"):
         rates, (allowed, on_w) = rates_at(system, states), allowed_errors(system, ends, options)
         # A coordinate that climbs out of 1e-30 is too small for the tolerances to see.
-        is_climbing = (np.sign(rates) * states < 0) & (0.01 * np.abs(states) < allowed)
+        is_climbing = (np.sign(rates) * states > 0) & (0.01 * np.abs(states) < allowed)
         allowed = np.where(is_climbing, 0.01 * np.abs(states), allowed)
         # A rate is as good as zero if an error within the tolerances could account for it.
         signs = np.random.default_rng(0).choice([-1.0, 1.0], (3, states.shape[1]))
@@ -110,12 +110,12 @@ def _is_optimal(
         shown = np.fmax.reduce(np.where(is_hidden, 0, np.abs(rates) / noise), axis=1, keepdims=True, initial=rounding)
         pressing = np.where(np.abs(rates) <= 10 * noise * np.where(is_hidden, np.minimum(shown, 1), 1), 0.0, rates)
         # An explicit method keeps that error alive, but it cancels over the span.
-        drift = origin - states
+        drift = states - origin
         is_drifting = is_hidden & (pressing == 0) & (np.abs(drift) > allowed + 10 * rounding * noise * span)
         pressing = np.where(is_drifting, drift / span, pressing)
         # Follow the others far beyond the present state. If they point inward, the point moves visibly.
         reach = np.where(pressing, 100 * (1 + np.abs(states)) / np.abs(pressing), 0.0).max(axis=1, keepdims=True)
-        shift = np.abs(points_of(system, states - reach * pressing) - w)
+        shift = np.abs(points_of(system, states + reach * pressing) - w)
     scale = np.abs(w).max(axis=1, keepdims=True)
     is_optimal = (shift <= 1e3 * on_w + np.sqrt(options.rtol) * scale).all(axis=1)
     free = (pressing == 0) & ~is_hidden

@@ -34,9 +34,9 @@ class Review:
     and it grows like the error of DOP853. `routine` is None if there is nothing to review.
     """
 
-    def __init__(self, system: System, layout: Layout, options: Options, tolerance: Tolerance) -> None:
+    def __init__(self, system: System, layout: Layout, options: Options, tolerance: Tolerance, view: Routine) -> None:
         part = system.surveyed(layout)
-        surveys, may_saturate = system.surveys(part), system.may_saturate and options.checks_rounding
+        surveys, may_saturate = system.surveys(layout), system.may_saturate and options.checks_rounding
         self.has_features = bool(surveys)
         # The points that are surveyed take the place of these two.
         points = layout.block(4 * self.has_features)
@@ -47,7 +47,7 @@ class Review:
             # No simple combination of these is zero.
             pattern = _RESOLUTION * np.cos(np.arange(1, 1 + part.d * self.has_features) ** 2)
             self.routine = _review(
-                view=system.view(layout),
+                view=view,
                 survey=survey,
                 middle=self.middle,
                 pattern=pattern.repeat(layout.stride),

@@ -15,15 +15,13 @@ import numpy as np
 from flowopt.dynamics.arguments import SAVE_LESS
 from flowopt.dynamics.integrators import methods
 from flowopt.dynamics.integrators.adapter import Adapter, quiet_solvers
-from flowopt.dynamics.integrators.events import Faces, first_event
+from flowopt.dynamics.integrators.events import first_event
 from flowopt.dynamics.integrators.kinks import Pins
 from flowopt.dynamics.integrators.review import COARSE
 from flowopt.dynamics.integrators.segment import STUCK, Options, Request, Runs, Segment
 from flowopt.dynamics.integrators.tolerance import ATOL, PEAK, REACH
 from flowopt.dynamics.status import DONE, IMPRECISE, MAX_STEPS
 from flowopt.dynamics.system import System
-from flowopt.kernels.batch import apply
-from flowopt.kernels.blocks import Layout
 from flowopt.memory import require_memory
 from flowopt.progress import progress
 from flowopt.solvers.search import EPSILON
@@ -48,27 +46,22 @@ class _Walk:
     def __init__(self, system: System, run: Runs, request: Request, options: Options) -> None:
         self._system, self._request, self._options = system, request, options
         self._adapter = adapter = Adapter(system, run, options)
-        self._faces, self._pins = Faces(system, adapter) if system.has_faces else None, Pins(adapter)
+        self._faces, self._pins = adapter.faces, Pins(adapter)
         self._has_kinks = system.has_kinks
         # The last good point.
         self._t, self._state, self._w = 0.0, adapter.state.copy(), adapter.w.copy()
         self._steps = self._nudges = 0
         self._restarted = 0.0
-        self._at_times: list[np.ndarray] = []
-        self._at_steps: list[tuple[float, np.ndarray, np.ndarray]] = []
+        self._kept: list[tuple[float, np.ndarray, np.ndarray]] = []
         self._window = self._t, self._state
         # How far the next solver may go, and its first step, or 0 for a guess.
         self._bound, self._step = request.end, 0.0
-        self._slacks: np.ndarray | None = None
 
     def finish(self, report: Callable[[float], None]) -> int:
         adapter, outcome = self._adapter, _RESTART
-        if self._faces:
-            self._faces.gains_a_face()
         while outcome == _RESTART and self._t < self._request.end:
             if not (adapter.look(self._state) and np.isfinite(self._pins.slope(0.0, self._state)).all()):
                 return STUCK
-            self._slacks = self._slacks_at(self._state)
             self._restarted = self._t
             start = self._t, self._state, self._bound, self._step or adapter.first_step()
             with methods.started(self._options.method, self._system, adapter, self._pins, *start) as solver:
@@ -77,12 +70,8 @@ class _Walk:
         return max(outcome, DONE)
 
     def segment(self, outcome: int) -> Segment:
-        times, d = self._request.times, self._adapter.d
-        if times is not None:
-            state = np.concatenate([np.empty((0, d)), *self._at_times])
-            t, w = times[: len(state)], apply(self._system.view, Layout(d), d, state)
-        else:
-            t, w, state = (np.array([point[k] for point in self._at_steps]) for k in range(3))
+        d = self._adapter.d
+        t, w, state = (np.array([point[k] for point in self._kept]) for k in range(3))
         kept = t[None], w.reshape(1, -1, d), state.reshape(1, -1, d), np.array([len(t)])
         last = np.array([self._t]), self._w[None], self._state[None]
         return Segment(*kept, *last, np.array([outcome]), np.array([self._steps]))
@@ -134,37 +123,44 @@ class _Walk:
         review.routine(1, verdict := np.empty(1), adapter.state, adapter.w, adapter.on_w)
         return float(verdict[0])
 
-    def _slacks_at(self, state: np.ndarray) -> np.ndarray | None:
-        events = [part for part, is_on in ((self._faces, True), (self._pins, self._pins.pinned.any())) if is_on]
-        slacks = [part.slacks(state) for part in events if part]
-        return None if any(one is None for one in slacks) else np.concatenate([np.empty(0), *slacks])
+    def _slacks(self, state: np.ndarray) -> np.ndarray:
+        own = self._pins.slacks(state) if self._pins.pinned.any() else ()
+        if not self._faces:
+            return np.asarray(own)
+        self._faces.slacks(1, slacks := np.empty(self._faces.count), state.copy(), self._adapter.trial_w)
+        return np.append(slacks, own)
+
+    def _allowance(self, step: float) -> np.ndarray:
+        adapter, allowance = self._adapter, np.empty(self._faces.count if self._faces else 0)
+        if self._faces:
+            self._faces.allowance(1, allowance, adapter.w, adapter.on_w, np.array([step]))
+        return np.append(allowance, adapter.allowed[self._pins.pinned] / step)
 
     def _accept(self, solver: Any) -> bool:
         """Take the solver's step, or its part up to an event. Says whether the field has changed."""
-        adapter, t, event, dense = self._adapter, solver.t, None, cache(solver.dense_output)
-        if self._faces or self._pins.pinned.any():
-            path = dense()
-            if self._slacks is not None:
-                event = first_event(lambda t: self._slacks_at(path(t)), self._t, self._slacks, t)
-            if event:
-                t = event[1] if adapter.look(path(event[1])) else event[0]
-            self._slacks = self._slacks_at(state := path(t) if event else solver.y)
-            if self._slacks is None:
-                state = self._pins.release(state)
-            adapter.look(state)
-        self._keep(t, lambda times: dense()(times).T)
-        return bool(self._faces and self._faces.gains_a_face()) or event is not None or self._slacks is None
+        adapter, event, dense = self._adapter, None, cache(solver.dense_output)
+        if (self._faces or self._pins.pinned.any()) and solver.t > self._t:
+            event = first_event(lambda t: self._slacks(dense()(t)), self._allowance, self._t, solver.t)
+        if event is not None:
+            state = dense()(event)
+            adapter.look(self._pins.release(state) if self._pins.pinned.any() else state)
+        self._keep(solver.t if event is None else event, lambda times: dense()(times).T)
+        if event is not None:
+            adapter.update_faces(self._step)
+        return event is not None
 
     def _keep(self, t: float, path: Callable[[np.ndarray], np.ndarray]) -> None:
         """Move on to the state last looked at."""
         if (times := self._request.times) is not None:
             due = times[self._steps and times.searchsorted(self._t, "right") : times.searchsorted(t, "right")]
-            if len(due):
-                self._at_times.append(path(due))
+            states = np.ascontiguousarray(path(due) if len(due) else due)
+            for time, state in zip(due, states, strict=True):
+                self._adapter.view(1, w := self._w.copy(), state)
+                self._kept.append((time, w, state))
         self._t, self._state, self._w = t, self._adapter.state.copy(), self._adapter.w.copy()
         self._steps += 1
         if self._request.every_step:
-            self._at_steps.append((t, self._w, self._state))
+            self._kept.append((t, self._w, self._state))
             if (numbers := self._steps * len(self._w)) % 2**20 < len(self._w):
                 require_memory(4.0 * numbers, "The steps of this flow", SAVE_LESS)
 

@@ -39,11 +39,11 @@ _BRANCHES = (sp.Abs, sp.sign, sp.Piecewise, sp.Max, sp.Min)
 
 def taylor_program(system: System, d: int, options: Options, *, is_dense: bool) -> Program | None:
     """`routine(results, state, limits)`: see `_attempt`. None if the method does not apply."""
-    if d > _LONGEST_STATE or system.has_faces or system.has_far_states or (rule := system.rule) is None:
+    if d > _LONGEST_STATE or system.has_faces(d) or system.has_far_states or (rule := system.rule) is None:
         return None
     part = system.point_layout(Layout(d))
     structure = Structure.of(system.problem, part.d)._replace(d=part.d)
-    is_dense |= bool(system.surveys(system.surveyed(Layout(d))))
+    is_dense |= system.has_features(d)
     return _program(structure, rule, d, _order(options), is_dense) if rule.is_dual == system.is_dual else None
 
 
@@ -58,7 +58,8 @@ class Taylor:
 
     def __init__(self, program: Program, system: System, layout: Layout, options: Options, *, dense: bool) -> None:
         self.tolerance = tolerance = Tolerance(system, layout, options, _SAFETY)
-        review, view, order = Review(system, layout, options, tolerance), system.view(layout), _order(options)
+        view, order = system.view(layout), _order(options)
+        review = Review(system, layout, options, tolerance, view)
         size, part = layout.d * layout.stride, system.point_layout(layout)
         self.state, results = layout.block(), layout.rows(layout.d * (order + 5) + 2)
         self.new_state, self.new_w = results[:size], results[size : 2 * size]

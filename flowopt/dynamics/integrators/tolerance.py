@@ -49,7 +49,7 @@ class Tolerance:
         self.scales[ORIGIN], self.scales[SIZE] = origin, np.where(origin, np.abs(origin), runs.units[0])
         self.scales[REACH], self.scales[PEAK] = self.first_reach, 0.0
 
-    def on_state(self) -> Routine:
+    def on_state(self, view: Routine | None = None) -> Routine:
         """`routine(allowed, state, w, on_w)` for one lane: how far each coordinate of the state may be off.
 
         It also does what `view` does, and remembers the point. On entry, `allowed` holds the last answer, or NaN.
@@ -58,7 +58,7 @@ class Tolerance:
         problem, d = self._system.problem, self._layout.d
         groups = 1 if problem.geometry._routines.separable and not problem._space.has_constraint else min(d, _GROUPS)
         spread = 4.0 * EPSILON * (len(problem._space.equalities(self._system.point_layout(self._layout).d)[1]) > 1)
-        parts = {"view": self._system.view(self._layout), "work": self._layout.block(2), "scales": self.scales}
+        parts = {"view": view or self._system.view(self._layout), "work": self._layout.block(2), "scales": self.scales}
         return _on_state(rtol=self.rtol, atol=self.atol, groups=groups, spread=spread, d=d, **parts)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from flowopt.dynamics.integrators.segment import STUCK, Options, Request, Runs, 
 from flowopt.dynamics.status import FAILED
 from flowopt.dynamics.stepping.driver import Lanes
 from flowopt.dynamics.stepping.step import Recipe
-from flowopt.dynamics.system import GradientFlow, surveys
+from flowopt.dynamics.system import GradientFlow, with_features
 from flowopt.kernels.blocks import Layout, copy, put_lane, take_lane
 from flowopt.kernels.graph import Argument, Value
 from flowopt.kernels.pointers import Floats, Ints, at, call
@@ -29,13 +30,13 @@ class _FrozenFlow(GradientFlow):
     def __init__(self, problem: Problem, g: np.ndarray) -> None:
         super().__init__(problem)
         self._g = g
-        self.is_dual = False
+        self.is_dual = self.sticks = False
 
     def force(self, layout: Layout) -> Routine:
         return _constant(value=self._g, size=len(self._g))
 
-    def surveys(self, layout: Layout) -> list[Routine]:
-        return surveys([self.problem.geometry._routines], layout)
+    def watched(self, d: int) -> list[Any]:
+        return with_features([self.problem.geometry._routines])
 
 
 def frozen(maps: Maps, _name: str, move: Value) -> Value:

@@ -1,4 +1,4 @@
-"""The proximal point: the minimizer of psi + step * F - <theta, u>, which is implicit Euler for theta."""
+"""The proximal step: the minimizer of psi + step * F - <theta, u>, which is implicit Euler for theta."""
 
 from __future__ import annotations
 
@@ -11,13 +11,16 @@ from flowopt.dynamics.stepping.driver import Lanes
 from flowopt.kernels.blocks import Layout, copy, count_broken, lane_magnitude
 from flowopt.kernels.graph import Argument, Value
 from flowopt.kernels.jit import inlined
-from flowopt.kernels.pointers import Floats, Ints, at, call
+from flowopt.kernels.pointers import Floats, Ints, at, call, where
 from flowopt.kernels.routine import Routine, routine
+from flowopt.model.kinks import Breaks, kinks_of
 from flowopt.model.maps import Maps
 from flowopt.model.potential import Potential
 from flowopt.model.problem import Problem
 from flowopt.model.routines import Smooth
+from flowopt.solvers.bounds import Bounded, Bounds
 from flowopt.solvers.convex import Convex, Extent
+from flowopt.solvers.equalities import on_equalities
 from flowopt.solvers.functions import Penalized
 from flowopt.solvers.projection import projection
 
@@ -41,8 +44,13 @@ class _Loss:
 
 class _Subproblem(Penalized):
     def __init__(self, psi: Convex, objective: Smooth, extent: Extent) -> None:
+        self.passes_kinks = False
         self.weight, self.calls, self.tilt = np.zeros(1), np.zeros(1), np.zeros(len(extent.low))
         super().__init__(psi, _Loss(objective, self.tilt), self.weight, extent)
+
+    @property
+    def has_coordinate_kinks(self) -> bool:
+        return self.passes_kinks or super().has_coordinate_kinks
 
     @property
     def varying(self) -> tuple[np.ndarray, ...]:
@@ -50,24 +58,26 @@ class _Subproblem(Penalized):
         return (*super().varying, self.calls)
 
 
-def proximal(maps: Maps, _name: str, theta: Value, step: Value) -> Value:
-    """The next theta. The solver knows its point better than the mirror map could."""
-    theta, w, _ = maps.graph.call(
-        "proximal", Argument(theta, True), Argument(maps.point, True), Argument(step, axis=None)
-    )
+def proximal(maps: Maps, name: str, *arguments: Value) -> Value:
+    """The next theta, whose point the solver knows better than the mirror map could; or a "smooth_grad"."""
+    if name == "smooth_grad":
+        maps.visited += arguments
+        return maps.graph.call(name, Argument(None, True), Argument(arguments[0]))[0]
+    theta, step = arguments
+    theta, w, _ = maps.graph.call(name, Argument(theta, True), Argument(maps.point, True), Argument(step, axis=None))
     maps.pair(w, theta)
-    maps.visited.append(w)
+    maps.visited = maps.visited or [w]
     return theta
 
 
-def proximal_step(problem: Problem, objective: Smooth, lanes: Lanes) -> Routine:
-    """`routine(theta, w, step)`, for one lane."""
+def proximal_step(problem: Problem, objective: Smooth, lanes: Lanes, *, descends: bool) -> Routine:
+    """`routine(theta, w, step)`, for one lane. If it `descends`, theta is that of `w`, and the objective must fall."""
     assert isinstance(problem.geometry, Potential)
     layout, psi = lanes.layout, problem.geometry._routines
     subproblem = _Subproblem(psi, objective, _common_extent(psi.extent(layout.d), problem))
     return _step(
-        minimize=projection(subproblem, problem._space.region(layout.d), layout),
-        value=objective.value(layout),
+        minimize=_minimizer(subproblem, problem, layout),
+        value=objective.value(layout) if descends else None,
         gradient=objective.gradient(layout),
         product=None if subproblem.separable else objective.product(layout),
         to_dual=psi.gradient(layout),
@@ -79,6 +89,28 @@ def proximal_step(problem: Problem, objective: Smooth, lanes: Lanes) -> Routine:
         status=lanes.status,
         d=layout.d,
     )
+
+
+def _minimizer(subproblem: _Subproblem, problem: Problem, layout: Layout) -> Routine:
+    region, kinks = problem._space.region(layout.d), kinks_of(problem.objective._routines, layout.d)
+    if kinks is None or region.level is not None:
+        subproblem.passes_kinks = kinks is not None
+        return projection(subproblem, region, layout)
+    extent = subproblem.extent(layout.d)
+    breaks, box = Breaks.of(kinks, region.bounds, extent), layout.block(2)
+    inner = Bounded(subproblem, Bounds(box[: layout.d], box[layout.d :], move=True), layout)
+    inner.inverse = _across_kinks(
+        within=inner.inverse,
+        gradient=subproblem.gradient(layout),
+        **breaks._asdict(),
+        count=len(breaks.places),
+        centre=extent.centre,
+        box=box,
+        index=np.zeros(layout.d, np.int64),
+        work=layout.block(2),
+        d=layout.d,
+    )
+    return inner.inverse if region.rows is None else on_equalities(inner, region.rows)
 
 
 def _common_extent(own: Extent, problem: Problem) -> Extent:
@@ -97,6 +129,53 @@ def _tilted(n: int, g: Floats, w: Floats, *, gradient: Routine, tilt: Floats, d:
     call(gradient, n, g, w)
     for i in range(d):
         g[i] += tilt[i]
+
+
+@routine
+def _across_kinks(
+    _: int,
+    w: Floats,
+    theta: Floats,
+    *,
+    within: Routine,
+    gradient: Routine,
+    places: Floats,
+    below: Floats,
+    above: Floats,
+    count: int,
+    centre: Floats,
+    box: Floats,
+    index: Ints,
+    work: Floats,
+    d: int,
+) -> None:
+    """An active set method: minimize in a box between kinks, and cross those beyond which the function still falls."""
+    floor, ceiling, beyond, slope = box, at(box, d), work, at(work, d)
+    for i in range(d):
+        w[i], k = where(w[i] == w[i], w[i], centre[i]), i
+        while places[k + d] <= w[i] and above[k + d] < math.inf:
+            k += d
+        index[i] = k
+    # Each round descends, so only rounding could lead back to a box.
+    for _ in range(10 + count * d):
+        for i in range(d):
+            k = index[i]
+            floor[i] = where(abs(places[k]) < math.inf, min(above[k], places[k + d]), places[k])
+            ceiling[i] = where(abs(places[k + d]) < math.inf, max(below[k + d], floor[i]), places[k + d])
+            w[i] = min(max(w[i], floor[i]), ceiling[i])
+        call(within, 1, w, theta)
+        for i in range(d):
+            k = index[i]
+            beyond[i] = where((w[i] == floor[i]) & (below[k] > -math.inf), below[k], w[i])
+            beyond[i] = where((w[i] == ceiling[i]) & (above[k + d] < math.inf), above[k + d], beyond[i])
+        call(gradient, 1, slope, beyond)
+        crossings = 0
+        for i in range(d):
+            side = int(beyond[i] > w[i] and slope[i] < theta[i]) - int(beyond[i] < w[i] and slope[i] > theta[i])
+            w[i] = where(w[i] == floor[i], places[index[i]], where(w[i] == ceiling[i], places[index[i] + d], w[i]))
+            index[i], crossings = index[i] + side * d, crossings + abs(side)
+        if not crossings:
+            return
 
 
 @inlined
@@ -120,7 +199,7 @@ def _step(
     step: Floats,
     *,
     minimize: Routine,
-    value: Routine,
+    value: Routine | None,
     gradient: Routine,
     product: Routine | None,
     to_dual: Routine,
@@ -147,7 +226,7 @@ def _step(
         stepped[i] = theta[i] + step[0] * tilt[i]
     copy(old, w, d)
     call(minimize, 1, w, stepped)
-    if count_broken(w, 1, d, 1) or _has_climbed(value, old, w, at(work, 4 * d), d):
+    if count_broken(w, 1, d, 1) or (value and _has_climbed(value, old, w, at(work, 4 * d), d)):
         w[0], status[0] = math.nan, FAILED
         return
 

@@ -178,7 +178,7 @@ def _largest_step(survey: Survey, most_steps: int) -> float:
             direction = (rates_at(system, states + reach * direction) - rates) / reach
         growth = np.linalg.norm(direction, axis=1)
     # Across a face the field jumps, which says nothing about stability.
-    growth = growth[growth < (1e-3 * np.abs(rates).max() / reach if system.has_faces else np.inf)]
+    growth = growth[growth < (1e-3 * np.abs(rates).max() / reach if system.has_faces(states.shape[1]) else np.inf)]
     steps = min(max(4, experiment.t * growth.max(initial=0)), max(most_steps // 8, 1))
     return experiment.t / 2 ** math.ceil(math.log2(steps))
 

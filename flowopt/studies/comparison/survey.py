@@ -83,7 +83,7 @@ class Survey:
         """Each coordinate goes the way of its own rate, which keeps the flow's symmetries and points of rest."""
         problem, w0 = self.experiment.problem, self.experiment.starts.rows
         rates = rates_at(self._system, states_of(self.flow)[:, 0])[:, : w0.shape[1]]
-        moved = w0 - _NUDGE * np.finfo(float).eps * np.abs(w0) * np.nan_to_num(np.sign(rates))
+        moved = w0 + _NUDGE * np.finfo(float).eps * np.abs(w0) * np.nan_to_num(np.sign(rates))
         is_inside = problem.geometry._is_interior(moved)
         return Points(np.where(is_inside[:, None], moved, w0), problem._coordinates, "w0")
 
