@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from flowopt.dynamics.status import CAUSES, END_OF_TIME
+from flowopt.dynamics.status import CAUSES
 from flowopt.dynamics.trajectory import Trajectory
 from flowopt.errors import RunWarning
 
@@ -29,7 +29,9 @@ _FLOW_REMEDIES = {
     "failed": "It is stuck, as on a kink in several coordinates, such as abs(x - y). Smooth that, or use a scheme.",
     "imprecise": "Rounding hides where it goes from there. Take a shorter time, raise rtol, or rescale the problem.",
 }
-_NO_REST = "It never comes to rest, because the objective keeps falling. Give a finite t, or add a constraint."
+_NO_REST = (
+    "It never comes to rest, because it keeps falling, growing or circling. Give a finite t, or add a constraint."
+)
 
 
 def warn_of_breakdown(trajectory: Trajectory) -> Trajectory:
@@ -45,7 +47,7 @@ def warn_of_breakdown(trajectory: Trajectory) -> Trajectory:
         size = f"{first.step:.6g}" if isinstance(first.step, float) else repr(first.step)
         where = f"at step {first.steps + 1:,}, {where}, with step = {size}"
     remedy = (_FLOW_REMEDIES if first.step is None else _SCHEME_REMEDIES)[status]
-    if status == "diverged" and first.t[-1] == np.inf and first.stopped_at > END_OF_TIME:
+    if status == "diverged" and first.t[-1] == np.inf:
         remedy = _NO_REST
     subject = trajectory.name
     if index:

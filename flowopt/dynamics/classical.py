@@ -124,7 +124,7 @@ class ProximalPoint(Scheme):
         return Recipe(self._rule, solvers=proximal)
 
     def _routine(self, name: str, problem: Problem, objective: Smooth, lanes: Lanes) -> Routine | None:
-        return proximal_step(problem, objective, lanes, descends=True) if name == "proximal" else None
+        return proximal_step(problem, objective, lanes) if name == "proximal" else None
 
 
 class ProximalGradient(RungeKutta):
@@ -155,7 +155,7 @@ class ProximalGradient(RungeKutta):
         if name == "smooth_grad":
             smooth: Any = kinks.smooth
             return (objective._replace(data=smooth) if isinstance(objective, Sample) else smooth).gradient(lanes.layout)
-        return proximal_step(problem, kinks.kinked, lanes, descends=False) if name == "proximal" else None
+        return proximal_step(problem, kinks.kinked, lanes) if name == "proximal" else None
 
 
 @cache

@@ -70,6 +70,10 @@ class RuleFlow(System):
         return super().has_kinks or self._rule.has_jumps
 
     @property
+    def descends(self) -> bool:
+        return False
+
+    @property
     def rule(self) -> Rule | None:  # type: ignore[override]
         return self._rule if self.direction > 0 else None
 

@@ -58,6 +58,11 @@ class System:
     def has_kinks(self) -> bool:
         return self.problem.objective._routines.has_kinks
 
+    @property
+    def descends(self) -> bool:
+        """Whether some value falls along it, so that it cannot circle."""
+        return self.problem.objective._routines.is_gradient
+
     def kinks(self, d: int) -> Kinks | None:
         """Those that are faces, for a state of this length."""
         if not (self.sticks and self.has_kinks):
@@ -91,9 +96,9 @@ class System:
             return self.layout(count, d)
         problem, part = self.problem, self.point_layout(Layout(d)).d
         rows, _, level = problem._space.region(part)
-        if not problem._space.is_diagonal and not level:
+        if not level and (not problem._space.is_diagonal or (rows and rows.count > 1)):
             return Layout(d)
-        if level or not rows or rows.count > 1 or self.rule is not GRADIENT_FLOWS[self.is_dual]:
+        if level or not rows or self.rule is not GRADIENT_FLOWS[self.is_dual]:
             return self.layout(count, d)
         return problem._layout(count, part, Space(problem.geometry))._replace(d=d)
 
@@ -186,7 +191,8 @@ class GradientFlow(System):
     def separable(self) -> bool:  # type: ignore[override]
         problem = self.problem
         parts = problem.geometry._routines, problem.objective._routines
-        is_coupled = problem._space.has_equalities or problem._space.region(problem._space.dimension or 1).level
+        space = problem._space
+        is_coupled = space.has_equalities or (space.has_inequalities and space.region(space.dimension or 1).level)
         return not is_coupled and all(part.separable for part in parts)
 
     @property

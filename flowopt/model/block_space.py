@@ -68,26 +68,19 @@ class BlockSpace(ConstrainedSpace):
         self.region(self._d)
 
     def mirror(self, layout: Layout) -> Routine:
-        return self._each(lambda space, _: space.mirror, layout)
+        return self._each(lambda space: space.mirror, layout)
 
     def mirror_to_edges(self, layout: Layout) -> Routine:
-        return self._each(lambda space, _: getattr(space, "mirror_to_edges", space.mirror), layout)
+        return self._each(lambda space: getattr(space, "mirror_to_edges", space.mirror), layout)
 
     def project_step(self, layout: Layout) -> Routine | None:
-        return self._each(lambda space, _: space.project_step, layout)
+        return self._each(lambda space: space.project_step, layout)
 
-    def reduce(self, layout: Layout, active_set: np.ndarray, ridge: float = 0.0) -> Routine | None:
-        return self._each(
-            lambda space, start: partial(space.reduce, active_set=active_set[start:], ridge=ridge), layout
-        )
+    def reduce(self, layout: Layout, ridge: float = 0.0) -> Routine | None:
+        return self._each(lambda space: partial(space.reduce, ridge=ridge), layout)
 
-    def update_active_set(self, layout: Layout, active_set: np.ndarray) -> Routine | None:
-        return self._each(lambda space, start: partial(space.update_active_set, active_set=active_set[start:]), layout)
-
-    def _each(self, binder: Callable[[Space, int], Any], layout: Layout) -> Routine:
-        """`binder` takes a block's space, and where its coordinates start in memory."""
-        pairs = zip(self.spaces, self.blocks, strict=True)
-        return blockwise(self.blocks, [binder(space, block.start * layout.stride) for space, block in pairs], layout)
+    def _each(self, binder: Callable[[Space], Any], layout: Layout) -> Routine:
+        return blockwise(self.blocks, [*map(binder, self.spaces)], layout)
 
     @property
     def _constrained(self) -> list[tuple[Block, ConstrainedSpace]]:

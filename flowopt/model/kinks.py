@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property, lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
-import sympy as sp
 
 from flowopt.model.data import kernels_of, routines_of
 from flowopt.model.routines import FormulaRoutines, Smooth
@@ -20,8 +19,9 @@ from flowopt.symbolic import calculus
 from flowopt.symbolic.arrays import Matrix
 from flowopt.symbolic.evaluate import Evaluator
 from flowopt.symbolic.formula import DIMENSION, Values
-from flowopt.symbolic.kinks import Break, split_terms
+from flowopt.symbolic.kinks import Break, Term, part_of, split_terms
 from flowopt.symbolic.rows import without_data
+from flowopt.symbolic.selections import completed
 
 # This far from a kink at 0, a formula has chosen its branch, and has not underflowed.
 _LEAST_OFFSET = 1e-100
@@ -47,15 +47,16 @@ class Kinks:
     def __init__(self, objective: FormulaRoutines, d: int) -> None:
         self._kernels, self._values, self._d = objective.kernels, objective.values, d
         formula = self._kernels.formula
-        known, split = {**without_data(formula, objective.values), DIMENSION: d}, split_terms(formula)
+        known, split = completed({**without_data(formula, objective.values), DIMENSION: d}), split_terms(formula)
         # A weight of 0 makes no other structure, so that changing it compiles nothing.
         ones = {
             symbol: value + 1 for symbol, value in known.items() if not (isinstance(symbol, Matrix) or np.any(value))
         }
-        cases = [known, known | ones] if ones else [known]
-        self.terms = [t for t, breaks in split.items() if breaks and any(self._jumps(t, breaks, one) for one in cases)]
+        cases = [known, {**known, **ones}] if ones else [known]
+        self.terms = [term for term in split if term.breaks and any(self._jumps(term, case) for case in cases)]
         self._others = [term for term in split if term not in self.terms]
-        self.places, self.offsets = self._table({one for term in self.terms for one in split[term]}, known)
+        self.is_separable = all(term.is_separable for term in self.terms)
+        self.places, self.offsets = self._table({one for term in self.terms for one in term.breaks}, known)
 
     @cached_property
     def kinked(self) -> FormulaRoutines:
@@ -74,37 +75,38 @@ class Kinks:
         motion = dict(zip(kernels.variables, kernels.direction, strict=True))
         return all(third == 0 for third in calculus.directionals(kernels.rates, motion))
 
-    def _part(self, terms: list[sp.Expr], **changes: tuple[()]) -> FormulaRoutines:
-        formula = replace(self._kernels.formula, expression=sp.Add(*terms), **changes)
+    def _part(self, terms: list[Term], **changes: Any) -> FormulaRoutines:
+        formula = replace(part_of(self._kernels.formula, terms), **changes)
         return routines_of(_kernels(formula, self._kernels.domain), self._values)
 
+    def _at(self, points: np.ndarray, known: Values) -> Evaluator:
+        columns = [points] if self._kernels.formula.is_vector else np.moveaxis(points, -1, 0)
+        return Evaluator({**known, **dict(zip(self._kernels.variables, columns, strict=True))})
+
     def _table(self, breaks: Iterable[Break], known: Values) -> np.ndarray:
-        evaluate, variables = Evaluator(known), self._kernels.variables
-        columns: dict[sp.Symbol, list[np.ndarray]] = {w: [np.empty((2, 0))] for w in variables}
-        for w, place, scale in breaks:
-            pair = np.broadcast_arrays(evaluate(place), 16 * EPSILON * evaluate(scale) + _LEAST_OFFSET)
-            columns[w].append(np.reshape(pair, (2, -1)))
-        if self._kernels.formula.is_vector:
-            rows = [np.broadcast_to(pair, (2, self._d)) for pair in columns[variables[0]][1:]]
-            return np.reshape(rows, (-1, 2, self._d)).swapaxes(0, 1)
-        joined = [*map(np.hstack, columns.values())]
-        table = np.full((2, max(column.shape[1] for column in joined), self._d), np.nan)
-        for i, column in enumerate(joined):
-            table[:, : column.shape[1], i] = column
+        # At this point each coordinate is its own number.
+        evaluate = self._at(np.arange(float(self._d)), known)
+        found = [np.reshape(np.broadcast_arrays(*map(evaluate, one)), (3, -1)) for one in breaks]
+        entries = np.hstack([np.empty((3, 0)), *found])
+        numbers, places, scales = entries[:, entries[0].argsort(kind="stable")]
+        rows = np.arange(len(numbers)) - numbers.searchsorted(numbers)
+        table = np.full((2, rows.max(initial=-1) + 1, self._d), np.nan)
+        table[:, rows, numbers.astype(int)] = places, 16 * EPSILON * scales + _LEAST_OFFSET
         return table
 
-    def _jumps(self, term: sp.Expr, breaks: Iterable[Break], known: Values) -> bool:
+    def _jumps(self, term: Term, known: Values) -> bool:
         """Whether its slope jumps by a finite amount. Huber's loss has breaks too, but no kink."""
-        variables, (places, offsets) = self._kernels.variables, self._table(breaks, known)
+        formula, (places, offsets) = part_of(self._kernels.formula, [term]), self._table(term.breaks, known)
         # Every other coordinate stays off its kink, which could switch the whole term off.
         is_probed = (np.arange(self._d) % 2 == np.arange(2)[:, None, None]) & np.isfinite(places)
         reach = np.array([offsets, 100 * offsets, 1e-3 * np.abs(places) + 1e-3])
         points = np.where(is_probed, places + np.array([reach, -reach])[:, :, None], np.nan_to_num(places) + 0.37)
-        is_vector = self._kernels.formula.is_vector
-        columns = [points] if is_vector else np.moveaxis(points, -1, 0)
-        evaluate = Evaluator({**known, **dict(zip(variables, columns, strict=True))})
-        slopes = np.stack([evaluate(slope) for slope in calculus.gradient(term, variables)], axis=-1)
-        right, left = np.broadcast_to(slopes[..., 0] if is_vector and slopes.ndim > 5 else slopes, points.shape)
+        evaluate, slopes = (
+            self._at(points, known),
+            formula.field or calculus.gradient(term.expression, formula.variables),
+        )
+        entries = np.stack([*map(evaluate, slopes)], axis=-1)
+        right, left = np.broadcast_to(entries.reshape(*points.shape[:-1], -1), points.shape)
         with np.errstate(invalid="ignore"):
             near, further, far = np.abs(right - left)[:, is_probed]
             return bool(((np.abs(near - further) < 1e-3 * near) & (near > 1e-6 * far)).any())

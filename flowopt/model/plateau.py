@@ -18,6 +18,8 @@ def is_on_a_plateau(problem: Problem, w: np.ndarray) -> bool:
     objective, routines = problem.objective, problem.objective._routines
     if not (type(routines) is FormulaRoutines and routines.kernels.features.exponents and len(w) <= _LARGEST):
         return False
+    if not routines.is_gradient:
+        return False
     low, high = problem.geometry.bounds(len(w))
     length = 1e-6 * (np.abs(w).max() or 1.0)
     if problem.constraint is not None or np.minimum(w - low, high - w).min() < length:

@@ -105,7 +105,7 @@ class Problem(Stored):
         self._space.require_flow()
         points = self._starts(w, "w")
         count, d = points.rows.shape
-        layout = self._layout(count if self._space.is_diagonal or not self.objective._routines.has_kinks else 1, d)
+        layout = self._layout(1 if self.objective._routines.has_kinks else count, d)
         results = apply(lambda _: velocity(self._space, self.objective._routines, layout), layout, d, points.rows)
         if broken := first_broken(results):
             raise DomainError(

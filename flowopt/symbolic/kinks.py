@@ -2,53 +2,65 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import combinations, islice
 from typing import NamedTuple
 
 import sympy as sp
 
 from flowopt.symbolic import calculus
-from flowopt.symbolic.arrays import Total, is_elementwise
-from flowopt.symbolic.formula import Formula
+from flowopt.symbolic.arrays import UNIT, Apply, ApplyTransposed, Total, outer_contractions
+from flowopt.symbolic.formula import DIMENSION, Formula
+from flowopt.symbolic.selections import Selection
 from flowopt.symbolic.trees import find, remembered, substitution, symbols_of
 
 _SWITCHING = (sp.Abs, sp.sign, sp.Max, sp.Min, sp.Rel)
 # A switch that holds others is solved on each of their branches, up to so many.
 _MOST_CASES = 32
+_W = sp.Symbol("[coordinate]", real=True)
 
 
 class Break(NamedTuple):
     """Where a branch may change. It is one value, or one for each element of the parameters."""
 
-    variable: sp.Symbol
+    # A variable, or a block or a slice of one.
+    coordinate: sp.Expr
     place: sp.Expr
     # The size of the numbers whose rounding blurs it.
     scale: sp.Expr
 
 
+class Term(NamedTuple):
+    """A term of a formula or, for an operator, of one `entry` of its field."""
+
+    expression: sp.Expr
+    entry: int
+    # It has none if it is smooth, or if any of its switches is of another kind.
+    breaks: tuple[Break, ...]
+    # Whether it is a sum of functions of one coordinate each.
+    is_separable: bool
+
+
 @remembered
-def split_terms(formula: Formula) -> dict[sp.Expr, tuple[Break, ...]]:
-    """Each term, with all of its breaks. It has none if it is smooth, or if any switch is of another kind."""
-    found: dict[sp.Expr, tuple[Break, ...]] = {}
-    for term in sp.Add.make_args(sp.Add(*_terms(formula.expression, formula.variables))):
-        found[term] = () if term.has(*formula.columns) else breaks_of(term, formula.variables)
+def split_terms(formula: Formula) -> list[Term]:
+    found, variables = [], formula.variables
+    for entry, whole in enumerate(formula.field or [formula.expression]):
+        for term in sp.Add.make_args(sp.Add(*_terms(whole, variables))):
+            breaks = () if term.has(*formula.columns) else _breaks(term, variables)
+            body = term.as_independent(*variables, as_Add=False)[1] if breaks else term
+            body = body.operand if _linear(body) else body
+            found.append(Term(term, entry, breaks, bool(breaks and _in_one_coordinate(body, variables))))
     return found
 
 
-def breaks_of(expression: sp.Expr, variables: tuple[sp.Symbol, ...]) -> tuple[Break, ...]:
-    breaks: list[Break] = []
-    for node in find(expression, lambda node: isinstance(node, _SWITCHING)):
-        gaps = [a - b for a, b in combinations(node.args, 2)] or node.args
-        for gap in (gap for gap in gaps if gap.has(*variables)):
-            w, *others = symbols_of(gap) & frozenset(variables)
-            cases = [*islice(_cases(gap, w), _MOST_CASES)]
-            places = [_zeros(case, w) for case in cases] if is_elementwise(gap, w) and not others else [None]
-            if None in places or len(cases) == _MOST_CASES:
-                return ()
-            places = [place for each in places for place in each or () if not place.has(sp.I, sp.zoo, sp.nan)]
-            breaks += [Break(w, place, _size(place) + int(gap.has(sp.exp))) for place in places]
-    return tuple(dict.fromkeys(breaks))
+def part_of(formula: Formula, terms: Sequence[Term]) -> Formula:
+    """The formula with only some of its terms."""
+    sums = [sp.Add(*(term.expression for term in terms if term.entry == k)) for k in range(len(formula.field) or 1)]
+    if not formula.field:
+        return replace(formula, expression=sums[0])
+    everything = Total(sums[0], DIMENSION) if formula.is_vector else sp.Add(*sums, evaluate=False)
+    return replace(formula, expression=everything, field=tuple(sums), has_value=False)
 
 
 def _terms(node: sp.Expr, variables: tuple[sp.Symbol, ...]) -> list[sp.Expr]:
@@ -57,10 +69,44 @@ def _terms(node: sp.Expr, variables: tuple[sp.Symbol, ...]) -> list[sp.Expr]:
         return [node]
     if node.is_Add:
         return [term for part in node.args for term in _terms(part, variables)]
-    if isinstance(node, Total):
+    if _linear(node):
         return [node.with_operand(term) for term in _terms(node.operand, variables)]
     factor, rest = node.as_independent(*variables, as_Add=False) if node.is_Mul else (1, node)
     return [node] if rest == node else [factor * term for term in _terms(rest, variables)]
+
+
+def _linear(node: sp.Expr) -> bool:
+    return isinstance(node, Total) or (isinstance(node, ApplyTransposed) and isinstance(node.matrix, Selection))
+
+
+def _breaks(term: sp.Expr, variables: tuple[sp.Symbol, ...]) -> tuple[Break, ...]:
+    breaks: list[Break] = []
+    for node in find(term, lambda node: isinstance(node, _SWITCHING)):
+        gaps = [a - b for a, b in combinations(node.args, 2)] or node.args
+        for gap in (gap for gap in gaps if gap.has(*variables)):
+            if (coordinate := _in_one_coordinate(gap, variables)) is None:
+                return ()
+            cases = [*islice(_cases(substitution({coordinate: _W})(gap), _W), _MOST_CASES)]
+            zeros = [_zeros(case, _W) for case in cases]
+            if None in zeros or len(cases) == _MOST_CASES:
+                return ()
+            places = [place for each in zeros for place in each or () if not place.has(sp.I, sp.zoo, sp.nan)]
+            breaks += [Break(coordinate, place, _size(place) + int(gap.has(sp.exp))) for place in places]
+    return tuple(dict.fromkeys(breaks))
+
+
+def _in_one_coordinate(u: sp.Expr, variables: tuple[sp.Symbol, ...]) -> sp.Expr | None:
+    """The coordinates, if each element of `u` depends on one of them alone."""
+
+    def picks(node: sp.Expr) -> bool:
+        if isinstance(node, Apply) and isinstance(node.matrix, Selection):
+            return node.matrix.recipe[0] != "symmetric" and picks(node.operand)
+        return picks(node.operand) if isinstance(node, Total) and node.args[1] == UNIT else node in variables
+
+    across = [node for node in outer_contractions(u) if node.has(*variables)]
+    bare = symbols_of(substitution(dict.fromkeys(across, _W))(u)).intersection(variables)
+    found = [*across, *bare]
+    return found[0] if len(found) == 1 and picks(found[0]) else None
 
 
 def _cases(u: sp.Expr, w: sp.Symbol) -> Iterator[sp.Expr]:

@@ -148,3 +148,18 @@ def test_the_lasso_in_a_ball():
     problem = fo.Problem(EUCLID, "sum((w - c)^2/2 + abs(w))", fo.Ball(1), params={"c": [4, -5, 0.5]})
     for run in fo.run(problem, "proximal_gradient", [0.1] * 3, 0.5, steps=99), fo.flow(problem, [0.1] * 3, np.inf):
         assert_allclose(run.final, [0.6, -0.8, 0], atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("formula", "variables"),
+    [
+        ("sum((X @ u + b - y)^2)/40 + 0.1*sum(abs(u))", {"b": (), "u": 6}),
+        ("sum((X @ w[1:] + w[0] - y)^2)/40 + 0.1*norm(w[1:], 1)", {"w": 7}),
+    ],
+)
+def test_kinks_in_a_block_or_a_slice(formula, variables):
+    problem = fo.Problem(EUCLID, fo.Objective(formula, variables=variables, params={"X": X, "y": Y}))
+    fitted = Lasso(0.1, tol=1e-15).fit(X, Y)
+    runs = [fo.run(problem, scheme, np.ones(7), 0.5, steps=999) for scheme in ("proximal_gradient", "proximal_point")]
+    for run in fo.flow(problem, np.ones(7), np.inf), *runs:
+        assert_allclose(run.final, [fitted.intercept_, *fitted.coef_], rtol=1e-8)

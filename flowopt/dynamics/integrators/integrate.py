@@ -13,7 +13,8 @@ from flowopt.progress import progress
 
 # SciPy's stiff solvers factor a dense Jacobian. Past the first size they are a last resort, past the second none.
 _LARGEST_FOR_SCIPY, _LARGEST_STIFF = 200, 4000
-# How many explicit steps are better than starting again in SciPy: fewer if each of them is kept.
+# How many explicit steps are better than starting again in SciPy: fewer if each of them is kept, unless the
+# run may be circling, which takes many steps of any method.
 _PATIENCE, _PATIENCE_IF_KEPT = 50_000, 1000
 # Events grow in number with the coordinates. Each takes a few steps, and starts one of SciPy's solvers afresh.
 _STEPS_FOR_FACES, _LARGEST_WITH_FACES = 30, 8
@@ -68,7 +69,9 @@ def _integrate(system: System, starts: Runs, request: Request, options: Options)
     if is_single and not has_faces and (quick := odeint.integrate(system, starts, request, options)):
         return quick
     if isinstance(method, str) and not is_single:
-        patience = (_PATIENCE_IF_KEPT if request.every_step else _PATIENCE) + _STEPS_FOR_FACES * d * has_faces
+        patience = (
+            _PATIENCE_IF_KEPT if request.every_step and system.descends else _PATIENCE
+        ) + _STEPS_FOR_FACES * d * has_faces
         patience = min(patience, options.max_steps)
         segment = compiled.integrate(
             system, starts, request, options, patience if can_be_implicit else compiled.ENDLESS

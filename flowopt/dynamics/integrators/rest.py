@@ -22,6 +22,8 @@ _LARGEST_WITH_CURVATURE = 1000
 # A run whose moves have shrunk in a steady ratio for so many spans is nearing a degenerate minimum. It gets
 # `_PATIENCE` steps for each further one, and has arrived if it stalls with so small a share of its way left.
 _STEADY, _PATIENCE, _NEAR = 4, 20_000, 0.01
+# A run that has taken this share of its steps, and whose swings shrink by less than a tenth in a span, cannot rest.
+_CIRCLING_SHARE = 0.03
 
 
 def integrate_to_rest(system: System, starts: Runs, every_step: bool, options: Options) -> Segment:
@@ -56,6 +58,12 @@ def integrate_to_rest(system: System, starts: Runs, every_step: bool, options: O
             if is_still.any():
                 ends = here._replace(states=part.last_state).select(is_still)
                 goes_on[is_still] = ~_is_optimal(system, ends, origin[is_still], part.last_w[is_still], span, options)
+            is_long = goes_on & (part.steps > _CIRCLING_SHARE * options.max_steps)
+            if not system.descends and is_long.any():
+                ends = part.last_state[is_long]
+                part.outcome[is_long] = np.where(
+                    _circles(system, here.select(is_long), ends, span, options), DIVERGED, DONE
+                )
             elapsed += span
             span = (_GROWTH - 1) * elapsed
             part.outcome[goes_on & (part.steps >= options.max_steps)] = MAX_STEPS
@@ -68,6 +76,19 @@ def integrate_to_rest(system: System, starts: Runs, every_step: bool, options: O
         if is_on_a_plateau(system.problem, whole.last_w[run, : system.point_layout(Layout(d)).d]):
             whole.outcome[run] = IMPRECISE
     return whole
+
+
+def _circles(system: System, starts: Runs, ends: np.ndarray, span: float, options: Options) -> np.ndarray:
+    """For each run, whether it goes to and fro as widely after a span as before it."""
+    times = span / 8 * np.sort(np.random.default_rng(0).random(512))
+    request, widths = Request(times[-1], times), []
+    for runs in starts, starts._replace(states=ends):
+        part = integrate(system, runs, request, options._replace(method="compiled"))
+        w = np.full((len(ends), len(times), ends.shape[1]), np.nan)
+        w[part.outcome == DONE, : part.w.shape[1]] = part.w[part.outcome == DONE]
+        widths.append(np.ptp(w, axis=1).max(axis=1))
+    is_wide = widths[1] > np.maximum(0.9 * widths[0], 1e3 * (options.atol + options.rtol * np.abs(w).max(axis=(1, 2))))
+    return np.asarray(is_wide & (np.abs(np.diff(w, axis=1)).sum(axis=1).max(axis=1) > 4 * widths[1]))
 
 
 def _is_level(system: System, states: np.ndarray, rates: np.ndarray, allowed: np.ndarray, free: np.ndarray) -> Any:

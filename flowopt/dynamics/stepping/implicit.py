@@ -8,6 +8,7 @@ import numpy as np
 
 from flowopt.dynamics.status import FAILED
 from flowopt.dynamics.stepping.driver import Lanes
+from flowopt.dynamics.stepping.resolvent import resolvent
 from flowopt.kernels.blocks import Layout, copy, count_broken, lane_magnitude
 from flowopt.kernels.graph import Argument, Value
 from flowopt.kernels.jit import inlined
@@ -32,8 +33,8 @@ _TILT = 1e-6
 class _Loss:
     """The objective, or its sample, plus <tilt, u>, as a `Penalty`."""
 
-    def __init__(self, objective: Smooth, tilt: np.ndarray) -> None:
-        self._objective, self._tilt, self.separable = objective, tilt, objective.separable
+    def __init__(self, objective: Smooth, tilt: np.ndarray, separable: bool) -> None:
+        self._objective, self._tilt, self.separable = objective, tilt, separable
 
     def gradient(self, layout: Layout) -> Routine:
         return _tilted(gradient=self._objective.gradient(layout), tilt=self._tilt, d=layout.d)
@@ -43,10 +44,10 @@ class _Loss:
 
 
 class _Subproblem(Penalized):
-    def __init__(self, psi: Convex, objective: Smooth, extent: Extent) -> None:
+    def __init__(self, psi: Convex, objective: Smooth, extent: Extent, *, is_separable: bool) -> None:
         self.passes_kinks = False
         self.weight, self.calls, self.tilt = np.zeros(1), np.zeros(1), np.zeros(len(extent.low))
-        super().__init__(psi, _Loss(objective, self.tilt), self.weight, extent)
+        super().__init__(psi, _Loss(objective, self.tilt, is_separable), self.weight, extent)
 
     @property
     def has_coordinate_kinks(self) -> bool:
@@ -70,14 +71,22 @@ def proximal(maps: Maps, name: str, *arguments: Value) -> Value:
     return theta
 
 
-def proximal_step(problem: Problem, objective: Smooth, lanes: Lanes, *, descends: bool) -> Routine:
-    """`routine(theta, w, step)`, for one lane. If it `descends`, theta is that of `w`, and the objective must fall."""
+def proximal_step(problem: Problem, objective: Smooth, lanes: Lanes) -> Routine:
+    """`routine(theta, w, step)`, for one lane. The `objective` is the problem's, a sample of it, or its kinked part."""
     assert isinstance(problem.geometry, Potential)
     layout, psi = lanes.layout, problem.geometry._routines
-    subproblem = _Subproblem(psi, objective, _common_extent(psi.extent(layout.d), problem))
+    kinks = kinks_of(problem.objective._routines, layout.d)
+    is_part = kinks is not None and objective is kinks.kinked
+    is_separable = kinks.is_separable if kinks and is_part else objective.separable
+    if not (objective.is_gradient or is_separable):
+        if kinks and kinks.is_separable:
+            return resolvent(proximal_step(problem, kinks.kinked, lanes), kinks.smooth.gradient(layout), lanes)
+        return resolvent(_mirrored(mirror=problem._space.mirror(layout)), objective.gradient(layout), lanes)
+    extent = _common_extent(psi.extent(layout.d), problem)
+    subproblem = _Subproblem(psi, objective, extent, is_separable=is_separable)
     return _step(
         minimize=_minimizer(subproblem, problem, layout),
-        value=objective.value(layout) if descends else None,
+        value=objective.value(layout) if objective.is_gradient and not is_part else None,
         gradient=objective.gradient(layout),
         product=None if subproblem.separable else objective.product(layout),
         to_dual=psi.gradient(layout),
@@ -122,6 +131,11 @@ def _common_extent(own: Extent, problem: Problem) -> Extent:
     margin = np.minimum((high - low) / 2, 1)
     is_inside = (low < own.centre) & (own.centre < high)
     return Extent(low, high, np.where(is_inside, own.centre, own.centre.clip(low + margin, high - margin)))
+
+
+@routine
+def _mirrored(n: int, theta: Floats, w: Floats, *, mirror: Routine) -> None:
+    call(mirror, n, w, theta)
 
 
 @routine
