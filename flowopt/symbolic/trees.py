@@ -7,6 +7,7 @@ from functools import lru_cache
 import sympy as sp
 
 from flowopt.symbolic.arrays import CONTRACTIONS
+from flowopt.symbolic.functions import Group
 
 Rewrite = Callable[[sp.Expr], sp.Expr]
 Branch = tuple[sp.Expr, sp.Basic]
@@ -14,6 +15,7 @@ Branch = tuple[sp.Expr, sp.Basic]
 # The entries of a gradient or a Hessian share most of their parts, so results outlive a call.
 remembered = lru_cache(maxsize=2**15)
 _LONG_SUM = 12
+_LONG_DENOMINATOR = 1000
 SWITCHES = (sp.Abs, sp.sign, sp.Max, sp.Min, sp.Rel)
 
 
@@ -71,7 +73,16 @@ def rebuild(node: sp.Expr, rewrite: Rewrite) -> sp.Expr:
     """A node with its arguments rewritten. Conditions stay as they were typed."""
     if isinstance(node, sp.Piecewise):
         return sp.Piecewise(*((rewrite(piece), condition) for piece, condition in node.args), evaluate=False)
-    return with_arguments(node, tuple(map(rewrite, node.args)))
+    arguments = [*map(rewrite, node.args)]
+    if (
+        node.is_Pow
+        and node.exp.is_Rational
+        and node.exp.q > _LONG_DENOMINATOR
+        and abs(arguments[0].as_coeff_Mul()[0]) != 1
+    ):
+        # SymPy would take the exact power of a number in the new base, by way of a huge whole one.
+        arguments[0] = Group(arguments[0])
+    return with_arguments(node, arguments)
 
 
 def substitution(replacements: Mapping[sp.Expr, sp.Expr], kept: Iterable[sp.Expr] = ()) -> Rewrite:

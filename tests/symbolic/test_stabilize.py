@@ -46,6 +46,11 @@ def check(text, points, order=0, positive="", **params):
     assert_accurate(got, truth, rows, rtol=3e-13)
 
 
+@pytest.mark.parametrize("base", ["3*w - 6", "(w - 2)/7", "6*w^2 + 6"])
+def test_a_long_exponent_is_not_raised_exactly(base):
+    check(f"({base})^2.3712345678901234", [2.5, 7.0, 1e9], order=2)
+
+
 @pytest.mark.parametrize(
     ("text", "points", "order"),
     [
