@@ -16,6 +16,7 @@ _LOWEST_POLYGAMMA = -1000
 # The time of these grows with the size of the argument, so past the range of float64 it counts as infinite.
 _SLOW_WHEN_HUGE = {"exp", "sinh", "cosh", "tanh", "sin", "cos", "tan", "gamma", "erf"}
 _HUGE_BITS = 1024
+_EXP_TAIL = 1 / np.array([720, 120, 24, 6, 2])
 
 _NUMPY: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in ("exp", "log", "sign", "sin", "cos", "tan", "sinh", "cosh", "tanh")},
@@ -24,6 +25,15 @@ _NUMPY: dict[str, Callable[..., Any]] = {
     "Pow": np.power,
     "Max": lambda *arguments: reduce(np.maximum, arguments),
     "Min": lambda *arguments: reduce(np.minimum, arguments),
+    # flowopt's own functions, as accurate as they are in kernels.
+    "Log1p": np.log1p,
+    "Expm1": np.expm1,
+    "ExpRemainder": lambda x: np.where(abs(x) < 1e-3, x * x * np.polyval(_EXP_TAIL, x), np.expm1(x) - x),
+    "Softplus": lambda x: np.logaddexp(0, x),
+    "Sigmoid": lambda x: np.exp(-np.logaddexp(0, -x)),
+    "Hypot": np.hypot,
+    "Times": lambda factor, other: np.where(factor == 0, 0, factor * other),
+    "LogRatio": lambda a, b, gap: np.where(abs(gap) < b / 2, np.log1p(gap / b), np.log(a) - np.log(b)),
 }
 
 

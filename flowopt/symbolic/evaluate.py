@@ -113,10 +113,8 @@ class Evaluator:
         if isinstance(node, sp.Piecewise):
             return self._select(node, self._walk)
         name = type(node).__name__
-        if hasattr(node, "plain"):
-            return self._walk(node.plain())
         if name not in _OPERATORS and self._arithmetic.function(name) is None:
-            return self._walk(spelled_out(node))
+            return self._walk(node.plain() if hasattr(node, "plain") else spelled_out(node))
         return self._call(name, *map(self._walk, node.args))
 
     def _call(self, name: str, *arguments: np.ndarray) -> np.ndarray:

@@ -2,44 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Sequence, Set
 
 import numpy as np
 import sympy as sp
 
-from flowopt.symbolic import functions
 from flowopt.symbolic.arrays import outer_contractions
-from flowopt.symbolic.evaluate import Evaluator
 from flowopt.symbolic.inverse.verification import DIGITS, Trial, affordable
 from flowopt.symbolic.rewrites.stabilize import stabilize
 
 # In units of the result's size plus its change with theta's last digits.
 _TOLERANCE = 2e-12
 _UNDERFLOW = 1e-290
-_WOBBLE = 2.0**-46
+_PERTURBATION = 2.0**-46
 # Dual values far beyond the trial's, where a form may yet cancel or overflow, and the digits that they need.
 _EXTREMES = np.outer([1, -1], [1e-200, 1e-12, 600, 1e12, 1e200]).reshape(-1, 1)
 _EXTREME_DIGITS = 500
-_EXP_TAIL = 1 / np.array([720, 120, 24, 6, 2])
-
-_KERNEL_FUNCTIONS: dict[type, Callable[..., np.ndarray]] = {
-    functions.Log1p: np.log1p,
-    functions.Expm1: np.expm1,
-    functions.ExpRemainder: lambda x: np.where(abs(x) < 1e-3, x * x * np.polyval(_EXP_TAIL, x), np.expm1(x) - x),
-    functions.Softplus: lambda x: np.logaddexp(0, x),
-    functions.Sigmoid: lambda x: np.exp(-np.logaddexp(0, -x)),
-    functions.Hypot: np.hypot,
-    functions.Times: lambda factor, other: np.where(factor == 0, 0, factor * other),
-    functions.LogRatio: lambda a, b, gap: np.where(abs(gap) < b / 2, np.log1p(gap / b), np.log(a) - np.log(b)),
-}
-
-
-class _LikeKernels(Evaluator):
-    """Float64, with the accuracy that kernels have in flowopt's own functions."""
-
-    def _branch(self, node: sp.Basic) -> np.ndarray:
-        function = _KERNEL_FUNCTIONS.get(type(node))
-        return super()._branch(node) if function is None else function(*map(self._walk, node.args))
 
 
 def keeps_its_digits(
@@ -69,9 +47,7 @@ def _agree(
     digits: int,
     near: np.ndarray | None = None,
 ) -> bool:
-    block = trial.block
-    at = _LikeKernels(trial.chart.values | trial.chart.bind(thetas, block.duals))
-    found = np.column_stack([*map(at, stable)])
+    found = trial.at_duals(stable, thetas)
     if near is not None:
         unclear = ~(abs(found - near) <= _TOLERANCE * abs(near)).all(axis=1)
         found, thetas = found[unclear], thetas[unclear]
@@ -86,8 +62,8 @@ def _agree(
         found, thetas, exact = found[unclear], thetas[unclear], exact[unclear]
         moved = exact
         if np.any(directions):
-            moved = trial.at_duals(expressions, thetas * (1 + _WOBBLE * directions), digits)
-        size = abs(exact) + abs(moved - exact).astype(float) / _WOBBLE
+            moved = trial.at_duals(expressions, thetas * (1 + _PERTURBATION * directions), digits)
+        size = abs(exact) + abs(moved - exact).astype(float) / _PERTURBATION
         size = size.max(axis=1, keepdims=True) if _is_coupled(trial) else size
         unclear = ~((abs(found - exact) <= _TOLERANCE * size + _UNDERFLOW) | ~np.isfinite(size)).all(axis=1)
         if not unclear.any():
