@@ -20,11 +20,11 @@ from flowopt.symbolic.domains.domain import Domain, EmptyDomainError
 from flowopt.symbolic.domains.sampling import sample_points
 from flowopt.symbolic.formula import Formula, Values
 from flowopt.symbolic.inverse.accuracy import keeps_its_digits
-from flowopt.symbolic.inverse.block import Block, Family, Inverse, blocks_of, families
+from flowopt.symbolic.inverse.components import Component, Family, Inverse, components_of, families
 from flowopt.symbolic.inverse.conjugate import find_conjugate
 from flowopt.symbolic.inverse.quadratic import InMatrices, in_matrices, is_symmetric
 from flowopt.symbolic.inverse.search import accept_inverse, find_inverse
-from flowopt.symbolic.inverse.verification import FEW_ELEMENTS, Trial, few_elements
+from flowopt.symbolic.inverse.verification import FEW_ELEMENTS, Verifier, few_elements
 from flowopt.symbolic.selections import Selection
 from flowopt.symbolic.tidying.signs import Signs
 from flowopt.symbolic.tidying.tidy import tidy_all
@@ -51,13 +51,13 @@ class Derivation:
     # Other expressions in the parameters that are relied on to be non-negative.
     assumed: frozenset[sp.Expr]
     symmetric: frozenset[Matrix]
-    _trials: _Trials = field(compare=False, repr=False)
+    _verifiers: _Verifiers = field(compare=False, repr=False)
 
     @classmethod
     def given(cls, formula: Formula, domain: Domain, positive: frozenset[sp.Symbol], gradient: tuple[sp.Expr]) -> Self:
         """That of a potential which is made of others, and takes its inverse from them."""
-        trials = _Trials(formula, {}, domain)
-        return cls(formula, domain, positive, dual_variables(formula), gradient, *_Found(), frozenset(), trials)
+        verifiers = _Verifiers(formula, {}, domain)
+        return cls(formula, domain, positive, dual_variables(formula), gradient, *_Found(), frozenset(), verifiers)
 
     @property
     def inverse(self) -> Inverse | None:
@@ -103,13 +103,15 @@ class Derivation:
         if self.closed_form is None:
             return None, False
         primal = dict(zip(self.formula.variables, self.closed_form.expressions, strict=True))
-        blocks = _blocks(self.formula, self.gradient, self.domain.conditions)
+        components = _components(self.formula, self.gradient, self.domain.conditions)
         terms, all_accurate = [], True
-        for family in families(blocks, lambda block: [block.potential, *map(primal.get, block.variables)]):
-            block = family.first
-            signs = Signs([*self.positive, *self.assumed, *block.conditions, *self.closed_form.conditions])
+        for family in families(
+            components, lambda component: [component.potential, *map(primal.get, component.variables)]
+        ):
+            component = family.first
+            signs = Signs([*self.positive, *self.assumed, *component.conditions, *self.closed_form.conditions])
             conjugate, is_accurate = find_conjugate(
-                self._trials.of(block), tuple(primal[w] for w in block.variables), signs, self.positive
+                self._verifiers.of(component), tuple(primal[w] for w in component.variables), signs, self.positive
             )
             if conjugate is None:
                 return None, False
@@ -147,13 +149,13 @@ def derive(
         p for p in formula.parameters if not isinstance(p, Matrix | Axis) and np.all(np.greater(values[p], 0))
     )
     gradient = _gradient(formula, positive, domain.conditions)
-    trials = _Trials(formula, values, domain)
+    verifiers = _Verifiers(formula, values, domain)
     if inverse is None:
-        found = _derived(formula, _families(formula, gradient, domain.conditions), trials, values, positive)
+        found = _derived(formula, _families(formula, gradient, domain.conditions), verifiers, values, positive)
     else:
-        found = _Found(_given(formula, gradient, tuple(inverse), trials, values))
+        found = _Found(_given(formula, gradient, tuple(inverse), verifiers, values))
     symmetric = frozenset(p for p in formula.parameters if isinstance(p, Matrix) and is_symmetric(values[p]))
-    return Derivation(formula, domain, positive, dual_variables(formula), gradient, *found, symmetric, trials)
+    return Derivation(formula, domain, positive, dual_variables(formula), gradient, *found, symmetric, verifiers)
 
 
 class _Found(NamedTuple):
@@ -162,8 +164,8 @@ class _Found(NamedTuple):
     assumed: frozenset[sp.Expr] = frozenset()
 
 
-class _Trials:
-    """Sample points of the whole domain, from which each block takes its own coordinates."""
+class _Verifiers:
+    """Sample points of the whole domain, from which each component takes its own coordinates."""
 
     def __init__(self, formula: Formula, values: Values, domain: Domain) -> None:
         self.formula, self.values, self.domain = formula, few_elements(values), domain
@@ -172,9 +174,9 @@ class _Trials:
     def _points(self) -> np.ndarray:
         return sample_points(self.formula, self.values, self.domain, _SAMPLES, FEW_ELEMENTS)
 
-    def of(self, block: Block) -> Trial:
-        columns = slice(None) if self.formula.is_vector else [*map(self.formula.variables.index, block.variables)]
-        return Trial(block, Chart(block.variables, self.values, FEW_ELEMENTS), self._points[:, columns])
+    def of(self, component: Component) -> Verifier:
+        columns = slice(None) if self.formula.is_vector else [*map(self.formula.variables.index, component.variables)]
+        return Verifier(component, Chart(component.variables, self.values, FEW_ELEMENTS), self._points[:, columns])
 
 
 @lru_cache(maxsize=256)
@@ -182,17 +184,17 @@ def _gradient(formula: Formula, positive: frozenset[sp.Symbol], conditions: tupl
     return tidy_all(calculus.gradient(formula.expression, formula.variables), positive, Domain(conditions))
 
 
-def _blocks(formula: Formula, gradient: tuple[sp.Expr, ...], conditions: tuple[sp.Expr, ...]) -> list[Block]:
-    return blocks_of(formula, dual_variables(formula), gradient, conditions)
+def _components(formula: Formula, gradient: tuple[sp.Expr, ...], conditions: tuple[sp.Expr, ...]) -> list[Component]:
+    return components_of(formula, dual_variables(formula), gradient, conditions)
 
 
 @lru_cache(maxsize=256)
 def _families(formula: Formula, gradient: tuple[sp.Expr, ...], conditions: tuple[sp.Expr, ...]) -> list[Family]:
-    return families(_blocks(formula, gradient, conditions), lambda block: block.gradient)
+    return families(_components(formula, gradient, conditions), lambda component: component.gradient)
 
 
 def _derived(
-    formula: Formula, shapes: list[Family], trials: _Trials, values: Values, positive: frozenset[sp.Symbol]
+    formula: Formula, shapes: list[Family], verifiers: _Verifiers, values: Values, positive: frozenset[sp.Symbol]
 ) -> _Found:
     # A constant matrix is factored, not inverted in a formula.
     if any(isinstance(symbol, Matrix) for symbol in values) or formula.expression.has(Operation):
@@ -200,23 +202,27 @@ def _derived(
     found, is_accurate, assumed = [], True, set()
     for family in shapes:
         try:
-            trial = trials.of(family.first)
+            verifier = verifiers.of(family.first)
         except EmptyDomainError:
             # With only a few elements of its arrays, a coupled domain can be empty.
             return _Found()
-        if len(trial.points) < 2:
+        if len(verifier.points) < 2:
             return _Found()  # The gradient overflows at the samples, so nothing could be verified.
-        inverse, facts = find_inverse(trial, values)
+        inverse, facts = find_inverse(verifier, values)
         if inverse is None:
             return _Found()
         found.append((family, inverse))
-        is_accurate = is_accurate and keeps_its_digits(inverse.expressions, trial, positive, near=trial.points)
+        is_accurate = is_accurate and keeps_its_digits(inverse.expressions, verifier, positive, near=verifier.points)
         assumed |= {span.sign * expression for expression, span in facts.items() if span.sign}
     return _Found(_assembled(formula, found), is_accurate, frozenset(assumed))
 
 
 def _given(
-    formula: Formula, gradient: tuple[sp.Expr, ...], expressions: tuple[sp.Expr, ...], trials: _Trials, values: Values
+    formula: Formula,
+    gradient: tuple[sp.Expr, ...],
+    expressions: tuple[sp.Expr, ...],
+    verifiers: _Verifiers,
+    values: Values,
 ) -> Inverse:
     if len(expressions) != len(formula.variables):
         raise FormulaError(
@@ -224,13 +230,15 @@ def _given(
             f"but has {len(expressions)}."
         )
     primal, duals = dict(zip(formula.variables, expressions, strict=True)), dual_variables(formula)
-    blocks = _blocks(formula, gradient, trials.domain.conditions)
-    if any(primal[w].free_symbols & {*duals} - {*block.duals} for block in blocks for w in block.variables):
-        blocks = [Block(formula.variables, duals, gradient, trials.domain.conditions, formula.expression)]
+    components = _components(formula, gradient, verifiers.domain.conditions)
+    if any(
+        primal[w].free_symbols & {*duals} - {*component.duals} for component in components for w in component.variables
+    ):
+        components = [Component(formula.variables, duals, gradient, verifiers.domain.conditions, formula.expression)]
     found = []
-    for family in families(blocks, lambda block: [*block.gradient, *map(primal.get, block.variables)]):
+    for family in families(components, lambda component: [*component.gradient, *map(primal.get, component.variables)]):
         own = tuple(primal[w] for w in family.first.variables)
-        found.append((family, accept_inverse(own, trials.of(family.first), trials.domain, values)))
+        found.append((family, accept_inverse(own, verifiers.of(family.first), verifiers.domain, values)))
     return _assembled(formula, found)
 
 
@@ -238,7 +246,7 @@ def _assembled(formula: Formula, found: list[tuple[Family, Inverse]]) -> Inverse
     primal: dict[sp.Symbol, sp.Expr] = {}
     conditions: list[sp.Expr] = []
     for family, inverse in found:
-        for block, parts in family.copies((*inverse.expressions, *inverse.conditions)):
-            primal.update(zip(block.variables, parts, strict=False))
-            conditions += parts[len(block.variables) :]
+        for component, parts in family.copies((*inverse.expressions, *inverse.conditions)):
+            primal.update(zip(component.variables, parts, strict=False))
+            conditions += parts[len(component.variables) :]
     return Inverse(tuple(primal[variable] for variable in formula.variables), tuple(conditions))

@@ -72,8 +72,6 @@ def _opened(part: sp.Expr, to_base: Mapping[sp.Symbol, sp.Symbol]) -> sp.Expr:
     opened = distributed(distributed(part))
     if opened.atoms(sp.Function) or not all(power.exp.is_Integer for power in opened.atoms(sp.Pow)):
         return _merge_logarithms(opened, to_base)
-    if any(power.exp < 0 and power.has(*to_base) for power in opened.atoms(sp.Pow)):
-        return opened
     # A quadratic's divergence is a form in the differences alone.
     at_zero = opened.xreplace(dict.fromkeys(to_base.values(), sp.S.Zero))
     form = at_zero.xreplace({w: w - base for w, base in to_base.items()})

@@ -8,63 +8,63 @@ import numpy as np
 import sympy as sp
 
 from flowopt.symbolic.arrays import outer_contractions
-from flowopt.symbolic.inverse.verification import DIGITS, Trial, affordable
+from flowopt.symbolic.inverse.verification import DIGITS, Verifier, thinned
 from flowopt.symbolic.rewrites.stabilize import stabilize
 
 # In units of the result's size plus its change with theta's last digits.
 _TOLERANCE = 2e-12
 _UNDERFLOW = 1e-290
 _PERTURBATION = 2.0**-46
-# Dual values far beyond the trial's, where a form may yet cancel or overflow, and the digits that they need.
+# Dual values far beyond the verifier's, where a form may yet cancel or overflow, and the digits that they need.
 _EXTREMES = np.outer([1, -1], [1e-200, 1e-12, 600, 1e12, 1e200]).reshape(-1, 1)
 _EXTREME_DIGITS = 500
 
 
 def keeps_its_digits(
-    expressions: Sequence[sp.Expr], trial: Trial, positive: Set[sp.Symbol], near: np.ndarray | None = None
+    expressions: Sequence[sp.Expr], verifier: Verifier, positive: Set[sp.Symbol], near: np.ndarray | None = None
 ) -> bool:
     """Whether stabilized expressions in the duals are as accurate as their conditioning allows.
 
-    `near` holds values, one row for each of the trial's points, that need no second look if they come out.
+    `near` holds values, one row for each of the verifier's points, that need no second look if they come out.
     """
     stable = [stabilize(expression, frozenset(positive)) for expression in expressions]
-    extremes = _EXTREMES.repeat(trial.thetas.shape[1], axis=1)
-    return _agree(stable, expressions, trial, trial.thetas, DIGITS, near) and (
-        _is_coupled(trial) or _agree(stable, expressions, trial, extremes, _EXTREME_DIGITS)
+    extremes = _EXTREMES.repeat(verifier.thetas.shape[1], axis=1)
+    return _agree(stable, expressions, verifier, verifier.thetas, DIGITS, near) and (
+        _is_coupled(verifier) or _agree(stable, expressions, verifier, extremes, _EXTREME_DIGITS)
     )
 
 
-def _is_coupled(trial: Trial) -> bool:
-    return len(trial.block.variables) > 1 or bool(outer_contractions(sp.Tuple(*trial.block.gradient)))
+def _is_coupled(verifier: Verifier) -> bool:
+    return len(verifier.component.variables) > 1 or bool(outer_contractions(sp.Tuple(*verifier.component.gradient)))
 
 
 @np.errstate(all="ignore")
 def _agree(
     stable: Sequence[sp.Expr],
     expressions: Sequence[sp.Expr],
-    trial: Trial,
+    verifier: Verifier,
     thetas: np.ndarray,
     digits: int,
     near: np.ndarray | None = None,
 ) -> bool:
-    found = trial.at_duals(stable, thetas)
+    found = verifier.at_duals(stable, thetas)
     if near is not None:
         unclear = ~(abs(found - near) <= _TOLERANCE * abs(near)).all(axis=1)
         found, thetas = found[unclear], thetas[unclear]
     if not len(thetas):
         return True
-    kept = affordable(np.arange(len(thetas)), thetas.size)
+    kept = thinned(np.arange(len(thetas)), thetas.size)
     found, thetas = found[kept], thetas[kept]
-    exact = trial.at_duals(expressions, thetas, digits).astype(float)
+    exact = verifier.at_duals(expressions, thetas, digits).astype(float)
     # Past an overflow, or at the edge of the range, there is nothing to keep.
     unclear = np.isfinite(exact).all(axis=1)
     for directions in (0, 1, -1, (-1) ** np.arange(thetas.shape[1])):
         found, thetas, exact = found[unclear], thetas[unclear], exact[unclear]
         moved = exact
         if np.any(directions):
-            moved = trial.at_duals(expressions, thetas * (1 + _PERTURBATION * directions), digits)
+            moved = verifier.at_duals(expressions, thetas * (1 + _PERTURBATION * directions), digits)
         size = abs(exact) + abs(moved - exact).astype(float) / _PERTURBATION
-        size = size.max(axis=1, keepdims=True) if _is_coupled(trial) else size
+        size = size.max(axis=1, keepdims=True) if _is_coupled(verifier) else size
         unclear = ~((abs(found - exact) <= _TOLERANCE * size + _UNDERFLOW) | ~np.isfinite(size)).all(axis=1)
         if not unclear.any():
             return True

@@ -11,7 +11,7 @@ import sympy as sp
 from flowopt.symbolic.inverse.roots import root
 from flowopt.symbolic.inverse.witness import Equation, NoClosedForm, Witness
 from flowopt.symbolic.terms import affine, exponent_of, split
-from flowopt.symbolic.tidying.fractions import Fraction, lowest_terms
+from flowopt.symbolic.tidying.fractions import RationalFunction, lowest_terms
 from flowopt.symbolic.tidying.powers import power
 from flowopt.symbolic.trees import find
 
@@ -26,7 +26,7 @@ _IN_EXPONENTIALS = {
 
 def coefficients(expression: sp.Expr, x: sp.Symbol) -> dict[int, sp.Expr] | None:
     """By degree, those of the numerator of an expression that is rational in x."""
-    fraction = Fraction.of(expression)
+    fraction = RationalFunction.of(expression)
     if fraction is None or [g for g in fraction.generators if g.has(x)] != [x]:
         return None
     numerator, index = fraction.numerator, fraction.generators.index(x)

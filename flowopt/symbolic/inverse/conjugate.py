@@ -11,7 +11,7 @@ import sympy as sp
 
 from flowopt.symbolic.arrays import Total, Vector
 from flowopt.symbolic.inverse.accuracy import keeps_its_digits
-from flowopt.symbolic.inverse.verification import DIGITS, Trial, affordable, between
+from flowopt.symbolic.inverse.verification import DIGITS, Verifier, between, thinned
 from flowopt.symbolic.terms import add_up, by_axis, common_factor
 from flowopt.symbolic.tidying.signs import Signs
 from flowopt.symbolic.tidying.tidy import Tidier
@@ -22,42 +22,42 @@ _MOST_TERMS = 60
 
 @np.errstate(all="ignore")
 def find_conjugate(
-    trial: Trial, inverse: tuple[sp.Expr, ...], signs: Signs, positive: Set[sp.Symbol]
+    verifier: Verifier, inverse: tuple[sp.Expr, ...], signs: Signs, positive: Set[sp.Symbol]
 ) -> tuple[sp.Expr | None, bool]:
     """The shortest verified form of <theta, w> - potential(w) that float64 can evaluate, or any and False."""
-    forms = _verified(sorted(dict.fromkeys(_forms(trial, inverse, signs)), key=size), trial, inverse)
-    if (shortest := next(forms, None)) is None or trial.is_rough:
+    forms = _verified(sorted(dict.fromkeys(_forms(verifier, inverse, signs)), key=size), verifier, inverse)
+    if (shortest := next(forms, None)) is None or verifier.has_matrix:
         return shortest, True
-    accurate = (form for form in itertools.chain([shortest], forms) if keeps_its_digits([form], trial, positive))
+    accurate = (form for form in itertools.chain([shortest], forms) if keeps_its_digits([form], verifier, positive))
     return next(((form, True) for form in accurate), (shortest, False))
 
 
-def _verified(forms: list[sp.Expr], trial: Trial, inverse: tuple[sp.Expr, ...]) -> Iterator[sp.Expr]:
-    block = trial.block
-    thetas = between(trial.thetas)
-    thetas = affordable(thetas, thetas.size)
-    digits = None if trial.is_rough else DIGITS
-    points = trial.at_duals(inverse, thetas, digits)
-    potential = trial.chart.table([block.potential], points, digits)[:, 0]
+def _verified(forms: list[sp.Expr], verifier: Verifier, inverse: tuple[sp.Expr, ...]) -> Iterator[sp.Expr]:
+    component = verifier.component
+    thetas = between(verifier.thetas)
+    thetas = thinned(thetas, thetas.size)
+    digits = None if verifier.has_matrix else DIGITS
+    points = verifier.at_duals(inverse, thetas, digits)
+    potential = verifier.chart.table([component.potential], points, digits)[:, 0]
     wanted = (thetas * points).sum(axis=1) - potential
     known = np.isfinite(wanted.astype(float))
     for form in forms if known.any() else ():
-        error = abs(trial.at_duals([form], thetas[known], digits)[:, 0] - wanted[known])
+        error = abs(verifier.at_duals([form], thetas[known], digits)[:, 0] - wanted[known])
         if np.all(error <= 1e-9 * (abs(wanted) + abs(potential))[known] + 1e-40):
             yield form
 
 
-def _forms(trial: Trial, inverse: tuple[sp.Expr, ...], signs: Signs) -> Iterator[sp.Expr]:
-    block = trial.block
-    tidy, put = Tidier(signs), Tidier(signs, dict(zip(block.variables, inverse, strict=True)))
+def _forms(verifier: Verifier, inverse: tuple[sp.Expr, ...], signs: Signs) -> Iterator[sp.Expr]:
+    component = verifier.component
+    tidy, put = Tidier(signs), Tidier(signs, dict(zip(component.variables, inverse, strict=True)))
     # With the gradient for theta, terms often cancel before the inverse is put in.
-    for slopes in (block.gradient, block.duals):
-        pairing = sp.Add(*(w * slope for w, slope in zip(block.variables, slopes, strict=True)))
-        if isinstance(w := block.variables[0], Vector):
+    for slopes in (component.gradient, component.duals):
+        pairing = sp.Add(*(w * slope for w, slope in zip(component.variables, slopes, strict=True)))
+        if isinstance(w := component.variables[0], Vector):
             pairing = Total(pairing, w.axis)
-        plain = put(_simplest(pairing - block.potential, tidy))
+        plain = put(_simplest(pairing - component.potential, tidy))
         yield _simplest(plain, tidy)
-    yield put(pairing - block.potential)
+    yield put(pairing - component.potential)
 
 
 def _simplest(expression: sp.Expr, tidy: Tidier) -> sp.Expr:

@@ -23,7 +23,7 @@ from flowopt.symbolic.trees import find, reachable, switching_nodes, trigger
 
 _MOST_PIECES = 12
 
-Solver = Callable[[Equation, sp.Symbol, Witness], Equation]
+ScalarSolver = Callable[[Equation, sp.Symbol, Witness], Equation]
 
 
 class Piece(NamedTuple):
@@ -34,7 +34,7 @@ class Piece(NamedTuple):
     witness: Witness
 
 
-def solve_by_pieces(equation: Equation, x: sp.Symbol, witness: Witness, solve: Solver) -> Equation | None:
+def solve_by_pieces(equation: Equation, x: sp.Symbol, witness: Witness, solve: ScalarSolver) -> Equation | None:
     if not switching_nodes(equation.left, x):
         return None
     pieces = _smooth_pieces(Piece(equation.left, None, None, witness), x)
@@ -43,13 +43,13 @@ def solve_by_pieces(equation: Equation, x: sp.Symbol, witness: Witness, solve: S
     return _solved(equation, pieces, x, solve)
 
 
-def solve_by_halves(equation: Equation, x: sp.Symbol, witness: Witness, solve: Solver) -> Equation | None:
+def solve_by_halves(equation: Equation, x: sp.Symbol, witness: Witness, solve: ScalarSolver) -> Equation | None:
     """Each side of 0 on its own, since more rules apply where x has one sign."""
     halves = _cut(Piece(equation.left, None, None, witness), x, x)
     return _solved(equation, halves, x, solve) if len(halves) == 2 and equation.right.free_symbols else None
 
 
-def _solved(equation: Equation, pieces: list[Piece], x: sp.Symbol, solve: Solver) -> Equation:
+def _solved(equation: Equation, pieces: list[Piece], x: sp.Symbol, solve: ScalarSolver) -> Equation:
     directions = {piece.witness.sign_here(partial(piece.left, x)) for piece in pieces}
     if len(directions) > 1:
         raise NoClosedForm
@@ -166,7 +166,7 @@ def _piece(whole: Piece, low: sp.Expr | None, high: sp.Expr | None, x: sp.Symbol
     raise NoClosedForm
 
 
-def _odd(below: Piece, above: Piece, y: sp.Expr, x: sp.Symbol, solve: Solver) -> Equation | None:
+def _odd(below: Piece, above: Piece, y: sp.Expr, x: sp.Symbol, solve: ScalarSolver) -> Equation | None:
     """The solution where one piece is the other turned about their common end: a soft threshold."""
     corner, witness = above.low, above.witness
     t = witness.name(x - corner)
@@ -195,7 +195,7 @@ def _stays_on_its_side(gap: sp.Expr, y: sp.Symbol) -> list[sp.Expr]:
     return [gap] if find(gap, lambda node: node.is_Pow and node.exp.is_negative and node.has(y)) else []
 
 
-def _joined(pieces: list[Piece], y: sp.Expr, x: sp.Symbol, solve: Solver) -> Equation:
+def _joined(pieces: list[Piece], y: sp.Expr, x: sp.Symbol, solve: ScalarSolver) -> Equation:
     branches: list[tuple[sp.Expr, sp.Basic]] = []
     conditions = []
     previous = None

@@ -8,7 +8,7 @@ import sympy as sp
 
 from flowopt.symbolic.inverse.witness import NoClosedForm, Witness
 from flowopt.symbolic.terms import collect, combine, common_factor
-from flowopt.symbolic.tidying.fractions import Fraction, lowest_terms
+from flowopt.symbolic.tidying.fractions import RationalFunction, lowest_terms
 from flowopt.symbolic.tidying.powers import power
 from flowopt.symbolic.trees import size
 
@@ -28,7 +28,7 @@ def root(coefficients: Sequence[sp.Expr], target: sp.Expr, witness: Witness) -> 
 
 def square_root(square: sp.Expr, witness: Witness) -> sp.Expr:
     """A root that is smooth: a square factor comes out with its sign, so one branch serves on both sides."""
-    if (fraction := Fraction.of(square)) is None:
+    if (fraction := RationalFunction.of(square)) is None:
         return sp.sqrt(square)
     outside, inside = sp.S.One, sp.S.One
     for polynomial, side in ((fraction.numerator, 1), (fraction.denominator, -1)):
@@ -51,7 +51,7 @@ def square_root(square: sp.Expr, witness: Witness) -> sp.Expr:
 def _gathered(polynomial: sp.Expr, witness: Witness) -> sp.Expr:
     """By powers of what varies, with factored coefficients: multiplied out, (a - b)**2 would cancel."""
     varying = [symbol for symbol in polynomial.free_symbols if not witness.is_constant(symbol)]
-    if len(varying) == len(polynomial.free_symbols) or (fraction := Fraction.of(polynomial)) is None:
+    if len(varying) == len(polynomial.free_symbols) or (fraction := RationalFunction.of(polynomial)) is None:
         return polynomial
     terms = collect(fraction.expression(fraction.numerator), *varying)
     factored = {
@@ -81,12 +81,10 @@ def _quadratic(coefficients: Sequence[sp.Expr], target: sp.Expr, witness: Witnes
 
 
 def _quotient(numerator: sp.Expr, denominator: sp.Expr) -> sp.Expr:
-    """With the numbers and the signs that the two have in common cancelled."""
+    """With the numbers and the factors that the two have in common cancelled."""
     scale, parts = sp.S.One, []
     for part, side in ((numerator, 1), (denominator, -1)):
         content, part = part.as_content_primitive()
-        if all(term.could_extract_minus_sign() for term in sp.Add.make_args(part)):
-            content, part = -content, -part
         scale *= content**side
         parts += [factor**side for factor in common_factor(part)]
     return sp.Mul(scale, *parts)

@@ -18,8 +18,8 @@ _LARGEST_SIZE = 400
 _MOST_STEPS = 60
 _DEEPEST = 3
 
-Rule = Callable[[Equation, sp.Symbol, Witness], Equation | None]
-Substitution = Callable[[Equation, sp.Symbol, Witness], tuple[sp.Expr, ...] | None]
+_Rule = Callable[[Equation, sp.Symbol, Witness], Equation | None]
+_Substitution = Callable[[Equation, sp.Symbol, Witness], tuple[sp.Expr, ...] | None]
 
 
 def solve(equation: Equation, x: sp.Symbol, witness: Witness, depth: int = 0) -> Equation:
@@ -32,7 +32,7 @@ def solve(equation: Equation, x: sp.Symbol, witness: Witness, depth: int = 0) ->
     if depth > _DEEPEST or size(equation.left) > _LARGEST_SIZE or not equation.left.has(x):
         raise NoClosedForm
     deeper = partial(solve, depth=depth + 1)
-    rules: list[Rule] = [
+    rules: list[_Rule] = [
         peel,
         partial(pieces.solve_by_pieces, solve=deeper),
         transcendental.merge_logarithms,
@@ -55,7 +55,7 @@ def solve(equation: Equation, x: sp.Symbol, witness: Witness, depth: int = 0) ->
     raise NoClosedForm
 
 
-def _step(rules: list[Rule], equation: Equation, x: sp.Symbol, witness: Witness) -> Equation:
+def _step(rules: list[_Rule], equation: Equation, x: sp.Symbol, witness: Witness) -> Equation:
     for rule in rules:
         with suppress(NoClosedForm):
             if (simpler := rule(equation, x, witness)) is not None and simpler.left != equation.left:
@@ -64,7 +64,7 @@ def _step(rules: list[Rule], equation: Equation, x: sp.Symbol, witness: Witness)
 
 
 def _substituted(
-    substitution: Substitution, deeper: pieces.Solver, equation: Equation, x: sp.Symbol, witness: Witness
+    substitution: _Substitution, deeper: pieces.ScalarSolver, equation: Equation, x: sp.Symbol, witness: Witness
 ) -> Equation | None:
     if (found := substitution(equation, x, witness)) is None:
         return None

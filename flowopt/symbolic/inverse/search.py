@@ -1,4 +1,4 @@
-"""The search for a block's inverse, the memory of earlier searches, and the test of a user's own inverse."""
+"""The search for a component's inverse, the memory of earlier searches, and the test of a user's own inverse."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ from flowopt.errors import FormulaError
 from flowopt.symbolic.domains.domain import Domain
 from flowopt.symbolic.formula import Values
 from flowopt.symbolic.functions import Group
-from flowopt.symbolic.inverse.block import Block, Inverse
+from flowopt.symbolic.inverse.components import Component, Inverse
 from flowopt.symbolic.inverse.system import solve_system
-from flowopt.symbolic.inverse.verification import Trial
+from flowopt.symbolic.inverse.verification import Verifier
 from flowopt.symbolic.inverse.witness import DIGITS, Equation, NoClosedForm, SignRange, Witness
 from flowopt.symbolic.tidying.fractions import lowest_terms
 from flowopt.symbolic.tidying.signs import Signs
@@ -35,18 +35,18 @@ class SearchResult(NamedTuple):
     facts: Mapping[sp.Expr, SignRange]
 
 
-def find_inverse(trial: Trial, values: Values) -> SearchResult:
+def find_inverse(verifier: Verifier, values: Values) -> SearchResult:
     """A verified inverse, if the rules find one. An earlier one comes first, so that nothing recompiles."""
-    earlier = _outcomes(trial.block)
+    earlier = _outcomes(verifier.component)
     fitting = [o for o in earlier if all(SignRange.of(e, values) == span for e, span in o.facts.items())]
     for outcome in fitting:
-        if outcome.inverse is not None and trial.fault(outcome.inverse) is None:
+        if outcome.inverse is not None and verifier.fault(outcome.inverse) is None:
             return outcome
     if any(outcome.inverse is None for outcome in fitting):
         return SearchResult(None, {})
     outcomes = []
-    for outcome in _searches(trial, values):
-        if outcome.inverse is not None and trial.fault(outcome.inverse) is None:
+    for outcome in _searches(verifier, values):
+        if outcome.inverse is not None and verifier.fault(outcome.inverse) is None:
             earlier[_REMEMBERED - 1 :] = [outcome]
             return outcome
         outcomes.append(outcome)
@@ -57,40 +57,42 @@ def find_inverse(trial: Trial, values: Values) -> SearchResult:
 
 
 @lru_cache(maxsize=1024)
-def _outcomes(block: Block) -> list[SearchResult]:
+def _outcomes(component: Component) -> list[SearchResult]:
     return []
 
 
-def _searches(trial: Trial, values: Values) -> Iterator[SearchResult]:
+def _searches(verifier: Verifier, values: Values) -> Iterator[SearchResult]:
     """First with all parameters as symbols, and then without those that are zero."""
-    symbols = set().union(*(entry.free_symbols for entry in trial.block.gradient))
-    if trial.is_rough:
+    symbols = set().union(*(entry.free_symbols for entry in verifier.component.gradient))
+    if verifier.has_matrix:
         return
-    yield _search(trial, values, {})
+    yield _search(verifier, values, {})
     spans = {symbol: SignRange.of(symbol, values) for symbol in symbols & values.keys()}
     zeros = {symbol: sp.S.Zero for symbol, span in spans.items() if span.sign == 0}
-    outcome = _search(trial, values, zeros) if zeros else SearchResult(None, {})
+    outcome = _search(verifier, values, zeros) if zeros else SearchResult(None, {})
     yield SearchResult(outcome.inverse, {**outcome.facts, **spans})
 
 
-def _search(trial: Trial, values: Values, zeros: Mapping[sp.Symbol, sp.Expr]) -> SearchResult:
-    block = trial.block
-    witness = Witness(_generic_point(trial), values, block.conditions)
+def _search(verifier: Verifier, values: Values, zeros: Mapping[sp.Symbol, sp.Expr]) -> SearchResult:
+    component = verifier.component
+    witness = Witness(_generic_point(verifier), values, component.conditions)
     with suppress(NoClosedForm, OverflowError), np.errstate(all="ignore"):
-        lefts = map(Tidier(witness, zeros), block.gradient)
-        solution = solve_system(list(map(Equation, lefts, block.duals)), block.variables, witness)
-        expressions = tuple(map(Tidier(witness), (solution.values[x] for x in block.variables)))
+        lefts = map(Tidier(witness, zeros), component.gradient)
+        solution = solve_system(list(map(Equation, lefts, component.duals)), component.variables, witness)
+        expressions = tuple(map(Tidier(witness), (solution.values[x] for x in component.variables)))
         return SearchResult(Inverse(expressions, _needed(solution.conditions, expressions, witness)), witness.facts)
     return SearchResult(None, witness.facts)
 
 
-def _generic_point(trial: Trial) -> Values:
+def _generic_point(verifier: Verifier) -> Values:
     """Both coordinates of a point near the center. It avoids round numbers, where branches tend to meet."""
-    chart, block = trial.chart, trial.block
-    nearby = trial.points[0] + np.outer([0.0137, 1.37e-5, 0], np.clip(trial.points[1] - trial.points[0], -1, 1))
-    point = nearby[chart.satisfies(block.conditions, nearby).argmax()]
-    theta = trial.chart.table(block.gradient, point[None], DIGITS)[0]
-    return chart.values | chart.bind(point) | chart.bind(theta, block.duals)
+    chart, component = verifier.chart, verifier.component
+    nearby = verifier.points[0] + np.outer(
+        [0.0137, 1.37e-5, 0], np.clip(verifier.points[1] - verifier.points[0], -1, 1)
+    )
+    point = nearby[chart.satisfies(component.conditions, nearby).argmax()]
+    theta = verifier.chart.table(component.gradient, point[None], DIGITS)[0]
+    return chart.values | chart.bind(point) | chart.bind(theta, component.duals)
 
 
 def _needed(conditions: Iterable[sp.Expr], expressions: Sequence[sp.Expr], signs: Signs) -> tuple[sp.Expr, ...]:
@@ -122,12 +124,12 @@ def _real_only_if_non_negative(node: sp.Basic, seen: set[sp.Basic]) -> Iterator[
         yield from _real_only_if_non_negative(argument, seen)
 
 
-def accept_inverse(expressions: tuple[sp.Expr, ...], trial: Trial, domain: Domain, values: Values) -> Inverse:
+def accept_inverse(expressions: tuple[sp.Expr, ...], verifier: Verifier, domain: Domain, values: Values) -> Inverse:
     """The expressions with the conditions that they need. Raises FormulaError if they are wrong."""
-    fault = trial.fault_inside(Inverse(expressions))
+    fault = verifier.fault_inside(Inverse(expressions))
     if fault is None:
-        for conditions in _range_conditions(expressions, trial, domain, values):
-            if (fault := trial.fault(inverse := Inverse(expressions, conditions))) is None:
+        for conditions in _range_conditions(expressions, verifier, domain, values):
+            if (fault := verifier.fault(inverse := Inverse(expressions, conditions))) is None:
                 return inverse
     raise FormulaError(
         f"inverse_gradient= is not the inverse of the potential's gradient: {fault}. "
@@ -136,25 +138,25 @@ def accept_inverse(expressions: tuple[sp.Expr, ...], trial: Trial, domain: Domai
 
 
 def _range_conditions(
-    expressions: tuple[sp.Expr, ...], trial: Trial, domain: Domain, values: Values
+    expressions: tuple[sp.Expr, ...], verifier: Verifier, domain: Domain, values: Values
 ) -> Iterator[tuple[sp.Expr, ...]]:
     """Sets of conditions that may confine the inverse to the gradient's range, the cheapest first."""
-    block = trial.block
+    component = verifier.component
     # A periodic function can come back into the domain anywhere, between any points that are tested.
     if not find(sp.Tuple(*expressions), lambda node: isinstance(node, sp.sin | sp.cos | sp.tan)):
         yield ()
-    if (derived := find_inverse(trial, values).inverse) is not None and derived.conditions:
+    if (derived := find_inverse(verifier, values).inverse) is not None and derived.conditions:
         yield derived.conditions
-    if len(block.variables) == 1:
-        (w,), (theta,), (slope,) = block.variables, block.duals, block.gradient
+    if len(component.variables) == 1:
+        (w,), (theta,), (slope,) = component.variables, component.duals, component.gradient
         ends = [slope.xreplace({w: end}) for end in domain.bounds(w)]
         gaps = [theta - ends[0], ends[1] - theta]
         if finite := [gap for gap in gaps if not gap.has(sp.oo, -sp.oo, sp.zoo, sp.nan, sp.AccumBounds)]:
             yield tuple(finite)
     # Held as they are, since simplifying would make the two sides equal.
-    held = {w: Group(expression) for w, expression in zip(block.variables, expressions, strict=True)}
-    slopes = map(substitution(held), block.gradient)
+    held = {w: Group(expression) for w, expression in zip(component.variables, expressions, strict=True)}
+    slopes = map(substitution(held), component.gradient)
     yield tuple(
         _RESIDUAL * (1 + sp.Abs(theta)) - sp.Abs(slope - theta, evaluate=False)
-        for slope, theta in zip(slopes, block.duals, strict=True)
+        for slope, theta in zip(slopes, component.duals, strict=True)
     )

@@ -73,7 +73,9 @@ def _is_base_of_root(node: sp.Expr, whole: sp.Tuple) -> bool:
     return any(root.args[0] == node for root in roots)
 
 
-def balance(difference: sp.Expr, sums: Sequence[sp.Symbol], witness: Witness) -> tuple[sp.Expr, sp.Expr, Terms]:
+def equation_of_a_sum(
+    difference: sp.Expr, sums: Sequence[sp.Symbol], witness: Witness
+) -> tuple[sp.Expr, sp.Expr, Terms]:
     """`difference = 0` as (left, right, meanings), with a short name for each coefficient."""
     terms, meanings = {}, {}
     for part, coefficient in _separated(difference, sums, witness).items():

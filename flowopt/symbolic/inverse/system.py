@@ -13,10 +13,10 @@ from sympy.polys.matrices.exceptions import DMNonInvertibleMatrixError
 
 from flowopt.symbolic.arrays import is_elementwise
 from flowopt.symbolic.inverse import scalar
-from flowopt.symbolic.inverse.shared import balance, mask_shared_sums
+from flowopt.symbolic.inverse.shared import equation_of_a_sum, mask_shared_sums
 from flowopt.symbolic.inverse.witness import Equation, NoClosedForm, Witness
 from flowopt.symbolic.terms import collect, combine
-from flowopt.symbolic.tidying.fractions import Fraction
+from flowopt.symbolic.tidying.fractions import RationalFunction
 from flowopt.symbolic.tidying.tidy import Tidier
 from flowopt.symbolic.trees import find, size
 
@@ -150,9 +150,9 @@ def _through_shared_sums(
     if elements is None:
         return None
     put, symbols = Tidier(witness, elements.values), list(sums)
-    balances = [balance(name - put(node), symbols, witness) for name, node in sums.items()]
-    meanings = {name: meaning for *_, own in balances for name, meaning in own.items()}
-    totals = solve_system([Equation(left, right) for left, right, _ in balances], symbols, witness, depth)
+    closures = [equation_of_a_sum(name - put(node), symbols, witness) for name, node in sums.items()]
+    meanings = {name: meaning for *_, own in closures for name, meaning in own.items()}
+    totals = solve_system([Equation(left, right) for left, right, _ in closures], symbols, witness, depth)
     return _filled(elements, totals, meanings, witness).after(meanings, witness)
 
 
@@ -162,19 +162,19 @@ def _filled(
     """The two joined. A norm's kink leaves a hole in the gradient's range, where the norm stays at zero."""
     solution = elements.then(totals, witness)
     at_center = dict.fromkeys((name for name in meanings if witness.sign(name) == 1), sp.S.Zero)
-    rims = [c for c in totals.conditions if witness.sign(witness.tidy(c, at_center)) == -1 and not witness.sign(c)]
-    if not rims:
+    edges = [c for c in totals.conditions if witness.sign(witness.tidy(c, at_center)) == -1 and not witness.sign(c)]
+    if not edges:
         return solution
-    if len(rims) > 1 or len(totals.values) > 1:
+    if len(edges) > 1 or len(totals.values) > 1:
         raise NoClosedForm
-    is_outside, t = sp.Gt(rims[0], 0, evaluate=False), witness.name(sp.S.One)
+    is_outside, t = sp.Gt(edges[0], 0, evaluate=False), witness.name(sp.S.One)
     values = {}
     for x, value in elements.values.items():
-        if (fraction := Fraction.of(witness.tidy(value, {min(totals.values): t**2}))) is None:
+        if (fraction := RationalFunction.of(witness.tidy(value, {min(totals.values): t**2}))) is None:
             raise NoClosedForm
         limit = witness.tidy(fraction.factored(), {t: sp.S.Zero})
         values[x] = sp.Piecewise((solution.values[x], is_outside), (limit, True), evaluate=False)
-    return Candidate(values, tuple(c for c in solution.conditions if c != rims[0]))
+    return Candidate(values, tuple(c for c in solution.conditions if c != edges[0]))
 
 
 def _by_elimination(

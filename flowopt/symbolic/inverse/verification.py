@@ -15,7 +15,7 @@ from flowopt.symbolic.arrays import Matrix, Vector
 from flowopt.symbolic.domains.chart import Chart, show
 from flowopt.symbolic.evaluate import axis_lengths
 from flowopt.symbolic.formula import DIMENSION, Values
-from flowopt.symbolic.inverse.block import Block, Inverse
+from flowopt.symbolic.inverse.components import Component, Inverse
 from flowopt.symbolic.terms import affine
 from flowopt.symbolic.trees import switching_nodes, trigger
 
@@ -35,20 +35,20 @@ _OFFSETS = np.array([0.0, *(sign * size for size in (1e-7, 1e-2, 0.7, 30) for si
 _SIZES = np.array([sign * size for size in (1e-9, 1e-3, 0.3, 0.9, 1.3, 2, 3.5, 5, 7, 20, 1e3, 1e9) for sign in (1, -1)])
 
 
-class Trial:
-    """A block's gradient at sample points, of which the first is central."""
+class Verifier:
+    """A component's gradient at sample points, of which the first is central."""
 
-    def __init__(self, block: Block, chart: Chart, points: np.ndarray) -> None:
-        self.block, self.chart = block, chart
-        self.is_rough = any(isinstance(s, Matrix) for entry in block.gradient for s in entry.free_symbols)
+    def __init__(self, component: Component, chart: Chart, points: np.ndarray) -> None:
+        self.component, self.chart = component, chart
+        self.has_matrix = any(isinstance(s, Matrix) for entry in component.gradient for s in entry.free_symbols)
         special = np.vstack(
             [
                 np.outer([0.0, 1.0, -1.0], np.ones(chart.dimension)),
-                _around_corners(block.gradient, block.variables, chart, points[0]),
+                _around_corners(component.gradient, component.variables, chart, points[0]),
             ]
         )
-        points = np.vstack([points, special[chart.satisfies(block.conditions, special)]])
-        thetas = self.chart.table(block.gradient, points)
+        points = np.vstack([points, special[chart.satisfies(component.conditions, special)]])
+        thetas = self.chart.table(component.gradient, points)
         usable = (abs(thetas) < _LARGEST_DUAL * np.fmax(1, abs(thetas[0]))).all(axis=1)
         self.points, self.thetas = points[usable], thetas[usable]
 
@@ -61,13 +61,13 @@ class Trial:
         """The same, within the gradient's range."""
         points = self.points[~self._returns(inverse, self.points, None)[0]]
         if len(points):
-            points = affordable(points, points.size)
-            returned, thetas = self._returns(inverse, points, None if self.is_rough else DIGITS)
+            points = thinned(points, points.size)
+            returned, thetas = self._returns(inverse, points, None if self.has_matrix else DIGITS)
             points, thetas = points[~returned], thetas[~returned]
         if len(points):
             # Where the gradient has saturated, no precision brings the point back. A little way in, it must.
             nudged = thetas + _TINY * (self.thetas[0] - thetas)
-            solves = self._solves(inverse, nudged, None if self.is_rough else DIGITS)[0]
+            solves = self._solves(inverse, nudged, None if self.has_matrix else DIGITS)[0]
             if not solves.all():
                 k = int(solves.argmin())
                 return f"at {self.chart.describe(points[k])}, {self._outcome(inverse, thetas[k])}"
@@ -79,18 +79,18 @@ class Trial:
     def fault_outside(self, inverse: Inverse) -> str | None:
         """The same, for any dual point: a result that is not caught must be right."""
         corners = _around_corners(
-            (*inverse.expressions, *inverse.conditions), self.block.duals, self.chart, self.thetas[0]
+            (*inverse.expressions, *inverse.conditions), self.component.duals, self.chart, self.thetas[0]
         )
         unsolved = self._unsolved(inverse, np.vstack([_anywhere(self.thetas), corners]), excuse_all=True)
         return self._outcome(inverse, unsolved[0]) + ", whose gradient is not that" if len(unsolved) else None
 
     def at_duals(self, expressions: Sequence[sp.Expr], thetas: np.ndarray, digits: int | None = None) -> np.ndarray:
         """`Chart.table` for expressions in the dual variables."""
-        return self.chart.table(expressions, thetas, digits, self.block.duals)
+        return self.chart.table(expressions, thetas, digits, self.component.duals)
 
     def _returns(self, inverse: Inverse, points: np.ndarray, digits: int | None) -> tuple[np.ndarray, np.ndarray]:
         """Whether each point comes back, and its gradient."""
-        thetas = self.chart.table(self.block.gradient, points, digits)
+        thetas = self.chart.table(self.component.gradient, points, digits)
         back, allowed = self._apply(inverse, thetas, digits)
         return allowed & self._agree(back, points, _TINY if digits else 0), thetas
 
@@ -103,7 +103,7 @@ class Trial:
     def _solves(self, inverse: Inverse, thetas: np.ndarray, digits: int | None) -> tuple[np.ndarray, ...]:
         """Whether each dual point's result is right, is allowed by the inverse, and is in the domain."""
         points, allowed = self._apply(inverse, thetas, digits)
-        values = self.chart.table((*self.block.gradient, *self.block.conditions), points, digits)
+        values = self.chart.table((*self.component.gradient, *self.component.conditions), points, digits)
         slopes, gaps = np.split(values, [self.chart.dimension], axis=1)
         inside = _all(gaps >= 0)
         right = self._agree(slopes, thetas, 1e-3 * _TOLERANCE * abs(self.thetas[0]))
@@ -117,8 +117,8 @@ class Trial:
     def _unsolved(
         self, inverse: Inverse, thetas: np.ndarray, *, excuse_domain: bool = False, excuse_all: bool = False
     ) -> np.ndarray:
-        for digits in (None,) if self.is_rough else (None, DIGITS):
-            if len(thetas := affordable(thetas, thetas.size) if digits else thetas):
+        for digits in (None,) if self.has_matrix else (None, DIGITS):
+            if len(thetas := thinned(thetas, thetas.size) if digits else thetas):
                 right, allowed, inside = self._solves(inverse, thetas, digits)
                 excused = ~(allowed & inside) if excuse_all else allowed & ~inside & excuse_domain
                 thetas = thetas[~(right | excused)]
@@ -131,12 +131,12 @@ class Trial:
         reach = _TINY * np.where(points == 0, 1, abs(points))
         between_slopes = np.ones(len(points), dtype=bool)
         for direction in (*directions, *-directions):
-            slopes = self.chart.table(self.block.gradient, points + reach * direction, DIGITS)
+            slopes = self.chart.table(self.component.gradient, points + reach * direction, DIGITS)
             between_slopes &= _all(~((thetas - slopes) * direction > _TOLERANCE * abs(thetas)))
         return between_slopes
 
     def _agree(self, found: np.ndarray, wanted: np.ndarray, floor: Any) -> np.ndarray:
-        if self.is_rough:
+        if self.has_matrix:
             return _all(abs(found - wanted) <= _MATRIX_TOLERANCE * (1 + abs(wanted).max(axis=1, keepdims=True)))
         return _all(abs(found - wanted) <= _TOLERANCE * abs(wanted) + floor)
 
@@ -146,7 +146,7 @@ class Trial:
         return f"for the dual point {show(theta)} it gives {show(point)}"
 
 
-def affordable(rows: np.ndarray, elements: int) -> np.ndarray:
+def thinned(rows: np.ndarray, elements: int) -> np.ndarray:
     """As many of the rows as high precision has time for."""
     return rows[:: 1 + elements // _MOST_ELEMENTS]
 

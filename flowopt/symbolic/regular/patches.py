@@ -14,8 +14,8 @@ import sympy as sp
 from flowopt.symbolic.domains.intervals import RealLine
 from flowopt.symbolic.domains.ranges import Ranges
 from flowopt.symbolic.functions import Polynomial
+from flowopt.symbolic.regular.laurent import GAMMAS, WAVES, LaurentExpansion, LaurentSeries, NoSeriesError
 from flowopt.symbolic.regular.tails import has_tails
-from flowopt.symbolic.regular.taylor import GAMMAS, WAVES, Expansion, NoSeriesError, Series
 from flowopt.symbolic.terms import magnitude, powers, unsigned
 from flowopt.symbolic.trees import find, remembered, symbols_of
 from flowopt.symbolic.unary import ARGUMENT
@@ -57,7 +57,7 @@ def patches(body: sp.Expr) -> tuple[Patch, ...]:
     found = []
     for center, t in _places(body):
         with suppress(NoSeriesError):
-            series = (expansion := Expansion(center)).of(body)
+            series = (expansion := LaurentExpansion(center)).of(body)
             if series.is_finite and not series.logs and _cancels(body, expansion):
                 found.append(_patch(body, expansion, t))
     return tuple(found)
@@ -66,11 +66,11 @@ def patches(body: sp.Expr) -> tuple[Patch, ...]:
 def logarithms_at_zero(body: sp.Expr) -> sp.Expr:
     """The multiple of log(`ARGUMENT`) that a body holds as that tends to 0."""
     with suppress(NoSeriesError):
-        return sp.nsimplify(float(Expansion(sp.S.Zero).of(body).logs), rational=True)
+        return sp.nsimplify(float(LaurentExpansion(sp.S.Zero).of(body).logs), rational=True)
     return sp.S.Zero
 
 
-def _cancels(body: sp.Expr, expansion: Expansion) -> bool:
+def _cancels(body: sp.Expr, expansion: LaurentExpansion) -> bool:
     if not any(not (series := expansion.of(part)).logs and series.order > 0 for part in singular_parts(body)):
         return False
     # What overflows together must stay together.
@@ -116,7 +116,7 @@ def _period(body: sp.Expr) -> sp.Expr | None:
     return 2 * sp.pi / abs(rates[0] * sp.gcd(ratios)) if all(ratio.is_Rational for ratio in ratios) else None
 
 
-def _patch(body: sp.Expr, expansion: Expansion, t: sp.Expr) -> Patch:
+def _patch(body: sp.Expr, expansion: LaurentExpansion, t: sp.Expr) -> Patch:
     """A polynomial in t, out to where it has the first derivatives right as well. Sizes and radii are in log2."""
     series = expansion.of(body)
     if body.is_rational_function() and (reduced := sp.cancel(body)).is_polynomial():
@@ -129,7 +129,7 @@ def _patch(body: sp.Expr, expansion: Expansion, t: sp.Expr) -> Patch:
         return max((sizes[k] + log2(share) - sizes[n]) / (n - k) for k in first)
 
     own = min((reach(n, _TRUNCATION if n in later[-4:] else _GROWTH) for n in later), default=_UNKNOWN_RADIUS)
-    radius = min(own, *_rooms(body, expansion))
+    radius = min(own, *_safe_radii(body, expansion))
     # The series is blind to a kink or a narrow hill nearby. Smaller parts of the body reach further.
     if radius < own - 3:
         raise NoSeriesError
@@ -141,11 +141,11 @@ def _patch(body: sp.Expr, expansion: Expansion, t: sp.Expr) -> Patch:
     return Patch(near, sp.Rational(f"{2**radius:.3g}") - magnitude(t))
 
 
-def _sizes(series: Series, start: int) -> dict[int, float]:
+def _sizes(series: LaurentSeries, start: int) -> dict[int, float]:
     return {n: float(mpmath.log(abs(c), 2)) for n in range(_TERMS) if (c := series[start + n])}
 
 
-def _rooms(body: sp.Expr, expansion: Expansion) -> Iterator[float]:
+def _safe_radii(body: sp.Expr, expansion: LaurentExpansion) -> Iterator[float]:
     """Radii within which no factor or base has another zero, and no argument moves far."""
     bases = [base for base in powers(body) if body.is_Mul and (base.is_Add or base.is_Symbol)]
     arguments: list[sp.Expr] = []

@@ -14,7 +14,7 @@ import sympy as sp
 from numpy.polynomial.legendre import leggauss
 
 from flowopt.symbolic.calculus import partial
-from flowopt.symbolic.regular.taylor import NoSeriesError
+from flowopt.symbolic.regular.laurent import NoSeriesError
 from flowopt.symbolic.terms import exp, greatest, log, magnitude
 from flowopt.symbolic.trees import substitution, symbols_of, with_arguments
 from flowopt.symbolic.unary import ARGUMENT
@@ -30,7 +30,7 @@ class _Remainder(sp.Function):
     """`_Remainder(f, n, step)`: the Taylor series of f in `_STEP` from its term n on, divided by step**n."""
 
 
-class Quotient:
+class RemovablePole:
     """An expression whose outermost operation removes a pole at `ARGUMENT` = 0. Any other raises `NoSeriesError`."""
 
     def __init__(self, expression: sp.Expr) -> None:

@@ -9,8 +9,9 @@ import sympy as sp
 
 from flowopt.symbolic.functions import IfPositive, Polynomial, Sigmoid
 from flowopt.symbolic.regular.arguments import images, inner_images, is_equal_where, vanishing_arguments
+from flowopt.symbolic.regular.laurent import NoSeriesError
 from flowopt.symbolic.regular.patches import Patch, logarithms_at_zero, patches, singular_parts
-from flowopt.symbolic.regular.quotients import Quotient
+from flowopt.symbolic.regular.quotients import RemovablePole
 from flowopt.symbolic.regular.tails import (
     GROWING,
     SLOW,
@@ -18,11 +19,10 @@ from flowopt.symbolic.regular.tails import (
     Fixed,
     by_cases,
     growing,
+    has_opposed_growth,
     has_tails,
-    is_contest,
     log_apart,
 )
-from flowopt.symbolic.regular.taylor import NoSeriesError
 from flowopt.symbolic.rewrites.logistic import binomial, use_sigmoids
 from flowopt.symbolic.terms import exp, greatest, log, magnitude, powers, unsigned
 from flowopt.symbolic.trees import find, rebuild, remembered, size, substitution, symbols_of
@@ -53,7 +53,7 @@ def has_removable_singularity(node: sp.Expr, fixed: Fixed) -> bool:
 
 def regular_margin(condition: sp.Expr, fixed: Fixed) -> sp.Expr:
     """`regularize` for a condition, which must also keep its sign where it overflows."""
-    return by_cases(condition, fixed) if is_contest(condition, fixed) else regularize(condition, fixed)
+    return by_cases(condition, fixed) if has_opposed_growth(condition, fixed) else regularize(condition, fixed)
 
 
 @remembered
@@ -97,8 +97,8 @@ def _without_singularities(node: sp.Expr, fixed: Fixed) -> sp.Expr | None:
     poles = [part for part, is_pole in parts.items() if is_pole]
     logs = [term for term in node.args if node.is_Add and term.as_coeff_Mul()[1].func in (sp.log, sp.loggamma)]
     # Where exp(u) underflows, these may be 0/0 or the logarithm of 0.
-    fading = [*parts, *([node] if node.is_Mul and any(factor.func == sp.exp for factor in node.args) else [])]
-    if not (poles or (parts and len(logs) > 1) or any(map(_is_nested, fading))):
+    underflowing = [*parts, *([node] if node.is_Mul and any(factor.func == sp.exp for factor in node.args) else [])]
+    if not (poles or (parts and len(logs) > 1) or any(map(_is_nested, underflowing))):
         return None
     if (found := _by_series(node, fixed)) is not None:
         return found
@@ -109,7 +109,7 @@ def _without_singularities(node: sp.Expr, fixed: Fixed) -> sp.Expr | None:
     for u, image in images(node, vanishing_arguments(poles, fixed), fixed):
         own, rest = image.as_independent(ARGUMENT)[::-1] if node.is_Mul else (image, sp.S.One)
         with suppress(NoSeriesError):
-            near, test, far = map(substitution({ARGUMENT: u}), (*Quotient(own).written(_function), own))
+            near, test, far = map(substitution({ARGUMENT: u}), (*RemovablePole(own).written(_function), own))
             return _either(near, test, far, fixed) * regularize(rest, fixed)
     return None
 
@@ -128,15 +128,17 @@ def _by_series(node: sp.Expr, fixed: Fixed) -> sp.Expr | None:
         back = substitution({ARGUMENT: u})
         own, rest = _separated(image)
         rest = back(rest)
-        is_fading = any(factor.func == sp.exp for factor in sp.Mul.make_args(u))
-        is_nested = is_fading and any(part != ARGUMENT and _is_nested(back(part)) for part in singular_parts(own))
+        may_underflow = any(factor.func == sp.exp for factor in sp.Mul.make_args(u))
+        is_nested = may_underflow and any(part != ARGUMENT and _is_nested(back(part)) for part in singular_parts(own))
         if is_nested and not node.is_Mul and (count := logarithms_at_zero(own)):
             own, rest = own - count * log(magnitude(ARGUMENT)), rest + count * log_apart(u, is_signed=False)
         if found := patches(own):
             near = (sp.Mul if node.is_Mul else sp.Add)(_function(own, u), regularize(rest, fixed))
             # Far out, the argument or the two parts could overflow or cancel.
-            is_wild = is_fading or any(p.is_negative for b, p in powers(u).items() if not symbols_of(b) <= fixed)
-            if is_wild or (factored != node and rest != 0) or (node.is_Mul and growing(rest, fixed)):
+            is_unbounded = may_underflow or any(
+                p.is_negative for b, p in powers(u).items() if not symbols_of(b) <= fixed
+            )
+            if is_unbounded or (factored != node and rest != 0) or (node.is_Mul and growing(rest, fixed)):
                 return _either(near, back(greatest(*(patch.test for patch in found))), node, fixed)
             return near
     return None

@@ -47,7 +47,7 @@ def has_tails(node: sp.Expr, fixed: Fixed) -> bool:
     """Whether a node can be moderate where parts of it overflow or underflow."""
     if isinstance(node, (sp.log, *SLOW)):
         return bool(growing(unsigned(node.args[0]), fixed))
-    if is_contest(node, fixed):
+    if has_opposed_growth(node, fixed):
         return True
     if node.is_Pow and not (node.exp.is_Integer and node.exp > 0) and node.base.is_Add and growing(node.base, fixed):
         return True
@@ -56,12 +56,12 @@ def has_tails(node: sp.Expr, fixed: Fixed) -> bool:
     return (node.is_Add or node.is_Mul or node.is_Pow) and any(has_tails(part, fixed) for part in node.args)
 
 
-def is_contest(node: sp.Expr, fixed: Fixed) -> bool:
+def has_opposed_growth(node: sp.Expr, fixed: Fixed) -> bool:
     """Whether a node is a sum in which terms that overflow have both signs."""
-    rivals = (t for t in sp.Add.make_args(node) if any(f.func not in _BOUNDED for f in growing(t, fixed)))
+    unbounded = (t for t in sp.Add.make_args(node) if any(f.func not in _BOUNDED for f in growing(t, fixed)))
     return (
         node.is_Add
-        and len({coefficient(term) > 0 for term in rivals}) > 1
+        and len({coefficient(term) > 0 for term in unbounded}) > 1
         and not any(has_tails(t, fixed) for t in node.args)
     )
 
@@ -108,7 +108,7 @@ class _Case:
     def whole(self, node: sp.Expr) -> sp.Expr:
         if not has_tails(node, self._fixed):
             return node
-        if node.is_Add and not is_contest(node, self._fixed):
+        if node.is_Add and not has_opposed_growth(node, self._fixed):
             return self._collected(sp.Add(*map(self.whole, node.args)))
         if isinstance(node, sp.log):
             shift, rest = self._split(self._opened(inner := unsigned(node.args[0])))

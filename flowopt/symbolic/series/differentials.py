@@ -25,7 +25,7 @@ MAX_PRODUCTS = 20_000
 _LARGEST_BY_COFACTORS = 4
 
 Column: TypeAlias = tuple[sp.Expr, ...]
-Solver: TypeAlias = Callable[[list[sp.Expr]], list[sp.Expr]]
+_Solver: TypeAlias = Callable[[list[sp.Expr]], list[sp.Expr]]
 
 
 @dataclass(frozen=True)
@@ -168,7 +168,7 @@ class Differentials:
             rows[i][d + k], rows[d + k][i] = entry, entry * self._scales[i]
         return rows
 
-    def _by_cofactors(self, rows: list[dict[int, sp.Expr]]) -> Solver:
+    def _by_cofactors(self, rows: list[dict[int, sp.Expr]]) -> _Solver:
         def minor(kept: tuple[int, ...], columns: tuple[int, ...]) -> sp.Expr:
             terms = (
                 (-1) ** k * rows[kept[0]].get(j, 0) * minor(kept[1:], columns[:k] + columns[k + 1 :])
@@ -181,7 +181,7 @@ class Differentials:
         adjugate = sp.Matrix([[(-1) ** (i + j) * minor(others[j], others[i]) for j in every] for i in every])
         return lambda right: [self._name(entry) / minor(every, every) for entry in adjugate * sp.Matrix(right)]
 
-    def _by_elimination(self, rows: list[dict[int, sp.Expr]]) -> Solver:
+    def _by_elimination(self, rows: list[dict[int, sp.Expr]]) -> _Solver:
         """The rows become the LU factors, with reciprocals on the diagonal."""
         for k, pivot_row in enumerate(rows):
             pivot_row.update({j: self._name(self._on_constraint(pivot_row[j])) for j in pivot_row if j >= k})

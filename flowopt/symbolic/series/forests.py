@@ -23,7 +23,7 @@ import sympy as sp
 
 Forest: TypeAlias = tuple["Forest", ...]
 Series: TypeAlias = dict[Forest, float]
-Product: TypeAlias = Callable[[Forest, Forest], Iterable[Forest]]
+_ForestProduct: TypeAlias = Callable[[Forest, Forest], Iterable[Forest]]
 
 # Tableaux are often printed to eight or ten digits, and then meet their order conditions no better.
 _NEGLIGIBLE = 1e-8
@@ -84,7 +84,7 @@ def modified_series(a: np.ndarray, b: np.ndarray, terms: int, *, commuting: bool
     return {forest: _rational(weight) for forest, weight in series.items() if abs(weight) > _NEGLIGIBLE}
 
 
-def _power_series(series: Series, coefficient: Callable[[int], float], product: Product, limit: int) -> Series:
+def _power_series(series: Series, coefficient: Callable[[int], float], product: _ForestProduct, limit: int) -> Series:
     """The sum over k >= 1 of coefficient(k) * series^k, without forests of more than `limit` nodes."""
     powers: list[Series] = [{(): 1.0}]
     for _ in range(limit):

@@ -11,7 +11,7 @@ from typing import Any
 import sympy as sp
 from sympy.polys.fields import FracField
 
-from flowopt.symbolic.trees import size
+from flowopt.symbolic.trees import remembered, size
 
 _LARGEST_SIZE = 150
 _HIGHEST_DEGREE = 12
@@ -19,8 +19,8 @@ _MOST_TERMS = 400
 _MOST_GENERATORS = 10
 
 
-class Fraction:
-    """An expression in lowest terms. Use `Fraction.of`, which refuses what could take long."""
+class RationalFunction:
+    """An expression in lowest terms. Use `RationalFunction.of`, which refuses what could take long."""
 
     def __init__(self, expression: sp.Expr, generators: list[sp.Expr]) -> None:
         self.generators = generators
@@ -29,8 +29,9 @@ class Fraction:
         element = self._convert(expression)
         self.numerator, self.denominator = element.numer, element.denom
 
-    @classmethod
-    def of(cls, expression: sp.Expr) -> Fraction | None:
+    @staticmethod
+    @remembered
+    def of(expression: sp.Expr) -> RationalFunction | None:
         if size(expression) > _LARGEST_SIZE:
             return None
         generators = list(dict.fromkeys(_generators(expression)))
@@ -40,7 +41,7 @@ class Fraction:
         if min(terms, math.comb(degree + len(generators), degree)) > _MOST_TERMS:
             return None
         try:
-            return cls(expression, generators)
+            return RationalFunction(expression, generators)
         except ZeroDivisionError:
             return None
 
@@ -135,6 +136,6 @@ def _growth(node: sp.Expr) -> tuple[int, int]:
 
 def lowest_terms(expression: sp.Expr) -> sp.Expr:
     """A small rational expression, such as an exponent, with all cancelled that can be."""
-    if size(expression) <= 3 or (fraction := Fraction.of(expression)) is None:
+    if size(expression) <= 3 or (fraction := RationalFunction.of(expression)) is None:
         return expression
     return min(expression, fraction.factored(), key=size)

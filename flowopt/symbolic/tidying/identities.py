@@ -6,7 +6,7 @@ import sympy as sp
 
 from flowopt.symbolic.functions import WrightOmega
 from flowopt.symbolic.terms import exponentials_apart
-from flowopt.symbolic.tidying.fractions import Fraction, lowest_terms
+from flowopt.symbolic.tidying.fractions import RationalFunction, lowest_terms
 from flowopt.symbolic.tidying.powers import power, product
 from flowopt.symbolic.tidying.signs import Signs
 from flowopt.symbolic.trees import size
@@ -101,11 +101,11 @@ def merge_terms(total: sp.Expr) -> sp.Expr:
 
 def cancel(expression: sp.Expr, signs: Signs) -> sp.Expr:
     """The expression over one denominator, if that is clearly shorter."""
-    if (fraction := Fraction.of(_plain_radicals(expression, signs))) is None:
+    if (fraction := RationalFunction.of(_plain_radicals(expression, signs))) is None:
         return expression
     cancelled = product([fraction.factored()], signs)
     # The square of a radical has only now turned into its radicand.
-    if any(generator.is_Pow for generator in fraction.generators) and (again := Fraction.of(cancelled)):
+    if any(generator.is_Pow for generator in fraction.generators) and (again := RationalFunction.of(cancelled)):
         cancelled = min(cancelled, product([again.factored()], signs), key=size)
     return cancelled if size(cancelled) < 0.85 * size(expression) else expression
 
@@ -116,7 +116,7 @@ def _plain_radicals(node: sp.Expr, signs: Signs) -> sp.Expr:
         return node.func(*(_plain_radicals(argument, signs) for argument in node.args))
     if not node.is_Pow or node.exp.is_Integer or not node.base.is_Add:
         return node
-    if (fraction := Fraction.of(node.base)) is None:
+    if (fraction := RationalFunction.of(node.base)) is None:
         return node
     content, rest = fraction.content_and_rest()
     if content == 1 or not (sign := signs.sign(content)):

@@ -26,7 +26,7 @@ class Inverse:
 
 
 @dataclass(frozen=True)
-class Block:
+class Component:
     variables: tuple[sp.Symbol, ...]
     duals: tuple[sp.Symbol, ...]
     gradient: tuple[sp.Expr, ...]
@@ -36,25 +36,25 @@ class Block:
 
 
 class Family(NamedTuple):
-    """Blocks of one shape."""
+    """Components of one shape."""
 
-    first: Block
-    members: list[Block]
+    first: Component
+    members: list[Component]
 
-    def copies(self, expressions: Sequence[sp.Expr]) -> Iterator[tuple[Block, tuple[sp.Expr, ...]]]:
+    def copies(self, expressions: Sequence[sp.Expr]) -> Iterator[tuple[Component, tuple[sp.Expr, ...]]]:
         """Each member, with its own version of expressions in the first one's dual variables."""
         for member in self.members:
             rename = substitution(dict(zip(self.first.duals, member.duals, strict=True)))
             yield member, tuple(map(rename, expressions))
 
 
-def blocks_of(
+def components_of(
     formula: Formula, duals: Sequence[sp.Symbol], gradient: Sequence[sp.Expr], conditions: tuple[sp.Expr, ...]
-) -> list[Block]:
+) -> list[Component]:
     position = {variable: k for k, variable in enumerate(formula.variables)}
     symbols_of = {condition: condition.free_symbols for condition in conditions}
     return [
-        Block(
+        Component(
             variables,
             tuple(duals[position[variable]] for variable in variables),
             tuple(gradient[position[variable]] for variable in variables),
@@ -65,14 +65,14 @@ def blocks_of(
     ]
 
 
-def families(blocks: Sequence[Block], parts: Callable[[Block], Sequence[sp.Expr]]) -> list[Family]:
-    """Groups the blocks whose domains and `parts` are alike."""
-    if len(blocks) == 1:
-        return [Family(blocks[0], list(blocks))]
+def families(components: Sequence[Component], parts: Callable[[Component], Sequence[sp.Expr]]) -> list[Family]:
+    """Groups the components whose domains and `parts` are alike."""
+    if len(components) == 1:
+        return [Family(components[0], list(components))]
     found: dict[tuple[sp.Expr, ...], Family] = {}
-    for block in blocks:
-        symbols = (*block.variables, *block.duals)
+    for component in components:
+        symbols = (*component.variables, *component.duals)
         names = {symbol: sp.Symbol(f"[{k}]", real=True) for k, symbol in enumerate(symbols)}
-        shape = tuple(map(substitution(names), (*parts(block), *block.conditions)))
-        found.setdefault(shape, Family(block, [])).members.append(block)
+        shape = tuple(map(substitution(names), (*parts(component), *component.conditions)))
+        found.setdefault(shape, Family(component, [])).members.append(component)
     return list(found.values())

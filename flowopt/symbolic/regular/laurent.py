@@ -29,7 +29,7 @@ class NoSeriesError(Exception):
     """The expression has a kink, a branch point or an essential singularity, or is not real."""
 
 
-class Series:
+class LaurentSeries:
     """`logs*log(|t|)` plus the sum of `self[n]*t**n`, which has no terms below `start`."""
 
     def __init__(self, start: int, term: Callable[[int], Any], logs: Any = 0) -> None:
@@ -55,30 +55,30 @@ class Series:
         return not any(self[n] for n in range(self.start, 0))
 
 
-class Expansion:
+class LaurentExpansion:
     """The series of expressions in `ARGUMENT`, which is `center + t`."""
 
     def __init__(self, center: sp.Expr) -> None:
         self._arithmetic = precise(_DIGITS)
         self._context = self._arithmetic.context
         c = self._arithmetic.number(center)
-        self._argument = Series(0, lambda n: (c, 1, 0)[min(n, 2)])
+        self._argument = LaurentSeries(0, lambda n: (c, 1, 0)[min(n, 2)])
         self.of = cache(self._series)
 
-    def _series(self, node: sp.Expr) -> Series:
+    def _series(self, node: sp.Expr) -> LaurentSeries:
         if node == ARGUMENT:
             return self._argument
         if node.is_number:
             value = self._finite(self._arithmetic.number(node))
-            return Series(0, lambda n: 0 if n else value)
+            return LaurentSeries(0, lambda n: 0 if n else value)
         if node.is_Add:
             parts = [*map(self.of, node.args)]
             start, logs = min(part.start for part in parts), self._sum(part.logs for part in parts)
-            return Series(start, lambda n: self._sum(part[n] for part in parts), logs)
+            return LaurentSeries(start, lambda n: self._sum(part[n] for part in parts), logs)
         if node.is_Mul:
             constant, rest = node.as_independent(ARGUMENT)
             scale, series = self.of(constant)[0], reduce(self._product, map(self.of, sp.Mul.make_args(rest)))
-            return Series(series.start, lambda n: scale * series[n], scale * series.logs)
+            return LaurentSeries(series.start, lambda n: scale * series[n], scale * series.logs)
         if node.is_Pow and node.exp == 2:
             # The slope of tan is such a square, and is needed before its order can be known.
             return self._product(self.of(node.base), self.of(node.base))
@@ -107,16 +107,16 @@ class Expansion:
             raise NoSeriesError
         return value
 
-    def _laurent(self, series: Series) -> Series:
+    def _laurent(self, series: LaurentSeries) -> LaurentSeries:
         if series.logs:
             raise NoSeriesError
         return series
 
-    def _product(self, a: Series, b: Series) -> Series:
+    def _product(self, a: LaurentSeries, b: LaurentSeries) -> LaurentSeries:
         i, j = self._laurent(a).start, self._laurent(b).start
-        return Series(i + j, lambda n: self._sum(a[k] * b[n - k] for k in range(i, n - j + 1) if a[k]))
+        return LaurentSeries(i + j, lambda n: self._sum(a[k] * b[n - k] for k in range(i, n - j + 1) if a[k]))
 
-    def _power(self, base: Series, p: Any) -> Series:
+    def _power(self, base: LaurentSeries, p: Any) -> LaurentSeries:
         """By J. C. P. Miller's recurrence."""
         low = base.order
         first, start = self._context.mpf(base[low]), int(low * p)
@@ -129,10 +129,10 @@ class Expansion:
             terms = ((k * p + k - m) * base[low + k] * series[n - k] for k in range(1, m + 1) if base[low + k])
             return self._sum(terms) / (m * first)
 
-        series = Series(start, term)
+        series = LaurentSeries(start, term)
         return series
 
-    def _logarithm(self, u: Series) -> Series:
+    def _logarithm(self, u: LaurentSeries) -> LaurentSeries:
         low = u.order
 
         def term(n: int) -> Any:
@@ -140,10 +140,10 @@ class Expansion:
                 return self._context.log(abs(u[low])) if self._sum([abs(u[low]), -1]) else 0
             return self._sum([n * u[low + n], *(-k * series[k] * u[low + n - k] for k in range(1, n))]) / (n * u[low])
 
-        series = Series(0, term, low)
+        series = LaurentSeries(0, term, low)
         return series
 
-    def _function(self, node: sp.Expr) -> Series:
+    def _function(self, node: sp.Expr) -> LaurentSeries:
         """f(u), as the integral of f'(u) du."""
         function = self._arithmetic.function(type(node).__name__)
         varying = [k for k, argument in enumerate(node.args) if not argument.is_number]
@@ -164,7 +164,7 @@ class Expansion:
                 raise NoSeriesError
             return self._sum(k * u[k] * outer[n - k] for k in range(1, n + 1) if u[k]) / n
 
-        return Series(0, term)
+        return LaurentSeries(0, term)
 
 
 def _raised(node: sp.Expr) -> sp.Expr:
