@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import product
 
 import sympy as sp
@@ -73,6 +73,11 @@ def by_axis(expression: sp.Expr) -> dict[Axis | None, sp.Expr]:
     return {axis: sp.Add(*parts) for axis, parts in bodies.items()}
 
 
+def totals_joined(expression: sp.Expr) -> sp.Expr:
+    """A sum with one `Total` for each axis."""
+    return sp.Add(*(add_up(body, axis) for axis, body in by_axis(expression).items()))
+
+
 def distributed(expression: sp.Expr) -> sp.Expr:
     """Each term multiplied out by one level, where that gives only a few terms."""
     return sp.Add(*map(_distributed_term, sp.Add.make_args(expression)))
@@ -95,6 +100,10 @@ def grouped(expression: sp.Expr) -> sp.Expr:
 
 def magnitude(expression: sp.Expr) -> sp.Expr:
     return sp.Abs(expression, evaluate=expression.is_Number or isinstance(expression, sp.Abs))
+
+
+def total_size(terms: Sequence[sp.Expr]) -> sp.Expr:
+    return Group(sp.Add(*map(magnitude, terms)))
 
 
 def unsigned(expression: sp.Expr) -> sp.Expr:

@@ -84,6 +84,27 @@ def test_sums_over_elements_meet_element_by_element():
     assert f([1e14, 3.0]) == pytest.approx(np.log(3e14), rel=1e-14)
 
 
+@pytest.mark.parametrize(
+    ("text", "params"),
+    [
+        ("betaln(x + k, y + n - k) - betaln(x, y)", {"k": 0.25, "n": 7.5}),
+        ("loggamma(sum(w)) - loggamma(sum(w + c)) + sum(loggamma(w + c)) - sum(loggamma(w))", {"c": [0.25, 7.25]}),
+        ("sum(loggamma(w[:2] + c) - loggamma(w[:2])) + loggamma(sum(w)) - loggamma(sum(w) + 7.5)", {"c": [0.25, 7.25]}),
+    ],
+)
+def test_the_beta_binomial_likelihood(text, params):
+    objective, f = fo.Objective(text, params=params), in_mpmath("betaln(x + 0.25, y + 7.25) - betaln(x, y)")
+    for point in ([1e12 / 7, 3e12], [1e15, 0.3], [0.7, 2.0]):
+        assert objective(point) == pytest.approx(float(f(*point)), rel=1e-12)
+        slopes = [float(derivative(f, point, orders)) for orders in ([1, 0], [0, 1])]
+        np.testing.assert_allclose(objective.gradient(point), slopes, rtol=1e-12)
+
+
+def test_the_product_rule_keeps_its_own_cancellation():
+    slope = fo.Objective("x/(1 + x)*loggamma(y)").gradient([1e12, 30])[0]
+    assert slope == pytest.approx(float(MP.loggamma(30)) / (1 + 1e12) ** 2, rel=1e-13, abs=0)
+
+
 def test_a_sum_over_elements_is_not_mixed_with_single_elements():
     w = np.array([30.0, 500.0])
     gradient = fo.Objective("sum(loggamma(w)) - sum(w)*sum(digamma(w))").gradient(w)

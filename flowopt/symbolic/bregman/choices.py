@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import sympy as sp
 
-from flowopt.symbolic.functions import Group, IfPositive
-from flowopt.symbolic.terms import grouped, least, magnitude
+from flowopt.symbolic.functions import IfPositive
+from flowopt.symbolic.terms import grouped, least, magnitude, total_size
 
 # A bound on the rounding error of a few operations, relative to their operands.
 _ROUNDING = sp.Rational(1, 2**46)
@@ -16,10 +14,6 @@ _ROUNDING = sp.Rational(1, 2**46)
 def improves(estimate: sp.Expr, known: sp.Expr, size: sp.Expr) -> sp.Expr:
     """Positive where `known`, from terms of that size, has cancelled, and `estimate` fits its rounding."""
     return least(_ROUNDING * size - magnitude(estimate - known), size / 256 - magnitude(known))
-
-
-def total_size(terms: Sequence[sp.Expr]) -> sp.Expr:
-    return Group(sp.Add(*map(magnitude, terms)))
 
 
 def better_sum(derived: list[sp.Expr], plain: list[sp.Expr]) -> sp.Expr:

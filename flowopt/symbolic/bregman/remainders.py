@@ -15,12 +15,12 @@ import sympy as sp
 
 from flowopt.symbolic import calculus
 from flowopt.symbolic.arrays import CONTRACTIONS, Axis, Operation, outer_contractions
-from flowopt.symbolic.bregman.choices import better_sum, improves, total_size
+from flowopt.symbolic.bregman.choices import better_sum, improves
 from flowopt.symbolic.functions import Expm1, ExpRemainder, Group, IfPositive, Log1p, LogRatio, Times
 from flowopt.symbolic.operations import MatrixProduct
 from flowopt.symbolic.rewrites.stabilize import stabilize, with_bodies
-from flowopt.symbolic.rewrites.stirling import GammaTerm, cancelling_groups, in_one_total
-from flowopt.symbolic.terms import add_up, coefficient, exp, grouped, least, log, magnitude, summand_of
+from flowopt.symbolic.rewrites.stirling import GammaTerm, cancelling_groups, in_one_contraction
+from flowopt.symbolic.terms import add_up, coefficient, exp, grouped, least, log, magnitude, summand_of, total_size
 from flowopt.symbolic.tidying.fractions import lowest_terms
 from flowopt.symbolic.trees import substitution, symbols_of
 from flowopt.symbolic.unary import ARGUMENT, Unary, unary
@@ -67,7 +67,7 @@ class Remainders:
         if node.is_Symbol:
             return Change(self._steps[node], sp.S.Zero)
         if node.is_Add:
-            return self._sum(node) if (joined := in_one_total(node)) is None else self.change(joined)
+            return self._sum(node) if (joined := in_one_contraction(node)) is None else self.change(joined)
         if isinstance(node, CONTRACTIONS):
             return Change(*map(node.with_operand, self.change(node.operand)))
         if isinstance(node, MatrixProduct):
@@ -99,13 +99,12 @@ class Remainders:
         return Change(*map(better_sum, (increment, remainder), self._plain(node)))
 
     def _sum(self, node: sp.Add) -> Change:
-        remainders, others = [], dict.fromkeys(node.args)
+        remainders, others = [], node
         for group in cancelling_groups(sp.Add(*filter(self._varies, node.args))):
             if (remainder := self._log_beta(group)) is not None:
                 remainders.append(remainder)
-                for term in group:
-                    del others[term.term]
-        groups = sp.sift(others, lambda term: symbols_of(term).intersection(self._steps))
+                others -= sp.Add(*(term.term for term in group))
+        groups = sp.sift(sp.Add.make_args(others), lambda term: symbols_of(term).intersection(self._steps))
         for symbols, terms in groups.items():
             curved = [term for term in terms if self.change(term).remainder != 0]
             parts = [self.change(term).remainder for term in curved]

@@ -12,7 +12,7 @@ import sympy as sp
 from flowopt.symbolic.arrays import Total, Vector
 from flowopt.symbolic.inverse.accuracy import keeps_its_digits
 from flowopt.symbolic.inverse.verification import DIGITS, Verifier, between, thinned
-from flowopt.symbolic.terms import add_up, by_axis, common_factor
+from flowopt.symbolic.terms import common_factor, totals_joined
 from flowopt.symbolic.tidying.signs import Signs
 from flowopt.symbolic.tidying.tidy import Tidier
 from flowopt.symbolic.trees import size
@@ -80,5 +80,5 @@ def _terms(node: sp.Expr, tidy: Tidier) -> list[sp.Expr]:
 
 def _gathered(expression: sp.Expr) -> sp.Expr:
     """With one Total for all that are added, and shared factors taken out."""
-    merged = sp.Add(*(add_up(body, axis) for axis, body in by_axis(expression).items()))
+    merged = totals_joined(expression)
     return min(merged, sp.Mul(*common_factor(merged)), key=size)

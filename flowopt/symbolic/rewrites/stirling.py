@@ -11,12 +11,24 @@ from typing import NamedTuple
 
 import sympy as sp
 
-from flowopt.symbolic.arrays import Axis, Largest, Total, axis_of
+from flowopt.symbolic.arrays import ApplyTransposed, Axis, Largest, Total, axis_of
 from flowopt.symbolic.calculus import partial
 from flowopt.symbolic.functions import Expm1, Group, IfPositive, LogRatio, Polynomial
-from flowopt.symbolic.terms import add_up, coefficient, distributed, greatest, grouped, log, powers, summand_of
+from flowopt.symbolic.terms import (
+    add_up,
+    coefficient,
+    distributed,
+    greatest,
+    grouped,
+    log,
+    powers,
+    summand_of,
+    total_size,
+    totals_joined,
+)
 from flowopt.symbolic.trees import remembered, substitution, symbols_of
 
+_GAMMAS = (sp.loggamma, sp.polygamma)
 # Past this argument, plus twice a polygamma's order, so many terms of the series are exact to rounding.
 _LARGE, _TERMS = 10, 10
 # Each argument of a group is compared with every other.
@@ -26,6 +38,7 @@ _LARGEST_GROUP = 16
 class GammaTerm(NamedTuple):
     """A term `add_up(weight * function, axis)`, whose function is of the gamma family, a logarithm or a power."""
 
+    # As it stands in the sum, where it may be several terms.
     term: sp.Expr
     weight: sp.Expr
     function: sp.Expr
@@ -37,7 +50,11 @@ class GammaTerm(NamedTuple):
 
     @property
     def is_gamma(self) -> bool:
-        return isinstance(self.function, sp.loggamma | sp.polygamma)
+        return isinstance(self.function, _GAMMAS)
+
+    @property
+    def is_negative(self) -> bool:
+        return self.weight.could_extract_minus_sign()
 
     @property
     def leading(self) -> tuple[int, sp.Expr]:
@@ -53,67 +70,82 @@ class GammaTerm(NamedTuple):
         return sp.Add(*(add_up(part, self.axis) for part in sp.Add.make_args(distributed(value))))
 
 
-def cancelling_groups(node: sp.Add) -> list[list[GammaTerm]]:
+def cancelling_groups(node: sp.Expr) -> list[list[GammaTerm]]:
     """The sets of terms that hold a gamma function, and whose leading terms may cancel."""
-    found = _terms(node)
-    gammas = [symbols_of(term.argument) for term in found if term.is_gamma]
-    terms = [term for term in found if any(symbols_of(term.argument) & symbols for symbols in gammas)]
-    # A term goes with the simplest argument of the other sign that holds it, as x and y do with x + y.
-    keys = [(symbols_of(term.argument), coefficient(term.term) > 0) for term in terms]
-    wider = [min((s for s, sign in keys if s > own and sign != mine), key=len, default=None) for own, mine in keys]
-    groups = defaultdict(list)
-    for term, (own, _), other in zip(terms, keys, wider, strict=True):
-        groups[own if other is None or own in wider else other].append(term)
-    full, lone = sp.sift(groups, lambda symbols: _cancels(groups[symbols]), binary=True)
-    joined = defaultdict(list, {symbols: groups[symbols] for symbols in full})
-    for symbols in lone:
-        joined[next((other for other in full if other & symbols), None)] += groups[symbols]
-    return [group for group in joined.values() if len(group) <= _LARGEST_GROUP and _cancels(group)]
+    terms = _terms(node)
+    groups = sp.sift(terms, lambda term: symbols_of(term.argument))
+    # Each argument is paired with the widest that it holds and that has the other sign, as n + x + y is with x + y.
+    unpaired = sorted(groups, key=len, reverse=True)
+    while unpaired:
+        own = unpaired.pop(0)
+        if partners := [other for other in unpaired if other < own and _cancels(groups[own] + groups[other])]:
+            # Of equally wide ones, sum(w + c) takes sum(w) before w + c.
+            partner = max(partners, key=lambda other: (len(other), any(isinstance(s, Axis) for s in other)))
+            unpaired.remove(partner)
+            groups[own] += groups.pop(partner)
+    paired = [symbols for symbols, group in groups.items() if _cancels(group)]
+
+    def home(symbols: frozenset[sp.Symbol]) -> frozenset[sp.Symbol] | None:
+        hosts = [symbols] if symbols in paired else [other for other in paired if other & symbols]
+        return max(hosts, key=lambda other: len(other & symbols), default=None)
+
+    joined = ([term for symbols in keys for term in groups[symbols]] for keys in sp.sift(groups, home).values())
+    return [*filter(_cancels, joined)]
 
 
 @remembered
 def _terms(node: sp.Expr) -> list[GammaTerm]:
-    return [*filter(None, map(_read, sp.Add.make_args(node)))] if node.has(sp.loggamma, sp.polygamma) else []
-
-
-def _read(term: sp.Expr) -> GammaTerm | None:
-    body, axis = summand_of(term, lambda total: total.has(sp.loggamma, sp.polygamma))
-    factors = [factor for factor in sp.Mul.make_args(body) if symbols_of(factor)]
-    functions = (
-        [f for f in factors if isinstance(f, sp.loggamma | sp.polygamma)]
-        or [f for f in factors if isinstance(f, sp.log)]
-        or [f for f in factors if f.is_Pow and f.exp.is_Integer and f.exp < 0]
-    )
-    return GammaTerm(term, body / functions[0], functions[0], axis) if len(functions) == 1 else None
+    """The gamma functions, and the logarithms and powers that share a symbol with one. Each comes once."""
+    found: dict[tuple[sp.Expr, Axis | None], GammaTerm] = {}
+    for term in sp.Add.make_args(node) if node.has(*_GAMMAS) else ():
+        body, axis = summand_of(term, lambda total: total.has(*_GAMMAS))
+        factors = [factor for factor in sp.Mul.make_args(body) if symbols_of(factor)]
+        functions = (
+            [f for f in factors if isinstance(f, _GAMMAS)]
+            or [f for f in factors if isinstance(f, sp.log)]
+            or [f for f in factors if f.is_Pow and f.exp.is_Integer and f.exp < 0]
+        )
+        if len(functions) == 1:
+            old = found.get(key := (functions[0], axis), GammaTerm(sp.S.Zero, sp.S.Zero, *key))
+            found[key] = old._replace(term=old.term + term, weight=old.weight + body / functions[0])
+    symbols = frozenset().union(*(symbols_of(term.argument) for term in found.values() if term.is_gamma))
+    return [term for term in found.values() if symbols_of(term.argument) & symbols]
 
 
 def _cancels(group: list[GammaTerm]) -> bool:
     """Whether two functions of one kind have opposite signs, or two leading terms have opposite parts."""
+    # The terms inside a Total are measured from scalars outside it.
+    outside = {axis_of(term.argument) for term in group if term.axis is None}
+    has_reference = outside == {None} or all(term.axis is None for term in group)
+    if not (has_reference and 1 < len(group) <= _LARGEST_GROUP and any(term.is_gamma for term in group)):
+        return False
     signs = defaultdict(set)
     for term in group:
         n, p = term.leading
         for part in sp.Add.make_args(term.terms_of(p)):
-            signs[n, frozenset(powers(part).items())].add(coefficient(part) > 0)
+            signs[n, frozenset(powers(part).items())].add(coefficient(part) < 0)
         if term.is_gamma:
-            signs[term.function.func, term.function.args[:-1]].add(coefficient(term.term) > 0)
-    # The terms inside a Total are measured from scalars outside it.
-    outside = {axis_of(term.argument) for term in group if term.axis is None}
-    has_reference = outside == {None} or all(term.axis is None for term in group)
-    return has_reference and any(term.is_gamma for term in group) and any(len(both) > 1 for both in signs.values())
+            signs[term.function.func, term.function.args[:-1]].add(term.is_negative)
+    return any(len(both) > 1 for both in signs.values())
 
 
-def in_one_total(node: sp.Add) -> sp.Expr | None:
-    """sum(loggamma(u)) - sum(loggamma(v)) as one sum, in which the two meet element by element."""
-    terms = [term for term in _terms(node) if term.axis is not None and term.is_gamma]
-    if len({coefficient(term.term) > 0 for term in terms}) < 2 or len({term.axis for term in terms}) > 1:
-        return None
-    body = sp.Add(*(term.weight * term.function for term in terms))
-    return node - sp.Add(*(term.term for term in terms)) + Total(body, terms[0].axis)
+def in_one_contraction(node: sp.Add) -> sp.Expr | None:
+    """sum(loggamma(u)) - sum(loggamma(v)) as one sum, where the two meet element by element. So too under A.T."""
+    alike: dict[sp.Basic, dict[sp.Expr, sp.Expr]] = defaultdict(dict)
+    for term in (term for term in node.args if term.has(*_GAMMAS)):
+        for factor in sp.Mul.make_args(term):
+            if isinstance(factor, Total | ApplyTransposed) and axis_of(term / factor) is None:
+                alike[factor.args[1] if isinstance(factor, Total) else factor.matrix][term] = factor
+    for factors in alike.values():
+        if len({coefficient(term) > 0 for term in factors}) > 1:
+            body = sp.Add(*(term / factor * factor.operand for term, factor in factors.items()))
+            return node - sp.Add(*factors) + next(iter(factors.values())).with_operand(body)
+    return None
 
 
 def by_stirling(node: sp.Add) -> sp.Expr | None:
     """The sum in a form that keeps its digits at large arguments, if it has terms that cancel there."""
-    if (joined := in_one_total(node)) is not None:
+    if (joined := in_one_contraction(node)) is not None:
         return joined
     if not (groups := cancelling_groups(node)):
         return None
@@ -123,13 +155,18 @@ def by_stirling(node: sp.Add) -> sp.Expr | None:
     is_large = sp.Min(greatest(*arguments) - _LARGE, *arguments, evaluate=False)
     linear = (term.terms_of(term.leading[1]) for term in terms if isinstance(term.function, sp.loggamma))
     rests = (add_up(term.weight * _rest(term.function), term.axis) for term in terms if term.is_gamma)
-    far = sp.Add(grouped(others - sp.Add(*linear)), *map(_leading_terms, groups), *rests)
+    leading = sp.Add(*(parts := [part for group in groups for part in _leading_terms(group)]))
+    if len(groups) > 1 and _cancels(terms):
+        # Which arguments are close depends on which symbols are large, so the form with the smaller terms is taken.
+        together = _leading_terms(terms)
+        leading = IfPositive(total_size(parts) - total_size(together), sp.Add(*together), leading)
+    far = sp.Add(grouped(others - sp.Add(*linear)), leading, *rests)
     # The brackets keep this rule from applying again.
     plain = (add_up(term.weight * Group(term.function), term.axis) for term in terms)
     return IfPositive(is_large, far, sp.Add(others, *plain))
 
 
-def _leading_terms(group: list[GammaTerm]) -> sp.Expr:
+def _leading_terms(group: list[GammaTerm]) -> list[sp.Expr]:
     # In 2*x + 1 beside x, the factor 2 comes out.
     scales, shapes = zip(*(term.argument.as_coeff_Add()[1].as_content_primitive() for term in group), strict=True)
     scales = scales if len(set(shapes)) == 1 else (sp.S.One,) * len(group)
@@ -142,7 +179,7 @@ def _leading_terms(group: list[GammaTerm]) -> sp.Expr:
         parts.append(add_up(-p * (scale * u) ** -n * Expm1(n * ratio) if n else p * ratio, term.axis))
         weights[n] += term.terms_of(p / scale**n)
         constant += 0 if n else term.terms_of(p * sp.log(scale))
-    return sp.Add(*parts, grouped(constant), *(p * (top**-n if n else log(top)) for n, p in weights.items()))
+    return [*parts, grouped(constant), *(grouped(p) * (top**-n if n else log(top)) for n, p in weights.items())]
 
 
 def _difference(v: sp.Expr, u: sp.Expr) -> sp.Expr:
@@ -152,7 +189,7 @@ def _difference(v: sp.Expr, u: sp.Expr) -> sp.Expr:
             top = Largest(w, total.args[1])
             below, ties = (total.with_operand(IfPositive(top - grouped(w), *pair)) for pair in ((w, 0), (0, 1)))
             return gap + Group(top - grouped(w)) + below + top * (ties - 1)
-    return v - u
+    return totals_joined(v - u)
 
 
 def _rest(function: sp.Expr) -> sp.Expr:
