@@ -1,11 +1,15 @@
 """Run expressions through real kernels."""
 
 import numpy as np
+import pytest
 
 from flowopt.kernels.batch import apply
 from flowopt.kernels.blocks import Layout
 from flowopt.kernels.kernel import Kernel
 from flowopt.symbolic.arrays import axis_of
+
+# A method for flows. Plain "compiled" is Taylor's wherever that applies.
+WITHOUT_TAYLOR = pytest.param("compiled", id="without_taylor", marks=pytest.mark.without_taylor)
 
 
 def run_compiled(outputs, values, *inputs):

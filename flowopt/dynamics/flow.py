@@ -11,7 +11,7 @@ import numpy as np
 from flowopt.dynamics.arguments import LAST_ONLY, SAVE_LESS, read_name, require_problem, save_interval, whole_number
 from flowopt.dynamics.breakdown import warn_of_breakdown
 from flowopt.dynamics.equations import Dynamics
-from flowopt.dynamics.integrators.segment import Options, Request, Segment
+from flowopt.dynamics.integrators.segment import THRIFTY, Options, Request, Segment
 from flowopt.dynamics.integrators.solve import solve
 from flowopt.dynamics.rule_flow import system_of
 from flowopt.dynamics.status import DONE
@@ -242,7 +242,7 @@ class Integration:
         """By Gauss's rule on each of the integrator's own steps."""
         if end == 0:
             return start
-        ends = self._again(start, end, options._replace(method="compiled")).t
+        ends = self._again(start, end, options._replace(method=THRIFTY)).t
         halves = np.diff(ends)[:, None] / 2
         times = ends[:-1, None] + halves * (1 + _NODES)
         return (halves * _WEIGHTS).ravel() @ self._again(start, times.ravel(), options).w / end

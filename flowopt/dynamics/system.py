@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from copy import copy as shallow_copy
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from flowopt.model.data import DataRoutines
 from flowopt.model.faces import Faces
 from flowopt.model.field import faces_of, field, isolated, primal_view, sticky_kinks
 from flowopt.model.kinks import Kinks
-from flowopt.model.maps import values_of
+from flowopt.model.maps import Maps, values_of
 from flowopt.model.points import Points
 from flowopt.model.potential import Potential
 from flowopt.model.problem import Problem
@@ -24,6 +25,10 @@ from flowopt.model.saturation import mirror_images
 from flowopt.model.space import Space
 from flowopt.symbolic.formula import Values
 from flowopt.symbolic.rules.rule import GRADIENT_FLOWS, Rule
+
+# Gives another velocity in a graph: from the maps at the point, the state's velocity in the gradient flow, and a
+# function that gives the velocity of any other value.
+Variant = Callable[[Maps, Any, Callable[[Any], Any]], Any]
 
 
 class System:
@@ -81,6 +86,10 @@ class System:
     def rule_values(self, d: int) -> dict[str, Values]:
         """The values of the parameters in the graph of its `rule`, by their owner."""
         return values_of(self.problem)
+
+    def variant(self, d: int) -> Variant | None:
+        """How its field differs from that of its `rule`. Those that give the same graph are equal."""
+        return None
 
     def columns(self, d: int) -> Mapping[str, slice | int]:
         """Where each declared state lies among the entries that follow a point's d."""
@@ -184,8 +193,10 @@ class GradientFlow(System):
         super().__init__(problem)
         self.is_dual = isinstance(problem.geometry, Potential)
         self.has_jacobian = self.sticks = True
-        if type(self) is GradientFlow:  # Each subclass has another field.
-            self.rule = GRADIENT_FLOWS[self.is_dual]
+
+    @property
+    def rule(self) -> Rule:  # type: ignore[override]
+        return GRADIENT_FLOWS[self.is_dual]
 
     @property
     def separable(self) -> bool:  # type: ignore[override]

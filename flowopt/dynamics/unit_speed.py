@@ -2,17 +2,29 @@
 
 from __future__ import annotations
 
-import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
 
 import numpy as np
+import sympy as sp
 
-from flowopt.dynamics.system import GradientFlow
+from flowopt.dynamics.system import GradientFlow, Variant
 from flowopt.kernels.blocks import Layout
+from flowopt.kernels.graph import COORDINATES, Graph, Name, Place
 from flowopt.kernels.pointers import Floats, call
+from flowopt.kernels.program import Program
 from flowopt.kernels.routine import Routine, routine
+from flowopt.kernels.schedule import Output
 from flowopt.model.faces import Faces
+from flowopt.model.maps import Maps
 from flowopt.model.potential import Potential
 from flowopt.model.problem import Problem
+from flowopt.symbolic.formula import Values
+
+_ROWS, _SPANS, _LOGS = ([Name("plane", sp.Symbol(f"{name} {k}")) for k in range(2)] for name in ("row", "span", "log"))
+_SIGN = Name("plane", sp.Symbol("sign"))
 
 
 class UnitSpeedFlow(GradientFlow):
@@ -23,9 +35,12 @@ class UnitSpeedFlow(GradientFlow):
         self, problem: Problem, matrix: np.ndarray, spans: np.ndarray, logs: np.ndarray, sign: float, *, is_dual: bool
     ) -> None:
         super().__init__(problem)
-        self._plane = {"matrix": np.ascontiguousarray(matrix), "spans": spans, "logs": logs.astype(float)}
+        settings = [*np.ascontiguousarray(matrix), *map(float, (*spans, *logs, sign))]
+        self._plane = {
+            name.symbol: value for name, value in zip((*_ROWS, *_SPANS, *_LOGS, _SIGN), settings, strict=True)
+        }
         self.sticks = sign > 0
-        self._sign, self._is_plane_dual = sign, is_dual
+        self._is_plane_dual = is_dual
         if isinstance(problem.geometry, Potential) and problem.geometry.kernels.inverse is None:
             # A numerical inverse costs far more than a picture's accuracy needs.
             self.is_dual = is_dual and bool(logs.any())
@@ -38,13 +53,43 @@ class UnitSpeedFlow(GradientFlow):
         return _unit_rate(
             inner=super().rate(layout, faces),
             convert=None if self.is_dual == self._is_plane_dual else convert(layout),
+            scale=_scaling().bind({"plane": self._plane}, layout),
             velocity=layout.block(),
             is_dual=self._is_plane_dual,
-            sign=self._sign,
-            d=layout.d,
-            stride=layout.stride,
-            **self._plane,
         )
+
+    def variant(self, d: int) -> Variant:
+        return _UnitSpeed(self._is_plane_dual)
+
+    def rule_values(self, d: int) -> dict[str, Values]:
+        return super().rule_values(d) | {"plane": self._plane}
+
+
+@dataclass(frozen=True)
+class _UnitSpeed:
+    is_plane_dual: bool
+
+    def __call__(self, maps: Maps, velocity: Any, rate_of: Callable[[Any], Any]) -> Any:
+        drawn = maps.dual(maps.point) if self.is_plane_dual else maps.point
+        return _scaled(maps.graph, velocity, drawn, rate_of(drawn))
+
+
+def _scaled(graph: Graph, velocity: Any, drawn: Any, moving: Any) -> Any:
+    """A velocity over its speed in the plane, from the coordinates that are drawn and their own velocity."""
+    squares = []
+    for row, span, log in zip(_ROWS, _SPANS, _LOGS, strict=True):
+        change, position = (graph.reduce("sum", graph.parameter(row, COORDINATES) * x) for x in (moving, drawn))
+        speed = change / (graph.parameter(span) * graph.where(graph.parameter(log) > 0, position, 1))
+        squares.append(speed * speed)
+    return velocity * (graph.parameter(_SIGN) / graph.apply("sqrt", squares[0] + squares[1]))
+
+
+@cache
+def _scaling() -> Program:
+    """`routine(rate, drawn, moving)`"""
+    graph = Graph()
+    blocks = [graph.read(Place(block), COORDINATES) for block in range(3)]
+    return Program([Output(Place(0), _scaled(graph, *blocks), COORDINATES)])
 
 
 @routine
@@ -56,28 +101,12 @@ def _unit_rate(
     *,
     inner: Routine,
     convert: Routine | None,
+    scale: Routine,
     velocity: Floats,
-    matrix: Floats,
-    spans: Floats,
-    logs: Floats,
     is_dual: bool,
-    sign: float,
-    d: int,
-    stride: int,
 ) -> None:
     """`convert` takes the state's rate to that of the coordinates that are drawn."""
     call(inner, n, rate, state, w)
     if convert:
         call(convert, n, velocity, w, rate)
-    moving, drawn = velocity if convert else rate, state if is_dual else w
-    for lane in range(n):
-        square = 0.0
-        for axis in range(2):
-            change = position = 0.0
-            for i in range(d):
-                change += matrix[axis * d + i] * moving[i * stride + lane]
-                position += matrix[axis * d + i] * drawn[i * stride + lane]
-            square += (change / (spans[axis] * (position if logs[axis] else 1.0))) ** 2
-        factor = sign / math.sqrt(square)
-        for i in range(d):
-            rate[i * stride + lane] *= factor
+    call(scale, n, rate, state if is_dual else w, velocity if convert else rate)

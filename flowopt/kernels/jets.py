@@ -14,7 +14,7 @@ from flowopt.kernels import elementary, functions, special
 from flowopt.kernels.graph import CONDITIONS, Node, below
 
 
-def _of(function: Callable[..., Any], *args: Any) -> Any:
+def _of(function: Callable[..., Any] | str, *args: Any) -> Any:
     return args[0].graph.apply(function, *args)
 
 
@@ -41,6 +41,12 @@ _SLOPES: dict[Callable[..., Any], Callable[..., Sequence[Any]]] = {
     _COS: lambda y, x: [-_of(_SIN, x)],
     _ERF: lambda y, x: [2 / math.sqrt(math.pi) * _of(elementary.exp, -(x * x))],
     functions.OF_HEADS[sp.atan]: lambda y, x: [1 / (1 + x * x)],
+    functions.OF_HEADS[sp.tan]: lambda y, x: [1 + y * y],
+    functions.OF_HEADS[sp.asin]: lambda y, x: [1 / _of("sqrt", (1 - x) * (1 + x))],
+    functions.OF_HEADS[sp.acos]: lambda y, x: [-1 / _of("sqrt", (1 - x) * (1 + x))],
+    functions.OF_HEADS[sp.erfc]: lambda y, x: [-2 / math.sqrt(math.pi) * _of(elementary.exp, -(x * x))],
+    elementary.acosh: lambda y, x: [1 / _of("sqrt", (x - 1) * (x + 1))],
+    special.lambert_w: lambda y, x, *branch: [_of(elementary.exp, -y) / (1 + y), *branch],
 }
 
 

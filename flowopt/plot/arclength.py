@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from flowopt.dynamics.integrators import compiled
-from flowopt.dynamics.integrators.segment import Options, Request, Runs
+from flowopt.dynamics.integrators.segment import THRIFTY, Options, Request, Runs
 from flowopt.dynamics.status import MAX_STEPS
 from flowopt.dynamics.unit_speed import UnitSpeedFlow
 from flowopt.plot import sets
@@ -32,7 +32,7 @@ def follow_lines(
     else:
         states = plane.lift(seeds) if plane.is_dual else sets.mirror_images(plane.problem, plane.lift(seeds))
     atol = 1e-12 if plane.is_dual or window.log.any() else 1e-3 * _RTOL * window.span.min()
-    options = Options("compiled", _RTOL / _magnification(window), atol, _STEPS, checks_rounding=False)
+    options = Options(THRIFTY, _RTOL / _magnification(window), atol, _STEPS, checks_rounding=False)
     w, theta = np.full((2, len(seeds), n, plane.d), np.nan)
     moving, filled = np.arange(len(seeds)), np.zeros(len(seeds), int)
     for _ in range(_ROUNDS):

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from flowopt.dynamics.flow import flow_options, follow
+from flowopt.dynamics.integrators.segment import THRIFTY
 from flowopt.dynamics.system import GradientFlow
 from flowopt.dynamics.trajectory import Trajectory
 from flowopt.model.points import Points
@@ -47,7 +48,7 @@ def samples(problem: Problem, d: int) -> np.ndarray:
 def scout(problem: Problem, start: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Times (n,) and points (n, d) of the flow, until it is nearly at rest, runs away or meets a face."""
     system = GradientFlow(sets.relaxed(problem, len(start)))
-    options = flow_options("compiled", 1e-4, max_steps=400, default_atol=1e-9)
+    options = flow_options(rtol=1e-4, max_steps=400, default_atol=1e-9)._replace(method=THRIFTY)
     flow = follow(system, Points(start, problem._coordinates, "w0"), np.inf, options)
     is_kept = np.isfinite(flow.w).all(axis=1)
     if flow.status == "diverged" or not np.abs(flow.w[is_kept]).max() < 1e8 * (1 + np.abs(start).max()):

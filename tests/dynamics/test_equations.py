@@ -4,6 +4,7 @@ import pickle
 
 import numpy as np
 import pytest
+from compiled import WITHOUT_TAYLOR
 from scipy.integrate import solve_ivp
 from scipy.optimize import brentq
 from scipy.special import gamma, jv, softmax
@@ -27,7 +28,7 @@ def scipy_flow(slope, start, times):
     return solve_ivp(slope, (0, times[-1]), start, "DOP853", times, rtol=1e-13, atol=1e-14).y.T
 
 
-@pytest.mark.parametrize("method", ["auto", "compiled", "RK45", "Radau", "BDF"])
+@pytest.mark.parametrize("method", ["auto", "compiled", WITHOUT_TAYLOR, "RK45", "Radau", "BDF"])
 @pytest.mark.parametrize("r", [0.1, 3, 7.5])
 def test_vanishing_damping_gives_bessel_functions(r, method):
     times = np.linspace(0.01, 20, 30)
@@ -103,7 +104,7 @@ def test_a_sign_flow_stops_at_its_kinks():
     np.testing.assert_allclose(run.w, [[0.5, -1.5], [0, -0.5], [0, 0]], atol=1e-8)
 
 
-@pytest.mark.parametrize("method", ["auto", "compiled", "RK45"])
+@pytest.mark.parametrize("method", ["auto", "compiled", WITHOUT_TAYLOR, "RK45"])
 @pytest.mark.parametrize(
     ("equations", "end"),
     [

@@ -3,12 +3,13 @@
 import numpy as np
 import pytest
 import sympy as sp
+from compiled import WITHOUT_TAYLOR
 from scipy.integrate import solve_ivp
 from scipy.optimize import brentq
 
 import flowopt as fo
 
-METHODS = ["auto", "compiled", "RK23", "RK45", "DOP853", "Radau", "BDF", "LSODA"]
+METHODS = ["auto", "compiled", WITHOUT_TAYLOR, "RK23", "RK45", "DOP853", "Radau", "BDF", "LSODA"]
 
 
 def in_tiny_steps(field, w0, t, longest):
@@ -48,7 +49,7 @@ WALLS = {
 
 
 @pytest.mark.filterwarnings("ignore::flowopt.RunWarning")
-@pytest.mark.parametrize("wall", WALLS)
+@pytest.mark.parametrize("wall", [*WALLS, *(pytest.param(wall, marks=WITHOUT_TAYLOR.marks) for wall in [*WALLS][:9])])
 def test_no_wall_is_passed(wall):
     rng = np.random.default_rng(len(wall))
     problem = fo.Problem("x^2/2", f"-x + {WALLS[wall]}", params={"c": 1.0, "s": 1.0})
@@ -82,7 +83,7 @@ def test_flows_past_random_narrow_bumps_match_tiny_steps(seed):
         np.testing.assert_allclose(fo.flow(problem, [0, 1], 10, method=method).final, exact, rtol=2e-7)
 
 
-@pytest.mark.parametrize("method", ["auto", "compiled"])
+@pytest.mark.parametrize("method", ["auto", "compiled", WITHOUT_TAYLOR])
 @pytest.mark.parametrize(
     "objective",
     [
@@ -100,13 +101,13 @@ def test_features_in_the_vector_form_and_in_data(objective, method):
     np.testing.assert_allclose(flow.final, [10 - gap, 20 - gap], rtol=1e-8)
 
 
-@pytest.mark.parametrize("method", ["auto", "compiled", "DOP853"])
+@pytest.mark.parametrize("method", ["auto", "compiled", WITHOUT_TAYLOR, "DOP853"])
 def test_a_feature_of_the_metric_delays_the_flow(method):
     problem = fo.Problem(fo.Metric([["1 + 100*exp(-1e4*(x - 7)^2)"]]), "-x")
     assert fo.flow(problem, 0, 20, method=method).final == pytest.approx(20 - np.sqrt(np.pi), rel=1e-8)
 
 
-@pytest.mark.parametrize("method", ["auto", "compiled", "DOP853"])
+@pytest.mark.parametrize("method", ["auto", "compiled", WITHOUT_TAYLOR, "DOP853"])
 def test_a_ring_is_not_passed_twice_in_one_step(method):
     problem = fo.Problem("(x^2 + y^2)/2", "-x + exp(-(x^2 + y^2 - 1)^2/1e-4)")
     ends = [fo.flow(problem, [start, 0], 30, method=method, save="last").final[0] for start in np.linspace(-9, -2, 6)]

@@ -2,11 +2,12 @@ import pickle
 
 import numpy as np
 import pytest
+from compiled import WITHOUT_TAYLOR
 from scipy import integrate
 
 import flowopt as fo
 
-METHODS = ["auto", "compiled", "RK23", "RK45", "DOP853", "Radau", "BDF", "LSODA", integrate.Radau]
+METHODS = ["auto", "compiled", WITHOUT_TAYLOR, "RK23", "RK45", "DOP853", "Radau", "BDF", "LSODA", integrate.Radau]
 FERMI_DIRAC = "w*log(w) + (1 - w)*log(1 - w)"
 
 # A potential, an objective, a start, a horizon and the flow in closed form.
@@ -65,7 +66,7 @@ def test_batches_of_awkward_sizes(logistic, batch, t):
     assert len(last.t) == last.length == flow.length.flat[-1]
 
 
-@pytest.mark.parametrize("method", ["auto", "compiled"])
+@pytest.mark.parametrize("method", ["auto", "compiled", WITHOUT_TAYLOR])
 def test_saving(logistic, method):
     everything, thinned, last = (
         fo.flow(logistic, [0.1, 3], 4, method=method, save=save) for save in ("all", 4, "last")
@@ -92,7 +93,7 @@ def test_blow_up(method):
     assert flow.steps < 2000
 
 
-@pytest.mark.parametrize("method", ["auto", "compiled", "RK45", "Radau"])
+@pytest.mark.parametrize("method", ["auto", "compiled", WITHOUT_TAYLOR, "RK45", "Radau"])
 @pytest.mark.parametrize(
     ("potential", "objective", "status", "end"),
     [
@@ -121,7 +122,7 @@ def test_a_breakdown_leaves_the_rest_of_the_batch_alone():
 
 
 @pytest.mark.parametrize("w0", [[1.0, 1.0], [[1.0, 1.0], [2.0, -1.0]] * 3])
-@pytest.mark.parametrize("method", ["auto", "compiled"])
+@pytest.mark.parametrize("method", ["auto", "compiled", WITHOUT_TAYLOR])
 def test_stiffness(w0, method):
     flow = fo.flow(fo.Problem("(x^2 + y^2)/2", "(x^2 + 1e6*y^2)/2"), w0, 5, method=method)
     assert in_tolerances(flow.final, np.multiply(w0, [np.exp(-5), 0])) < 3
@@ -141,7 +142,7 @@ def test_crossing_a_kink_of_the_objective(method):
     assert flow.final == pytest.approx(-14 / 3, rel=1e-8)
 
 
-@pytest.mark.parametrize("method", ["auto", "compiled", "RK45", "Radau"])
+@pytest.mark.parametrize("method", ["auto", "compiled", WITHOUT_TAYLOR, "RK45", "Radau"])
 def test_an_infinite_slope_at_the_start(method):
     with pytest.warns(fo.RunWarning):
         assert fo.flow(fo.Problem("w^2/2", "sqrt(w)"), 0, 1, method=method).stopped_at == 0
@@ -168,7 +169,7 @@ def test_max_steps():
     assert (flow.status, flow.steps) == ("max_steps", 300)
 
 
-@pytest.mark.parametrize("method", ["auto", "compiled"])
+@pytest.mark.parametrize("method", ["auto", "compiled", WITHOUT_TAYLOR])
 def test_piecewise_and_kinked_potentials(method):
     piecewise = fo.Problem("Piecewise((w^2/2, w < 1), (w*log(w) + 1/2, True))", "w")
     np.testing.assert_allclose(fo.flow(piecewise, np.e, [0.5, 3], method=method).w.ravel(), [1.6487212707, -1])
@@ -176,7 +177,7 @@ def test_piecewise_and_kinked_potentials(method):
     np.testing.assert_allclose(kinked.w.ravel(), [0.5, 0, 0, -1], atol=1e-9)
 
 
-@pytest.mark.parametrize("method", ["auto", "compiled", "Radau"])
+@pytest.mark.parametrize("method", ["auto", "compiled", WITHOUT_TAYLOR, "Radau"])
 @pytest.mark.parametrize(
     ("potential", "objective", "w0", "rest"),
     [
@@ -217,7 +218,7 @@ def test_there_may_be_no_rest():
         assert fo.flow(fo.Problem("w^2/2", "w"), 0, np.inf).status == "diverged"
 
 
-@pytest.mark.parametrize("method", ["auto", "compiled", "Radau"])
+@pytest.mark.parametrize("method", ["auto", "compiled", WITHOUT_TAYLOR, "Radau"])
 def test_flow_under_a_metric(method):
     metric = fo.Metric([["1/y^2", 0], [0, "1/y^2"]], variables="x, y", domain={"y": (0, None)})
     flow = fo.flow(fo.Problem(metric, "x + y"), [0, 1], 3, method=method)
@@ -283,7 +284,7 @@ def test_an_ill_conditioned_flow_comes_to_rest(seed):
     np.testing.assert_allclose(flow.final, minimizer, rtol=1e-8)
 
 
-@pytest.mark.parametrize("method", ["auto", "compiled"])
+@pytest.mark.parametrize("method", ["auto", "compiled", WITHOUT_TAYLOR])
 def test_no_false_rest_under_a_metric(method):
     metric = fo.Metric([["1/x", 0], [0, "1/y"]], domain=(0, np.inf))
     flow = fo.flow(fo.Problem(metric, "(x - 1)^2 + 1e-3*(y - 1)^2"), [2, 1e-30], np.inf, method=method)
@@ -313,7 +314,7 @@ def test_the_average_is_not_held_to_the_runs_own_max_steps():
     np.testing.assert_array_equal(np.isfinite(flow.average).all(axis=1), flow.ok)
 
 
-@pytest.mark.parametrize("method", ["auto", "compiled"])
+@pytest.mark.parametrize("method", ["auto", "compiled", WITHOUT_TAYLOR])
 @pytest.mark.parametrize("seed", range(4))
 def test_a_tiny_weight_with_a_tiny_gradient_is_not_at_rest(seed, method):
     rng = np.random.default_rng(seed)

@@ -3,13 +3,14 @@
 import mpmath
 import numpy as np
 import pytest
+from compiled import WITHOUT_TAYLOR
 from scipy.integrate import solve_ivp
 from scipy.optimize import brentq
 from scipy.special import expit, softmax
 
 import flowopt as fo
 
-METHODS = ["auto", "compiled", "RK45", "Radau"]
+METHODS = ["auto", "compiled", WITHOUT_TAYLOR, "RK45", "Radau"]
 EUCLID, ENTROPY = fo.potentials.euclidean(), fo.potentials.entropy()
 
 
@@ -88,7 +89,7 @@ def test_a_start_far_below_atol(size, other, method):
     np.testing.assert_allclose(flow(flow.t[::9])[:, 0], exact[::9], rtol=1e-7)
 
 
-@pytest.mark.parametrize("method", ["auto", "compiled"])
+@pytest.mark.parametrize("method", ["auto", "compiled", WITHOUT_TAYLOR])
 def test_a_zero_that_is_gently_pulled_beside_a_large_coordinate(method):
     flow = fo.flow(fo.Problem(EUCLID, "(u^2 - 1)^2/4 - 1e-20*u + (v - 1)^2"), [0, 3], np.log(1e20), method=method)
     np.testing.assert_allclose(flow.final, [0.5**0.5, 1], rtol=1e-7)
@@ -208,7 +209,7 @@ def test_a_flow_stays_on_an_invariant_face(method):
     np.testing.assert_allclose(fo.flow(both_ends, [1, 0, 0.5], 2, method=method).final, [1, 0, expit(-2)], rtol=1e-8)
 
 
-@pytest.mark.parametrize("method", ["auto", "compiled"])
+@pytest.mark.parametrize("method", ["auto", "compiled", WITHOUT_TAYLOR])
 @pytest.mark.parametrize(
     ("potential", "objective", "rest"),
     [("sum(w*log(w) + w^2)", "sum((w - 1)^2)", 1), (ENTROPY, "x*log(x) + y*log(y)", np.exp(-1))],

@@ -2,13 +2,14 @@
 
 import numpy as np
 import pytest
+from compiled import WITHOUT_TAYLOR
 from scipy.special import expi
 
 import flowopt as fo
 
 EUCLID = fo.potentials.euclidean()
 ACKLEY = "-20*exp(-0.2*sqrt((x^2 + y^2)/2)) - exp((cos(2*pi*x) + cos(2*pi*y))/2) + 20 + E"
-METHODS = ["auto", "compiled", "Radau"]
+METHODS = ["auto", "compiled", WITHOUT_TAYLOR, "Radau"]
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -109,7 +110,7 @@ def test_a_flow_with_no_rest_says_so(objective):
         assert not fo.flow(fo.Problem("x^2/2", objective), 1, np.inf).ok
 
 
-@pytest.mark.parametrize("method", ["auto", "compiled"])
+@pytest.mark.parametrize("method", ["auto", "compiled", WITHOUT_TAYLOR])
 def test_a_flow_creeps_up_to_a_far_well_and_falls_in(method):
     problem = fo.Problem("x^2/2", "-exp(-(x - 8)^2)")
     flow = fo.flow(problem, [[0], [7], [20]], np.inf, method=method)

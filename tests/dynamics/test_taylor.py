@@ -1,4 +1,4 @@
-"""Batches that Taylor's method takes, against closed forms and SciPy."""
+"""Flows that Taylor's method takes, against closed forms and SciPy."""
 
 import mpmath
 import numpy as np
@@ -9,7 +9,9 @@ from scipy.optimize import brentq
 from scipy.special import j1, softmax
 
 import flowopt as fo
+from flowopt.dynamics.flow import flow_options, follow
 from flowopt.dynamics.integrators import compiled
+from flowopt.dynamics.unit_speed import UnitSpeedFlow
 from flowopt.kernels.blocks import Layout
 from flowopt.kernels.graph import Graph, Place
 from flowopt.kernels.jets import Jets
@@ -34,6 +36,7 @@ def only_taylor(monkeypatch):
         "exp(-x) - 1 + log(x)*log(1 + x) + log(1 + exp(x)) + 1/(1 + exp(-x))",
         "sinh(x) + cosh(x)*tanh(x) + asinh(x) + atanh(x/2) + sqrt(1 + x**2)",
         "sin(x)*cos(2*x) + atan(x) + erf(x) + log(exp(x) + exp(2*x) + exp(1 - x))",
+        "tan(x) + asin(x)*acos(x/2) + erfc(x) + acosh(1 + x) + LambertW(x)",
     ],
 )
 def test_series_match_mpmath(formula):
@@ -67,6 +70,8 @@ def test_closed_forms(geometry, objective, solution, rtol, error):
     np.testing.assert_allclose(
         fo.flow(problem, SPREAD, times, **options).w[..., 0], solution(SPREAD, times), rtol=error
     )
+    one = fo.flow(problem, SPREAD[-1], times, method="compiled", **options)
+    np.testing.assert_allclose(one.w[:, 0], solution(SPREAD[-1], times), rtol=error)
     steps = fo.flow(problem, SPREAD, 3, **options)
     np.testing.assert_allclose(steps.w[..., 0], solution(SPREAD, steps.t), rtol=error)
 
@@ -87,7 +92,9 @@ def test_no_narrow_hill_is_jumped():
     problem = fo.Problem("x*log(x)", "-x + 3*exp(-((x - c)/s)^2)", params={"c": 10, "s": 1})
     for centre, width in np.random.default_rng(0).uniform([5, 0.01], [60, 0.5], (8, 2)):
         foot = centre - width * brentq(lambda u, s=width: 6 * u * np.exp(-(u**2)) - s, 1, 9)
-        np.testing.assert_allclose(fo.flow(problem.with_params(c=centre, s=width), SPREAD, 30).final, foot, rtol=1e-9)
+        np.testing.assert_allclose(
+            fo.flow(problem.with_params(c=centre, s=width), SPREAD[::50], 30, method="compiled").final, foot, rtol=1e-9
+        )
 
 
 @pytest.mark.usefixtures("only_taylor")
@@ -105,3 +112,38 @@ def test_breakdowns_keep_their_status(objective, status, end):
         run = fo.flow(fo.Problem("w^2/2", objective), SPREAD, 0.91)
     np.testing.assert_array_equal(run.status, np.where(end[:, 0] < 0.91, status, "done"))
     np.testing.assert_allclose(run.stopped_at, np.minimum(end[:, 0], 0.91), rtol=1e-6)
+
+
+@pytest.mark.usefixtures("only_taylor")
+def test_modified_flows():
+    # NGD multiplies w by 1 - h, and these are the first terms of log(1 - h)/h.
+    run = fo.modified_flow(fo.Problem("w*log(w)", "w"), "natural_gradient", SPREAD, 2, step=0.1, terms=2, rtol=1e-14)
+    np.testing.assert_allclose(run.final, SPREAD * np.exp(-2 * (1 + 0.1 / 2 + 0.01 / 3)), rtol=1e-13)
+    typed = fo.Scheme("theta = theta - step*grad(w)")
+    run = fo.modified_flow(fo.Problem("w^2/2", "w^2/2"), typed, 1, 2, step=0.1, rtol=1e-14, method="compiled")
+    np.testing.assert_allclose(run.final, np.exp(-2.1), rtol=1e-13)
+
+
+@pytest.mark.usefixtures("only_taylor")
+def test_the_reference_of_a_large_study():
+    study = fo.compare(fo.Problem("w^2/2", "w^2/2"), SPREAD, 1, step=[0.1], schemes="mirror_descent", at="final")
+    np.testing.assert_allclose(study.error["mirror_descent"], SPREAD * (np.exp(-1) - 0.9**10), rtol=1e-11)
+
+
+@pytest.mark.parametrize("is_dual", [False, True])
+@pytest.mark.usefixtures("only_taylor")
+def test_stream_lines_keep_to_the_path_at_unit_speed(is_dual):
+    problem, spans = fo.Problem("x*log(x) - x + y*log(y) - y", "x + 2*y"), np.array([1.0, 2.0])
+    system = UnitSpeedFlow(problem, np.eye(2), spans, np.zeros(2, bool), -1.0, is_dual=is_dual)
+    run = follow(system, problem._starts([1, 1]), np.linspace(0, 1, 1001), flow_options("compiled"))
+    np.testing.assert_allclose(run.w[:, 1], run.w[:, 0] ** 2, rtol=1e-9)
+    drawn = np.log(run.w) if is_dual else run.w
+    np.testing.assert_allclose(np.linalg.norm(np.diff(drawn, axis=0) / spans, axis=1), 1e-3, rtol=1e-6)
+
+
+def test_a_long_flow_changes_to_it_whatever_came_before():
+    problem, starts = fo.Problem("(x^2 + y^2)/2", fo.Game("x*y", "y")), np.tile([1.0, 0], (20, 1))
+    short, long = (fo.flow(problem, starts, t, save="last") for t in (30, 3000))
+    np.testing.assert_allclose(long.final[0], [np.cos(3000), np.sin(3000)], atol=1e-6)
+    assert long.steps[0] < 70 * short.steps[0]
+    np.testing.assert_array_equal(fo.flow(problem, starts, 30, save="last").final, short.final)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import lru_cache, partial
 from itertools import chain
 from typing import Any, TypeAlias
@@ -19,7 +20,7 @@ from flowopt.dynamics.classical import ProximalGradient
 from flowopt.dynamics.flow import flow_options, follow
 from flowopt.dynamics.names import as_scheme
 from flowopt.dynamics.scheme import MAX_TERMS, Scheme
-from flowopt.dynamics.system import GradientFlow, System
+from flowopt.dynamics.system import GradientFlow, System, Variant
 from flowopt.dynamics.trajectory import Trajectory
 from flowopt.errors import FormulaError
 from flowopt.kernels.blocks import Layout
@@ -28,6 +29,7 @@ from flowopt.kernels.pointers import Floats, call
 from flowopt.kernels.routine import Routine, routine
 from flowopt.model.equations import written_out
 from flowopt.model.faces import Faces
+from flowopt.model.maps import Maps
 from flowopt.model.points import as_floats
 from flowopt.model.potential import Potential
 from flowopt.model.problem import Problem
@@ -145,7 +147,7 @@ def modified_flow(
         ) from None
     system = partial(modified_system, problem, scheme, terms)
     if scheme._tableau:  # What cannot be derived is refused before any work.
-        correction(problem, scheme, terms, 0.0, Layout(starts.d))
+        correction(problem, scheme, terms, 0.0, starts.d)
     if not (steps.ndim and starts.rows.size):
         return warn_of_breakdown(follow(system(float(steps.flat[0])), starts, t, settings, save, name)._named(label))
     family = FlowFamily(name, problem, system, settings, system(0.0).columns(starts.d))
@@ -167,12 +169,26 @@ class ModifiedFlow(GradientFlow):
         self._scheme, self._terms, self._step = scheme, terms, step
 
     def rate(self, layout: Layout, faces: Faces | None = None) -> Routine:
-        return _modified_rate(
-            flow=super().rate(layout, faces),
-            correction=correction(self.problem, self._scheme, self._terms, self._step, layout, is_dual=self.is_dual),
-            work=layout.block(),
-            size=layout.d * layout.stride,
-        )
+        kernel, values = self._correction(layout.d)
+        flow, size = super().rate(layout, faces), layout.d * layout.stride
+        return _modified_rate(flow=flow, correction=kernel.bind(values, layout), work=layout.block(), size=size)
+
+    def variant(self, d: int) -> Variant:
+        return _Corrected(self._correction(d)[0])
+
+    def rule_values(self, d: int) -> dict[str, Values]:
+        return super().rule_values(d) | {"correction": self._correction(d)[1]}
+
+    def _correction(self, d: int) -> tuple[Kernel, Values]:
+        return correction(self.problem, self._scheme, self._terms, self._step, d, is_dual=self.is_dual)
+
+
+@dataclass(frozen=True)
+class _Corrected:
+    kernel: Kernel
+
+    def __call__(self, maps: Maps, velocity: Any, rate_of: Any) -> Any:
+        return velocity + self.kernel.inline(maps.graph, "correction", maps.point)
 
 
 @routine
@@ -186,13 +202,12 @@ def _modified_rate(
 
 
 def correction(
-    problem: Problem, scheme: Scheme, terms: int, step: float, layout: Layout, *, is_dual: bool = True
-) -> Routine:
-    """`routine(out, w)`: what a scheme's terms add to the velocity of the gradient flow's state."""
-    equations, values = written_out(problem._space, problem.objective, layout.d, regular=True)
+    problem: Problem, scheme: Scheme, terms: int, step: float, d: int, *, is_dual: bool = True
+) -> tuple[Kernel, Values]:
+    """`routine(out, w)`, and its values: what a scheme's terms add to the velocity of the gradient flow's state."""
+    equations, values = written_out(problem._space, problem.objective, d, regular=True)
     frame = scheme._coordinates == "primal", is_dual and isinstance(problem.geometry, Potential)
-    kernel = _correction_kernel(equations, _series(problem, scheme, terms), *frame)
-    return kernel.bind({**values, _STEP: step}, layout)
+    return _correction_kernel(equations, _series(problem, scheme, terms), *frame), {**values, _STEP: step}
 
 
 @lru_cache(maxsize=64)

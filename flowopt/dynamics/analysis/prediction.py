@@ -17,6 +17,7 @@ from flowopt.dynamics.analysis.shift import ModifiedRule
 from flowopt.dynamics.analysis.tangent import Tangent
 from flowopt.dynamics.flow import flow_options, follow
 from flowopt.dynamics.integrators.integrate import rates_at
+from flowopt.dynamics.integrators.segment import THRIFTY
 from flowopt.dynamics.names import as_scheme
 from flowopt.dynamics.scheme import MAX_TERMS, Scheme
 from flowopt.kernels.batch import apply
@@ -84,7 +85,7 @@ def _by_difference(
     """The modified equation up to its first term is linear in step^p, and so is its solution for small steps."""
     if problem.objective._routines.has_kinks and problem.objective.symbolic is not None:
         raise ValueError("Where the objective has a kink, the error depends on where the steps fall.")
-    options = flow_options("compiled", 1e-12, default_atol=1e-15)
+    options = flow_options(rtol=1e-12, default_atol=1e-15)._replace(method=THRIFTY)
 
     def solution(terms: int, step: float) -> np.ndarray:
         system = ModifiedRule(problem, scheme, terms, step)
@@ -141,7 +142,8 @@ class _Error(Tangent):
         """The part of d that the lag does not explain."""
         half, geometry = self._half, self.problem.geometry
         if self.order > 1:
-            return correction(self.problem, self._scheme, self.order, 1.0, half)
+            kernel, values = correction(self.problem, self._scheme, self.order, 1.0, half.d)
+            return kernel.bind(values, half)
         if self.is_dual == (self._scheme._coordinates == "dual"):
             return None
         # A straight line in one frame is bent in the other.

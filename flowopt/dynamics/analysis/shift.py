@@ -16,7 +16,7 @@ from numpy.polynomial import polynomial
 from flowopt.dynamics.equations import Dynamics
 from flowopt.dynamics.flow import flow_options, states_of
 from flowopt.dynamics.integrators.integrate import points_of
-from flowopt.dynamics.integrators.segment import Request
+from flowopt.dynamics.integrators.segment import THRIFTY, Request
 from flowopt.dynamics.integrators.solve import solve
 from flowopt.dynamics.rule_flow import RuleFlow
 from flowopt.dynamics.run import run_quietly
@@ -31,7 +31,7 @@ from flowopt.symbolic.rules.maps import STEP, T
 _FADED, _LONGEST_WAIT = 1e-14, 10**6
 # A run is short enough to be followed back if it bends by less than this share of its length.
 _BEND = 0.05
-_OPTIONS = flow_options("compiled", 1e-14, default_atol=1e-16)
+_OPTIONS = flow_options(rtol=1e-14, default_atol=1e-16)._replace(method=THRIFTY)
 
 
 class ModifiedRule(RuleFlow):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from flowopt.dynamics.arguments import SAVE_LESS
 from flowopt.dynamics.integrators.dop853 import Dop853
 from flowopt.dynamics.integrators.review import COARSE
 from flowopt.dynamics.integrators.segment import STIFF, STUCK, Options, Request, Runs, Segment
-from flowopt.dynamics.integrators.taylor import Taylor, taylor_program
+from flowopt.dynamics.integrators.taylor import Taylor, may_have_series, taylor_program
 from flowopt.dynamics.integrators.tolerance import begin_lane
 from flowopt.dynamics.status import DONE, IMPRECISE, MAX_STEPS
 from flowopt.dynamics.system import System
@@ -30,20 +31,37 @@ _WINDOW = 256
 # The patience of a run that has no stiff solver to go to.
 ENDLESS = 2**61
 _FIRST_CAPACITY = 96
-# Fewer runs are over in a millisecond or so, and would never repay compiling a whole step.
-FEWEST_FOR_TAYLOR = 256
+# So many runs repay compiling a Taylor step at the default tolerance. At a tighter one, DOP853 takes more steps.
+FEWEST_FOR_TAYLOR, _DEFAULT_RTOL = 256, 1e-9
+# So do fewer runs, if they turn out to need this many steps between them.
+_STEPS_FOR_TAYLOR = 30_000
 
 
 def integrate(system: System, starts: Runs, request: Request, options: Options, patience: int) -> Segment:
-    """Integrate some runs. One that would need over `patience` steps is STIFF."""
+    """Integrate some runs. One that would need over `patience` steps is STIFF.
+
+    The choice of the method depends on nothing but these arguments, so neither do the results.
+    """
     runs, d = starts.states.shape
-    program = (
-        taylor_program(system, d, options, is_dense=request.times is not None) if runs >= FEWEST_FOR_TAYLOR else None
-    )
-    segment = _by_method(system, starts, request, options, patience, program)
+
+    def attempt(chosen: Any, patience: int, program: Program | None) -> Segment:
+        return _by_method(system, starts.select(chosen), request, options, patience, program)
+
+    def taylor() -> Program | None:
+        return taylor_program(system, d, options, is_dense=request.times is not None)
+
+    work = runs * max((_DEFAULT_RTOL / options.rtol) ** (1 / 8), options.method == "auto")
+    if options.method == "compiled" or work >= FEWEST_FOR_TAYLOR:
+        segment, taken = attempt(slice(None), patience, program := taylor()), np.arange(runs)
+    else:
+        brief = min(patience, _STEPS_FOR_TAYLOR // runs) if may_have_series(system, d) else patience
+        segment, program = attempt(slice(None), brief, None), None
+        is_hopeless = (segment.steps * request.end > patience * segment.last_t) & (patience <= options.max_steps)
+        if brief < patience and (taken := np.flatnonzero((segment.outcome == STIFF) & ~is_hopeless)).size:
+            segment.put(taken, attempt(taken, patience, program := taylor()))
     # A series can overflow where the field does not, as beside an edge.
-    if program and (again := np.flatnonzero((segment.outcome != DONE) & (segment.outcome != STIFF))).size:
-        segment.put(again, _by_method(system, starts.select(again), request, options, patience, None))
+    if program and (again := taken[(segment.outcome[taken] != DONE) & (segment.outcome[taken] != STIFF)]).size:
+        segment.put(again, attempt(again, patience, None))
     return segment
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from flowopt.dynamics.integrators.integrate import integrate, points_of, rates_at
-from flowopt.dynamics.integrators.segment import Options, Request, Runs, Segment
+from flowopt.dynamics.integrators.segment import THRIFTY, Options, Request, Runs, Segment
 from flowopt.dynamics.integrators.tolerance import allowed_errors
 from flowopt.dynamics.status import DIVERGED, DONE, END_OF_TIME, IMPRECISE, MAX_STEPS
 from flowopt.dynamics.system import System
@@ -83,7 +83,7 @@ def _circles(system: System, starts: Runs, ends: np.ndarray, span: float, option
     times = span / 8 * np.sort(np.random.default_rng(0).random(512))
     request, widths = Request(times[-1], times), []
     for runs in starts, starts._replace(states=ends):
-        part = integrate(system, runs, request, options._replace(method="compiled"))
+        part = integrate(system, runs, request, options._replace(method=THRIFTY))
         w = np.full((len(ends), len(times), ends.shape[1]), np.nan)
         w[part.outcome == DONE, : part.w.shape[1]] = part.w[part.outcome == DONE]
         widths.append(np.ptp(w, axis=1).max(axis=1))

@@ -11,10 +11,12 @@ from flowopt.dynamics.status import NAMES
 
 # Outcomes beside the statuses: the steps shrank to nothing, or there would be too many of them.
 STUCK, STIFF = len(NAMES), len(NAMES) + 1
+# The method of studies and pictures: as "compiled", but a Taylor step is compiled only where the work repays it.
+THRIFTY = "thrifty"
 
 
 class Options(NamedTuple):
-    # "auto", "compiled", or a solver class of SciPy's.
+    # "auto", "compiled", `THRIFTY`, or a solver class of SciPy's.
     method: Any
     rtol: float
     atol: float

@@ -17,7 +17,7 @@ from flowopt.dynamics.integrators.review import Review, overrule
 from flowopt.dynamics.integrators.segment import Options
 from flowopt.dynamics.integrators.tolerance import PEAK, Tolerance, own_tolerance, point_tolerances, remember
 from flowopt.dynamics.rule_graphs import block_axes, velocities
-from flowopt.dynamics.system import System
+from flowopt.dynamics.system import System, Variant
 from flowopt.kernels import functions
 from flowopt.kernels.blocks import Layout, copy, fill, lane_maxima
 from flowopt.kernels.elementary import polynomial
@@ -37,14 +37,20 @@ _LONGEST_STATE, _MOST_NODES = 16, 6000
 _BRANCHES = (sp.Abs, sp.sign, sp.Piecewise, sp.Max, sp.Min)
 
 
+def may_have_series(system: System, d: int) -> bool:
+    """What can be told of `taylor_program` at no cost."""
+    if d > _LONGEST_STATE or system.has_far_states or system.has_kinks or system.problem._space.has_inequalities:
+        return False
+    return (rule := system.rule) is not None and rule.is_dual == system.is_dual
+
+
 def taylor_program(system: System, d: int, options: Options, *, is_dense: bool) -> Program | None:
     """`routine(results, state, limits)`: see `_attempt`. None if the method does not apply."""
-    if d > _LONGEST_STATE or system.has_faces(d) or system.has_far_states or (rule := system.rule) is None:
+    if not may_have_series(system, d):
         return None
     part = system.point_layout(Layout(d))
     structure = Structure.of(system.problem, part.d)._replace(d=part.d)
-    is_dense |= system.has_features(d)
-    return _program(structure, rule, d, _order(options), is_dense) if rule.is_dual == system.is_dual else None
+    return _program(structure, system.rule, system.variant(d), d, _order(options), is_dense or system.has_features(d))
 
 
 def _order(options: Options) -> int:
@@ -87,7 +93,9 @@ class Taylor:
 
 
 @lru_cache(maxsize=64)
-def _program(structure: Structure, rule: Rule, count: int, order: int, is_dense: bool) -> Program | None:
+def _program(
+    structure: Structure, rule: Rule, variant: Variant | None, count: int, order: int, is_dense: bool
+) -> Program | None:
     """Its branches must all be ways of computing one analytic function, as those of `stabilize` are."""
     geometry, objective = structure.geometry, structure.objective
     if objective is None or (structure.has_constraint and not (structure.is_softmax and rule.is_dual)):
@@ -96,19 +104,19 @@ def _program(structure: Structure, rule: Rule, count: int, order: int, is_dense:
     if any(formula.has(*_BRANCHES) for formula in formulas):
         return None
     try:
-        return _step(Maps(structure), rule, count, order, is_dense)
+        return _step(Maps(structure), rule, variant, count, order, is_dense)
     except NoSeries:
         return None
 
 
-def _step(maps: Maps, rule: Rule, count: int, order: int, is_dense: bool) -> Program:
+def _step(maps: Maps, rule: Rule, variant: Variant | None, count: int, order: int, is_dense: bool) -> Program:
     graph = maps.graph
     state, limits = (
         [graph.node("input", value=Place(b, i)) for i in range(n)] for b, n in ((1, count), (2, 2 * count + 2))
     )
     on_w, on_state, (step, left) = limits[:count], limits[count:-2], limits[-2:]
 
-    w, _, slopes = _field(maps, rule, state)
+    w, _, slopes = _field(maps, rule, variant, state)
     guess = 0.1 / _largest(graph, [abs(slope) / (abs(x) + 0.1) for slope, x in zip(slopes, state, strict=True)])
     step = graph.where(step > 0, step, guess)
     if rule.has_clock:  # The series of 1/t would overflow.
@@ -130,7 +138,7 @@ def _step(maps: Maps, rule: Rule, count: int, order: int, is_dense: bool) -> Pro
     share = graph.where(excess > 1, graph.apply(functions.exp, graph.apply(functions.log, excess) * (-1 / order)), 1)
 
     ends, polynomial_slopes = zip(*(_horner(row, share) for row in rows), strict=True)
-    new_w, new_state, new_slopes = _field(maps, rule, ends)
+    new_w, new_state, new_slopes = _field(maps, rule, variant, ends)
     defects = zip(polynomial_slopes, new_slopes, strict=True)
     errors = [(own - step * true) * (share * (1 / (order + 1))) for own, true in defects]
     results = [*new_state, *new_w, *_pushed(new_w, ends, errors), *errors, step * share]
@@ -148,7 +156,9 @@ def _polynomial(count: int, order: int) -> Program:
     return Program([Output(Place(0, i), value, None) for i, value in enumerate(values)])
 
 
-def _field(maps: Maps, rule: Rule, state: Sequence[Node]) -> tuple[list[Node], list[Node], list[Node]]:
+def _field(
+    maps: Maps, rule: Rule, variant: Variant | None, state: Sequence[Node]
+) -> tuple[list[Node], list[Node], list[Node]]:
     """The point, the state without any multiplier, and its velocity, each entry by entry."""
     graph, entries, axes = maps.graph, iter(state), block_axes(rule)
     carrier, *others = (
@@ -157,6 +167,9 @@ def _field(maps: Maps, rule: Rule, state: Sequence[Node]) -> tuple[list[Node], l
     maps.point = carrier
     maps.point, carrier = maps.primal(carrier) if rule.is_dual else (maps.strictly_within(carrier), carrier)
     slopes = velocities(maps, rule, others)
+    if variant:
+        first = graph.entries(slopes[0])
+        slopes[0] = variant(maps, slopes[0], lambda x: Column(graph, _pushed(graph.entries(x), state, first)))
     w = maps.inside(maps.point)
     flat: list[list[Any]] = [
         [

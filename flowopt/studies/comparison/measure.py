@@ -13,6 +13,7 @@ import numpy as np
 from flowopt.dynamics.arguments import save_interval
 from flowopt.dynamics.equations import Dynamics
 from flowopt.dynamics.flow import flow_options, follow
+from flowopt.dynamics.integrators.segment import THRIFTY
 from flowopt.dynamics.rule_flow import system_of
 from flowopt.dynamics.run import run_quietly
 from flowopt.dynamics.scheme import Scheme, by_reference
@@ -94,7 +95,7 @@ class Experiment:
         return 1e-3 * self.rtol * min(float(np.abs(self.starts.rows).max()) or 1e-3, 1.0)
 
     def reference(self, starts: Points, t: Any) -> Trajectory:
-        options = flow_options("compiled", self.rtol, default_atol=1e-3 * self.rtol)
+        options = flow_options(rtol=self.rtol, default_atol=1e-3 * self.rtol)._replace(method=THRIFTY)
         return follow(self.system, starts, t, options)
 
     def run(self, scheme: Scheme, starts: Points, step: float, **options: Any) -> Trajectory:
