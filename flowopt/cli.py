@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import json
 import re
 import sys
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -17,6 +19,8 @@ _EXAMPLE = {"potential": "x*log(x) + y*log(y)", "objective": "(1 - x)^2 + 5*(y -
 _FLAGS = ("--help", "--version", "--latex")
 _TERMS = {
     "as a Dynamics, and pass it to flow or compare as dynamics=": "as equations, for compare --dynamics",
+    "maximize=": "--maximize",
+    "in variables=": "with --shape",
     "give a Scheme": "give a rule",
     "use Dynamics": "use --dynamics",
     "use Scheme": "use --scheme",
@@ -57,6 +61,13 @@ def _parser() -> argparse.ArgumentParser:
         sub.set_defaults(command=command)
         sub.add_argument("--potential", metavar="FORMULA", help="strictly convex")
         sub.add_argument("--objective", metavar="FORMULA", help="the function to minimize")
+        sub.add_argument("--maximize", metavar="NAME,...", help="make the objective a game, in which these maximize it")
+        sub.add_argument(
+            "--operator", metavar="FORMULA;...", help="a field in the gradient's place: one for each variable"
+        )
+        sub.add_argument(
+            "--shape", metavar="NAME=SHAPE", action="append", default=[], help="as u=3 or X=2,2; repeatable"
+        )
         sub.add_argument("--param", metavar="NAME=VALUE", action="append", default=[], help="a constant; repeatable")
         sub.add_argument(
             "--domain", metavar="[NAME=]LOW,HIGH", action="append", default=[], help="narrow the potential's domain"
@@ -96,7 +107,7 @@ def derive(options: argparse.Namespace) -> None:
     With --scheme, print each one's limit and modified equation, which need no potential."""
     import sympy
 
-    if options.potential is None and (options.objective or not options.scheme):
+    if options.potential is None and (options.objective or options.operator or not options.scheme):
         raise ValueError("derive needs --potential, or --scheme alone.")
     schemes, _ = _rules(options)
     facts = {} if options.potential is None else _facts(*_models(options), schemes)
@@ -142,7 +153,9 @@ def _facts(potential: Any, problem: Any, schemes: list[Any]) -> dict[str, Any]:
         "divergence": symbolic.divergence,
     }
     if problem is not None:
-        facts |= {"objective": problem.objective.symbolic.value, "field": problem.symbolic.field}
+        own = problem.objective.symbolic
+        facts |= {"operator": own.gradient} if own.value is None else {"objective": own.value}
+        facts["field"] = problem.symbolic.field
         taken = {*problem.params, *problem._coordinates.names, *(name for scheme in schemes for name in scheme.params)}
         step = next(name for name in ("eta", "h", "eta_" + "_".join(sorted(taken))) if name not in taken)
         named = {scheme.name: scheme for scheme in schemes} or {"MD": "mirror_descent", "NGD": "natural_gradient"}
@@ -154,9 +167,10 @@ def _facts(potential: Any, problem: Any, schemes: list[Any]) -> dict[str, Any]:
 def compare(options: argparse.Namespace) -> None:
     """Run schemes beside the flow at several step sizes, and print their errors and orders.
     Write study.csv and study.png. With no formulas, run a built-in example."""
-    if options.potential is None and options.objective is None:
+    if options.potential is None and options.objective is None and options.operator is None:
         vars(options).update({name: value for name, value in _EXAMPLE.items() if getattr(options, name) is None})
-    if missing := [f"--{name}" for name in _EXAMPLE if getattr(options, name) is None]:
+    given = vars(options) | ({} if options.operator is None else {"objective": options.operator})
+    if missing := [f"--{name}" for name in _EXAMPLE if given[name] is None]:
         raise ValueError(f"compare also needs {' and '.join(missing)}. For an example, give no formulas.")
     start, time = _numbers(options.start, "--start"), _numbers(options.time, "--time")
     if len(time) != 1:
@@ -168,9 +182,12 @@ def compare(options: argparse.Namespace) -> None:
     out = options.out.expanduser()
     out.mkdir(parents=True, exist_ok=True)
 
-    study = fo.compare(problem, start, time[0], **{name: given for name, given in choices.items() if given})
+    study = fo.compare(problem, start, time[0], **{name: chosen for name, chosen in choices.items() if chosen})
     table = study.table()
-    print(f"potential: {options.potential}\nobjective: {options.objective}\n")
+    for name in ("potential", "objective", "maximize", "operator"):
+        if getattr(options, name):
+            print(f"{name}: {getattr(options, name)}")
+    print()
     formats = {"step": "{:.4g}", "error": "{:.3e}", "slope": "{:.3f}", "gradients": "{:.0f}", "seconds": "{:.4f}"}
     print(table.to_string(index=False, na_rep="-", formatters={name: f.format for name, f in formats.items()}))
     print(f"\n{study}\n")
@@ -184,12 +201,16 @@ def compare(options: argparse.Namespace) -> None:
     print(f"Wrote {out / 'study.csv'} and {out / 'study.png'}")
 
 
-def _params(options: argparse.Namespace) -> dict[str, float]:
-    params = {}
+def _params(options: argparse.Namespace) -> dict[str, Any]:
+    params: dict[str, Any] = {}
     for setting in options.param:
         name, is_named, value = setting.partition("=")
+        with suppress(ValueError, RecursionError):
+            if isinstance(array := json.loads(value), list):
+                params[name.strip()] = array
+                continue
         if not is_named or len(numbers := _numbers(value, f"--param {name}")) != 1:
-            raise ValueError(f"--param takes a name and one number, as in b=0.1, not {setting!r}.")
+            raise ValueError(f"--param takes a name and one number or list, as in b=0.1 or c=[1,2], not {setting!r}.")
         params[name.strip()] = numbers[0]
     return params
 
@@ -237,13 +258,30 @@ def _rules(options: argparse.Namespace) -> tuple[list[Any], Any]:
 
 
 def _models(options: argparse.Namespace) -> tuple[Any, Any]:
-    """The potential, and the problem if there is an objective."""
+    """The potential, and the problem if there is an objective or an operator."""
     params = _params(options)
     bounds = {name.strip(): _numbers(ends, "--domain") for name, _, ends in (d.rpartition("=") for d in options.domain)}
     if "" in bounds and len(options.domain) > 1:
         raise ValueError("With several --domain options, each needs a name, as in x=0,1.")
     potential = fo.Potential(options.potential, params=params, domain=bounds.get("", bounds) or None)
-    return potential, None if options.objective is None else fo.Problem(potential, options.objective, params=params)
+    shapes = {
+        name.strip(): _numbers(n, "--shape") if n else () for name, _, n in (s.partition("=") for s in options.shape)
+    }
+    declared: dict[str, Any] = {"variables": shapes or None, "params": params}
+    objective = options.objective
+    if options.operator is not None:
+        if objective is not None or options.maximize:
+            raise ValueError("--operator takes the place of --objective and --maximize. Give one or the other.")
+        objective = fo.Operator(options.operator.split(";"), **declared)
+    elif objective is None:
+        if shapes or options.maximize:
+            raise ValueError("--shape and --maximize are about the objective's variables. Give --objective too.")
+        return potential, None
+    elif options.maximize:
+        objective = fo.Game(objective, options.maximize, **declared)
+    elif shapes:
+        objective = fo.Objective(objective, **declared)
+    return potential, fo.Problem(potential, objective, params=params)
 
 
 def _numbers(text: str, option: str) -> list[float]:
@@ -269,6 +307,7 @@ def _joined(arguments: Sequence[str]) -> Iterator[str]:
 def _in_command_line_terms(message: str) -> str:
     message = re.sub(r"params=\{'(\w+)': \.\.\.\}", r"--param \1=VALUE", message)
     message = re.sub(r"state=\{'(\w+)': 0\}", r"--state \1=0", message)
+    message = re.sub(r"variables=\{'(\w+)': 3, '(\w+)': \d\}", r"--shape \1=3 --shape \2=3", message)
     for python, here in _TERMS.items():
         message = message.replace(python, here)
     return re.sub(r"\b(param|domain|state)s?=(?![({\w])", r"--\1", message)

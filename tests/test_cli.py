@@ -3,8 +3,10 @@ import subprocess
 import sys
 
 import matplotlib.image
+import numpy as np
 import pandas as pd
 import pytest
+import sympy
 
 from flowopt.cli import main
 
@@ -47,6 +49,8 @@ def test_derive(capsys):
         ("compare --potential x^2", "--objective and --start and --time"),
         ("compare --start 1,-1", "y = -1"),
         ("compare --start 1", "2 coordinates"),
+        ("derive --potential sum(w^2) --objective sum(u*v)", "--shape u=3 --shape v=3"),
+        ("derive --potential x^2 --objective x --operator x", "one or the other"),
         ("compare --start one,two", "numbers"),
         ("compare --time 0,5", "one number"),
         ("compare --time -1", "positive"),
@@ -99,3 +103,17 @@ def test_values_that_the_shell_splits(tmp_path):
     line = "compare --potential x^2 + y^2 --objective -x + y^2 --start 0.2, 2 --time 1 --scheme heun_dual,mirror_prox"
     assert main([*line.split(), "--out", str(tmp_path)]) == 0
     assert set(pd.read_csv(tmp_path / "study.csv").scheme) == {"heun_dual", "mirror_prox"}
+
+
+def test_an_operator_has_the_modified_equation_of_eulers_method(capsys):
+    assert main(["derive", "--potential", "x^2/2 + y^2/2", "--operator", "y; -x"]) == 0
+    printed = capsys.readouterr().out.split("modified field of MD:")[1].split("modified")[0]
+    assert sympy.sympify(printed.replace("\n", "+").strip(" +")) == sympy.sympify("[eta*x/2 - y, eta*y/2 + x]")
+
+
+def test_a_game_in_blocks(tmp_path):
+    arguments = "--potential sum(w^2)/2 --objective x@A@y --maximize y --shape x=2 --shape y=1 --param A=[[1],[0]]"
+    assert main(["compare", *f"{arguments} --start 1,5,0 --time 2 --step 0.1".split(), "--out", str(tmp_path)]) == 0
+    k = np.arange(21)
+    error = np.abs((1 + 0.1j) ** k - np.exp(0.1j * k)).max()
+    assert pd.read_csv(tmp_path / "study.csv").error.tolist() == pytest.approx([error] * 2)

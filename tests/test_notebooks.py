@@ -114,6 +114,17 @@ CHECKS = {
         assert np.all(amd.value[1:] <= 9 * (target @ np.log(target / uniform)) / amd.t[1:] ** 2)
         assert amd.value[-1] < 1e-4 * md.value[-1]
     """,
+    "12_games": """
+        def divergence(w):
+            return np.log(equilibrium / w) @ equilibrium
+
+        assert_allclose([A @ equilibrium[2:], equilibrium[:2] @ A], 0.2)
+        assert_allclose(divergence(flow.w), divergence(flow.w[0]), 1e-6)
+        assert np.all(np.diff(divergence(md.w)) > 0)
+        assert_allclose(modified.evaluate(away, {"p": equilibrium[:2]})[-1], divergence(md.final), 0.05)
+        assert_allclose([run.final for run in cures], [equilibrium] * 2, atol=0.01)
+        assert_allclose(np.hypot(*runs[-1].final), np.hypot(1, 0.3) * abs(1 - 1.03 * (1 + 1j)) ** 12)
+    """,
 }
 
 

@@ -150,3 +150,17 @@ def test_momentum(quick):
     factor = np.where(table.scheme == "heavy_ball", 1 + beta, 1 - beta + 2 * beta**2) / (1 - beta)
     np.testing.assert_allclose(table.measured, plain * factor, rtol=0.01)
     np.testing.assert_allclose(table.predicted, table.measured, rtol=0.02)
+
+
+def test_diagonal_network(quick):
+    table, names = quick("diagonal_network")
+    X, truth = names["X"], names["truth"]
+    plain, sampled = (table[table.method == method] for method in ("gradient descent", "SGD"))
+    step, u = plain.step.iloc[-1], np.full(len(truth), names["alpha"])
+    v = u
+    for _ in range(round(names["horizon"] / step)):
+        slope = 2 * X.T @ X @ (u**2 - v**2 - truth) / len(X)
+        u, v = u * (1 - step * slope), v * (1 + step * slope)
+    assert plain.distance.iloc[-1] == pytest.approx(np.linalg.norm(u**2 - v**2 - truth), rel=1e-3)
+    assert plain.distance.is_monotonic_increasing and sampled.distance.is_monotonic_decreasing
+    assert table.loss.max() < 1e-5

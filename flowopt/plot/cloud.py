@@ -37,7 +37,7 @@ def cloud(
     step: float,
     t: Any,
     *,
-    batch_size: int = 1,
+    batch_size: int | None = None,
     schemes: Any = "mirror_descent",
     dynamics: Dynamics | None = None,
     repeats: int = 300,
@@ -56,13 +56,14 @@ def cloud(
     Parameters
     ----------
     problem : Problem
-        Its objective has data.
+        Its objective has data, unless the schemes draw `noise()`.
     w0 : array-like (d,)
     step : float
     t : float or increasing array
         The times of the clouds. One number gives three, spread along the flow's path up to that time.
     batch_size, repeats, seed
-        As for `run`. The samples are drawn with replacement, and are the same for each scheme.
+        As for `run`. The samples are drawn with replacement, and are the same for each scheme. A batch has one row by
+        default, or all of them if every scheme draws noise.
     schemes : a scheme or a list of them
     dynamics : Dynamics, optional
         The flow to show, in the place of each scheme's own.
@@ -71,12 +72,16 @@ def cloud(
     """
     w0, step = one_start(problem, w0), positive_number(step, "step")
     schemes, t = as_schemes(schemes), as_floats(t, "t") if np.ndim(t) else positive_number(t, "t")
+    if batch_size is None and not all(scheme._rule.has_noise for scheme in schemes):
+        batch_size = 1
     guides = [quiet_flow(problem, w0, t, flow) for flow, _ in flows_of(schemes, dynamics)]
+    seed = shared_seed(seed)
     # With no flow to go by, a run on all the rows shows the way.
-    guides = guides or [quiet_run(problem, schemes[0], w0, step, t=np.max(t))]
+    guides = guides or [
+        quiet_run(problem, schemes[0], w0, step, t=np.max(t), seed=seed if schemes[0]._rule.has_noise else None)
+    ]
     times = t if np.ndim(t) else _spread_times(guides[0], step, t)
-    options = {"batch_size": batch_size, "repeats": whole_number(repeats, "repeats"), "save": "last"}
-    options["seed"] = shared_seed(seed)
+    options = {"batch_size": batch_size, "repeats": whole_number(repeats, "repeats"), "save": "last", "seed": seed}
     clouds = [np.array([quiet_run(problem, one, w0, step, t=end, **options).final for end in times]) for one in schemes]
     named = [(scheme.name, scheme if scheme._has_own_limit else None) for scheme in schemes]
     looks = style.looks([*named, *((guide.name, source_of(guide)) for guide in guides)])
@@ -96,14 +101,14 @@ def cloud(
             xy = np.stack(np.broadcast_arrays(times[:, None], view.heights(cloud)[..., 0]), axis=-1)
         _draw_cloud(panel, look, xy)
     predicted = [one for flow, group in flows_of(schemes, None) if flow is None for one in group]
-    if predicted and not problem._space.has_inequalities and len(w0) <= MAX_COVARIANCE_DIMENSION:
+    if predicted and batch_size and not problem._space.has_inequalities and len(w0) <= MAX_COVARIANCE_DIMENSION:
         at = times if isinstance(view, Plane) else np.linspace(0, times[-1], 200)
         covariances = step * predicted_covariance(problem, w0, at, batch_size)
         whose = " and ".join(looks[schemes.index(one)].label for one in predicted)
         label = _PREDICTED + f" of {whose}" * (len(predicted) < len(schemes))
         _draw_prediction(panel, view, at, quiet_flow(problem, w0, at).w, covariances, label)
     shown = ", ".join(f"{time:.3g}" for time in times) if len(times) <= 5 else f"{times[0]:.3g} to {times[-1]:.3g}"
-    drawn.set_title(f"step {step:.3g}, batches of {batch_size}, at t = {shown}")
+    drawn.set_title(f"step {step:.3g}, " + f"batches of {batch_size}, " * bool(batch_size) + f"at t = {shown}")
     add_legend(drawn)
     return drawn
 

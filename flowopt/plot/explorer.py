@@ -141,7 +141,9 @@ class Explorer:
             size = style.figure_size(style.TALL if count == 1 else style.WIDE, count)
             ax = Figure(size, layout="constrained").subplots(1, count)
         self.ax = ax
-        self._names = [problem._coordinates.label(i) for i in range(min(len(start), _MOST_START_SLIDERS))]
+        self._twins = sets.transposition(problem, len(start))
+        distinct = np.flatnonzero(self._twins >= np.arange(len(start)))[:_MOST_START_SLIDERS]
+        self._names = {int(i): problem._coordinates.label(i) for i in distinct}
         self._params = [name for name, value in problem.params.items() if np.ndim(value) == 0]
         visited = landmarks(problem, self._stages[0].paths, is_dual=False)[0]
         self.sliders = make_sliders(problem, start, step, self._names, self._params, visited, ranges, _log_axes(first))
@@ -186,7 +188,9 @@ class Explorer:
     def _update(self, _change: Any) -> None:
         values = {name: slider.value for name, slider in self.sliders.items()}
         changed = {name: values[name] for name in self._params if values[name] != self.problem.params[name]}
-        start = np.concatenate([[values[name] for name in self._names], self._start[len(self._names) :]])
+        start = self._start.copy()
+        for i, name in self._names.items():
+            start[i] = start[self._twins[i]] = values[name]
         try:
             problem = self.problem.with_params(**changed) if changed else self.problem
             trajectories = self._run(problem, sets.nearest_feasible(problem, start), values["step"])

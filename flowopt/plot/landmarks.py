@@ -1,4 +1,4 @@
-"""What a window should hold: the paths, short of where they run away, or else the way to a minimizer."""
+"""What a window should hold: the paths, short of where they run away, or else a flow from a central point."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ _MOST_SCOUTS = 8
 # A runaway is followed until it is this many times as far from its start as the start is from 0, or 1.
 _LEASH = 4
 _BOLT = 10
+# An orbit is followed for this many times its width.
+_LONGEST_WAY = 10
 
 
 def dimension(problem: Problem, trajectories: Sequence[Trajectory]) -> int:
@@ -39,14 +41,20 @@ def samples(problem: Problem, d: int) -> np.ndarray:
     """Points (count, d) of the domain, the central one first."""
     models = [problem.geometry, *([problem.objective] if problem.objective.domain.conditions else [])]
     count = max(_SAMPLES // d, 2)
-    found = np.vstack([sample_points(one._formula, one._values, one.domain, count, d) for one in models])
+    if problem._coordinates.symmetric:
+        # Almost no matrix is symmetric and in the domain, but the images of nearly scalar ones are.
+        twins, noise = sets.transposition(problem, d), 0.1 * np.random.default_rng(0).normal(size=(12, d))
+        theta = np.resize([0, -1, 1], (12, 1)) * (twins == np.arange(d)) + noise + noise[:, twins]
+        found = sets.preimages(problem, theta)
+    else:
+        found = np.vstack([sample_points(one._formula, one._values, one.domain, count, d) for one in models])
     if not (is_inside := sets.in_domain(problem, found)).any():
         raise ValueError("Found no point at which the geometry and the objective are both defined.")
     return np.asarray(found[is_inside])
 
 
 def scout(problem: Problem, start: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Times (n,) and points (n, d) of the flow, until it is nearly at rest, runs away or meets a face."""
+    """Times (n,) and points (n, d) of the flow, until it is nearly at rest, runs away, circles or meets a face."""
     system = GradientFlow(sets.relaxed(problem, len(start)))
     options = flow_options(rtol=1e-4, max_steps=400, default_atol=1e-9)._replace(method=THRIFTY)
     flow = follow(system, Points(start, problem._coordinates, "w0"), np.inf, options)
@@ -55,6 +63,7 @@ def scout(problem: Problem, start: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         is_kept &= _is_near(flow.w[None])[0]
     is_kept[is_kept] = sets.meets_inequalities(problem, flow.w[is_kept])
     w = flow.w[: max(np.logical_and.accumulate(is_kept).sum(), 1)]
+    w = w[np.abs(np.diff(w, axis=0, prepend=w[:1])).max(axis=1).cumsum() <= _LONGEST_WAY * np.ptp(w, axis=0).max()]
     left = np.abs(w - w[-1]).max(axis=1)
     count = min(last_true(left[None] > 0.02 * left.max())[0] + 2, len(w))
     return flow.t[:count], w[:count]
@@ -83,14 +92,17 @@ def is_tame(path: Path) -> np.ndarray:
     """Which runs are worth showing whole. One can run away and still end with finite numbers."""
     if path.is_flow:
         return np.asarray(path.status != "diverged")
-    values, w = path.saved("value"), path.saved("w")
-    has_descended = np.fmax.reduce(values, axis=1) <= values[:, 0]
+    w = path.saved("w")
     stays_near = (_is_near(w) | np.isnan(w[..., 0])).all(axis=1)
     # Down an endless slope, each step can be longer than all the earlier ones together.
     with np.errstate(over="ignore", invalid="ignore"):
         gone = np.nan_to_num(np.abs(w - w[:, :1]).max(axis=2))
+    if sets.is_descent(path.trajectory.problem):
+        is_settling = np.fmax.reduce(path.saved("value"), axis=1) <= path.saved("value")[:, 0]
+    else:
+        is_settling = gone.max(axis=1) / 2 <= gone[:, : w.shape[1] // 2 + 1].max(axis=1)
     is_bolting = ((gone[:, 2:] / _BOLT > gone[:, 1:-1]) & ~_is_near(w)[:, 1:-1]).any(axis=1)
-    return np.asarray(((has_descended & ~is_bolting) | stays_near) & (path.status != "diverged"))
+    return np.asarray(((is_settling & ~is_bolting) | stays_near) & (path.status != "diverged"))
 
 
 def _is_near(w: np.ndarray) -> np.ndarray:

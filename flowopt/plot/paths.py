@@ -112,6 +112,8 @@ def require_trajectories(trajectories: Sequence[Any], problem: Problem) -> None:
 
 def _names(coordinates: Coordinates) -> list[str]:
     """What the coordinates are called. Those of a vector have no names, unless its arrays are labelled."""
+    if len(coordinates.blocks) > 1:
+        return [*map(coordinates.label, range(coordinates.dimension or 0))]
     if not coordinates.is_vector:
         return list(coordinates.names)
     labels = coordinates.labels

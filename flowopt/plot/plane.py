@@ -41,6 +41,11 @@ class Plane:
     def d(self) -> int:
         return len(self.origin)
 
+    @property
+    def is_unit_square(self) -> bool:
+        """Whether it shows two players' chances of one of their two actions."""
+        return not (self.is_dual or self.is_slice) and sets.simplex_sizes(self.problem) == [2, 2]
+
     def project(self, states: np.ndarray) -> np.ndarray:
         """Where states (..., d) are drawn: (..., 2)."""
         shown = self.matrix.any(axis=0)
@@ -59,9 +64,8 @@ class Plane:
         states = self.origin + xy @ self.basis
         if not self.is_dual:
             return states
-        geometry = self.problem.geometry
-        if isinstance(geometry, Potential) and (self.d == 2 or self.is_slice):
-            return geometry._evaluate(geometry._routines.inverse, self.d, states)
+        if self.d == 2 or self.is_slice:
+            return sets.preimages(self.problem, states)
         # With two free coordinates out of more, theta is known only up to the equalities' multipliers.
         problem = sets.relaxed(self.problem, self.d)
         return apply(problem._space.mirror, problem._layout(len(states) // 64, self.d), self.d, states)
@@ -93,13 +97,15 @@ def choose_plane(problem: Problem, anchor: np.ndarray, coordinates: str = "prima
 
     free = _free_directions(problem, d) if d > 2 and sets.freedom(problem, d) == 2 else None
     chosen = _best_pair(free) if pair is None else [read_coordinate(one, names) for one in _two(pair)]
-    if chosen[0] == chosen[1]:
+    twins = sets.transposition(problem, d)
+    if chosen[0] in (chosen[1], twins[chosen[1]]):
         raise ValueError(f"pair must be two different coordinates, not {pair!r}.")
     picks = np.zeros((2, d))
     picks[[0, 1], chosen] = 1
     is_settled = free is not None and abs(np.linalg.det(free[:, chosen])) > 1e-9
-    tangents = np.linalg.solve(free[:, chosen], free) if free is not None and is_settled else picks
-    matrix, basis = (tangents, picks) if is_dual else (picks, tangents)
+    moves = np.maximum(picks, picks[:, twins])
+    tangents = np.linalg.solve(free[:, chosen], free) if free is not None and is_settled else moves
+    matrix, basis = (tangents, moves / moves.sum(axis=1, keepdims=True)) if is_dual else (picks, tangents)
     first, second = (_dual_label(row, names) if is_dual else names[row.argmax()] for row in matrix)
     plane = Plane(problem, is_dual, matrix, basis, np.zeros(d), (first, second), tangents, d > 2 and not is_settled)
     if plane.is_slice or (is_settled and not is_dual):
@@ -120,10 +126,11 @@ def read_coordinate(given: Any, names: list[str]) -> int:
     """The position of a coordinate that is given by its name, its symbol or its index."""
     if isinstance(given, int | np.integer) and -len(names) <= given < len(names):
         return int(given) % len(names)
-    if str(given) not in names:
+    name, spellings = str(given).replace(" ", ""), [name.replace(" ", "") for name in names]
+    if name not in spellings:
         shown = ", ".join(names) if len(names) <= 8 else f"{names[0]} to {names[-1]}"
         raise ValueError(f"There is no coordinate {given!r}. Give an index, or a name: {shown}.")
-    return names.index(str(given))
+    return spellings.index(name)
 
 
 def _two(pair: Any) -> list[Any]:

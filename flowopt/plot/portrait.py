@@ -23,8 +23,8 @@ def portrait(
 ) -> Any:
     """Paths over the objective's level sets, the flow's stream lines, the domain and the constraint.
 
-    Three variables on the simplex are drawn on the triangle. With one variable, or with more than a plane can
-    hold and no `pair`, this is `history`.
+    Three variables on the simplex are drawn on the triangle, and two players with two actions each in the unit
+    square. With one variable, or with more than a plane can hold and no `pair`, this is `history`.
 
     Parameters
     ----------
@@ -69,7 +69,7 @@ def history(
         As for `portrait`.
     coordinates : "primal" or "dual"
     only : names or indices, optional
-        The coordinates to show. By default, up to 40 that move most.
+        The coordinates, or whole blocks, to show. By default, up to 40 that move most.
     log : bool, "x" or "y"
         With "x", time is logarithmic; with "y", the coordinates; with True, both.
     """

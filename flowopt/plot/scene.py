@@ -44,8 +44,8 @@ class Scene(Panel):
         self.draw_streams(streams)
 
     def draw_levels(self, count: int) -> None:
-        """Level sets of the objective, at heights that spread them over the window."""
-        if not count:
+        """Level sets of the objective or the payoff, at heights that spread them over the window."""
+        if not (count and self.plane.problem.objective._formula.has_value):
             return
         xy = self.window.grid(_GRID)
         w = self.plane.lift(xy)
@@ -57,14 +57,15 @@ class Scene(Panel):
         if not len(finite) or np.ptp(finite) <= 1e-13 * np.abs(finite).max():
             return
         # Round a minimizer, the area within a level grows as the square of its radius.
-        levels = np.unique(np.quantile(finite, np.linspace(0, 1, count + 2) ** 1.7))
+        is_descent = sets.is_descent(self.plane.problem)
+        levels = np.unique(np.quantile(finite, np.linspace(0, 1, count + 2) ** (1.7 if is_descent else 1)))
         grid = (*xy.T.reshape(2, _GRID, _GRID), np.ma.masked_outside(values, -1e300, 1e300).reshape(_GRID, _GRID))
         tints = [style.blend(_TINT, share) for share in 0.4 * np.linspace(1, 0, len(levels) - 1) ** 1.25]
         self.ax.contourf(*grid, levels, colors=tints, zorder=0.5)
         color = style.blend(_LEVEL_COLOR, 0.5)
         if len(levels) > 2:
             self.ax.contour(*grid, levels[1:-1], colors=color, linewidths=style.width(0.7), linestyles="-", zorder=1.1)
-        label = "level sets, in a slice" if self.plane.is_slice else "level sets"
+        label = "level sets" + " of the payoff" * (not is_descent) + ", in a slice" * self.plane.is_slice
         add_key(self.ax, label, facecolor=style.blend(_TINT, 0.25), edgecolor=color)
 
     def draw_edges(self) -> None:

@@ -65,7 +65,7 @@ def objective(
     log: bool | str | None = None,
     ax: Any = None,
 ) -> Any:
-    """The objective along each run, against time.
+    """The objective, or a game's payoff, along each run, against time.
 
     Parameters
     ----------
@@ -79,13 +79,17 @@ def objective(
     require_trajectories(trajectories, require_problem(problem))
     if minimum is not None and not (isinstance(minimum, Real) and np.isfinite(float(minimum))):
         raise ValueError(f"minimum must be a finite number, not {minimum!r}.")
-    paths = _paths(trajectories)
+    if not problem.objective._formula.has_value:
+        raise ValueError(
+            "An Operator has no value to draw. Use plot.history, or plot what run.evaluate(formula) gives."
+        )
+    paths, is_descent = _paths(trajectories), sets.is_descent(problem)
     series = [(t, sets.values(problem, w) - (minimum or 0)) for t, w in map(_points, paths)]
     if log is None:
         values = np.concatenate([values[np.isfinite(values)] for _, values in series])
-        is_positive = minimum is not None or values.min(initial=0) >= 0
+        is_positive = is_descent and (minimum is not None or values.min(initial=0) >= 0)
         log = "y" if is_positive and values.max(initial=0) > 300 * values.min(initial=np.inf) else False
-    label = "objective" if minimum is None else "objective − minimum"
+    label = ("objective" if is_descent else "payoff") + " − minimum" * (minimum is not None)
     return _draw(paths, series, label, read_log(log), ax)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from flowopt.kernels.blocks import Layout
 from flowopt.model.constrained import ConstrainedSpace
-from flowopt.model.constraints import Affine, Simplex, box_of, parts_of
+from flowopt.model.constraints import Affine, PerBlock, Simplex, box_of, parts_of
 from flowopt.model.points import Points
 from flowopt.model.potential import Potential
 from flowopt.model.problem import Problem
@@ -18,15 +18,38 @@ def is_simplex(problem: Problem) -> bool:
     return parts_of(problem.constraint) == (Simplex(),)
 
 
+def simplex_sizes(problem: Problem) -> list[int]:
+    """The lengths of the blocks, if each is on a simplex of its own."""
+    constraint = problem.constraint
+    if isinstance(constraint, PerBlock) and [*constraint.values()] == [Simplex()] * len(constraint.blocks):
+        return [block.size for block in constraint.blocks]
+    return []
+
+
+def is_descent(problem: Problem) -> bool:
+    """Whether the flow descends an objective. That of an `Operator` or a `Game` need not."""
+    return not problem.objective._formula.field
+
+
+def transposition(problem: Problem, d: int) -> np.ndarray:
+    """For each coordinate, the one that it equals: across the diagonal of a symmetric matrix, or else itself."""
+    twins = np.arange(d)
+    for block in problem._coordinates.symmetric:
+        twins[block.span] = twins[block.span].reshape(block.shape).T.ravel()
+    return twins
+
+
 def freedom(problem: Problem, d: int) -> int:
-    """How many of the d coordinates the equalities leave free."""
-    return d - len(problem._space.equalities(d)[1])
+    """How many of the d coordinates the equalities and symmetry leave free."""
+    return int((transposition(problem, d) >= np.arange(d)).sum()) - len(problem._space.equalities(d)[1])
 
 
 def equalities(problem: Problem, d: int) -> tuple[np.ndarray, np.ndarray]:
-    """The constraint's independent equalities A w = b, as a dense A (k, d) and b (k,)."""
-    a, b = problem._space.equalities(d)
-    return a if isinstance(a, np.ndarray) else a.toarray(), b
+    """The independent equalities A w = b of the constraint and of symmetry, as a dense A (k, d) and b (k,)."""
+    (a, b), twins = problem._space.equalities(d), transposition(problem, d)
+    upper = np.flatnonzero(twins > np.arange(d))[:, None]
+    symmetry = 1.0 * (np.arange(d) == upper) - (np.arange(d) == twins[upper])
+    return np.vstack([a if isinstance(a, np.ndarray) else a.toarray(), symmetry]), np.append(b, np.zeros(len(upper)))
 
 
 @lru_cache(maxsize=1)
@@ -44,6 +67,13 @@ def mirror_images(problem: Problem, w: np.ndarray) -> np.ndarray:
     return problem.geometry._gradients_at(w)
 
 
+def preimages(problem: Problem, theta: np.ndarray) -> np.ndarray:
+    """The points (count, d) that have some mirror images, or NaN."""
+    geometry = problem.geometry
+    assert isinstance(geometry, Potential)
+    return geometry._evaluate(geometry._routines.inverse, theta.shape[1], theta)
+
+
 def values(problem: Problem, w: np.ndarray) -> np.ndarray:
     """The objective at some points (..., d)."""
     objective, found = problem.objective, np.full(w.shape[:-1], np.nan)
@@ -57,7 +87,7 @@ def in_domain(problem: Problem, w: np.ndarray) -> np.ndarray:
     inside = np.isfinite(w).all(axis=1)
     for model in (problem.geometry, problem.objective):
         if model.domain.conditions:
-            inside &= model.contains(w)
+            inside[inside] = model.contains(w[inside])
     return inside
 
 

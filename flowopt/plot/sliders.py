@@ -20,21 +20,21 @@ def make_sliders(
     problem: Problem,
     start: np.ndarray,
     step: float,
-    names: Sequence[str],
+    names: Mapping[int, str],
     params: Sequence[str],
     visited: np.ndarray,
     ranges: Mapping[str, Any],
     log: Sequence[int],
 ) -> dict[str, Any]:
-    """Sliders for the step, the `names` of the start's first coordinates and some scalar `params`.
+    """Sliders for the step, the coordinates of the start that have `names`, and some scalar `params`.
 
     A coordinate's range is a little more than that of the `visited` points (count, d). Its slider has the scale of its
     axis, which is logarithmic for those in `log`.
     """
-    if "step" in (*names, *params):
+    if "step" in (*names.values(), *params):
         raise ValueError("The problem uses the name 'step', which the step size's slider needs. Rename it.")
     settings = {"step": (step, (step / _FACTOR, step * _FACTOR), True)}
-    for i, name in enumerate(names):
+    for i, name in names.items():
         is_log = i in log and start[i] > 0
         settings[name] = start[i], _start_range(problem, start, i, visited[:, i], is_log), is_log
     for name in params:
@@ -63,12 +63,12 @@ def _slider(name: str, value: float, ends: Any, is_log: bool) -> Any:
 
 def _start_range(problem: Problem, start: np.ndarray, i: int, visited: np.ndarray, is_log: bool) -> tuple[float, float]:
     """A little more than the values that one coordinate has `visited`, as far as the start stays in the domain."""
-    if sets.is_simplex(problem):
+    if sets.is_simplex(problem) or sets.simplex_sizes(problem):
         return min(0.01, start[i]), max(1.0, start[i])
     seen = np.append(visited, start[i])
     seen = np.log(seen[seen > 0]) if is_log else seen
     room = 0.25 * (np.ptp(seen) or 1 + abs(seen[-1]))
     w, values = np.tile(start, (_NOTCHES, 1)), np.linspace(seen.min() - room, seen.max() + room, _NOTCHES)
-    w[:, i] = np.exp(values) if is_log else values
+    w[:, i] = w[:, sets.transposition(problem, len(start))[i]] = np.exp(values) if is_log else values
     inside = np.append(w[sets.can_start(sets.relaxed(problem, len(start)), w), i], start[i])
     return (inside.min(), inside.max()) if np.ptp(inside) else (w[0, i], w[-1, i])

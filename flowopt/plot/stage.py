@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from flowopt.dynamics.arguments import require_problem
 from flowopt.dynamics.trajectory import Trajectory
 from flowopt.model.problem import Problem
-from flowopt.plot import style
+from flowopt.plot import sets, style
 from flowopt.plot.landmarks import central_point, dimension, landmarks, scout
 from flowopt.plot.legend import add_legend
 from flowopt.plot.outline import shows_something
@@ -32,7 +32,7 @@ class Stage(NamedTuple):
     paths: list[Path]
 
     def panel(self, ax: Axes) -> Panel:
-        is_typed = any(source_of(path.trajectory) for path in self.paths)
+        is_typed = sets.is_descent(self.view.problem) and any(source_of(path.trajectory) for path in self.paths)
         if isinstance(self.view, Plane):
             return Scene(ax, self.window, self.view, names_ground=is_typed)
         return Timeline(ax, self.window, self.view, names_ground=is_typed)
@@ -144,7 +144,7 @@ def draw_stages(stages: list[Stage], streams: int, levels: int, ax: Any) -> Any:
 
 
 def _overview(plane: Plane, log: np.ndarray) -> Window:
-    """With no path to go by: the feasible set if it is bounded, else the way to a minimizer."""
+    """With no path to go by: the feasible set if it is bounded, else a flow from a central point."""
     way = plane.place(scout(plane.problem, central_point(plane.problem, plane.d))[1])
     with np.errstate(invalid="ignore"):
         way = np.where(log & (way <= 0), 1, way)
@@ -153,5 +153,5 @@ def _overview(plane: Plane, log: np.ndarray) -> Window:
     reach = max(np.ptp(middle, axis=0).max() / 2, 0.6) * np.where(log, 2, 1)
     centre = (middle.min(axis=0) + middle.max(axis=0)) / 2
     square = Window(centre - reach, centre + reach, log)
-    whole = None if plane.is_slice or plane.is_triangle else enclose(plane, square, tries=5)
+    whole = None if plane.is_slice or plane.is_triangle or plane.is_unit_square else enclose(plane, square, tries=5)
     return whole or choose_window(plane, log, square.limits.T, way, room=0.35)

@@ -143,7 +143,7 @@ def _close_up(problem: Problem, paths: list[Path], pair: Any, coordinates: str, 
     whole, broken = (
         plane.place(np.vstack([w0, *(path.w[0] for path in paths if path.trajectory.ok == ok)])) for ok in (True, False)
     )
-    if window is None and plane.is_triangle:
+    if window is None and (plane.is_triangle or plane.is_unit_square):
         box = around(whole, broken, _LINEAR)
         centre, reach = box.from_unit(np.full(2, 0.5)), 0.65 * box.span.max()
         window = Window(centre - reach, centre + reach, _LINEAR) if reach < 0.25 else None

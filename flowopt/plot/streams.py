@@ -8,6 +8,7 @@ from matplotlib.collections import LineCollection, PolyCollection
 
 from flowopt.plot import sets, style
 from flowopt.plot.arclength import follow_lines
+from flowopt.plot.paths import last_true
 from flowopt.plot.plane import Plane
 from flowopt.plot.window import Window
 
@@ -32,7 +33,7 @@ def stream_lines(
         np.concatenate([behind[:, ::-1], middle[:, None], ahead], axis=1)
         for behind, middle, ahead in zip(before, (seeds, plane.lift(seeds)), after, strict=True)
     )
-    is_shown = window.shows(lines)
+    is_shown = window.shows(lines) & _first_turn(window.to_unit(lines))
     is_shown[is_shown] = sets.meets_inequalities(plane.problem, points[is_shown])
     unit = np.where(is_shown[..., None], window.to_unit(lines), np.nan)
     obstacles = window.to_unit(np.vstack([np.empty((0, 2)), *edges]))
@@ -57,6 +58,17 @@ def draw_streams(ax: Axes, window: Window, lines: list[np.ndarray], label: str, 
     if pieces:
         heads = _arrowheads(window, np.concatenate(pieces), _aspect(ax, window), arrow_size)
         ax.add_collection(PolyCollection(list(heads), facecolors=style.STREAM, linewidths=0, zorder=1.6), autolim=False)
+
+
+def _first_turn(lines: np.ndarray) -> np.ndarray:
+    """Which points of some lines (count, n, 2), each with its seed in the middle, go round a closed orbit only once."""
+    middle = lines.shape[1] // 2
+    gone = np.linalg.norm(lines[:, middle:] - lines[:, middle, None], axis=2)
+    is_back = (gone < 0.7 * _PIECE) & (np.fmax.accumulate(gone, axis=1) > 2 * _PIECE)
+    ahead = ~np.logical_or.accumulate(is_back, axis=1)
+    ends = lines[np.arange(len(lines)), middle + last_true(ahead & np.isfinite(gone)), None]
+    behind = ~np.logical_or.accumulate(np.linalg.norm(lines[:, middle - 1 :: -1] - ends, axis=2) < _PIECE, axis=1)
+    return np.hstack([behind[:, ::-1], ahead])
 
 
 def _aspect(ax: Axes, window: Window) -> float:

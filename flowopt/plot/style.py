@@ -37,7 +37,7 @@ _LOOKS = {
     "heavy_ball": ("#EE3377", "D"),
     "nesterov": ("#33BBEE", "^"),
     "accelerated": ("#6F4C9B", "P"),
-    "optimistic": ("#CCBB44", "v"),
+    "optimistic": ("#9944CC", "v"),
     "adam": ("#228833", "h"),
     "scheme": ("#009988", "<"),
     "path": ("#EE3377", "o"),

@@ -13,7 +13,6 @@ from matplotlib.collections import LineCollection
 from matplotlib.colors import to_hex
 
 from flowopt.bisection import bisect
-from flowopt.model.potential import Potential
 from flowopt.model.problem import Problem
 from flowopt.plot import marks, sets, style
 from flowopt.plot.landmarks import landmarks, samples, scout
@@ -41,10 +40,7 @@ class Lines(NamedTuple):
 
     def points(self, heights: np.ndarray) -> np.ndarray:
         """For one variable, the points (count, 1) that are drawn at some heights (count, 1)."""
-        geometry = self.problem.geometry
-        if self.is_dual and isinstance(geometry, Potential):
-            return geometry._evaluate(geometry._routines.inverse, 1, heights)
-        return heights
+        return sets.preimages(self.problem, heights) if self.is_dual else heights
 
     def is_feasible(self, heights: np.ndarray) -> np.ndarray:
         return sets.is_feasible(self.problem, self.points(heights))
@@ -57,7 +53,8 @@ class Lines(NamedTuple):
         if len(self.shown) <= 4:
             return ", ".join(map(self.name, self.shown))
         share = f"{len(self.shown)} of the {self.d:,} " * (len(self.shown) < self.d)
-        names = self.problem._coordinates._replace(dimension=None)
+        coordinates = self.problem._coordinates
+        names = ", ".join(block.name for block in coordinates.blocks) or coordinates._replace(dimension=None)
         return f"{share}{'dual ' * self.is_dual}coordinates ({names})"
 
     def name(self, i: int) -> str:
@@ -66,15 +63,16 @@ class Lines(NamedTuple):
 
 
 def choose_lines(problem: Problem, paths: Sequence[Path], coordinates: str, only: Any) -> Lines:
-    """The coordinates named in `only`, or else those that move most."""
+    """The coordinates and the blocks that are named in `only`, or else the coordinates that move most."""
     d, is_dual = paths[0].w.shape[2], wants_dual(problem, coordinates)
+    distinct = np.flatnonzero(sets.transposition(problem, d) >= np.arange(d))
     if only is None:
-        w = landmarks(problem, paths, is_dual=False)[0]
-        return Lines(problem, is_dual, np.sort(np.argsort(-np.ptp(w, axis=0), stable=True)[:_MOST_SHOWN]), d)
-    names = [problem._coordinates.label(i) for i in range(d)]
-    shown = [
-        read_coordinate(one, names) for one in (only if np.iterable(only) and not isinstance(only, str) else [only])
-    ]
+        ranges = np.ptp(landmarks(problem, paths, is_dual=False)[0][:, distinct], axis=0)
+        return Lines(problem, is_dual, np.sort(distinct[np.argsort(-ranges, stable=True)[:_MOST_SHOWN]]), d)
+    names, shown = [problem._coordinates.label(i) for i in range(d)], list[int]()
+    blocks = {block.name: np.intersect1d(np.arange(d)[block.span], distinct) for block in problem._coordinates.blocks}
+    for one in only if np.iterable(only) and not isinstance(only, str) else [only]:
+        shown.extend(blocks[str(one)] if str(one) in blocks else [read_coordinate(one, names)])
     if not shown:
         raise ValueError("only= names no coordinate, so there is nothing to draw.")
     return Lines(problem, is_dual, np.array(shown), d)

@@ -122,6 +122,8 @@ def choose_window(plane: Plane, log: np.ndarray, wanted: np.ndarray, optional: n
     if plane.is_triangle:
         # There is room above and below for the names of the corners.
         return Window(CORNERS.min(axis=0) - [0.02, 0.08], CORNERS.max(axis=0) + np.array([0.02, 0.08]), log)
+    if plane.is_unit_square and not log.any():
+        return Window(np.full(2, -MARGIN), np.full(2, 1 + MARGIN), log)
     window = around(wanted, optional, log).part(-room, 1 + room)
     if plane.is_slice:
         return window
