@@ -7,7 +7,6 @@ import re
 from base64 import b64encode
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from io import BytesIO
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -21,11 +20,11 @@ from matplotlib.lines import Line2D
 from flowopt.dynamics.arguments import positive_number, whole_number
 from flowopt.dynamics.trajectory import Trajectory
 from flowopt.model.problem import Problem
-from flowopt.plot import marks
+from flowopt.plot import marks, style
 from flowopt.plot.legend import add_legend
 from flowopt.plot.panel import Panel
 from flowopt.plot.paths import Path, last_true
-from flowopt.plot.stage import LEVELS, STREAMS, draw_backgrounds, open_panels, set_stages
+from flowopt.plot.plan import LEVELS, STREAMS, draw_backgrounds, open_panels, plan_panels
 from flowopt.progress import progress
 
 _BY_PILLOW = (".gif", ".png", ".apng", ".webp", ".avif", ".tif", ".tiff", ".pdf")
@@ -37,6 +36,7 @@ class Animation(FuncAnimation):
     ax: Any
     times: np.ndarray
     fps: Any
+    _fig: Figure
     # The artists that change from frame to frame.
     _moving: Callable[[], list[Artist]]
 
@@ -64,12 +64,12 @@ class Animation(FuncAnimation):
 
     def _repr_html_(self) -> str:
         """Matplotlib's player, with the background sent once and only what moves in each frame."""
-        figure = np.ravel(self.ax)[0].figure.figure
+        figure = self._fig
         # Or the notebook would also show the last frame, as a figure of its own.
         pyplot.close(figure)
         moving = self._moving()
         with _hidden(figure, moving):
-            background = b64encode(_png(figure)).decode()
+            background = b64encode(style.as_png(figure)).decode()
         axes = np.ravel(self.ax).tolist()
         still = [one for parent in (figure, *axes) for one in parent.get_children() if one not in (*moving, *axes)]
         writer = HTMLWriter(self.fps, embed_frames=True, default_mode="once", embed_limit=np.inf)
@@ -82,7 +82,7 @@ class Animation(FuncAnimation):
 
     def _repr_png_(self) -> bytes:
         """For wherever scripts do not run."""
-        return _png(np.ravel(self.ax)[0].figure.figure)
+        return style.as_png(self._fig)
 
 
 @contextmanager
@@ -98,11 +98,6 @@ def _hidden(figure: Figure, artists: Any) -> Iterator[None]:
     finally:
         setp(artists, visible=True)
         figure.set_layout_engine(engine or "none")
-
-
-def _png(figure: Figure) -> bytes:
-    figure.savefig(picture := BytesIO(), format="png", dpi="figure", bbox_inches=figure.bbox_inches)
-    return picture.getvalue()
 
 
 def animate(
@@ -136,12 +131,12 @@ def animate(
     frames, fps = whole_number(frames, "frames", 2), positive_number(fps, "fps")
     if not trajectories:
         raise ValueError("There is nothing to animate. Give a run, such as one of flow or mirror_descent.")
-    stages = set_stages(problem, trajectories, coordinates, pair, window, log)
-    drawn, panels = open_panels(stages, ax)
+    plans = plan_panels(problem, trajectories, coordinates, pair, window, log)
+    drawn, panels = open_panels(plans, ax)
     draw_backgrounds(panels, STREAMS, LEVELS)
-    for panel, stage in zip(panels, stages, strict=True):
-        panel.name_curves(stage.paths)
-    movers = [_Mover(panel, path) for panel, stage in zip(panels, stages, strict=True) for path in stage.paths]
+    for panel, plan in zip(panels, plans, strict=True):
+        panel.name_curves(plan.paths)
+    movers = [_GrowingPath(panel, path) for panel, plan in zip(panels, plans, strict=True) for path in plan.paths]
     first, times = panels[0].ax, _clock(movers, frames)
     heading = f"{first.get_title()}, " if first.get_title() else ""
     # With a height of its own, the title does not depend on artists that the player hides.
@@ -166,7 +161,7 @@ def animate(
     return animation
 
 
-class _Mover:
+class _GrowingPath:
     """The lines of one path, which can be cut back to any time."""
 
     def __init__(self, panel: Panel, path: Path) -> None:
@@ -193,7 +188,7 @@ class _Mover:
         self.lines = list(ax.lines)[count:]
 
 
-def _clock(movers: list[_Mover], frames: int) -> np.ndarray:
+def _clock(movers: list[_GrowingPath], frames: int) -> np.ndarray:
     """Times that are evenly spaced in a blend of the distance that the runs cover and of time itself."""
     t = np.concatenate([mover.t[:, 1:].ravel() for mover in movers] + [[0.0]])
     moves = [np.linalg.norm(np.diff(mover.unit.clip(0, 1), axis=1), axis=2).ravel() for mover in movers]

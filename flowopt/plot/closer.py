@@ -20,10 +20,10 @@ from flowopt.dynamics.trajectory import Trajectory
 from flowopt.model.problem import Problem
 from flowopt.plot import sets, style
 from flowopt.plot.legend import add_key, add_legend
+from flowopt.plot.plan import plan_plane
 from flowopt.plot.plane import Plane
-from flowopt.plot.quiet import SCHEMES, flows_of, quiet_flow, quiet_run
-from flowopt.plot.scene import Scene
-from flowopt.plot.stage import plane_stage
+from flowopt.plot.plane_panel import PlanePanel
+from flowopt.plot.runs import SCHEMES, flows_of, quiet_flow, quiet_run
 from flowopt.progress import progress
 
 # Under inequalities the flows are integrated one by one.
@@ -66,13 +66,13 @@ def closer(
     if len(schemes) != 2:
         raise ValueError(f"This map compares two schemes, not {len(schemes)}.")
     flows = [flow for flow, _ in flows_of(schemes, dynamics, needs_all=True)]
-    plane, frame, _ = plane_stage(problem, [], coordinates, pair, window, log)
+    plane, frame, _ = plan_plane(problem, [], coordinates, pair, window, log)
     assert isinstance(plane, Plane)
     if sets.freedom(problem, plane.d) < plane.d and (plane.is_slice or plane.d == 2):
         raise ValueError("Under equalities, this map needs exactly two free coordinates. Use compare instead.")
     default = _RESOLUTION_WITH_FACES if problem._space.has_inequalities else _RESOLUTION
     side = default if resolution is None else whole_number(resolution, "resolution", 2)
-    scene = Scene(style.axes(ax, size=(6.8, 5.8)), frame, plane)
+    panel = PlanePanel(style.axes(ax, size=(6.8, 5.8)), frame, plane)
 
     w = plane.lift(frame.part(0.5 / side, 1 - 0.5 / side).grid(side))
     is_start = sets.can_start(problem, w)
@@ -82,13 +82,13 @@ def closer(
     errors[:, is_start], statuses[:, is_start] = _errors(problem, schemes, flows, w[is_start], step, t)
 
     looks = style.looks([(one.name, one) if one else ("flow", None) for one in (*schemes, *flows)])
-    _draw_ratio(scene, (errors[0] / errors[1]).reshape(side, side), looks[:2], style.flow_name(flows))
+    _draw_ratio(panel, (errors[0] / errors[1]).reshape(side, side), looks[:2], style.flow_name(flows))
     for look, status, hatch in zip(looks, statuses, ("\\\\\\\\", "////", "..", "oo"), strict=False):
-        _draw_breakdowns(scene, look, status.reshape(side, side), hatch)
-    scene.draw_edges()
-    scene.ax.set_title(f"starts, for step {step:.3g} until t = {t:.3g}")
-    add_legend(scene.ax)
-    return scene.ax
+        _draw_breakdowns(panel, look, status.reshape(side, side), hatch)
+    panel.draw_edges()
+    panel.ax.set_title(f"starts, for step {step:.3g} until t = {t:.3g}")
+    add_legend(panel.ax)
+    return panel.ax
 
 
 def _errors(
@@ -120,12 +120,12 @@ def _errors(
     return np.hstack(errors), np.hstack(statuses)
 
 
-def _draw_ratio(scene: Scene, ratio: np.ndarray, looks: Sequence[style.Look], flow: str) -> None:
-    ax, side = scene.ax, len(ratio)
+def _draw_ratio(panel: PlanePanel, ratio: np.ndarray, looks: Sequence[style.Look], flow: str) -> None:
+    ax, side = panel.ax, len(ratio)
     known = np.abs(np.log(ratio[np.isfinite(ratio)]))
     limit = max(np.exp(np.quantile(known, 0.95)) if len(known) else 0, 1.5)
     colors = LinearSegmentedColormap.from_list("closer", [looks[0].color, style.ink(0.03), looks[1].color])
-    x, y = scene.window.from_unit(np.linspace([0, 0], [1, 1], side + 1)).T
+    x, y = panel.window.from_unit(np.linspace([0, 0], [1, 1], side + 1)).T
     mesh = ax.pcolormesh(x, y, ratio, cmap=colors, norm=LogNorm(1 / limit, limit), zorder=0.5, rasterized=True)
     bar = ax.figure.colorbar(mesh, ax.inset_axes((1.03, 0, 0.04, 1)), extend="both", label=f"times closer to {flow}")
     bar.ax.yaxis.label.set_wrap(True)
@@ -137,14 +137,14 @@ def _draw_ratio(scene: Scene, ratio: np.ndarray, looks: Sequence[style.Look], fl
         add_key(ax, f"{look.label} is closer", color=look.color, zorder=2)
 
 
-def _draw_breakdowns(scene: Scene, look: style.Look, status: np.ndarray, hatch: str) -> None:
+def _draw_breakdowns(panel: PlanePanel, look: style.Look, status: np.ndarray, hatch: str) -> None:
     is_broken = (status != "") & (status != "done")
     if not is_broken.any():
         return
     # A border of cells lets the areas reach the window's sides.
     contours: Any = contour_generator(z=np.pad(is_broken, 1, "edge") * 1.0, fill_type="ChunkCombinedCode")
     (cells,), (codes,) = contours.filled(0.5, 2)
-    area = Path(scene.window.from_unit((cells - 0.5) / len(status)), codes)
+    area = Path(panel.window.from_unit((cells - 0.5) / len(status)), codes)
     causes = " or ".join(CAUSES[cause] for cause in np.unique(status[is_broken]))
     hatching = {"fill": False, "hatch": hatch, "edgecolor": look.color, "zorder": 1.2}
-    scene.ax.add_artist(PathPatch(area, label=f"{look.label} {causes}", **hatching))
+    panel.ax.add_artist(PathPatch(area, label=f"{look.label} {causes}", **hatching))

@@ -21,9 +21,9 @@ from flowopt.plot.geometry import CIRCLE, roots
 from flowopt.plot.legend import add_legend
 from flowopt.plot.panel import Panel
 from flowopt.plot.paths import source_of
+from flowopt.plot.plan import LEVELS, open_panels, plan_history, plan_plane
 from flowopt.plot.plane import Plane
-from flowopt.plot.quiet import flows_of, quiet_flow, quiet_run
-from flowopt.plot.stage import LEVELS, open_panels, plane_stage, time_stage
+from flowopt.plot.runs import flows_of, quiet_flow, quiet_run
 
 # How many standard deviations hold 95% of a normal distribution, on a line and in a plane.
 _HALF_WIDTH, _RADIUS = 1.959964, np.sqrt(-2 * np.log(0.05))
@@ -87,13 +87,13 @@ def cloud(
     looks = style.looks([*named, *((guide.name, source_of(guide)) for guide in guides)])
     points = np.vstack([_core(part) for cloud in clouds for part in cloud])
     if len(w0) == 1:
-        stage = time_stage(problem, guides, coordinates, None, window, False, points)
+        plan = plan_history(problem, guides, coordinates, None, window, False, points)
     else:
-        stage = plane_stage(problem, guides, coordinates, pair, window, False, points)
-    drawn, (panel,) = open_panels([stage], ax)
-    panel.draw_ground(0, LEVELS)
-    panel.draw_paths([replace(path, look=look) for path, look in zip(stage.paths, looks[len(schemes) :], strict=True)])
-    view = stage.view
+        plan = plan_plane(problem, guides, coordinates, pair, window, False, points)
+    drawn, (panel,) = open_panels([plan], ax)
+    panel.draw_background(0, LEVELS)
+    panel.draw_paths([replace(path, look=look) for path, look in zip(plan.paths, looks[len(schemes) :], strict=True)])
+    view = plan.view
     for look, cloud in zip(looks, clouds, strict=False):
         if isinstance(view, Plane):
             xy = view.place(cloud)

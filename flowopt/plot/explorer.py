@@ -5,7 +5,6 @@ from __future__ import annotations
 from base64 import b64encode
 from collections.abc import Mapping
 from html import escape
-from io import BytesIO
 from typing import Any
 
 import numpy as np
@@ -23,12 +22,12 @@ from flowopt.dynamics.trajectory import Trajectory
 from flowopt.kernels.blocks import Layout
 from flowopt.model.problem import Problem
 from flowopt.plot import sets, style
-from flowopt.plot.landmarks import landmarks
+from flowopt.plot.extent import states_to_show
 from flowopt.plot.legend import add_key, add_legend
+from flowopt.plot.plan import LEVELS, STREAMS, Plan, draw_backgrounds, open_panels, plan_panels
 from flowopt.plot.plane import Plane
-from flowopt.plot.quiet import SCHEMES, flows_of, quiet_flow, quiet_run
+from flowopt.plot.runs import SCHEMES, flows_of, quiet_flow, quiet_run
 from flowopt.plot.sliders import make_sliders
-from flowopt.plot.stage import LEVELS, STREAMS, Stage, draw_backgrounds, open_panels, set_stages
 from flowopt.plot.window import choose_window
 
 _MOST_START_SLIDERS = 6
@@ -128,16 +127,16 @@ class Explorer:
         self.problem, self._start, self._t, self._schemes, self._view = problem, start, t, schemes, view
         self._flows = [flow for flow, _ in flows_of(schemes, dynamics)]
         self.trajectories = self._run(problem, start, step)
-        self._stages = set_stages(problem, self.trajectories, *view)
-        plane, window, _ = first = self._stages[0]
+        self._plans = plan_panels(problem, self.trajectories, *view)
+        plane, window, _ = first = self._plans[0]
         if view[2] is None and isinstance(plane, Plane):
             # The start needs room to move in.
             held = window.part(0.1, 0.9).limits.T
-            self._stages[0] = first._replace(window=choose_window(plane, window.log, held, held, room=0.3))
-        self._first_windows = [stage.window for stage in self._stages]
+            self._plans[0] = first._replace(window=choose_window(plane, window.log, held, held, room=0.3))
+        self._first_windows = [plan.window for plan in self._plans]
         if ax is None:
             # Not one of pyplot's figures, which a notebook would show a second time.
-            count = len(self._stages)
+            count = len(self._plans)
             size = style.figure_size(style.TALL if count == 1 else style.WIDE, count)
             ax = Figure(size, layout="constrained").subplots(1, count)
         self.ax = ax
@@ -145,7 +144,7 @@ class Explorer:
         distinct = np.flatnonzero(self._twins >= np.arange(len(start)))[:_MOST_START_SLIDERS]
         self._names = {int(i): problem._coordinates.label(i) for i in distinct}
         self._params = [name for name, value in problem.params.items() if np.ndim(value) == 0]
-        visited = landmarks(problem, self._stages[0].paths, is_dual=False)[0]
+        visited = states_to_show(problem, self._plans[0].paths, is_dual=False)[0]
         self.sliders = make_sliders(problem, start, step, self._names, self._params, visited, ranges, _log_axes(first))
         self.message = widgets.HTML()
         self.image = widgets.Image(format="png")
@@ -155,7 +154,7 @@ class Explorer:
         self.widget.add_class("flowopt-live")
         _compile_rare_paths(problem, start)
         self._placements: list[dict[str, Any]] | None = None
-        self._draw(is_new_ground=True)
+        self._draw(is_new_background=True)
         for slider in self.sliders.values():
             slider.observe(self._update, "value")
 
@@ -194,57 +193,54 @@ class Explorer:
         try:
             problem = self.problem.with_params(**changed) if changed else self.problem
             trajectories = self._run(problem, sets.nearest_feasible(problem, start), values["step"])
-            stages = set_stages(problem, trajectories, *self._view)
+            plans = plan_panels(problem, trajectories, *self._view)
             if changed and self._view[0] != "primal":  # The mirror map may be another.
-                self._first_windows[-1] = stages[-1].window
-            stages = [one._replace(window=one.window | w) for one, w in zip(stages, self._first_windows, strict=True)]
-            has_moved = any(
-                (a.window.limits != b.window.limits).any() for a, b in zip(stages, self._stages, strict=True)
-            )
-            self.problem, self.trajectories, self._stages = problem, trajectories, stages
-            self._draw(is_new_ground=bool(changed) or has_moved)
+                self._first_windows[-1] = plans[-1].window
+            plans = [one._replace(window=one.window | w) for one, w in zip(plans, self._first_windows, strict=True)]
+            has_moved = any((a.window.limits != b.window.limits).any() for a, b in zip(plans, self._plans, strict=True))
+            self.problem, self.trajectories, self._plans = problem, trajectories, plans
+            self._draw(is_new_background=bool(changed) or has_moved)
         except ValueError as refusal:
             self.message.value = _REFUSAL % escape(str(refusal), quote=False)
         else:
             self.message.value = ""
 
-    def _draw(self, *, is_new_ground: bool) -> None:
+    def _draw(self, *, is_new_background: bool) -> None:
         axes = np.ravel(self.ax)
-        if is_new_ground or getattr(self._stages[0].view, "is_slice", False):
+        if is_new_background or getattr(self._plans[0].view, "is_slice", False):
             for ax in axes:
                 ax.clear()
-            self._panels = open_panels(self._stages, self.ax)[1]
+            self._panels = open_panels(self._plans, self.ax)[1]
+            for ax in axes if self._placements else ():
+                ax.set_aspect("auto")  # They keep their first shape, whatever the window's.
             draw_backgrounds(self._panels, STREAMS, LEVELS)
-            self._ground = {artist for ax in axes for artist in (*ax.lines, *ax.texts)}
-        for panel, stage in zip(self._panels, self._stages, strict=True):
-            for artist in {*panel.ax.lines, *panel.ax.texts} - self._ground:
+            self._background = {artist for ax in axes for artist in (*ax.lines, *ax.texts)}
+        for panel, plan in zip(self._panels, self._plans, strict=True):
+            for artist in {*panel.ax.lines, *panel.ax.texts} - self._background:
                 artist.remove()
-            panel.draw_paths(stage.paths)
+            panel.draw_paths(plan.paths)
         self._placements = self._placements or self._fix_layout()
         add_legend(*axes, placements=self._placements)
-        picture = BytesIO()
-        figure = axes[0].figure.figure
-        figure.savefig(
-            picture, bbox_inches=figure.bbox_inches, format="png", dpi="figure", pil_kwargs={"compress_level": 1}
-        )
-        self.image.value = picture.getvalue()
+        self.image.value = style.as_png(axes[0], compress_level=1)
 
     def _fix_layout(self) -> list[dict[str, Any]]:
         """Lay the axes out once, with room in the legend for every run to break down. Gives its placements."""
         axes = np.ravel(self.ax)
-        spares = [add_key(axes[0], f"{path.look.label} left the domain", zorder=5) for path in self._stages[0].paths]
+        spares = [add_key(axes[0], f"{path.look.label} left the domain", zorder=5) for path in self._plans[0].paths]
         placements = add_legend(*axes)
         axes[0].figure.figure.draw_without_rendering()
         for ax in axes:
-            ax.set_position(ax.get_position(original=True))  # This takes them out of the layout.
+            # This takes them out of the layout, with some room for the longer numbers of another window.
+            place = ax.get_position()
+            ax.set_position(place.shrunk(0.95, 0.95).anchored("SE", place))
         for spare in spares:
             spare.remove()
         return placements
 
 
-def _log_axes(stage: Stage) -> list[int]:
+def _log_axes(plan: Plan) -> list[int]:
     """The coordinates that are drawn along a logarithmic axis."""
-    view, log = stage.view, stage.window.log
+    view, log = plan.view, plan.window.log
     if view.is_dual:
         return []
     return list(view.matrix[log].argmax(axis=1) if isinstance(view, Plane) else view.shown if log[1] else [])

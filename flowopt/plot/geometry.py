@@ -15,9 +15,9 @@ from flowopt.model.potential import Potential
 from flowopt.model.problem import Problem
 from flowopt.plot import sets, style
 from flowopt.plot.legend import add_legend
+from flowopt.plot.plan import plan_plane
 from flowopt.plot.plane import CORNERS, Plane
-from flowopt.plot.scene import Scene
-from flowopt.plot.stage import plane_stage
+from flowopt.plot.plane_panel import PlanePanel
 from flowopt.plot.window import Window, choose_window
 
 _ANGLES = np.linspace(0, 2 * np.pi, 120, endpoint=False)
@@ -104,7 +104,7 @@ def _draw(
     """`make` gives the outlines (n, m, 2) round some centres (n, d), and their label."""
     given = require_problem(problem)._starts(at, "at").rows if np.iterable(at) else None
     count = whole_number(at, "at") if given is None else max(int(np.sqrt(len(given))), 3)
-    plane, window, paths = plane_stage(problem, trajectories, *view, points=given)
+    plane, window, paths = plan_plane(problem, trajectories, *view, points=given)
     assert isinstance(plane, Plane)
     centres = _lattice(plane, window, count) if given is None else given
     with np.errstate(invalid="ignore"):
@@ -121,9 +121,9 @@ def _draw(
     # Shapes are the point here, so both axes have one scale where that leaves a fair box.
     if window.log[0] == window.log[1] and 0.4 < window.span[0] / window.span[1] < 2.5:
         ax.set_aspect("equal")
-    scene = Scene(ax, window, plane)
-    scene.draw_edges()
-    scene.draw_paths(paths)
+    panel = PlanePanel(ax, window, plane)
+    panel.draw_edges()
+    panel.draw_paths(paths)
     # These lie below the greyed outside of the domain, which hides whatever crosses an edge.
     drawn = PolyCollection(list(shapes), facecolors=_FACE, edgecolors=_EDGE, zorder=1.2, label=label)
     ax.add_collection(drawn, autolim=False)

@@ -10,7 +10,6 @@ from matplotlib import rcParams
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.patches import Rectangle
-from matplotlib.textpath import text_to_path
 from matplotlib.transforms import Bbox, offset_copy
 
 # In font sizes: the length of an entry's sample, the gap after it, and the gap between columns.
@@ -48,7 +47,7 @@ def place_legend(ax: Axes, entries: Mapping[str, Any] | None = None, *, inside: 
     if entries:
         ax.legend(entries.values(), entries.keys(), **options)
         if cell is not None and not (inside and _hides_nothing(ax)):
-            options = _below(ax, list(entries))
+            options = _below(ax)
             ax.legend(entries.values(), entries.keys(), **options)
     if is_unmanaged:
         _make_room(ax, is_below="bbox_to_anchor" in options)
@@ -77,17 +76,15 @@ def _hides_nothing(ax: Any) -> bool:
     )
 
 
-def _below(ax: Any, labels: list[str]) -> dict[str, Any]:
-    """As many columns as fit under the axes' label, in smaller type if they would be too wide or too long."""
+def _below(ax: Any) -> dict[str, Any]:
+    """Options that move the legend under the axes' label, in as many columns as fit, and smaller type if need be."""
     cell, points = ax.get_subplotspec(), 72 / ax.figure.dpi
     rows, columns = cell.get_gridspec().get_geometry()
     width, height = points * ax.figure.bbox.size * [len(cell.colspan) / columns, len(cell.rowspan) / rows]
     # The legend is centred on the axes, which labels and colour bars push aside.
     width -= points * (ax.get_tightbbox(bbox_extra_artists=[*ax.texts, *ax.child_axes]).width - ax.bbox.width) + 6
-    font = ax.get_legend().prop
-    size = font.get_size_in_points()
-    texts = [text_to_path.get_text_width_height_descent(label, font, label.count("$") > 1)[0] for label in labels]
-    widths = _SAMPLE + _PAD + _GAP + np.array(texts) / size
+    labels, size = ax.get_legend().get_texts(), ax.get_legend().prop.get_size_in_points()
+    widths = _SAMPLE + _PAD + _GAP + np.array([label.get_window_extent().width for label in labels]) * points / size
     for scale in np.linspace(1, np.clip(5.5 / size, 0.6, 1), 5):
         counts = range(1, min(len(labels), 4) + 1)
         fitting = [n for n in counts if (sum(map(max, np.array_split(widths, n))) - _GAP) * scale * size <= width]

@@ -1,4 +1,4 @@
-"""What a plane and a time line have in common: a window on some axes, in which paths have positions."""
+"""What a plane and a history have in common: a window on some axes, in which paths have positions."""
 
 from __future__ import annotations
 
@@ -21,15 +21,15 @@ _FAR = 2
 class Panel(ABC):
     ax: Axes
     window: Window
-    # Whether to say that the lines of the ground are the gradient flow's, as some path may follow another.
-    names_ground: bool = field(default=False, kw_only=True)
+    # Whether to say that the lines of the background are the gradient flow's, as some path may follow another.
+    names_flow: bool = field(default=False, kw_only=True)
 
     @abstractmethod
     def positions(self, path: Path) -> tuple[np.ndarray, np.ndarray]:
         """Where a path's curves (count, n, 2) and saved points (count, m, 2) are drawn, run after run."""
 
     @abstractmethod
-    def draw_ground(self, streams: int, levels: int) -> None:
+    def draw_background(self, streams: int, levels: int) -> None:
         """Draw what belongs to the problem, and not to any path."""
 
     def draw_paths(self, paths: Sequence[Path]) -> None:

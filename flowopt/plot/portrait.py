@@ -7,7 +7,7 @@ from typing import Any
 from flowopt.dynamics.arguments import whole_number
 from flowopt.dynamics.trajectory import Trajectory
 from flowopt.model.problem import Problem
-from flowopt.plot.stage import LEVELS, STREAMS, draw_stages, set_stages, time_stage
+from flowopt.plot.plan import LEVELS, STREAMS, draw_panels, plan_history, plan_panels
 
 
 def portrait(
@@ -49,7 +49,7 @@ def portrait(
     Axes, or an array of two for "both"
     """
     streams, levels = whole_number(streams, "streams", 0), whole_number(levels, "levels", 0)
-    return draw_stages(set_stages(problem, trajectories, coordinates, pair, window, log), streams, levels, ax)
+    return draw_panels(plan_panels(problem, trajectories, coordinates, pair, window, log), streams, levels, ax)
 
 
 def history(
@@ -73,4 +73,4 @@ def history(
     log : bool, "x" or "y"
         With "x", time is logarithmic; with "y", the coordinates; with True, both.
     """
-    return draw_stages([time_stage(problem, trajectories, coordinates, only, window, log)], STREAMS, LEVELS, ax)
+    return draw_panels([plan_history(problem, trajectories, coordinates, only, window, log)], STREAMS, LEVELS, ax)

@@ -15,10 +15,10 @@ from flowopt.dynamics.scheme import Scheme
 from flowopt.dynamics.trajectory import Polyline, Trajectory
 from flowopt.model.problem import Problem
 from flowopt.plot import marks, sets, style
-from flowopt.plot.landmarks import is_tame
+from flowopt.plot.extent import stays_in_reach
 from flowopt.plot.legend import add_legend
 from flowopt.plot.paths import Path, require_trajectories, source_of, trace
-from flowopt.plot.quiet import quiet_flow
+from flowopt.plot.runs import quiet_flow
 from flowopt.plot.window import Window, around, read_log
 from flowopt.solvers.norm import read_p
 
@@ -167,7 +167,7 @@ def _window(paths: list[Path], curves: list[np.ndarray], log: np.ndarray) -> Win
     wanted = []
     for path, curve in zip(paths, curves, strict=True):
         is_early = np.isfinite(curve[..., 1]).cumsum(axis=1) <= 2
-        wanted.append(curve[..., 1][is_tame(path)[:, None] | is_early])
+        wanted.append(curve[..., 1][stays_in_reach(path)[:, None] | is_early])
     values, every = np.concatenate(wanted), np.vstack([curve.reshape(-1, 2) for curve in curves])
     if log[1]:
         floor = _DEPTH * np.fmax.reduce(values)

@@ -16,10 +16,10 @@ from flowopt.model.problem import Problem
 from flowopt.plot import style
 from flowopt.plot.legend import add_legend
 from flowopt.plot.paths import Path, trace
+from flowopt.plot.plan import LEVELS, Plan, draw_panels, given_window, open_panels, plan_panels
 from flowopt.plot.plane import choose_plane, is_planar
-from flowopt.plot.quiet import SCHEMES, flows_of, quiet_flow, quiet_run
-from flowopt.plot.stage import LEVELS, Stage, draw_stages, given_window, open_panels, set_stages
-from flowopt.plot.timeline import choose_lines, time_window
+from flowopt.plot.runs import SCHEMES, flows_of, quiet_flow, quiet_run
+from flowopt.plot.time_panel import choose_coordinates, time_window
 from flowopt.plot.window import Window, around, choose_window
 
 _SHARES = np.linspace(0, 1, 201)
@@ -67,7 +67,7 @@ def step(
     sides = [("primal", window), ("dual", None)] if coordinates == "both" else [(coordinates, window)]
     drawn, panels = open_panels([_close_up(problem, paths, pair, *side) for side in sides], ax)
     for panel in panels:
-        panel.draw_ground(0, LEVELS)
+        panel.draw_background(0, LEVELS)
         panel.draw_paths(paths)
         for flow in (flow for flow in flows if flow.trajectory.ok):
             panel.ax.plot(
@@ -114,10 +114,10 @@ def modified(
     for scheme in schemes:
         runs.append(quiet_run(problem, scheme, w0, step, t=t))
         runs.append(modified_flow(problem, scheme, w0, t, step=step, terms=terms, rtol=1e-8))
-    stages = set_stages(problem, runs, coordinates, pair, window, log)
-    for stage in stages:
-        stage.paths[:] = [replace(path, dashes="-" if path.is_flow else "none") for path in stage.paths]
-    return draw_stages(stages, 0, LEVELS, ax)
+    plans = plan_panels(problem, runs, coordinates, pair, window, log)
+    for plan in plans:
+        plan.paths[:] = [replace(path, dashes="-" if path.is_flow else "none") for path in plan.paths]
+    return draw_panels(plans, 0, LEVELS, ax)
 
 
 def _growing_step(problem: Problem, scheme: Scheme, path: Path, target: Any) -> Path:
@@ -131,12 +131,12 @@ def _growing_step(problem: Problem, scheme: Scheme, path: Path, target: Any) -> 
     return Path(whole, path.look, label, "-", sizes[None], w[None], weight=1.4)
 
 
-def _close_up(problem: Problem, paths: list[Path], pair: Any, coordinates: str, given: Any) -> Stage:
+def _close_up(problem: Problem, paths: list[Path], pair: Any, coordinates: str, given: Any) -> Plan:
     w0 = paths[0].w[0, 0]
     if pair is None and not is_planar(problem, len(w0)):
-        lines = choose_lines(problem, paths, coordinates, None)
-        window = given_window(lines, given, _LINEAR)
-        return Stage(lines, window or time_window(lines, paths, _LINEAR, room=0.1), paths)
+        view = choose_coordinates(problem, paths, coordinates, None)
+        window = given_window(view, given, _LINEAR)
+        return Plan(view, window or time_window(view, paths, _LINEAR, room=0.1), paths)
     plane = choose_plane(problem, w0, coordinates, pair)
     window = given_window(plane, given, _LINEAR)
     # On the way out of the domain, a step can reach any distance.
@@ -147,4 +147,4 @@ def _close_up(problem: Problem, paths: list[Path], pair: Any, coordinates: str, 
         box = around(whole, broken, _LINEAR)
         centre, reach = box.from_unit(np.full(2, 0.5)), 0.65 * box.span.max()
         window = Window(centre - reach, centre + reach, _LINEAR) if reach < 0.25 else None
-    return Stage(plane, window or choose_window(plane, _LINEAR, whole, broken, room=0.15), paths)
+    return Plan(plane, window or choose_window(plane, _LINEAR, whole, broken, room=0.15), paths)

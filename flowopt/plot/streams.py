@@ -1,4 +1,4 @@
-"""Stream lines: many integrated flows, of which the parts that keep apart are drawn."""
+"""Stream lines: many flows, integrated at unit speed on the screen, of which the parts that keep apart are drawn."""
 
 from __future__ import annotations
 
@@ -6,8 +6,11 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection, PolyCollection
 
+from flowopt.dynamics.integrators import compiled
+from flowopt.dynamics.integrators.segment import THRIFTY, Options, Request, Runs
+from flowopt.dynamics.status import MAX_STEPS
+from flowopt.dynamics.unit_speed import UnitSpeedFlow
 from flowopt.plot import sets, style
-from flowopt.plot.arclength import follow_lines
 from flowopt.plot.paths import last_true
 from flowopt.plot.plane import Plane
 from flowopt.plot.window import Window
@@ -18,6 +21,10 @@ _CLEARANCE = 0.008
 # The window's cells lie in the middle of a larger board, so that no disc round one of them falls off it.
 _CELLS, _BOARD = 200, 600
 _ARROW_GAP = 0.55
+# At a minimizer the direction jumps, and the steps shrink for ever. So lines are integrated in rounds of a
+# few steps, and one that gets nowhere in a round ends there.
+_ROUNDS, _STEPS = 8, 16
+_RTOL = 3e-4
 
 
 def stream_lines(
@@ -28,7 +35,7 @@ def stream_lines(
     if not len(seeds):
         return []
     lengths = np.arange(_PIECE, _REACH, _PIECE)
-    before, after = (follow_lines(plane, window, seeds, lengths, sign) for sign in (-1.0, 1.0))
+    before, after = (_follow(plane, window, seeds, lengths, sign) for sign in (-1.0, 1.0))
     lines, points = (
         np.concatenate([behind[:, ::-1], middle[:, None], ahead], axis=1)
         for behind, middle, ahead in zip(before, (seeds, plane.lift(seeds)), after, strict=True)
@@ -37,10 +44,10 @@ def stream_lines(
     is_shown[is_shown] = sets.meets_inequalities(plane.problem, points[is_shown])
     unit = np.where(is_shown[..., None], window.to_unit(lines), np.nan)
     obstacles = window.to_unit(np.vstack([np.empty((0, 2)), *edges]))
-    return [lines[line, part] for line, part in _spread(unit, obstacles, spacing=1.05 / np.sqrt(count))]
+    return [lines[line, part] for line, part in _keep_apart(unit, obstacles, spacing=1.05 / np.sqrt(count))]
 
 
-def scatter(count: int) -> np.ndarray:
+def quasirandom(count: int) -> np.ndarray:
     """Points (count, 2) in the unit square, of which any run is evenly spread: Roberts's sequence."""
     plastic = 1.324717957244746
     return np.asarray((0.5 + np.outer(np.arange(count), [1 / plastic, 1 / plastic**2])) % 1)
@@ -58,6 +65,43 @@ def draw_streams(ax: Axes, window: Window, lines: list[np.ndarray], label: str, 
     if pieces:
         heads = _arrowheads(window, np.concatenate(pieces), _aspect(ax, window), arrow_size)
         ax.add_collection(PolyCollection(list(heads), facecolors=style.STREAM, linewidths=0, zorder=1.6), autolim=False)
+
+
+def _follow(
+    plane: Plane, window: Window, seeds: np.ndarray, lengths: np.ndarray, sign: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Positions (count, n, 2) and points (count, n, d) along the flows from `seeds` (count, 2), and then NaN.
+
+    They are about as far apart as the n `lengths`, in unit coordinates. A `sign` of -1 goes against the flow.
+    """
+    problem, n = sets.relaxed(plane.problem, plane.d), len(lengths)
+    system = UnitSpeedFlow(problem, plane.matrix, window.span, window.log, sign, is_dual=plane.is_dual)
+    if system.is_dual == plane.is_dual:
+        states = plane.origin + seeds @ plane.basis
+    else:
+        states = plane.lift(seeds) if plane.is_dual else sets.mirror_images(plane.problem, plane.lift(seeds))
+    atol = 1e-12 if plane.is_dual or window.log.any() else 1e-3 * _RTOL * window.span.min()
+    options = Options(THRIFTY, _RTOL / _magnification(window), atol, _STEPS, checks_rounding=False)
+    w, theta = np.full((2, len(seeds), n, plane.d), np.nan)
+    moving, filled = np.arange(len(seeds)), np.zeros(len(seeds), int)
+    for _ in range(_ROUNDS):
+        runs = Runs(states, states, np.ones(len(states)))
+        part = compiled.integrate(system, runs, Request(lengths[-1], lengths), options, patience=compiled.ENDLESS)
+        line, place = np.nonzero(np.arange(n) < np.minimum(part.count, n - filled)[:, None])
+        at = moving[line], filled[line] + place
+        w[at], theta[at] = part.w[line, place], part.state[line, place]
+        goes_on = (part.outcome == MAX_STEPS) & (part.count > 0) & (filled + part.count < n)
+        moving, filled, states = moving[goes_on], (filled + part.count)[goes_on], part.last_state[goes_on]
+        if not len(moving):
+            break
+    # Where w has rounded to an edge, theta cannot be found from it.
+    return plane.project(theta) if plane.is_dual and system.is_dual else plane.place(w), w
+
+
+def _magnification(window: Window) -> float:
+    """How many times larger the coordinates are than their changes across the window."""
+    size = np.where(window.log, 1, np.maximum(np.abs(window.low), np.abs(window.high)))
+    return float((size / window.span).max(initial=1))
 
 
 def _first_turn(lines: np.ndarray) -> np.ndarray:
@@ -85,7 +129,7 @@ def _arrowheads(window: Window, pieces: np.ndarray, aspect: float, size: float) 
     return window.from_unit(np.stack([corners.real, corners.imag], axis=-1) / stretch)
 
 
-def _spread(lines: np.ndarray, obstacles: np.ndarray, spacing: float) -> list[tuple[int, slice]]:
+def _keep_apart(lines: np.ndarray, obstacles: np.ndarray, spacing: float) -> list[tuple[int, slice]]:
     """Which parts of some lines (count, n, 2), each with its seed in the middle, to draw.
 
     After Jobard and Lefer: a line starts `spacing` away from all others, and ends when it comes near one.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
+from io import BytesIO
 from typing import Any, NamedTuple
 from zlib import crc32
 
@@ -18,7 +19,7 @@ from flowopt.dynamics.scheme import Scheme
 from flowopt.dynamics.typed import Typed, qualifiers
 from flowopt.symbolic.rules.limit import NoLimit
 
-# Okabe and Ito's palette, and then Paul Tol's: colour-blind readers can tell their colours apart.
+# Okabe and Ito's palette, and then mostly Paul Tol's: colour-blind readers can tell their colours apart.
 _LOOKS = {
     "flow": ("#111111", "o"),
     "mirror_descent": ("#0072B2", "o"),
@@ -190,6 +191,13 @@ def axes(ax: Any = None, *, panels: int = 1, size: tuple[float, float] | None = 
         for text in one.title, one.xaxis.label, one.yaxis.label:
             text.set_wrap(True)
     return given[0] if panels == 1 else given
+
+
+def as_png(artist: Any, **options: Any) -> bytes:
+    """The whole figure that holds an artist, at its size on the screen. The options are Pillow's."""
+    figure, picture = artist.figure.figure, BytesIO()
+    figure.savefig(picture, format="png", dpi="figure", bbox_inches=figure.bbox_inches, pil_kwargs=options)
+    return picture.getvalue()
 
 
 def _owner(name: str, typed: Typed | None, named: Sequence[tuple[str, Typed | None]]) -> tuple[str, Any]:

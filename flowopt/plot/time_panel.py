@@ -1,4 +1,4 @@
-"""Coordinates against time."""
+"""A panel of coordinates against time."""
 
 from __future__ import annotations
 
@@ -15,11 +15,11 @@ from matplotlib.colors import to_hex
 from flowopt.bisection import bisect
 from flowopt.model.problem import Problem
 from flowopt.plot import marks, sets, style
-from flowopt.plot.landmarks import landmarks, samples, scout
+from flowopt.plot.extent import pilot_flow, samples, states_to_show
 from flowopt.plot.panel import Panel
 from flowopt.plot.paths import Path, last_true, trace
 from flowopt.plot.plane import read_coordinate, wants_dual
-from flowopt.plot.quiet import quiet_flow
+from flowopt.plot.runs import quiet_flow
 from flowopt.plot.window import MARGIN, Window, around, within_reach
 
 _MOST_SHOWN, _MOST_NAMED = 40, 12
@@ -27,7 +27,7 @@ _PROBES = 201
 _DASHES = ("-", (0, (4, 1.5)), (0, (1, 1.2)), (0, (5, 1.2, 1, 1.2)), (0, (2, 2.5)), (0, (5, 1, 1, 1, 1, 1)))
 
 
-class Lines(NamedTuple):
+class TimeView(NamedTuple):
     """Which coordinates are drawn against time."""
 
     problem: Problem
@@ -62,31 +62,33 @@ class Lines(NamedTuple):
         return f"θ({name})" if self.is_dual else name
 
 
-def choose_lines(problem: Problem, paths: Sequence[Path], coordinates: str, only: Any) -> Lines:
+def choose_coordinates(problem: Problem, paths: Sequence[Path], coordinates: str, only: Any) -> TimeView:
     """The coordinates and the blocks that are named in `only`, or else the coordinates that move most."""
     d, is_dual = paths[0].w.shape[2], wants_dual(problem, coordinates)
     distinct = np.flatnonzero(sets.transposition(problem, d) >= np.arange(d))
     if only is None:
-        ranges = np.ptp(landmarks(problem, paths, is_dual=False)[0][:, distinct], axis=0)
-        return Lines(problem, is_dual, np.sort(distinct[np.argsort(-ranges, stable=True)[:_MOST_SHOWN]]), d)
+        ranges = np.ptp(states_to_show(problem, paths, is_dual=False)[0][:, distinct], axis=0)
+        return TimeView(problem, is_dual, np.sort(distinct[np.argsort(-ranges, stable=True)[:_MOST_SHOWN]]), d)
     names, shown = [problem._coordinates.label(i) for i in range(d)], list[int]()
     blocks = {block.name: np.intersect1d(np.arange(d)[block.span], distinct) for block in problem._coordinates.blocks}
     for one in only if np.iterable(only) and not isinstance(only, str) else [only]:
         shown.extend(blocks[str(one)] if str(one) in blocks else [read_coordinate(one, names)])
     if not shown:
         raise ValueError("only= names no coordinate, so there is nothing to draw.")
-    return Lines(problem, is_dual, np.array(shown), d)
+    return TimeView(problem, is_dual, np.array(shown), d)
 
 
 def time_window(
-    lines: Lines, paths: Sequence[Path], log: np.ndarray, room: float, points: np.ndarray | None = None
+    view: TimeView, paths: Sequence[Path], log: np.ndarray, room: float, points: np.ndarray | None = None
 ) -> Window:
     times = np.concatenate([path.t.ravel() for path in paths])
-    wanted, optional = (part[:, lines.shown].reshape(-1, 1) for part in landmarks(lines.problem, paths, lines.is_dual))
+    wanted, optional = (
+        part[:, view.shown].reshape(-1, 1) for part in states_to_show(view.problem, paths, view.is_dual)
+    )
     if points is not None:
-        wanted = np.vstack([wanted, lines.heights(points).reshape(-1, 1)])
+        wanted = np.vstack([wanted, view.heights(points).reshape(-1, 1)])
     window = Window.of_time(times, around(wanted, optional, log[1:]).part(-room, 1 + room), log[0])
-    if lines.d > 1 or not len(inside := np.flatnonzero(lines.is_feasible(_heights(window, _PROBES)))):
+    if view.d > 1 or not len(inside := np.flatnonzero(view.is_feasible(_heights(window, _PROBES)))):
         return window
     low, high = np.clip(inside[[0, -1]] / (_PROBES - 1) + [-MARGIN, MARGIN], 0, 1)
     return window.part(np.array([0, low]), np.array([1, high]))
@@ -101,18 +103,18 @@ def typical_flow(problem: Problem, d: int) -> list[Path]:
     """For a picture with no trajectory: the flow from a central point that is not at rest."""
     for point in samples(problem, d)[:8]:
         start = sets.nearest_feasible(problem, point)
-        if (end := scout(problem, start)[0][-1]) > 0:
+        if (end := pilot_flow(problem, start)[0][-1]) > 0:
             break
     return trace([quiet_flow(problem, start, 1.3 * end or 1.0)])
 
 
 @dataclass
-class Timeline(Panel):
-    lines: Lines
+class TimePanel(Panel):
+    view: TimeView
 
     def __post_init__(self) -> None:
-        self.window.show_on(self.ax, "time", self.lines.label)
-        count, cycle = len(self.lines.shown), rcParams["axes.prop_cycle"].by_key().get("color", [])
+        self.window.show_on(self.ax, "time", self.view.label)
+        count, cycle = len(self.view.shown), rcParams["axes.prop_cycle"].by_key().get("color", [])
         spread = colormaps["turbo"](0.05 + 0.9 * (0.618034 * np.arange(count) % 1))
         self._colors = (
             cycle[:count]
@@ -122,25 +124,25 @@ class Timeline(Panel):
         self._turns: dict[str, int] = {}
 
     def positions(self, path: Path) -> tuple[np.ndarray, np.ndarray]:
-        states = path.states(self.lines.problem, self.lines.is_dual)
+        states = path.states(self.view.problem, self.view.is_dual)
         curves, points = (
-            np.stack(np.broadcast_arrays(t[:, None], part[..., self.lines.shown].swapaxes(1, 2)), axis=-1)
+            np.stack(np.broadcast_arrays(t[:, None], part[..., self.view.shown].swapaxes(1, 2)), axis=-1)
             for t, part in zip((path.t, path.saved("t")), states, strict=True)
         )
         return curves.reshape(-1, *curves.shape[2:]), points.reshape(-1, *points.shape[2:])
 
-    def draw_ground(self, streams: int, levels: int) -> None:
-        if self.lines.d > 1:
+    def draw_background(self, streams: int, levels: int) -> None:
+        if self.view.d > 1:
             self.ax.grid(alpha=0.25)
             return
         self._draw_edges()
         starts = _heights(self.window, round(np.sqrt(streams)) + 2)[1:-1]
-        w0 = self.lines.points(starts)
-        if len(w0 := w0[sets.can_start(self.lines.problem, w0)]):
+        w0 = self.view.points(starts)
+        if len(w0 := w0[sets.can_start(self.view.problem, w0)]):
             times = np.maximum(self.window.from_unit(np.linspace([0, 0], [1, 1], _PROBES))[:, 0], 0)
-            heights = self.lines.heights(quiet_flow(self.lines.problem, w0, times, rtol=1e-6).w)[..., 0]
+            heights = self.view.heights(quiet_flow(self.view.problem, w0, times, rtol=1e-6).w)[..., 0]
             curves = np.stack(np.broadcast_arrays(times, within_reach(heights)), axis=-1)
-            label = "gradient " * self.names_ground + "flows from many starts"
+            label = "gradient " * self.names_flow + "flows from many starts"
             lines = LineCollection(
                 list(curves), colors=style.STREAM, linewidths=style.width(0.75), label=label, zorder=1.6
             )
@@ -148,7 +150,7 @@ class Timeline(Panel):
 
     def draw_path(self, path: Path, curves: np.ndarray, points: np.ndarray) -> None:
         """Among several coordinates, colour tells which it is, and dashes and markers tell the run."""
-        if (count := len(self.lines.shown)) == 1:
+        if (count := len(self.view.shown)) == 1:
             return super().draw_path(path, curves, points)
         turn = self._turns.setdefault(path.label, len(self._turns))
         dashes = path.dashes if path.dashes == "none" else _DASHES[turn % len(_DASHES)]
@@ -158,7 +160,7 @@ class Timeline(Panel):
         draw(curves[::count] * np.nan, points[::count] * np.nan, color=style.ink())  # for the legend
 
     def draw_heads(self, path: Path, heads: np.ndarray) -> None:
-        count = len(self.lines.shown)
+        count = len(self.view.shown)
         for k, color in enumerate(self._colors if count > 1 else [path.look.color]):
             marks.draw_heads(self.ax, path, heads[k::count], color)
 
@@ -169,10 +171,10 @@ class Timeline(Panel):
         """Name the coordinates beside the ends of their curves, pushed apart. Of many, name those that stand out."""
         from scipy.optimize import isotonic_regression
 
-        if not paths or len(self.lines.shown) == 1:
+        if not paths or len(self.view.shown) == 1:
             return
         path = max(paths, key=lambda path: np.max(path.trajectory.stopped_at))
-        curves = self.positions(path)[0][: len(self.lines.shown)]
+        curves = self.positions(path)[0][: len(self.view.shown)]
         unit = np.nan_to_num(self.window.to_unit(curves)[..., 1]).clip(0, 1)
         ends = unit[np.arange(len(curves)), np.maximum(last_true(self.window.shows(curves)), 0)]
         # A legend below will take some of the height.
@@ -185,17 +187,17 @@ class Timeline(Panel):
         named, gaps = named[np.argsort(ends[named])], gap * np.arange(len(named))
         heights = isotonic_regression(ends[named] - gaps).x.clip(0, 1 - gaps[-1]) + gaps
         for k, height in zip(named, heights, strict=True):
-            name = self.lines.name(self.lines.shown[k])
+            name = self.view.name(self.view.shown[k])
             self.ax.text(
                 1.015, height, name, color=self._colors[k], size=size, va="center", transform=self.ax.transAxes
             )
 
     def _draw_edges(self) -> None:
         heights = _heights(self.window, _PROBES)
-        inside = self.lines.is_feasible(heights)
+        inside = self.view.is_feasible(heights)
         for k in np.flatnonzero(np.diff(inside)):
             good, bad = heights[[k, k + 1] if inside[k] else [k + 1, k], None]
-            edge = bisect(self.lines.is_feasible, good, bad, 30).item()
-            label = "edge of the domain" if self.lines.problem.constraint is None else "edge of the feasible set"
+            edge = bisect(self.view.is_feasible, good, bad, 30).item()
+            label = "edge of the domain" if self.view.problem.constraint is None else "edge of the feasible set"
             self.ax.axhline(edge, color=style.ink(0.7), linewidth=style.width(1.8), zorder=1.5, label=label)
             self.ax.axhspan(edge, heights[-1 if inside[k] else 0].item(), color=style.ink(0.14), zorder=1.4)

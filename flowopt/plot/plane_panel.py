@@ -1,4 +1,4 @@
-"""A plane on some axes, and the layers that the pictures of a plane are made of."""
+"""A panel that shows a plane, and its background: level sets, edges and stream lines."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from flowopt.plot.outline import Outline, equality_lines, outline, stretches
 from flowopt.plot.panel import Panel
 from flowopt.plot.paths import Path
 from flowopt.plot.plane import CORNERS, Plane
-from flowopt.plot.streams import draw_streams, scatter, stream_lines
+from flowopt.plot.streams import draw_streams, quasirandom, stream_lines
 
 _GRID = 161
 # Level sets are tinted with this, palely, so that no scheme's colour is lost on them. The lowest has the most.
@@ -25,7 +25,7 @@ _SEEDS_TRIED = 40_000
 
 
 @dataclass
-class Scene(Panel):
+class PlanePanel(Panel):
     plane: Plane
 
     def __post_init__(self) -> None:
@@ -38,7 +38,7 @@ class Scene(Panel):
         if self.plane.is_triangle and self.window.shows(CORNERS).all():
             self._name_corners()
 
-    def draw_ground(self, streams: int, levels: int) -> None:
+    def draw_background(self, streams: int, levels: int) -> None:
         self.draw_levels(levels)
         self.draw_edges()
         self.draw_streams(streams)
@@ -91,7 +91,7 @@ class Scene(Panel):
         if count and not self.plane.is_slice:
             edges = [] if self._equality else self._feasible.edges
             lines = stream_lines(self.plane, self.window, self._seeds(count), count, edges)
-            label = "stream lines" + " of the gradient flow" * self.names_ground
+            label = "stream lines" + " of the gradient flow" * self.names_flow
             draw_streams(self.ax, self.window, lines, label, arrow_size=0.035 if self._equality else 0.019)
 
     def positions(self, path: Path) -> tuple[np.ndarray, np.ndarray]:
@@ -102,7 +102,7 @@ class Scene(Panel):
     def _seeds(self, count: int) -> np.ndarray:
         if self._equality:
             return np.vstack(self._equality)
-        xy = self.window.from_unit(scatter(count if self._feasible.outside is None else _SEEDS_TRIED))
+        xy = self.window.from_unit(quasirandom(count if self._feasible.outside is None else _SEEDS_TRIED))
         return xy[self.plane.is_feasible(xy)][:count]
 
     @cached_property

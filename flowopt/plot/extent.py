@@ -17,10 +17,11 @@ from flowopt.plot.paths import Path, last_true
 from flowopt.symbolic.domains.sampling import sample_points
 
 _SAMPLES = 400
-_MOST_SCOUTS = 8
+_MOST_PILOTS = 8
 # A runaway is followed until it is this many times as far from its start as the start is from 0, or 1.
-_LEASH = 4
-_BOLT = 10
+_NEAR = 4
+# A step that multiplies a far run's distance by this much is the start of a blow-up.
+_BLOW_UP = 10
 # An orbit is followed for this many times its width.
 _LONGEST_WAY = 10
 
@@ -53,7 +54,7 @@ def samples(problem: Problem, d: int) -> np.ndarray:
     return np.asarray(found[is_inside])
 
 
-def scout(problem: Problem, start: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def pilot_flow(problem: Problem, start: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Times (n,) and points (n, d) of the flow, until it is nearly at rest, runs away, circles or meets a face."""
     system = GradientFlow(sets.relaxed(problem, len(start)))
     options = flow_options(rtol=1e-4, max_steps=400, default_atol=1e-9)._replace(method=THRIFTY)
@@ -69,11 +70,11 @@ def scout(problem: Problem, start: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return flow.t[:count], w[:count]
 
 
-def landmarks(problem: Problem, paths: Sequence[Path], is_dual: bool) -> tuple[np.ndarray, np.ndarray]:
+def states_to_show(problem: Problem, paths: Sequence[Path], is_dual: bool) -> tuple[np.ndarray, np.ndarray]:
     """The states (count, d) of some paths that a window must show, and those that it may."""
     wanted, optional, lost = [], [], []
     for path in paths:
-        is_whole = is_tame(path)
+        is_whole = stays_in_reach(path)
         is_good = np.isfinite(path.w).all(axis=2)
         is_wanted = is_whole[:, None] | (_is_near(path.w) if path.is_flow else np.arange(path.w.shape[1]) == 0)
         states = path.states(problem, is_dual)[0]
@@ -83,12 +84,12 @@ def landmarks(problem: Problem, paths: Sequence[Path], is_dual: bool) -> tuple[n
             lost.append(path.w[is_good[:, 0], 0])
     if len(lost) == len(paths):
         starts = [*np.unique(np.vstack(lost), axis=0)] or [central_point(problem, paths[0].w.shape[2])]
-        ways = np.vstack([scout(problem, start)[1] for start in starts[:_MOST_SCOUTS]])
+        ways = np.vstack([pilot_flow(problem, start)[1] for start in starts[:_MOST_PILOTS]])
         wanted.append(sets.mirror_images(problem, ways) if is_dual else ways)
     return np.vstack(wanted), np.vstack(optional)
 
 
-def is_tame(path: Path) -> np.ndarray:
+def stays_in_reach(path: Path) -> np.ndarray:
     """Which runs are worth showing whole. One can run away and still end with finite numbers."""
     if path.is_flow:
         return np.asarray(path.status != "diverged")
@@ -101,10 +102,10 @@ def is_tame(path: Path) -> np.ndarray:
         is_settling = np.fmax.reduce(path.saved("value"), axis=1) <= path.saved("value")[:, 0]
     else:
         is_settling = gone.max(axis=1) / 2 <= gone[:, : w.shape[1] // 2 + 1].max(axis=1)
-    is_bolting = ((gone[:, 2:] / _BOLT > gone[:, 1:-1]) & ~_is_near(w)[:, 1:-1]).any(axis=1)
-    return np.asarray(((is_settling & ~is_bolting) | stays_near) & (path.status != "diverged"))
+    blows_up = ((gone[:, 2:] / _BLOW_UP > gone[:, 1:-1]) & ~_is_near(w)[:, 1:-1]).any(axis=1)
+    return np.asarray(((is_settling & ~blows_up) | stays_near) & (path.status != "diverged"))
 
 
 def _is_near(w: np.ndarray) -> np.ndarray:
     """Which points of some runs (runs, n, d) are not far from their starts."""
-    return np.asarray(np.abs(w - w[:, :1]).max(axis=2) <= _LEASH * np.abs(w[:, :1]).max(axis=2, initial=1))
+    return np.asarray(np.abs(w - w[:, :1]).max(axis=2) <= _NEAR * np.abs(w[:, :1]).max(axis=2, initial=1))
