@@ -15,7 +15,7 @@ Branch = tuple[sp.Expr, sp.Basic]
 # The entries of a gradient or a Hessian share most of their parts, so results outlive a call.
 remembered = lru_cache(maxsize=2**15)
 _LONG_SUM = 12
-_LONG_DENOMINATOR = 1000
+_LONG_EXPONENT = 1000
 SWITCHES = (sp.Abs, sp.sign, sp.Max, sp.Min, sp.Rel)
 
 
@@ -65,24 +65,23 @@ def with_arguments(node: sp.Basic, arguments: Sequence[sp.Basic]) -> sp.Basic:
         return node
     if node.is_Mul:
         return product(*arguments)
+    if node.is_Pow and _is_costly_power(*arguments):
+        return Group(arguments[0]) ** arguments[1]
     is_held = isinstance(node, sp.Function | sp.Max | sp.Min | sp.Rel) and not isinstance(node, CONTRACTIONS)
     return node.func(*arguments, evaluate=False) if is_held else node.func(*arguments)
+
+
+def _is_costly_power(base: sp.Expr, exponent: sp.Expr) -> bool:
+    """Whether SymPy would raise a number in the base exactly, by way of a huge whole power."""
+    is_long = isinstance(exponent, sp.Rational) and max(abs(exponent.p), exponent.q) > _LONG_EXPONENT
+    return is_long and sp.S(base).as_coeff_Mul()[0] not in (-1, 0, 1)
 
 
 def rebuild(node: sp.Expr, rewrite: Rewrite) -> sp.Expr:
     """A node with its arguments rewritten. Conditions stay as they were typed."""
     if isinstance(node, sp.Piecewise):
         return sp.Piecewise(*((rewrite(piece), condition) for piece, condition in node.args), evaluate=False)
-    arguments = [*map(rewrite, node.args)]
-    if (
-        node.is_Pow
-        and node.exp.is_Rational
-        and node.exp.q > _LONG_DENOMINATOR
-        and abs(arguments[0].as_coeff_Mul()[0]) != 1
-    ):
-        # SymPy would take the exact power of a number in the new base, by way of a huge whole one.
-        arguments[0] = Group(arguments[0])
-    return with_arguments(node, arguments)
+    return with_arguments(node, tuple(map(rewrite, node.args)))
 
 
 def substitution(replacements: Mapping[sp.Expr, sp.Expr], kept: Iterable[sp.Expr] = ()) -> Rewrite:

@@ -8,6 +8,7 @@ import sympy as sp
 from compiled import assert_accurate, run_compiled
 from precise import evaluate_precisely
 
+import flowopt as fo
 from flowopt.symbolic import calculus
 from flowopt.symbolic.reading.reader import read
 from flowopt.symbolic.rewrites.stabilize import stabilize
@@ -49,6 +50,13 @@ def check(text, points, order=0, positive="", **params):
 @pytest.mark.parametrize("base", ["3*w - 6", "(w - 2)/7", "6*w^2 + 6"])
 def test_a_long_exponent_is_not_raised_exactly(base):
     check(f"({base})^2.3712345678901234", [2.5, 7.0, 1e9], order=2)
+
+
+def test_a_huge_exponent_is_not_raised_exactly():
+    psi = fo.Potential("(1 + 1e-9*w)^1e9")
+    # To nine digits, this is exp(w).
+    assert psi.divergence(1, 0) == pytest.approx(np.e - 2, rel=1e-6)
+    assert psi.symbolic.divergence.free_symbols == {*psi.symbolic.variables, *psi.symbolic.base_variables}
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from flowopt.symbolic.bregman.remainders import Remainders
 from flowopt.symbolic.formula import DIMENSION, Formula
 from flowopt.symbolic.functions import Group, IfPositive
 from flowopt.symbolic.terms import add_up, by_axis, distributed
-from flowopt.symbolic.trees import symbols_of
+from flowopt.symbolic.trees import substitution, symbols_of
 
 
 def divergence(formula: Formula, gradient: Sequence[sp.Expr], base_variables: Sequence[sp.Symbol]) -> sp.Expr:
@@ -73,7 +73,7 @@ def _opened(part: sp.Expr, to_base: Mapping[sp.Symbol, sp.Symbol]) -> sp.Expr:
     if opened.atoms(sp.Function) or not all(power.exp.is_Integer for power in opened.atoms(sp.Pow)):
         return _merge_logarithms(opened, to_base)
     # A quadratic's divergence is a form in the differences alone.
-    at_zero = opened.xreplace(dict.fromkeys(to_base.values(), sp.S.Zero))
+    at_zero = substitution(dict.fromkeys(to_base.values(), sp.S.Zero))(opened)
     form = at_zero.xreplace({w: w - base for w, base in to_base.items()})
     return form if distributed(form) == opened else opened
 

@@ -16,7 +16,7 @@ from flowopt.symbolic.tidying.fractions import lowest_terms
 from flowopt.symbolic.tidying.identities import cancel, exponential, logarithm, merge_terms
 from flowopt.symbolic.tidying.powers import absolute, power, product, signum, without_common_numbers
 from flowopt.symbolic.tidying.signs import Signs
-from flowopt.symbolic.trees import size
+from flowopt.symbolic.trees import size, with_arguments
 
 if TYPE_CHECKING:
     from flowopt.symbolic.domains.domain import Domain
@@ -65,7 +65,8 @@ class Tidier:
             try:
                 self._done[node] = self._rebuild(node, arguments)
             except OverflowError:
-                self._done[node] = node if arguments == node.args else node.func(*arguments, evaluate=False)
+                is_safe = node.is_Pow or arguments == node.args
+                self._done[node] = with_arguments(node, arguments) if is_safe else node.func(*arguments, evaluate=False)
         return self._done[node]
 
     def _rebuild(self, node: sp.Basic, arguments: tuple[sp.Expr, ...]) -> sp.Basic:
