@@ -17,14 +17,14 @@ from flowopt.symbolic.constants import exact
 from flowopt.symbolic.expansion import expand
 from flowopt.symbolic.formula import Formula, Values
 from flowopt.symbolic.regular.regularize import regularize
-from flowopt.symbolic.series.differentials import Column, Equations
+from flowopt.symbolic.series.differentials import Entries, FlowEquations
 from flowopt.symbolic.tidying.tidy import tidy_all
 
 # For a geometry that couples its coordinates, and for a separable one.
 MAX_COUPLED, MAX_SEPARABLE = 20, 200
 
 
-def written_out(space: Space, objective: Objective, d: int, *, regular: bool = False) -> tuple[Equations, Values]:
+def written_out(space: Space, objective: Objective, d: int, *, regular: bool = False) -> tuple[FlowEquations, Values]:
     """The flow's equations in d coordinates, without inequalities, and the values of their parameters.
 
     If `regular`, they are in the form to compute with, and not that to show.
@@ -58,7 +58,7 @@ def written_out(space: Space, objective: Objective, d: int, *, regular: bool = F
     metric = _metric(geometry, psi, facts)
     if regular and isinstance(geometry, Metric):
         metric = metric.applyfunc(geometry.kernels.regularized)
-    equations = Equations(
+    equations = FlowEquations(
         variables,
         metric.xreplace(in_psi),
         tuple(g.xreplace(in_loss) for g in loss.field) or _gradient(loss.expression.xreplace(in_loss), variables),
@@ -73,7 +73,7 @@ def _regular(formula: Formula) -> Formula:
     return replace(formula, expression=expression, field=tuple(field))
 
 
-def _metric(geometry: MirrorMap | Metric, psi: Formula, facts: Column) -> sp.ImmutableMatrix:
+def _metric(geometry: MirrorMap | Metric, psi: Formula, facts: Entries) -> sp.ImmutableMatrix:
     if isinstance(geometry, MirrorMap):
         return _hessian(psi, frozenset([*psi.assumed, *filter(psi.parameters.__contains__, facts)]))
 
@@ -93,10 +93,10 @@ def _hessian(psi: Formula, facts: frozenset[sp.Expr]) -> sp.ImmutableMatrix:
 
 
 @lru_cache(maxsize=64)
-def _gradient(expression: sp.Expr, variables: tuple[sp.Symbol, ...]) -> Column:
+def _gradient(expression: sp.Expr, variables: tuple[sp.Symbol, ...]) -> Entries:
     return calculus.gradient(expression, variables)
 
 
-def _equalities(space: Space, d: int) -> tuple[sp.ImmutableMatrix, Column]:
+def _equalities(space: Space, d: int) -> tuple[sp.ImmutableMatrix, Entries]:
     a, b = space.equalities(d)
     return sp.ImmutableMatrix(len(b), d, lambda k, i: exact(a[int(k), int(i)])), tuple(map(exact, b))

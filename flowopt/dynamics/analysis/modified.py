@@ -38,7 +38,7 @@ from flowopt.symbolic.formula import Values
 from flowopt.symbolic.functions import Group, Stable
 from flowopt.symbolic.rewrites.stabilize import stabilize
 from flowopt.symbolic.rules.maps import THETA, Solve, W
-from flowopt.symbolic.series.differentials import Column, Differentials, Equations
+from flowopt.symbolic.series.differentials import Differentials, Entries, FlowEquations
 from flowopt.symbolic.series.forests import Forest, modified_series, nodes
 from flowopt.symbolic.series.readable import MAX_SIZE, written_in_full
 
@@ -47,7 +47,7 @@ _TOLERANCES: dict[str, Any] = {"rtol": 1e-12, "default_atol": 1e-14}
 _STEP = sp.Symbol("[step]", real=True)
 
 # A field's column for each power of the step, and what the symbols in those stand for.
-_Written: TypeAlias = tuple[list[Column], dict[sp.Symbol, sp.Expr]]
+_Written: TypeAlias = tuple[list[Entries], dict[sp.Symbol, sp.Expr]]
 
 
 def modified_field(
@@ -90,7 +90,7 @@ def modified_field(
     )
 
 
-def _by_trees(problem: Problem, scheme: Scheme, terms: int, equations: Equations, _: Values) -> _Written:
+def _by_trees(problem: Problem, scheme: Scheme, terms: int, equations: FlowEquations, _: Values) -> _Written:
     series = _series(problem, scheme, terms)
     differentials = Differentials(equations, is_primal=scheme._coordinates == "primal", for_reading=True)
     columns = [
@@ -100,11 +100,11 @@ def _by_trees(problem: Problem, scheme: Scheme, terms: int, equations: Equations
     return columns, differentials.definitions
 
 
-def _by_rule(problem: Problem, scheme: Scheme, terms: int, equations: Equations, shown: Values) -> _Written:
+def _by_rule(problem: Problem, scheme: Scheme, terms: int, equations: FlowEquations, shown: Values) -> _Written:
     if problem._space.has_equalities:
         scheme.dynamics(terms)._require_valid(problem)
     writer = RuleWriter(problem, equations, shown, scheme._values_for(problem, len(equations.variables)))
-    columns: list[Column] = [()] * (terms + 1)
+    columns: list[Entries] = [()] * (terms + 1)
     for symbol, rates in scheme._expansion(is_projected=bool(equations.levels)).limit(terms).rates.items():
         for power, rate in enumerate(rates):
             columns[power] += writer.column(Solve(W, rate) if symbol == THETA else rate, is_number=not axis_of(symbol))
@@ -212,7 +212,7 @@ def correction(
 
 @lru_cache(maxsize=64)
 def _correction_kernel(
-    equations: Equations, series: tuple[tuple[Forest, sp.Rational], ...], is_primal: bool, is_dual_state: bool
+    equations: FlowEquations, series: tuple[tuple[Forest, sp.Rational], ...], is_primal: bool, is_dual_state: bool
 ) -> Kernel:
     differentials = Differentials(equations, is_primal=is_primal)
     weights = {forest: weight * _STEP ** (nodes(forest) - 1) for forest, weight in series if nodes(forest) > 1}

@@ -18,21 +18,21 @@ from flowopt.symbolic.expansion import Writer, expand
 from flowopt.symbolic.formula import DIMENSION, Formula, Values
 from flowopt.symbolic.reading.algebra import Algebra
 from flowopt.symbolic.rules.maps import THETA, Dual, Grad, Primal, Solve, W
-from flowopt.symbolic.series.differentials import Column, Differentials, Equations
+from flowopt.symbolic.series.differentials import Differentials, Entries, FlowEquations
 from flowopt.symbolic.series.readable import MAX_SIZE, written_in_full
 
 
 class RuleWriter(Writer):
     """`equations` and `shown` are what `written_out` gives for the problem, and `values` are the rule's own."""
 
-    def __init__(self, problem: Problem, equations: Equations, shown: Values, values: Values) -> None:
+    def __init__(self, problem: Problem, equations: FlowEquations, shown: Values, values: Values) -> None:
         d = len(equations.variables)
         super().__init__(Formula(sp.S.Zero, (W,), ()), {**values, DIMENSION: d}, equations.variables, 0, Algebra())
         self._problem, self._equations, self._shown = problem, equations, shown
         self._taken = {symbol.name for symbol in (*shown, *equations.variables)}
         self._applied = cache(self._apply)
 
-    def column(self, node: sp.Expr, *, is_number: bool = False) -> Column:
+    def column(self, node: sp.Expr, *, is_number: bool = False) -> Entries:
         return tuple(self.write(node, i) for i in range(1 if is_number else len(self.variables)))
 
     def _compute(self, node: sp.Basic, index: int) -> sp.Basic:
@@ -51,7 +51,7 @@ class RuleWriter(Writer):
             raise FormulaError(f"The problem and the scheme both use the name {name!r}. Rename it in one of them.")
         return sp.Symbol(name, real=True)
 
-    def _apply(self, node: Map) -> Column:
+    def _apply(self, node: Map) -> Entries:
         equations, problem = self._equations, self._problem
         x, *vectors = map(self.column, node.args)
         if isinstance(node, Primal) or (isinstance(node, Dual) and not vectors):
@@ -78,7 +78,7 @@ class RuleWriter(Writer):
         entries = [entry for force in sp.eye(d).tolist() for entry in differentials.motion(tuple(force))]
         return sp.Matrix(d, d, written_in_full(entries, differentials.definitions, self._equations.facts, MAX_SIZE))
 
-    def _mirror(self, x: Column, *, is_inverse: bool) -> Column:
+    def _mirror(self, x: Entries, *, is_inverse: bool) -> Entries:
         potential, space = self._problem.geometry, self._problem._space
         assert isinstance(potential, Potential)
         kernels = potential.kernels

@@ -26,7 +26,7 @@ def root(coefficients: Sequence[sp.Expr], target: sp.Expr, witness: Witness) -> 
     raise NoClosedForm
 
 
-def square_root(square: sp.Expr, witness: Witness) -> sp.Expr:
+def _square_root(square: sp.Expr, witness: Witness) -> sp.Expr:
     """A root that is smooth: a square factor comes out with its sign, so one branch serves on both sides."""
     if (fraction := RationalFunction.of(square)) is None:
         return sp.sqrt(square)
@@ -63,9 +63,9 @@ def _gathered(polynomial: sp.Expr, witness: Witness) -> sp.Expr:
 def _quadratic(coefficients: Sequence[sp.Expr], target: sp.Expr, witness: Witness) -> sp.Expr:
     a, b, c = (_gathered(coefficient, witness) for coefficient in coefficients)
     if b == 0:
-        radical = square_root(-c / a, witness)
+        radical = _square_root(-c / a, witness)
         return witness.matching(target, [radical, -radical])
-    radical = square_root(b**2 - 4 * a * c, witness)
+    radical = _square_root(b**2 - 4 * a * c, witness)
     radical = witness.matching(2 * a * target + b, [radical, -radical])
     # The first cancels, and is 0/0 at a = 0, where b and the radical have one sign; the second, where not.
     usual, inverted = _quotient(radical - b, 2 * a), _quotient(2 * c, -b - radical)

@@ -24,20 +24,20 @@ from flowopt.symbolic.tidying.tidy import Tidier
 MAX_PRODUCTS = 20_000
 _LARGEST_BY_COFACTORS = 4
 
-Column: TypeAlias = tuple[sp.Expr, ...]
+Entries: TypeAlias = tuple[sp.Expr, ...]
 _Solver: TypeAlias = Callable[[list[sp.Expr]], list[sp.Expr]]
 
 
 @dataclass(frozen=True)
-class Equations:
+class FlowEquations:
     """A flow in named variables: `metric @ w' = -gradient + normals.T @ y`, with `normals @ w' = 0`."""
 
     variables: tuple[sp.Symbol, ...]
     metric: sp.ImmutableMatrix
-    gradient: Column
+    gradient: Entries
     # The equalities normals @ w = levels, which are linearly independent.
     normals: sp.ImmutableMatrix
-    levels: Column
+    levels: Entries
     # Expressions that are known not to be negative.
     facts: tuple[sp.Expr, ...]
 
@@ -49,7 +49,7 @@ class Differentials:
     but its pivots would stay in the formulas.
     """
 
-    def __init__(self, equations: Equations, *, is_primal: bool, for_reading: bool = False) -> None:
+    def __init__(self, equations: FlowEquations, *, is_primal: bool, for_reading: bool = False) -> None:
         self._equations, self._is_primal = equations, is_primal
         self._index = {variable: i for i, variable in enumerate(equations.variables)}
         self._signs = Signs(equations.facts)
@@ -75,15 +75,15 @@ class Differentials:
         is_small = len(rows) <= _LARGEST_BY_COFACTORS and not metric.is_diagonal()
         self._inverse = self._by_cofactors(rows) if for_reading and is_small else self._by_elimination(rows)
 
-    def velocity(self, series: Mapping[Forest, sp.Expr]) -> Column:
+    def velocity(self, series: Mapping[Forest, sp.Expr]) -> Entries:
         """The rate of w under a weighted sum of forests."""
         return tuple(scale * z for scale, z in zip(self._scales, self._scaled(series), strict=True))
 
-    def motion(self, force: Column) -> Column:
+    def motion(self, force: Entries) -> Entries:
         """The rate of w when theta has this one."""
         return tuple(scale * z for scale, z in zip(self._scales, self._solve(force), strict=True))
 
-    def dual_velocity(self, series: Mapping[Forest, sp.Expr]) -> Column:
+    def dual_velocity(self, series: Mapping[Forest, sp.Expr]) -> Entries:
         """The rate of theta, up to the constraint's normals. For a potential only."""
         if not self._is_primal:
             return self._sum((weight, self._slope(tree)) for (tree,), weight in series.items())
@@ -92,7 +92,7 @@ class Differentials:
             rates[i] += entry * z[j]
         return tuple(rates)
 
-    def _scaled(self, series: Mapping[Forest, sp.Expr]) -> Column:
+    def _scaled(self, series: Mapping[Forest, sp.Expr]) -> Entries:
         trees = {forest: weight for forest, weight in series.items() if len(forest) == 1}
         slope = self._sum((weight, self._slope(tree)) for (tree,), weight in trees.items())
         parts = [(sp.S.One, slope if self._is_primal else self._solve(slope))]
@@ -101,7 +101,7 @@ class Differentials:
             parts.append((series[forest], z))
         return self._sum(parts)
 
-    def _tree_slope(self, tree: Forest) -> Column:
+    def _tree_slope(self, tree: Forest) -> Entries:
         """A tree's coefficients in the frame: a rate of theta, or a scaled velocity."""
         if not tree:
             descent = tuple(-entry for entry in self._equations.gradient)
@@ -109,13 +109,13 @@ class Differentials:
         inner = self._slope(tree[1:])
         return self._velocity_change(inner, tree[0]) if self._is_primal else (*map(self._along(tree[0]), inner),)
 
-    def _held_direction(self, tree: Forest) -> Column:
+    def _held_direction(self, tree: Forest) -> Entries:
         """A tree's scaled velocity, with its coefficients in the frame held fixed."""
         slope = self._slope(tree)
         held = tuple(self._hold(entry, i if self._is_primal else None) for i, entry in enumerate(slope))
         return held if self._is_primal else self._solve(held)
 
-    def _velocity_change(self, z: Column, tree: Forest) -> Column:
+    def _velocity_change(self, z: Entries, tree: Forest) -> Entries:
         """The derivative of a velocity along a tree, both of them scaled."""
         derive = self._along(tree)
         return tuple(self._name(derive(entry) + entry * self._stretch(i, tree)) for i, entry in enumerate(z))
@@ -209,11 +209,11 @@ class Differentials:
                 return multiple * level
         return expression
 
-    def _solve(self, right: Column) -> Column:
+    def _solve(self, right: Entries) -> Entries:
         """The scaled velocity that a rate of theta causes."""
         return tuple(self._inverse([*right, *[sp.S.Zero] * len(self._equalities)])[: len(right)])
 
-    def _sum(self, parts: Iterable[tuple[sp.Expr, Column]]) -> Column:
+    def _sum(self, parts: Iterable[tuple[sp.Expr, Entries]]) -> Entries:
         rows: list[Sequence[sp.Expr]] = [[weight * entry for entry in column] for weight, column in parts]
         return tuple(self._name(sp.Add(*(row[i] for row in rows))) for i in range(len(self._index)))
 
