@@ -50,8 +50,7 @@ def diagram(
     for panel in panels:
         _mark(panel, step, doublings[:_MARKED], np.isnan(points[:, -1]))
         panel.margins(x=0.01)
-    if top.get_legend_handles_labels()[0]:
-        place_legend(panels[-1], inside=lyapunov is None)
+    place_legend(panels[-1], inside=lyapunov is None)
     return drawn
 
 
@@ -59,7 +58,7 @@ def _exponents(ax: Axes, step: np.ndarray, lyapunov: np.ndarray, color: str) -> 
     order = np.argsort(step)
     ax.axhline(0, color=style.ink(0.6), linewidth=style.width(0.6))
     ax.plot(step[order], lyapunov[order], color=color, linewidth=style.width(0.8), marker="." if len(step) < 50 else "")
-    ax.set_ylabel("Lyapunov\nexponent")
+    ax.set_ylabel("Lyapunov exponent")
     if len(finite := lyapunov[np.isfinite(lyapunov)]):
         # The exponent plunges wherever a multiplier passes through zero.
         high = max(finite.max(), 0) + 0.1

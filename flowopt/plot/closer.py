@@ -128,7 +128,6 @@ def _draw_ratio(panel: PlanePanel, ratio: np.ndarray, looks: Sequence[style.Look
     x, y = panel.window.from_unit(np.linspace([0, 0], [1, 1], side + 1)).T
     mesh = ax.pcolormesh(x, y, ratio, cmap=colors, norm=LogNorm(1 / limit, limit), zorder=0.5, rasterized=True)
     bar = ax.figure.colorbar(mesh, ax.inset_axes((1.03, 0, 0.04, 1)), extend="both", label=f"times closer to {flow}")
-    bar.ax.yaxis.label.set_wrap(True)
     factors = np.unique([float(f"{limit**share:.{1 + (limit < 4)}g}") for share in (0, 0.45, 0.85)])
     ticks = np.union1d(1 / factors, factors)
     bar.set_ticks(ticks.tolist(), labels=[f"{max(tick, 1 / tick):.3g}" for tick in ticks])

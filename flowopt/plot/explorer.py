@@ -207,7 +207,9 @@ class Explorer:
 
     def _draw(self, *, is_new_background: bool) -> None:
         axes = np.ravel(self.ax)
-        if is_new_background or getattr(self._plans[0].view, "is_slice", False):
+        # A slice goes through the first run's end, and a history's choice of coordinates depends on the runs.
+        view = self._plans[0].view
+        if is_new_background or (view.is_slice if isinstance(view, Plane) else view.d > 1):
             for ax in axes:
                 ax.clear()
             self._panels = open_panels(self._plans, self.ax)[1]
@@ -232,6 +234,7 @@ class Explorer:
         for ax in axes:
             # This takes them out of the layout, with some room for the longer numbers of another window.
             place = ax.get_position()
+            ax.set_axes_locator(None)
             ax.set_position(place.shrunk(0.95, 0.95).anchored("SE", place))
         for spare in spares:
             spare.remove()

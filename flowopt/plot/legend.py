@@ -1,7 +1,8 @@
-"""Legends that hide no data, at any size of figure and of font."""
+"""Legends that hide no data, and labels that fit, at any size of figure and of font."""
 
 from __future__ import annotations
 
+import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,12 +11,14 @@ from matplotlib import rcParams
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.patches import Rectangle
+from matplotlib.text import Text
 from matplotlib.transforms import Bbox, offset_copy
 
 # In font sizes: the length of an entry's sample, the gap after it, and the gap between columns.
 _SAMPLE, _PAD, _GAP = 1.7, 0.5, 1.0
 # The share of its axes that a legend may take up, inside them or below.
 _MOST_ROOM = 0.3
+_INWARD = np.array([1, 1, -1, -1])
 
 
 def add_legend(*panels: Axes, placements: Sequence[dict[str, Any]] | None = None) -> list[dict[str, Any]]:
@@ -41,16 +44,16 @@ def place_legend(ax: Axes, entries: Mapping[str, Any] | None = None, *, inside: 
     if entries is None:
         entries = {str(artist.get_label()): artist for artist in ax.get_legend_handles_labels()[0]}
     options: dict[str, Any] = {"loc": "best"}
-    cell = ax.get_subplotspec()
-    # Without a layout engine, the room for a legend and for the labels has to come from the axes.
-    is_unmanaged = cell is not None and _layout_engine(ax) is None and ax.get_in_layout()
     if entries:
         ax.legend(entries.values(), entries.keys(), **options)
-        if cell is not None and not (inside and _hides_nothing(ax)):
-            options = _below(ax)
-            ax.legend(entries.values(), entries.keys(), **options)
-    if is_unmanaged:
-        _make_room(ax, is_below="bbox_to_anchor" in options)
+    if ax.get_subplotspec() is None:
+        return options
+    if is_below := bool(entries) and not (inside and _hides_nothing(ax)):
+        options = _below(ax)
+        ax.legend(entries.values(), entries.keys(), **options)
+    _wrap_labels(ax, is_below)
+    if _layout_engine(ax) is None and isinstance(ax.get_axes_locator(), _Shrinker | None):
+        ax.set_axes_locator(_Shrinker(ax, is_below))
     return options
 
 
@@ -78,11 +81,8 @@ def _hides_nothing(ax: Any) -> bool:
 
 def _below(ax: Any) -> dict[str, Any]:
     """Options that move the legend under the axes' label, in as many columns as fit, and smaller type if need be."""
-    cell, points = ax.get_subplotspec(), 72 / ax.figure.dpi
-    rows, columns = cell.get_gridspec().get_geometry()
-    width, height = points * ax.figure.bbox.size * [len(cell.colspan) / columns, len(cell.rowspan) / rows]
-    # The legend is centred on the axes, which labels and colour bars push aside.
-    width -= points * (ax.get_tightbbox(bbox_extra_artists=[*ax.texts, *ax.child_axes]).width - ax.bbox.width) + 6
+    points = 72 / ax.figure.dpi
+    width, height = points * _room(ax)
     labels, size = ax.get_legend().get_texts(), ax.get_legend().prop.get_size_in_points()
     widths = _SAMPLE + _PAD + _GAP + np.array([label.get_window_extent().width for label in labels]) * points / size
     for scale in np.linspace(1, np.clip(5.5 / size, 0.6, 1), 5):
@@ -106,17 +106,52 @@ def _below(ax: Any) -> dict[str, Any]:
     }
 
 
-def _make_room(ax: Any, is_below: bool) -> None:
-    """Shrink the axes until their labels and legend are within the figure, and clear of any axes below."""
-    figure, cell = ax.figure, ax.get_subplotspec()
-    limits = figure.bbox.padded(-2).extents
-    if is_below and not cell.is_last_row():
-        limits[1] = figure.transSubfigure.transform(cell.get_position(figure).min)[1]
-    inward, first = np.array([1, 1, -1, -1]), ax.get_position(original=True)
-    margins = np.zeros(4)
-    for _ in range(4):  # A label may wrap anew, and axes of a fixed aspect do not fill their place.
-        excess = inward * (limits - ax.get_tightbbox().extents) / np.tile(figure.bbox.size, 2)
-        if not (margins := np.clip(margins + excess, 0, np.tile(first.size, 2) * [0.3, 0.6, 0.3, 0.2])).any():
-            break
-        ax.set_position(Bbox.from_extents(first.extents + inward * margins))
-        ax.set_in_layout(True)  # so that a later tight_layout still takes them in hand
+def _wrap_labels(ax: Any, is_below: bool) -> None:
+    """Break a title or an upright label that is longer than the axes will be."""
+    _wrap(ax.title, 1.1 * _room(ax)[0])
+    # With the room that a layout leaves above the axes, and under them for their label and any legend.
+    under = ax.get_legend() if is_below else ax.xaxis.label
+    height = 0.97 * _room(ax)[1] - (ax.bbox.y0 - under.get_window_extent().y0) * ax.axison
+    for one in ax, *ax.child_axes:
+        _wrap(one.yaxis.label, height - ax.title.get_window_extent().height)
+
+
+def _wrap(label: Text, pixels: float) -> None:
+    text, width = label.get_text(), len(label.get_text())
+    while label.get_window_extent().size.max() > pixels and (width := width - 2) > 10 and "$" not in text:
+        label.set_text(textwrap.fill(text, width, break_long_words=False, break_on_hyphens=False))
+
+
+def _room(ax: Any) -> np.ndarray:
+    """The width and the height, in pixels, of the axes' share of their figure, less what stands beside them."""
+    cell = ax.get_subplotspec()
+    rows, columns = cell.get_gridspec().get_geometry()
+    beside = (
+        ax.get_tightbbox(bbox_extra_artists=[*ax.texts, *ax.child_axes], for_layout_only=True).width - ax.bbox.width
+    )
+    return np.asarray(ax.figure.bbox.size * [len(cell.colspan) / columns, len(cell.rowspan) / rows] - [beside + 8, 0])
+
+
+class _Shrinker:
+    """An axes locator, for a figure with no layout engine. It shrinks axes as far as their labels and legend need.
+
+    Unlike a new position, it holds after `tight_layout` and `subplots_adjust`.
+    """
+
+    def __init__(self, ax: Any, is_below: bool) -> None:
+        self._ax, self.get_subplotspec = ax, ax.get_subplotspec  # tight_layout asks for this
+        self._legend = ax.get_legend() if is_below else None
+        # In inches, from the left, the bottom, the right and the top.
+        self._margins = (_INWARD * (ax.bbox.extents - ax.get_tightbbox().extents) + 2) / ax.figure.dpi
+
+    def __call__(self, _ax: Any, _renderer: Any) -> Bbox:
+        ax, place = self._ax, self._ax.get_position(original=True)
+        for twin in ax.figure.axes:
+            if twin.get_subplotspec() == ax.get_subplotspec() and twin.get_axes_locator() is None:
+                twin.set_axes_locator(self)
+        if self._legend not in (None, ax.get_legend()):
+            return place
+        floor = place.y0 if self._legend and not ax.get_subplotspec().is_last_row() else 0
+        limits = [0, floor, 1, 1] + _INWARD * self._margins * ax.figure.dpi / np.tile(ax.figure.bbox.size, 2)
+        excess = np.clip(_INWARD * (limits - place.extents), 0, np.tile(place.size, 2) * [0.4, 0.6, 0.3, 0.2])
+        return Bbox.from_extents(place.extents + _INWARD * excess)

@@ -37,7 +37,8 @@ class Plan(NamedTuple):
         is_typed = sets.is_descent(self.view.problem) and any(source_of(path.trajectory) for path in self.paths)
         if isinstance(self.view, Plane):
             return PlanePanel(ax, self.window, self.view, names_flow=is_typed)
-        return TimePanel(ax, self.window, self.view, names_flow=is_typed)
+        labels = dict.fromkeys(path.label for path in sorted(self.paths, key=lambda path: not path.is_flow))
+        return TimePanel(ax, self.window, self.view, list(labels), names_flow=is_typed)
 
 
 def plan_panels(

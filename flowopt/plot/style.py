@@ -187,9 +187,6 @@ def axes(ax: Any = None, *, panels: int = 1, size: tuple[float, float] | None = 
     if len(given) != panels or not all(isinstance(one, Axes) for one in given):
         wanted = "one Matplotlib Axes" if panels == 1 else f"{panels} Matplotlib Axes, one for each panel"
         raise TypeError(f"ax must be {wanted}, not {ax!r}.")
-    for one in given:
-        for text in one.title, one.xaxis.label, one.yaxis.label:
-            text.set_wrap(True)
     return given[0] if panels == 1 else given
 
 

@@ -111,6 +111,8 @@ def typical_flow(problem: Problem, d: int) -> list[Path]:
 @dataclass
 class TimePanel(Panel):
     view: TimeView
+    # The paths' labels, in the order in which they get their dashes.
+    labels: list[str]
 
     def __post_init__(self) -> None:
         self.window.show_on(self.ax, "time", self.view.label)
@@ -121,7 +123,6 @@ class TimePanel(Panel):
             if count <= len(set(map(str, cycle)))
             else [style.blend(to_hex(one), 0.85, style.ink()) for one in spread]
         )
-        self._turns: dict[str, int] = {}
 
     def positions(self, path: Path) -> tuple[np.ndarray, np.ndarray]:
         states = path.states(self.view.problem, self.view.is_dual)
@@ -152,7 +153,7 @@ class TimePanel(Panel):
         """Among several coordinates, colour tells which it is, and dashes and markers tell the run."""
         if (count := len(self.view.shown)) == 1:
             return super().draw_path(path, curves, points)
-        turn = self._turns.setdefault(path.label, len(self._turns))
+        turn = self.labels.index(path.label)
         dashes = path.dashes if path.dashes == "none" else _DASHES[turn % len(_DASHES)]
         draw = partial(marks.draw_path, self.ax, path, among=count, linestyle=dashes)
         for k, color in enumerate(self._colors):

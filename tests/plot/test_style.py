@@ -27,11 +27,13 @@ def pictures():
     }
 
 
-@pytest.mark.parametrize("is_own_figure", [False, True])
+@pytest.mark.parametrize("figure", ["new", "own", "own and tight"])
 @pytest.mark.parametrize("name", ["study", "cost", "portrait", "history", "distance"])
-def test_a_small_figure_clips_and_hides_nothing(pictures, name, is_own_figure):
+def test_a_small_figure_clips_and_hides_nothing(pictures, name, figure):
     with pyplot.rc_context(PAPER):
-        ax = pictures[name](ax=pyplot.subplots()[1] if is_own_figure else None)
+        ax = pictures[name](ax=None if figure == "new" else pyplot.subplots()[1])
+        if "tight" in figure:
+            ax.figure.tight_layout()
         ax.figure.draw_without_rendering()
         assert ax.figure.get_size_inches().tolist() == [3.25, 2.4]
         legend = ax.get_legend().get_window_extent()
