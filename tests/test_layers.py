@@ -7,7 +7,7 @@ import pytest
 PACKAGE = Path(__file__).parents[1] / "flowopt"
 # From the bottom up. Names on one level do not import one another.
 LAYERS = [
-    {"bisection", "errors", "labels", "stored"},
+    {"errors", "labels", "roots", "stored"},
     {"arrays", "progress", "memory", "report"},
     {"symbolic"},
     {"kernels"},

@@ -54,6 +54,13 @@ def margins(geometry: MirrorMap | Metric, w: np.ndarray) -> np.ndarray:
     return np.nan_to_num(np.hstack([np.empty((1, 0)), *geometry._margins(w[None])])[0], nan=-1e10)
 
 
+def nearest_edges(geometry: MirrorMap | Metric, w: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For points (..., d): each coordinate's nearer bound in the domain, or an infinity, and the sign that leads in."""
+    low, high = geometry.bounds(w.shape[-1])
+    is_low = w - low <= high - w
+    return np.where(is_low, low, high), np.where(is_low, 1.0, -1.0)
+
+
 def _bounds(geometry: MirrorMap | Metric, parts: Sequence[Constraint], box: Box, d: int) -> Bounds | None:
     low, high, centre = geometry._routines.extent(d)
     floor, ceiling = np.maximum(low, box.low), np.minimum(high, box.high)

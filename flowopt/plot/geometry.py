@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from matplotlib.collections import PolyCollection
 
-from flowopt.bisection import bisect
 from flowopt.dynamics.arguments import positive_number, require_problem, whole_number
 from flowopt.dynamics.trajectory import Trajectory
 from flowopt.model.potential import Potential
@@ -19,6 +18,7 @@ from flowopt.plot.plan import plan_plane
 from flowopt.plot.plane import CORNERS, Plane
 from flowopt.plot.plane_panel import PlanePanel
 from flowopt.plot.window import Window, choose_window
+from flowopt.roots import bisect
 
 _ANGLES = np.linspace(0, 2 * np.pi, 120, endpoint=False)
 CIRCLE = np.column_stack([np.cos(_ANGLES), np.sin(_ANGLES)])

@@ -9,10 +9,10 @@ import numpy as np
 from contourpy import contour_generator
 from matplotlib.path import Path
 
-from flowopt.bisection import bisect
 from flowopt.plot import sets
 from flowopt.plot.plane import Plane
 from flowopt.plot.window import Window
+from flowopt.roots import bisect
 
 _GRID = 257
 _HALVINGS = 10

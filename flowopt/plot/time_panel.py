@@ -12,7 +12,6 @@ from matplotlib import colormaps, rcParams
 from matplotlib.collections import LineCollection
 from matplotlib.colors import to_hex
 
-from flowopt.bisection import bisect
 from flowopt.model.problem import Problem
 from flowopt.plot import marks, sets, style
 from flowopt.plot.extent import pilot_flow, samples, states_to_show
@@ -21,6 +20,7 @@ from flowopt.plot.paths import Path, last_true, trace
 from flowopt.plot.plane import read_coordinate, wants_dual
 from flowopt.plot.runs import quiet_flow
 from flowopt.plot.window import MARGIN, Window, around, within_reach
+from flowopt.roots import bisect
 
 _MOST_SHOWN, _MOST_NAMED = 40, 12
 _PROBES = 201

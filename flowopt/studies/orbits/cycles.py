@@ -13,16 +13,17 @@ import numpy as np
 
 from flowopt.dynamics.typed import columns_of
 from flowopt.errors import RunWarning
+from flowopt.model.region import nearest_edges
 from flowopt.model.saturation import FAR_THETA
+from flowopt.roots import newton
 from flowopt.studies.orbits.autonomous import is_kept
-from flowopt.studies.orbits.edges import nearest_edges
 from flowopt.studies.orbits.stepmap import TAIL, StepMap
+from flowopt.studies.orbits.tangent import carry
 from flowopt.studies.orbits.units import Units
 
 _LONGEST_PERIOD = TAIL // 2
 # Distances between states, in their `Units`: the same; on the same cycle soon; near enough for Newton.
 _SAME, _SETTLING, _NEAR = 1e-9, 1e-3, 0.05
-_DIFFERENCE = 1e-6
 # In more dimensions than this, derivatives are taken within a Krylov space of this size.
 _DIRECTIONS = 32
 _NEWTON_STEPS = 16
@@ -118,43 +119,40 @@ def find_cycles(
     stepmap: StepMap, units: Units, guesses: np.ndarray, step: np.ndarray, period: int, free: np.ndarray
 ) -> Cycles:
     """Solve for states that return after `period` steps, by Newton's method in the `free` coordinates."""
-    states, multiplier = guesses.copy(), np.full(len(step), np.nan, complex)
-    is_idle = np.zeros(len(step), bool)
-    rows, scale, d = np.arange(len(step)), units.length, stepmap.d
-    # What differences cannot tell from zero.
+    multiplier, is_idle = np.full(len(step), np.nan, complex), np.zeros(len(step), bool)
+    scale, d, tolerance = units.length, stepmap.d, 1e-2 * _SAME + 16 * units.noise * period**2
+    # What the derivative at an inexact state cannot tell from zero.
     blur = 1e-7 + 10 * units.noise ** (2 / 3)
-    for _ in range(_NEWTON_STEPS):
-        residual = (stepmap.after(states[rows], step[rows], period) - states[rows]) * free[rows] / scale
-        basis, matrix = _derivative(stepmap, units, states[rows], step[rows], period, free[rows], residual)
-        is_usable = np.isfinite(matrix).all(axis=(1, 2)) & (np.abs(residual[:, :d]).max(axis=1) < 1)
-        rows, residual, basis, matrix = (a[is_usable] for a in (rows, residual, basis, matrix))
+
+    def linearize(states: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        residual = (stepmap.after(states, step[rows], period) - states) * free[rows] / scale
+        basis, matrix = _derivative(stepmap, units, states, step[rows], period, free[rows], residual)
+        missed = np.abs(residual[:, :d]).max(axis=1)
+        is_lost = ~(np.isfinite(matrix).all(axis=(1, 2)) & (missed < 1))
+        missed[is_lost], matrix[is_lost] = np.nan, 0
         # A multiplier of 1 belongs to a family of cycles, as on a line of minimizers. Moving only in the
         # directions that the map itself can take keeps to one of them.
         change = np.eye(basis.shape[1]) - matrix
         reachable, felt = change @ (inverse := np.linalg.pinv(change, rcond=blur)), inverse @ change
-        missed = np.abs(residual[:, :d]).max(axis=1)
         if states.shape[1] > d and (is_neutral := np.trace(felt, axis1=1, axis2=2) < basis.shape[1] - 0.5).any():
             # Memory may drift where the point does not feel it, as a sum of gradients does across a constraint.
             # A second difference has none of that.
-            twice = (stepmap.after(states[rows], step[rows], 2 * period) - states[rows]) * free[rows] / scale
+            twice = (stepmap.after(states, step[rows], 2 * period) - states) * free[rows] / scale
             rest = (basis.mT @ (inverse @ (basis @ (2 * residual - twice)[..., None])))[..., 0]
             residual[is_neutral], change = rest[is_neutral], felt @ change
             is_idle[rows] = is_neutral & (np.abs(basis - felt @ basis)[..., :d].max(axis=(1, 2)) < 1e-2)
         inverse = reachable @ np.linalg.pinv(change @ reachable, rcond=blur)
-        moved = states[rows] + (basis.mT @ (inverse @ (basis @ residual[..., None])))[..., 0] * scale
+        moved = states + (basis.mT @ (inverse @ (basis @ residual[..., None])))[..., 0] * scale
         # A mean square that tends to 0 must not pass it.
-        is_past = moved[:, d:] * states[rows, d:] < 0
-        if is_past.any():
-            is_past &= np.isnan(stepmap.after(moved, step[rows], 1)).any(axis=1, keepdims=True)
-            moved[:, d:][is_past] = 0
-        states[rows] = moved
-        is_solved = np.maximum(missed, np.abs(residual).max(axis=1)) <= 1e-2 * _SAME + 16 * units.noise * period**2
-        values = np.linalg.eigvals(matrix[is_solved])
+        if (is_past := moved[:, d:] * states[:, d:] < 0).any():
+            moved[:, d:][is_past & np.isnan(stepmap.after(moved, step[rows], 1)).any(axis=1, keepdims=True)] = 0
+        errors = np.maximum(missed, np.abs(residual).max(axis=1))
+        values = np.linalg.eigvals(matrix[is_solved := errors <= tolerance])
         values[np.abs(values - 1) < blur] = 0
         multiplier[rows[is_solved]] = values[np.arange(len(values)), np.abs(values).argmax(axis=1)]
-        if not len(rows := rows[~is_solved]):
-            break
-    return Cycles(states, multiplier, is_idle)
+        return errors, moved - states
+
+    return Cycles(newton(linearize, guesses, _NEWTON_STEPS, tolerance)[0], multiplier, is_idle)
 
 
 def _derivative(
@@ -168,28 +166,12 @@ def _derivative(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Orthonormal directions (n, k, d), and the repeated map's derivative (n, k, k) along them."""
     n, d = states.shape
-    # The width that balances rounding against the map's bend, which each repetition sharpens.
-    width = max(_DIFFERENCE, units.noise ** (1 / 3) / period**0.5) * units.length
 
     def images(directions: np.ndarray) -> np.ndarray:
-        # Where there is no second derivative, as for g/(abs(g) + eps), the error is in proportion to the width.
-        return (
-            differences(directions)
-            if stepmap.is_smooth
-            else 2 * differences(directions) - differences(2 * directions) / 2
-        )
-
-    def differences(directions: np.ndarray) -> np.ndarray:
-        offsets = directions * (width * free)[:, None]
-        moved = np.stack([states[:, None] + offsets, states[:, None] - offsets])
-        sizes = np.broadcast_to(step[:, None], moved.shape[:-1]).ravel()
-        ahead, behind = stepmap.after(moved.reshape(-1, d), sizes, period).reshape(moved.shape)
-        slopes = ahead - behind
-        if d > stepmap.d and np.isnan(slopes).any():
-            # Memory can be at the end of its range, where only one side exists.
-            here = stepmap.after(states, step, period)[:, None]
-            slopes = np.where(np.isnan(slopes), 2 * np.where(np.isnan(ahead), here - behind, ahead - here), slopes)
-        return slopes * (free / (2 * width))[:, None]
+        starts, masks, sizes = (each.repeat(directions.shape[1], axis=0) for each in (states, free, step))
+        found = carry(stepmap, units, starts, directions.reshape(-1, d), masks, sizes, period)
+        growth = np.where(found.is_complete, np.exp(period * found.rates), np.nan)
+        return (growth[:, None] * found.directions).reshape(directions.shape)
 
     if d <= _DIRECTIONS:
         basis = np.broadcast_to(np.eye(d), (n, d, d))

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import sympy as sp
 
+from flowopt.arrays import generic_weights
 from flowopt.dynamics.typed import columns_of, rows_of
 from flowopt.studies.orbits.rest import LineValues, Rest
 from flowopt.symbolic import calculus
@@ -113,7 +114,7 @@ class _Changes:
         third = self._rest.third(head, *vectors)
         if self._near.is_whole:
             return motion @ np.array([*map(third, np.eye(len(self._rest.w)))])
-        return np.nan * motion if third(np.random.default_rng(0).uniform(1, 2, len(self._rest.w))).any() else None
+        return np.nan * motion if third(generic_weights(len(self._rest.w))).any() else None
 
     def _change(self, node: sp.Expr) -> Any:
         if hasattr(node, "plain"):

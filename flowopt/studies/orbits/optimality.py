@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from flowopt.arrays import generic_weights
 from flowopt.kernels.batch import Binder
 from flowopt.kernels.blocks import Layout
 from flowopt.memory import require_memory
 from flowopt.model.pointwise import Pointwise
 from flowopt.model.problem import Problem
+from flowopt.model.region import nearest_edges
 from flowopt.solvers.norm import PNorm
-from flowopt.studies.orbits.edges import nearest_edges
 
 # Relative to its size, a distance from a face that counts as none. The same goes for a multiplier.
 _NEGLIGIBLE = 1e-9
@@ -54,7 +55,7 @@ class Optimality:
         at_origin = (np.abs(w) <= _NEGLIGIBLE * scale) | (np.abs(w).max() < 1e-3 * scale)
         self.sizes = np.where(at_origin, np.minimum(scale, ceiling - floor), SIZE_SHARE * np.abs(w))
         reach = _NEGLIGIBLE * self.sizes
-        bending = np.nan_to_num(np.abs(self.hessian(self.sizes * _some_weights(len(w)))), posinf=0)
+        bending = np.nan_to_num(np.abs(self.hessian(self.sizes * generic_weights(len(w)))), posinf=0)
         # Each coordinate has its own unit of force, unless a constraint passes forces between them.
         is_coupled = self.region.rows is not None or self.region.level
         self.unit = float(np.abs(g).max() + bending.max())
@@ -114,7 +115,7 @@ class Optimality:
         objective = self.problem.objective._routines
         if not objective.has_kinks:
             return False
-        direction = self.sizes * self.free * _some_weights(len(self.w))
+        direction = self.sizes * self.free * generic_weights(len(self.w))
 
         def jump(length: float) -> float:
             ahead, behind = (at_point(objective.gradient, self.w + x * direction)() for x in (length, -length))
@@ -122,11 +123,6 @@ class Optimality:
 
         # At the origin the sizes are a guess, so a far shorter length is tried too.
         return any(jump(length) > max(0.5 * jump(100 * length), 1e3 * length * self.unit) for length in (1e-9, 1e-30))
-
-
-def _some_weights(d: int) -> np.ndarray:
-    """Numbers near 1 that no structure of a problem can cancel."""
-    return np.random.default_rng(0).uniform(0.5, 1, d)
 
 
 def _multipliers(normals: np.ndarray, g: np.ndarray, side: np.ndarray, is_held: np.ndarray, unit: float) -> np.ndarray:

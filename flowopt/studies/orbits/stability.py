@@ -17,10 +17,10 @@ from flowopt.model.constraints import Affine, Box, parts_of
 from flowopt.model.points import Points, first_broken
 from flowopt.model.potential import Potential
 from flowopt.model.problem import Problem
+from flowopt.model.region import nearest_edges
 from flowopt.potentials import euclidean
 from flowopt.solvers.convex import Curvature
 from flowopt.studies.orbits.autonomous import require_autonomous, without_bystanders
-from flowopt.studies.orbits.edges import nearest_edges
 from flowopt.studies.orbits.optimality import SIZE_SHARE, Optimality, at_point
 from flowopt.studies.orbits.rest import Rest
 from flowopt.studies.orbits.spectrum import extreme_eigenvalues

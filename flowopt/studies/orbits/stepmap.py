@@ -7,7 +7,6 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import sympy as sp
 
 from flowopt.dynamics.arguments import LAST_ONLY
 from flowopt.dynamics.scheme import Scheme
@@ -67,13 +66,6 @@ class StepMap:
         return recipe._replace(is_closed=True)
 
     @cached_property
-    def is_smooth(self) -> bool:
-        """Whether there is no curved face, and the rule has no absolute value and no root."""
-        formulas = self.recipe.rule.formulas
-        has_root = any(p.exp.is_Number and p.exp % 1 for p in formulas.atoms(sp.Pow))
-        return not (has_root or formulas.has(sp.Abs) or self.problem._space.region(self.d).level)
-
-    @cached_property
     def state0(self) -> np.ndarray:
         """The start (1, any). First values that depend on the step size are those for the size 1."""
         return self.after(None, np.ones(1), 0) if self.recipe.rule.states else self.carrier0
@@ -92,17 +84,17 @@ class StepMap:
         steps: int,
         every: int = LAST_ONLY,
         elapsed: int = LATE,
-        **twin: Any,
+        **more: Any,
     ) -> Record:
         """A run for each step size (n,), from its own state, from a single one, or with None from the start.
 
-        With a `twin`, which is more of a `Stepping`, the states go on with the twin's own.
+        With `more` settings of a `Stepping`, the states go on with those that its transition keeps.
         """
         count, d, given = len(step), self.d, self.carrier0 if states is None else states
         return drive(
             Job(
                 self.scheme.name,
-                Stepping(self.problem, self.essence, self.recipe, **twin).bind,
+                Stepping(self.problem, self.essence, self.recipe, **more).bind,
                 self.problem._layout(count if self.scheme._in_lanes else 1, d),
                 plan_steps(step, steps, None, None, one_start=False).flatten((count,)),
                 every,
@@ -116,9 +108,9 @@ class StepMap:
             )
         )
 
-    def after(self, states: np.ndarray | None, step: np.ndarray, steps: int, **twin: Any) -> np.ndarray:
+    def after(self, states: np.ndarray | None, step: np.ndarray, steps: int, **more: Any) -> np.ndarray:
         """The states after some steps, or NaN."""
-        return self.run(states, step, steps, **twin).states[:, 0]
+        return self.run(states, step, steps, **more).states[:, 0]
 
     def trace(
         self, states: np.ndarray, step: np.ndarray, steps: int, elapsed: int = LATE, *, as_points: bool = False

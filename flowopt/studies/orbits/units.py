@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from flowopt.arrays import generic_weights
 from flowopt.studies.orbits.stepmap import StepMap
 
 _SAMPLES, _GROUPS, _OCTAVES = 9, 8, 72
@@ -17,8 +18,7 @@ _SHARE = 0.1
 class Units(NamedTuple):
     # For each coordinate of the state (d,), the distance over which the map bends.
     length: np.ndarray
-    # The rounding of one step in those lengths: of each coordinate (d,), and the largest of those that are free.
-    rounding: np.ndarray
+    # The largest rounding of one step, in those lengths.
     noise: float
 
 
@@ -46,7 +46,7 @@ def units_of(stepmap: StepMap, ends: np.ndarray, step: np.ndarray, free: np.ndar
     if length.size > stepmap.d:
         reply = _reply_of_memory(stepmap, ends, step, length[: stepmap.d] * free[:, : stepmap.d])
         length[stepmap.d :] = typical(np.where(reply > 1e3 * rounding, reply, length))[stepmap.d :]
-    return Units(length, typical(rounding / length), float(typical((rounding * free / length).max(axis=1))))
+    return Units(length, float(typical((rounding * free / length).max(axis=1))))
 
 
 def _reply_of_memory(stepmap: StepMap, states: np.ndarray, step: np.ndarray, length: np.ndarray) -> np.ndarray:
@@ -55,7 +55,7 @@ def _reply_of_memory(stepmap: StepMap, states: np.ndarray, step: np.ndarray, len
     Memory at rest has no size of its own, and most rules are linear in it.
     """
     shift = np.zeros(states.shape)
-    shift[:, : stepmap.d] = _SHARE * length * np.random.default_rng(0).uniform(0.5, 1, stepmap.d)
+    shift[:, : stepmap.d] = _SHARE * length * generic_weights(stepmap.d)
     still, *moved = (stepmap.trace(states + side * shift, step, 3)[0] for side in (0, 1, -1))
     return np.asarray(np.fmax.reduce(np.abs(moved - still), axis=(0, 2)) / _SHARE)
 

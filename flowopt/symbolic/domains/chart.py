@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import sympy as sp
 
+from flowopt.roots import newton
 from flowopt.symbolic.arrays import Total, Vector, axis_of
 from flowopt.symbolic.calculus import gradient, jacobian
 from flowopt.symbolic.evaluate import Evaluator, axis_lengths
@@ -75,20 +76,13 @@ class Chart:
         axis = axis_of(expression)
         length = 1 if axis is None else self.lengths[axis]
         chosen = np.arange(length) == rng.integers(length, size=(len(points), 1))
-        best, least = points.copy(), np.full(len(points), np.inf)
-        damping = np.ones(len(points))
-        for _ in range(_NEWTON_STEPS):
-            residual = self.table([expression], points)[chosen]
-            better = abs(residual) < abs(least)
-            best[better], least[better] = points[better], residual[better]
-            damping = np.where(better, 1.0, damping / 4)
-            slope = self.gradient(expression, best, chosen)
-            points = best - np.nan_to_num(
-                (damping * least / (slope**2).sum(axis=1))[:, None] * slope, posinf=0, neginf=0
-            )
-            if np.all((abs(points - best) <= 1e-14 * abs(best)).all(axis=1) | (damping < 1e-3)):
-                break
-        return best
+
+        def linearize(points: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            residual = self.table([expression], points)[chosen[rows]]
+            slope = self.gradient(expression, points, chosen[rows])
+            return abs(residual), -(residual / (slope**2).sum(axis=1))[:, None] * slope
+
+        return newton(linearize, points, _NEWTON_STEPS)[0]
 
     def describe(self, point: np.ndarray) -> str:
         """A point as a message shows it."""

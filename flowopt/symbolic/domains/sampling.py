@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 import sympy as sp
 
-from flowopt.bisection import bisect
+from flowopt.roots import bisect
 from flowopt.symbolic.domains.chart import Chart
 from flowopt.symbolic.domains.domain import Domain, EmptyDomainError
 from flowopt.symbolic.formula import Formula, Values
