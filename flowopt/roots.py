@@ -21,20 +21,22 @@ def newton(
     points: np.ndarray,
     iterations: int,
     tolerance: float = 0.0,
-) -> tuple[np.ndarray, np.ndarray]:
-    """Where damped steps from some points (count, k) come closest to roots, and the errors (count,) there.
+    rise: float = 1.0,
+) -> np.ndarray:
+    """Where damped steps from some points (count, k) lead: to roots, or as close to them as they can come.
 
     `linearize(points, rows)` gives the sizes of the residuals and Newton's steps, for the rows that are unsolved.
+    A step is shortened if it multiplies that size by `rise` or more.
     """
     best, moves, rows = points.copy(), np.zeros(points.shape), np.arange(len(points))
     least, damping = np.full(len(points), np.inf), np.ones(len(points))
     for _ in range(iterations):
         errors, steps = linearize(points := best[rows] + damping[rows, None] * moves[rows], rows)
-        better = rows[is_better := errors < least[rows]]
+        better = rows[is_better := errors < rise * least[rows]]
         best[better], least[better] = points[is_better], errors[is_better]
         moves[better] = np.nan_to_num(steps[is_better], posinf=0, neginf=0)
         damping[rows] = np.where(is_better, 1.0, damping[rows] / 4)
         is_moving = (abs(damping[:, None] * moves) > 1e-15 * abs(best)).any(axis=1) & (damping > 1e-3)
         if not len(rows := np.flatnonzero(is_moving & (least > tolerance))):
             break
-    return best, least
+    return best

@@ -16,6 +16,14 @@ LAST_ONLY = 0
 SAVE_LESS = "Pass save='last', or save=n to keep every n-th point."
 
 
+def require_gradient(model: Any, purpose: str) -> None:
+    """Raise if a model is an `Operator` or a `Game`."""
+    if not getattr(model._routines, "is_gradient", True):
+        raise ValueError(
+            f"{purpose}, and the field of this {type(model).__name__} is not a gradient. Give an Objective."
+        )
+
+
 def require_problem(problem: Any) -> Problem:
     if not isinstance(problem, Problem):
         raise TypeError(

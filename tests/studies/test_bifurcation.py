@@ -248,3 +248,29 @@ def test_memory_may_follow_a_coordinate_into_an_edge():
 def test_an_orbit_on_a_face_is_measured_within_it(scheme):
     diagram = fo.bifurcation(problem_with([1, 1], [0, 0]), scheme, [0.4, 0], [0.5, 1.7])
     assert_allclose(diagram.lyapunov, np.log([0.5, 0.7]), atol=1e-6)
+
+
+def test_exponents_are_exact_far_below_what_a_twin_orbit_could_resolve():
+    step = 1 - np.array([1e-3, 1e-9, 1e-12])
+    found = fo.bifurcation(fo.Problem("w^2/2", "w^2/2"), "mirror_descent", 1, step, steps=100).lyapunov
+    assert_allclose(found, np.log(1 - step), rtol=1e-5)
+
+
+def test_an_orbit_that_lands_on_a_jump_keeps_its_exponent():
+    """In one coordinate, steepest descent in any norm is gradient descent."""
+    diagram = fo.bifurcation(fo.Problem("w^2/2", "(w - 1)^2/2"), fo.SteepestDescent("inf"), 0.4, [0.5, 0.75])
+    assert_allclose(diagram.lyapunov, np.log([0.5, 0.25]), rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("objective", "curvature"),
+    [
+        ("loggamma(w) - w", lambda w: mp.psi(1, w)),
+        ("-log(cos(w/2)) - w", lambda w: mp.sec(w / 2) ** 2 / 4),
+        ("sum(w)^2 + sum(abs(w)^3) - 9*sum(w)", lambda w: 2 + 6 * w),
+    ],
+)
+def test_tangents_pass_through_special_functions_and_sums(objective, curvature):
+    diagram = fo.bifurcation(fo.Problem(ENTROPY, objective), "natural_gradient", [1.5], [0.05], steps=4000)
+    w = diagram.points[0, -1, 0]
+    assert diagram.lyapunov[0] == pytest.approx(np.log(abs(1 - 0.05 * w * float(curvature(w)))), rel=1e-11)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from flowopt.dynamics.arguments import one_start
+from flowopt.dynamics.arguments import one_start, require_gradient
 from flowopt.errors import DomainError
 from flowopt.learning.errors import ConvergenceError
 from flowopt.learning.minimizer.convexity import is_convex
@@ -32,6 +32,7 @@ class Minimizer:
     @np.errstate(all="ignore")
     def __init__(self, problem: Problem, penalty: float, w0: Any = None) -> None:
         potential = require_potential(problem)._routines
+        require_gradient(problem.objective, "erm minimizes a function")
         start = None if w0 is None else one_start(problem, w0).copy()
         d = require_dimension(problem) if start is None else len(start)
         objective, psi, feasible = Term(problem.objective._routines, d), Term(potential, d), FeasibleSet(problem, d)

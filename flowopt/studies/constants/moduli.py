@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flowopt.dynamics.arguments import require_problem, whole_number
+from flowopt.dynamics.arguments import require_gradient, require_problem, whole_number
 from flowopt.model.base import Model, ScalarModel
 from flowopt.model.constraints import matched
 from flowopt.model.objective import Objective
@@ -61,8 +61,9 @@ def strong_convexity(potential: Any, region: Any, norm: Any = 2, *, dimension: i
     1.0
     """
     psi = potential if isinstance(potential, Model) else Potential(potential)
-    territory, directions = _setting([psi], psi._coordinates, region, norm, dimension)
-    value, w, u = territory.maximize(
+    require_gradient(psi, "strong_convexity bounds a Hessian")
+    search, directions = _setting([psi], psi._coordinates, region, norm, dimension)
+    value, w, u = search.maximize(
         lambda w, u: -_form(psi, w, u) / directions.length(u) ** 2,
         _on_finite(directions.flattest, lambda w: [_matrices(psi, w)]),
         lambda a, b: -_mean_form(psi, a, b) / directions.length(b - a) ** 2,
@@ -73,16 +74,21 @@ def strong_convexity(potential: Any, region: Any, norm: Any = 2, *, dimension: i
 def lipschitz(objective: Any, region: Any, norm: Any = 2, *, dimension: int | None = None) -> Modulus:
     """The least G with <grad F(w), u> <= G |u| throughout a region: the largest dual norm of the gradient.
 
-    The other arguments are those of `strong_convexity`.
+    For an `Operator` or a `Game` it is that of the field. The other arguments are those of `strong_convexity`.
     """
     function = objective if isinstance(objective, ScalarModel) else Objective(objective)
-    territory, directions = _setting([function], function._coordinates, region, norm, dimension)
+    search, directions = _setting([function], function._coordinates, region, norm, dimension)
+
+    def rise(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        if function._routines.is_gradient:
+            return function._values_at(b) - function._values_at(a)
+        return (function._gradients_at((a + b) / 2) * (b - a)).sum(axis=1)
 
     return Modulus(
-        *territory.maximize(
+        *search.maximize(
             lambda w, u: (function._gradients_at(w) * u).sum(axis=1) / directions.length(u),
             _on_finite(directions.steepest, lambda w: [function._gradients_at(w)]),
-            lambda a, b: np.abs(function._values_at(b) - function._values_at(a)) / directions.length(b - a),
+            lambda a, b: np.abs(rise(a, b)) / directions.length(b - a),
         )
     )
 
@@ -94,9 +100,10 @@ def relative_smoothness(problem: Problem, region: Any = None, *, dimension: int 
     must have a continuous gradient: a kink is not seen.
     """
     geometry, objective = require_problem(problem).geometry, problem.objective
+    require_gradient(objective, "relative_smoothness bounds the Hessian of an objective")
     region = problem.constraint if region is None else region
-    territory, directions = _setting([geometry, objective], problem._coordinates, region, 2, dimension)
-    value, w, u = territory.maximize(
+    search, directions = _setting([geometry, objective], problem._coordinates, region, 2, dimension)
+    value, w, u = search.maximize(
         lambda w, u: _form(objective, w, u) / _form(geometry, w, u),
         _on_finite(directions.most_curved, lambda w: [_matrices(objective, w), _matrices(geometry, w)]),
         lambda a, b: _mean_form(objective, a, b) / _mean_form(geometry, a, b),
@@ -115,8 +122,8 @@ def _setting(
     if (d := fixed[0]) > LARGEST_DIMENSION:
         raise ValueError(f"Moduli are estimated in up to {LARGEST_DIMENSION} coordinates, not {d:,}.")
     coordinates, region = matched(region, coordinates)
-    territory = SearchRegion(models, region, d)
-    return territory, Directions(norm, territory.normals, coordinates)
+    search = SearchRegion(models, region, d)
+    return search, Directions(norm, search.normals, coordinates)
 
 
 def _form(model: Model[Any], w: np.ndarray, u: np.ndarray) -> np.ndarray:

@@ -102,6 +102,12 @@ def attractors(stepmap: StepMap, units: Units, tails: np.ndarray, step: np.ndarr
             guesses[some[is_leaving]] += (offset * (_NEAR / p**2 / distance)[:, None])[is_leaving]
         period[rows[is_found]] = p
         is_open[rows[is_found]] = False
+    # A slow spiral nearly repeats itself after a whole turn, although the cycle that it tends to is shorter.
+    if len(rows := np.flatnonzero(period > 1)):
+        orbits = stepmap.trace(states[rows], step[rows], period.max())[0]
+        returns = (np.abs(orbits - states[rows, None]) * weight[rows, None])[..., :d].max(axis=2) <= _SAME
+        returns &= period[rows, None] % np.arange(1, period.max() + 1) == 0
+        period[rows] = np.where(returns.any(axis=1), returns.argmax(axis=1) + 1, period[rows])
     return Attractors(period, states)
 
 
@@ -152,7 +158,8 @@ def find_cycles(
         multiplier[rows[is_solved]] = values[np.arange(len(values)), np.abs(values).argmax(axis=1)]
         return errors, moved - states
 
-    return Cycles(newton(linearize, guesses, _NEWTON_STEPS, tolerance)[0], multiplier, is_idle)
+    # A step that crosses a face may well be worse, and lead straight to the cycle beyond.
+    return Cycles(newton(linearize, guesses, _NEWTON_STEPS, tolerance, rise=100), multiplier, is_idle)
 
 
 def _derivative(

@@ -1,4 +1,4 @@
-"""The extreme eigenvalues of H^-1 B along some constraints, from products alone."""
+"""The eigenvalues of H^-1 B along some constraints: the extreme ones of a symmetric B, or all of any other."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from flowopt.memory import require_memory
 from flowopt.solvers.convex import Curvature
 from flowopt.studies.orbits.optimality import at_point
 
@@ -62,6 +63,32 @@ def extreme_eigenvalues(
                 break
         beside.append(length)
     return found
+
+
+def all_eigenvalues(
+    product: Product, curvature: Curvature, w: np.ndarray, free: np.ndarray, normals: np.ndarray
+) -> np.ndarray:
+    """Those that are not 0, one of each conjugate pair. They are NaN if H is singular at `w`."""
+    from scipy.linalg import null_space
+
+    matrix, metric = (dense(each, free) for each in (product, at_point(curvature.product, w)))
+    try:
+        # In these coordinates H is the identity, so a rotation's matrix stays skew.
+        basis = np.linalg.inv(np.linalg.cholesky(metric)).T
+        basis = basis @ null_space(normals[:, free] @ basis)
+        values = np.linalg.eigvals(basis.T @ matrix @ basis)
+    except np.linalg.LinAlgError:
+        return np.array([np.nan])
+    size = np.abs(values).max(initial=0)
+    values = values[(np.abs(values) > 1e-7 * size) & (values.imag >= 0)]
+    return np.where(np.abs(values.real) < 1e-10 * size, 0, values.real) + 1j * values.imag
+
+
+def dense(product: Product, free: np.ndarray) -> np.ndarray:
+    """The block of a matrix for the free coordinates."""
+    require_memory(8.0 * free.sum() ** 2, "The Jacobian of an operator as a dense matrix", "Use fewer coordinates.")
+    columns = [product(1.0 * (np.arange(len(free)) == i))[free] for i in np.flatnonzero(free)]
+    return np.reshape(columns, (len(columns),) * 2).T
 
 
 def _free_solver(curvature: Curvature, w: np.ndarray, free: np.ndarray) -> Product:

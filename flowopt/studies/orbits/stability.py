@@ -4,26 +4,32 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
 from numpy.polynomial import Polynomial
+from scipy.linalg import null_space
 
 from flowopt.dynamics.arguments import require_problem
 from flowopt.dynamics.names import as_scheme
 from flowopt.dynamics.scheme import Scheme
 from flowopt.dynamics.steepest import SteepestDescent
+from flowopt.kernels.blocks import Layout
 from flowopt.model.constraints import Affine, Box, parts_of
 from flowopt.model.points import Points, first_broken
+from flowopt.model.pointwise import Pointwise
 from flowopt.model.potential import Potential
 from flowopt.model.problem import Problem
 from flowopt.model.region import nearest_edges
 from flowopt.potentials import euclidean
+from flowopt.solvers.bounds import Bounds
 from flowopt.solvers.convex import Curvature
+from flowopt.solvers.projection import projection
 from flowopt.studies.orbits.autonomous import require_autonomous, without_bystanders
 from flowopt.studies.orbits.optimality import SIZE_SHARE, Optimality, at_point
 from flowopt.studies.orbits.rest import Rest
-from flowopt.studies.orbits.spectrum import extreme_eigenvalues
+from flowopt.studies.orbits.spectrum import all_eigenvalues, dense, extreme_eigenvalues
 from flowopt.studies.orbits.stepmap import StepMap
 from flowopt.studies.orbits.threshold import threshold
 from flowopt.symbolic.rules.maps import Dual, Solve, W
@@ -33,6 +39,7 @@ from flowopt.symbolic.series.forests import Tableau
 _DIGITS, _DECIMALS = 6e-3, 6e-4
 # The relative residuals at which refining stops, and beyond which it has failed.
 _EXACT, _ACCEPTED = 1e-11, 1e-7 / SIZE_SHARE
+_NEWTON_STEPS = 12
 
 
 def critical_step(problem: Problem, scheme: Any, minimizer: Any) -> Any:
@@ -41,6 +48,9 @@ def critical_step(problem: Problem, scheme: Any, minimizer: Any) -> Any:
     For a tableau it is the length of the real stability interval, over the largest eigenvalue of H^-1 Hess F along
     the constraints that hold the minimizer. For any other rule it comes from the derivative of a step, with the
     rule's memory at rest. An inequality whose multiplier is zero is taken to be absent.
+
+    For an `Operator` or a `Game` the point is an equilibrium, and the Jacobian takes the place of Hess F. All of its
+    complex eigenvalues count, and every step below the result is stable.
 
     Parameters
     ----------
@@ -92,13 +102,19 @@ def _critical_step(scheme: Scheme, at: Optimality) -> float:
     # Where the metric is infinite, it is taken just inside the edge.
     edge, inward = nearest_edges(at.problem.geometry, at.w)
     w = np.where(at.w == edge, edge + inward * np.maximum(np.abs(np.spacing(edge)), 1e-100), at.w)
-    least, largest = extreme_eigenvalues(at.curving(1), curvature, w, at.free, at.normals)
-    if least < -1e-6 * abs(largest):
-        raise ValueError(f"The point is a saddle or a maximum: H^-1 Hess F has the eigenvalue {least:.3g}.")
+    is_gradient, along = at.problem.objective._routines.is_gradient, (curvature, w, at.free, at.normals)
+    values = (
+        np.array(extreme_eigenvalues(at.curving(1), *along)) if is_gradient else all_eigenvalues(at.curving(1), *along)
+    )
+    if (least := values.real.min(initial=0)) < -1e-6 * np.abs(values).max(initial=0):
+        if is_gradient:
+            raise ValueError(f"The point is a saddle or a maximum: H^-1 Hess F has the eigenvalue {least:.3g}.")
+        raise ValueError(f"The point repels the flow: H^-1 J has an eigenvalue with the real part {least:.3g}.")
     if tableau and np.triu(tableau.a).any():
         return math.inf
-    if math.isnan(largest):
+    if np.isnan(values).any():
         return 0.0
+    values = np.maximum(values, 0) if is_gradient else values
     if tableau is None:
         if any(line.target == W for line in rule.lines) and (at.on_edge & ~at.free).any():
             raise ValueError(
@@ -106,18 +122,24 @@ def _critical_step(scheme: Scheme, at: Optimality) -> float:
                 "the step at which it crosses that edge, which no eigenvalue decides. Measure it with bifurcation."
             )
         is_lost = _edge_rate(scheme, at, curvature) == math.inf
-        return 0.0 if is_lost else threshold(Rest(scheme, at, w, curvature), least, largest)
-    if at.is_curved:
-        # Dual averaging never takes off its multiplier, which therefore damps the steps ever more.
-        largest = 0.0 if scheme._is_lazy else extreme_eigenvalues(at.curving(-1), curvature, w, at.free, at.normals)[1]
+        return 0.0 if is_lost else threshold(Rest(scheme, at, w, curvature), values)
     *stages, factor = _amplifications(tableau)
-    interval = min(_first_negative(1 - factor), _first_negative(1 + factor))
-    limits = [interval / largest if largest > 0 else math.inf]
+    if at.is_curved and scheme._is_lazy:
+        # Dual averaging never takes off its multiplier, which therefore damps the steps ever more.
+        limit = math.inf
+    elif at.is_curved and not is_gradient:
+        typed = as_scheme("natural_gradient") if isinstance(scheme, SteepestDescent) else scheme
+        limit = threshold(Rest(typed, at, w, curvature), values)
+    else:
+        if is_gradient:
+            largest = extreme_eigenvalues(at.curving(-1), *along)[1] if at.is_curved else values[1]
+            values = np.array([largest] * int(largest > 0))
+        limit = min((_reach(factor, value / abs(value)) / abs(value) for value in values), default=math.inf)
     if rate := _edge_rate(scheme, at, curvature):
         # In primal coordinates the distance to the edge is multiplied too, and no stage may cross it.
-        room = min(interval, *map(_first_negative, [*stages, factor]))
-        limits.append(room / rate if scheme._coordinates == "primal" or rate == math.inf else math.inf)
-    return min(limits)
+        room = min(_reach(factor, 1), *map(_first_negative, [*stages, factor]))
+        limit = min(limit, room / rate if scheme._coordinates == "primal" or rate == math.inf else math.inf)
+    return float(limit)
 
 
 def _amplifications(tableau: Tableau) -> list[Polynomial]:
@@ -128,12 +150,22 @@ def _amplifications(tableau: Tableau) -> list[Polynomial]:
     return factors
 
 
+def _reach(factor: Polynomial, direction: complex) -> float:
+    """How far the stability region of a tableau reaches from 0, along a direction of modulus 1."""
+    terms = np.array(factor.coef, complex) * direction ** np.arange(len(factor.coef))
+    growth, sizes = np.convolve(terms, terms.conj()).real[1:], np.convolve(abs(terms), abs(terms))[1:]
+    # Along the imaginary axis, the lowest powers cancel.
+    return _first_negative(Polynomial(np.where(abs(growth) > 1e-14 * sizes, -growth, 0)))
+
+
 def _first_negative(polynomial: Polynomial) -> float:
     """Where a polynomial first turns negative on the positive axis. Touching zero does not count."""
-    found = np.asarray(polynomial.trim().roots(), complex)
-    roots = np.sort(found.real[(found.real > 0) & (np.abs(found.imag) < 1e-9)])
+    terms = np.trim_zeros(np.array(polynomial.coef, float))
+    polynomial, size = Polynomial(terms), Polynomial(abs(terms))
+    found = np.asarray(polynomial.roots(), complex)
+    roots = np.sort(np.append(0, found.real[(found.real > 0) & (np.abs(found.imag) < 1e-9)]))
     beyond = (roots + np.append(roots[1:], 2 * roots[-1:])) / 2
-    return float(roots[polynomial(beyond) < -1e-12].min(initial=math.inf))
+    return float(roots[polynomial(beyond) < -1e-12 * size(beyond)].min(initial=math.inf))
 
 
 def _edge_rate(scheme: Scheme, at: Optimality, curvature: Curvature) -> float:
@@ -160,7 +192,11 @@ def _refined(problem: Problem, points: Points, row: int) -> Optimality:
     given, violation = points.rows[row].copy(), _violation(problem, points, row)
     first = Optimality(problem, given, float(np.abs(given).max()) or 1.0)
     best = None if violation or math.isnan(first.error) else first
-    candidates = _descent(problem, first)
+    is_gradient = problem.objective._routines.is_gradient
+    tolerance = _DIGITS * np.abs(given) + _DECIMALS * max(first.scale, 1)
+    candidates = takewhile(
+        lambda w: (np.abs(w - given) <= tolerance).all(), (_descent if is_gradient else _newton)(first)
+    )
     while (best is None or best.error > _EXACT) and (w := next(candidates, None)) is not None:
         found = Optimality(problem, w, first.scale)
         if found.error < (best.error if best else math.inf):
@@ -174,17 +210,18 @@ def _refined(problem: Problem, points: Points, row: int) -> Optimality:
         )
     if best is None or best.error > _ACCEPTED:
         shown = np.array2string(first.residual, formatter={"float": "{:.3g}".format}, threshold=8)
+        what = "a minimizer" if is_gradient else "an equilibrium"
+        how = "flow(problem, w0, t=inf)" if is_gradient else "run(problem, 'mirror_prox', ...)"
         raise ValueError(
-            f"{points.describe(row)}, which is not a minimizer: the residual of the optimality conditions is "
-            f"{shown}. Find one with flow(problem, w0, t=inf).final."
+            f"{points.describe(row)}, which is not {what}: the residual of the optimality conditions is "
+            f"{shown}. Find one with {how}.final."
         )
     return best
 
 
-def _descent(problem: Problem, start: Optimality) -> Iterator[np.ndarray]:
-    """The points that ever longer proximal steps lead to, for as long as they might round to the start."""
-    given = start.w
-    tolerance = _DIGITS * np.abs(given) + _DECIMALS * max(start.scale, 1)
+def _descent(start: Optimality) -> Iterator[np.ndarray]:
+    """The points that ever longer proximal steps lead to."""
+    problem, given = start.problem, start.w
     edge, inward = nearest_edges(problem.geometry, given)
     inside = np.where(inward * (given - edge) > 0, given, edge + inward * 1e-8 * start.sizes)
     if not isinstance(problem.geometry, Potential):
@@ -201,10 +238,26 @@ def _descent(problem: Problem, start: Optimality) -> Iterator[np.ndarray]:
     usual = SIZE_SHARE * (np.abs(states).max() or 1.0) / (start.unit if 0 < start.unit < math.inf else 1)
     for step in usual * np.geomspace(1e-2, 1e18, 21):
         if not first_broken(moved := stepmap.after(states, np.array([step]), 3)):
-            states, w = moved, stepmap.points(moved)[0]
-            if (np.abs(w - given) > tolerance).any():
-                return
-            yield w
+            yield stepmap.points(states := moved)[0]
+
+
+def _newton(at: Optimality) -> Iterator[np.ndarray]:
+    """For an operator, which no step descends: Newton's points on the face that a short projected step finds."""
+    problem, w = at.problem, at.w
+    low, high = problem.geometry.bounds(len(w))
+    floor, ceiling = at.region.bounds[:2] if at.region.bounds else (low, high)
+    closure = at.region._replace(bounds=Bounds(np.maximum(low, floor), np.minimum(high, ceiling)))
+    project = Pointwise(projection(euclidean()._routines, closure, Layout(len(w))), len(w))
+    w = project(w - np.nan_to_num(_DECIMALS * at.gradient / (at.unit + np.abs(at.hessian(w)).max() / at.scale)))
+    for _ in range(_NEWTON_STEPS):
+        yield w
+        at = Optimality(problem, w, at.scale)
+        along, w = null_space(at.normals[:, at.free]), w.copy()
+        jacobian = along.T @ dense(at.curving(1), at.free) @ along
+        if not np.isfinite(jacobian + at.force[at.free] @ along).all():
+            return
+        w[at.free] -= along @ np.linalg.lstsq(jacobian, at.force[at.free] @ along, rcond=1e-10)[0]
+        w = project(w)
 
 
 def _violation(problem: Problem, points: Points, row: int) -> ValueError | None:

@@ -80,15 +80,20 @@ class _WithTangent(NamedTuple):
         rules: dict[Hashable, CallRule] = {"gradient": lambda blocks, changes: [maps.grad(blocks[1], *changes)]}
         if not (self.has_inequalities or self.has_kinks):
             rules["mirror"] = lambda blocks, changes: _mirrored(maps, blocks[0], changes[1])
-        tangents = partial(Tangents, graph, rules=rules, width=graph.parameter(Name("tangent", _WIDTH)))
+        width = graph.parameter(Name("tangent", _WIDTH))
+        tangents = partial(Tangents, graph, rules=rules, width=width)
         maps.point = state.w
         if is_dual and self.has_kinks:
             seeds.append((state.w, tangents(seeds)(maps.primal(state.carrier)[0])))
         elif is_dual:
             seeds.append((state.w, _mirrored(maps, state.w, seeds[0][1])[0]))
-        new, averaged = advance(recipe, maps, state._replace(declared=tuple(memory)), clock)
+        new, averaged = beside, _ = advance(recipe, maps, state._replace(declared=tuple(memory)), clock)
+        if recipe.rule.has_jumps:
+            # An orbit that converges lands exactly on a jump, such as sign(0), so the derivative is taken beside it.
+            moved = [x + width * graph.apply("sqrt", width) * change for x, change in seeds]
+            beside, _ = advance(recipe, maps, State(moved[-is_dual], moved[0], (*moved[1 : len(axes)],)), clock)
 
-        changes = map(tangents(seeds), [new.carrier if is_dual else new.w, *new.declared])
+        changes = map(tangents(seeds), [beside.carrier if is_dual else beside.w, *beside.declared])
         images = [graph.where(own > 0, u / length, 0) for u, own, length in zip(changes, free, lengths, strict=True)]
         squares = [graph.reduce("sum", u * u) if axis else u * u for u, axis in zip(images, axes, strict=True)]
         growth = graph.apply("sqrt", sum(squares[1:], squares[0]))

@@ -18,11 +18,11 @@ _FEW, _MOST = 48, 512
 _MARGIN = 1e-6
 
 
-def threshold(rest: Rest, least: float, largest: float) -> float:
-    """The extreme eigenvalues of H^-1 Hess F along the constraints are given."""
-    d, unit = len(rest.w), 1 / largest if largest > 0 else 1.0
+def threshold(rest: Rest, eigenvalues: np.ndarray) -> float:
+    """The eigenvalues of H^-1 Hess F along the constraints are given: the two extreme ones, or all if complex."""
+    d, unit = len(rest.w), 1 / (np.abs(eigenvalues).max(initial=0) or 1.0)
     size = d + rows_of(rest.rule, d)
-    if size > _FEW and (found := _by_modes(rest, max(least, 0), largest, unit)) is not None:
+    if size > _FEW and (found := _by_modes(rest, eigenvalues, unit)) is not None:
         return found
     if size > _MOST:
         rest.require_fixed(rest.settled(unit))
@@ -39,8 +39,8 @@ def threshold(rest: Rest, least: float, largest: float) -> float:
     return found
 
 
-def _by_modes(rest: Rest, least: float, largest: float, unit: float) -> float | None:
-    """From the extreme eigenvalues, if the rule is the same recurrence along each eigenvector. Otherwise None."""
+def _by_modes(rest: Rest, eigenvalues: np.ndarray, unit: float) -> float | None:
+    """From the eigenvalues, if the rule is the same recurrence along each eigenvector. Otherwise None."""
     at, random = rest.at, np.random.default_rng(0)
     probe = random.uniform(1, 2, len(rest.w))
     ratios = rest.metric(probe) / probe
@@ -50,7 +50,9 @@ def _by_modes(rest: Rest, least: float, largest: float, unit: float) -> float | 
     def modes(values: np.ndarray) -> Quadratic:
         return Quadratic(scale * values[:, None, None], np.array([[scale]]), np.ones(1, bool), np.zeros((0, 1)))
 
-    if at.is_curved or math.isnan(found := _first_unstable(rest, modes(np.array([least, largest])), unit)):
+    if at.is_curved or math.isnan(
+        found := _first_unstable(rest, modes(np.append(eigenvalues, 0)[: len(eigenvalues) or 1]), unit)
+    ):
         return None
     # A small problem of the same kind, with no structure to hide behind, must split into its modes.
     hessian, metric = (root @ root.T + np.eye(4) for root in random.standard_normal((2, 4, 4)))
@@ -63,9 +65,12 @@ def _by_modes(rest: Rest, least: float, largest: float, unit: float) -> float | 
     )
     spectrum = partial(_spectrum, rest, step=0.99 * found if 0 < found < math.inf else unit)
     together, apart = spectrum(small), spectrum(modes(values))
-    is_split = (np.abs(apart[:, None] - together).min(axis=1) < 1e-6).all()
-    radius = np.abs([*together, *spectrum(modes(np.linspace(least, largest, 64)))]).max()
-    return found if is_split and (found == 0 or radius <= 1 + _MARGIN) else None
+    is_paired = np.abs(apart[:, None] - together) < 1e-6
+    others = [0, *together[~is_paired.any(axis=0)]]
+    if np.isrealobj(eigenvalues):
+        others += [*spectrum(modes(np.linspace(eigenvalues[0], eigenvalues[1], 64)))]
+    radius = np.abs(others).max()
+    return found if is_paired.any(axis=1).all() and (found == 0 or radius <= 1 + _MARGIN) else None
 
 
 def _spectrum(rest: Rest, near: Quadratic, step: float, nudge: float = 0.0) -> np.ndarray:
@@ -81,7 +86,10 @@ def _first_unstable(rest: Rest, near: Quadratic, unit: float) -> float:
     """NaN if there is no derivative."""
     from scipy.optimize import minimize_scalar
 
-    moduli = cache(lambda step: np.sort(np.abs(_spectrum(rest, near, step))))
+    spectrum = cache(partial(_spectrum, rest, near))
+
+    def moduli(step: float) -> np.ndarray:
+        return np.sort(np.abs(spectrum(step)))
 
     def radius(step: float) -> float:
         return float(moduli(step)[-1])
@@ -95,7 +103,9 @@ def _first_unstable(rest: Rest, near: Quadratic, unit: float) -> float:
                 steps[-2:] = [peak]
                 continue
         # Long strides while the step size makes no difference, and then short ones.
-        steps.append(above * np.clip(np.sqrt(1e-2 / np.abs(moduli(above) - moduli(steps[0])).max()), 1.2, 1e4))
+        turn = abs(spectrum(above).imag.max() - spectrum(steps[0]).imag.max())
+        change = max(np.abs(moduli(above) - moduli(steps[0])).max(), turn)
+        steps.append(above * np.clip(np.sqrt(1e-2 / change), 1.2, 1e4))
     if math.isnan(radius(above)):
         return math.nan
     if rest.rule.states:
@@ -104,16 +114,23 @@ def _first_unstable(rest: Rest, near: Quadratic, unit: float) -> float:
             raise rest.no_rest()
     if radius(above) <= 1 + 2 * _MARGIN:
         return math.inf
-    stable = [step for step in steps if radius(step) <= 1 + _MARGIN]
-    return _crossing(radius, stable[-1], above) if stable else 0.0
+    return _crossing(radius, steps)
 
 
-def _crossing(radius: Callable[[float], float], below: float, above: float) -> float:
+def _crossing(radius: Callable[[float], float], steps: list[float]) -> float:
     """Where the radius reaches 1, extrapolated from two margins. It is 0 if it only ever grows with the step size."""
     from scipy.optimize import brentq
 
-    near, far = (
-        brentq(lambda step, limit: radius(step) - limit, below, above, (1 + margin,), xtol=1e-300, rtol=1e-12)
-        for margin in (_MARGIN, 2 * _MARGIN)
-    )
-    return float(2 * near - far) if far < 1.1 * near else 0.0
+    found = 0.0
+    # Beside a rotation that is barely damped, the radius crosses so slowly that only a narrow margin will do.
+    for margin in (_MARGIN, 1e-9, 1e-12):
+        if not (stable := [step for step in steps if radius(step) <= 1 + margin]):
+            break
+        near, far = (
+            brentq(lambda step, limit: radius(step) - limit, stable[-1], steps[-1], (limit,), xtol=1e-300, rtol=1e-12)
+            for limit in (1 + margin, 1 + 2 * margin)
+        )
+        found = float(2 * near - far) if far < 1.1 * near else 0.0
+        if far < (1 + 1e-4) * near:
+            break
+    return found

@@ -10,7 +10,7 @@ import numpy as np
 from flowopt.arrays import generic_weights
 from flowopt.studies.orbits.stepmap import StepMap
 
-_SAMPLES, _GROUPS, _OCTAVES = 9, 8, 72
+_SAMPLES, _GROUPS, _OCTAVES, _FIRST_STEPS = 9, 8, 72, 8
 # Of a unit, so much keeps to the domain and still shows what is quadratic in the distance.
 _SHARE = 0.1
 
@@ -37,7 +37,10 @@ def units_of(stepmap: StepMap, ends: np.ndarray, step: np.ndarray, free: np.ndar
     rounding = np.fmax(moved, np.spacing(np.maximum(np.abs(ends), np.abs(stepmap.state0))))
 
     # Where the map is straight, any unit will do in which the orbits' motion is not lost.
-    travel = np.maximum(np.abs(ends - stepmap.state0), np.abs(images - ends))
+    # A coordinate may end where it began, as in a spiral, so the first steps count too.
+    first = stepmap.trace(np.broadcast_to(stepmap.state0, ends.shape), step, _FIRST_STEPS)[0]
+    travel = np.fmax.reduce(np.abs([ends, *first.swapaxes(0, 1)] - stepmap.state0))
+    travel = np.maximum(travel, np.abs(images - ends))
     travel = np.where(travel > 1e3 * rounding, travel, 1e15 * np.maximum(rounding, 1e-200))
     bend = _bend(stepmap, ends, step, images, np.maximum(rounding, 1e-18 * travel), top)
     # Orbits that were thrown far out see the map at its coarsest.

@@ -82,7 +82,7 @@ class Chart:
             slope = self.gradient(expression, points, chosen[rows])
             return abs(residual), -(residual / (slope**2).sum(axis=1))[:, None] * slope
 
-        return newton(linearize, points, _NEWTON_STEPS)[0]
+        return newton(linearize, points, _NEWTON_STEPS)
 
     def describe(self, point: np.ndarray) -> str:
         """A point as a message shows it."""
