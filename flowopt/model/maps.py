@@ -98,6 +98,8 @@ class Maps:
         self.visited: list[Value] = []
         self.mirrored: dict[Value, tuple[Value, Value]] = {}
         self._images: dict[Value, Value] = {}
+        # If not, the geometry's kernels are called, and none of their inner nodes is in the graph.
+        self.inlines_geometry = True
 
     def translation(self, known: Mapping[sp.Symbol, Any]) -> Callable[[sp.Expr], Any]:
         """For the formulas of a rule, whose names have these values or else are its parameters."""
@@ -212,7 +214,7 @@ class Maps:
         return kernels.formula.is_vector or self.graph.d is not None
 
     def _kernel(self, owner: str, kernels: FormulaKernels, kernel: Kernel, *points: Value) -> Value:
-        if self._fits(kernels):
+        if self._fits(kernels) and (self.inlines_geometry or owner != "geometry"):
             return kernel.inline(self.graph, owner, *points)
         if len(points) > 3:
             raise FormulaError(

@@ -274,3 +274,12 @@ def test_tangents_pass_through_special_functions_and_sums(objective, curvature):
     diagram = fo.bifurcation(fo.Problem(ENTROPY, objective), "natural_gradient", [1.5], [0.05], steps=4000)
     w = diagram.points[0, -1, 0]
     assert diagram.lyapunov[0] == pytest.approx(np.log(abs(1 - 0.05 * w * float(curvature(w)))), rel=1e-11)
+
+
+@pytest.mark.parametrize("scheme", MAPS)
+def test_a_matrix_whose_eigenvalues_coincide(scheme):
+    """At the identity von Neumann's Hessian is the identity too."""
+    objective = fo.Objective("sum((X - C)^2)/2", variables={"X": (2, 2)}, params={"C": np.eye(2)})
+    problem = fo.Problem(fo.potentials.von_neumann(2), objective)
+    diagram = fo.bifurcation(problem, scheme, [0.8, 0.1, 0.1, 1.1], [0.5, 1.7], steps=400)
+    assert_allclose(diagram.lyapunov, np.log([0.5, 0.7]), atol=1e-6)

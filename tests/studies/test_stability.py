@@ -264,3 +264,17 @@ def test_rules_that_are_stable_at_every_step_or_at_none():
 def test_rules_that_have_no_critical_step(rule, message):
     with pytest.raises(ValueError, match=message):
         fo.critical_step(quadratic(EUCLID, CENTRE), fo.Scheme(rule, state={"s": 0}), CENTRE)
+
+
+@pytest.mark.parametrize("term", ["abs(w)", "abs(w)*(1 + w^2)"])
+def test_proximal_steps_have_the_limit_of_the_lassos_support(term):
+    params = {"K": K, "c": [2, -1.5, 0.12]}
+    problem = fo.Problem(EUCLID, f"dot(w - c, K @ (w - c))/2 + 0.15*sum({term})", params=params)
+    minimizer = fo.run(problem, "proximal_gradient", THIRDS, 0.3, steps=500).final
+    assert (minimizer == 0).tolist() == [False, False, True]
+    step = fo.critical_step(problem, "proximal_gradient", minimizer.round(3))
+    near = minimizer + np.array([1e-5, 1e-5, 0])
+    final = fo.run(problem, "proximal_gradient", near, [0.99 * step, 1.01 * step], steps=2000, save="last").final
+    below, above = np.abs(final - minimizer).max(axis=1)
+    assert below < 1e-9 < 1e-5 < above
+    assert fo.critical_step(problem, "proximal_point", minimizer) == np.inf

@@ -33,6 +33,11 @@ class Minimizer:
     def __init__(self, problem: Problem, penalty: float, w0: Any = None) -> None:
         potential = require_potential(problem)._routines
         require_gradient(problem.objective, "erm minimizes a function")
+        if problem._coordinates.symmetric and problem.geometry.domain.conditions:
+            raise ValueError(
+                "erm has no barrier for bounds on eigenvalues, so it does not take this spectral potential. "
+                "Find the minimizer with flow(problem, w0, t=inf).final."
+            )
         start = None if w0 is None else one_start(problem, w0).copy()
         d = require_dimension(problem) if start is None else len(start)
         objective, psi, feasible = Term(problem.objective._routines, d), Term(potential, d), FeasibleSet(problem, d)

@@ -40,13 +40,15 @@ def exponents(
     states, direction = carry(stepmap, units, states, direction, free, step, steps // 2 - steps // 4)[:2]
     rates = carry(stepmap, units, states, direction, free, step, steps - steps // 2).rates
     # A change of memory that the point never feels does not fade either, and hides how fast a cycle attracts.
-    if rule.states and (is_level := np.abs(rates) < 1e-3).any():
+    # The same goes for the part of a symmetric matrix that is skew.
+    has_skew = bool(stepmap.problem._coordinates.symmetric)
+    if (rule.states or has_skew) and (is_level := np.abs(rates) < 1e-3).any():
         periods, states = attractors()
         for period in np.unique(periods[is_level & (periods > 0)]):
             rows = np.flatnonzero(is_level & (periods == period))
             found = find_cycles(stepmap, units, states[rows], step[rows], period, free[rows])
             own = np.log(np.maximum(np.abs(found.multiplier), LEAST_GROWTH)) / period
-            rates[rows] = np.where(found.is_idle & ~np.isnan(own), own, rates[rows])
+            rates[rows] = np.where((found.is_idle | has_skew) & ~np.isnan(own), own, rates[rows])
     return np.maximum(rates, _edge_exponents(stepmap, step, last, is_fading))
 
 

@@ -11,6 +11,7 @@ from flowopt.arrays import generic_weights
 from flowopt.kernels.batch import Binder
 from flowopt.kernels.blocks import Layout
 from flowopt.memory import require_memory
+from flowopt.model.kinks import Kinks
 from flowopt.model.pointwise import Pointwise
 from flowopt.model.problem import Problem
 from flowopt.model.region import nearest_edges
@@ -30,6 +31,8 @@ def at_point(bind: Binder, w: np.ndarray) -> Any:
 class Optimality:
     """The conditions at a point `w` (d,) within the constraint, with coordinates of about the size `scale`.
 
+    With the objective's `kinks` in single coordinates, those hold the point as faces do.
+
     Attributes
     ----------
     free : (d,)
@@ -44,17 +47,22 @@ class Optimality:
         The largest residual, relative to the gradients nearby.
     """
 
-    def __init__(self, problem: Problem, w: np.ndarray, scale: float) -> None:
+    def __init__(self, problem: Problem, w: np.ndarray, scale: float, kinks: Kinks | None = None) -> None:
         objective = problem.objective._routines
-        self.problem, self.w, self.scale = problem, w, scale
+        self.problem, self.w, self.scale, self.kinks = problem, w, scale, kinks
         self.region, self.hessian = problem._space.region(len(w)), at_point(objective.product, w)
-        self.gradient = g = at_point(objective.gradient, w)()
         edge, inward = nearest_edges(problem.geometry, w)
         floor, ceiling = self.region.bounds[:2] if self.region.bounds else (-np.inf, np.inf)
         # The origin has no size of its own.
         at_origin = (np.abs(w) <= _NEGLIGIBLE * scale) | (np.abs(w).max() < 1e-3 * scale)
         self.sizes = np.where(at_origin, np.minimum(scale, ceiling - floor), SIZE_SHARE * np.abs(w))
         reach = _NEGLIGIBLE * self.sizes
+        g, slack = at_point(objective.gradient, w)(), np.zeros(len(w))
+        if kinks and (on_kink := (np.abs(kinks.places - w) <= reach).any(axis=0)).any():
+            # The subdifferential is g give or take the slack.
+            ahead, behind = (at_point(objective.gradient, w + side * reach * on_kink)() for side in (2, -2))
+            g, slack = (ahead + behind) / 2, on_kink * (ahead - behind) / 2
+        self.gradient, is_stuck = g, slack > 0
         bending = np.nan_to_num(np.abs(self.hessian(self.sizes * generic_weights(len(w)))), posinf=0)
         # Each coordinate has its own unit of force, unless a constraint passes forces between them.
         is_coupled = self.region.rows is not None or self.region.level
@@ -69,7 +77,7 @@ class Optimality:
         self.normals, power = self._normals(side)
         # At the corners of a ball, the curvature is infinite.
         on_corner = (power < 2) & (np.abs(w) <= reach) & (side == 0)
-        multipliers = _multipliers(self.normals, g, side, on_corner | is_fixed, self.unit)
+        multipliers = _multipliers(self.normals, g, side, on_corner | is_fixed | is_stuck, self.unit)
         self.multiplier = 0.0
         if self.region.level and len(multipliers):
             if multipliers[0] * np.abs(self.normals).max() > _NEGLIGIBLE * self.unit:
@@ -79,12 +87,11 @@ class Optimality:
         self.force = g + multipliers @ self.normals
         self.is_curved = self.multiplier > 0 and power != 1
 
-        self.residual = np.where((side * self.force > 0) | is_fixed, 0.0, self.force)
         if power == 1 and self.multiplier:
-            slack = self.multiplier * np.abs(self.normals).max()
-            self.residual[on_corner] = np.maximum(np.abs(self.force[on_corner]) - slack, 0)
+            slack += on_corner * self.multiplier * np.abs(self.normals).max()
+        self.residual = np.where((side * self.force > 0) | is_fixed, 0.0, self.force - self.force.clip(-slack, slack))
         self.error = float(np.abs(self.residual).max() / (self.unit or 1))
-        self.free = ~((side * self.force > (_NEGLIGIBLE + 10 * self.error) * units) | on_corner | is_fixed)
+        self.free = ~((side * self.force > (_NEGLIGIBLE + 10 * self.error) * units) | on_corner | is_fixed | is_stuck)
 
     def _normals(self, side: np.ndarray) -> tuple[np.ndarray, float]:
         """The gradients (k, d) of the equalities or of a level that is reached, and a ball's p or else 2."""
@@ -98,11 +105,14 @@ class Optimality:
         return np.zeros((0, len(self.w))), 2
 
     def curving(self, sign: float) -> Any:
-        """The product with Hess F, plus `sign` times the multiplier times the Hessian of the curved face."""
-        if not (self.is_curved and self.region.level):
-            return self.hessian
-        face = at_point(self.region.level.measure.product, self.w)
-        return lambda u: self.hessian(u) + sign * self.multiplier * face(u)
+        """The product with the Lagrangian's Hessian. What a step takes implicitly counts with a `sign`: the curved
+        face, and the terms with kinks."""
+        terms = []
+        if self.is_curved and self.region.level:
+            terms.append((sign * self.multiplier, at_point(self.region.level.measure.product, self.w)))
+        if self.kinks:
+            terms.append((sign - 1, at_point(self.kinks.kinked.product, self.w)))
+        return lambda u: sum((weight * product(u) for weight, product in terms), self.hessian(u))
 
     @property
     def is_held(self) -> bool:

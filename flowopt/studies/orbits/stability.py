@@ -9,27 +9,24 @@ from typing import Any
 
 import numpy as np
 from numpy.polynomial import Polynomial
-from scipy.linalg import null_space
 
 from flowopt.dynamics.arguments import require_problem
+from flowopt.dynamics.classical import ProximalGradient, ProximalPoint
 from flowopt.dynamics.names import as_scheme
 from flowopt.dynamics.scheme import Scheme
 from flowopt.dynamics.steepest import SteepestDescent
-from flowopt.kernels.blocks import Layout
 from flowopt.model.constraints import Affine, Box, parts_of
+from flowopt.model.kinks import Kinks, kinks_of
 from flowopt.model.points import Points, first_broken
-from flowopt.model.pointwise import Pointwise
 from flowopt.model.potential import Potential
 from flowopt.model.problem import Problem
 from flowopt.model.region import nearest_edges
 from flowopt.potentials import euclidean
-from flowopt.solvers.bounds import Bounds
 from flowopt.solvers.convex import Curvature
-from flowopt.solvers.projection import projection
 from flowopt.studies.orbits.autonomous import require_autonomous, without_bystanders
 from flowopt.studies.orbits.optimality import SIZE_SHARE, Optimality, at_point
 from flowopt.studies.orbits.rest import Rest
-from flowopt.studies.orbits.spectrum import all_eigenvalues, dense, extreme_eigenvalues
+from flowopt.studies.orbits.spectrum import all_eigenvalues, extreme_eigenvalues
 from flowopt.studies.orbits.stepmap import StepMap
 from flowopt.studies.orbits.threshold import threshold
 from flowopt.symbolic.rules.maps import Dual, Solve, W
@@ -39,7 +36,6 @@ from flowopt.symbolic.series.forests import Tableau
 _DIGITS, _DECIMALS = 6e-3, 6e-4
 # The relative residuals at which refining stops, and beyond which it has failed.
 _EXACT, _ACCEPTED = 1e-11, 1e-7 / SIZE_SHARE
-_NEWTON_STEPS = 12
 
 
 def critical_step(problem: Problem, scheme: Any, minimizer: Any) -> Any:
@@ -85,8 +81,10 @@ def critical_step(problem: Problem, scheme: Any, minimizer: Any) -> Any:
                 "Hessian in that norm. To measure its threshold, use bifurcation."
             )
         problem = scheme._in_own_geometry(problem)
+    is_proximal = isinstance(scheme, ProximalPoint | ProximalGradient)
+    kinks = kinks_of(problem.objective._routines, points.d) if is_proximal else None
     with np.errstate(all="ignore"):
-        found = [_critical_step(scheme, _refined(problem, points, row)) for row in range(len(points.rows))]
+        found = [_critical_step(scheme, _refined(problem, points, row, kinks)) for row in range(len(points.rows))]
     return np.reshape(found, points.batch) if points.batch else float(found[0])
 
 
@@ -128,11 +126,11 @@ def _critical_step(scheme: Scheme, at: Optimality) -> float:
         # Dual averaging never takes off its multiplier, which therefore damps the steps ever more.
         limit = math.inf
     elif at.is_curved and not is_gradient:
-        typed = as_scheme("natural_gradient") if isinstance(scheme, SteepestDescent) else scheme
+        typed = as_scheme("natural_gradient") if rule.has_solvers else scheme
         limit = threshold(Rest(typed, at, w, curvature), values)
     else:
         if is_gradient:
-            largest = extreme_eigenvalues(at.curving(-1), *along)[1] if at.is_curved else values[1]
+            largest = extreme_eigenvalues(at.curving(-1), *along)[1] if at.is_curved or at.kinks else values[1]
             values = np.array([largest] * int(largest > 0))
         limit = min((_reach(factor, value / abs(value)) / abs(value) for value in values), default=math.inf)
     if rate := _edge_rate(scheme, at, curvature):
@@ -187,18 +185,15 @@ def _edge_rate(scheme: Scheme, at: Optimality, curvature: Curvature) -> float:
     return float(rate.max(where=pressed & ~is_stopped, initial=0))
 
 
-def _refined(problem: Problem, points: Points, row: int) -> Optimality:
+def _refined(problem: Problem, points: Points, row: int, kinks: Kinks | None) -> Optimality:
     """The conditions at the minimizer that a row stands for."""
     given, violation = points.rows[row].copy(), _violation(problem, points, row)
-    first = Optimality(problem, given, float(np.abs(given).max()) or 1.0)
+    first = Optimality(problem, given, float(np.abs(given).max()) or 1.0, kinks)
     best = None if violation or math.isnan(first.error) else first
-    is_gradient = problem.objective._routines.is_gradient
     tolerance = _DIGITS * np.abs(given) + _DECIMALS * max(first.scale, 1)
-    candidates = takewhile(
-        lambda w: (np.abs(w - given) <= tolerance).all(), (_descent if is_gradient else _newton)(first)
-    )
+    candidates = takewhile(lambda w: (np.abs(w - given) <= tolerance).all(), _descent(first))
     while (best is None or best.error > _EXACT) and (w := next(candidates, None)) is not None:
-        found = Optimality(problem, w, first.scale)
+        found = Optimality(problem, w, first.scale, kinks)
         if found.error < (best.error if best else math.inf):
             best = found
     if best is None and violation:
@@ -206,10 +201,11 @@ def _refined(problem: Problem, points: Points, row: int) -> Optimality:
     if best and best.is_on_kink:
         raise ValueError(
             f"{points.describe(row)}, which is on a kink of the objective. There is no critical step: "
-            "explicit schemes jitter around a kink at every step size. Smooth it, or use a schedule."
+            "explicit schemes jitter around a kink at every step size. Use proximal_gradient, or a schedule."
         )
     if best is None or best.error > _ACCEPTED:
         shown = np.array2string(first.residual, formatter={"float": "{:.3g}".format}, threshold=8)
+        is_gradient = problem.objective._routines.is_gradient
         what = "a minimizer" if is_gradient else "an equilibrium"
         how = "flow(problem, w0, t=inf)" if is_gradient else "run(problem, 'mirror_prox', ...)"
         raise ValueError(
@@ -239,25 +235,6 @@ def _descent(start: Optimality) -> Iterator[np.ndarray]:
     for step in usual * np.geomspace(1e-2, 1e18, 21):
         if not first_broken(moved := stepmap.after(states, np.array([step]), 3)):
             yield stepmap.points(states := moved)[0]
-
-
-def _newton(at: Optimality) -> Iterator[np.ndarray]:
-    """For an operator, which no step descends: Newton's points on the face that a short projected step finds."""
-    problem, w = at.problem, at.w
-    low, high = problem.geometry.bounds(len(w))
-    floor, ceiling = at.region.bounds[:2] if at.region.bounds else (low, high)
-    closure = at.region._replace(bounds=Bounds(np.maximum(low, floor), np.minimum(high, ceiling)))
-    project = Pointwise(projection(euclidean()._routines, closure, Layout(len(w))), len(w))
-    w = project(w - np.nan_to_num(_DECIMALS * at.gradient / (at.unit + np.abs(at.hessian(w)).max() / at.scale)))
-    for _ in range(_NEWTON_STEPS):
-        yield w
-        at = Optimality(problem, w, at.scale)
-        along, w = null_space(at.normals[:, at.free]), w.copy()
-        jacobian = along.T @ dense(at.curving(1), at.free) @ along
-        if not np.isfinite(jacobian + at.force[at.free] @ along).all():
-            return
-        w[at.free] -= along @ np.linalg.lstsq(jacobian, at.force[at.free] @ along, rcond=1e-10)[0]
-        w = project(w)
 
 
 def _violation(problem: Problem, points: Points, row: int) -> ValueError | None:

@@ -82,7 +82,8 @@ class _WithTangent(NamedTuple):
             rules["mirror"] = lambda blocks, changes: _mirrored(maps, blocks[0], changes[1])
         width = graph.parameter(Name("tangent", _WIDTH))
         tangents = partial(Tangents, graph, rules=rules, width=width)
-        maps.point = state.w
+        # Eigenvectors jump where eigenvalues coincide, although a spectral potential's maps are smooth.
+        maps.point, maps.inlines_geometry = state.w, not maps.structure.geometry.has_operations
         if is_dual and self.has_kinks:
             seeds.append((state.w, tangents(seeds)(maps.primal(state.carrier)[0])))
         elif is_dual:
