@@ -118,7 +118,7 @@ def _wrap_labels(ax: Any, is_below: bool) -> None:
 
 def _wrap(label: Text, pixels: float) -> None:
     text, width = label.get_text(), len(label.get_text())
-    while label.get_window_extent().size.max() > pixels and (width := width - 2) > 10 and "$" not in text:
+    while max(label.get_window_extent().size) > pixels and (width := width - 2) > 10 and "$" not in text:
         label.set_text(textwrap.fill(text, width, break_long_words=False, break_on_hyphens=False))
 
 
