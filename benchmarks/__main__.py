@@ -3,7 +3,19 @@
 import argparse
 import importlib
 
-GROUPS = ["schemes", "rules", "vectors", "flows", "startup", "studies", "learning", "features", "memory"]
+GROUPS = [
+    "schemes",
+    "rules",
+    "vectors",
+    "flows",
+    "startup",
+    "studies",
+    "learning",
+    "variables",
+    "untuned",
+    "features",
+    "memory",
+]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("groups", nargs="*", metavar="GROUP[.JOB]", help=f"any of {', '.join(GROUPS)} (default: all)")

@@ -1,4 +1,4 @@
-"""Flows. Each peer gets the loosest tolerance at which it is about as accurate as flowopt's default."""
+"""Flows. Each side gets the loosest tolerance, in half decades, at which it reaches a given error."""
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -62,38 +62,46 @@ def scipy_one(case: Case, w0: np.ndarray, method: str, tolerance: float) -> Call
     return lambda: solve_ivp(lambda _, w: field(w.tolist()), (0, HORIZON), w0, **options).y[:, -1]
 
 
+def at_error(make: Solver, truth: np.ndarray, error: float) -> tuple[float, float]:
+    """The time at the loosest tolerance that reaches an error, or else at the tightest, and the error there."""
+    for tolerance in 10.0 ** -np.arange(5, 16, 0.5):
+        if (achieved := np.abs((solve := make(tolerance))() - truth).max()) <= error:
+            break
+    return best_time(solve)[0], achieved
+
+
 def race_at_equal_error(
-    case: Case, w0: np.ndarray, method: str, contests: list[tuple[dict[str, Solver], float | None]]
+    case: Case, w0: np.ndarray, method: str, error: float, contests: list[tuple[dict[str, Solver], float | None]]
 ) -> None:
-    truth = (heyoka_one if w0.ndim == 1 else heyoka_batch)(case, w0, 1e-18)()
-    problem = case.problem()
-    seconds, answer = best_time(lambda: fo.flow(problem, w0, HORIZON, method=method, save="last").final)
-    error = max(np.abs(answer - truth).max(), 1e-14)
-    assert error < 1e-8
+    truth, problem = (heyoka_one if w0.ndim == 1 else heyoka_batch)(case, w0, 1e-18)(), case.problem()
+
+    def ours(tolerance: float) -> Callable[[], np.ndarray]:
+        return lambda: fo.flow(problem, w0, HORIZON, method=method, rtol=max(tolerance, 3e-14), save="last").final
+
+    seconds, achieved = at_error(ours, truth, error)
+    assert achieved <= error
     for peers, target in contests:
-        times, errors = {}, {}
-        for name, make in peers.items():
-            for tolerance in 10.0 ** -np.arange(6, 17):
-                solve = make(tolerance)
-                # Tolerances go by tens, and the benefit of the doubt goes to the peer.
-                if (achieved := np.abs(solve() - truth).max()) <= 3 * error:
-                    break
-            times[name], errors[name] = best_time(solve)[0], achieved
-        best = min(times, key=times.__getitem__)
-        report(case.name, seconds, times, target, f"(errors {error:.0e} and {errors[best]:.0e})")
+        found = {name: at_error(make, truth, error) for name, make in peers.items()}
+        times, theirs = {name: time for name, (time, _) in found.items()}, min(found.values())[1]
+        report(f"{case.name}, to {error:.0e}", seconds, times, target, f"(errors {achieved:.0e} and {theirs:.0e})")
+
+
+def race_batches(case: Case) -> None:
+    w0 = case.starts(4096)
+
+    def mapped(place: Any, tolerance: float) -> Any:
+        return place(jax.vmap(diffrax_flow(case, HORIZON, tolerance)), w0)
+
+    batches = {f"heyoka, batches of {n}": partial(heyoka_batch, case, w0, width=n) for n in (8, 32)}
+    vmaps = {"diffrax vmap": partial(mapped, on_one_device), "diffrax vmap, pmap": partial(mapped, on_all_cores)}
+    race_at_equal_error(case, w0, "auto", 1e-8, [(batches, 2), (vmaps, 20)])
+    race_at_equal_error(case, w0, "auto", 1e-12, [(batches, 1.5)])
 
 
 def many_flows() -> None:
     """4,096 flows"""
     for case in cases(2):
-        w0 = case.starts(4096)
-
-        def mapped(place: Any, tolerance: float, case: Case = case, w0: np.ndarray = w0) -> Any:
-            return place(jax.vmap(diffrax_flow(case, HORIZON, tolerance)), w0)
-
-        batches = {f"heyoka, batches of {n}": partial(heyoka_batch, case, w0, width=n) for n in (8, 32)}
-        vmaps = {"diffrax vmap": partial(mapped, on_one_device), "diffrax vmap, pmap": partial(mapped, on_all_cores)}
-        race_at_equal_error(case, w0, "auto", [(batches, 1), (vmaps, 20)])
+        race_batches(case)
 
 
 def one_flow_in_scipy() -> None:
@@ -101,7 +109,7 @@ def one_flow_in_scipy() -> None:
     for case in cases(2):
         w0 = case.starts(1)[0]
         peers = {f"lambdify, {method}": partial(scipy_one, case, w0, method) for method in ("DOP853", "LSODA")}
-        race_at_equal_error(case, w0, "auto", [(peers, 2)])
+        race_at_equal_error(case, w0, "auto", 1e-9, [(peers, 2)])
 
 
 def one_compiled_flow() -> None:
@@ -112,8 +120,9 @@ def one_compiled_flow() -> None:
         def jitted(tolerance: float, case: Case = case, w0: np.ndarray = w0) -> Any:
             return on_one_device(diffrax_flow(case, HORIZON, tolerance), w0)
 
-        contests = [({"diffrax": jitted}, 1), ({"heyoka": partial(heyoka_one, case, w0)}, None)]
-        race_at_equal_error(case, w0, "compiled", contests)
+        target = 1 if case.name == "coupled" else 2
+        contests = [({"diffrax": jitted}, target), ({"heyoka": partial(heyoka_one, case, w0)}, None)]
+        race_at_equal_error(case, w0, "compiled", 1e-9, contests)
 
 
 JOBS = [many_flows, one_flow_in_scipy, one_compiled_flow]

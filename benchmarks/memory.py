@@ -11,7 +11,7 @@ import psutil
 import flowopt as fo
 from benchmarks.harness import python, show
 
-SCRIPT = "import sys; from benchmarks import memory; getattr(memory, sys.argv[1])(*sys.argv[2:])"
+SCRIPT = "import pkgutil, sys; pkgutil.resolve_name('benchmarks.' + sys.argv[1])(*sys.argv[2:])"
 
 
 def in_a_new_process(*arguments: object, **environment: str) -> None:
@@ -28,10 +28,11 @@ def peak() -> float:
 
 def measure_dimension(name: str, d: str) -> None:
     w0, goal = np.random.default_rng(0).uniform(0.5, 1.5, (2, int(d)))
-    potential = fo.potentials.entropy() if name == "entropy" else fo.potentials.p_norm(1.5)
+    potential = fo.potentials.p_norm(1.5) if name == "p_norm" else fo.potentials.entropy()
+    w0, goal, constraint = (w0 / w0.sum(), goal / goal.sum(), fo.Simplex()) if name == "simplex" else (w0, goal, None)
     # The squared p-norm's curvature grows like the cube root of d, and the objective keeps pace.
-    scale = 1 if name == "entropy" else int(d) ** (1 / 3)
-    problem = fo.Problem(potential, fo.Objective("s*sum((w - c)^2)/2", params={"c": goal, "s": scale}))
+    scale = {"entropy": 1, "simplex": int(d), "p_norm": int(d) ** (1 / 3)}[name]
+    problem = fo.Problem(potential, fo.Objective("s*sum((w - c)^2)/2", params={"c": goal, "s": scale}), constraint)
     line = f"  {f'{name}, d = {int(d):,}':30}"
     for label, solve in (
         ("MD", lambda: fo.mirror_descent(problem, w0, 0.01, t=1, save="last")),
@@ -46,10 +47,10 @@ def measure_dimension(name: str, d: str) -> None:
 
 
 def dimensions() -> None:
-    """100 steps, and the flow over the same time; the whole process must stay under 1 GB"""
-    for name in ("entropy", "p_norm"):
+    """100 steps, and the flow over the same time; the whole process must stay under 500 MB"""
+    for name in ("entropy", "simplex", "p_norm"):
         for d in (1000, 100_000, 1_000_000):
-            in_a_new_process("measure_dimension", name, d)
+            in_a_new_process("memory.measure_dimension", name, d)
 
 
 def measure_state(scheme: str) -> None:
@@ -62,7 +63,7 @@ def measure_state(scheme: str) -> None:
 def states() -> None:
     """entropy at d = 1e6, with no declared state, one and two"""
     for scheme in ("mirror_descent", "heavy_ball", "adam"):
-        in_a_new_process("measure_state", scheme)
+        in_a_new_process("memory.measure_state", scheme)
 
 
 def measure_steps() -> None:
@@ -87,9 +88,9 @@ def measure_leaks() -> None:
 
 def leaks() -> None:
     """memory must not grow with steps or calls, and with formulas only by their compiled code"""
-    in_a_new_process("measure_steps")
+    in_a_new_process("memory.measure_steps")
     with tempfile.TemporaryDirectory() as folder:
-        in_a_new_process("measure_leaks", FLOWOPT_CACHE_DIR=folder)
+        in_a_new_process("memory.measure_leaks", FLOWOPT_CACHE_DIR=folder)
 
 
 JOBS = [dimensions, states, leaks]

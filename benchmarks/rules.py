@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 import flowopt as fo
 from benchmarks.harness import python, race, show
@@ -54,15 +55,28 @@ def jax_momentum(case: Case, name: str, steps: int, w: Any) -> Any:
     return jnp.stack(to_primal([state[0] for state in states]), axis=-1)
 
 
+def optax_momentum(case: Case, name: str, steps: int, w: Any) -> Any:
+    to_dual, to_primal, gradient = (case.function(f, "jax") for f in (case.to_dual, case.to_primal, case.gradient))
+    optimizer = optax.adam(1e-3) if name == "adam" else optax.sgd(1e-3, momentum=0.9)
+
+    def advance(_: Any, carry: Any) -> Any:
+        updates, state = optimizer.update(gradient(to_primal(carry[0])), carry[1])
+        return optax.apply_updates(carry[0], updates), state
+
+    theta = to_dual(w.T)
+    return jnp.stack(to_primal(jax.lax.fori_loop(0, steps, advance, (theta, optimizer.init(theta)))[0]), axis=-1)
+
+
 def momentum() -> None:
-    """4,096 runs of 500 steps"""
+    """4,096 runs of 2,000 steps. Adam ends in a chatter that magnifies rounding, so only medians are compared"""
     for d in (2, 10):
         for case in cases(d):
             for name in UPDATES:
                 w0 = case.starts(4096)
-                peers = both_ways("JAX by hand", partial(jax_momentum, case, name, 500), w0)
-                ours = partial(final, case.problem(), name, w0, 1e-3, 500)
-                race(f"{name}, {case.name}, d = {d}", ours, peers, 2, rtol=1e-4)
+                peers = both_ways("JAX by hand", partial(jax_momentum, case, name, 2000), w0)
+                peers |= both_ways("optax", partial(optax_momentum, case, name, 2000), w0)
+                ours = partial(final, case.problem(), name, w0, 1e-3, 2000)
+                race(f"{name}, {case.name}, d = {d}", ours, peers, 2, rtol=1e-2, compared=partial(np.median, axis=0))
 
 
 def measure_new_rules() -> None:

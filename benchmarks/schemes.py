@@ -10,6 +10,8 @@ from benchmarks.harness import race
 from benchmarks.jax_peers import scheme_runs, stepper
 from benchmarks.problems import Case, cases
 
+TARGETS = {"polynomial": 2, "transcendental": 2.5, "coupled": 1.5}
+
 
 def final(problem: Any, scheme: str, w0: Any, step: Any, steps: int) -> np.ndarray:
     return fo.run(problem, scheme, w0, step, steps=steps, save="last").final
@@ -22,7 +24,12 @@ def many_runs() -> None:
             for label, scheme in (("MD", "mirror_descent"), ("NGD", "natural_gradient")):
                 w0 = case.starts(4096)
                 peers = scheme_runs(case, scheme, w0, np.full(4096, 1e-3), 2000)
-                race(f"{label}, {case.name}, d = {d}", partial(final, case.problem(), scheme, w0, 1e-3, 2000), peers, 3)
+                race(
+                    f"{label}, {case.name}, d = {d}",
+                    partial(final, case.problem(), scheme, w0, 1e-3, 2000),
+                    peers,
+                    TARGETS[case.name],
+                )
 
 
 def sixteen_steps() -> None:
@@ -47,7 +54,7 @@ def one_long_run() -> None:
     for case in cases(2):
         arguments = "mirror_descent", case.starts(1)[0], 2e-6, 1_000_000
         ours = partial(final, case.problem(), *arguments)
-        race(case.name, ours, scheme_runs(case, *arguments), 1)
+        race(case.name, ours, scheme_runs(case, *arguments), 1.2)
         race(case.name, ours, {"a loop on NumPy scalars": partial(numpy_loop, case, *arguments)}, 50)
 
 

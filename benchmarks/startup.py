@@ -1,7 +1,11 @@
 """What a user waits for before the first result."""
 
+import shutil
+import subprocess
 import tempfile
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from statistics import median
 from time import perf_counter
 from typing import Any
@@ -79,7 +83,7 @@ def new_formula() -> None:
             seconds, expected = timed(their_first_results, fresh, w0)
             theirs.append(seconds)
             np.testing.assert_allclose(answer, expected, rtol=1e-7)
-        report(case.name, median(ours[1:]), {"JAX with diffrax": median(theirs[1:])}, 2)
+        report(case.name, median(ours[1:]), {"JAX with diffrax": median(theirs[1:])}, 3)
 
 
 def whole_process() -> None:
@@ -104,6 +108,33 @@ def commands() -> None:
             print(f"  {name:38} {show(times[0])}, then {show(times[1])}")
 
 
+def first_comparison() -> None:
+    """the first `flowopt compare` after installing, against the first release, which needs the git history"""
+    with tempfile.TemporaryDirectory() as folder:
+        subprocess.run(["git", "archive", "-o", archive := f"{folder}/old.zip", "bf86d3d", "flowopt"], check=True)
+        shutil.unpack_archive(archive, folder)
+        times = {}
+        for name, path in (("now", str(Path(fo.__file__).parents[1])), ("commit bf86d3d", folder)):
+            # The first run leaves Python's own bytecode, as installing does.
+            for attempt in range(2):
+                options = {"FLOWOPT_CACHE_DIR": f"{folder}/{name} {attempt}", "PYTHONPATH": path}
+                times[name], _ = timed(partial(python, "-P", "-m", "flowopt", "compare", "--out", folder, **options))
+    report("flowopt compare", times.pop("now"), times, 2)
+
+
+def warm_calls() -> None:
+    """the least that a call costs"""
+    case = next(cases(2))
+    problem, w0 = case.problem(), case.starts(1)[0]
+    for name, call in {
+        "one step": partial(fo.mirror_descent, problem, w0, 0.01, steps=1),
+        "a short flow": partial(fo.flow, problem, w0, 1e-3, save="last"),
+        "a short compiled flow": partial(fo.flow, problem, w0, 1e-3, method="compiled", save="last"),
+        "a gradient": partial(problem.objective.gradient, w0),
+    }.items():
+        print(f"  {name:38} {show(best_time(call)[0])}")
+
+
 def long_formula() -> None:
     """a new objective in 200 named variables, to its first run; then a new parameter"""
     stiffness = np.random.default_rng().uniform(1, 2)
@@ -117,4 +148,4 @@ def long_formula() -> None:
     print(f"  {'another parameter':38} {show(seconds)}   {compilations() - before} compilations")
 
 
-JOBS = [new_formula, whole_process, commands, long_formula]
+JOBS = [new_formula, whole_process, commands, first_comparison, warm_calls, long_formula]

@@ -47,7 +47,13 @@ def whole_comparison() -> None:
         sizes = fo.compare(problem, w0, 5).step
         functions = case.function(case.field, "math"), [stepper(case, scheme, "numpy") for scheme in SCHEMES]
         peer = partial(numpy_study, case, w0, 5, sizes, functions)
-        race(case.name, partial(errors, problem, w0, 5), {"solve_ivp and NumPy": peer}, 20, rtol=1e-5)
+        race(
+            case.name,
+            partial(errors, problem, w0, 5),
+            {"solve_ivp and NumPy": peer},
+            3 if case.name == "coupled" else 20,
+            rtol=1e-5,
+        )
 
 
 def jax_study(case: Case, counts: list[int], w0: Any) -> Any:

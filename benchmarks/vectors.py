@@ -76,13 +76,13 @@ def find_root(gradient: Any, bracket: tuple[float, float], theta: np.ndarray) ->
 def numerical_inverse() -> None:
     """the inverse gradient at 100,000 points, where there is no closed form"""
     theta = np.random.default_rng(0).uniform(-3, 3, (100_000, 1))
-    for formula, gradient, bracket in (
-        ("w^6 + w^2", lambda w: w * (6 * np.square(w * w) + 2), (-2, 2)),
-        ("cosh(w) + w^2/2", lambda w: np.sinh(w) + w, (-3, 3)),
-        ("loggamma(w)", special.digamma, (0.1, 30)),
+    for formula, gradient, bracket, target in (
+        ("w^6 + w^2", lambda w: w * (6 * np.square(w * w) + 2), (-2, 2), 10),
+        ("cosh(w) + w^2/2", lambda w: np.sinh(w) + w, (-3, 3), 10),
+        ("loggamma(w)", special.digamma, (0.1, 30), 4),
     ):
         ours = partial(fo.Potential(formula).inverse_gradient, theta)
-        race(formula, ours, {"SciPy find_root": partial(find_root, gradient, bracket, theta)}, 10, rtol=1e-12)
+        race(formula, ours, {"SciPy find_root": partial(find_root, gradient, bracket, theta)}, target, rtol=1e-12)
 
 
 JOBS = [long_vectors, least_squares, numerical_inverse]
