@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from flowopt.dynamics.arguments import SAVE_LESS, read_name, require_problem, save_interval, whole_number
+from flowopt.dynamics.arguments import LAST_ONLY, SAVE_LESS, read_name, require_problem, save_interval, whole_number
 from flowopt.dynamics.breakdown import warn_of_breakdown
 from flowopt.dynamics.names import as_scheme
 from flowopt.dynamics.noise import uniforms
@@ -22,10 +23,12 @@ from flowopt.dynamics.stepping.saturated import end_in_primal, mend
 from flowopt.dynamics.steps import Schedule, plan_steps
 from flowopt.dynamics.trajectory import Polyline, Record, Trajectory
 from flowopt.dynamics.typed import columns_of, rows_of
+from flowopt.kernels.team import SHORTEST_SHARED
 from flowopt.memory import require_memory
 from flowopt.model.points import Points
 from flowopt.model.potential import Potential
 from flowopt.model.problem import Problem
+from flowopt.model.routines import FormulaRoutines
 from flowopt.model.saturation import mirror_images, starts_on_a_face
 
 
@@ -155,8 +158,18 @@ def run_quietly(
     job = Job(
         scheme.name, partial(bind, stepping=stepping), layout, plan.flatten(batch), every, w0, theta0, origin, rows
     )
+    may_saturate = isinstance(geometry, Potential) and theta0 is not None and geometry.kernels.may_saturate
+    if not streams:
+        # The sum for the average is a third of a long vector's traffic, so it waits until it is asked for.
+        is_long = (
+            len(origin) == 1
+            and starts.d >= SHORTEST_SHARED
+            and isinstance(problem.objective._routines, FormulaRoutines)
+        )
+        job.has_average = not is_long or theta0 is None or may_saturate
+        job.kept = problem._kept, (scheme, recipe.is_closed, job.has_average)
     stepping.explain(record := drive(job))
-    if isinstance(geometry, Potential) and theta0 is not None and geometry.kernels.may_saturate:
+    if may_saturate and isinstance(geometry, Potential):
         # An MD step is also the flow of a frozen gradient, which needs no theta.
         has_flow = recipe.rule.is_euler and not (rows or problem._space.has_inequalities or geometry.kernels.has_kinks)
         frozen = Stepping(problem, as_scheme("mirror_descent"), FROZEN)
@@ -167,7 +180,19 @@ def run_quietly(
     if samples:
         samples.check_ends(problem, record, job.plan)
     motion = Iterates(scheme.name, problem, plan.schedule, columns_of(recipe.rule, starts.d), every == 1, scheme)
+    if not job.has_average:
+        motion.again = partial(
+            _average, stepping, replace(job, theta0=None, every=LAST_ONLY, has_average=True, kept=None)
+        )
     return Trajectory(motion, record, batch)
+
+
+def _average(stepping: Stepping, job: Job) -> np.ndarray:
+    """That of a run in dual coordinates, which is taken again."""
+    problem: Any = stepping.problem
+    theta0 = mirror_images(problem.geometry, Points(job.w0, problem._coordinates, "w0"))
+    stepping.explain(record := drive(replace(job, theta0=theta0)))
+    return np.asarray(record.average)
 
 
 @dataclass
@@ -177,6 +202,11 @@ class Iterates(Polyline):
     is_complete: bool
     # Pictures ask it for its limit. A saved run keeps only one that has its own.
     scheme: Scheme | None = None
+    # What gives the average, if the record has none.
+    again: Callable[[], np.ndarray] | None = None
+
+    def average(self, record: Record) -> np.ndarray:
+        return self.again() if self.again else super().average(record)
 
     def between(self, record: Record, times: np.ndarray) -> np.ndarray:
         if not self.is_complete:

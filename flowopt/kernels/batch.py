@@ -8,6 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from flowopt.kernels.blocks import Layout, padded, put_lane, take_lane
+from flowopt.kernels.kept import Kept
 from flowopt.kernels.pointers import Floats, Ints, advance_counter, at, call
 from flowopt.kernels.routine import Routine, routine
 from flowopt.kernels.threads import DONE, NEXT_BLOCK, STOP, run_workers
@@ -17,17 +18,24 @@ Binder = Callable[[Layout], Routine]
 _TILE = 512
 
 
-def apply(bind: Binder, layout: Layout, length: int, *inputs: np.ndarray) -> np.ndarray:
+def apply(bind: Binder, layout: Layout, length: int, *inputs: np.ndarray, kept: Kept | None = None) -> np.ndarray:
     """Run `routine(out, *inputs)` on each row of one or two (count, d) arrays, giving (count, length).
 
     `out` is NaN on entry, which tells an iterative routine that there is no earlier answer to start from.
     """
     first, second = (np.ascontiguousarray(inputs[k], float) for k in (0, -1))
     count = len(first)
-    out = np.full((count, length), np.nan)
+    out = np.empty((count, length))
     if count == 1 and layout.stride == 1:
-        bind(layout)(1, out, first.copy(), second.copy())  # A routine may write to its blocks.
+        alone = (kept and kept.take((bind, layout))) or bind(layout)
+        if not alone.is_function:
+            out.fill(np.nan)
+            first, second = first.copy(), second.copy()
+        alone(1, out, first, second)
+        if kept:
+            kept.give((bind, layout), alone, alone.size)
     elif count:
+        out.fill(np.nan)
         run_workers(
             lambda control: _apply_to_rows(
                 inner=bind(layout),

@@ -8,13 +8,12 @@ whatever cannot be read is compiled again, and whatever cannot be written is kep
 import contextlib
 import hashlib
 import os
-import pickle
 import re
 import sys
 import threading
 import warnings
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -37,8 +36,8 @@ _SAVES_BETWEEN_TRIMS = 100
 # Numba's settings, but for those with no bearing on our code: the count of threads differs in a sweep's workers.
 _SETTING = re.compile("(?!.*(THREAD|CUDA|CACHE|GDB))[A-Z][A-Z0-9_]*")
 
-# By key: the address of the code, and the library that owns it.
-_loaded: dict[str, tuple[int, Any]] = {}
+# By key: the address of the code, and the object file that it came from.
+_loaded: dict[str, tuple[int, bytes]] = {}
 _compilations = 0
 
 
@@ -66,51 +65,36 @@ def functions_in_use() -> int:
 def machine_code(identity: str, define: Callable[[str], tuple[Callable[..., None], Any]]) -> int:
     """The address of a C function that Numba compiles. Only if it is new does `define(key)` give it and its type."""
 
-    def build(key: str) -> tuple[bytes, tuple[int, Any]]:
+    def build(key: str) -> bytes:
         compiled = numba.cfunc((definition := define(key))[1], **OPTIONS)(definition[0])
-        payload = pickle.dumps((compiled.native_name, compiled._library.serialize_using_object_code()))
-        return payload, (compiled.address, compiled._library)
+        return native.loop_code(compiled.inspect_llvm(), compiled.native_name, f"flowopt_{key}")
 
-    def link(_key: str, payload: bytes) -> tuple[int, Any]:
-        name, serialized = pickle.loads(payload)
-        library = _codegen().unserialize_library(serialized)
-        return library.get_pointer_to_function(name), library
-
-    return _cached(identity, build, link)
+    return _cached(identity, build)
 
 
 def emitted_code(identity: str, emit: Callable[[str], ir.Module], size: int) -> int:
     """The same for a graph of so many nodes, of which `emit(name)` gives the instructions."""
-
-    def build(key: str) -> tuple[bytes, tuple[int, Any]]:
-        payload = native.object_code(emit(f"flowopt_{key}"), size)
-        return payload, link(key, payload)
-
-    def link(key: str, payload: bytes) -> tuple[int, Any]:
-        return native.link(payload, f"flowopt_{key}")
-
-    return _cached(identity, build, link)
+    return _cached(identity, lambda key: native.graph_code(emit(f"flowopt_{key}"), size))
 
 
-def _cached(
-    identity: str, build: Callable[[str], tuple[bytes, tuple[int, Any]]], link: Callable[[str, bytes], tuple[int, Any]]
-) -> int:
-    global _compilations
+def _cached(identity: str, build: Callable[[str], bytes]) -> int:
     key = hashlib.sha256((_environment() + _settings() + identity).encode()).hexdigest()[:32]
     if key not in _loaded:
         with global_compiler_lock:
-            if key in _loaded:
-                pass
-            elif (payload := _load(path := folder() / (key + _SUFFIX))) is not None:
-                _loaded[key] = link(key, payload)
-            else:
-                if _compilations == 0 and not _files():
-                    announce("flowopt is compiling, which takes some seconds. Later runs load the result from disk.")
-                still_working()
-                payload, _loaded[key] = build(key)
-                _save(path, payload)
-                _compilations += 1
+            if key not in _loaded:
+                code = _load(path := folder() / (key + _SUFFIX)) or _compiled(path, partial(build, key))
+                _loaded[key] = native.link(code, f"flowopt_{key}"), code
     return _loaded[key][0]
+
+
+def _compiled(path: Path, build: Callable[[], bytes]) -> bytes:
+    global _compilations
+    if _compilations == 0 and not _files():
+        announce("flowopt is compiling, which takes some seconds. Later runs load the result from disk.")
+    still_working()
+    _save(path, code := build())
+    _compilations += 1
+    return code
 
 
 @cache

@@ -79,6 +79,13 @@ def power(base: Real, exponent: Real) -> Real:
     return where((base < 0) & (base > -inf) & ~whole, nan, signed)
 
 
+@traced
+def next_power(base: Real, lower: Real, exponent: Real) -> Real:
+    """`power`, given the `lower` one whose exponent is less by 1."""
+    is_normal = (abs(lower) > 1e-300) & (abs(lower) < inf)
+    return rarely(~is_normal, lambda: power(base, exponent), base * lower)
+
+
 def _plain_power(size: Real, exponent: Real, whole: Bits) -> Real:
     """For half of a whole number below 8, which a parameter often is."""
     product = where(exponent < 1, 1, size) * where(exponent < 2, 1, size) * where(exponent < 3, 1, size)

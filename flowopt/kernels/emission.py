@@ -10,7 +10,7 @@ import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 
@@ -20,6 +20,7 @@ from flowopt.kernels.graph import Name, Node, Place
 from flowopt.kernels.native import register_width
 from flowopt.kernels.pointers import BLOCKS
 from flowopt.kernels.schedule import Invocation, Loop, LoopOrder
+from flowopt.kernels.team import CHUNK, JOB
 from flowopt.kernels.tracing import DOUBLE, WORD, Bits, Real, constant, declare, intrinsic, splat, where, widened
 
 _FLOATS = DOUBLE.as_pointer()
@@ -45,49 +46,89 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
 _LONGEST_BLOCK = 100
 
 
-def emit(name: str, schedule: LoopOrder, settings: Sequence[Any], stride: int, widest: int, repeats: bool) -> ir.Module:
-    """A routine whose frame holds the settings: names of parameters and axes, of scratch memory, and calls.
+class Form(NamedTuple):
+    """All that a routine's code depends on beside its schedule."""
 
-    If it `repeats`, its third block begins with the alarm of each lane. Its fourth is "shared" by all the lanes, and
-    begins with how many steps to take, which is 1 unless the schedule is flat.
-    """
+    stride: int
+    # The most lanes in one vector.
+    widest: int
+    # If so, its third block begins with the alarm of each lane. Its fourth is "shared" by all the lanes, and begins
+    # with how many steps to take, which is 1 unless the schedule is flat.
+    repeats: bool
+    # If so, threads share its passes, and its settings end with a "team" and room for the "partials" of each chunk.
+    is_long: bool
+
+
+def emit(name: str, schedule: LoopOrder, settings: Sequence[Any], form: Form) -> ir.Module:
+    """A routine whose frame holds the settings: names of parameters and axes, of scratch memory, and calls."""
     module = ir.Module()
-    function = ir.Function(module, _ROUTINE, name)
-    function.attributes.add("nounwind")
-    # Or else each register that is spilled would straddle two cache lines.
-    function.attributes.alignstack = 8 * register_width()
-    emitter = _Emitter(function, settings, stride, widest)
-    if repeats:
+    emitter = _Emitter(ir.Function(module, _ROUTINE, name), settings, form)
+    carried: Any = {o.source: o.value for o in schedule.outputs if o.source}
+    carried = carried if form.repeats and schedule.is_flat else None
+    if form.repeats:
         emitter.clear_alarm()
-    for step in schedule.steps:
+    for k, step in enumerate(schedule.steps):
         if isinstance(step, Invocation):
             emitter.invoke(step)
+        elif form.is_long and step.axis:
+            chunk = _Emitter(function := ir.Function(module, _ROUTINE, f"{name}_{k}"), settings, form, is_chunk=True)
+            chunk.loop(step, carried)
+            chunk.builder.ret_void()
+            emitter.share(function, step)
         else:
-            carried = (
-                {o.source: o.value for o in schedule.outputs if o.source} if repeats and schedule.is_flat else None
-            )
-            emitter.loop(step, carried)  # type: ignore[arg-type]
+            emitter.loop(step, carried)
     emitter.builder.ret_void()
     return module
 
 
 class _Emitter:
-    def __init__(self, function: ir.Function, settings: Sequence[Any], stride: int, widest: int) -> None:
+    """If it `is_chunk`, the function takes the number of a chunk in place of a count of lanes."""
+
+    def __init__(self, function: ir.Function, settings: Sequence[Any], form: Form, *, is_chunk: bool = False) -> None:
+        function.attributes.add("nounwind")
+        # Or else each register that is spilled would straddle two cache lines.
+        function.attributes.alignstack = 8 * register_width()
         self._entry = ir.IRBuilder(function.append_basic_block())
         self.builder = builder = ir.IRBuilder(function.append_basic_block())
         self._entry.position_before(self._entry.branch(builder.block))
-        frame, self._n, *self._blocks = function.args
-        self._slots = {key: builder.load(builder.gep(frame, [WORD(k)])) for k, key in enumerate(settings, start=1)}
-        self._stride, self._widest = stride, widest
+        self._frame, self._n, *self._blocks = function.args
+        self._slots = {
+            key: builder.load(builder.gep(self._frame, [WORD(k)])) for k, key in enumerate(settings, start=1)
+        }
+        self._stride, self._widest, self._is_chunk = form.stride, form.widest, is_chunk
         # Where the code being emitted works: its first lane and coordinate, its width, and which elements count.
         self._lane, self._i, self._width, self._mask = WORD(0), WORD(0), 1, None
 
     def invoke(self, invocation: Invocation) -> None:
-        builder, self._lane = self.builder, WORD(0)
-        frame = builder.inttoptr(self._slots[invocation.call], WORD.as_pointer())
-        blocks = [self._address(place, None) for place in invocation.blocks]
-        function = builder.inttoptr(builder.load(frame), _ROUTINE.as_pointer())
-        builder.call(function, [frame, self._n, *blocks, *[_FLOATS(None)] * (BLOCKS - len(blocks))])
+        self._lane = WORD(0)
+        self._call(invocation.call, self._n, [self._address(place, None) for place in invocation.blocks])
+
+    def share(self, function: ir.Function, loop: Loop) -> None:
+        """Have the team run a pass on each chunk, and then join their results in order."""
+        builder, job, self._width = self.builder, self._entry.alloca(WORD, JOB), 1
+        for k, pointer in enumerate((function, self._frame, *self._blocks)):
+            builder.store(builder.ptrtoint(pointer, WORD), builder.gep(job, [WORD(k)]))
+        chunks = builder.udiv(builder.add(self._slots[loop.axis], WORD(CHUNK - 1)), WORD(CHUNK))
+        self._call("team", chunks, [builder.bitcast(job, _FLOATS)])
+        for k, (op, place) in enumerate(sinks := _sinks(loop)):
+            cell = self._cell(self._first(op, place))
+            with self._counting(WORD(0), chunks, 1) as chunk:
+                part = self._load(self._partial(chunk, k, len(sinks)))
+                builder.store(_combined(op, Real(builder, builder.load(cell)), part).value, cell)
+            self._store(Real(builder, builder.load(cell)), self._address(place, None))
+
+    def _call(self, setting: Any, n: ir.Value, blocks: list[ir.Value]) -> None:
+        frame = self.builder.inttoptr(self._slots[setting], WORD.as_pointer())
+        function = self.builder.inttoptr(self.builder.load(frame), _ROUTINE.as_pointer())
+        self.builder.call(function, [frame, n, *blocks, *[_FLOATS(None)] * (BLOCKS - len(blocks))])
+
+    def _partial(self, chunk: ir.Value, k: int, count: int) -> ir.Value:
+        offset = self.builder.add(self.builder.mul(chunk, WORD(count)), WORD(k))
+        return self.builder.gep(self.builder.inttoptr(self._slots["partials"], _FLOATS), [offset])
+
+    def _first(self, op: str, place: Place) -> Real:
+        """What a reduction starts from. Several passes may raise the alarm."""
+        return self._load(self._address(place, None)) if op == "check" and not self._is_chunk else self._neutral(op)
 
     def clear_alarm(self) -> None:
         self._width = self._stride
@@ -114,13 +155,17 @@ class _Emitter:
     def _pass(self, loop: Loop, carried: dict[Place, Node] | None, lanes: int, widths: list[int]) -> None:
         """One group of so many lanes. The coordinates are taken by each of the `widths` in turn."""
         builder, self._width = self.builder, lanes
-        sinks = [*((node.op, place) for place, node in loop.reductions), *[("check", Place(2))] * bool(loop.checked)]
-        results = [self._load(self._address(p, None)) if op == "check" else self._neutral(op) for op, p in sinks]
+        sinks = _sinks(loop)
+        results = [self._first(*sink) for sink in sinks]
         values: dict[Node, Any] = {}
         if carried is None:
             self._compute(loop, [node for node in loop.nodes if not node.axis], values)
             self._store_all(loop.numbers, values, None)
         start, length = WORD(0), WORD(1) if loop.axis is None else self._slots[loop.axis]
+        if self._is_chunk:
+            start = builder.mul(self._n, WORD(CHUNK))
+            end = builder.add(start, WORD(CHUNK))
+            length = builder.select(builder.icmp_signed("<", end, length), end, length)
         for width in widths if loop.axis else [lanes]:
             self._width, step = width, width if self._stride == 1 else 1
             is_masked = step > 1 and width == widths[-1] and loop.axis is not None
@@ -142,8 +187,8 @@ class _Emitter:
             parts = [self._across(op, builder.load(cell), lanes) for (op, _), cell in zip(sinks, cells, strict=True)]
             results = [_combined(op, *pair) for (op, _), *pair in zip(sinks, results, parts, strict=True)]
         self._width = lanes
-        for (_, place), result in zip(sinks, results, strict=True):
-            self._store(result, self._address(place, None))
+        for k, ((_, place), result) in enumerate(zip(sinks, results, strict=True)):
+            self._store(result, self._partial(self._n, k, len(sinks)) if self._is_chunk else self._address(place, None))
 
     def _repeat(self, loop: Loop, carried: dict[Place, Node], values: dict[Node, Any]) -> Real:
         """Take the turns. The guards of checked values hold up no later turn, and leave a NaN in the result instead."""
@@ -281,6 +326,11 @@ class _Emitter:
         counter.add_incoming(following := builder.add(counter, WORD(step)), builder.block)
         builder.cbranch(builder.icmp_signed("<", following, end), body, after)
         builder.position_at_end(after)
+
+
+def _sinks(loop: Loop) -> list[tuple[str, Place]]:
+    """The reductions of a pass, with where they go."""
+    return [*((node.op, place) for place, node in loop.reductions), *[("check", Place(2))] * bool(loop.checked)]
 
 
 def _interleaved(carried: int) -> int:

@@ -28,6 +28,7 @@ from flowopt.kernels.elementary import (
     tanh,
 )
 from flowopt.kernels.elementary import cbrt as cbrt
+from flowopt.kernels.elementary import next_power as next_power
 from flowopt.kernels.elementary import power as power
 from flowopt.kernels.special import erfc_tail, lambert_w, polygamma, wright_omega
 from flowopt.kernels.tracing import Real, from_c_library, traced, where

@@ -7,7 +7,7 @@ stay in registers. Both take the same operations, so code that builds a graph ne
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial, reduce
 from typing import Any, NamedTuple, TypeAlias
 
@@ -30,9 +30,15 @@ class Name(NamedTuple):
 COORDINATES = Name("", DIMENSION)
 
 
+class Part(str):
+    """An owner whose coordinates are only one block of a point."""
+
+
 def axis_name(owner: str, axis: sp.Symbol | None) -> Any:
     """All models share the axis of the coordinates, and no other."""
-    return None if axis is None else COORDINATES if axis == DIMENSION else Name(owner, axis)
+    if axis is None:
+        return None
+    return COORDINATES if axis == DIMENSION and not isinstance(owner, Part) else Name(owner, axis)
 
 
 class Place(NamedTuple):
@@ -104,7 +110,7 @@ class Node(_Arithmetic):
 
 
 class Column(_Arithmetic):
-    """A point, or any vector along the coordinates, written out."""
+    """A point, or any short array, written out."""
 
     __slots__ = ("entries", "graph")
 
@@ -122,10 +128,16 @@ Value: TypeAlias = Node | Column
 
 
 class Graph:
-    """Makes nodes, each distinct one once. With `d`, vectors along the coordinates are columns of that length."""
+    """Makes nodes, each distinct one once. With `d`, vectors along the coordinates are columns of that length.
 
-    def __init__(self, d: int | None = None) -> None:
-        self.d = d
+    So are those along the axes that have `lengths`, and then products with the `dense` matrices are written out too.
+    """
+
+    def __init__(
+        self, d: int | None = None, lengths: Iterable[tuple[Name, int]] = (), dense: Iterable[Name] = ()
+    ) -> None:
+        self.d, self.dense = d, set(dense)
+        self.lengths = dict(lengths) | ({COORDINATES: d} if d else {})
         self.nodes: dict[tuple[Any, ...], Node] = {}
         # What listings call the inputs.
         self.labels: dict[Node, str] = {}
@@ -143,7 +155,7 @@ class Graph:
         return self._unrolled(self.node("array" if axis else "parameter", value=name, axis=axis))
 
     def length(self, axis: Name) -> Node:
-        return self.number(self.d) if self.is_unrolled(axis) else self.node("length", value=axis)  # type: ignore[arg-type]
+        return self.number(self.lengths[axis]) if axis in self.lengths else self.node("length", value=axis)
 
     def read(self, place: Place, axis: Name | None = None) -> Value:
         if self.is_unrolled(axis):
@@ -158,7 +170,8 @@ class Graph:
         """An operator or a traced function, element by element. The function takes any `constants` first."""
         values = [arg if isinstance(arg, Node | Column) else self.number(arg) for arg in args]
         if any(isinstance(value, Column) for value in values):
-            rows = zip(*map(self.entries, values), strict=True)
+            n = max(len(value.entries) for value in values if isinstance(value, Column))
+            rows = zip(*(value.entries if isinstance(value, Column) else [value] * n for value in values), strict=True)
             return Column(self, [self.apply(op, *row, constants=constants) for row in rows])
         nodes: list[Any] = values
         axis = next((node.axis for node in nodes if node.axis), None)
@@ -174,10 +187,12 @@ class Graph:
         if not self.is_unrolled(axis):
             assert isinstance(value, Node)
             return self.node(op, value, value=axis)
-        return reduce(partial(self.apply, {"sum": "+", "prod": "*"}.get(op, functions.maximum)), self.entries(value))
+        return reduce(
+            partial(self.apply, {"sum": "+", "prod": "*"}.get(op, functions.maximum)), self.entries(value, axis)
+        )
 
-    def entries(self, value: Value) -> tuple[Node, ...]:
-        return value.entries if isinstance(value, Column) else (value,) * (self.d or 1)
+    def entries(self, value: Value, axis: Any = COORDINATES) -> tuple[Node, ...]:
+        return value.entries if isinstance(value, Column) else (value,) * self.lengths.get(axis, 1)
 
     def call(self, target: Hashable, *arguments: Argument) -> list[Value]:
         """Run a routine on some blocks, and give what each of them then holds."""
@@ -187,17 +202,17 @@ class Graph:
             blocks.append((axis, is_written, None if content is None else len(contents)))
             if content is not None:
                 content = content if isinstance(content, Node | Column) else self.number(content)
-                contents.append(self.node("stack", *self.entries(content)) if self.is_unrolled(axis) else content)
+                contents.append(self.node("stack", *self.entries(content, axis)) if self.is_unrolled(axis) else content)
         call = self.node("call", *contents, value=Call(target, tuple(blocks)))  # type: ignore[arg-type]
         return [self._unrolled(self.node("result", call, value=k, axis=block[0])) for k, block in enumerate(blocks)]
 
     def is_unrolled(self, axis: Name | None) -> bool:
-        return self.d is not None and axis == COORDINATES
+        return axis in self.lengths
 
     def _unrolled(self, array: Node) -> Value:
         if not self.is_unrolled(array.axis):
             return array
-        return Column(self, [self.node("element", array, value=i) for i in range(self.d or 0)])
+        return Column(self, [self.node("element", array, value=i) for i in range(self.lengths[array.axis])])  # type: ignore[index]
 
 
 def below(roots: Sequence[Node], stops: Callable[[Node], bool] = lambda _: False) -> list[Node]:

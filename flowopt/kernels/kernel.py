@@ -20,7 +20,7 @@ from flowopt.kernels.routine import Routine
 from flowopt.kernels.schedule import Output
 from flowopt.kernels.translation import Translation
 from flowopt.symbolic.arrays import Axis, Largest, Vector, axis_of
-from flowopt.symbolic.formula import Values
+from flowopt.symbolic.formula import DIMENSION, Values
 
 
 @dataclass(eq=False)
@@ -45,21 +45,24 @@ class Kernel:
         return listing(self.name, [output.value for output in self._outputs])  # type: ignore[misc]
 
     def bind(self, values: Values, layout: Layout) -> Routine:
-        return self._program.bind({"": values}, layout)
+        routine = self._program.bind({"": values}, layout)
+        routine.is_function = True
+        return routine
 
     def inline(self, graph: Graph, owner: str, *points: Value, is_number: bool = False) -> Any:
         """The result in a graph, for inputs that are each one point. It is a point too, unless it `is_number`."""
         known: dict[sp.Basic, Any] = {}
         for symbols, point in zip(self.inputs, points, strict=False):
             is_vector = any(isinstance(symbol, Vector) for symbol in symbols)
-            known |= zip(symbols, [point] if is_vector else graph.entries(point), strict=True)
+            known |= zip(
+                symbols, [point] if is_vector else graph.entries(point, axis_name(owner, DIMENSION)), strict=True
+            )
         results = self._results(Translation(graph, owner, known, self.definitions), graph)
         return results[0] if self.along or is_number else Column(graph, results)
 
     def _results(self, translate: Translation, graph: Graph) -> list[Any]:
-        for symbol in self.definitions:
-            translate(symbol)  # In this order, the recursion stays shallow.
-        results = [*map(translate, self.outputs)]
+        # In this order, the recursion stays shallow.
+        results = translate.all([*self.definitions.values(), *self.outputs])[len(self.definitions) :]
         # A margin guards its own element if it varies along the results, and otherwise all of them.
         least = (m if (axis := axis_of(m)) in (None, self.along) else -Largest(-m, axis) for m in self.margins)
         margins = [margin for margin in map(translate, least) if self.is_strict or not _is_never_negative(margin)]

@@ -19,29 +19,45 @@ def register_width() -> int:
     return 8 if "+avx512f" in features else 4 if "+avx" in features else 2
 
 
-def object_code(module: ir.Module, size: int, target: tuple[str, str, str] | None = None) -> bytes:
-    """For a graph of so many nodes. `target` is a triple, a processor and its features."""
+def graph_code(module: ir.Module, size: int) -> bytes:
+    """The object file for a graph of so many nodes."""
     is_short = size <= _LARGEST_OPTIMIZED
-    machine = _machine(target or _target(), 2 if is_short else 1)
     for function in () if is_short else module.functions:
         function.attributes.discard("alwaysinline")
     with binding.create_context() as context, binding.parse_assembly(str(module), context) as parsed:
-        parsed.triple, parsed.data_layout = machine.triple, str(machine.target_data)
-        if is_short:
-            # The vectors are explicit already.
-            options = binding.create_pipeline_tuning_options(speed_level=1)
-            options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False
-            passes = binding.create_pass_builder(machine, options)
-            passes.getModulePassManager().run(parsed, passes)
-        return bytes(machine.emit_object(parsed))
+        return _object_code(parsed, int(is_short), is_scalar=False)
 
 
-def link(code: bytes, name: str) -> tuple[int, Any]:
-    """The address of a function, and what must be kept alive for it."""
+def loop_code(instructions: str, entry: str, name: str) -> bytes:
+    """The object file for Numba's instructions, in which the function `entry` gets this name, and no other is seen."""
+    with binding.create_context() as context, binding.parse_assembly(instructions, context) as parsed:
+        for value in (*parsed.functions, *parsed.global_variables):
+            if value.name == entry:
+                value.name = name
+            elif not (value.is_declaration or value.name.startswith("llvm.")):
+                value.linkage = "internal"
+        return _object_code(parsed, 2, is_scalar=True)
+
+
+def _object_code(module: Any, level: int, *, is_scalar: bool) -> bytes:
+    """Only code that `is_scalar` needs its loops vectorized."""
+    machine = _machine(_target(), min(level + 1, 2))
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    if level:
+        options = binding.create_pipeline_tuning_options(speed_level=level)
+        options.loop_vectorization = options.loop_unrolling = is_scalar
+        options.slp_vectorization = False
+        passes = binding.create_pass_builder(machine, options)
+        passes.getModulePassManager().run(module, passes)
+    return bytes(machine.emit_object(module))
+
+
+def link(code: bytes, name: str) -> int:
+    """The address of a function in an object file."""
     engine = _engine()
     engine.add_object_file(binding.ObjectFileRef.from_data(code))
     engine.finalize_object()
-    return engine.get_function_address(name), code
+    return int(engine.get_function_address(name))
 
 
 @cache

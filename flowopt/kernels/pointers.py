@@ -35,7 +35,7 @@ def call(_: Any, routine: Any, n: Any, *blocks: Any) -> Any:
 
 @intrinsic(prefer_literal=False)
 def call_fortran(_: Any, address: Any, *pointers: Any) -> Any:
-    """Call the BLAS or LAPACK subroutine at an address. All of its arguments are pointers."""
+    """Call the function at an address, as one of BLAS or LAPACK. Its arguments are pointers or words."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         values = cgutils.unpack_tuple(builder, arguments[1])
@@ -104,6 +104,26 @@ def advance_counter(_: Any, counter: Any, amount: Any) -> Any:
     """Add to a counter that threads share, and return what it was before."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.atomic_rmw("add", arguments[0], arguments[1], "monotonic")
+        return builder.atomic_rmw("add", arguments[0], arguments[1], "seq_cst")
 
     return types.int64(counter, types.int64), generate
+
+
+@intrinsic
+def exchange(_: Any, word: Any, value: Any) -> Any:
+    """Set a word that threads share, and return what it was before."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.atomic_rmw("xchg", arguments[0], arguments[1], "seq_cst")
+
+    return types.int64(word, types.int64), generate
+
+
+@intrinsic
+def peek(_: Any, word: Any) -> Any:
+    """Read a word that threads share."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.load_atomic(arguments[0], "acquire", 8)
+
+    return types.int64(word), generate

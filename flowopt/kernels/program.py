@@ -8,12 +8,15 @@ from typing import Any
 
 from flowopt.kernels.blocks import LANES, VECTOR, Layout
 from flowopt.kernels.cache import emitted_code
-from flowopt.kernels.emission import emit
+from flowopt.kernels.emission import Form, emit
 from flowopt.kernels.graph import COORDINATES, Builtin, Name, Node
 from flowopt.kernels.matrices import multiply
 from flowopt.kernels.operations import BINDERS
 from flowopt.kernels.routine import Routine
 from flowopt.kernels.schedule import Loop, LoopOrder, Output
+from flowopt.kernels.team import CHUNK, SHORTEST_SHARED, dispatcher
+from flowopt.kernels.threads import thread_count
+from flowopt.symbolic.arrays import Matrix
 from flowopt.symbolic.formula import DIMENSION, Values
 from flowopt.symbolic.selections import completed, is_complete
 
@@ -21,11 +24,11 @@ Routines = Callable[[Hashable], Routine]
 
 
 class Program:
-    """A routine that stores some outputs. If it `repeats`, it is a step: see `emission.emit`."""
+    """A routine that stores some outputs. If it `repeats`, it is a step: see `emission.Form`."""
 
     def __init__(self, outputs: Sequence[Output], *, repeats: bool = False, may_overlap: bool = True) -> None:
         self.schedule, self._repeats = LoopOrder(outputs, may_overlap=may_overlap), repeats
-        self._code: dict[tuple[int, int], int] = {}
+        self._code: dict[Form, int] = {}
 
     def bind(
         self, values: Mapping[str, Values], layout: Layout, routines: Routines | None = None, count: int = LANES
@@ -34,20 +37,21 @@ class Program:
 
         At most `count` lanes will be in use.
         """
-        stride = layout.stride
-        is_few = stride > 1 and count <= 2 * VECTOR and self._repeats and self.schedule.is_flat
-        if (form := (stride, 2 * VECTOR if is_few else LANES)) not in self._code:
-            self._code[form] = emitted_code(
-                f"{self._identity} {form}",
-                lambda name: emit(name, self.schedule, list(self._settings), *form, self._repeats),
-                len(self.schedule.nodes),
-            )
-
         if self._has_calls and not all(map(is_complete, values.values())):
             values = {owner: completed({DIMENSION: layout.d, **own}) for owner, own in values.items()}
 
         def length(axis: Name) -> int:
             return layout.d if axis == COORDINATES else int(values[axis.owner][axis.symbol])
+
+        stride, longest = layout.stride, max(map(length, self._shared_axes), default=0)
+        is_few = stride > 1 and count <= 2 * VECTOR and self._repeats and self.schedule.is_flat
+        form = Form(stride, 2 * VECTOR if is_few else LANES, self._repeats, stride == 1 and longest >= SHORTEST_SHARED)
+        keys, kinds = list(self._settings), self._kinds
+        if form.is_long:
+            keys, kinds = [*keys, "team", "partials"], (*kinds, "Routine", "Floats")
+        if form not in self._code:
+            identity, size = f"{self._identity} {form}", len(self.schedule.nodes)
+            self._code[form] = emitted_code(identity, lambda name: emit(name, self.schedule, keys, form), size)
 
         def setting(key: Any, kind: str) -> Any:
             if kind == "int":
@@ -63,7 +67,10 @@ class Program:
             assert routines is not None
             return routines(target)
 
-        routine = Routine(self._code[form], self._kinds, [setting(*item) for item in self._settings.items()])
+        settings = [setting(*item) for item in self._settings.items()]
+        if form.is_long:
+            settings += [dispatcher(thread_count()), layout.rows((longest // CHUNK + 1) * len(self.schedule.nodes))]
+        routine = Routine(self._code[form], kinds, settings)
         routine.size += (len(self.schedule.nodes) // 2 + layout.d) * stride
         return routine
 
@@ -77,6 +84,15 @@ class Program:
         axes = [step.axis for step in self.schedule.steps if isinstance(step, Loop) and step.axis]
         axes += [axis for node in self.schedule.nodes if node.op == "input" for axis in node.value.axes]
         return settings | dict.fromkeys([*axes, COORDINATES], "int")
+
+    @cached_property
+    def _shared_axes(self) -> set[Name]:
+        """Those of the passes that threads may share. There are none beside BLAS, which has threads of its own."""
+        targets = [node.value.target for node in self.schedule.nodes if node.op == "call"]
+        matrices = [target[0].symbol for target in targets if isinstance(target, tuple) and isinstance(target[0], Name)]
+        if any(isinstance(target, Builtin) for target in targets) or Matrix in map(type, matrices):
+            return set()
+        return {step.axis for step in self.schedule.steps if isinstance(step, Loop) and step.axis}
 
     @cached_property
     def _has_calls(self) -> bool:
@@ -97,4 +113,4 @@ class Program:
             return [*map(plain, value)] if isinstance(value, tuple) else getattr(value, "__name__", value)
 
         nodes = [(n.op, n.args, n.value.blocks if n.op == "call" else n.value, n.axis) for n in self.schedule.nodes]
-        return repr(plain((self._repeats, self._kinds, *nodes, *self.schedule.outputs, self.schedule.may_overlap)))
+        return repr(plain((self._kinds, *nodes, *self.schedule.outputs, self.schedule.may_overlap)))

@@ -44,10 +44,12 @@ KINDS: dict[str, tuple[Any, Any]] = {
 }
 
 
-def signature(kinds: Sequence[str]) -> Any:
-    """The C signature of a routine whose frame holds settings of these kinds."""
+def signature(kinds: Sequence[str], blocks: Sequence[str] = ()) -> Any:
+    """The C signature of a routine whose frame holds settings of these kinds. Its first `blocks` may be `Ints`."""
     frame = types.Tuple([types.int64, *(KINDS[kind][0] for kind in kinds)])
-    return types.void(types.CPointer(frame), types.int64, *[KINDS["Floats"][0]] * BLOCKS)
+    return types.void(
+        types.CPointer(frame), types.int64, *(KINDS[kind][0] for kind in [*blocks, *["Floats"] * BLOCKS][:BLOCKS])
+    )
 
 
 def address_of(array: np.ndarray) -> int:
@@ -73,6 +75,8 @@ class Routine:
         self.inner_size = 0
         # Whether it comes back to Python, which then need not be safe on several threads.
         self.callbacks: tuple[Callback, ...] = ()
+        # Whether it writes all of its first block without reading it, and no other.
+        self.is_function = False
         pack, dtypes = _frame_format(tuple(kinds))
         slots: list[Any] = [code]
         for dtype, setting in zip(dtypes, settings, strict=True):
@@ -140,7 +144,7 @@ class Callback(Routine):
 class routine:
     """Decorate `function(n, *blocks, *, **settings)`. Calling the result with the settings binds a Routine.
 
-    The blocks are `Floats`. Each setting is annotated with one of `KINDS`; an absent routine is false.
+    The blocks are `Floats` or `Ints`. Each setting is annotated with one of `KINDS`; an absent routine is false.
     """
 
     def __init__(self, function: Callable[..., None]) -> None:
@@ -166,12 +170,13 @@ class routine:
         body = python_types.FunctionType(positional, self._function.__globals__)
         blocks = [f"_block{k}" for k in range(BLOCKS)]
         arguments = ["_lanes", *blocks[: code.co_argcount - 1], *self._names]
+        kinds = [self._function.__annotations__[name] for name in code.co_varnames[1 : code.co_argcount]]
         source = (
             f"def {self._function.__name__}(_frame, _lanes, {', '.join(blocks)}):\n"
             f"    _, {''.join(name + ', ' for name in self._names)} = _frame[0]\n"
             f"    _body({', '.join(arguments)})\n"
         )
-        return define(source, key, {"_body": inlined(body)}), signature(self._kinds)
+        return define(source, key, {"_body": inlined(body)}), signature(self._kinds, kinds)
 
 
 def _sources(module: dict[str, Any], found: dict[str, str]) -> dict[str, str]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from flowopt.kernels.graph import CONDITIONS, REDUCTIONS, Column, Name, Node, Place, Value, below
 
@@ -74,11 +74,32 @@ class LoopOrder:
             loop.stores += [(place, node)] * (self._kept.get(node) != place)
             loop.checked += [node] * is_checked
         self._add_loops(list(loops.values()), [])
+        if may_overlap and all(isinstance(step, Loop) for step in self.steps):
+            for name in list(self.scratch):
+                self._move_into_output(Place(name))
 
     @property
     def is_flat(self) -> bool:
         """Whether it is one loop, which can then take many steps without going through memory."""
         return len(self.steps) == 1
+
+    def _move_into_output(self, scratch: Place) -> None:
+        """Keep a scratch array where an output will lie, if what was there is no longer read."""
+        loops: Any = self.steps
+        first, node = next((k, node) for k, loop in enumerate(loops) for place, node in loop.stores if place == scratch)
+        axis = self.scratch[str(scratch.block)]
+        *earlier, final = (loop for loop in loops if loop.axis == axis)
+        busy = {place for loop in loops[first + 1 :] for place in loop.kept.values()}
+        busy |= {place for loop in earlier for place, _ in loop.stores}
+        free = [o for o in self.outputs if o.source and o.axis == axis and busy.isdisjoint((o.source, o.place))]
+        if not free:
+            return
+        home = min(free, key=lambda output: output.value != node)
+        final.stores = [store for store in final.stores if store != (home.place, node)]
+        for loop in loops:
+            loop.stores = [(home.place if place == scratch else place, stored) for place, stored in loop.stores]
+            loop.kept = {kept: home.place if place == scratch else place for kept, place in loop.kept.items()}
+        del self.scratch[str(scratch.block)]
 
     def _add_level(self, nodes: list[Node]) -> None:
         loops: dict[Name | None, Loop] = {}
@@ -118,13 +139,17 @@ class LoopOrder:
             loop.nodes = below(loop.roots, self._is_known)
             loop.kept = {node: self._kept[node] for node in loop.nodes if node in self._kept}
             loop.kept |= {n: self._kept[n.args[0]].after(n.value) for n in loop.nodes if _is_row_of_result(n)}
-            costs = self._costs(loop)
+            costs = self._costs(loop.nodes)
             worth = {node for node, cost in costs.items() if cost > _CHEAP and node.op not in CONDITIONS}
             worth |= {node for node, cost in costs.items() if cost and (node, node.axis) in self._homes}
             needed = [*later, *(root for other in loops[k + 1 :] for root in other.roots)]
             ends = worth | set(coming)
             for node in below(needed, partial(self._is_at_hand, ends)):
-                if node in worth and node not in coming:
+                # What was kept a moment ago may have made it cheap.
+                is_worth = node in worth and (
+                    (node, node.axis) in self._homes or not (node.axis and self._is_cheap(node))
+                )
+                if is_worth and node not in coming:
                     self._kept[node] = self._room(node, node.axis)
                     (loop.stores if node.axis else loop.numbers).append((self._kept[node], node))
             self.steps += [loop] * bool(loop.roots)
@@ -135,9 +160,12 @@ class LoopOrder:
     def _is_at_hand(self, ends: set[Node], node: Node) -> bool:
         return node in ends or self._is_known(node)
 
-    def _costs(self, loop: Loop) -> dict[Node, int]:
+    def _is_cheap(self, node: Node) -> bool:
+        return self._costs(below([node], self._is_known))[node] <= _CHEAP
+
+    def _costs(self, nodes: list[Node]) -> dict[Node, int]:
         costs: dict[Node, int] = {}
-        for node in loop.nodes:
+        for node in nodes:
             costs[node] = 0 if self._is_known(node) else _COSTS.get(node.op, 1) + sum(map(costs.__getitem__, node.args))
         return costs
 

@@ -18,6 +18,7 @@ import numba
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
+from flowopt.kernels import team
 from flowopt.kernels.routine import Routine
 from flowopt.progress import is_watched, progress
 
@@ -78,7 +79,7 @@ def run_workers(
         with limit():  # Some libraries have a limit for each thread, and others one for the process.
             worker(0)
 
-    with limit():
+    with limit(), team.paused() if len(workers) > 1 else nullcontext():
         try:
             with progress(description, total) as report:
                 for worker in workers[takes_share:]:

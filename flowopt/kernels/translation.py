@@ -8,11 +8,12 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial, reduce
 from typing import Any
 
+import numpy as np
 import sympy as sp
 
 from flowopt.errors import FormulaError
 from flowopt.kernels import functions
-from flowopt.kernels.graph import Argument, Builtin, Graph, Name, Value, axis_name
+from flowopt.kernels.graph import Argument, Builtin, Column, Graph, Name, Value, axis_name
 from flowopt.symbolic import operations
 from flowopt.symbolic.arrays import (
     CONTRACTIONS,
@@ -24,9 +25,12 @@ from flowopt.symbolic.arrays import (
     Vector,
     axis_of,
     operand_axis,
+    sides,
 )
 from flowopt.symbolic.functions import ErfcTail, Group, IfPositive, Polynomial
 from flowopt.symbolic.reading.elementwise import spelled_out
+from flowopt.symbolic.selections import Selection
+from flowopt.symbolic.trees import find
 
 _MULTIPLIED_OUT = 16  # The largest power that is cheaper by multiplication.
 # For each operation: its routine, and which of the results it is.
@@ -60,6 +64,15 @@ class Translation:
     ) -> None:
         self._graph, self._owner, self._known = graph, owner, dict(known)
         self._definitions, self._special, self._axis = definitions or {}, special, partial(axis_name, owner)
+        self._exponents: dict[sp.Expr, list[sp.Expr]] = {}
+
+    def all(self, expressions: Sequence[sp.Expr]) -> list[Any]:
+        """Their values. Of two powers of one base, such as a norm and its gradient have, only the lower takes a log."""
+        for power in find(
+            sp.Tuple(*expressions), lambda node: node.is_Pow and not (node.exp.is_Rational and node.exp.q <= 2)
+        ):
+            self._exponents.setdefault(power.base, []).append(power.exp)
+        return [*map(self, expressions)]
 
     def __call__(self, node: sp.Basic) -> Any:
         if node not in self._known:
@@ -89,9 +102,7 @@ class Translation:
                 "sum" if isinstance(node, Total) else "max", self(node.operand), self._axis(node.args[1])
             )
         if isinstance(node, CONTRACTIONS):
-            out = Argument(None, True, self._axis(axis_of(node)))
-            vector = Argument(self(node.operand), False, self._axis(operand_axis(node)))
-            return graph.call((Name(self._owner, node.matrix), isinstance(node, ApplyTransposed)), out, vector)[0]
+            return self._contraction(node)
         if isinstance(node, operations.ElementProduct):
             return graph.reduce("prod", self(node.args[0]), self._axis(node.args[1]))
         if isinstance(node, Operation):
@@ -107,7 +118,37 @@ class Translation:
             return graph.apply(functions.series, self(node.args[0]), constants=(tuple(map(float, node.args[1:])),))  # type: ignore[arg-type]
         return self._apply(node, [*map(self, node.args)])
 
+    def _contraction(self, node: sp.Expr) -> Value:
+        graph, matrix, is_transposed = self._graph, Name(self._owner, node.matrix), isinstance(node, ApplyTransposed)
+        vector, axis = self(node.operand), self._axis(operand_axis(node))
+        if (shape := self._lengths(node.matrix.axes)) is None or not (
+            isinstance(node.matrix, Selection) or matrix in graph.dense
+        ):
+            return graph.call(
+                (matrix, is_transposed), Argument(None, True, self._axis(axis_of(node))), Argument(vector, False, axis)
+            )[0]
+        if isinstance(node.matrix, Selection):
+            weights = node.matrix.matrix_for(self._lengths(sides(node.matrix.axes[1]))).toarray().astype(object)
+        else:
+            array = graph.node("array", value=matrix, axis=axis)
+            weights = np.reshape([graph.node("element", array, value=k) for k in range(math.prod(shape))], shape)
+        rows = (zip(row, graph.entries(vector, axis), strict=True) for row in (weights.T if is_transposed else weights))
+        terms = ([x if weight == 1 else weight * x for weight, x in row if weight != 0] for row in rows)
+        return Column(graph, [reduce(operator.add, own or [graph.number(-0.0)]) for own in terms])
+
+    def _lengths(self, keys: Sequence[Any]) -> Any:
+        """Those of some axes, and any whole numbers among them, if all are written out."""
+        found = [self._graph.lengths.get(self._axis(key)) if isinstance(key, Axis) else int(key) for key in keys]
+        return None if None in found else found
+
     def _operation(self, node: Operation) -> Value:
+        graph = self._graph
+        if isinstance(node, operations.MatrixProduct) and self._lengths(
+            [*node.settings, *node.operand_axes, node.axis]
+        ):
+            pairs = zip(node.operands, map(self._axis, node.operand_axes), strict=True)
+            factors = (np.array(graph.entries(self(x), axis)) for x, axis in pairs)
+            return Column(graph, node.compute(self._lengths(node.settings), *factors).tolist())
         name, position = _BUILTINS[type(node)]
         results = [node.axis]
         if isinstance(node, operations.OfSquare):
@@ -123,7 +164,7 @@ class Translation:
         read = [
             Argument(self(x), False, self._axis(own)) for x, own in zip(node.operands, node.operand_axes, strict=True)
         ]
-        return self._graph.call(Builtin(name, settings), *written, *read)[position]
+        return graph.call(Builtin(name, settings), *written, *read)[position]
 
     def _apply(self, node: sp.Basic, args: list[Any]) -> Any:
         graph = self._graph
@@ -173,6 +214,8 @@ class Translation:
         if exponent == sp.Rational(1, 3):
             return self._graph.apply(functions.cbrt, x)
         if not _is_simple(exponent):
+            for lower in (own for own in self._exponents.get(base, ()) if sp.cancel(exponent - own) == 1):
+                return self._graph.apply(functions.next_power, x, self._power(base, lower), self(exponent))
             return self._graph.apply(functions.power, x, self(exponent))
         factors = [self._graph.apply("sqrt", x)] if exponent.q == 2 else []
         for bit in reversed(f"{int(exponent):b}"):

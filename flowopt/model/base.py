@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import cached_property, partial
+from types import MethodType
 from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
@@ -12,11 +13,11 @@ from flowopt.arrays import read_only
 from flowopt.errors import DomainError
 from flowopt.kernels.batch import Binder, apply
 from flowopt.kernels.blocks import Layout
-from flowopt.kernels.kernel import Kernel
+from flowopt.kernels.kept import Kept
 from flowopt.memory import require_memory
 from flowopt.model.kernels import FormulaKernels
 from flowopt.model.points import Coordinates, Points, first_broken
-from flowopt.model.routines import MetricRoutines, Smooth, hessians
+from flowopt.model.routines import DomainRoutines, MetricRoutines, Smooth, hessians
 from flowopt.model.typeset import summary, typeset, typeset_settings, typeset_variables
 from flowopt.stored import Stored
 from flowopt.symbolic.arrays import Matrix, Vector, axis_of, outer_contractions, sides
@@ -75,6 +76,14 @@ class Model(Stored, Generic[Routines]):
         return {symbol.name: read_only(self._values[symbol]) for symbol in self._formula.parameters}
 
     @cached_property
+    def _domain_routines(self) -> DomainRoutines:
+        return DomainRoutines(self.kernels, self._values)
+
+    @cached_property
+    def _kept(self) -> Kept:
+        return Kept()
+
+    @cached_property
     def _coordinates(self) -> Coordinates:
         formula, values = self._formula, self._values
         names, blocks = [variable.name for variable in formula.variables], formula.blocks
@@ -94,7 +103,7 @@ class Model(Stored, Generic[Routines]):
         values = reordered(self._values, self._formula.columns, order, labels[order])
         return coordinates, self._from_state(self._formula, values, *state[2:])
 
-    @property
+    @cached_property
     def _has_matrices(self) -> bool:
         """Whether lanes would share products with a constant matrix."""
         return any(type(symbol) is Matrix for symbol in self._values) and not self.kernels.has_operations
@@ -133,7 +142,15 @@ class Model(Stored, Generic[Routines]):
         """One of `routines` on arrays (count, d), giving (count, length), with NaN outside the domain."""
         count, d = rows[0].shape
         in_lanes = self._routines.in_lanes and count >= _FEWEST_FOR_LANES
-        return apply(bind, Layout.suited_to(count, d, in_lanes, has_matrices=self._has_matrices), length, *rows)
+        # Only a method is the same binder at each call.
+        kept = self._kept if isinstance(bind, MethodType) else None
+        return apply(
+            bind,
+            Layout.suited_to(count, d, in_lanes, has_matrices=count > 1 and self._has_matrices),
+            length,
+            *rows,
+            kept=kept,
+        )
 
     def _require_inside(self, points: Points, results: np.ndarray, what: str) -> np.ndarray:
         """The results at some points, if they are finite or have merely overflowed."""
@@ -150,19 +167,19 @@ class Model(Stored, Generic[Routines]):
     def _require_closure(self, points: Points) -> None:
         """Raise unless all points are in the domain or on its edge."""
         if self.domain.conditions:
-            inside = self._evaluate(partial(self.kernels.inside.bind, self._values), points.d, points.rows)
+            inside = self._evaluate(self._domain_routines.closure, points.d, points.rows)
             if broken := first_broken(inside):
                 raise self._outside(points, broken[0], "the formula")
 
     def _require_interior(self, points: Points) -> None:
         """Raise if any point is on an edge where this geometry's metric is infinite."""
 
-        def first_outside(kernel: Kernel) -> Any:
-            return first_broken(self._evaluate(partial(kernel.bind, self._values), points.d, points.rows))
-
-        is_on_edge = self.domain.conditions and first_outside(self.kernels.strictly_inside)
-        if is_on_edge and (broken := first_outside(self.kernels.interior)):
-            raise self._outside(points, broken[0], "the metric")
+        if self.domain.conditions and first_broken(
+            self._evaluate(self._domain_routines.strictly_inside, points.d, points.rows)
+        ):
+            interior = self._evaluate(partial(self.kernels.interior.bind, self._values), points.d, points.rows)
+            if broken := first_broken(interior):
+                raise self._outside(points, broken[0], "the metric")
 
     def _outside(self, points: Points, row: int, what: str) -> DomainError:
         """The error for a point at which `what` is not finite."""

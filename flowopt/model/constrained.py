@@ -28,7 +28,7 @@ from flowopt.model.metric import Metric
 from flowopt.model.mirror import MirrorMap
 from flowopt.model.points import Points, first_broken
 from flowopt.model.region import margins, missed, region_of
-from flowopt.model.softmax import softmax_program, softmax_values
+from flowopt.model.softmax import softmax_program, with_softmax
 from flowopt.model.space import Space
 from flowopt.model.symmetry import exponential_rate, is_isotropic
 from flowopt.solvers import cone, direct
@@ -147,7 +147,7 @@ class ConstrainedSpace(Space):
         assert isinstance(self.geometry, MirrorMap)
         d, routines = layout.d, self.geometry._routines
         if self.softmax is not None:
-            values = {"geometry": self.geometry._values, "space": softmax_values(self.softmax)}
+            values = {"geometry": with_softmax(self.geometry._values, self.softmax)}
             return softmax_program(self.geometry.kernels).bind(values, layout)
         if self._direct_mirror is not None:
             return self._direct_mirror(layout)

@@ -2,31 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cache
+from itertools import islice
 from typing import Any, NamedTuple
 
+import numpy as np
 import sympy as sp
 
 from flowopt.errors import FormulaError
 from flowopt.kernels import functions
 from flowopt.kernels.blocks import Layout
-from flowopt.kernels.graph import COORDINATES, Argument, Graph, Node, Value
+from flowopt.kernels.graph import COORDINATES, Argument, Column, Graph, Name, Node, Part, Value, axis_name
 from flowopt.kernels.kernel import Kernel
 from flowopt.kernels.routine import Routine
 from flowopt.kernels.translation import Translation
+from flowopt.model.block_space import BlockSpace
 from flowopt.model.data import DataRoutines
 from flowopt.model.kernels import FormulaKernels, MetricKernels, PotentialKernels, SmoothKernels
+from flowopt.model.mirror import MirrorMap
 from flowopt.model.problem import Problem
 from flowopt.model.routines import FormulaRoutines, Smooth
-from flowopt.model.softmax import softmax, softmax_values
+from flowopt.model.softmax import softmax, with_softmax
 from flowopt.model.space import Space
-from flowopt.symbolic.formula import Values
+from flowopt.symbolic.arrays import Axis, Matrix
+from flowopt.symbolic.formula import DIMENSION, Values
 from flowopt.symbolic.rewrites.stabilize import stabilize
 from flowopt.symbolic.rules import maps as nodes
+from flowopt.symbolic.selections import completed
 
 # Up to this many named variables, a graph is written out and keeps the point in registers.
 _MOST_UNROLLED = 64
+# The same for the length of an array, where a batch is large enough to repay code of its own.
+_LONGEST_UNROLLED = 12
 UNDERFLOW = 1e-300
 
 
@@ -43,6 +51,11 @@ class Structure(NamedTuple):
     has_equalities: bool
     # Whether the projection is a rescaling: see `Space.softmax`.
     is_softmax: bool
+    # For `Graph`, if other axes than the coordinates are written out.
+    lengths: tuple[tuple[Name, int], ...] = ()
+    dense: tuple[Name, ...] = ()
+    # Then, if each block has a mirror map in closed form: its size, its potential, and whether it takes a softmax.
+    parts: tuple[tuple[int, PotentialKernels, bool], ...] = ()
 
     @classmethod
     def of(cls, problem: Problem, d: int, *, is_sampled: bool = False) -> Structure:
@@ -56,15 +69,52 @@ class Structure(NamedTuple):
         flags = has_domain, space.is_restricted, space.has_equalities, space.softmax is not None
         return cls(problem.geometry.kernels, kernels, unrolled, *flags)
 
+    def written_out(self, problem: Problem, d: int) -> Structure:
+        """With short arrays in registers, as named variables are. Its code depends on the lengths."""
+        if d > _LONGEST_UNROLLED or self.objective is None:
+            return self
+        lengths, dense = [], []
+        for owner, values in values_of(problem).items():
+            for key, value in completed({DIMENSION: d, **values}).items():
+                if isinstance(key, Axis) and value <= _LONGEST_UNROLLED:
+                    lengths.append((axis_name(owner, key), int(value)))
+                dense += [Name(owner, key)] * (type(key) is Matrix and isinstance(value, np.ndarray))
+        parts = [
+            (space.dimension, space.geometry.kernels, space.softmax is not None) for space in _closed_parts(problem)
+        ]
+        return self._replace(d=d, lengths=tuple(lengths), dense=tuple(dense), parts=tuple(parts))  # type: ignore[arg-type]
+
+
+def _closed_parts(problem: Problem) -> Sequence[Space]:
+    """The spaces of the blocks, if each has its mirror map in closed form."""
+    geometry, space = problem.geometry, problem._space
+    if isinstance(space, BlockSpace):
+        spaces = space.spaces
+    elif isinstance(geometry, MirrorMap) and geometry._parts and not space.is_restricted:
+        spaces = [*map(Space, geometry._parts, (block.size for block in geometry._formula.blocks))]
+    else:
+        return ()
+    is_closed = all(
+        getattr(own.geometry.kernels, "inverse", None) and (own.softmax or not own.is_restricted) for own in spaces
+    )
+    return spaces if is_closed else ()
+
+
+def _part(k: int) -> Part:
+    return Part(f"block {k}")
+
 
 def values_of(problem: Problem) -> dict[str, Values]:
     """The values of the parameters in a graph of `Maps`, by their owner."""
     routines = problem.objective._routines
     is_mean = isinstance(routines, DataRoutines) and routines.kernels.mean is not None
     return {
-        "geometry": problem.geometry._values,
+        "geometry": with_softmax(problem.geometry._values, problem._space.softmax),
         "objective": routines.of_all_rows if is_mean else problem.objective._values,  # type: ignore[attr-defined]
-        "space": softmax_values(problem._space.softmax),
+        **{
+            _part(k): with_softmax({**space.geometry._values, DIMENSION: space.dimension}, space.softmax)
+            for k, space in enumerate(_closed_parts(problem))
+        },
     }
 
 
@@ -91,7 +141,11 @@ class Maps:
     """The maps at points of one graph. `solvers` gives those of a built-in scheme's own, by name."""
 
     def __init__(self, structure: Structure, solvers: Callable[..., Value] | None = None) -> None:
-        self.structure, self.graph, self._solvers = structure, Graph(structure.d), solvers
+        self.structure, self.graph, self._solvers = (
+            structure,
+            Graph(structure.d, structure.lengths, structure.dense),
+            solvers,
+        )
         # Where iterative solvers start: the present point, which must be set before they are used.
         self.point: Any = None
         # The points at which the gradient was taken, and those that the mirror map gave.
@@ -152,7 +206,9 @@ class Maps:
         if z not in self.mirrored:
             structure, geometry = self.structure, self.structure.geometry
             assert isinstance(geometry, PotentialKernels)
-            if structure.is_softmax and self._fits(geometry):
+            if structure.parts:
+                self.mirrored[z] = self._by_block(z)
+            elif structure.is_softmax and self._fits(geometry):
                 self.mirrored[z] = softmax(self.graph, geometry, z)
             elif geometry.inverse is not None and not structure.has_constraint:
                 self.mirrored[z] = self._kernel("geometry", geometry, geometry.inverse, z), z
@@ -161,6 +217,20 @@ class Maps:
                 self.mirrored[z] = w, theta
             self.pair(*self.mirrored[z])
         return self.mirrored[z]
+
+    def _by_block(self, z: Value) -> tuple[Value, Value]:
+        graph, entries, images = self.graph, iter(self.graph.entries(z)), []
+        for k, (size, kernels, is_softmax) in enumerate(self.structure.parts):
+            assert kernels.inverse is not None
+            own, axis = Column(graph, [*islice(entries, size)]), axis_name(_part(k), DIMENSION)
+            pair = (
+                softmax(graph, kernels, own, _part(k))
+                if is_softmax
+                else (kernels.inverse.inline(graph, _part(k), own), own)
+            )
+            images.append([graph.entries(image, axis) for image in pair])
+        w, theta = (Column(graph, sum(side, ())) for side in zip(*images, strict=True))
+        return w, theta
 
     def solve(self, x: Value, v: Value, *, is_free: bool = False) -> Value:
         """If it `is_free`, the equalities are left to a projection that follows."""

@@ -78,7 +78,7 @@ class Objective(ScalarModel[Smooth]):
         self.kernels = _kernels(self._formula, self.domain)
         self._routines = routines_of(self.kernels, self._values)
 
-    @property
+    @cached_property
     def _has_matrices(self) -> bool:
         return super()._has_matrices or (isinstance(self._routines, DataRoutines) and self._routines.has_matrices)
 

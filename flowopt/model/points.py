@@ -197,7 +197,7 @@ def _by_place(coordinates: Coordinates, labels: Any) -> Coordinates:
 def first_broken(results: np.ndarray) -> tuple[int, list[int]] | None:
     """The first row that is not finite, and its entries that are not."""
     finite = np.isfinite(results)
-    if finite.all():
+    if np.count_nonzero(finite) == finite.size:
         return None
     finite = finite.reshape(len(results), -1)
     row = int(finite.all(axis=1).argmin())

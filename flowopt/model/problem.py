@@ -11,6 +11,7 @@ import sympy as sp
 from flowopt.errors import DomainError, FormulaError
 from flowopt.kernels.batch import apply
 from flowopt.kernels.blocks import Layout
+from flowopt.kernels.kept import Kept
 from flowopt.model.block_space import space_of
 from flowopt.model.constraints import matched
 from flowopt.model.field import symbolic_field, velocity
@@ -68,6 +69,7 @@ class Problem(Stored):
         self.geometry: Potential | Metric = geometry
         self.objective: Objective = objective
         self._space = space_of(geometry, self.constraint, coordinates.dimension)
+        self._kept = Kept()
         self._coordinates = coordinates._replace(dimension=self._space.dimension)
         if isinstance(geometry, Potential) and self._space.dimension:
             geometry._require_convex(self._space.dimension)

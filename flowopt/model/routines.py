@@ -55,12 +55,24 @@ class Smooth(Measure, Protocol):
         """`routine(out, w)`: the point itself if it is in the domain. None if every point is."""
 
 
-class FormulaRoutines:
+class DomainRoutines:
+    """The kernels of a formula's domain, with its values."""
+
+    def __init__(self, kernels: FormulaKernels, values: Values) -> None:
+        self.kernels, self.values = kernels, values
+
+    def closure(self, layout: Layout) -> Routine:
+        """`routine(out, w)`: the point itself, or NaN outside the closure of the domain."""
+        return self.kernels.inside.bind(self.values, layout)
+
+    def strictly_inside(self, layout: Layout) -> Routine:
+        return self.kernels.strictly_inside.bind(self.values, layout)
+
+
+class FormulaRoutines(DomainRoutines):
     """A `Smooth` function given by a formula."""
 
-    def __init__(self, kernels: SmoothKernels, values: Values) -> None:
-        self.kernels = kernels
-        self.values = values
+    kernels: SmoothKernels
 
     @property
     def in_lanes(self) -> bool:
@@ -88,7 +100,7 @@ class FormulaRoutines:
         return self.kernels.product.bind(self.values, layout)
 
     def inside(self, layout: Layout) -> Routine | None:
-        return self.kernels.inside.bind(self.values, layout) if self.kernels.margins else None
+        return self.closure(layout) if self.kernels.margins else None
 
 
 class PotentialRoutines(FormulaRoutines, Convex):
@@ -175,10 +187,8 @@ class PotentialRoutines(FormulaRoutines, Convex):
         }
 
 
-class MetricRoutines(Curvature):
-    def __init__(self, kernels: MetricKernels, values: Values) -> None:
-        self.kernels = kernels
-        self.values = values
+class MetricRoutines(DomainRoutines, Curvature):
+    kernels: MetricKernels
 
     def extent(self, d: int) -> Extent:
         return domain_extent(self.kernels, self.values, d)

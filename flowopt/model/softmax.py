@@ -8,28 +8,28 @@ from typing import Any
 import sympy as sp
 
 from flowopt.kernels import functions
-from flowopt.kernels.graph import COORDINATES, Graph, Name, Place, Value
+from flowopt.kernels.graph import COORDINATES, Graph, Name, Place, Value, axis_name
 from flowopt.kernels.program import Program
 from flowopt.kernels.schedule import Output
 from flowopt.model.kernels import PotentialKernels
-from flowopt.symbolic.formula import Values
+from flowopt.symbolic.formula import DIMENSION, Values
 
-_RATE, _TOTAL = (Name("space", sp.Symbol(name)) for name in ("rate", "total"))
+_RATE, _TOTAL = sp.Symbol("<rate>"), sp.Symbol("<total>")
 
 
-def softmax(graph: Graph, potential: PotentialKernels, z: Any) -> tuple[Value, Value]:
+def softmax(graph: Graph, potential: PotentialKernels, z: Any, owner: str = "geometry") -> tuple[Value, Value]:
     """The point, and z without the multiplier. The largest weight is 1 before they are summed."""
     assert potential.inverse is not None
-    at_one = potential.gradient.inline(graph, "geometry", graph.number(1))
-    shifted = z - graph.reduce("max", z - at_one)
-    weights = potential.inverse.inline(graph, "geometry", shifted)
-    scale = graph.parameter(_TOTAL) / graph.reduce("sum", weights)
-    return weights * scale, shifted + graph.apply(functions.log, scale) / graph.parameter(_RATE)
+    axis, at_one = axis_name(owner, DIMENSION), potential.gradient.inline(graph, owner, graph.number(1))
+    shifted = z - graph.reduce("max", z - at_one, axis)
+    weights = potential.inverse.inline(graph, owner, shifted)
+    scale = graph.parameter(Name(owner, _TOTAL)) / graph.reduce("sum", weights, axis)
+    return weights * scale, shifted + graph.apply(functions.log, scale) * (1 / graph.parameter(Name(owner, _RATE)))
 
 
-def softmax_values(settings: tuple[float, float] | None) -> Values:
-    """Those of the owner "space"."""
-    return dict(zip((_RATE.symbol, _TOTAL.symbol), settings or (), strict=False))
+def with_softmax(values: Values, settings: tuple[float, float] | None) -> Values:
+    """A potential's values, and those that `softmax` needs beside them."""
+    return values if settings is None else {**values, _RATE: settings[0], _TOTAL: settings[1]}
 
 
 @lru_cache(maxsize=64)

@@ -90,6 +90,7 @@ def _save_trajectory(trajectory: Trajectory) -> State:
     if type(motion) is Polyline:
         return state | {"is_from_arrays": True}
     if isinstance(motion, Iterates):
+        arrays["average"] = trajectory.average.reshape(arrays["start"].shape) if motion.again else arrays["average"]
         typed = {"scheme": motion.scheme} if motion.scheme and motion.scheme._has_own_limit else {}
         return state | {"schedule": motion.schedule, "is_complete": motion.is_complete} | typed
     state["options"] = {name: getattr(motion.options, name) for name in _OPTIONS}

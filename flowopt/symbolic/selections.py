@@ -42,6 +42,10 @@ class Selection(Matrix):
     def recipe(self) -> tuple[Any, ...]:
         return _recipe(self.name)
 
+    def matrix_for(self, shape: Sequence[int]) -> Any:
+        """In CSR form, for an operand of this shape."""
+        return _matrix(self.name, tuple(shape))[0]
+
     def spelled(self, operand: str, *, transposed: bool) -> str:
         kind, *details = self.recipe
         if kind in ("symmetric", "transpose", "diagonal"):

@@ -327,3 +327,13 @@ def test_an_empty_batch(step):
 def test_what_cannot_fit_is_refused_before_any_work(too_much):
     with pytest.raises(fo.TooLargeError):
         too_much(fo.Problem("w^2/2", "w^2/2"))
+
+
+def test_a_warm_call_binds_nothing_again_and_keeps_nothing_of_the_last_run(monkeypatch):
+    problem, scheme = fo.Problem("x*log(x)", "x^4/4"), fo.schemes.adam()
+    first = fo.run(problem, scheme, 2, 0.1, steps=9)
+    kept = first.w.copy()
+    monkeypatch.setattr("flowopt.kernels.program.Program.bind", None)
+    assert fo.run(problem, scheme, 30, 0.5, steps=4).final < 30
+    assert (fo.run(problem, scheme, 2, 0.1, steps=9).w == kept).all()
+    assert (first.w == kept).all()

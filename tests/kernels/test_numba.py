@@ -1,7 +1,7 @@
 """What flowopt uses of Numba beyond its documented interface. A new release must pass before its bound is raised."""
 
 import ctypes
-import pickle
+import math
 import tomllib
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from numba.core.errors import NumbaError
 from numba.core.registry import cpu_target
 from packaging.requirements import Requirement
 
+from flowopt.kernels import native
 from flowopt.kernels.jit import OPTIONS, inlined
 
 
@@ -25,13 +26,15 @@ def test_the_installed_numba_is_within_an_upper_bound():
     assert "99" not in versions
 
 
-def test_a_library_survives_as_object_code():
-    compiled = numba.cfunc("float64(float64)", **OPTIONS)(lambda x: 3 * x + 1)
-    stored = pickle.dumps(compiled._library.serialize_using_object_code())
-    with global_compiler_lock:
-        library = cpu_target.target_context.codegen().unserialize_library(pickle.loads(stored))
-    address = library.get_pointer_to_function(compiled.native_name)
-    assert ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_double)(address)(2) == 7
+def machine_code(function, name):
+    compiled = numba.cfunc("float64(float64)", **OPTIONS)(function)
+    assert compiled.address == 0
+    code = native.loop_code(compiled.inspect_llvm(), compiled.native_name, name)
+    return code, ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_double)(native.link(code, name))
+
+
+def test_numba_stops_at_instructions_that_become_an_object_file():
+    assert machine_code(lambda x: 3 * max(x, 1.0) + math.exp(0 * x), "affine")[1](2) == 7
 
 
 def test_the_code_generator_names_the_processor():
@@ -57,8 +60,10 @@ def test_inlined_functions_leave_no_call():
         return 2 * x
 
     compiled = numba.cfunc("float64(float64)", **OPTIONS)(lambda x: twice(x) + 1)
-    assert compiled.ctypes(3) == 7
-    assert not [line for line in compiled.inspect_llvm().splitlines() if " call " in line and "twice" in line]
+    assert "twice" in compiled.inspect_llvm()
+    code, function = machine_code(lambda x: twice(x) + 1, "doubling")
+    assert function(3) == 7
+    assert b"twice" not in code
 
 
 def test_the_helpers_that_generate_code():

@@ -236,3 +236,13 @@ def test_variables_that_were_taken_for_scalars_say_so():
     assert "u, v (each a scalar" in repr(objective)
     assert "each a scalar" in objective._repr_latex_()
     assert "scalar" not in repr(fo.Objective("x*y"))
+
+
+@pytest.mark.parametrize("formula", FORMULAS)
+def test_a_large_batch_writes_short_arrays_out_and_takes_the_same_steps(formula):
+    formula = formula.replace("Y", "(B + s)").replace("X", "outer(u, v)")
+    shapes = {name: SHAPES[name] for name in "uvs"}
+    problem = fo.Problem(fo.potentials.hyperbolic(1), fo.Objective(formula, variables=shapes, params=PARAMS))
+    w = np.random.default_rng(1).uniform(0.2, 1, (259, 8))
+    expected = np.sinh(np.arcsinh(w[-1]) - 0.01 * complex_step(in_numpy(formula, shapes), w[-1]))
+    assert_allclose(fo.mirror_descent(problem, w, 0.01, steps=1).final[-1], expected, rtol=1e-11)

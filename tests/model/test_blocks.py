@@ -36,7 +36,7 @@ def test_the_flow_of_a_diagonal_network_is_the_hyperbolic_flow():
 
 
 @pytest.mark.parametrize("geometry", [entropy(), {"y": entropy(), "x": "sum(x*log(x))"}], ids=["one", "each"])
-@pytest.mark.parametrize("runs", [1, 70])
+@pytest.mark.parametrize("runs", [1, 70, 300])
 def test_a_product_of_simplices_takes_a_softmax_for_each(geometry, runs):
     problem = fo.Problem(geometry, LOSS, {"x": fo.Simplex(), "y": fo.Simplex()})
     w = FLAT

@@ -51,6 +51,8 @@ class Stepping:
         objective: Smooth = sample or problem.objective._routines
         structure, space = Structure.of(problem, layout.d, is_sampled=bool(sample)), scheme._space(problem)
         structure = structure._replace(has_constraint=space.is_restricted)
+        if lanes.is_large and space is problem._space and self.transition is advance:
+            structure = structure.written_out(problem, layout.d)
         values = {**values_of(problem), "rule": scheme._values_for(problem, layout.d), **self.values}
 
         def bound(target: Any) -> Routine:
@@ -59,7 +61,7 @@ class Stepping:
             own = scheme._routine(target, problem, objective, lanes) if isinstance(target, str) else None
             return own or routine_for(target, space, objective, values, layout)
 
-        program = step_program(structure, recipe, self.transition, self.more)
+        program = step_program(structure, recipe, self.transition, self.more, lanes.has_average)
         begin = start_program(structure, recipe.rule).bind(values, layout, bound) if recipe.rule.states else None
         review = None
         if not (recipe.rule.is_dual or recipe.is_closed) and (interior := problem.geometry._routines.interior(layout)):

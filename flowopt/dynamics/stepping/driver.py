@@ -7,9 +7,9 @@ not finite. If it can take many steps at once, and one of them fails, they are t
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from flowopt.dynamics.trajectory import Record
 from flowopt.kernels import threads
 from flowopt.kernels.blocks import Layout, fill, lane_magnitude, padded, put_lane, take_lane
 from flowopt.kernels.jit import inlined
+from flowopt.kernels.kept import Kept
 from flowopt.kernels.pointers import Floats, Ints, advance_counter, at, call
 from flowopt.kernels.routine import Routine, routine
 from flowopt.kernels.threads import NEXT_BLOCK, STOP
@@ -29,13 +30,16 @@ from flowopt.memory import require_memory
 _PROGRESS = threads.DONE
 # A run that breaks down this far out has overflowed, whatever the immediate cause.
 _FAR = 1e100
+# So many runs repay code for the very lengths of short arrays.
+_LARGE = 256
 
 
 class Lanes:
     """What the driver shares with the routines of one thread."""
 
-    def __init__(self, layout: Layout, runs: int) -> None:
-        self.layout, self.count = layout, min(runs, layout.stride)
+    def __init__(self, layout: Layout, runs: int, *, has_average: bool = True) -> None:
+        self.layout, self.count, self.has_average = layout, min(runs, layout.stride), has_average
+        self.is_large = runs >= _LARGE and layout.stride > 1
         # The run in each lane, and the count of steps that they have all taken.
         self.run = np.zeros(layout.stride, np.int64)
         self.clock = np.zeros(1, np.int64)
@@ -78,6 +82,9 @@ class Job:
     elapsed: int = 0
     # If not, the record has only the times at which the runs end.
     has_times: bool = True
+    has_average: bool = True
+    # Where its routines are kept between calls, and all that they depend on beside the problem and the layout.
+    kept: tuple[Kept, Hashable] | None = None
 
 
 def drive(job: Job, only: np.ndarray | None = None) -> Record:
@@ -91,18 +98,18 @@ def drive(job: Job, only: np.ndarray | None = None) -> Record:
     require_memory(runs * (slots * ((1 + is_dual) * d + job.rows + 2.0) + 2.0 * d), what, SAVE_LESS)
 
     w, theta, declared = (np.empty((runs, slots, rows)) for rows in (d, d * is_dual, job.rows))
-    totals, status, taken = np.empty((runs, d)), np.zeros(runs, np.int64), np.zeros(runs, np.int64)
+    totals, status, taken = np.empty((runs, d * job.has_average)), np.zeros(runs, np.int64), np.zeros(runs, np.int64)
     # With the longest runs first, the lanes of a block end together, and those that do not are at its front.
     order = np.argsort(-plan.count, kind="stable")
     order = order if only is None else order[np.isin(order, only)]
 
+    kept, key = job.kept or (Kept(), None)
+    key, runners = (key, layout, min(len(order), _LARGE)), []
+
     def bind(control: np.ndarray) -> Routine:
-        lanes = Lanes(layout, len(order))
-        stepper = job.bind(lanes)._asdict()
-        block = layout.rows(3 * d + job.rows)
-        other = block if stepper.pop("is_in_place") else layout.rows(3 * d + job.rows)
+        runners.append(runner := kept.take(key) or _runner(job, len(order)))
         return _drive(
-            **stepper,
+            **runner,
             schedule=plan.schedule and plan.schedule._bind(),
             control=control,
             order=order,
@@ -126,13 +133,7 @@ def drive(job: Job, only: np.ndarray | None = None) -> Record:
             totals=totals,
             statuses=status,
             taken=taken,
-            run=lanes.run,
-            clock=lanes.clock,
-            status=lanes.status,
-            live=np.zeros(layout.stride, np.int64),
-            first_block=block,
-            second_block=other,
-            numbers=layout.rows(8),
+            summed=totals.shape[1],
             runs=len(order),
             d=d,
             stride=layout.stride,
@@ -145,7 +146,9 @@ def drive(job: Job, only: np.ndarray | None = None) -> Record:
         description=job.name,
         total=float(plan.count.sum(dtype=float)),
     )
-    start = job.w0[job.origin]
+    for runner in runners:
+        kept.give(key, runner, runner["advance"].size + 2 * len(runner["first_block"]))
+    start = job.w0 if runs == len(job.w0) == 1 else job.w0[job.origin]
     if plan.count.all():
         totals /= np.where(status, 1.0, plan.end)[:, None]
     return Record(
@@ -158,9 +161,19 @@ def drive(job: Job, only: np.ndarray | None = None) -> Record:
         steps=taken,
         start=start,
         step=None if plan.schedule else plan.scale,
-        average=totals if plan.count.all() else start.copy(),
+        average=(totals if plan.count.all() else start.copy()) if job.has_average else None,
         declared=declared if job.rows else None,
     )
+
+
+def _runner(job: Job, runs: int) -> dict[str, Any]:
+    """The driver's settings that serve any number of calls: the routines and the memory of one thread."""
+    layout, lanes = job.layout, Lanes(job.layout, runs, has_average=job.has_average)
+    settings, rows = job.bind(lanes)._asdict(), (2 + job.has_average) * layout.d + job.rows
+    settings["first_block"] = block = layout.rows(rows)
+    settings["second_block"] = block if settings.pop("is_in_place") else layout.rows(rows)
+    settings |= {"run": lanes.run, "clock": lanes.clock, "status": lanes.status}
+    return settings | {"live": np.zeros(layout.stride, np.int64), "numbers": layout.rows(8)}
 
 
 @inlined
@@ -210,6 +223,7 @@ def _drive(
     duals: int,
     rows: int,
     totals: Floats,
+    summed: int,
     statuses: Ints,
     taken: Ints,
     run: Ints,
@@ -236,7 +250,7 @@ def _drive(
         if first >= runs:
             return
         n = min(stride, runs - first)
-        fill(at(block, total), 0.0, size)
+        fill(at(block, total), 0.0, summed * stride)
         for lane in range(stride):
             run[lane] = order[first + min(lane, n - 1)]
             live[lane], status[lane], start = lane < n, 0, origin[run[lane]]
@@ -290,7 +304,7 @@ def _drive(
                         (slots - unsaved) * sizes[part],
                     )
                 if outcome or ends:
-                    take_lane(at(totals, index * d), other if outcome else at(block, total), lane, d, stride)
+                    take_lane(at(totals, index * d), other if outcome else at(block, total), lane, summed, stride)
                     live[lane], statuses[index], taken[index] = 0, outcome, k - has_broken
                     step[lane] = scale[lane] = 0.0
                 else:

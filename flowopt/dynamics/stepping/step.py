@@ -1,7 +1,7 @@
 """One step of a rule on a problem, as one graph.
 
 A run's block holds the point; theta or, for a rule that moves w, the point before it was checked; the declared states;
-and the sum for the average. A step reads one block and writes another, or else the same if they may overlap.
+and perhaps the sum for the average. A step reads one block and writes another, or else the same if they may overlap.
 """
 
 from __future__ import annotations
@@ -105,7 +105,11 @@ def places(maps: Maps, block: int, axes: Sequence[Name | None]) -> Iterator[tupl
 
 @lru_cache(maxsize=256)
 def step_program(
-    structure: Structure, recipe: Recipe, transition: Transition = advance, more: tuple[Name | None, ...] = ()
+    structure: Structure,
+    recipe: Recipe,
+    transition: Transition = advance,
+    more: tuple[Name | None, ...] = (),
+    has_average: bool = True,
 ) -> Program:
     """`routine(new, old, lanes, shared)`. Another `transition` may keep `more` states after the rule's own."""
     maps, axes = Maps(structure, recipe.solvers), [COORDINATES, COORDINATES, *axes_of(recipe.rule), *more, COORDINATES]
@@ -113,19 +117,23 @@ def step_program(
     w, carrier, *declared, total = (maps.graph.read(*source) for source in sources)
     clock = _clock(maps)
     state, averaged = transition(recipe, maps, State(w, carrier, tuple(declared)), clock)
-    # Among many steps, a point that is not finite must leave a trace.
+
+    def program(*values: Value, may_overlap: bool = False) -> Program:
+        rows = enumerate(zip(places(maps, _NEW, axes), sources, values, strict=False))
+        outputs = [
+            Output(new, x, axis, old, k in (0, len(axes) - 1 if has_average else 1))
+            for k, ((new, axis), (old, _), x) in rows
+        ]
+        return Program(outputs, repeats=True, may_overlap=may_overlap)
+
+    # Among many steps, a point that is not finite must leave a trace: in the sum, or else in theta.
     total += clock[STEP] * (averaged if averaged == w else averaged + 0 * w)
-    values = (state.w, state.carrier, *state.declared, total)
-    outputs = [
-        Output(place, value, axis, source, is_checked=k in (0, len(axes) - 1))
-        for k, ((place, axis), (source, _), value) in enumerate(
-            zip(places(maps, _NEW, axes), sources, values, strict=True)
-        )
-    ]
-    program = Program(outputs, repeats=True, may_overlap=False)
+    values = [state.w, state.carrier, *state.declared, *[total] * has_average]
+    if (step := program(*values)).schedule.is_flat:
+        return step if has_average or state.w == state.carrier else program(state.w, state.carrier + 0 * w, *values[2:])
     # Passes over memory are quicker in place. Nothing looks back at an old theta, if steps are taken one by one.
-    is_plain = recipe.rule.is_dual and {*axes} == {COORDINATES} and all(n.op != "call" for n in program.schedule.nodes)
-    return Program(outputs, repeats=True) if is_plain and not program.schedule.is_flat else program
+    is_plain = recipe.rule.is_dual and {*axes} == {COORDINATES} and all(n.op != "call" for n in step.schedule.nodes)
+    return program(*values, may_overlap=True) if is_plain else step
 
 
 @lru_cache(maxsize=256)
