@@ -16,6 +16,7 @@ _LOWEST_POLYGAMMA = -1000
 # The time of these grows with the size of the argument, so past the range of float64 it counts as infinite.
 _SLOW_WHEN_HUGE = {"exp", "sinh", "cosh", "tanh", "sin", "cos", "tan", "gamma", "erf"}
 _HUGE_BITS = 1024
+_LARGE = 2**32
 _EXP_TAIL = 1 / np.array([720, 120, 24, 6, 2])
 
 _NUMPY: dict[str, Callable[..., Any]] = {
@@ -80,11 +81,12 @@ class Precise:
         self.context = context = mpmath.mp.clone()
         context.dps = digits
         self.nan = context.nan
-        names = "log sign sin cos tan sinh cosh tanh asin acos atan asinh acosh atanh erf"
+        names = "log sign sin cos tan tanh asin acos atan asinh acosh atanh erf"
         self._functions: dict[str, Callable[..., Any]] = {
             **{name: getattr(context, name) for name in names.split()},
-            # mpmath takes the exponential of a whole number as a power of e, which is slow for a large one.
-            "exp": lambda x: context.exp(x) if abs(x) < 2**32 else context.exp(x - 0.5) * context.exp(0.5),
+            "exp": self._exp,
+            "cosh": lambda x: context.cosh(x) if abs(x) < _LARGE else self._exp(abs(x)) / 2,
+            "sinh": lambda x: context.sinh(x) if abs(x) < _LARGE else context.sign(x) * self._exp(abs(x)) / 2,
             "erfc": lambda x: context.erfc(x if abs(x) < 1e100 else x * context.inf),
             "Abs": abs,
             "Pow": self._power,
@@ -137,13 +139,18 @@ class Precise:
     def _bounded(self, x: Any) -> Any:
         return x * self.context.inf if x and self.context.mag(x) > _HUGE_BITS else x
 
+    def _exp(self, x: Any) -> Any:
+        """mpmath takes the exponential of a whole number as a power of e, which is slow for a large one."""
+        exp = self.context.exp
+        return exp(x) if abs(x) < _LARGE else exp(self.context.fsub(x, 0.5, exact=True)) * exp(0.5)
+
     def _power(self, base: Any, exponent: Any) -> Any:
         context = self.context
         if not base:
             return context.inf if exponent < 0 else context.mpf(not exponent)
         if base < 0 and not context.isint(exponent):
             return self.nan
-        if abs(exponent) < 2**32:
+        if abs(exponent) < _LARGE:
             return base**exponent
         sign = -1 if base < 0 and not context.isint(exponent / 2) else 1
         return sign * context.exp(self._bounded(exponent * context.log(abs(base))))

@@ -97,3 +97,13 @@ def test_vector_form(run, store):
 def test_an_unknown_function_is_named():
     with pytest.raises(FormulaError, match="besselj"):
         evaluate(sp.besselj(0, x), {x: 1.0})
+
+
+@pytest.mark.parametrize("digits", [30, 500])
+@pytest.mark.parametrize("name", ["exp", "sinh", "cosh"])
+def test_exponentials_of_large_whole_numbers(name, digits):
+    x = sp.Symbol("x", real=True)
+    for number in (-1e12, 1e25, 1e200, -1e200):
+        got = evaluate_precisely(getattr(sp, name)(x), {x: number}, digits)
+        with mpmath.workdps(digits):
+            assert abs(got / getattr(mpmath, name)(number) - 1) < mpmath.mpf(10) ** (2 - digits)
