@@ -1,81 +1,51 @@
-"""The derivative of the gradient flow's rate, from Hessian-vector products."""
+"""The derivative of the gradient flow's field, as a graph of products. None of them need be symmetric."""
 
 from __future__ import annotations
 
-from flowopt.kernels.blocks import Layout, copy
-from flowopt.kernels.pointers import Floats, at, call
-from flowopt.kernels.routine import Routine, routine
-from flowopt.model.metric import Metric
+from functools import lru_cache
+from typing import Any
+
+from flowopt.kernels.blocks import Layout
+from flowopt.kernels.graph import COORDINATES, Argument, Place
+from flowopt.kernels.program import Program
+from flowopt.kernels.routine import Routine
+from flowopt.kernels.schedule import Output
+from flowopt.model.kernels import MetricKernels
+from flowopt.model.maps import Maps, Structure, routine_for, values_of
 from flowopt.model.problem import Problem
 
 
-def flow_jacobian(problem: Problem, d: int) -> Routine:
+def flow_jacobian(problem: Problem, layout: Layout) -> Routine:
     """`routine(out, w, u)`: along a change `u` of theta or, under a metric, of the point."""
-    layout, space, geometry = Layout(d), problem._space, problem.geometry
-    parts = {
-        "hessian": problem.objective._routines.product(layout),
-        "reduce": space.reduce(layout),
-        "solve": geometry._routines.solve(layout),
-        "work": layout.block(3),
-        "d": d,
-    }
-    if isinstance(geometry, Metric):
-        change = geometry.kernels.derivative(2).bind(geometry._values, layout)
-        return _primal_jacobian(gradient=problem.objective._routines.gradient(layout), change=change, **parts)
-    return _dual_jacobian(**parts)
+    return _bound(problem, layout, is_push=False)
 
 
-@routine
-def _dual_jacobian(
-    _: int,
-    out: Floats,
-    w: Floats,
-    u: Floats,
-    *,
-    hessian: Routine,
-    reduce: Routine | None,
-    solve: Routine,
-    work: Floats,
-    d: int,
-) -> None:
-    """Under a constraint this leaves out a term along its normals, to which the point is blind."""
-    direction, motion = work, at(work, d)
-    copy(direction, u, d)
-    if reduce:
-        call(reduce, 1, direction, w)
-    for i in range(d):
-        direction[i] = -direction[i]
-    call(solve, 1, motion, w, direction)
-    call(hessian, 1, out, w, motion)
-    if reduce:
-        call(reduce, 1, out, w)
+def push_forward(problem: Problem, layout: Layout) -> Routine:
+    """`routine(out, w, u)`: the inverse metric times `u`, within the equalities. So a change of theta moves w."""
+    return _bound(problem, layout, is_push=True)
 
 
-@routine
-def _primal_jacobian(
-    _: int,
-    out: Floats,
-    w: Floats,
-    u: Floats,
-    *,
-    gradient: Routine,
-    change: Routine,
-    hessian: Routine,
-    reduce: Routine | None,
-    solve: Routine,
-    work: Floats,
-    d: int,
-) -> None:
-    """From metric @ rate = -g, the rate changes by -metric^-1 (Hess F u + (the metric's change along u) @ rate)."""
-    g, descent, bend = work, at(work, d), at(work, 2 * d)
-    call(gradient, 1, g, w)
-    if reduce:
-        call(reduce, 1, g, w)
-    call(solve, 1, descent, w, g)
-    call(change, 1, bend, w, descent, u)
-    call(hessian, 1, g, w, u)
-    for i in range(d):
-        g[i] = bend[i] - g[i]
-    if reduce:
-        call(reduce, 1, g, w)
-    call(solve, 1, out, w, g)
+def _bound(problem: Problem, layout: Layout, *, is_push: bool) -> Routine:
+    values, objective = values_of(problem), problem.objective._routines
+    program = _program(Structure.of(problem, layout.d), is_push)
+    return program.bind(values, layout, lambda target: routine_for(target, problem._space, objective, values, layout))
+
+
+@lru_cache(maxsize=256)
+def _program(structure: Structure, is_push: bool) -> Program:
+    maps = Maps(structure)
+    w, u = (maps.graph.read(Place(block), COORDINATES) for block in (1, 2))
+    maps.point = w
+    change: Any
+    if is_push:
+        change = maps.solve(w, u)
+    elif isinstance(structure.geometry, MetricKernels):
+        # From metric @ field = -g, by the product rule.
+        change = maps.solve(w, maps.dual(w, maps.solve(w, maps.grad(w)), u) - maps.grad(w, u))
+    else:
+        # Under equalities this leaves out a term along their normals, to which the point is blind.
+        change = -maps.grad(w, maps.solve(w, u))
+        change = (
+            maps.graph.call("reduce", Argument(change, True), Argument(w))[0] if structure.has_equalities else change
+        )
+    return Program([Output(Place(0), change, COORDINATES)])

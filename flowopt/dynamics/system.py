@@ -117,7 +117,7 @@ class System:
 
     def initial_points(self, starts: Points, states: np.ndarray) -> np.ndarray:
         """What `view` makes of the first states, without its rounding."""
-        return np.concatenate([starts.rows, states[:, starts.d :]], axis=1)
+        return np.hstack([starts.rows, states[:, starts.d :]]) if states.shape[1] > starts.d else starts.rows
 
     def view(self, layout: Layout) -> Routine:
         """`routine(w, state)`: the point, of which `w` may hold a guess. The state is moved into the constraint."""
@@ -241,7 +241,7 @@ class GradientFlow(System):
         return self.problem.objective._routines.gradient(layout)
 
     def jacobian(self, d: int) -> Routine:
-        return flow_jacobian(self.problem, d)
+        return flow_jacobian(self.problem, Layout(d))
 
 
 def with_features(models: list[Smooth | MetricRoutines]) -> list[FormulaRoutines | MetricRoutines]:

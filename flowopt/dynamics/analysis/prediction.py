@@ -18,6 +18,7 @@ from flowopt.dynamics.analysis.tangent import Tangent
 from flowopt.dynamics.flow import flow_options, follow
 from flowopt.dynamics.integrators.integrate import rates_at
 from flowopt.dynamics.integrators.segment import THRIFTY
+from flowopt.dynamics.jacobian import push_forward
 from flowopt.dynamics.names import as_scheme
 from flowopt.dynamics.scheme import MAX_TERMS, Scheme
 from flowopt.kernels.batch import apply
@@ -136,11 +137,11 @@ class _Error(Tangent):
         self._scheme, self.order = scheme, order
         # How far behind the middle of its step a scheme looks at the field, in steps.
         self.lag = 0.5 - float(tableau.b @ tableau.a.sum(axis=1)) if order == 1 else 0.0
-        self._source()  # It may be refused.
+        self._source(Layout(d))  # It may be refused.
 
-    def _source(self) -> Routine | None:
+    def _source(self, half: Layout) -> Routine | None:
         """The part of d that the lag does not explain."""
-        half, geometry = self._half, self.problem.geometry
+        geometry = self.problem.geometry
         if self.order > 1:
             kernel, values = correction(self.problem, self._scheme, self.order, 1.0, half.d)
             return kernel.bind(values, half)
@@ -149,12 +150,12 @@ class _Error(Tangent):
         # A straight line in one frame is bent in the other.
         bend, takes_rate = _bend_kernel(geometry.kernels)
         return _bend(
-            before=self._push() if self.is_dual and not takes_rate else None,
+            before=None if takes_rate else self._push(half),
             bend=bend.bind(geometry._values, half),
-            after=None if self.is_dual else self._push(),
+            after=None if self.is_dual else push_forward(self.problem, half),
             weight=self.lag if self.is_dual else -self.lag,
             work=half.block(),
-            d=half.d,
+            size=half.d * half.stride,
         )
 
 
@@ -179,7 +180,7 @@ def _bend_kernel(kernels: PotentialKernels | MetricKernels) -> tuple[Kernel, boo
 
 @routine
 def _bend(
-    _: int,
+    n: int,
     out: Floats,
     w: Floats,
     rate: Floats,
@@ -189,13 +190,14 @@ def _bend(
     after: Routine | None,
     weight: float,
     work: Floats,
-    d: int,
+    size: int,
 ) -> None:
-    copy(work, rate, d)
+    copy(work, rate, size)
     if before:
-        call(before, 1, work, w, rate)
-    call(bend, 1, out, w, work, work)
+        call(before, n, work, w, rate)
+    call(bend, n, out, w, work, work)
     if after:
-        call(after, 1, out, w, out)
-    for i in range(d):
-        out[i] *= weight
+        copy(work, out, size)
+        call(after, n, out, w, work)
+    for k in range(size):
+        out[k] *= weight

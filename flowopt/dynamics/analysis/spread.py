@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from flowopt.dynamics.flow import flow_options, follow
+from flowopt.dynamics.jacobian import push_forward
 from flowopt.dynamics.sampling import read_sampling
 from flowopt.dynamics.system import GradientFlow
 from flowopt.errors import TooLargeError
@@ -68,10 +68,9 @@ def predicted_covariance(problem: Problem, w0: Any, times: Any, batch_size: int)
     states = np.vstack([state, np.asarray(flow.dual if system.is_dual else flow.w)[: len(reached)]])
     atol = equation.tolerances(states[[0, len(states) // 2, -1]], reached[-1])
     first = np.append(state, np.zeros(len(atol) - d))
-    jacobian = partial(equation.jacobian, floor=atol[:d])
     # On a stiff problem, LSODA asks for the costly Jacobian again and again.
     method = BDF if equation.fastest_rate(state) * reached[-1] > _STIFF else LSODA
-    solver = method(equation.rate, 0, first, reached[-1], rtol=_RTOL, atol=atol, jac=jacobian)
+    solver = method(equation.rate, 0, first, reached[-1], rtol=_RTOL, atol=atol, jac=equation.jacobian)
     for _ in range(_MAX_STEPS):
         if solver.status != "running" or solver.step() or not np.isfinite(solver.y).all():
             break
@@ -96,12 +95,11 @@ class _Equation:
     """The flow's state, which is dual under a potential, and then the upper triangle of its covariance."""
 
     def __init__(self, system: GradientFlow, data: DataRoutines, batch_size: int, d: int) -> None:
-        layout, space = Layout(d), system.problem._space
+        layout = Layout(d)
         self._data, self._batch_size, self._is_dual, self._d = data, batch_size, system.is_dual, d
         self._rate = system.rate(layout)
         self._linearized = Pointwise(system.jacobian(d), d).matrix
-        self._reduce = space.reduce(layout)
-        self._solve = space.geometry._routines.solve(layout)
+        self._inverse_metric = Pointwise(push_forward(system.problem, layout), d).matrix
         # Where each entry of the symmetric matrix is kept.
         self._upper, self._place = np.triu_indices(d), np.zeros((d, d), int)
         self._place[self._upper] = self._place.T[self._upper] = d + np.arange(d * (d + 1) // 2)
@@ -111,16 +109,13 @@ class _Equation:
         change = self._linearized(w) @ y[self._place]
         return np.append(rate, (self._noise(w) + change + change.T)[self._upper])
 
-    def jacobian(self, t: float, y: np.ndarray, *, floor: np.ndarray) -> np.ndarray:
-        """Exact in the covariance, and by differences of at least `floor` in the state."""
-        matrix, rate = np.zeros((len(y), len(y))), self.rate(t, y)
+    def jacobian(self, _: float, y: np.ndarray) -> np.ndarray:
+        """Without the state's effect on the covariance. Nothing acts back, so that costs one more of Newton's steps."""
+        matrix = np.zeros((len(y), len(y)))
         linearized, rows = self._linearized(self._point(y)[0]), self._place[self._upper][:, None]
         for own, other in (self._upper, self._upper[::-1]):
             matrix[rows, self._place[other]] += linearized[own]
-        for i, shift in enumerate(np.maximum(1e-7 * np.abs(y[: self._d]), floor)):
-            moved = y.copy()
-            moved[i] += shift
-            matrix[:, i] = (self.rate(t, moved) - rate) / shift
+        matrix[: self._d, : self._d] = linearized
         return np.nan_to_num(matrix, posinf=0, neginf=0)
 
     def covariance(self, y: np.ndarray) -> np.ndarray:
@@ -145,14 +140,6 @@ class _Equation:
         w, rate = np.full((2, self._d), np.nan)
         self._rate(1, rate, y[: self._d].copy(), w)
         return w, rate
-
-    def _inverse_metric(self, w: np.ndarray) -> np.ndarray:
-        columns = np.zeros((self._d, self._d))
-        for column, unit in zip(columns, np.eye(self._d), strict=True):
-            if self._reduce:
-                self._reduce(1, unit, w)
-            self._solve(1, column, w, unit)
-        return columns.T
 
     def _noise(self, w: np.ndarray) -> np.ndarray:
         """The covariance that sampling adds to the state in unit time, over the step."""

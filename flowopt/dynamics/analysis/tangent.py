@@ -6,6 +6,7 @@ import numpy as np
 
 from flowopt.dynamics.flow import flow_options, follow
 from flowopt.dynamics.integrators.integrate import points_of
+from flowopt.dynamics.jacobian import flow_jacobian, push_forward
 from flowopt.dynamics.system import GradientFlow, System
 from flowopt.kernels.blocks import Layout, copy
 from flowopt.kernels.pointers import Floats, at, call
@@ -28,7 +29,7 @@ class Tangent(System):
 
     def __init__(self, problem: Problem, d: int) -> None:
         super().__init__(problem)
-        self._flow, self._half = GradientFlow(problem), Layout(d)
+        self._flow, self._d = GradientFlow(problem), d
         self.is_dual = self._flow.is_dual
         self._flow.sticks = False
         self._flow.ridge = 1e-4  # A source sees the multipliers that are left in the rate.
@@ -46,82 +47,66 @@ class Tangent(System):
     def _initial_tangent(self, states: np.ndarray) -> np.ndarray:
         return np.zeros_like(states)
 
-    def _source(self) -> Routine | None:
+    def _source(self, half: Layout) -> Routine | None:
         """`routine(out, w, rate)`"""
         return None
 
-    def layout(self, count: int, d: int) -> Layout:
-        return Layout(d)
-
     def point_layout(self, layout: Layout) -> Layout:
-        return self._half
+        return layout._replace(d=self._d)
 
     def view(self, layout: Layout) -> Routine:
-        half = self._half
-        return _view(view=self._flow.view(half), push=self._push() if self.is_dual else None, d=half.d)
+        half = self.point_layout(layout)
+        return _view(view=self._flow.view(half), push=self._push(half), size=half.d * half.stride)
 
     def rate(self, layout: Layout, faces: Faces | None = None) -> Routine:
-        half = self._half
+        half = self.point_layout(layout)
         return _rate(
             flow=self._flow.rate(half),
-            jacobian=self._flow.jacobian(half.d),
-            push=self._push() if self.is_dual else None,
-            source=self._source(),
+            jacobian=flow_jacobian(self.problem, half),
+            source=self._source(half),
+            view=_view(view=None, push=self._push(half), size=half.d * half.stride),
             memory=self.memory,
             lag=self.lag,
             work=half.block(),
-            d=half.d,
+            size=half.d * half.stride,
         )
 
-    def _push(self) -> Routine:
-        """`routine(e, w, tangent)`: the change of w that a change of theta causes."""
-        half, space = self._half, self.problem._space
-        return _push(reduce=space.reduce(half), solve=space.geometry._routines.solve(half), work=half.block(), d=half.d)
+    def _push(self, half: Layout) -> Routine | None:
+        return push_forward(self.problem, half) if self.is_dual else None
 
 
 @routine
-def _push(
-    _: int, e: Floats, w: Floats, tangent: Floats, *, reduce: Routine | None, solve: Routine, work: Floats, d: int
-) -> None:
-    copy(work, tangent, d)
-    if reduce:
-        call(reduce, 1, work, w)
-    call(solve, 1, e, w, work)
-
-
-@routine
-def _view(_: int, w: Floats, state: Floats, *, view: Routine, push: Routine | None, d: int) -> None:
-    call(view, 1, w, state)
-    copy(at(w, d), at(state, d), d)
+def _view(n: int, w: Floats, state: Floats, *, view: Routine | None, push: Routine | None, size: int) -> None:
+    if view:
+        call(view, n, w, state)
+    copy(at(w, size), at(state, size), size)
     if push:
-        call(push, 1, at(w, d), w, at(state, d))
+        call(push, n, at(w, size), w, at(state, size))
 
 
 @routine
 def _rate(
-    _: int,
+    n: int,
     rate: Floats,
     state: Floats,
     w: Floats,
     *,
     flow: Routine,
     jacobian: Routine,
-    push: Routine | None,
     source: Routine | None,
+    view: Routine,
     memory: float,
     lag: float,
     work: Floats,
-    d: int,
+    size: int,
 ) -> None:
-    tangent, change = at(state, d), at(rate, d)
-    call(flow, 1, rate, state, w)
-    copy(at(w, d), tangent, d)
-    if push:
-        call(push, 1, at(w, d), w, tangent)
-    for i in range(d):
-        work[i] = memory * tangent[i] - lag * rate[i]
-    call(jacobian, 1, change, w, work)
+    tangent, change = at(state, size), at(rate, size)
+    call(flow, n, rate, state, w)
+    call(view, n, w, state)
+    for k in range(size):
+        work[k] = memory * tangent[k] - lag * rate[k]
+    call(jacobian, n, change, w, work)
     if source:
-        call(source, 1, work, w, rate)
-        for i in range(d):
-            change[i] += work[i]
+        call(source, n, work, w, rate)
+        for k in range(size):
+            change[k] += work[k]

@@ -17,8 +17,13 @@ from flowopt.kernels.jit import inlined
 from flowopt.kernels.pointers import Floats, Ints, at, call, where
 from flowopt.kernels.routine import Routine, routine
 
-_STAGES, _DENSE_STAGES = 12, 16
-_WIDTH = 16
+_STAGES, _WIDTH = 12, 16
+# The block that holds each stage, and each that dense output adds. A block is used again once no row needs its stage,
+# and two are `_SPARE` between a step's last stage and those.
+_BLOCKS = (0, 1, 2, 3, 4, 1, 2, 5, 6, 7, 8, 9, 3, 4, 10, 11)
+_SPARE, _LAST = 3, 9
+# The step sizes are spread over this many numbers at most, which is a multiple of any stride.
+_TILE = 4096
 # No sound step ends so many tolerances from its last stage, and further than it has moved.
 THROWN = 1e4
 # The error of a whole run is a few times that of a step, and more so between the steps' ends.
@@ -41,8 +46,9 @@ class Dop853:
             "state": self.state,
             "new_state": self.new_state,
             "new_w": self.new_w,
-            "slopes": layout.block(_DENSE_STAGES if dense else _STAGES),
-            "work": layout.block(5),
+            "slopes": layout.block(1 + max(_BLOCKS if dense else _BLOCKS[:_STAGES])),
+            "steps": layout.rows(min(layout.d, _TILE // layout.stride)),
+            "work": layout.block(2),
             "zeros": layout.block(),
             "d": layout.d,
             "stride": layout.stride,
@@ -58,7 +64,7 @@ class Dop853:
             samples=samples,
             has_faces=bool(faces),
             scales=tolerance.scales,
-            rows=layout.rows(2),
+            rows=layout.rows(3),
             rtol=tolerance.rtol,
             atol=tolerance.atol,
             **shared,
@@ -75,14 +81,14 @@ class Dop853:
 
 @cache
 def _table() -> tuple[np.ndarray, np.ndarray]:
-    """SciPy's coefficients without their zeros: each row's weights, and the stages that they apply to."""
+    """SciPy's coefficients without their zeros: each row's weights, and the blocks that they apply to."""
     from scipy.integrate import DOP853
 
     rows = [*DOP853.A, DOP853.B, DOP853.E5, DOP853.E3, *DOP853.A_EXTRA, *DOP853.D]
     weights, stages = np.zeros((len(rows), _WIDTH)), np.zeros((len(rows), _WIDTH), np.int64)
     for k, row in enumerate(rows):
         (used,) = np.nonzero(row)
-        weights[k, : len(used)], stages[k, : len(used)] = row[used], used
+        weights[k, : len(used)], stages[k, : len(used)] = row[used], np.take(_BLOCKS, used)
     return weights, stages
 
 
@@ -91,18 +97,18 @@ def _combine(
     out: Floats, base: Floats, steps: Floats, slopes: Floats, weights: Floats, stages: Ints, row: int, size: int
 ) -> None:
     """`out = base + step * (a row's combination of the slopes)`, four slopes to a pass over memory."""
-    for j in range(row * _WIDTH, (row + 1) * _WIDTH, 4):
-        a, b, c, e = weights[j], weights[j + 1], weights[j + 2], weights[j + 3]
-        p, q = at(slopes, stages[j] * size), at(slopes, stages[j + 1] * size)
-        r, s = at(slopes, stages[j + 2] * size), at(slopes, stages[j + 3] * size)
-        if j == row * _WIDTH:
-            for k in range(size):
-                out[k] = base[k] + steps[k] * (a * p[k] + b * q[k] + c * r[k] + e * s[k])
-        elif a == 0.0:
-            return
-        else:
-            for k in range(size):
-                out[k] += steps[k] * (a * p[k] + b * q[k] + c * r[k] + e * s[k])
+    for start in range(0, size, _TILE):
+        tile, old, new = min(_TILE, size - start), at(base, start), at(out, start)
+        for j in range(row * _WIDTH, (row + 1) * _WIDTH, 4):
+            a, b, c, e = weights[j], weights[j + 1], weights[j + 2], weights[j + 3]
+            p, q = at(slopes, stages[j] * size + start), at(slopes, stages[j + 1] * size + start)
+            r, s = at(slopes, stages[j + 2] * size + start), at(slopes, stages[j + 3] * size + start)
+            if j == row * _WIDTH:
+                for k in range(tile):
+                    new[k] = old[k] + steps[k] * (a * p[k] + b * q[k] + c * r[k] + e * s[k])
+            elif a != 0.0:
+                for k in range(tile):
+                    new[k] += steps[k] * (a * p[k] + b * q[k] + c * r[k] + e * s[k])
 
 
 @routine
@@ -128,6 +134,7 @@ def _attempt(
     scales: Floats,
     rows: Floats,
     slopes: Floats,
+    steps: Floats,
     work: Floats,
     zeros: Floats,
     rtol: float,
@@ -136,10 +143,10 @@ def _attempt(
     stride: int,
 ) -> None:
     size = d * stride
-    steps, trial, w, high, low = (work, at(work, size), at(work, 2 * size), at(work, 3 * size), at(work, 4 * size))
+    trial, w, high, low = work, at(work, size), at(slopes, _SPARE * size), at(slopes, (_SPARE + 1) * size)
     # The first stage is not carried over from the last step, so that any lane can take up a new run.
     copy(w, new_w, size)
-    last, gap, stiffness = at(slopes, (_STAGES - 1) * size), rows, at(rows, stride)
+    last, gap, stiffness, worst = at(slopes, _LAST * size), rows, at(rows, stride), at(rows, 2 * stride)
     call(rate, n, slopes, state, w)
     # The last stage of a step and the first of the next are at one time, so they show the fastest rate of decay.
     for k in range(size):
@@ -159,7 +166,7 @@ def _attempt(
                 step[lane] = min(step[lane], 0.1 * (abs(state[k]) + 0.1) / abs(slopes[k]))
     for lane in range(n):
         step[lane] = where(1.01 * step[lane] >= left[lane], left[lane], step[lane])
-    for i in range(d):
+    for i in range(min(d, _TILE // stride)):
         copy(at(steps, i * stride), step, stride)
 
     # The rows lead to each stage in turn, then to the new state, then to the two estimates of its error.
@@ -167,7 +174,7 @@ def _attempt(
         out = trial if row < _STAGES else new_state if row == _STAGES else at(high, (row - _STAGES - 1) * size)
         _combine(out, state if row <= _STAGES else zeros, steps, slopes, weights, stages, row, size)
         if row < _STAGES:
-            call(rate, n, at(slopes, row * size), trial, w)
+            call(rate, n, at(slopes, _BLOCKS[row] * size), trial, w)
 
     for k in range(size):
         trial[k] = abs(trial[k] - new_state[k])
@@ -179,7 +186,7 @@ def _attempt(
 
     halfway = samples if has_faces else middle
     for k in range(size * (has_features or has_faces)):
-        halfway[k] = 0.5 * (state[k] + new_state[k]) + 0.125 * steps[k] * (slopes[k] - last[k])
+        halfway[k] = 0.5 * (state[k] + new_state[k]) + 0.125 * steps[k % _TILE] * (slopes[k] - last[k])
     copy(middle, halfway, size * (has_features and has_faces))
     copy(at(samples, size), new_state, size * has_faces)
 
@@ -189,8 +196,8 @@ def _attempt(
     call(view, n, w, trial)
     copy(new_w, w, size)
     call(view, n, new_w, new_state)
-    on_w = at(slopes, size)  # No later formula uses the second stage.
-    point_tolerances(on_w, scales, new_w, rtol, size)
+    on_w = trial
+    point_tolerances(on_w, scales, new_w, rtol, atol, size)
     copy(at(samples, 2 * size), on_w, size * has_faces)
     for k in range(size):
         w[k] = abs(w[k] - new_w[k]) / on_w[k]
@@ -198,10 +205,10 @@ def _attempt(
         scale = 1.0 / own_tolerance(scales[PEAK * size + k], rtol, atol)
         high[k], low[k] = abs(high[k]) * scale, abs(low[k]) * scale
     lane_maxima(error, w, n, d, stride)
-    lane_maxima(trial, high, n, d, stride)
+    lane_maxima(worst, high, n, d, stride)
     lane_maxima(high, low, n, d, stride)
     for lane in range(n):
-        fifth, third = trial[lane], high[lane]
+        fifth, third = worst[lane], high[lane]
         # Hairer's extrapolation from the estimates of orders 5 and 3. A NaN in any of them comes through.
         damping = (fifth + 1e-150) / math.sqrt(fifth * fifth + 0.01 * third * third + 1e-300)
         # It fails for a mode that decays within the step. For that, this bounds the error's ratio to the estimate.
@@ -211,8 +218,8 @@ def _attempt(
             third > 1e100, 1.0, damping
         )
     if review:
-        call(review, n, trial, new_state, new_w, on_w)
-        overrule(error, trial, n)
+        call(review, n, worst, new_state, new_w, on_w)
+        overrule(error, worst, n)
 
 
 @routine
@@ -226,6 +233,7 @@ def _extend(
     new_state: Floats,
     new_w: Floats,
     slopes: Floats,
+    steps: Floats,
     terms: Floats,
     work: Floats,
     zeros: Floats,
@@ -233,16 +241,16 @@ def _extend(
     stride: int,
 ) -> None:
     size = d * stride
-    steps, trial, w = work, at(work, size), at(work, 2 * size)
+    trial, w, final = work, at(work, size), at(slopes, _BLOCKS[_STAGES] * size)
     copy(w, new_w, size)
-    call(rate, n, at(slopes, _STAGES * size), new_state, w)
+    call(rate, n, final, new_state, w)
     for k in range(3 + 4):
         out = trial if k < 3 else at(terms, k * size)
         _combine(out, state if k < 3 else zeros, steps, slopes, weights, stages, _STAGES + 3 + k, size)
         if k < 3:
-            call(rate, n, at(slopes, (_STAGES + 1 + k) * size), trial, w)
+            call(rate, n, at(slopes, _BLOCKS[_STAGES + 1 + k] * size), trial, w)
     for k in range(size):
-        change, first, last = (new_state[k] - state[k], steps[k] * slopes[k], steps[k] * slopes[_STAGES * size + k])
+        change, first, last = new_state[k] - state[k], steps[k % _TILE] * slopes[k], steps[k % _TILE] * final[k]
         terms[k], terms[size + k], terms[2 * size + k] = change, first - change, 2.0 * change - first - last
 
 

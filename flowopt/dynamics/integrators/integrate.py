@@ -85,12 +85,18 @@ def _integrate(system: System, starts: Runs, request: Request, options: Options)
     if len(remaining):
         from scipy.integrate import DOP853, LSODA
 
+        may_be_quick = (
+            isinstance(method, str) and can_be_implicit and not (is_single or has_faces or request.every_step)
+        )
+        may_be_quick &= d <= _LARGEST_FOR_SCIPY
         if isinstance(method, str):
             options = options._replace(method=LSODA if can_be_implicit else DOP853)
         with progress("flow", len(remaining)) as report:
             for done, run in enumerate(remaining):
                 report(done, done + 1)
-                part = stepwise.integrate(system, starts.select([run]), request, options)
+                one = starts.select([run])
+                quick = odeint.integrate(system, one, request, options) if may_be_quick else None
+                part = quick or stepwise.integrate(system, one, request, options)
                 if runs == 1:
                     segment = part
                 else:
@@ -105,7 +111,7 @@ def begin(system: System, states: np.ndarray, w0: np.ndarray, horizon: float) ->
     if not w0.all():
         nudged = states * (1 + 1e-9 * np.cos(np.arange(w0.shape[1]) ** 2))
         with np.errstate(all="ignore"):
-            rates, others = rates_at(system, states), rates_at(system, nudged)
+            rates, others = np.split(rates_at(system, np.vstack([states, nudged])), 2)
             moves = 1e6 * (points_of(system, states + 1e-6 * min(horizon, 1.0) * rates) - w0)
             units = np.where(units, units, np.nan_to_num(np.abs(moves).max(axis=1), nan=1.0, posinf=1.0))
             units[units == 0] = 1.0

@@ -18,14 +18,17 @@ from flowopt.kernels.pointers import Floats, at, call
 from flowopt.kernels.routine import Routine, routine
 from flowopt.progress import progress
 
-_MOST_EVALUATIONS = 10_000
-# With fewer numbers than this in a slope, all of those are over before a progress bar would show.
+# After each so many evaluations, it goes on only if it is on course to end within `_MOST_EVALUATIONS`.
+_WINDOW, _MOST_EVALUATIONS = 10_000, 100_000
+# So many of LSODA's short steps are reviewed as one, and one by one only if that fails.
+_MERGED = 8
+# With fewer numbers than this in a slope, a window is over before a progress bar would show.
 _WORTH_A_BAR = 100_000
 # The call does not tell where its steps ended. So it reports at these fractions of the horizon, which crowd
 # towards the start, where a gradient flow is fastest.
 _FRACTIONS = np.concatenate([np.geomspace(1e-7, 1 / 32, 57)[:-1], np.arange(4, 129) / 128])
 # The cells that Python shares with the watched slope.
-_BUDGET, _TIME, _LAST_TIME, _VERDICT = range(4)
+_COUNT, _TIME, _WINDOW_START, _MOVES, _VERDICT, _HAS_FAILED = range(6)
 
 
 def integrate(system: System, run: Runs, request: Request, options: Options) -> Segment | None:
@@ -36,19 +39,20 @@ def integrate(system: System, run: Runs, request: Request, options: Options) -> 
     if times is None:
         times = request.end * (_FRACTIONS if request.every_step else _FRACTIONS[-1:])
     adapter, state = Adapter(system, run, options._replace(method=LSODA)), run.states[0]
-    trial, out, cells = adapter.trial, np.empty_like(state), np.array([_MOST_EVALUATIONS, 0.0, 0.0, 0.0])
+    trial, out, cells = adapter.trial, np.empty_like(state), np.zeros(6)
     review = adapter.review
+    d, moves = len(state), np.zeros((_MERGED + 1, 3 * len(state) + 1))
+    parts = {"has_features": review.has_features, "start": review.start, "middle": review.middle, "on_w": adapter.on_w}
+    judge = review.routine and _judge(review=review.routine, moves=moves, d=d, **parts)
     watched = _watched_slope(
         rate=adapter.rate,
         on_state=adapter.on_state,
         allowed=adapter.allowed,
         on_w=adapter.on_w,
-        review=review.routine,
-        has_features=review.has_features,
-        start=review.start,
-        middle=review.middle,
-        last=np.zeros(2 * len(state)),
-        d=len(state),
+        judge=judge,
+        moves=moves,
+        end=request.end,
+        d=d,
     )
     evaluate = watched.prepared(1, out, trial, adapter.trial_w, cells)
 
@@ -81,13 +85,15 @@ def integrate(system: System, run: Runs, request: Request, options: Options) -> 
             mxstep=_MOST_EVALUATIONS,
             tfirst=True,
         )
+    if judge:
+        judge(1, cells)
     watched.raise_pending()
     steps = report["nst"][-1:].astype(np.int64)
-    has_heard_all = cells[_BUDGET] > 0 and _MOST_EVALUATIONS - cells[_BUDGET] >= report["nfe"][-1]
+    has_heard_all = not cells[_HAS_FAILED] and cells[_COUNT] >= report["nfe"][-1]
     if not (has_heard_all and report["message"] == "Integration successful." and steps <= options.max_steps):
         return None
     states = states[1:]
-    w = apply(system.view, Layout(len(state)), len(state), states)
+    w = apply(system.view, Layout(d), d, states)
     if not np.isfinite(w).all():
         return None
     count = np.array([len(times) if request.every_step or request.times is not None else 0])
@@ -107,35 +113,65 @@ def _watched_slope(
     on_state: Routine,
     allowed: Floats,
     on_w: Floats,
-    review: Routine | None,
-    has_features: bool,
-    start: Floats,
-    middle: Floats,
-    last: Floats,
+    judge: Routine | None,
+    moves: Floats,
+    end: float,
     d: int,
 ) -> None:
     """The slope, while the tolerances follow the state. Once anything is wrong it is zero, which ends soon.
 
-    Each move to another time is reviewed as a step, whether or not LSODA goes on to accept it.
+    Each move to another time is kept for review, whether or not LSODA goes on to accept it: its state, slope, point
+    and time.
     """
-    is_first = cells[_BUDGET] == _MOST_EVALUATIONS
-    cells[_BUDGET] -= 1.0
-    if cells[_BUDGET] > 0.0:
+    cells[_COUNT] += 1.0
+    if cells[_COUNT] % _WINDOW == 0.0:
+        reach = (cells[_TIME] - cells[_WINDOW_START]) * (_MOST_EVALUATIONS - cells[_COUNT]) / _WINDOW
+        cells[_HAS_FAILED] += not cells[_TIME] + reach > end
+        cells[_WINDOW_START] = cells[_TIME]
+    if not cells[_HAS_FAILED]:
         call(rate, 1, out, state, w)
-        if cells[_BUDGET] % 4.0 == 0.0:
+        if cells[_COUNT] % 4.0 == 0.0:
             call(on_state, 1, allowed, state, w, on_w)
-        if review and (is_first or cells[_TIME] != cells[_LAST_TIME]):
-            step, cells[_LAST_TIME] = cells[_TIME] - cells[_LAST_TIME], cells[_TIME]
-            if not is_first:
-                for i in range(d * has_features):
-                    middle[i] = 0.5 * (last[i] + state[i]) + 0.125 * step * (last[d + i] - out[i])
-                call(review, 1, at(cells, _VERDICT), state, w, on_w)
-            copy(start, w, d * has_features)
-            copy(last, state, d)
-            copy(at(last, d), out, d)
+        move = at(moves, int(cells[_MOVES]) * (3 * d + 1))
+        if judge and (not cells[_MOVES] or cells[_TIME] != move[-1]):
+            copy(move, state, d)
+            copy(at(move, d), out, d)
+            copy(at(move, 2 * d), w, d)
+            move[3 * d] = cells[_TIME]
+            cells[_MOVES] += 1.0
+            if cells[_MOVES] > _MERGED:
+                call(judge, 1, cells)
     for i in range(d):
-        if not (abs(out[i]) + abs(w[i]) + allowed[i] < math.inf and 0.0 <= cells[_VERDICT] <= 1.0):
-            cells[_BUDGET] = 0.0
-    if cells[_BUDGET] <= 0.0:
+        cells[_HAS_FAILED] += not abs(out[i]) + abs(w[i]) + allowed[i] < math.inf
+    if cells[_HAS_FAILED]:
         for i in range(d):
             out[i], allowed[i] = 0.0, 1e100
+
+
+@routine
+def _judge(
+    _: int,
+    cells: Floats,
+    *,
+    review: Routine,
+    has_features: bool,
+    start: Floats,
+    middle: Floats,
+    on_w: Floats,
+    moves: Floats,
+    d: int,
+) -> None:
+    """Review the moves that were kept, and keep only the last."""
+    width, count = 3 * d + 1, int(cells[_MOVES]) - 1
+    for k in range(count + (count > 0)):
+        first, last = at(moves, max(k - 1, 0) * width), at(moves, (k or count) * width)
+        for i in range(d * has_features):
+            bend = 0.125 * (last[3 * d] - first[3 * d]) * (first[d + i] - last[d + i])
+            start[i], middle[i] = first[2 * d + i], 0.5 * (first[i] + last[i]) + bend
+        call(review, 1, at(cells, _VERDICT), last, at(last, 2 * d), on_w)
+        is_sound = 0.0 <= cells[_VERDICT] <= 1.0
+        if is_sound and not k:
+            break
+        cells[_HAS_FAILED] += k > 0 and not is_sound
+    copy(moves, at(moves, max(count, 0) * width), width)
+    cells[_MOVES] = 1.0

@@ -7,7 +7,6 @@ reviewed here, and the solver starts afresh from the last good point after a bad
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,7 @@ from flowopt.dynamics.integrators.events import first_event
 from flowopt.dynamics.integrators.kinks import Pins
 from flowopt.dynamics.integrators.review import COARSE
 from flowopt.dynamics.integrators.segment import STUCK, Options, Request, Runs, Segment
-from flowopt.dynamics.integrators.tolerance import ATOL, PEAK, REACH
+from flowopt.dynamics.integrators.tolerance import DEPTH, PEAK, REACH
 from flowopt.dynamics.status import DONE, IMPRECISE, MAX_STEPS
 from flowopt.dynamics.system import System
 from flowopt.memory import require_memory
@@ -138,13 +137,14 @@ class _Walk:
 
     def _accept(self, solver: Any) -> bool:
         """Take the solver's step, or its part up to an event. Says whether the field has changed."""
-        adapter, event, dense = self._adapter, None, cache(solver.dense_output)
+        adapter, event = self._adapter, None
         if (self._faces or self._pins.pinned.any()) and solver.t > self._t:
-            event = first_event(lambda t: self._slacks(dense()(t)), self._allowance, self._t, solver.t)
+            path = solver.dense_output()
+            event = first_event(lambda t: self._slacks(path(t)), self._allowance, self._t, solver.t)
         if event is not None:
-            state = dense()(event)
+            state = path(event)
             adapter.look(self._pins.release(state) if self._pins.pinned.any() else state)
-        self._keep(solver.t if event is None else event, lambda times: dense()(times).T)
+        self._keep(solver.t if event is None else event, lambda times: solver.dense_output()(times).T)
         if event is not None:
             adapter.update_faces(self._step)
         return event is not None
@@ -197,13 +197,12 @@ class _Walk:
 
     def _loosens(self) -> bool:
         """Let the tolerances that nobody asked for yield to the slope's rounding. rtol and atol stay."""
-        tolerance = self._adapter.tolerance
-        scales = tolerance.scales
+        scales = self._adapter.tolerance.scales
         before = scales.copy()
         scales[PEAK] = np.maximum(scales[PEAK], np.minimum(10 * (scales[PEAK] + 1), 0.1 / self._options.rtol))
         scales[REACH] = np.maximum(scales[REACH], np.minimum(1e3 * scales[REACH], 1 + np.abs(self._w)))
-        scales[ATOL] = np.minimum(1e20 * scales[ATOL], tolerance.atol)
-        return bool((scales[REACH:] > 2 * before[REACH:]).any())
+        scales[DEPTH] /= 1e20
+        return bool((scales[REACH:DEPTH] > 2 * before[REACH:DEPTH]).any() or (before[DEPTH] > 1).any())
 
     def _reveal_stiffness(self) -> None:
         """Nudge the state along its fastest modes, for LSODA cannot see stiffness in errors that are only rounding."""

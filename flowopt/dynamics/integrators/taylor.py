@@ -231,7 +231,7 @@ def _attempt(
     new_w, errors = at(results, size), at(results, 2 * size)
     call(view, n, w, state)
     remember(scales, state, w, size)
-    point_tolerances(on_w, scales, w, rtol, size)
+    point_tolerances(on_w, scales, w, rtol, atol, size)
     for k in range(size):
         on_state[k] = own_tolerance(scales[PEAK * size + k], rtol, atol)
     copy(row, step, n)
@@ -239,7 +239,7 @@ def _attempt(
     call(expand, n, results, state, limits)
     copy(step, at(results, 4 * size), n)
 
-    point_tolerances(on_w, scales, new_w, rtol, size)
+    point_tolerances(on_w, scales, new_w, rtol, atol, size)
     for k in range(2 * size):
         errors[k] = abs(errors[k]) / limits[k]
     lane_maxima(error, errors, n, 2 * d, stride)

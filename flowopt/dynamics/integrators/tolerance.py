@@ -20,10 +20,10 @@ from flowopt.kernels.routine import Routine, routine
 from flowopt.solvers.search import EPSILON
 
 # The blocks of a run's scales: its start; the size of each coordinate there; how far each has been from it; the
-# largest size of the state; and atol.
-ORIGIN, SIZE, REACH, PEAK, ATOL = range(5)
-# A coordinate that may grow back is followed down to this share of atol.
-_DEEPEST = 1e-100
+# largest size of the state; and how many times tighter than atol it is held, less 1.
+ORIGIN, SIZE, REACH, PEAK, DEPTH = range(5)
+# That of a coordinate that may grow back.
+_DEEPEST = 1e100
 # rtol holds in full for a coordinate that has moved by this share of its size.
 _MOVED = 1e-3
 # Coordinates are nudged in this many groups, so that in few dimensions each is nudged alone.
@@ -38,9 +38,8 @@ class Tolerance:
         self._system, self._layout = system, layout
         self.rtol, self.atol = max(safety * options.rtol, EPSILON), safety * options.atol
         self.scales = layout.block(5).reshape(5, -1)
-        self.scales[ATOL] = self.atol
         if options.is_relative:
-            self.scales[ATOL].reshape(layout.d, -1)[system.may_regrow(layout.d)] *= _DEEPEST
+            self.scales[DEPTH].reshape(layout.d, -1)[system.may_regrow(layout.d)] = _DEEPEST
         self.first_reach = 0.0 if options.is_relative else math.inf
 
     def begin(self, runs: Runs) -> None:
@@ -82,13 +81,13 @@ def remember(scales: Floats, state: Floats, w: Floats, size: int) -> None:
 
 
 @inlined
-def point_tolerances(out: Floats, scales: Floats, w: Floats, rtol: float, size: int) -> None:
+def point_tolerances(out: Floats, scales: Floats, w: Floats, rtol: float, atol: float, size: int) -> None:
     origin, first, known = at(scales, ORIGIN * size), at(scales, SIZE * size), at(scales, REACH * size)
-    atol = at(scales, ATOL * size)
+    depth = at(scales, DEPTH * size)
     for k in range(size):
         reach = max(known[k], abs(w[k] - origin[k]))
         relative = min(rtol * abs(w[k]), rtol / _MOVED * reach + 50 * EPSILON * abs(w[k]))
-        out[k] = atol[k] * min(1.0, first[k] + reach) + relative + 1e-300
+        out[k] = atol * min(1.0, first[k] + reach) / (1.0 + depth[k]) + relative + 1e-300
 
 
 @inlined
@@ -101,7 +100,7 @@ def allowed_errors(system: System, runs: Runs, options: Options) -> tuple[np.nda
     """The tolerances (count, d) on some states, and on their points. No coordinate is followed below atol."""
     d = runs.states.shape[1]
     tolerance = Tolerance(system, Layout(d), options, 1.0)
-    tolerance.scales[ATOL] = options.atol
+    tolerance.scales[DEPTH] = 0.0
     find, (allowed, on_w) = tolerance.on_state(), np.full((2, *runs.states.shape), np.nan)
     for run, state in enumerate(runs.states.copy()):
         tolerance.begin(runs.select(slice(run, run + 1)))
@@ -133,7 +132,7 @@ def _on_state(
             allowed[0] = math.nan
             return
     remember(scales, state, w, d)
-    point_tolerances(on_w, scales, w, rtol, d)
+    point_tolerances(on_w, scales, w, rtol, atol, d)
     # A projection spreads the rounding of the largest coordinate over the others.
     shared = min(spread * lane_magnitude(state, 0, d, 1), 0.1 * rtol)
     for i in range(d):
