@@ -100,12 +100,12 @@ class System:
         return self.problem._layout(count, self.point_layout(Layout(d)).d)._replace(d=d)
 
     def moving_layout(self, count: int, d: int) -> Layout:
-        """For `rate` with its `faces`, which project on one equality in lanes if the metric is diagonal."""
+        """For `rate` with its `faces`, which project on disjoint equalities in lanes if the metric is diagonal."""
         if not self.has_faces(d):
             return self.layout(count, d)
         problem, part = self.problem, self.point_layout(Layout(d)).d
         rows, _, level = problem._space.region(part)
-        if not level and (not problem._space.is_diagonal or (rows and rows.count > 1)):
+        if not level and (not problem._space.is_diagonal or (rows and not rows.disjoint)):
             return Layout(d)
         if level or not rows or self.rule is not GRADIENT_FLOWS[self.is_dual]:
             return self.layout(count, d)

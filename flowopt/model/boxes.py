@@ -31,21 +31,19 @@ _LOW, _HIGH, _FLOOR, _CEILING, _FIRST, _LAST = range(6)
 def box_faces(
     space: Space, kinks: Kinks | None, force: Routine, part: Layout, layout: Layout, *, is_dual: bool
 ) -> Faces:
-    """`part` is the point's share of the `layout`. Lanes need a diagonal metric, and one equality at most."""
+    """`part` is the point's share of the `layout`. Lanes need a diagonal metric, and disjoint equalities."""
     routines, (d, stride), is_diagonal = space.geometry._routines, part, space.is_diagonal
     (rows, bounds, _), extent, box, free = space.region(d), routines.extent(d), part.block(6), part.block()
-    breaks, count, solve = Breaks.of(kinks, bounds, extent), rows.count if rows else 0, routines.solve(part)
+    breaks, solve, size = Breaks.of(kinks, bounds, extent), routines.solve(part), d * stride
     levels, centre = breaks.places, extent.centre
     if is_dual and (is_diagonal or not rows) and (images := _images(space, levels, centre)) is not None:
         levels, centre, is_diagonal = images[:-1], images[-1], True
     in_point = is_dual and not is_diagonal
-    ends = part.block(2) if in_point else box[_FLOOR * d * stride : _FIRST * d * stride]
+    ends = part.block(2) if in_point else box[_FLOOR * size : _FIRST * size]
     project: Any = projection if is_dual else metric_projection
-    within, is_direct = (
-        Region(rows, Bounds(ends[: d * stride], ends[d * stride :], move=True)),
-        is_diagonal and count < 2,
-    )
-    shape = {"box": box, "reached": part.block(), "size": d * stride, "whole": layout.d * stride}
+    within, is_tangled = Region(rows, Bounds(ends[:size], ends[size:], move=True)), bool(rows and not rows.disjoint)
+    is_direct = is_diagonal and not is_tangled
+    shape = {"box": box, "reached": part.block(), "size": size, "whole": layout.d * stride}
     place = view = _place(
         to_point=cast(PotentialRoutines, routines).inverse(part) if is_dual else routines.interior(part),
         project=None if is_direct or not (rows or is_dual) else project(routines, within, part),
@@ -58,8 +56,7 @@ def box_faces(
         **shape,
     )
     if rows and is_direct:
-        row = {"row": rows.first.repeat(stride), "target": rows.target[0], "work": part.rows(d + 3)}
-        view = _onto_row(place=place, solve=solve, box=box, is_dual=is_dual, **row, **part._asdict())
+        view = cone.onto_rows(place, solve, rows, box, part, is_dual=is_dual)
     forces, drag = part.block(3), part.block()
     multipliers = rows and cone.multipliers(routines, rows, part) if is_diagonal else cone.coupled(routines, rows, drag)
     slacks = _slacks(
@@ -68,7 +65,7 @@ def box_faces(
         multipliers=multipliers,
         solve=None if is_dual else solve,
         has_kinks=kinks is not None,
-        may_be_degenerate=count > 1,
+        may_be_degenerate=is_tangled,
         forces=forces,
         work=layout.block(2),
         **shape,
@@ -80,7 +77,7 @@ def box_faces(
         count=len(levels),
         box=box,
         free=free,
-        spread=8 * EPSILON * (count > 0 or in_point),
+        spread=8 * EPSILON * bool(rows or in_point),
         work=part.rows(d + 1),
         **part._asdict(),
     )
@@ -88,8 +85,8 @@ def box_faces(
     return Faces(
         view,
         place,
-        _beside(force=force, point=layout.block(), box=box, size=d * stride, whole=shape["whole"]) if kinks else force,
-        _reduce(multipliers=multipliers, free=free, forces=forces, drag=drag, size=d * stride),
+        _beside(force=force, point=layout.block(), box=box, size=size, whole=shape["whole"]) if kinks else force,
+        _reduce(multipliers=multipliers, free=free, forces=forces, drag=drag, size=size),
         update,
         slacks,
         _allowance(convert=convert, most=1.0 if in_point else 1e3, box=box, **part._asdict()),
@@ -163,51 +160,6 @@ def _place(
     for k in range(size):
         x = where((state[k] == low[k]) | (w[k] < floor[k]), floor[k], w[k])
         w[k] = where((state[k] == high[k]) | (x > ceiling[k]), ceiling[k], x)
-
-
-@routine
-def _onto_row(
-    n: int,
-    w: Floats,
-    state: Floats,
-    *,
-    place: Routine,
-    solve: Routine,
-    box: Floats,
-    is_dual: bool,
-    row: Floats,
-    target: float,
-    work: Floats,
-    d: int,
-    stride: int,
-) -> None:
-    """The field keeps the equality, so Newton's method has only a step's error to take off."""
-    size = d * stride
-    image, excess, square, scale = work, at(work, size), at(work, size + stride), at(work, size + 2 * stride)
-    for turn in range(4):
-        call(place, n, w, state)
-        call(solve, n, image, w, row)
-        for lane in range(n):
-            excess[lane], square[lane], scale[lane] = -target, 0.0, 0.0
-        for i in range(d):
-            for lane in range(n):
-                k = i * stride + lane
-                image[k] = where((box[k] < state[k]) & (state[k] < box[_HIGH * size + k]), image[k], 0.0)
-                excess[lane] += row[k] * w[k]
-                square[lane] += row[k] * image[k]
-                scale[lane] += abs(row[k]) * (abs(w[k]) + abs(image[k] * state[k] * is_dual))
-        unmet = 0
-        for lane in range(n):
-            is_off = (abs(excess[lane]) > (2 + math.sqrt(d)) * EPSILON * scale[lane]) & (square[lane] > 0.0)
-            excess[lane] = where(is_off, excess[lane] / square[lane], 0.0)
-            unmet += is_off
-        if turn == 3 or not unmet:
-            return
-        for i in range(d):
-            for lane in range(n):
-                k = i * stride + lane
-                is_free = (box[k] < state[k]) & (state[k] < box[_HIGH * size + k]) & (excess[lane] != 0.0)
-                state[k] -= where(is_free, excess[lane] * where(is_dual, row[k], image[k]), 0.0)
 
 
 @routine
@@ -287,7 +239,7 @@ def _slacks(
     for side in range(2):
         for k in range(size):
             push, room = forces[side * size + k], high[k] - reached[k] if side else reached[k] - low[k]
-            # Several multipliers need not be unique, so they tell only whether a face still holds.
+            # The multipliers of tangled rows need not be unique, so they tell only whether a face still holds.
             push = where(push == math.inf, push, where(may_be_degenerate & (push > 0.0), 0.0, push * abs(point[k])))
             out[side * size + k] = where(low[k] == high[k], push, room)
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 
 from flowopt.kernels.blocks import Layout, copy, fill
-from flowopt.kernels.pointers import Floats, at, call, where
+from flowopt.kernels.pointers import Floats, Ints, at, call, where
 from flowopt.kernels.routine import Routine, routine
 from flowopt.solvers.bounds import Bounded, Bounds
 from flowopt.solvers.convex import Curvature
@@ -34,18 +35,34 @@ def multipliers(curvature: Curvature, rows: Rows, layout: Layout) -> Routine:
     """`routine(shift, w, down, up)`: the combination of the rows at which the velocity keeps to them.
 
     The metric is diagonal. A coordinate falls if its force `down` exceeds the shift, and rises if `up` is below that.
-    Only one row takes lanes.
+    Only disjoint rows take lanes.
     """
     d, solve = layout.d, curvature.solve(layout)
-    if rows.count == 1:
-        return _of_one_row(
-            solve=solve, row=rows.first.repeat(layout.stride), work=layout.rows(d + 6), **layout._asdict()
-        )
+    if rows.disjoint:
+        return _of_disjoint_rows(solve=solve, work=layout.rows(d + 6 * rows.count), **_spread(rows, layout))
     base, forces = layout.block(), layout.block(2)
     inner = Bounded(Frozen(curvature, base, layout.block()), Bounds(*np.outer([-np.inf, np.inf], np.ones(d))), layout)
     inner.inverse = _velocity(solve=solve, base=base, forces=forces, free=inner.free, pull=layout.block(), d=d)
     solver = on_equalities(inner, Rows(rows.matrix, np.zeros(rows.count)))
     return _of_rows(solver=solver, base=base, forces=forces, velocity=layout.block(), d=d)
+
+
+def onto_rows(place: Routine, solve: Routine, rows: Rows, box: np.ndarray, layout: Layout, *, is_dual: bool) -> Routine:
+    """`place(w, state)` for disjoint rows that the state nearly meets. It moves only strictly between two blocks."""
+    work = layout.rows(layout.d + 3 * rows.count)
+    return _onto_rows(
+        place=place, solve=solve, box=box, is_dual=is_dual, target=rows.target, work=work, **_spread(rows, layout)
+    )
+
+
+def _spread(rows: Rows, layout: Layout) -> dict[str, Any]:
+    assert rows.disjoint is not None
+    return {
+        "row": rows.disjoint[0].repeat(layout.stride),
+        "numbers": rows.disjoint[1],
+        "m": rows.count,
+        **layout._asdict(),
+    }
 
 
 def coupled(curvature: Curvature, rows: Rows | None, drag: np.ndarray) -> Routine:
@@ -91,7 +108,57 @@ def _coupled(
 
 
 @routine
-def _of_one_row(
+def _onto_rows(
+    n: int,
+    w: Floats,
+    state: Floats,
+    *,
+    place: Routine,
+    solve: Routine,
+    box: Floats,
+    is_dual: bool,
+    target: Floats,
+    work: Floats,
+    row: Floats,
+    numbers: Ints,
+    m: int,
+    d: int,
+    stride: int,
+) -> None:
+    """The field keeps the equalities, so Newton's method has only a step's error to take off."""
+    size, part = d * stride, m * stride
+    image, excess, square, scale = work, at(work, size), at(work, size + part), at(work, size + 2 * part)
+    for turn in range(4):
+        call(place, n, w, state)
+        call(solve, n, image, w, row)
+        fill(excess, 0.0, 3 * part)
+        for i in range(d):
+            own = numbers[i] * stride
+            for lane in range(n):
+                k, j = i * stride + lane, own + lane
+                image[k] = where((box[k] < state[k]) & (state[k] < box[size + k]), image[k], 0.0)
+                excess[j] += row[k] * w[k]
+                square[j] += row[k] * image[k]
+                scale[j] += abs(row[k]) * (abs(w[k]) + abs(image[k] * state[k] * is_dual))
+        unmet = 0
+        for number in range(m):
+            for j in range(number * stride, number * stride + n):
+                gap = excess[j] - target[number]
+                is_off = (abs(gap) > (2 + math.sqrt(d)) * EPSILON * scale[j]) & (square[j] > 0.0)
+                excess[j] = where(is_off, gap / square[j], 0.0)
+                unmet += is_off
+        if turn == 3 or not unmet:
+            return
+        for i in range(d):
+            own = numbers[i] * stride
+            for lane in range(n):
+                k, j = i * stride + lane, own + lane
+                is_free = (box[k] < state[k]) & (state[k] < box[size + k]) & (excess[j] != 0.0) & (row[k] != 0.0)
+                state[k] -= where(is_free, excess[j] * where(is_dual, row[k], image[k]), 0.0)
+
+
+@routine
+def _of_disjoint_rows(
     n: int,
     shift: Floats,
     w: Floats,
@@ -99,38 +166,41 @@ def _of_one_row(
     up: Floats,
     *,
     solve: Routine,
-    row: Floats,
     work: Floats,
+    row: Floats,
+    numbers: Ints,
+    m: int,
     d: int,
     stride: int,
 ) -> None:
-    """Newton's method in a bracket, for a drift that is piecewise linear in the multiplier."""
-    y, least, most, drift = work, at(work, stride), at(work, 2 * stride), at(work, 3 * stride)
-    slope, scale, image = at(work, 4 * stride), at(work, 5 * stride), at(work, 6 * stride)
+    """Newton's method in a bracket, for a drift that is piecewise linear in each row's multiplier."""
+    part = m * stride
+    y, least, most, drift = work, at(work, part), at(work, 2 * part), at(work, 3 * part)
+    slope, scale, image = at(work, 4 * part), at(work, 5 * part), at(work, 6 * part)
     call(solve, n, image, w, row)
-    for lane in range(n):
-        y[lane], least[lane], most[lane] = 0.0, -math.inf, math.inf
+    for j in range(part):
+        y[j], least[j], most[j] = 0.0, -math.inf, math.inf
     for _ in range(_ITERATIONS):
-        fill(drift, 0.0, 3 * stride)
+        fill(drift, 0.0, 3 * part)
         for i in range(d):
+            own = numbers[i] * stride
             for lane in range(n):
-                k = i * stride + lane
-                shift[k] = y[lane] * row[k]
-                force = where(down[k] > shift[k], down[k], up[k])
-                weight = where((down[k] <= shift[k]) & (shift[k] <= up[k]) & (down[k] < up[k]), 0.0, image[k])
-                force = where(weight == 0.0, 0.0, force)
-                drift[lane] += weight * (force - shift[k])
-                slope[lane] += weight * row[k]
-                scale[lane] += abs(weight) * (abs(force) + abs(shift[k]))
+                k, j = i * stride + lane, own + lane
+                shift[k] = y[j] * row[k]
+                is_held = (down[k] <= shift[k]) & (shift[k] <= up[k]) & (down[k] < up[k])
+                weight = where(is_held | (row[k] == 0.0), 0.0, image[k])
+                force = where(weight == 0.0, 0.0, where(down[k] > shift[k], down[k], up[k]))
+                drift[j] += weight * (force - shift[k])
+                slope[j] += weight * row[k]
+                scale[j] += abs(weight) * (abs(force) + abs(shift[k]))
         unmet = 0
-        for lane in range(n):
-            is_off = abs(drift[lane]) > (2 + math.sqrt(d)) * EPSILON * scale[lane]
-            least[lane] = where(drift[lane] > 0.0, y[lane], least[lane])
-            most[lane] = where(drift[lane] < 0.0, y[lane], most[lane])
-            trial = y[lane] + drift[lane] / slope[lane]
-            trial = where((least[lane] < trial) & (trial < most[lane]), trial, 0.5 * (least[lane] + most[lane]))
-            is_off &= (least[lane] < trial) & (trial < most[lane])
-            y[lane] = where(is_off, trial, y[lane])
+        for j in range(part):
+            is_off = abs(drift[j]) > (2 + math.sqrt(d)) * EPSILON * scale[j]
+            least[j], most[j] = where(drift[j] > 0.0, y[j], least[j]), where(drift[j] < 0.0, y[j], most[j])
+            trial = y[j] + drift[j] / slope[j]
+            trial = where((least[j] < trial) & (trial < most[j]), trial, 0.5 * (least[j] + most[j]))
+            is_off &= (least[j] < trial) & (trial < most[j])
+            y[j] = where(is_off, trial, y[j])
             unmet += is_off
         if not unmet:
             return

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -33,6 +34,14 @@ class Rows:
     def first(self) -> np.ndarray:
         """The first row, of shape (d,)."""
         return self.matrix.T @ np.eye(1, self.count)[0]
+
+    @cached_property
+    def disjoint(self) -> tuple[np.ndarray, np.ndarray] | None:
+        """If no two rows share a coordinate: the coefficient of each coordinate (d,), and the number of its row."""
+        ones, is_used = np.ones(self.count), (self.matrix != 0).T
+        if (is_used @ ones).max() > 1:
+            return None
+        return self.matrix.T @ ones, (is_used @ np.arange(self.count)).astype(np.int64)
 
     def combine(self) -> Routine:
         """`routine(out, y)`: A'y."""

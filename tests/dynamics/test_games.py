@@ -118,3 +118,17 @@ def test_kinks_hold_in_a_game(operator):
     runs = [fo.run(problem, scheme, [-1, 1], 0.5, steps=99) for scheme in ("proximal_gradient", "proximal_point")]
     for run in fo.flow(problem, [-1, 1], np.inf), *runs:
         assert run.final.tolist() == [pytest.approx(2), 0]
+
+
+def test_a_batch_of_euclidean_games_slides_on_both_simplices():
+    problem, starts = matrix_game(1, EUCLID)[0], np.random.default_rng(0).dirichlet([0.3] * 3, (9, 2)).reshape(9, 6)
+    flow = fo.flow(problem, starts, np.linspace(0, 3, 31))
+    assert (flow.w == 0).any()
+    assert_allclose(flow.w.reshape(-1, 3).sum(axis=1), 1, rtol=1e-14)
+    errors = [np.abs(fo.mirror_descent(problem, starts, 0.1 / k, t=3, save=k).w - flow.w).max() for k in (500, 2000)]
+    assert errors[0] / errors[1] == pytest.approx(4, rel=0.05)
+
+
+def test_an_operator_has_no_value_to_compare():
+    with pytest.raises(ValueError, match="Operator has none"):
+        fo.compare(LOTKA_VOLTERRA, [1, 1], 1, norm="objective")

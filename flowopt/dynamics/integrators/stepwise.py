@@ -137,14 +137,14 @@ class _Walk:
 
     def _accept(self, solver: Any) -> bool:
         """Take the solver's step, or its part up to an event. Says whether the field has changed."""
-        adapter, event = self._adapter, None
+        adapter, event, path = self._adapter, None, None
         if (self._faces or self._pins.pinned.any()) and solver.t > self._t:
             path = solver.dense_output()
             event = first_event(lambda t: self._slacks(path(t)), self._allowance, self._t, solver.t)
-        if event is not None:
+        if path and event is not None:
             state = path(event)
             adapter.look(self._pins.release(state) if self._pins.pinned.any() else state)
-        self._keep(solver.t if event is None else event, lambda times: solver.dense_output()(times).T)
+        self._keep(solver.t if event is None else event, lambda times: (path or solver.dense_output())(times).T)
         if event is not None:
             adapter.update_faces(self._step)
         return event is not None

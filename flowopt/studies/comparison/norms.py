@@ -74,6 +74,8 @@ class _Gap(Norm):
     name = "objective"
 
     def __init__(self, problem: Problem) -> None:
+        if not problem.objective._formula.has_value:
+            raise ValueError("norm='objective' compares values, and an Operator has none. Use a p-norm or 'bregman'.")
         self.objective = problem.objective
         self.label = "difference from the flow's objective"
 
