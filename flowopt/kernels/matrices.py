@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numba.extending import get_cython_function_address
 
-from flowopt.kernels.blocks import LANES, dot, fill
+from flowopt.kernels.blocks import LANES, copy, dot, fill
 from flowopt.kernels.pointers import Floats, Ints, at, call_fortran
 from flowopt.kernels.routine import Routine, routine
 
@@ -31,6 +31,8 @@ def multiply(matrix: Any, transposed: bool, stride: int) -> Routine:
     """`routine(out, block)` sets `out` to `matrix @ block`, or to `matrix.T @ block`."""
     rows, columns = matrix.shape
     shape = {"rows": rows, "columns": columns, "transposed": transposed}
+    if hasattr(matrix, "first_taken"):
+        return _slice(start=matrix.first_taken * stride, size=rows * stride, whole=columns * stride, transposed=transposed)
     if not isinstance(matrix, np.ndarray):
         starts, indices = (np.asarray(part, np.int64) for part in (matrix.indptr, matrix.indices))
         return _sparse(starts=starts, indices=indices, entries=matrix.data, stride=stride, **shape)
@@ -58,6 +60,16 @@ def _gemm(n: int, out: Floats, x: Floats, *, gemm: int, matrix: Floats, sizes: I
     plain, mode, lanes, out_rows, in_rows = sizes, at(sizes, 1), at(sizes, 2), at(sizes, 3), at(sizes, 4)
     stride, columns, one, zero = at(sizes, 5), at(sizes, 6), constants, at(constants, 1)
     call_fortran(gemm, plain, mode, lanes, out_rows, in_rows, one, x, stride, matrix, columns, zero, out, stride)
+
+
+@routine
+def _slice(_: int, out: Floats, x: Floats, *, start: int, size: int, whole: int, transposed: bool) -> None:
+    if transposed:
+        fill(out, 0.0, start)
+        copy(at(out, start), x, size)
+        fill(at(out, start + size), 0.0, whole - start - size)
+    else:
+        copy(out, at(x, start), size)
 
 
 @routine

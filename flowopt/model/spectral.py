@@ -139,7 +139,7 @@ class SpectralKernels(PotentialKernels):
     @cached_property
     def solve(self) -> Kernel:
         image = self._scaled(1 / self._differences(self._settled(self.variables[0], share=1)))
-        return self.vector_kernel("solve", [Apply(self.selections[1], image)], self.direction)
+        return self.vector_kernel("solve", [image], self.direction)
 
     @cached_property
     def interior(self) -> Kernel:

@@ -225,7 +225,10 @@ class Eigenvectors(OfSquare):
         return sp.S.Zero if derive(self.args[0]) == 0 else self.pull_back(sp.S.One)[0]
 
     def pull_back(self, weight: sp.Expr) -> Sequence[sp.Expr]:
-        raise FormulaError("This takes a third derivative, which spectral potentials lack. Use mirror descent's terms.")
+        raise FormulaError(
+            "This differentiates eigenvalues in formulas, and a spectral potential has only its gradient and Hessian. "
+            "Write the potential in the entries of a small matrix instead."
+        )
 
     def in_floats(self, matrices: np.ndarray) -> np.ndarray:
         return np.linalg.eigh(matrices)[1].swapaxes(-1, -2)

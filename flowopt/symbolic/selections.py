@@ -178,6 +178,8 @@ def _matrix(name: str, shape: tuple[int, ...]) -> tuple[Any, tuple[int, ...]]:
     if kind == "symmetric":
         matrix = (matrix + eye_array(size, format="csr")) / 2
     matrix.indices, matrix.indptr = matrix.indices.astype(np.int64), matrix.indptr.astype(np.int64)
+    if kind != "symmetric" and (np.diff(matrix.indices) == 1).all():
+        matrix.first_taken = int(matrix.indices[0])  # Kernels then only copy.
     return matrix, taken.shape
 
 

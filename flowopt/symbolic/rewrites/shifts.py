@@ -8,6 +8,7 @@ import sympy as sp
 
 from flowopt.symbolic.arrays import CONTRACTIONS, Largest, Total, axis_of, operand_axis, split_scalar_factor
 from flowopt.symbolic.functions import Expm1, Group, IfPositive, Log1p
+from flowopt.symbolic.selections import Selection
 from flowopt.symbolic.terms import (
     SEARCHED_TERMS,
     coefficient,
@@ -107,7 +108,8 @@ def _grows(node: sp.Expr) -> bool:
     if node.is_Add or node.is_Mul:
         return any(map(_grows, node.args))
     if isinstance(node, CONTRACTIONS):
-        return not isinstance(node, Largest) and _grows(node.operand)
+        # A slice may leave out the largest element.
+        return not (isinstance(node, Largest) or isinstance(node.args[0], Selection)) and _grows(node.operand)
     return _grows(node.base) if node.is_Pow else isinstance(node, _GROWING) and not node.is_number
 
 
