@@ -20,7 +20,7 @@ from flowopt.dynamics.stepping.driver import Lanes
 from flowopt.dynamics.steps import Plan
 from flowopt.dynamics.trajectory import Record
 from flowopt.kernels.blocks import Layout, copy
-from flowopt.kernels.gather import NEXT, SOON, Selection, new_rows
+from flowopt.kernels.gather import NEXT, SOON, ChosenRows, new_rows
 from flowopt.kernels.jit import inlined
 from flowopt.kernels.pointers import Ints, at, call
 from flowopt.kernels.routine import Routine, routine
@@ -116,7 +116,7 @@ class Sampling(Streams):
             batch_size=self.batch_size,
             stride=stride,
         )
-        return Sample(self.data, Selection(self.batch_size, choose, rows))
+        return Sample(self.data, ChosenRows(self.batch_size, choose, rows))
 
 
 def read_sampling(problem: Problem, batch_size: Any, sampling: Any, seed: Any, repeats: Any) -> Sampling | None:

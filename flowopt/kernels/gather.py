@@ -18,7 +18,7 @@ _MOST_PREFETCHED = 64
 NEXT, SOON = -1, -2
 
 
-class Selection(NamedTuple):
+class ChosenRows(NamedTuple):
     """`size` rows for each lane. `choose(j)` writes the j-th of each lane to `rows`."""
 
     size: int
@@ -26,7 +26,7 @@ class Selection(NamedTuple):
     rows: np.ndarray
 
     @classmethod
-    def listed(cls, chosen: np.ndarray, stride: int = 1) -> Selection:
+    def listed(cls, chosen: np.ndarray, stride: int = 1) -> ChosenRows:
         """The same rows for all lanes."""
         rows = new_rows(stride)
         return cls(len(chosen), _listed(chosen=chosen, last=len(chosen) - 1, rows=rows, stride=stride), rows)
@@ -56,7 +56,7 @@ def gather_row(columns: Sequence[Any], rows: np.ndarray, stride: int) -> tuple[R
     return chain, block
 
 
-def gather_batch(columns: Sequence[Any], selection: Selection) -> tuple[Routine, list[Any]]:
+def gather_batch(columns: Sequence[Any], selection: ChosenRows) -> tuple[Routine, list[Any]]:
     """`routine(1)`, and the columns of `selection.size` rows that it fills. Sparse ones stay sparse."""
     count, choose, rows = selection
     slot, chain, batches = np.zeros(1, np.int64), None, []

@@ -32,7 +32,9 @@ def multiply(matrix: Any, transposed: bool, stride: int) -> Routine:
     rows, columns = matrix.shape
     shape = {"rows": rows, "columns": columns, "transposed": transposed}
     if hasattr(matrix, "first_taken"):
-        return _slice(start=matrix.first_taken * stride, size=rows * stride, whole=columns * stride, transposed=transposed)
+        return _slice(
+            start=matrix.first_taken * stride, size=rows * stride, whole=columns * stride, transposed=transposed
+        )
     if not isinstance(matrix, np.ndarray):
         starts, indices = (np.asarray(part, np.int64) for part in (matrix.indptr, matrix.indices))
         return _sparse(starts=starts, indices=indices, entries=matrix.data, stride=stride, **shape)

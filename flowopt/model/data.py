@@ -12,7 +12,7 @@ import sympy as sp
 from flowopt.arrays import read_array
 from flowopt.kernels.batch import apply
 from flowopt.kernels.blocks import Layout, fill
-from flowopt.kernels.gather import Selection, gather_batch, gather_row
+from flowopt.kernels.gather import ChosenRows, gather_batch, gather_row
 from flowopt.kernels.kernel import Kernel
 from flowopt.kernels.pointers import Floats, at, call
 from flowopt.kernels.routine import Routine, routine
@@ -128,7 +128,7 @@ class DataRoutines(FormulaRoutines):
         """`inside`, for the conditions that involve no data."""
         return super().inside(layout)
 
-    def mean(self, quantity: Quantity, layout: Layout, selection: Selection | None = None) -> Routine:
+    def mean(self, quantity: Quantity, layout: Layout, selection: ChosenRows | None = None) -> Routine:
         """One of the routines of a `Smooth` function, for the mean over all rows or over a selection."""
         if self.kernels.mean is not None:
             kernel = getattr(self.kernels.mean, quantity)
@@ -137,7 +137,7 @@ class DataRoutines(FormulaRoutines):
             if layout.stride == 1 and (selection.size >= _FEWEST_TOGETHER or self.is_sparse):
                 gather, batch = gather_batch(self.columns, selection)
                 return _after(first=gather, second=kernel.bind(self._stacked(batch), layout))
-        selection = selection or Selection.listed(np.arange(self.count), layout.stride)
+        selection = selection or ChosenRows.listed(np.arange(self.count), layout.stride)
         length = 1 if quantity in ("value", "survey") else layout.d
         mean = _mean_of_rows(
             term=layout.rows(length), size=length * layout.stride, **self._row_by_row(quantity, layout, selection)
@@ -177,7 +177,7 @@ class DataRoutines(FormulaRoutines):
         symbols = map(stacked, self.kernels.formula.columns)
         return {**self.values, **dict(zip(symbols, columns, strict=True)), ROWS: columns[0].shape[0]}
 
-    def _row_by_row(self, quantity: Quantity, layout: Layout, selection: Selection) -> dict[str, Any]:
+    def _row_by_row(self, quantity: Quantity, layout: Layout, selection: ChosenRows) -> dict[str, Any]:
         gather, row = gather_row(self.columns, selection.rows, layout.stride)
         kernel = getattr(self.kernels.of_row, quantity).bind(self.values, layout)
         return {"choose": selection.choose, "count": selection.size, "gather": gather, "row": row, "kernel": kernel}
@@ -196,7 +196,7 @@ class DataRoutines(FormulaRoutines):
         if points.shape[:-1] not in ((), chosen.shape):
             raise ValueError(f"Give one point, or one for each of {len(chosen)} rows, not shape {points.shape}.")
         out = np.empty((len(chosen), length))
-        parts = self._row_by_row(quantity, Layout(d), Selection.listed(chosen))
+        parts = self._row_by_row(quantity, Layout(d), ChosenRows.listed(chosen))
         _each_row(length=length, spacing=d * (points.ndim - 1), **parts)(1, out, points)
         return out
 
@@ -217,7 +217,7 @@ class Sample(NamedTuple):
     """The mean loss of each lane's sample of rows, as a `Smooth` function. It stays the same until the step ends."""
 
     data: DataRoutines
-    selection: Selection
+    selection: ChosenRows
 
     @property
     def in_lanes(self) -> bool:

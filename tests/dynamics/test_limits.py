@@ -225,3 +225,14 @@ def test_a_rule_that_sees_the_multipliers_has_only_a_limit_under_equalities():
             derive()
     coarse, fine = distances(*PROBLEMS["entropic"], scheme, 1, np.array([1 / 512, 1 / 1024]))
     assert coarse / fine == pytest.approx(4, abs=0.1)
+
+
+def test_a_parameter_may_have_the_name_of_a_constant():
+    scheme = fo.Scheme("v = pi*v - np.pi*step*grad(w); theta = theta + v", state={"v": 0}, params={"pi": 0.5})
+    flow = fo.flow(fo.Problem("w^2/2", "w^2/2"), 1, 0.1, dynamics=scheme.dynamics())
+    assert np.isclose(flow.final, np.exp(-0.2 * np.pi), rtol=1e-7)
+
+
+def test_a_state_of_another_length_than_the_point_says_so():
+    with pytest.raises(fo.FormulaError, match="'y' has the point's length"):
+        fo.Scheme("y = y + step*A @ w; w = w - step*A.T @ y", state={"y": 0}, params={"A": np.ones((3, 2))})

@@ -123,6 +123,10 @@ def test_logsumexp_along_an_axis_is_shifted_for_each_row():
     assert_allclose(objective.gradient(x), scipy.special.softmax(x, axis=1), rtol=1e-12)
 
 
+def test_a_slice_of_exponentials_is_not_shifted_by_what_it_leaves_out():
+    assert_allclose(fo.Objective("log(sum(exp(w)[1:]))")([705, -100, -100]), np.log(2) - 100, rtol=1e-15)
+
+
 def test_logdet_does_not_underflow_and_needs_a_positive_determinant():
     objective = fo.Objective("logdet(X)", variables={"X": (60, 60)})
     assert_allclose(objective(1e-9 * np.eye(60)), 60 * np.log(1e-9), rtol=1e-14)

@@ -81,6 +81,11 @@ def test_matrix_exponentiated_gradient(constraint, runs):
         assert_allclose([*fo.compare(problem, np.eye(4) / 4, t=2).order.values()], 1, atol=0.1)
 
 
+def test_the_critical_step_is_that_of_the_largest_eigenvalue():
+    problem = fo.Problem(von_neumann(4), "sum((X - T)^2)/2", params={"T": TARGET})
+    assert_allclose(fo.critical_step(problem, "mirror_descent", TARGET), 2 / np.linalg.eigvalsh(TARGET)[-1])
+
+
 def test_density_matrices_reach_a_pure_state():
     problem = fo.Problem(von_neumann(4), "trace(C @ X)", DENSITY, params={"C": C})
     ground = np.linalg.eigh(SYMMETRIC)[1][:, 0]

@@ -17,7 +17,7 @@ from flowopt.symbolic.operations import (
 )
 from flowopt.symbolic.reading.algebra import Algebra
 from flowopt.symbolic.reading.shapes import NEW_AXIS, REDUCTIONS, Shape, Shapes
-from flowopt.symbolic.reading.syntax import Node
+from flowopt.symbolic.reading.syntax import Tree
 from flowopt.symbolic.selections import Selection, selected
 
 _WHOLE = (None, None, None)
@@ -25,24 +25,24 @@ _WHOLE = (None, None, None)
 
 class AcrossElements:
     # The node to blame for an error.
-    current: Node
+    current: Tree
 
     def __init__(self, symbols: Mapping[str, sp.Expr], shapes: Shapes) -> None:
         self.symbols, self.shapes = symbols, shapes
         self.algebra = Algebra()
 
-    def value(self, node: Node) -> sp.Expr:
+    def value(self, node: Tree) -> sp.Expr:
         """A scalar, or the typical element of an array."""
         raise NotImplementedError
 
-    def broadcast(self, node: Node, shape: Shape) -> sp.Expr:
+    def broadcast(self, node: Tree, shape: Shape) -> sp.Expr:
         """The typical element in a shape that the node's own stretches to."""
         value, own = self.value(node), self.shapes.of[node]
         if len(shape) < 2 or NEW_AXIS in shape or axis_of(value) is None or (len(own) == 2 and NEW_AXIS not in own):
             return value
         return _spread(value, self.shapes.axis(*shape), along=int(own[-1] == NEW_AXIS))
 
-    def across(self, node: Node) -> sp.Expr:
+    def across(self, node: Tree) -> sp.Expr:
         operand = node.args[0]
         if node.op in REDUCTIONS:
             return self._reduction(node)
@@ -69,7 +69,7 @@ class AcrossElements:
                 return InverseTransposed(self._transposed(operand), side)
         return {"det": Determinant, "logdet": LogDeterminant}[node.op](x, side)
 
-    def _reduction(self, node: Node) -> sp.Expr:
+    def _reduction(self, node: Tree) -> sp.Expr:
         (operand,), algebra = node.args, self.algebra
         if node.op == "len":
             return self._axis(operand) if node.value is None else self._sides(operand)[node.value]
@@ -92,14 +92,14 @@ class AcrossElements:
         peak = Peak(x, rows, columns, along)
         return peak + algebra.apply(sp.log, total(algebra.exp(x - _spread(peak, axis, along))))
 
-    def _indexed(self, node: Node, x: sp.Expr) -> sp.Expr:
+    def _indexed(self, node: Tree, x: sp.Expr) -> sp.Expr:
         parts = [part for part in node.value if part is not None]
         key = tuple(part for part, slot in zip(parts, self.shapes.of[node.args[0]], strict=False) if slot != NEW_AXIS)
         if set(key) <= {_WHOLE}:
             return x
         return selected(Selection.of(self._axis(node), self._axis(node.args[0]), "index", key), x)
 
-    def _transposed(self, node: Node) -> sp.Expr:
+    def _transposed(self, node: Tree) -> sp.Expr:
         if node.op == ".T":
             return self.value(node.args[0])
         x, shape = self.value(node), self.shapes.of[node]
@@ -107,7 +107,7 @@ class AcrossElements:
             return x
         return Apply(Selection.of(self.shapes.axis(*shape[::-1]), self._axis(node), "transpose"), x)
 
-    def _product(self, node: Node) -> sp.Expr:
+    def _product(self, node: Tree) -> sp.Expr:
         left, right = node.args
         if not self._is_matrix(node):
             if self._is_matrix(left):
@@ -124,7 +124,7 @@ class AcrossElements:
         flags = [int(part.op == ".T") for part in node.args]
         return MatrixProduct(*operands, *self._sides(left), self._sides(right)[1], *flags)
 
-    def _apply(self, matrix: Node, vector: sp.Expr, *, transposed: bool) -> sp.Expr:
+    def _apply(self, matrix: Tree, vector: sp.Expr, *, transposed: bool) -> sp.Expr:
         """A matrix expression times a vector, without forming the matrix if that can be helped."""
         self.current, order = matrix, -1 if transposed else 1
         inner = [self.shapes.of[arg] for arg in matrix.args]
@@ -155,13 +155,13 @@ class AcrossElements:
                 return self.value(kept) * Total(self.value(summed) * vector, self._axis(summed))
         return MatrixProduct(self.value(matrix), vector, *self._sides(matrix)[::order], UNIT, int(transposed), 0)
 
-    def _is_matrix(self, node: Node) -> bool:
+    def _is_matrix(self, node: Tree) -> bool:
         return len(self.shapes.of[node]) == 2
 
-    def _axis(self, node: Node) -> Axis:
+    def _axis(self, node: Tree) -> Axis:
         return self.shapes.axis(*self.shapes.of[node])
 
-    def _sides(self, node: Node) -> list[Axis]:
+    def _sides(self, node: Tree) -> list[Axis]:
         return [*map(self.shapes.axis, self.shapes.of[node])]
 
 

@@ -12,13 +12,13 @@ from flowopt.symbolic.reading.across import AcrossElements
 from flowopt.symbolic.reading.elementwise import FUNCTIONS
 from flowopt.symbolic.reading.parser import RELATIONS
 from flowopt.symbolic.reading.shapes import ON_ARRAYS, Shape, Shapes
-from flowopt.symbolic.reading.syntax import Node
+from flowopt.symbolic.reading.syntax import Tree
 from flowopt.symbolic.selections import Entries
 
 _CONNECTIVES = {"and": sp.And, "or": sp.Or, "not": sp.Not}
 
 
-def build(tree: Node, shape: Shape, symbols: Mapping[str, sp.Expr], shapes: Shapes) -> tuple[sp.Expr, list[sp.Expr]]:
+def build(tree: Tree, shape: Shape, symbols: Mapping[str, sp.Expr], shapes: Shapes) -> tuple[sp.Expr, list[sp.Expr]]:
     """The expression, and what must be non-negative although the expression no longer shows it."""
     builder = Builder(symbols, shapes)
     expression = builder.finished(tree, shape)
@@ -26,14 +26,14 @@ def build(tree: Node, shape: Shape, symbols: Mapping[str, sp.Expr], shapes: Shap
 
 
 class Builder(AcrossElements):
-    def finished(self, tree: Node, shape: Shape = ()) -> sp.Expr:
+    def finished(self, tree: Tree, shape: Shape = ()) -> sp.Expr:
         self.current = tree
         try:
             return self.algebra.finished(self.broadcast(tree, shape))
         except FormulaError as error:
             raise self.current.error(str(error)) from None
 
-    def value(self, node: Node) -> sp.Expr:
+    def value(self, node: Tree) -> sp.Expr:
         if node.op == "name":
             symbol = self.symbols[node.value]
             return Entries(symbol.name, Grid.of(*symbol.axes)) if isinstance(symbol, Matrix) else symbol
@@ -52,7 +52,7 @@ class Builder(AcrossElements):
         self.current = node
         return self.algebra.checked(self.operate(node, args))
 
-    def operate(self, node: Node, args: list[sp.Expr]) -> sp.Expr:
+    def operate(self, node: Tree, args: list[sp.Expr]) -> sp.Expr:
         match node.op:
             case "number":
                 return node.value
@@ -68,7 +68,7 @@ class Builder(AcrossElements):
                 return self.algebra.power(*args)
         return FUNCTIONS[node.value](self.algebra, *args)
 
-    def piecewise(self, node: Node) -> sp.Expr:
+    def piecewise(self, node: Tree) -> sp.Expr:
         shape = self.shapes.of[node]
         with self.algebra.branch():
             pieces = [self.broadcast(piece, shape) for piece in node.args[::2]]
@@ -76,7 +76,7 @@ class Builder(AcrossElements):
         self.current = node
         return self.algebra.piecewise(zip(pieces, conditions, strict=True))
 
-    def condition(self, node: Node, shape: Shape) -> sp.Basic:
+    def condition(self, node: Tree, shape: Shape) -> sp.Basic:
         if node.op == "true":
             return sp.true
         if node.op in _CONNECTIVES:

@@ -10,7 +10,7 @@ from sympy.matrices.expressions.matexpr import MatrixElement
 
 from flowopt.errors import FormulaError
 from flowopt.symbolic.constants import decimal, exact
-from flowopt.symbolic.reading.syntax import MAX_NESTING, TOO_DEEP, Node, plain_name
+from flowopt.symbolic.reading.syntax import MAX_NESTING, TOO_DEEP, Tree, plain_name
 
 _OPERATIONS = {sp.Add: "+", sp.Mul: "*", sp.Pow: "^", sp.And: "and", sp.Or: "or", sp.Not: "not"}
 _AS_TEXT = "Write the vector form as text, as in 'sum(w*log(w))' or 'dot(w, Q @ w)/2'."
@@ -28,11 +28,11 @@ class Translator:
         self._dummies: dict[str, sp.Basic] = {}
         self._ranges: dict[sp.Symbol, tuple[sp.Expr, sp.Expr]] = {}
         self._starts: dict[tuple[str, int], sp.Expr] = {}
-        self._lengths: dict[sp.Symbol, Node] = {}
-        self._known: dict[tuple[int, sp.Symbol | None], tuple[Node, sp.Basic]] = {}
+        self._lengths: dict[sp.Symbol, Tree] = {}
+        self._known: dict[tuple[int, sp.Symbol | None], tuple[Tree, sp.Basic]] = {}
         self._depth = 0
 
-    def translate(self, expression: sp.Basic) -> Node:
+    def translate(self, expression: sp.Basic) -> Tree:
         tree = self._node(expression, None)
         if not self._lengths:
             return tree
@@ -43,7 +43,7 @@ class Translator:
         self._known.clear()
         return self._node(expression, None)
 
-    def note(self, symbol: sp.Basic, *shape: sp.Expr) -> Node:
+    def note(self, symbol: sp.Basic, *shape: sp.Expr) -> Tree:
         """Record a symbol's shape and sign, and give its node."""
         name = plain_name(symbol)
         if self.shapes.setdefault(name, shape) != shape:
@@ -51,7 +51,7 @@ class Translator:
         if isinstance(symbol, sp.Dummy) and self._dummies.setdefault(name, symbol) != symbol:
             raise FormulaError(f"Two Dummy symbols are both named {name!r}. Names identify symbols, so rename one.")
         self.note_sign(symbol)
-        return Node("name", value=name)
+        return Tree("name", value=name)
 
     def note_sign(self, symbol: sp.Basic) -> None:
         name = plain_name(symbol)
@@ -61,7 +61,7 @@ class Translator:
         if sign and self.signs.setdefault(name, sign) != sign:
             raise FormulaError(f"{name!r} is assumed both positive and negative. Names identify symbols.")
 
-    def _node(self, expression: sp.Basic, index: sp.Symbol | None) -> Node:
+    def _node(self, expression: sp.Basic, index: sp.Symbol | None) -> Tree:
         """The node of a scalar, or of the typical element along `index`."""
         self._depth += 1
         if self._depth > MAX_NESTING:
@@ -73,7 +73,7 @@ class Translator:
         self._depth -= 1
         return self._known[key][0]
 
-    def _translate(self, expression: sp.Basic, index: sp.Symbol | None) -> Node:
+    def _translate(self, expression: sp.Basic, index: sp.Symbol | None) -> Tree:
         if isinstance(expression, sp.Indexed | MatrixElement):
             return self._element(expression, index)
         if isinstance(expression, sp.MatrixExpr | sp.Trace):
@@ -90,7 +90,7 @@ class Translator:
             branches = list(expression.args)
             if branches[-1].expr in (sp.nan, sp.oo):
                 branches.pop()
-            return Node("piecewise", *(self._node(part, index) for branch in branches for part in branch.args))
+            return Tree("piecewise", *(self._node(part, index) for branch in branches for part in branch.args))
         is_function = isinstance(expression, sp.Function | sp.Max | sp.Min)
         op = expression.rel_op if expression.is_Relational else _OPERATIONS.get(type(expression))
         if isinstance(expression, sp.UnevaluatedExpr):
@@ -98,24 +98,24 @@ class Translator:
         if isinstance(expression, AppliedUndef) or not (op or is_function):
             raise _unsupported(expression)
         args = [self._node(arg, index) for arg in expression.args]
-        return Node(op, *args) if op else Node("call", *args, value=type(expression).__name__)
+        return Tree(op, *args) if op else Tree("call", *args, value=type(expression).__name__)
 
-    def _atom(self, atom: sp.Basic) -> Node:
+    def _atom(self, atom: sp.Basic) -> Tree:
         if atom is sp.true:
-            return Node("true")
+            return Tree("true")
         if atom in self._ranges:
             raise FormulaError(f"The index {atom} of a Sum may only select elements. Put weights in an array.")
         if isinstance(atom, sp.Symbol):
             return self._lengths.get(atom) or self.note(atom)
         if atom.is_Rational or atom in (sp.pi, sp.E):
-            return Node("number", value=atom)
+            return Tree("number", value=atom)
         if atom.is_Float and atom._prec <= 53 and sp.Float(float(atom)) == sp.Float(atom, 15):
-            return Node("number", value=exact(float(atom)))
+            return Tree("number", value=exact(float(atom)))
         if atom.is_Float or atom.is_NumberSymbol:
-            return Node("number", value=decimal(str(atom.evalf(40))))
+            return Tree("number", value=decimal(str(atom.evalf(40))))
         raise FormulaError(f"A formula must be real and finite, so it cannot hold {atom}.")
 
-    def _sum(self, total: sp.Sum, outer: sp.Symbol | None) -> Node:
+    def _sum(self, total: sp.Sum, outer: sp.Symbol | None) -> Tree:
         *inner, (index, first, last) = total.limits
         body = sp.Sum(total.function, *inner) if inner else total.function
         count = last - first + 1
@@ -126,27 +126,27 @@ class Translator:
         mixes = outer in body.free_symbols
         terms = [self._summed(term, index, outer) for term in (sp.Add.make_args(body) if mixes else [body])]
         del self._ranges[index]
-        return terms[0] if len(terms) == 1 else Node("+", *terms)
+        return terms[0] if len(terms) == 1 else Tree("+", *terms)
 
-    def _summed(self, term: sp.Expr, index: sp.Symbol, outer: sp.Symbol | None) -> Node:
+    def _summed(self, term: sp.Expr, index: sp.Symbol, outer: sp.Symbol | None) -> Tree:
         """The sum of a term over `index`, which may be a matrix product along `outer`."""
         if index not in term.free_symbols:
             raise FormulaError(f"A term of a Sum does not depend on {index}. Take it out of the Sum.")
         if outer not in term.free_symbols:
-            return Node("sum", self._node(term, index))
+            return Tree("sum", self._node(term, index))
         groups = sp.sift(sp.Mul.make_args(term), lambda f: (index in f.free_symbols, outer in f.free_symbols))
         fixed = [self._node(factor, outer) for factor in groups[False, True] + groups[False, False]]
         vector = self._node(sp.Mul(*groups[True, False]), index)
         if not groups[True, True]:
-            return Node("*", *fixed, Node("sum", vector))
+            return Tree("*", *fixed, Tree("sum", vector))
         entry, *others = groups[True, True]
         base, indices = _base_and_indices(entry)
         if others or indices not in ((outer, index), (index, outer)):
             raise FormulaError(f"Two indices may meet only in a product such as A[i, j]*w[j]. {_AS_TEXT}")
         matrix = self._array(base, indices)
-        return Node("*", *fixed, Node("@", matrix, vector) if indices[0] == outer else Node("@", vector, matrix))
+        return Tree("*", *fixed, Tree("@", matrix, vector) if indices[0] == outer else Tree("@", vector, matrix))
 
-    def _element(self, element: sp.Expr, index: sp.Symbol | None) -> Node:
+    def _element(self, element: sp.Expr, index: sp.Symbol | None) -> Tree:
         base, indices = _base_and_indices(element)
         if isinstance(base, sp.MatrixExpr) and base.shape == (1, 1):
             return self._matrix_scalar(base)
@@ -157,7 +157,7 @@ class Translator:
             )
         return self._array(base, indices)
 
-    def _array(self, base: sp.Basic, indices: tuple[sp.Expr, ...]) -> Node:
+    def _array(self, base: sp.Basic, indices: tuple[sp.Expr, ...]) -> Tree:
         if not isinstance(base, sp.IndexedBase | sp.MatrixSymbol):
             raise _unsupported(base)
         starts, counts = zip(*(self._ranges[index] for index in indices), strict=True)
@@ -167,29 +167,29 @@ class Translator:
             raise FormulaError(f"Every Sum must run over the whole of {base.name}, from the same start.")
         return self._sized(base, *counts)
 
-    def _sized(self, array: sp.Basic, *shape: sp.Expr) -> Node:
+    def _sized(self, array: sp.Basic, *shape: sp.Expr) -> Tree:
         node = self.note(array, *shape)
         for length in shape:
             if length.is_Symbol and plain_name(length) in self._declared:
                 raise FormulaError(f"{length} is the length of {array.name}, so it cannot be declared as well.")
         if len(shape) == 1 and shape[0].is_Symbol:
-            self._lengths.setdefault(shape[0], Node("len", node))
+            self._lengths.setdefault(shape[0], Tree("len", node))
         return node
 
-    def _matrix_scalar(self, expression: sp.Expr) -> Node:
+    def _matrix_scalar(self, expression: sp.Expr) -> Tree:
         matrix = expression.arg if isinstance(expression, sp.Trace) else expression
         if matrix.shape != (1, 1):
             raise FormulaError(f"A {type(expression).__name__} must be of a 1 by 1 matrix, like w.T*w. {_AS_TEXT}")
         return self._matrix(matrix)
 
-    def _matrix(self, matrix: sp.Expr) -> Node:
+    def _matrix(self, matrix: sp.Expr) -> Tree:
         """A matrix expression, with rows and columns as vectors and 1 by 1 matrices as scalars."""
         if isinstance(matrix, sp.MatrixSymbol):
             return self._sized(matrix, *(length for length in matrix.shape if length != 1))
         if isinstance(matrix, sp.Transpose):
-            return Node(".T", self._matrix(matrix.arg))
+            return Tree(".T", self._matrix(matrix.arg))
         if isinstance(matrix, sp.MatAdd):
-            return Node("+", *map(self._matrix, matrix.args))
+            return Tree("+", *map(self._matrix, matrix.args))
         if not isinstance(matrix, sp.MatMul):
             raise _unsupported(matrix)
         scalar, (first, *others) = matrix.as_coeff_matrices()
@@ -197,8 +197,8 @@ class Translator:
         for factor in others:
             if factor.rows == 1 and 1 not in (first.rows, factor.cols):
                 raise FormulaError(f"The outer product in the MatMul {matrix} is not supported. {_AS_TEXT}")
-            product = Node("*" if factor.rows == 1 else "@", product, self._matrix(factor))
-        return Node("*", self._node(scalar, None), product)
+            product = Tree("*" if factor.rows == 1 else "@", product, self._matrix(factor))
+        return Tree("*", self._node(scalar, None), product)
 
 
 def _base_and_indices(element: sp.Expr) -> tuple[sp.Basic, tuple[sp.Expr, ...]]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from flowopt.errors import FormulaError
 from flowopt.symbolic.constants import decimal
-from flowopt.symbolic.reading.syntax import MAX_LENGTH, MAX_NESTING, TOO_DEEP, Node, Span
+from flowopt.symbolic.reading.syntax import MAX_LENGTH, MAX_NESTING, TOO_DEEP, Span, Tree
 from flowopt.symbolic.reading.tokens import SQUARE_BRACKETS, Token, tokenize
 from flowopt.symbolic.reading.vocabulary import is_function, library_constant
 
@@ -20,7 +20,7 @@ _POSITION = r"\s*([-+]?\s*[0-9]{1,15})?\s*"
 _SLICE = re.compile(f"{_POSITION}(:{_POSITION}(?::{_POSITION})?)?")
 
 
-def parse(text: str, start: int = 0, end: int = MAX_LENGTH) -> Node:
+def parse(text: str, start: int = 0, end: int = MAX_LENGTH) -> Tree:
     """The syntax tree of a formula, which may be a part of the text."""
     return _Parser(text, tokenize(text, start, end)).formula()
 
@@ -32,7 +32,7 @@ class _Parser:
         self.position = 0
         self.nesting = 0
 
-    def formula(self) -> Node:
+    def formula(self) -> Tree:
         if self.next.kind == "end":
             raise FormulaError("The formula is empty. Write one such as 'w*log(w) - w'.")
         tree = self.disjunction()
@@ -40,13 +40,13 @@ class _Parser:
             raise self.unexpected()
         return tree
 
-    def disjunction(self) -> Node:
+    def disjunction(self) -> Tree:
         return self.joined("or", "|", self.conjunction)
 
-    def conjunction(self) -> Node:
+    def conjunction(self) -> Tree:
         return self.joined("and", "&", self.negation)
 
-    def joined(self, word: str, sign: str, operand: Callable[[], Node]) -> Node:
+    def joined(self, word: str, sign: str, operand: Callable[[], Tree]) -> Tree:
         parts, first = [operand()], self.next
         while token := self.take(word, sign):
             if token.kind == "|" and parts[0].op not in (*RELATIONS, "and", "or", "not", "call"):
@@ -54,32 +54,32 @@ class _Parser:
             parts.append(operand())
         return parts[0] if len(parts) == 1 else self.node(word, first, *parts)
 
-    def negation(self) -> Node:
+    def negation(self) -> Tree:
         if token := self.take("not", "~"):
             return self.node("not", token, self.nested(self.negation))
         return self.comparison()
 
-    def comparison(self) -> Node:
+    def comparison(self) -> Tree:
         left, links = self.sum(), []
         while token := self.take(*RELATIONS):
             right = self.sum()
             links.append(self.node(token.kind, token, left, right))
             left = right
         if len(links) > 1:
-            return Node("and", *links, place=links[0].place)
+            return Tree("and", *links, place=links[0].place)
         return links[0] if links else left
 
-    def sum(self) -> Node:
+    def sum(self) -> Tree:
         terms, first = [self.product()], self.next
         while token := self.take("+", "-"):
             term = self.product()
             terms.append(term if token.kind == "+" else self.node("negative", token, term))
         return terms[0] if len(terms) == 1 else self.node("+", first, *terms)
 
-    def product(self) -> Node:
+    def product(self) -> Tree:
         factors, first = [self.signed()], self.next
 
-        def so_far() -> Node:
+        def so_far() -> Tree:
             return factors[0] if len(factors) == 1 else self.node("*", first, *factors)
 
         while token := self.take("*", "/", "@"):
@@ -90,7 +90,7 @@ class _Parser:
                 factors.append(factor if token.kind == "*" else self.node("reciprocal", token, factor))
         return so_far()
 
-    def signed(self) -> Node:
+    def signed(self) -> Tree:
         token = self.take("+", "-", "√")
         if token is None:
             return self.power()
@@ -99,7 +99,7 @@ class _Parser:
             return self.node("call", token, operand, value="sqrt")
         return operand if token.kind == "+" else self.node("negative", token, operand)
 
-    def power(self) -> Node:
+    def power(self) -> Tree:
         base = self.atom()
         while token := self.take(".T", "index"):
             base = self.node(token.kind, token, base, value=self.key(token) if token.kind == "index" else None)
@@ -110,7 +110,7 @@ class _Parser:
             # sin²(x) is the square of sin(x), but sin⁻¹(x) may be either an inverse or a reciprocal.
             if exponent.op == "negative" or not (opening := self.take("(")):
                 raise self.error(token, f"Write {name}(...)^n for a power, or an inverse by its name, such as asin.")
-            base = Node("call", *self.bracketed(opening, name), value=name, place=base.place)
+            base = Tree("call", *self.bracketed(opening, name), value=name, place=base.place)
         return self.node("^", token, base, exponent)
 
     def key(self, token: Token) -> tuple[Any, ...]:
@@ -126,7 +126,7 @@ class _Parser:
             parts.append(tuple(ends) if found and found[2] else ends[0])
         return tuple(parts)
 
-    def atom(self) -> Node:
+    def atom(self) -> Tree:
         if token := self.take("number"):
             return self.number(token)
         if token := self.take("name", "dotted"):
@@ -148,7 +148,7 @@ class _Parser:
         found = "The formula ends" if self.next.kind == "end" else f"Found {self.next.text!r}"
         raise self.error(self.next, f"{found} where a name, a number or '(' should come.")
 
-    def bracketed(self, opening: Token, callee: str = "") -> list[Node]:
+    def bracketed(self, opening: Token, callee: str = "") -> list[Tree]:
         items = [] if callee == "noise" and self.next.kind == ")" else [self.nested(self.disjunction)]
         while comma := self.take(","):
             if self.next.kind == ")":
@@ -168,7 +168,7 @@ class _Parser:
             raise self.unexpected()
         return items
 
-    def keyword(self, callee: str) -> list[Node]:
+    def keyword(self, callee: str) -> list[Tree]:
         """The argument that `name=value` stands for."""
         name = self.next
         self.position += 2
@@ -186,13 +186,13 @@ class _Parser:
     def is_decimal_comma(self, before: Token, comma: Token) -> bool:
         return before.kind == self.next.kind == "number" and self.next.offset == comma.offset + 1
 
-    def number(self, token: Token) -> Node:
+    def number(self, token: Token) -> Tree:
         try:
             return self.node("number", token, value=decimal(token.text))
         except FormulaError as error:
             raise self.error(token, str(error)) from None
 
-    def nested(self, rule: Callable[[], Node]) -> Node:
+    def nested(self, rule: Callable[[], Tree]) -> Tree:
         self.nesting += 1
         if self.nesting > MAX_NESTING:
             raise self.error(self.next, TOO_DEEP)
@@ -211,8 +211,8 @@ class _Parser:
         self.position += 1
         return token
 
-    def node(self, op: str, token: Token, *args: Node, value: Any = None) -> Node:
-        return Node(op, *args, value=value, place=Span(self.text, token.offset))
+    def node(self, op: str, token: Token, *args: Tree, value: Any = None) -> Tree:
+        return Tree(op, *args, value=value, place=Span(self.text, token.offset))
 
     def error(self, token: Token, message: str) -> FormulaError:
         return Span(self.text, token.offset).error(message)

@@ -20,7 +20,7 @@ from flowopt.symbolic.reading.builder import build
 from flowopt.symbolic.reading.from_sympy import Translator
 from flowopt.symbolic.reading.parser import parse
 from flowopt.symbolic.reading.shapes import ON_ARRAYS, Shapes, agreed_lengths
-from flowopt.symbolic.reading.syntax import Node, natural_order, plain_name
+from flowopt.symbolic.reading.syntax import Tree, natural_order, plain_name
 from flowopt.symbolic.reading.variables import read_variables, some, variable_names, variable_ranks
 from flowopt.symbolic.reading.vocabulary import resolve
 from flowopt.symbolic.selections import (
@@ -144,7 +144,7 @@ def rebind(formula: Formula, values: Values, *, params: Any = None, data: Any = 
     return with_lengths(updated, formula.columns, _whole(formula.blocks), values)
 
 
-def tree_of(source: Any, translator: Translator) -> Node:
+def tree_of(source: Any, translator: Translator) -> Tree:
     if isinstance(source, str):
         return parse(source)
     if isinstance(source, sp.MatrixBase) and source.shape == (1, 1):
@@ -152,9 +152,9 @@ def tree_of(source: Any, translator: Translator) -> Node:
     if isinstance(source, sp.Basic):
         return translator.translate(source)
     if isinstance(source, numbers.Rational):
-        return Node("number", value=sp.Rational(int(source.numerator), int(source.denominator)))
+        return Tree("number", value=sp.Rational(int(source.numerator), int(source.denominator)))
     if isinstance(source, numbers.Real):
-        return Node("number", value=exact(float(source)))
+        return Tree("number", value=exact(float(source)))
     raise FormulaError(f"A formula is a string or a scalar SymPy expression, not a {type(source).__name__}.")
 
 
@@ -170,7 +170,7 @@ def _variable_symbols(
     return (point,), {name: selected(own, point) for name, own in zip(names, selections, strict=True)}
 
 
-def _require_shape(tree: Node, shapes: Shapes, like: str | None) -> None:
+def _require_shape(tree: Tree, shapes: Shapes, like: str | None) -> None:
     """Refuse an array, unless it has the shape of the variable that it is `like`."""
     shape, wanted = shapes.of[tree], shapes.named(like) if like else ()
     if not shape or len(shape) == len(wanted):

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping
 from flowopt.errors import FormulaError
 from flowopt.symbolic.arrays import UNIT, Axis, Grid
 from flowopt.symbolic.formula import DIMENSION
-from flowopt.symbolic.reading.syntax import Node
+from flowopt.symbolic.reading.syntax import Tree
 from flowopt.symbolic.selections import spell_key
 
 # One axis of one named array, or of a slice.
@@ -30,11 +30,11 @@ _DECLARE = "Give arrays in params=, or variables with shapes, as in variables={'
 class Shapes:
     """The shape of every node of some trees, given the number of axes of each name."""
 
-    def __init__(self, trees: Iterable[Node], ranks: Mapping[str, int], vector_variable: str | None) -> None:
+    def __init__(self, trees: Iterable[Tree], ranks: Mapping[str, int], vector_variable: str | None) -> None:
         self._ranks = ranks
         self._variable = vector_variable
         self._joined: dict[Slot, Slot] = {}
-        self.of: dict[Node, Shape] = {}
+        self.of: dict[Tree, Shape] = {}
         for tree in trees:
             self._infer(tree)
 
@@ -60,12 +60,12 @@ class Shapes:
             slot = self._joined[slot]
         return slot
 
-    def _infer(self, node: Node) -> Shape:
+    def _infer(self, node: Tree) -> Shape:
         if node not in self.of:
             self.of[node] = self._combine(node, [self._infer(arg) for arg in node.args])
         return self.of[node]
 
-    def _combine(self, node: Node, shapes: list[Shape]) -> Shape:
+    def _combine(self, node: Tree, shapes: list[Shape]) -> Shape:
         if node.op == "name":
             return self.named(node.value)
         if node.op in ON_ARRAYS and () in shapes:
@@ -80,7 +80,7 @@ class Shapes:
         rank = max(map(len, shapes), default=0)
         return tuple(self.join(*(shape[k] for shape in shapes if len(shape) >= -k)) for k in range(-rank, 0))
 
-    def _of_arrays(self, node: Node, first: Shape, second: Shape = ()) -> Shape:
+    def _of_arrays(self, node: Tree, first: Shape, second: Shape = ()) -> Shape:
         if node.op == "index":
             return _indexed(node, first)
         if node.op == "outer":
@@ -98,7 +98,7 @@ class Shapes:
         return {"@": first[:-1] + second[1:], "diag": first[:1], "inv": first}.get(node.op, ())
 
 
-def _reduced(node: Node, shape: Shape) -> Shape:
+def _reduced(node: Tree, shape: Shape) -> Shape:
     axis = node.value
     if axis is not None and not -len(shape) <= axis < len(shape):
         raise node.error("A vector has one axis, so leave out axis=. For a matrix, write A @ v.")
@@ -109,7 +109,7 @@ def _reduced(node: Node, shape: Shape) -> Shape:
     return () if axis is None or node.op == "len" or len(shape) == 1 else (shape[1 - axis % 2],)
 
 
-def _indexed(node: Node, shape: Shape) -> Shape:
+def _indexed(node: Tree, shape: Shape) -> Shape:
     slots, kept = list(shape), []
     for part in node.value:
         if part is not None and not slots:
@@ -126,7 +126,7 @@ def _indexed(node: Node, shape: Shape) -> Shape:
     return (*kept, *slots)
 
 
-def rank_of(node: Node, ranks: Mapping[str, int], scalars: list[Node] | None = None) -> int:
+def rank_of(node: Tree, ranks: Mapping[str, int], scalars: list[Tree] | None = None) -> int:
     """The count of a node's axes. Operands that are `scalars`, though they must be vectors, are appended."""
     if node.op == "name":
         return ranks.get(node.value, 0)
@@ -144,9 +144,9 @@ def rank_of(node: Node, ranks: Mapping[str, int], scalars: list[Node] | None = N
     return {"@": max(sum(inner) - 2, 0), "diag": 1 if inner[0] == 2 else 2, "outer": 2, "inv": 2}.get(node.op, 0)
 
 
-def needs_vector(tree: Node, ranks: Mapping[str, int], variables: Iterable[str]) -> Node | None:
+def needs_vector(tree: Tree, ranks: Mapping[str, int], variables: Iterable[str]) -> Tree | None:
     """An operand that must be a vector, and can be one only if a variable is."""
-    unknown, scalars = set(variables), list[Node]()
+    unknown, scalars = set(variables), list[Tree]()
     rank_of(tree, ranks, scalars)
     return next((node for node in scalars if node.names() & unknown), None)
 

@@ -45,12 +45,12 @@ class Span:
         return FormulaError(f"{message}\n    {line}\n    {' ' * len(before)}^")
 
 
-class Node:
+class Tree:
     """An operation on other nodes. A `name`, `number` or `call` keeps its spelling or number in `value`."""
 
     __slots__ = ("args", "depth", "op", "place", "size", "value")
 
-    def __init__(self, op: str, *args: Node, value: Any = None, place: Span | None = None) -> None:
+    def __init__(self, op: str, *args: Tree, value: Any = None, place: Span | None = None) -> None:
         self.op, self.args, self.value, self.place = op, args, value, place
         self.depth: int = 1 + max((arg.depth for arg in args), default=0)
         self.size: int = 1 + sum(arg.size for arg in args)
@@ -62,7 +62,7 @@ class Node:
     def error(self, message: str) -> FormulaError:
         return self.place.error(message) if self.place else FormulaError(message)
 
-    def walk(self) -> Iterator[Node]:
+    def walk(self) -> Iterator[Tree]:
         """This node and all inside it, in reading order."""
         pending = [self]
         while pending:

@@ -13,7 +13,7 @@ from flowopt.errors import FormulaError
 from flowopt.symbolic.arrays import Vector
 from flowopt.symbolic.formula import Block, packed
 from flowopt.symbolic.reading.shapes import ON_ARRAYS, needs_vector
-from flowopt.symbolic.reading.syntax import MAX_VARIABLES, USE_VECTORS, Node, plain_name
+from flowopt.symbolic.reading.syntax import MAX_VARIABLES, USE_VECTORS, Tree, plain_name
 
 MAX_BLOCKS = 100
 _SYMBOLS = sp.Symbol | sp.IndexedBase | sp.MatrixSymbol
@@ -64,7 +64,7 @@ def _shape(name: str, given: Any) -> tuple[int, ...]:
     return shape
 
 
-def variable_names(trees: list[Node], free: list[str], declared: Declared) -> list[str]:
+def variable_names(trees: list[Tree], free: list[str], declared: Declared) -> list[str]:
     names = free if declared.listed is None else [plain_name(item) for item in declared.listed]
     if len(names) > MAX_VARIABLES:
         raise FormulaError(f"The formula has more than {MAX_VARIABLES:,} named variables. {USE_VECTORS}")
@@ -78,7 +78,7 @@ def variable_names(trees: list[Node], free: list[str], declared: Declared) -> li
 
 
 def variable_ranks(
-    trees: list[Node], names: list[str], ranks: Mapping[str, int], declared: Declared, stated: Mapping[str, Any]
+    trees: list[Tree], names: list[str], ranks: Mapping[str, int], declared: Declared, stated: Mapping[str, Any]
 ) -> dict[str, int]:
     """The count of each variable's axes. `ranks` are those of the other names, and SymPy has `stated` some shapes."""
     if declared.blocks:

@@ -14,7 +14,7 @@ import sympy as sp
 from flowopt.symbolic.constants import rounded
 from flowopt.symbolic.reading.elementwise import ALIASES, COMPLEX_PARTS, FUNCTIONS
 from flowopt.symbolic.reading.shapes import OF_SQUARE
-from flowopt.symbolic.reading.syntax import Node
+from flowopt.symbolic.reading.syntax import Tree
 
 _CONSTANTS = {"pi": sp.pi, "E": sp.E}
 _NOT_FINITE = ("inf", "oo", "nan")
@@ -31,18 +31,18 @@ _SPELLINGS = [name for name in (*FUNCTIONS, *_FORMS, *ALIASES) if name not in CO
 _NO_LARGEST = "The largest element of a vector is not supported. Use logsumexp(v) or norm(v, p) with a finite p."
 
 
-def resolve(tree: Node, declared: Collection[str], maps: Collection[str] = ()) -> Node:
+def resolve(tree: Tree, declared: Collection[str], maps: Collection[str] = ()) -> Tree:
     """The tree with calls under their plain names, and with undeclared pi, E and e as numbers. A rule has `maps`."""
     # gamma(x - 1) beside a parameter gamma that is used nowhere else is probably a product.
     ambiguous = {"gamma", "Gamma"}.intersection(declared) - tree.names()
 
-    def visit(node: Node) -> Node:
+    def visit(node: Tree) -> Tree:
         if node.op == "name":
             return node if node.value in declared else _undeclared(node)
         if node.op == "^" and _is_exponential(node, declared):
-            return Node("call", visit(node.args[1]), value="exp", place=node.place)
+            return Tree("call", visit(node.args[1]), value="exp", place=node.place)
         if node.op == "call" and node.value in maps:
-            return Node("map", *map(visit, node.args), value=node.value, place=node.place)
+            return Tree("map", *map(visit, node.args), value=node.value, place=node.place)
         if node.op == "call" and maps and not is_function(node.value):
             raise node.error(
                 f"{node.value!r} is not a function. A rule has {', '.join(sorted(maps))}, and those of formulas."
@@ -50,9 +50,9 @@ def resolve(tree: Node, declared: Collection[str], maps: Collection[str] = ()) -
             )
         if node.op == "call":
             axes, args = sp.sift(node.args, lambda arg: arg.op == "axis", binary=True)
-            name = _function_name(Node("call", *args, value=node.value, place=node.place), ambiguous)
+            name = _function_name(Tree("call", *args, value=node.value, place=node.place), ambiguous)
             return _call(node, name, [*map(visit, args)], axes[-1].value if axes else None)
-        return Node(node.op, *map(visit, node.args), value=node.value, place=node.place) if node.args else node
+        return Tree(node.op, *map(visit, node.args), value=node.value, place=node.place) if node.args else node
 
     return visit(tree)
 
@@ -61,23 +61,23 @@ def is_function(spelling: str) -> bool:
     return spelling.lower() in _SPELLINGS
 
 
-def library_constant(name: Node) -> Node:
+def library_constant(name: Tree) -> Tree:
     """The meaning of a name such as np.e, whatever else is declared."""
     constants = {**_CONSTANTS, "e": sp.E, "tau": 2 * sp.pi, "euler_gamma": rounded(sp.EulerGamma)}
     if name.value in constants:
-        return Node("number", value=constants[name.value], place=name.place)
+        return Tree("number", value=constants[name.value], place=name.place)
     if name.value in _NOT_FINITE:
         return name
     remedy = f"Write {name.value}(...)." if is_function(name.value) else "Write its value, or give it in params=."
     raise name.error(f"{name.value!r} is not a library's constant that flowopt knows. {remedy}")
 
 
-def _undeclared(node: Node) -> Node:
+def _undeclared(node: Tree) -> Tree:
     # A SymPy symbol has no place, and is never a constant.
     if node.place is None:
         return node
     if node.value in _CONSTANTS:
-        return Node("number", value=_CONSTANTS[node.value], place=node.place)
+        return Tree("number", value=_CONSTANTS[node.value], place=node.place)
     if node.value == "e":
         raise node.error("'e' is ambiguous. Write E or exp(1) for the constant, or name it in variables= or params=.")
     if node.value in _NOT_FINITE:
@@ -88,14 +88,14 @@ def _undeclared(node: Node) -> Node:
     return node
 
 
-def _is_exponential(power: Node, declared: Collection[str]) -> bool:
+def _is_exponential(power: Tree, declared: Collection[str]) -> bool:
     base, exponent = power.args
     if (base.op, base.value) != ("name", "e") or base.place is None or "e" in declared:
         return False
     return any(name in declared or name not in _CONSTANTS for name in exponent.names())
 
 
-def _function_name(call: Node, ambiguous: Collection[str]) -> str:
+def _function_name(call: Tree, ambiguous: Collection[str]) -> str:
     spelling = call.value
     name = ALIASES.get(spelling.lower(), spelling.lower())
     if not is_function(name) and (call.place or name not in COMPLEX_PARTS):
@@ -140,13 +140,13 @@ def _argument_counts(name: str) -> tuple[int, float]:
     return required, len(named) if named == parameters else math.inf
 
 
-def _call(call: Node, name: str, args: list[Node], axis: int | None) -> Node:
+def _call(call: Tree, name: str, args: list[Tree], axis: int | None) -> Tree:
     """A call in the few operations that the later passes know."""
 
-    def node(op: str, *operands: Node, value: object = None) -> Node:
-        return Node(op, *operands, value=value, place=call.place)
+    def node(op: str, *operands: Tree, value: object = None) -> Tree:
+        return Tree(op, *operands, value=value, place=call.place)
 
-    def function(name: str, *operands: Node) -> Node:
+    def function(name: str, *operands: Tree) -> Tree:
         return node("call", *operands, value=name)
 
     match name:

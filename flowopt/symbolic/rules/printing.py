@@ -21,8 +21,8 @@ class _Text(StrPrinter):
             return f"{spelling(node)}({', '.join(map(self._vector, node.args[isinstance(node, Solver | Noise) :]))})"
         if isinstance(node, sp.Abs | sp.Max | sp.Min):
             return f"{type(node).__name__.lower()}({self.stringify(node.args, ', ')})"
-        if node is sp.E:  # A parameter may be called E.
-            return "exp(1)"
+        if node is sp.E or node is sp.pi:  # A parameter may have either name.
+            return "exp(1)" if node is sp.E else "np.pi"
         return "len(w)" if isinstance(node, Axis) else str(super()._print(node, **options))
 
     def _vector(self, node: sp.Expr) -> str:

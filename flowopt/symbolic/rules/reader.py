@@ -17,7 +17,7 @@ from flowopt.symbolic.reading.builder import Builder
 from flowopt.symbolic.reading.from_sympy import Translator
 from flowopt.symbolic.reading.reader import symbol_for, tree_of, with_lengths
 from flowopt.symbolic.reading.shapes import Shape, Shapes, rank_of
-from flowopt.symbolic.reading.syntax import Node
+from flowopt.symbolic.reading.syntax import Tree
 from flowopt.symbolic.reading.vocabulary import resolve
 from flowopt.symbolic.rules.maps import MAPS, STEP, THETA, K, Noise, Solver, T, W
 from flowopt.symbolic.rules.rule import Line, Rule
@@ -80,12 +80,18 @@ def read_rule(
         raise node.error("Dynamics are ordinary differential equations. For noise(), write a Scheme.")
     if not is_flow and all(line.formula == line.target for line in rule.lines if line.target in (W, THETA)):
         raise lines[-1].place.error("This rule never moves the point. Set theta or w, as in 'theta = theta - step*v'.")
-    return rule, with_lengths(
-        {symbols[name]: array for name, array in arrays.items()}, (), [], derived_in(rule.formulas)
-    )
+    try:
+        values = with_lengths(
+            {symbols[name]: array for name, array in arrays.items()}, (), [], derived_in(rule.formulas)
+        )
+    except FormulaError as error:
+        vectors = [line.target.name for line in rule.states if isinstance(line.target, Vector)]
+        remark = f" A state such as {vectors[0]!r} has the point's length: keep A.T @ y, and not y." if vectors else ""
+        raise FormulaError(f"{error}{remark}") from None
+    return rule, values
 
 
-def _first_value(name: str, value: Any, known: Collection[str], calls: Collection[str]) -> Node:
+def _first_value(name: str, value: Any, known: Collection[str], calls: Collection[str]) -> Tree:
     try:
         return resolve(tree_of(value, Translator(set(known))), known, calls)
     except FormulaError as error:
@@ -96,7 +102,7 @@ def _first_value(name: str, value: Any, known: Collection[str], calls: Collectio
 
 
 def _check_names(
-    lines: list[Statement], first: Mapping[str, Node], given: Collection[str], params: Collection[str], is_flow: bool
+    lines: list[Statement], first: Mapping[str, Tree], given: Collection[str], params: Collection[str], is_flow: bool
 ) -> None:
     known, later = {*given, *params}, {line.name for line in lines}
     for name, tree in first.items():
@@ -122,7 +128,7 @@ def _check_names(
         raise lines[-1].place.error("These equations never move the point. Give theta' or w'.")
 
 
-def _require_known(tree: Node, known: Collection[str], later: Collection[str], remedy: str) -> None:
+def _require_known(tree: Tree, known: Collection[str], later: Collection[str], remedy: str) -> None:
     for node in tree.walk():
         if node.op == "name" and (name := node.value) not in known:
             if name in later:
@@ -137,7 +143,7 @@ def _require_known(tree: Node, known: Collection[str], later: Collection[str], r
             raise node.error(f"{node.value} does not take {len(node.args)} arguments. Write {node.value}({example}).")
 
 
-def _state_ranks(lines: list[Statement], first: Mapping[str, Node], given: Mapping[str, int]) -> dict[str, int]:
+def _state_ranks(lines: list[Statement], first: Mapping[str, Tree], given: Mapping[str, int]) -> dict[str, int]:
     """A state that starts as a constant is a vector if it is ever given one. Any other is what it starts as."""
     ranks = dict(given)
     for name, tree in first.items():
@@ -160,9 +166,9 @@ class _Shapes(Shapes):
         self._fixed = {name: _POINT * rank for name, rank in {"w": 1, "theta": 1, **states}.items()}
         self._current = dict(self._fixed)
         # For the tree of each line, the shape of the name that it sets.
-        self.targets: dict[Node, Shape] = {}
+        self.targets: dict[Tree, Shape] = {}
 
-    def assign(self, name: str, tree: Node, blamed: Any, *, is_rate: bool = False) -> None:
+    def assign(self, name: str, tree: Tree, blamed: Any, *, is_rate: bool = False) -> None:
         shape = self._infer(tree)
         if len(shape) == 2:
             raise blamed.error(f"This puts a matrix in {name!r}. Apply it to a vector, as in A @ w.")
@@ -179,7 +185,7 @@ class _Shapes(Shapes):
         if shape:
             self.join(*shape, *self.targets[tree])
 
-    def _combine(self, node: Node, shapes: list[Shape]) -> Shape:
+    def _combine(self, node: Tree, shapes: list[Shape]) -> Shape:
         if node.op == "name" and node.value in self._current:
             return self._current[node.value]
         if node.op == "@" and len(shapes[0]) == 2 and node.args[1].value == 1:
@@ -196,11 +202,11 @@ class _Shapes(Shapes):
 
 class _Builder(Builder):
     @cached_property
-    def noises(self) -> dict[Node, int]:
+    def noises(self) -> dict[Tree, int]:
         """Each `noise()` in the text is a draw of its own."""
         return {}
 
-    def operate(self, node: Node, args: list[sp.Expr]) -> sp.Expr:
+    def operate(self, node: Tree, args: list[sp.Expr]) -> sp.Expr:
         if node.op != "map":
             return super().operate(node, args)
         if node.value == "largest":

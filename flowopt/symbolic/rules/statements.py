@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from flowopt.errors import FormulaError
 from flowopt.symbolic.reading.parser import parse
-from flowopt.symbolic.reading.syntax import MAX_LENGTH, Node, Span, plain_name
+from flowopt.symbolic.reading.syntax import MAX_LENGTH, Span, Tree, plain_name
 
 MAX_LINES = 200
 
@@ -21,7 +21,7 @@ _CONTINUED = "+-−*/^@,="
 class Statement(NamedTuple):
     name: str
     is_rate: bool
-    tree: Node
+    tree: Tree
     place: Span
     # As typed, without its comment.
     text: str
@@ -71,6 +71,6 @@ def _statement(text: str, start: int, end: int) -> Statement:
         raise place.error(f"The formula for {name} is missing.")
     tree = parse(text, head.end(), end)
     if (sign := head["sign"][0]) in "+-−*/":
-        tree = tree if sign in "+*" else Node("reciprocal" if sign == "/" else "negative", tree, place=place)
-        tree = Node("*" if sign in "*/" else "+", Node("name", value=name, place=place), tree, place=place)
+        tree = tree if sign in "+*" else Tree("reciprocal" if sign == "/" else "negative", tree, place=place)
+        tree = Tree("*" if sign in "*/" else "+", Tree("name", value=name, place=place), tree, place=place)
     return Statement(name, bool(head["primes"]), tree, place, " ".join(text[head.start("name") : end].split()))
