@@ -57,7 +57,9 @@ def _slider(name: str, value: float, ends: Any, is_log: bool) -> Any:
 
     low, high = np.log10(ends) if is_log else ends
     kind = widgets.FloatLogSlider if is_log else widgets.FloatSlider
-    look = {"description": name, "readout_format": ".3g", "continuous_update": False, "layout": {"width": "19em"}}
+    look = {"description": name, "readout_format": ".3g", "continuous_update": False}
+    # Narrow enough to stand beside the picture.
+    look |= {"layout": {"width": "20em"}, "style": {"description_width": f"{max(3.5, 0.6 * len(name))}em"}}
     return kind(value=value, min=low, max=high, step=(high - low) / _NOTCHES, **look)
 
 
