@@ -152,7 +152,7 @@ class ConstrainedSpace(Space):
         if self._direct_mirror is not None:
             return self._direct_mirror(layout)
         if self._round_radius is not None:
-            return direct.shrink(routines.inverse(layout), self._round_radius, layout)
+            return direct.in_ball(routines.inverse(layout), self._round_radius, layout)
         project, (rows, bounds, level) = projection(routines, self.region(d), layout), self.region(d)
         return routines.up_to_edges(project, layout, bounds) if bounds and rows is level is None else project
 
@@ -174,7 +174,7 @@ class ConstrainedSpace(Space):
 
     def project_step(self, layout: Layout) -> Routine | None:
         if self._round_radius is not None:
-            return direct.shrink(None, self._round_radius, layout)
+            return direct.in_ball(None, self._round_radius, layout)
         region = self.region(layout.d)
         return metric_projection(self.geometry._routines, region, layout) if any(region) else None
 

@@ -11,7 +11,7 @@ from flowopt.kernels.blocks import Layout, copy, count_broken
 from flowopt.kernels.pointers import Floats, at, call, where
 from flowopt.kernels.routine import Routine, routine
 from flowopt.solvers.convex import Convex, Curvature
-from flowopt.solvers.watch import watch
+from flowopt.solvers.linear import watch
 
 
 class Bounds(NamedTuple):
@@ -38,7 +38,7 @@ class Bounded:
         self.function, self.layout, self.bounds = function, layout, bounds
         self.free = layout.block()
         self.free[:] = 1
-        self.curvature = function if bounds is None else _Free(function, self.free)
+        self.curvature = function if bounds is None else Restricted(function, self.free)
         if bounds is None:
             self.inverse = function.inverse(layout)
         else:
@@ -79,7 +79,7 @@ class Bounded:
         return _unless_within(inverse=inverse, search=search, point=point, keeps_guess=keeps_guess, d=layout.d, **box)
 
 
-class _Free(Curvature):
+class Restricted(Curvature):
     """A curvature on the free coordinates alone. `solve` leaves the others at zero."""
 
     def __init__(self, whole: Curvature, free: np.ndarray) -> None:

@@ -12,9 +12,9 @@ from flowopt.kernels.pointers import Floats, Ints, at, call, where
 from flowopt.kernels.routine import Routine, routine
 from flowopt.solvers.bounds import Bounded, Bounds
 from flowopt.solvers.convex import Curvature
-from flowopt.solvers.direct import slide
+from flowopt.solvers.direct import on_hyperplane
 from flowopt.solvers.equalities import on_equalities
-from flowopt.solvers.functions import Frozen
+from flowopt.solvers.functions import QuadraticModel
 from flowopt.solvers.rows import Rows
 from flowopt.solvers.search import EPSILON
 
@@ -25,7 +25,7 @@ def reduce(curvature: Curvature, rows: Rows, layout: Layout, ridge: float) -> Ro
     """`routine(g, w)`: add to `g` the multipliers of the equalities."""
     solve = curvature.solve(layout)
     if rows.count == 1:
-        return slide(solve, rows.first, None, layout)
+        return on_hyperplane(solve, rows.first, None, layout)
     if ridge and not curvature.is_quadratic:
         return rows.reduce_smoothly(curvature, solve, ridge)
     return rows.reduce(solve, rows.multipliers(curvature, solve))
@@ -41,7 +41,9 @@ def multipliers(curvature: Curvature, rows: Rows, layout: Layout) -> Routine:
     if rows.disjoint:
         return _of_disjoint_rows(solve=solve, work=layout.rows(d + 6 * rows.count), **_spread(rows, layout))
     base, forces = layout.block(), layout.block(2)
-    inner = Bounded(Frozen(curvature, base, layout.block()), Bounds(*np.outer([-np.inf, np.inf], np.ones(d))), layout)
+    inner = Bounded(
+        QuadraticModel(curvature, base, layout.block()), Bounds(*np.outer([-np.inf, np.inf], np.ones(d))), layout
+    )
     inner.inverse = _velocity(solve=solve, base=base, forces=forces, free=inner.free, pull=layout.block(), d=d)
     solver = on_equalities(inner, Rows(rows.matrix, np.zeros(rows.count)))
     return _of_rows(solver=solver, base=base, forces=forces, velocity=layout.block(), d=d)
@@ -73,7 +75,7 @@ def coupled(curvature: Curvature, rows: Rows | None, drag: np.ndarray) -> Routin
     layout = Layout(len(drag))
     base, ends = layout.block(), layout.block(2)
     inner = Bounded(
-        Frozen(curvature, base, layout.block()), Bounds(ends[: layout.d], ends[layout.d :], move=True), layout
+        QuadraticModel(curvature, base, layout.block()), Bounds(ends[: layout.d], ends[layout.d :], move=True), layout
     )
     solver = on_equalities(inner, Rows(rows.matrix, np.zeros(rows.count))) if rows else inner.inverse
     momentum = inner.function.gradient(layout)

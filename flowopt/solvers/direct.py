@@ -12,14 +12,14 @@ from flowopt.kernels.pointers import Floats, at, call, where
 from flowopt.kernels.routine import Routine, routine
 
 
-def shrink(inverse: Routine | None, radius: float, layout: Layout) -> Routine:
+def in_ball(inverse: Routine | None, radius: float, layout: Layout) -> Routine:
     """`routine(w, theta)` in a 2-norm ball, where theta is a multiple of w. With no inverse, `routine(w)`."""
-    return _shrink(inverse=inverse, radius=radius, factor=layout.rows(), **layout._asdict())
+    return _in_ball(inverse=inverse, radius=radius, factor=layout.rows(), **layout._asdict())
 
 
-def slide(solve: Routine, row: np.ndarray, target: float | None, layout: Layout) -> Routine:
+def on_hyperplane(solve: Routine, row: np.ndarray, target: float | None, layout: Layout) -> Routine:
     """`routine(u, w)` projects on <row, u> = target in the metric at `w`, or else reduces a gradient."""
-    return _slide(
+    return _on_hyperplane(
         solve=solve,
         row=row.repeat(layout.stride),
         target=target or 0.0,
@@ -53,7 +53,7 @@ def _rescale(block: Floats, factor: Floats, n: int, d: int, stride: int) -> None
 
 
 @routine
-def _shrink(
+def _in_ball(
     n: int, w: Floats, theta: Floats, *, inverse: Routine | None, radius: float, factor: Floats, d: int, stride: int
 ) -> None:
     if inverse:
@@ -81,7 +81,7 @@ def _shrink(
 
 
 @routine
-def _slide(
+def _on_hyperplane(
     n: int,
     x: Floats,
     w: Floats,

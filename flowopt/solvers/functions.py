@@ -84,7 +84,7 @@ class Penalized(Convex):
         return _sum(first=first, second=second, weight=self._weight, term=layout.block(), **layout._asdict())
 
 
-class Frozen(Convex):
+class QuadraticModel(Convex):
     """The quadratic whose Hessian is a curvature's at the block `base`, and whose minimum is at `origin`."""
 
     def __init__(self, curvature: Curvature, base: np.ndarray, origin: np.ndarray) -> None:
@@ -126,10 +126,10 @@ class Frozen(Convex):
 
     def gradient(self, layout: Layout) -> Routine:
         offset = layout.block()
-        return _frozen_gradient(product=self.product(layout), origin=self._origin, offset=offset, size=len(offset))
+        return _quadratic_gradient(product=self.product(layout), origin=self._origin, offset=offset, size=len(offset))
 
     def inverse(self, layout: Layout) -> Routine:
-        return _frozen_inverse(solve=self.solve(layout), origin=self._origin, size=len(self._origin))
+        return _quadratic_inverse(solve=self.solve(layout), origin=self._origin, size=len(self._origin))
 
 
 @routine
@@ -178,7 +178,7 @@ def _at_base(n: int, out: Floats, _: Floats, u: Floats, *, inner: Routine, base:
 
 
 @routine
-def _frozen_gradient(
+def _quadratic_gradient(
     n: int, theta: Floats, u: Floats, *, product: Routine, origin: Floats, offset: Floats, size: int
 ) -> None:
     for k in range(size):
@@ -190,7 +190,7 @@ def _frozen_gradient(
 
 
 @routine
-def _frozen_inverse(n: int, u: Floats, theta: Floats, *, solve: Routine, origin: Floats, size: int) -> None:
+def _quadratic_inverse(n: int, u: Floats, theta: Floats, *, solve: Routine, origin: Floats, size: int) -> None:
     call(solve, n, u, origin, theta)
     for k in range(size):
         u[k] += origin[k]

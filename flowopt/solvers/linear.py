@@ -14,7 +14,6 @@ from flowopt.kernels.matrices import fortran_address, fortran_integers
 from flowopt.kernels.pointers import Floats, Ints, at, call, call_fortran, where
 from flowopt.kernels.routine import Routine, routine
 from flowopt.solvers.search import HUGE
-from flowopt.solvers.watch import watch
 
 # Beyond these dimensions, with a preconditioner and without, factoring a matrix costs more than iterating.
 ALWAYS_DENSE = 100
@@ -67,6 +66,15 @@ def conjugate_gradients(product: Routine, preconditioner: Routine | None, d: int
     return _conjugate_gradients(product=product, preconditioner=preconditioner, work=np.zeros(4 * d), d=d)
 
 
+def watch(arrays: Sequence[np.ndarray]) -> Routine | None:
+    """`routine(stale)` sets `stale[0]` to 1 if any of the arrays has changed since the last call, so that
+    factors can be kept until then."""
+    chain = None
+    for array in arrays:
+        chain = _watch(array=array, seen=np.full_like(array, np.nan), size=array.size, others=chain)
+    return chain
+
+
 class SparseFactors:
     """A constant sparse positive definite matrix, factored once."""
 
@@ -88,6 +96,18 @@ class SparseFactors:
 
     def solve(self) -> Routine:
         return _substitute(work=np.zeros(self._settings["d"]), **self._settings)
+
+
+@routine
+def _watch(n: int, stale: Floats, *, array: Floats, seen: Floats, size: int, others: Routine | None) -> None:
+    changes = 0
+    for k in range(size):
+        changes += array[k] != seen[k]
+    if changes:
+        stale[0] = 1.0
+        copy(seen, array, size)
+    if others:
+        call(others, n, stale)
 
 
 @routine

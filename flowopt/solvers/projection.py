@@ -10,9 +10,9 @@ from flowopt.kernels.pointers import Floats, call, where
 from flowopt.kernels.routine import Routine, routine
 from flowopt.solvers.bounds import Bounded, Bounds
 from flowopt.solvers.convex import Convex, Curvature
-from flowopt.solvers.direct import slide
+from flowopt.solvers.direct import on_hyperplane
 from flowopt.solvers.equalities import on_equalities
-from flowopt.solvers.functions import Frozen
+from flowopt.solvers.functions import QuadraticModel
 from flowopt.solvers.level import Level, within_level
 from flowopt.solvers.rows import Rows
 
@@ -48,12 +48,12 @@ def projection(function: Convex, region: Region, layout: Layout) -> Routine:
 def metric_projection(curvature: Curvature, region: Region, layout: Layout) -> Routine:
     """`routine(u, w)`: `u` becomes its projection on the region, in the metric at `w`."""
     if region.rows is not None and region.is_one_row:
-        return slide(curvature.solve(layout), region.rows.first, region.rows.target[0], layout)
+        return on_hyperplane(curvature.solve(layout), region.rows.first, region.rows.target[0], layout)
     if curvature.separable and region.bounds is not None and region.rows is region.level is None:
         floor, ceiling = (side.repeat(layout.stride) for side in region.bounds[:2])
         return _clamp(floor=floor, ceiling=ceiling, size=len(floor))
     base = layout.block()
-    quadratic = Frozen(curvature, base, base)
+    quadratic = QuadraticModel(curvature, base, base)
     return _from_base(
         gradient=quadratic.gradient(layout),
         project=projection(quadratic, region, layout),

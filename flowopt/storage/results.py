@@ -75,8 +75,8 @@ def _load_study(
 def _save_bifurcation(diagram: Bifurcation) -> State:
     return {
         "problem": diagram.problem,
-        "scheme": diagram._unscaled.scheme,
-        "start": diagram._unscaled.w0,
+        "scheme": diagram._stepmap.scheme,
+        "start": diagram._stepmap.w0,
         "lead": diagram._lead,
         "known": _held(diagram, "step", "steps", "points", "status", "ok", "period", "lyapunov", "doublings"),
     }
@@ -86,7 +86,7 @@ def _load_bifurcation(problem: Problem, scheme: Any, start: np.ndarray, lead: np
     """`lead` holds each orbit's state before its last points: theta or the point, and then the memory."""
     diagram = object.__new__(Bifurcation)
     stepmap = StepMap.starting_at(problem, scheme, Points(start, problem._coordinates, "w0"))
-    vars(diagram).update(known, problem=problem, name=scheme.name, _unscaled=stepmap, _lead=lead)
+    vars(diagram).update(known, problem=problem, name=scheme.name, _stepmap=stepmap, _lead=lead)
     return diagram
 
 

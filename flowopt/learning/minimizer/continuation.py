@@ -34,7 +34,7 @@ STALLED = (
 )
 
 
-class Stop(NamedTuple):
+class PathPoint(NamedTuple):
     """The minimizer at one mu."""
 
     mu: float
@@ -43,44 +43,44 @@ class Stop(NamedTuple):
     value: float
 
 
-def follow(relaxation: Relaxation, w: np.ndarray, mu: float) -> list[Stop]:
+def follow(relaxation: Relaxation, w: np.ndarray, mu: float) -> list[PathPoint]:
     """The minimizers from this mu down, until they settle. `w` is strictly inside the domains."""
-    stops: list[Stop] = []
+    path: list[PathPoint] = []
     scales, share = relaxation.scales, 1.0
     while True:
         relaxed = relaxation.at(mu, anchor=w)
         start = relaxed(w)
-        if len(stops) > 1 and (predicted := relaxed(_extrapolate(stops, mu).w)).value < start.value:
+        if len(path) > 1 and (predicted := relaxed(_extrapolate(path, mu).w)).value < start.value:
             start = predicted
         accuracy = 1e-7 * mu / share, scales.value * share, relaxation.rounding
-        w, iterations, converged = newton(relaxed, start, *accuracy, has_curved_wall=relaxed.level is not None)
-        stop = Stop(mu, w, relaxation.exact.value(w))
+        w, iterations, converged = newton(relaxed, start, *accuracy, has_curved_face=relaxed.level is not None)
+        point = PathPoint(mu, w, relaxation.exact.value(w))
         if not converged:
-            if not relaxation.penalty and (_is_escaping(relaxation, stops) or _is_escaping(relaxation, [*stops, stop])):
+            if not relaxation.penalty and (_is_escaping(relaxation, path) or _is_escaping(relaxation, [*path, point])):
                 raise NoMinimizerError(UNBOUNDED)
             break
-        stops.append(stop)
+        path.append(point)
         share = scales.share(w)
         is_last = mu < _FINEST * share
-        if mu < _FINE * share and len(stops) > 1:
-            if _has_settled(relaxation, stops):
-                return stops
-            if (is_last or not relaxation.penalty) and _is_escaping(relaxation, stops):
+        if mu < _FINE * share and len(path) > 1:
+            if _has_settled(relaxation, path):
+                return path
+            if (is_last or not relaxation.penalty) and _is_escaping(relaxation, path):
                 raise NoMinimizerError(_TOO_WEAK if relaxation.penalty else UNBOUNDED)
         if is_last:
             break
         mu /= 100 if iterations <= 3 or not relaxation.is_sharp else 10
-    if len(stops) > 1 and stops[-1].mu < _FINE and _changes(relaxation, stops)[1] <= _ACCEPTABLE:
-        return stops
+    if len(path) > 1 and path[-1].mu < _FINE and _changes(relaxation, path)[1] <= _ACCEPTABLE:
+        return path
     raise ConvergenceError(STALLED)
 
 
-def limit_of(relaxation: Relaxation, stops: list[Stop]) -> np.ndarray:
+def limit_of(relaxation: Relaxation, path: list[PathPoint]) -> np.ndarray:
     """The path's limit (d,), with the coordinates that tend to a bound or to 0 put there."""
-    before, last = stops[-2:]
+    before, last = path[-2:]
     feasible, scales = relaxation.feasible, relaxation.scales
     close = _UNRESOLVED * scales.share(last.w) * scales.lengths
-    limit = np.clip(_extrapolate(stops, 0.0).w, feasible.low, feasible.high)
+    limit = np.clip(_extrapolate(path, 0.0).w, feasible.low, feasible.high)
     snapped = feasible.snap(limit, lambda x: (abs(last.w - x) < abs(before.w - x) / 2) & (abs(limit - x) <= close))
     candidates = [snapped, limit]
     is_at_edge = (np.minimum(limit - feasible.low, feasible.high - limit) < 1e4 * close).any()
@@ -107,26 +107,26 @@ def _is_faithful(relaxation: Relaxation, w: np.ndarray) -> bool:
     return not abs(sharp - exact) > 1e-9 * (abs(exact) + relaxation.scales.value)
 
 
-def _extrapolate(stops: list[Stop], mu: float) -> Stop:
-    """The stop at another mu, on the line through the last two."""
-    before, last = stops[-2:]
+def _extrapolate(path: list[PathPoint], mu: float) -> PathPoint:
+    """The point at another mu, on the line through the last two."""
+    before, last = path[-2:]
     rate = (mu - last.mu) / (last.mu - before.mu)
-    return Stop(mu, last.w + rate * (last.w - before.w), last.value + rate * (last.value - before.value))
+    return PathPoint(mu, last.w + rate * (last.w - before.w), last.value + rate * (last.value - before.value))
 
 
-def _has_settled(relaxation: Relaxation, stops: list[Stop]) -> bool:
-    """Whether the stops agree, or else the limits that they point to."""
-    if max(_changes(relaxation, stops)) <= _SETTLED:
+def _has_settled(relaxation: Relaxation, path: list[PathPoint]) -> bool:
+    """Whether the last points agree, or else the limits that they point to."""
+    if max(_changes(relaxation, path)) <= _SETTLED:
         return True
-    if len(stops) < 3:
+    if len(path) < 3:
         return False
-    limits = [_extrapolate(stops[:-1], 0.0), _extrapolate(stops, 0.0)]
+    limits = [_extrapolate(path[:-1], 0.0), _extrapolate(path, 0.0)]
     return max(_changes(relaxation, limits)) <= _SETTLED / 100
 
 
-def _changes(relaxation: Relaxation, stops: list[Stop]) -> tuple[float, float]:
+def _changes(relaxation: Relaxation, path: list[PathPoint]) -> tuple[float, float]:
     """The last changes of the point and of the value, relative to their sizes."""
-    (before, last), scales = stops[-2:], relaxation.scales
+    (before, last), scales = path[-2:], relaxation.scales
     size = scales.hessian.norm(last.w) + 1e-3 * scales.share(last.w) * math.sqrt(scales.value)
     return (
         scales.hessian.norm(last.w - before.w) / size,
@@ -134,21 +134,21 @@ def _changes(relaxation: Relaxation, stops: list[Stop]) -> tuple[float, float]:
     )
 
 
-def _is_escaping(relaxation: Relaxation, stops: list[Stop]) -> bool:
+def _is_escaping(relaxation: Relaxation, path: list[PathPoint]) -> bool:
     """Whether the value plunges without slowing, or the point drifts without slowing to where all is flat."""
-    if len(stops) < 3 or relaxation.feasible.is_bounded:
+    if len(path) < 3 or relaxation.feasible.is_bounded:
         return False
-    scales, (before, last) = relaxation.scales, stops[-2:]
-    legs = [(a, b, math.log(a.mu / b.mu)) for a, b in pairwise(stops[-4:])]
+    scales, (before, last) = relaxation.scales, path[-2:]
+    legs = [(a, b, math.log(a.mu / b.mu)) for a, b in pairwise(path[-4:])]
     if before.value - last.value > 1e3 * scales.value:
-        return _keeps_up([(a.value - b.value) / span for a, b, span in legs])
+        return _is_not_slowing([(a.value - b.value) / span for a, b, span in legs])
     move, hessian = last.w - before.w, scales.hessian
     return (
-        _changes(relaxation, stops)[0] > 1e-5
-        and _keeps_up([hessian.norm(b.w - a.w) / span for a, b, span in legs])
+        _changes(relaxation, path)[0] > 1e-5
+        and _is_not_slowing([hessian.norm(b.w - a.w) / span for a, b, span in legs])
         and relaxation.smoothed(*scales.widths[:2]).hessian(last.w).norm(move) < 1e-3 * hessian.norm(move)
     )
 
 
-def _keeps_up(speeds: list[float]) -> bool:
+def _is_not_slowing(speeds: list[float]) -> bool:
     return all(later > 0.8 * earlier > 0 for earlier, later in pairwise(speeds))

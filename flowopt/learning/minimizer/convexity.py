@@ -33,7 +33,7 @@ def is_convex(relaxation: Relaxation) -> bool:
 
     if not isinstance(objective, FormulaRoutines):
         moves, lines = np.random.default_rng(0).standard_normal((2, 6, len(origin))) * relaxation.scales.lengths
-        return not any(map(partial(_is_dented, relaxation), restored(origin + moves), lines))
+        return not any(map(partial(_has_concavity, relaxation), restored(origin + moves), lines))
     formula, values, low, high = objective.kernels.formula, objective.values, feasible.low, feasible.high
     ends = [(low.min(), high.max())] if formula.is_vector else zip(low, high, strict=True)
     box = {column: (values[column].min(), values[column].max()) for column in formula.columns}
@@ -49,7 +49,7 @@ def is_convex(relaxation: Relaxation) -> bool:
         return feasible.tangential(feasible.tangential(matrices).swapaxes(1, 2))
 
     return not any(
-        _is_dented(relaxation, point, direction)
+        _has_concavity(relaxation, point, direction)
         for expression, region in _samples(objective, origin)
         for point, direction in Inspection(expression, region).suspects(restored, completed)
     )
@@ -73,7 +73,7 @@ def _samples(objective: Smooth, origin: np.ndarray) -> Iterator[tuple[sp.Expr, S
         )
 
 
-def _is_dented(relaxation: Relaxation, point: np.ndarray, direction: np.ndarray) -> bool:
+def _has_concavity(relaxation: Relaxation, point: np.ndarray, direction: np.ndarray) -> bool:
     """Whether the slope drops, or the value is below a tangent, somewhere on a line, at any scale."""
     exact, feasible, scales = relaxation.exact, relaxation.feasible, relaxation.scales
     direction = feasible.tangential(direction)

@@ -11,7 +11,7 @@ import numpy as np
 from flowopt.dynamics.arguments import require_problem
 from flowopt.kernels.batch import apply
 from flowopt.kernels.blocks import Layout
-from flowopt.learning.minimizer.functions import Term
+from flowopt.learning.minimizer.functions import Function
 from flowopt.model.constrained import ConstrainedSpace
 from flowopt.model.objective import Objective
 from flowopt.model.pointwise import Pointwise
@@ -70,12 +70,12 @@ class FeasibleSet:
         self.low, self.high = np.max([floor, low, extent.low], 0), np.min([ceiling, high, extent.high], 0)
         self.reach = np.where(self.low < self.high, self.high - self.low, np.inf)
 
-        self.measure = None if level is None else Term(self._psi, d)
+        self.measure = None if level is None else Function(self._psi, d)
         self.is_round = level is not None
         self.bound = 1.0 if level is None else level.bound
         if level is not None and isinstance(ball := level.measure, PNorm):
             formula = "sum(w^2)/radius^2" if ball.p == 2 else "sum(abs(w/radius)^p)"
-            self.measure = Term(Objective(formula, params={"radius": ball.radius, "p": ball.p})._routines, d)
+            self.measure = Function(Objective(formula, params={"radius": ball.radius, "p": ball.p})._routines, d)
             self.reach, self.is_round = np.minimum(self.reach, ball.radius), ball.p > 1
 
     @property

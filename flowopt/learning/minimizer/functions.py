@@ -17,6 +17,7 @@ from flowopt.model.data import DataRoutines, routines_of
 from flowopt.model.kernels import SmoothKernels
 from flowopt.model.pointwise import Pointwise
 from flowopt.model.routines import FormulaRoutines, Smooth
+from flowopt.roots import bisect
 from flowopt.symbolic.arrays import Apply, ApplyTransposed, Matrix, contractions_of, is_elementwise, split_scalar_factor
 from flowopt.symbolic.calculus import partial
 from flowopt.symbolic.domains.chart import Chart
@@ -27,7 +28,7 @@ from flowopt.symbolic.rows import stacked
 _DIAGONAL, _COUPLED = "diagonal", "coupled"
 
 
-class Term:
+class Function:
     """A compiled function of a point (d,). It binds each routine once, and so belongs to one thread."""
 
     def __init__(self, routines: Smooth, d: int) -> None:
@@ -65,7 +66,7 @@ class Term:
         """How many can be smoothed. A function without a formula has none."""
         return len(smoothed(self.routines.kernels)[1]) if isinstance(self.routines, FormulaRoutines) else 0
 
-    def smoothed(self, widths: np.ndarray) -> Term:
+    def smoothed(self, widths: np.ndarray) -> Function:
         """The function with each kink smoothed over its width."""
         if not len(widths):
             return self
@@ -77,26 +78,29 @@ class Term:
         """The widths at which each kink alone changes the value at `w` by about `rise`, whatever its units."""
         exact = self.value(w)
         # Beside a large value only a large change shows, and widths are taken to be in proportion to it.
-        decades, shown = np.zeros(self.kinks), max(rise, 1e-9 * abs(exact))
-        for k, own in enumerate(np.eye(self.kinks)):
-            for jump in 154 / 2 ** np.arange(10):
-                change = abs(self.smoothed(own * 10**decades).value(w) - exact)
-                decades[k] += jump if change < shown / 2 else -jump
-        return 10**decades / shown * rise
+        shown, units = max(rise, 1e-9 * abs(exact)), np.eye(self.kinks)
+
+        def is_narrow(decades: np.ndarray) -> np.ndarray:
+            return np.array(
+                [abs(self.smoothed(widths).value(w) - exact) < shown / 2 for widths in units * 10**decades], bool
+            )
+
+        widest = np.full((self.kinks, 1), 308.0)
+        return 2 * 10 ** bisect(is_narrow, -widest, widest, 10)[:, 0] / shown * rise
 
     @cached_property
-    def barrier(self) -> Term | None:
+    def barrier(self) -> Function | None:
         """The logarithmic barrier of its domain, if that has edges."""
         return self.edge_cost(0.0)
 
-    def edge_cost(self, margin: float) -> Term | None:
+    def edge_cost(self, margin: float) -> Function | None:
         """The barrier or, with a `margin`, the squares by which a point falls short of lying that far inside."""
         kernels = edge_cost(self.routines.kernels, margin > 0) if isinstance(self.routines, FormulaRoutines) else None
         return self._derived(kernels, {MARGIN: margin}) if kernels else None
 
-    def _derived(self, kernels: SmoothKernels, more: Values) -> Term:
+    def _derived(self, kernels: SmoothKernels, more: Values) -> Function:
         assert isinstance(self.routines, FormulaRoutines)
-        return Term(routines_of(kernels, {**self.routines.values, **more}), self._layout.d)
+        return Function(routines_of(kernels, {**self.routines.values, **more}), self._layout.d)
 
     @cached_property
     def _mean(self) -> Smooth:
@@ -133,7 +137,7 @@ class Linear(NamedTuple):
 class Sum:
     """A sum of multiples of terms, each given as `(weight, term)`. A term may be None."""
 
-    def __init__(self, *terms: tuple[float, Term | Linear | None]) -> None:
+    def __init__(self, *terms: tuple[float, Function | Linear | None]) -> None:
         self._terms = [(weight, term) for weight, term in terms if weight and term]
 
     def value(self, w: np.ndarray) -> float:

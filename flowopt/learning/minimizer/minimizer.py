@@ -13,7 +13,7 @@ from flowopt.errors import DomainError
 from flowopt.learning.errors import ConvergenceError
 from flowopt.learning.minimizer.convexity import is_convex
 from flowopt.learning.minimizer.feasible import FeasibleSet, require_dimension, require_potential
-from flowopt.learning.minimizer.functions import Sum, Term, is_linear
+from flowopt.learning.minimizer.functions import Function, Sum, is_linear
 from flowopt.learning.minimizer.newton import newton
 from flowopt.learning.minimizer.optimality import along_equalities, minimize
 from flowopt.learning.minimizer.relaxation import Relaxation, Subproblem
@@ -40,7 +40,11 @@ class Minimizer:
             )
         start = None if w0 is None else one_start(problem, w0).copy()
         d = require_dimension(problem) if start is None else len(start)
-        objective, psi, feasible = Term(problem.objective._routines, d), Term(potential, d), FeasibleSet(problem, d)
+        objective, psi, feasible = (
+            Function(problem.objective._routines, d),
+            Function(potential, d),
+            FeasibleSet(problem, d),
+        )
         origin = _find_origin(objective, psi, potential.extent(d).centre, feasible, start)
         whole = Relaxation(objective, psi, penalty, feasible, origin)
         self._whole = replace(whole, known=whole.scales, is_local=not is_convex(whole))
@@ -54,7 +58,7 @@ class Minimizer:
     def __call__(self, objective: Smooth, penalty: float, near: np.ndarray | None = None) -> np.ndarray:
         """The minimizer (d,) of `objective + penalty * psi`. `near` is that of a similar problem."""
         origin, ends = self._whole.origin, []
-        relaxation = replace(self._whole, objective=Term(objective, len(origin)), penalty=penalty)
+        relaxation = replace(self._whole, objective=Function(objective, len(origin)), penalty=penalty)
         if penalty and is_linear(objective):
             w = relaxation.feasible.mirror(-relaxation.objective.gradient(origin)[None] / penalty)[0]
             if np.isfinite(w).all():
@@ -80,7 +84,9 @@ class Minimizer:
         return w
 
 
-def _find_origin(loss: Term, psi: Term, centre: np.ndarray, feasible: FeasibleSet, w0: np.ndarray | None) -> np.ndarray:
+def _find_origin(
+    loss: Function, psi: Function, centre: np.ndarray, feasible: FeasibleSet, w0: np.ndarray | None
+) -> np.ndarray:
     """A start (d,) strictly inside both domains: near `w0`, or else near the constraint and at a moderate value."""
     edges = Sum((1, loss.barrier), (1, psi.barrier))
 
@@ -97,7 +103,7 @@ def _find_origin(loss: Term, psi: Term, centre: np.ndarray, feasible: FeasibleSe
     return next(filter(is_inside, (wanted + share * (inner - wanted) for share in (0, 0.01, 0.5))), inner)
 
 
-def _moderate(loss: Term, edges: Sum, centre: np.ndarray) -> np.ndarray:
+def _moderate(loss: Function, edges: Sum, centre: np.ndarray) -> np.ndarray:
     """The centre, shrunk until its value levels off: large features inflate it."""
     for w in centre / 10.0 ** np.arange(20)[:, None]:
         if not np.isfinite(edges.value(w / 10)):
@@ -107,7 +113,7 @@ def _moderate(loss: Term, edges: Sum, centre: np.ndarray) -> np.ndarray:
     return centre
 
 
-def _enter_domains(loss: Term, psi: Term, edges: Sum, w: np.ndarray) -> np.ndarray:
+def _enter_domains(loss: Function, psi: Function, edges: Sum, w: np.ndarray) -> np.ndarray:
     for margin in 100.0 ** -np.arange(8):
         shortfall = Subproblem(Sum((1, loss.edge_cost(margin)), (1, psi.edge_cost(margin))), w, np.full(len(w), 1e-12))
         w = newton(shortfall, shortfall(w), 1e-6, margin**2)[0]

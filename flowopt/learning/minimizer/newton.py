@@ -46,7 +46,7 @@ def newton(
     scale: float,
     rounding: float = 0.0,
     most: int = _ITERATIONS,
-    has_curved_wall: bool = False,
+    has_curved_face: bool = False,
 ) -> tuple[np.ndarray, int, bool]:
     """Step until Newton's decrement is below `tolerance * scale`: the point, the steps, and whether it converged.
 
@@ -60,8 +60,8 @@ def newton(
         if not abs(decrement) < math.inf:
             break
         # Inexact searches zigzag across a narrow valley, as under Huber's loss far from the data.
-        # Exact ones only creep along a curved wall, so there they come later.
-        is_exact = iteration >= _INEXACT * (1 + 2 * has_curved_wall)
+        # Exact ones only creep along a curved face, so there they come later.
+        is_exact = iteration >= _INEXACT * (1 + 2 * has_curved_face)
         level = abs(decrement) * (1e-6 if is_exact else 0.3)
         length, short, long = 1.0, 0.0, math.inf
         for _ in range(TRIALS):

@@ -15,7 +15,7 @@ from scipy.linalg import lapack, orth
 
 from flowopt.arrays import generic_weights
 from flowopt.learning.errors import ConvergenceError, NoMinimizerError
-from flowopt.learning.minimizer.continuation import STALLED, UNBOUNDED, Stop, follow, limit_of
+from flowopt.learning.minimizer.continuation import STALLED, UNBOUNDED, PathPoint, follow, limit_of
 from flowopt.learning.minimizer.newton import LARGEST_DENSE, newton
 from flowopt.learning.minimizer.relaxation import Relaxation
 from flowopt.model.routines import FormulaRoutines
@@ -24,7 +24,7 @@ from flowopt.symbolic.evaluate import axis_lengths
 # The powers of larger units overflow, so they serve only if the minimizer is that far away.
 _LARGEST = 1e50
 # The share of a coordinate that counts as its rounding.
-_SHAKE = 4e-15
+_ROUNDING = 4e-15
 # The size that a coordinate at 0 is taken to have.
 _LEAST = 1e-45
 _MOST_STEPS = 30
@@ -38,9 +38,9 @@ class Minimum(NamedTuple):
     w: np.ndarray
     # The problem in the units of the path to it, and the end of that path.
     relaxation: Relaxation
-    last: Stop
+    last: PathPoint
     # Where Newton's method goes from it, with mu as small as its rounding.
-    sharp: Stop
+    sharp: PathPoint
     # How much the objective varies within that rounding.
     rounding: float = 0.0
     # How much lower the objective is at `sharp`. It is 0 if the point has passed.
@@ -90,18 +90,18 @@ def _closer_searches(found: Minimum, mu: float) -> list[Minimum]:
     return ends
 
 
-def _checked(w: np.ndarray, relaxation: Relaxation, last: Stop) -> Minimum:
+def _checked(w: np.ndarray, relaxation: Relaxation, last: PathPoint) -> Minimum:
     """Look for a lower point beside `w`."""
     exact, scales, feasible = relaxation.exact, relaxation.scales, relaxation.feasible
-    shake = _SHAKE * (abs(w) + _LEAST) * generic_weights(len(w))
-    around = np.array([exact.gradient(point) for point in (w, w + shake, w - shake)])
+    perturbation = _ROUNDING * (abs(w) + _LEAST) * generic_weights(len(w))
+    around = np.array([exact.gradient(point) for point in (w, w + perturbation, w - perturbation)])
     slopes = np.fmax(scales.jumps, np.nan_to_num(np.fmax.reduce(abs(around)), posinf=0))
     is_active = (w == np.where(around[0] > 0, feasible.low, feasible.high)) & (abs(around[0]) > scales.jumps)
     if not feasible.is_box:
         # The constraint's multipliers are of the size of the other slopes, and could release a lesser one.
         is_active &= slopes > 1e3 * slopes[~is_active].max(initial=0)
     slopes[is_active] = 0
-    if not (rounding := float(slopes @ shake)):
+    if not (rounding := float(slopes @ perturbation)):
         return Minimum(w, relaxation, last, last)  # Each coordinate is level, or pressed against its bound.
     if (mu := rounding / scales.value) > 1e-4:
         return Minimum(w, relaxation, last, last, rounding, 1e3 * rounding, 1.0)  # The units were too small.
@@ -115,7 +115,7 @@ def _checked(w: np.ndarray, relaxation: Relaxation, last: Stop) -> Minimum:
     start = next((point for point in starts if np.isfinite(relaxed(point).value)), last.w)
     lower, steps, converged = newton(relaxed, relaxed(start), 0.01, rounding, rounding, _MOST_STEPS)
 
-    found = Minimum(w, relaxation, last, Stop(mu, lower, np.nan), rounding, active=is_active)
+    found = Minimum(w, relaxation, last, PathPoint(mu, lower, np.nan), rounding, active=is_active)
     size, extent = abs(np.float64(exact.value(w))), slopes @ (abs(w) + 1e20 * _LEAST)
     # Down an exponential tail, which takes many steps, the slope is gone long before the middle of the move.
     moves = np.outer([1, 1 / 16] if steps > 3 else [1], np.where(is_active, 0, lower - w))
@@ -139,7 +139,7 @@ def _fall(found: Minimum, lower: np.ndarray, slopes: np.ndarray, size: float, ex
         if not is_clear or error <= _CLOSE:
             return 0.0, 0.0
     sizes = relaxation.exact.gradient_size(w + move / 2)
-    return (gain, error) if gain > _SHAKE * np.fmin(relaxation.scales.rates, sizes) @ abs(move) else (0.0, 0.0)
+    return (gain, error) if gain > _ROUNDING * np.fmin(relaxation.scales.rates, sizes) @ abs(move) else (0.0, 0.0)
 
 
 def _recedes(found: Minimum) -> bool:
@@ -156,7 +156,7 @@ def _recedes(found: Minimum) -> bool:
         system = np.block([[hessian, normals], [normals.T, np.zeros((normals.shape[1],) * 2)]])
         gradient, move = exact.gradient(w), np.zeros(len(w))
         move[free] = lapack.dgesv(system, np.pad(-gradient[free], (0, normals.shape[1])))[2][: free.sum()]
-        descents.append((move, -gradient @ move - _SHAKE * exact.gradient_size(w) @ abs(move)))
+        descents.append((move, -gradient @ move - _ROUNDING * exact.gradient_size(w) @ abs(move)))
     for move, gain in descents:
         if gain > 0 and (length := abs(move).max()) >= 0.01 * abs(w).max():
             far = feasible.nearest(w + 100 * move)
@@ -166,8 +166,8 @@ def _recedes(found: Minimum) -> bool:
 
 
 def _solve(relaxation: Relaxation, start: np.ndarray, mu: float) -> Minimum:
-    stops, feasible = follow(relaxation, start, mu), relaxation.feasible
-    if _recedes(found := _checked(limit_of(relaxation, stops), relaxation, stops[-1])):
+    path, feasible = follow(relaxation, start, mu), relaxation.feasible
+    if _recedes(found := _checked(limit_of(relaxation, path), relaxation, path[-1])):
         return found._replace(recedes=True)
     if not found.gain:
         return found

@@ -15,7 +15,7 @@ import numpy as np
 from scipy.linalg import null_space
 
 from flowopt.learning.minimizer.feasible import FeasibleSet
-from flowopt.learning.minimizer.functions import Linear, Sum, Term
+from flowopt.learning.minimizer.functions import Function, Linear, Sum
 from flowopt.learning.minimizer.newton import LARGEST_DENSE, Hessian, Iterate
 
 # The proximal term's weight at mu = 1, as a share of the objective's curvature.
@@ -39,7 +39,7 @@ class Subproblem:
     # (coordinate, sign, bound, length, delta). Beyond its length, a bound attracts more than it repels.
     bounds: tuple[np.ndarray, ...] = ()
     # (measure, bound, delta)
-    level: tuple[Term, float, float] | None = None
+    level: tuple[Function, float, float] | None = None
     # The active set, as a mask. These coordinates do not move.
     active: np.ndarray | bool = False
 
@@ -109,8 +109,8 @@ class Scales(NamedTuple):
 class Relaxation:
     """`objective + penalty * psi` within the constraint and within both domains."""
 
-    objective: Term
-    psi: Term
+    objective: Function
+    psi: Function
     penalty: float
     feasible: FeasibleSet
     # A point (d,) strictly inside both domains.

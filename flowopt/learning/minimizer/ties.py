@@ -8,7 +8,7 @@ import numpy as np
 from scipy.linalg import lapack
 
 from flowopt.learning.errors import ConvergenceError, NoMinimizerError
-from flowopt.learning.minimizer.continuation import Stop
+from flowopt.learning.minimizer.continuation import PathPoint
 from flowopt.learning.minimizer.newton import LARGEST_DENSE, Hessian, equilibrated
 from flowopt.learning.minimizer.optimality import Minimum, minimize
 from flowopt.learning.minimizer.relaxation import PROXIMAL, Relaxation
@@ -38,7 +38,7 @@ def break_ties(found: Minimum, w: np.ndarray) -> np.ndarray:
         return w
     if len(w) <= LARGEST_DENSE:
         flat, curved = _directions(hessian)
-        if not flat.size or _is_pinned(relaxation, found.sharp, flat):
+        if not flat.size or _is_unique(relaxation, found.sharp, flat):
             return w
         fixed = (curved, curved @ w) if len(curved) else None
 
@@ -76,7 +76,7 @@ def _directions(hessian: Hessian) -> tuple[np.ndarray, np.ndarray]:
     return directions[:, is_flat] * units[:, None], directions[:, ~is_flat].T / units
 
 
-def _is_on_round_level(relaxation: Relaxation, last: Stop) -> bool:
+def _is_on_round_level(relaxation: Relaxation, last: PathPoint) -> bool:
     """If so, all minimizers lie on a surface that holds no segment, and there is only one."""
     feasible = relaxation.feasible
     if feasible.measure is None or not feasible.is_round:
@@ -85,7 +85,7 @@ def _is_on_round_level(relaxation: Relaxation, last: Stop) -> bool:
     return room < last.mu**0.75 * relaxation.scales.measure
 
 
-def _is_pinned(relaxation: Relaxation, last: Stop, flat: np.ndarray) -> bool:
+def _is_unique(relaxation: Relaxation, last: PathPoint, flat: np.ndarray) -> bool:
     """Whether kinks and penalties resist every move in these directions (d, n). They stiffen as 1 / mu."""
     scales = relaxation.scales
     at_first = scales.hessian.dense() + np.diag(PROXIMAL * scales.value / scales.lengths**2)

@@ -16,6 +16,7 @@ from flowopt.model.potential import Potential
 from flowopt.model.region import region_of
 from flowopt.model.routines import domain_extent
 from flowopt.potentials import euclidean
+from flowopt.roots import bisect
 from flowopt.solvers.bounds import Bounds
 from flowopt.solvers.projection import projection
 
@@ -72,7 +73,7 @@ class SearchRegion:
         `mean(a, b)` is the ratio's mean along the chord from a to b.
         """
         with np.errstate(all="ignore"):
-            samples = np.vstack([self._samples, self._bisect(mean)])
+            samples = np.vstack([self._samples, self._along_chords(mean)])
             u = choose(self._inset(samples))
             values = self._best_of(ratio, samples, u)[0]
             starts = np.argsort(-values, kind="stable")[:_CLIMBERS]
@@ -109,18 +110,19 @@ class SearchRegion:
         first, second = rng.choice(outer, (2, count))
         return np.vstack([outer, self._project(first + rng.uniform(size=(count, 1)) * (second - first))])
 
-    def _bisect(self, mean: Ratio) -> np.ndarray:
+    def _along_chords(self, mean: Ratio) -> np.ndarray:
         """Where the halves with the greater mean lead. A chord feels a peak that is far from every sample."""
         reach = np.geomspace(1 / _FAR, 1e-3, _CHORDS)[:, None] * self._far * self._rng.normal(size=(_CHORDS, self._d))
         ends = self._inset(self._project(self._centre + np.vstack([reach, -reach[::-1]])))
         a, b = (np.vstack([self._centre, side[: len(ends) // 2]]) for side in (ends, ends[::-1]))
-        for _ in range(_HALVINGS):
-            middle = (a + b) / 2
-            first, second = np.nan_to_num(mean(np.vstack([a, middle]), np.vstack([middle, b])), nan=-np.inf).reshape(
-                2, -1, 1
-            )
-            a, b = np.where(first > second, a, middle), np.where(first > second, middle, b)
-        return self._project(a)
+        halves = ((b - a) / 2**k for k in range(1, _HALVINGS + 1))
+
+        def is_second_greater(middle: np.ndarray) -> np.ndarray:
+            half = next(halves)
+            means = mean(np.vstack([middle - half, middle]), np.vstack([middle, middle + half]))
+            return np.less_equal(*np.split(np.nan_to_num(means, nan=-np.inf), 2))
+
+        return self._project(bisect(is_second_greater, a, b, _HALVINGS))
 
     def _inset(self, w: np.ndarray) -> np.ndarray:
         return w + _INSET * (self._centre - w)

@@ -23,23 +23,23 @@ from flowopt.symbolic.trees import symbols_of
 LATE = 2**52
 
 
-def without_bystanders(scheme: Scheme) -> Scheme:
+def pruned(scheme: Scheme) -> Scheme:
     """The scheme with only the lines and the states that its points depend on, and with constants written out."""
-    rule, lasting, constants = scheme._rule, set[sp.Symbol](), dict[sp.Expr, sp.Expr]()
+    rule, needed, constants = scheme._rule, set[sp.Symbol](), dict[sp.Expr, sp.Expr]()
     for target, first, _ in rule.states:
         if is_kept(rule, target) and symbols_of(first := first.xreplace(constants)) <= {STEP, *rule.parameters}:
             constants[target] = first
     written = tuple(line._replace(formula=line.formula.xreplace(constants)) for line in rule.lines)
     while True:
-        lines, read = _needed(written, lasting)
+        lines, read = _needed(written, needed)
         kept = {line.target for line in _needed(rule.states, read)[0]}
-        if kept == lasting:
+        if kept == needed:
             break
-        lasting = kept
-    if len(lasting) == len(rule.states):
+        needed = kept
+    if len(needed) == len(rule.states):
         return scheme
     twin = copy(scheme)
-    twin._rule = replace(rule, lines=lines, states=tuple(line for line in rule.states if line.target in lasting))
+    twin._rule = replace(rule, lines=lines, states=tuple(line for line in rule.states if line.target in needed))
     return twin
 
 

@@ -63,12 +63,12 @@ def bifurcation(problem: Problem, scheme: Any, w0: Any, step: Any, *, steps: int
     scheme._require_defined(problem)
     scheme._require_deterministic("bifurcation")
     stepmap = StepMap.starting_at(problem, scheme, start)
-    require_autonomous(stepmap.essence, problem, start.d)
+    require_autonomous(stepmap.pruned_scheme, problem, start.d)
     what = f"The ends of {len(sizes):,} orbits in {start.d:,} coordinates"
     require_memory(
         5.0 * TAIL * len(sizes) * (start.d + rows_of(stepmap.recipe.rule, start.d)), what, "Give fewer step sizes."
     )
-    lead = run_quietly(problem, stepmap.essence, start, sizes[None], steps=steps - _kept(steps), save="last")
+    lead = run_quietly(problem, stepmap.pruned_scheme, start, sizes[None], steps=steps - _kept(steps), save="last")
     return Bifurcation(stepmap, sizes, steps, lead)
 
 
@@ -89,7 +89,7 @@ class Bifurcation(Stored):
     """
 
     def __init__(self, stepmap: StepMap, step: np.ndarray, steps: int, lead: Trajectory) -> None:
-        self._unscaled = stepmap  # `_units` has its scales
+        self._stepmap = stepmap
         self._lead = states_of(lead).reshape(len(step), -1)
         self.problem, self.name, self.step, self.steps = lead.problem, lead.name, step, steps
         self.points, status = stepmap.trace(self._lead, step, _kept(steps), steps - _kept(steps), as_points=True)
@@ -107,7 +107,7 @@ class Bifurcation(Stored):
         """The largest Lyapunov exponent (n,), per step: positive for chaos, and NaN after a breakdown."""
         with np.errstate(all="ignore"):
             found = exponents(
-                self._unscaled,
+                self._stepmap,
                 self._units,
                 self.step,
                 self.steps,
@@ -124,7 +124,7 @@ class Bifurcation(Stored):
         They run from the smallest step size that has a cycle to the largest, or to the onset of chaos.
         """
         with np.errstate(all="ignore"):
-            return cycles.doublings(self._unscaled, self._units, self.step, self._attractors, self._free)
+            return cycles.doublings(self._stepmap, self._units, self.step, self._attractors, self._free)
 
     def plot(self, ax: Any = None, *, coordinate: int | str = 0, lyapunov: bool | None = None) -> Any:
         """Draw one coordinate of the last points against the step size.
@@ -163,7 +163,7 @@ class Bifurcation(Stored):
     @cached_property
     def _tails(self) -> np.ndarray:
         """The states that go with `points`. Unlike those, they do not underflow."""
-        stepmap, lead = self._unscaled, self._lead
+        stepmap, lead = self._stepmap, self._lead
         if has_clock(stepmap.recipe.rule):
             # What was left of its terms in k and t is gone at once, so the orbits must settle again.
             lead = stepmap.after(lead, self.step, self.steps)
@@ -172,13 +172,13 @@ class Bifurcation(Stored):
     @cached_property
     def _units(self) -> Units:
         with np.errstate(all="ignore"):
-            return units_of(self._unscaled, self._tails[:, -1], self.step, self._free)
+            return units_of(self._stepmap, self._tails[:, -1], self.step, self._free)
 
     @cached_property
     def _free(self) -> np.ndarray:
-        return ~cycles.fading(self._unscaled, self._tails)
+        return ~cycles.fading(self._stepmap, self._tails)
 
     @cached_property
     def _attractors(self) -> cycles.Attractors:
         with np.errstate(all="ignore"):
-            return cycles.attractors(self._unscaled, self._units, self._tails, self.step, self._free)
+            return cycles.attractors(self._stepmap, self._units, self._tails, self.step, self._free)

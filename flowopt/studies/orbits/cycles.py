@@ -40,7 +40,7 @@ class Cycles(NamedTuple):
     states: np.ndarray
     multiplier: np.ndarray
     # Whether it has a multiplier of 1, which is left out, that belongs to the memory alone.
-    is_idle: np.ndarray
+    has_neutral_memory: np.ndarray
 
 
 class Attractors(NamedTuple):
@@ -78,7 +78,7 @@ def attractors(stepmap: StepMap, units: Units, tails: np.ndarray, step: np.ndarr
     weight = free / units.length
     longest = max(tails.shape[1] // 2, 1)
     gaps = (np.abs(tails[:, -2 : -longest - 2 : -1] - last[:, None]) * weight[:, None])[..., :d].max(axis=2)
-    is_open = (gaps <= _SETTLING).any(axis=1) & ~_is_stranded(stepmap, tails, free[:, :d])
+    is_open = (gaps <= _SETTLING).any(axis=1) & ~_has_underflowed(stepmap, tails, free[:, :d])
     period, states, guesses = np.zeros(len(step), np.int64), last.copy(), last.copy()
     for p in range(1, gaps.shape[1] + 1):
         rows = np.flatnonzero(is_open & (gaps[:, p - 1] <= _NEAR))
@@ -111,7 +111,7 @@ def attractors(stepmap: StepMap, units: Units, tails: np.ndarray, step: np.ndarr
     return Attractors(period, states)
 
 
-def _is_stranded(stepmap: StepMap, tails: np.ndarray, free: np.ndarray) -> np.ndarray:
+def _has_underflowed(stepmap: StepMap, tails: np.ndarray, free: np.ndarray) -> np.ndarray:
     """Whether an orbit was thrown so far past underflow that its way back looks like standing still."""
     w, geometry = stepmap.points(tails[:, -1]), stepmap.problem.geometry
     is_on_edge = free & (w == nearest_edges(geometry, w)[0]) & (w == stepmap.points(tails[:, -2]))
@@ -125,10 +125,10 @@ def find_cycles(
     stepmap: StepMap, units: Units, guesses: np.ndarray, step: np.ndarray, period: int, free: np.ndarray
 ) -> Cycles:
     """Solve for states that return after `period` steps, by Newton's method in the `free` coordinates."""
-    multiplier, is_idle = np.full(len(step), np.nan, complex), np.zeros(len(step), bool)
+    multiplier, has_neutral_memory = np.full(len(step), np.nan, complex), np.zeros(len(step), bool)
     scale, d, tolerance = units.length, stepmap.d, 1e-2 * _SAME + 16 * units.noise * period**2
     # What the derivative at an inexact state cannot tell from zero.
-    blur = 1e-7 + 10 * units.noise ** (2 / 3)
+    rank_tolerance = 1e-7 + 10 * units.noise ** (2 / 3)
 
     def linearize(states: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         residual = (stepmap.after(states, step[rows], period) - states) * free[rows] / scale
@@ -139,27 +139,29 @@ def find_cycles(
         # A multiplier of 1 belongs to a family of cycles, as on a line of minimizers. Moving only in the
         # directions that the map itself can take keeps to one of them.
         change = np.eye(basis.shape[1]) - matrix
-        reachable, felt = change @ (inverse := np.linalg.pinv(change, rcond=blur)), inverse @ change
-        if states.shape[1] > d and (is_neutral := np.trace(felt, axis1=1, axis2=2) < basis.shape[1] - 0.5).any():
+        reachable, observable = change @ (inverse := np.linalg.pinv(change, rcond=rank_tolerance)), inverse @ change
+        if states.shape[1] > d and (is_neutral := np.trace(observable, axis1=1, axis2=2) < basis.shape[1] - 0.5).any():
             # Memory may drift where the point does not feel it, as a sum of gradients does across a constraint.
             # A second difference has none of that.
             twice = (stepmap.after(states, step[rows], 2 * period) - states) * free[rows] / scale
             rest = (basis.mT @ (inverse @ (basis @ (2 * residual - twice)[..., None])))[..., 0]
-            residual[is_neutral], change = rest[is_neutral], felt @ change
-            is_idle[rows] = is_neutral & (np.abs(basis - felt @ basis)[..., :d].max(axis=(1, 2)) < 1e-2)
-        inverse = reachable @ np.linalg.pinv(change @ reachable, rcond=blur)
+            residual[is_neutral], change = rest[is_neutral], observable @ change
+            has_neutral_memory[rows] = is_neutral & (
+                np.abs(basis - observable @ basis)[..., :d].max(axis=(1, 2)) < 1e-2
+            )
+        inverse = reachable @ np.linalg.pinv(change @ reachable, rcond=rank_tolerance)
         moved = states + (basis.mT @ (inverse @ (basis @ residual[..., None])))[..., 0] * scale
         # A mean square that tends to 0 must not pass it.
         if (is_past := moved[:, d:] * states[:, d:] < 0).any():
             moved[:, d:][is_past & np.isnan(stepmap.after(moved, step[rows], 1)).any(axis=1, keepdims=True)] = 0
         errors = np.maximum(missed, np.abs(residual).max(axis=1))
         values = np.linalg.eigvals(matrix[is_solved := errors <= tolerance])
-        values[np.abs(values - 1) < blur] = 0
+        values[np.abs(values - 1) < rank_tolerance] = 0
         multiplier[rows[is_solved]] = values[np.arange(len(values)), np.abs(values).argmax(axis=1)]
         return errors, moved - states
 
     # A step that crosses a face may well be worse, and lead straight to the cycle beyond.
-    return Cycles(newton(linearize, guesses, _NEWTON_STEPS, tolerance, rise=100), multiplier, is_idle)
+    return Cycles(newton(linearize, guesses, _NEWTON_STEPS, tolerance, rise=100), multiplier, has_neutral_memory)
 
 
 def _derivative(
@@ -253,8 +255,8 @@ def _beyond(
     noise = np.random.default_rng(0).standard_normal(len(state)) * (np.arange(len(state)) < stepmap.d)
     offset = 1e-2 / period**2 * noise * free * units.length
     # The nudge is one that the map makes itself, so as to keep what it conserves.
-    reply = stepmap.after((state + offset)[None], sizes[:1], period)[0] - state - offset
-    nudged = state + np.nan_to_num(reply) * free / 2 + 1e-6 * offset
+    response = stepmap.after((state + offset)[None], sizes[:1], period)[0] - state - offset
+    nudged = state + np.nan_to_num(response) * free / 2 + 1e-6 * offset
     settled = stepmap.after(nudged[None], sizes, _SETTLING_STEPS * max(period // 4, 1))
     tails, _ = stepmap.trace(settled, sizes, TAIL)
     found, states = attractors(stepmap, units, tails, sizes, np.tile(free, (len(sizes), 1)))

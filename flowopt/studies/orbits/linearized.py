@@ -27,7 +27,7 @@ from flowopt.symbolic.rules.printing import as_text
 
 @dataclass
 class Quadratic:
-    """A problem near its minimizer, as matrices (..., m, m). `free` and `normals` are as in an `Optimality`."""
+    """A problem near its minimizer, as transposed matrices (..., m, m). For `free` and `normals`, see `Optimality`."""
 
     hessian: np.ndarray
     metric: np.ndarray
@@ -35,7 +35,7 @@ class Quadratic:
     normals: np.ndarray
     has_equalities: bool = False
     # The Hessian of a curved face.
-    bend: np.ndarray | None = None
+    face_hessian: np.ndarray | None = None
     # Unless it is the problem itself, it stands for any of its directions, and so takes no rule that tells them apart.
     is_whole: bool = False
 
@@ -44,22 +44,22 @@ class Quadratic:
         return _inverse(self.metric, self.free | True, self.normals[: len(self.normals) * self.has_equalities])
 
     @cached_property
-    def flat(self) -> np.ndarray:
+    def reduced_inverse(self) -> np.ndarray:
         return _inverse(self.metric, self.free, self.normals)
 
     def mirror(self, multiplier: float) -> np.ndarray:
         """The derivative of a projection that meets the curved face with this multiplier."""
-        if self.bend is None:
-            return self.flat
-        return _inverse(self.metric + multiplier * self.bend, self.free, self.normals)
+        if self.face_hessian is None:
+            return self.reduced_inverse
+        return _inverse(self.metric + multiplier * self.face_hessian, self.free, self.normals)
 
 
 def _inverse(matrix: np.ndarray, free: np.ndarray, normals: np.ndarray) -> np.ndarray:
     """In the free coordinates, and orthogonal to the normals."""
     is_kept = np.outer(free, free)
     whole = np.linalg.inv(np.where(is_kept, matrix, np.eye(len(free)))) * is_kept
-    leans = normals @ whole
-    inverse = whole - leans.mT @ np.linalg.pinv(leans @ normals.T, hermitian=True) @ leans
+    images = normals @ whole
+    inverse = whole - images.mT @ np.linalg.pinv(images @ normals.T, hermitian=True) @ images
     # Long steps would magnify what rounding leaves of a direction that is held.
     return np.where(np.abs(inverse) < 1e-14 * np.abs(whole), 0, inverse)
 
@@ -68,7 +68,7 @@ def jacobian(rest: Rest, near: Quadratic, lines: list[LineValues]) -> np.ndarray
     """Of the step whose `lines` have been run, by theta or the point and then the declared states, transposed."""
     rule, m = rest.rule, len(near.free)
     start = np.eye(m + rows_of(rule, m))
-    w = (start[:, :m] if rule.is_dual else start[:, :m] @ near.metric) @ near.flat
+    w = (start[:, :m] if rule.is_dual else start[:, :m] @ near.metric) @ near.reduced_inverse
     columns = columns_of(rule, m)
     moving = {line.target: start[:, m:][:, columns[line.target.name]].reshape(len(start), -1) for line in rule.states}
     for (target, formula, _), values in zip(rule.lines, lines, strict=True):
@@ -79,7 +79,7 @@ def jacobian(rest: Rest, near: Quadratic, lines: list[LineValues]) -> np.ndarray
         elif target == W:
             # The metric of the projection moves with the point.
             offset = values(formula) - rest.w
-            force = _sum([change @ near.metric, changes.bent(Dual, [offset], w)])
+            force = _sum([change @ near.metric, changes.third_order(Dual, [offset], w)])
             w = force @ near.mirror(rest.multiplier(rest.metric(offset))) if rest.at.is_held else change
         else:
             moving[target] = change + 0 * w[..., : m if axis_of(target) else 1] if target in moving else change
@@ -107,7 +107,7 @@ class _Changes:
         push = self._values(theta) - self._rest.theta
         return self._vector(change) @ self._near.mirror(self._rest.multiplier(push))
 
-    def bent(self, head: type, vectors: list[np.ndarray], motion: Any) -> Any:
+    def third_order(self, head: type, vectors: list[np.ndarray], motion: Any) -> Any:
         """The change of the product of Hess F or of H with a vector, when the point alone moves."""
         if motion is None or not all(vector.any() for vector in vectors):
             return None
@@ -149,7 +149,7 @@ class _Changes:
             return None
         if not self._near.is_whole:
             factor = np.ravel(factor)
-            factor = factor[self._rest.swaying] if len(factor) == len(self._rest.w) else factor
+            factor = factor[self._rest.coupled] if len(factor) == len(self._rest.w) else factor
             is_even = np.allclose(factor, factor[0], rtol=1e-11, atol=0) or (
                 np.isfinite(factor).all() and not change.any()
             )
@@ -172,11 +172,13 @@ class _Changes:
             return self._across(self._times(rest.gradient, motion), lambda u: u.sum(axis=-1, keepdims=True))
         vectors = [*map(self._values, node.args[1:])]
         if isinstance(node, Solve):
-            force = _sum([changes[0], self.bent(Dual, [-self._values(node)], motion)])
+            force = _sum([changes[0], self.third_order(Dual, [-self._values(node)], motion)])
             return None if force is None else self._vector(force) @ near.solve
-        terms = [self.bent(type(node), vectors, motion)] if vectors else []
+        terms = [self.third_order(type(node), vectors, motion)] if vectors else []
         if len(vectors) > 1:
-            terms += [self.bent(type(node), vectors[:k] + vectors[k + 1 :], own) for k, own in enumerate(changes)]
+            terms += [
+                self.third_order(type(node), vectors[:k] + vectors[k + 1 :], own) for k, own in enumerate(changes)
+            ]
         elif (change := changes[0] if vectors else motion) is not None:
             terms.append(self._vector(change) @ (near.hessian if isinstance(node, Grad) else near.metric))
         return _sum(terms)

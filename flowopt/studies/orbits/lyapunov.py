@@ -48,7 +48,7 @@ def exponents(
             rows = np.flatnonzero(is_level & (periods == period))
             found = find_cycles(stepmap, units, states[rows], step[rows], period, free[rows])
             own = np.log(np.maximum(np.abs(found.multiplier), LEAST_GROWTH)) / period
-            rates[rows] = np.where((found.is_idle | has_skew) & ~np.isnan(own), own, rates[rows])
+            rates[rows] = np.where((found.has_neutral_memory | has_skew) & ~np.isnan(own), own, rates[rows])
     return np.maximum(rates, _edge_exponents(stepmap, step, last, is_fading))
 
 

@@ -1,4 +1,4 @@
-"""The optimality conditions at a point: which constraints hold it, and how far it is from a minimizer."""
+"""The KKT conditions at a point: which constraints are active, and how far it is from a minimizer."""
 
 from __future__ import annotations
 
@@ -85,7 +85,7 @@ class Optimality:
             else:
                 self.normals, multipliers, on_corner = self.normals[:0], multipliers[:0], on_corner & False
         self.force = g + multipliers @ self.normals
-        self.is_curved = self.multiplier > 0 and power != 1
+        self.is_on_curved_face = self.multiplier > 0 and power != 1
 
         if power == 1 and self.multiplier:
             slack += on_corner * self.multiplier * np.abs(self.normals).max()
@@ -104,11 +104,11 @@ class Optimality:
             return normal[None], level.measure.p if isinstance(level.measure, PNorm) else 2
         return np.zeros((0, len(self.w))), 2
 
-    def curving(self, sign: float) -> Any:
+    def lagrangian_hessian(self, sign: float) -> Any:
         """The product with the Lagrangian's Hessian. What a step takes implicitly counts with a `sign`: the curved
         face, and the terms with kinks."""
         terms = []
-        if self.is_curved and self.region.level:
+        if self.is_on_curved_face and self.region.level:
             terms.append((sign * self.multiplier, at_point(self.region.level.measure.product, self.w)))
         if self.kinks:
             terms.append((sign - 1, at_point(self.kinks.kinked.product, self.w)))

@@ -15,6 +15,7 @@ from flowopt.model.potential import Potential
 from flowopt.solvers.convex import Curvature
 from flowopt.studies.orbits.autonomous import LATE
 from flowopt.studies.orbits.optimality import Optimality, at_point
+from flowopt.studies.orbits.spectrum import Face
 from flowopt.symbolic.arrays import CONTRACTIONS, Map
 from flowopt.symbolic.evaluate import Evaluator
 from flowopt.symbolic.formula import DIMENSION, Values
@@ -33,13 +34,13 @@ class Rest:
         normal = at.gradient - at.force
         is_noise = np.abs(normal).max() <= (1e-9 + 10 * at.error) * at.unit
         self.gradient = normal * (not is_noise) + np.where(at.free, 0, at.force)
-        self.metric, self._solve = at_point(curvature.product, w), at_point(curvature.solve, w)
+        rows = at.normals[: len(at.normals) * (at.region.rows is not None)]
+        self._equalities = Face(curvature, w, np.ones(len(w), bool), rows)
+        self.metric = self._equalities.metric
         self.theta: Any = at_point(geometry._routines.gradient, w)() if isinstance(geometry, Potential) else 0 * w
-        self._rows = at.normals[: len(at.normals) * (at.region.rows is not None)]
-        self._leans = np.reshape([*map(self._solve, self._rows)], self._rows.shape)
         # Coordinates that are held, and that only the objective ties to the others, cannot sway those.
         is_apart = curvature.separable and not (len(at.normals) or self.rule.formulas.has(*CONTRACTIONS, Value))
-        self.swaying = at.free | (not (is_apart and at.free.any()))
+        self.coupled = at.free | (not (is_apart and at.free.any()))
         self._given = {DIMENSION: len(w), **scheme._values_for(problem, len(w)), W: w, THETA: self.theta}
 
     def settled(self, step: float, nudge: float = 0.0) -> list[LineValues]:
@@ -101,12 +102,11 @@ class Rest:
 
     def multiplier(self, push: np.ndarray) -> float:
         """Of the curved face, when it takes up a change of theta."""
-        normal = self.at.normals[0] * self.at.free if self.at.is_curved else None
+        normal = self.at.normals[0] * self.at.free if self.at.is_on_curved_face else None
         return 0.0 if normal is None else float(push @ normal / (normal @ normal))
 
     def solve(self, v: np.ndarray) -> np.ndarray:
-        whole = self._solve(v)
-        within = whole - np.linalg.lstsq(self._leans @ self._rows.T, self._leans @ v)[0] @ self._leans
+        whole, within = map(self._equalities.divide, (v, self._equalities.reduce(v)))
         return np.where(np.abs(within) <= 1e-11 * np.abs(whole), 0, within)
 
     def third(self, head: type, *vectors: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:

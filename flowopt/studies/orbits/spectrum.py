@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 
 import numpy as np
+from scipy.linalg import eigvalsh_tridiagonal, null_space
 
 from flowopt.memory import require_memory
+from flowopt.solvers.bounds import Restricted
 from flowopt.solvers.convex import Curvature
 from flowopt.studies.orbits.optimality import at_point
 
@@ -16,34 +18,40 @@ Product = Callable[[np.ndarray], np.ndarray]
 _MOST_ITERATIONS = 1024
 
 
-def extreme_eigenvalues(
-    product: Product, curvature: Curvature, w: np.ndarray, free: np.ndarray, normals: np.ndarray
-) -> tuple[float, float]:
-    """The least and the largest, by Lanczos iteration, in the `free` coordinates and orthogonal to `normals`.
+class Face:
+    """The metric at `w`, for motions in the `free` coordinates that are orthogonal to some `normals` (k, d)."""
 
-    They are 0 if no direction is left, and NaN if H is singular at `w`.
-    """
-    from scipy.linalg import eigvalsh_tridiagonal
+    def __init__(self, curvature: Curvature, w: np.ndarray, free: np.ndarray, normals: np.ndarray) -> None:
+        self.free, self.normals, self.is_diagonal = free, np.where(free, normals, 0), curvature.separable
+        self.metric = at_point(curvature.product, w)
+        # The inverse of the metric's block for the free coordinates.
+        self.divide = at_point((curvature if free.all() else Restricted(curvature, free * 1.0)).solve, w)
+        self._images = np.reshape([*map(self.divide, self.normals)], normals.shape)
+        schur = self._images @ self.normals.T
+        self._inverse = np.linalg.pinv(schur, hermitian=True) if np.isfinite(schur).all() else schur * np.nan
 
-    solve, normals = _free_solver(curvature, w, free), np.where(free, normals, 0)
-    leans = np.array([*map(solve, normals)]).reshape(normals.shape)
-    if not np.isfinite(leans).all():
-        return np.nan, np.nan
-    inverse = np.linalg.pinv(leans @ normals.T, hermitian=True)
+    def reduce(self, force: np.ndarray) -> np.ndarray:
+        """A force with the multipliers added that keep its motion within the face."""
+        for _ in range(2 if len(self.normals) else 0):
+            force = force - (self._inverse @ (self._images @ force)) @ self.normals
+        return force
+
+
+def extreme_eigenvalues(product: Product, face: Face) -> tuple[float, float]:
+    """The least and the largest, by Lanczos iteration. They are 0 if no direction is left, and NaN if H is singular."""
+    free = face.free
 
     def along(force: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
         """A force less its normal part, the motion that it causes, and its length in the inverse metric."""
-        for _ in range(2 if len(normals) else 0):
-            force = force - (inverse @ (leans @ force)) @ normals
-        motion = solve(force)
+        motion = face.divide(force := face.reduce(force))
         return force, motion, np.sqrt(np.abs(force @ motion))
 
     # Scaled by the metric, the start has a fair share of every eigenvector.
-    start = np.random.default_rng(0).standard_normal(len(w)) * free
-    if curvature.separable:
-        start *= np.sqrt(np.where(free, at_point(curvature.product, w)(free * 1.0), 0))
+    start = np.random.default_rng(0).standard_normal(len(free)) * free
+    if face.is_diagonal:
+        start *= np.sqrt(np.where(free, face.metric(free * 1.0), 0))
     force, motion, length = along(start)
-    if length <= 1e-10 * np.sqrt(np.abs(start @ solve(start))):
+    if length <= 1e-10 * np.sqrt(np.abs(start @ face.divide(start))):
         return 0.0, 0.0
     diagonal: list[float] = []
     beside: list[float] = []
@@ -65,17 +73,14 @@ def extreme_eigenvalues(
     return found
 
 
-def all_eigenvalues(
-    product: Product, curvature: Curvature, w: np.ndarray, free: np.ndarray, normals: np.ndarray
-) -> np.ndarray:
-    """Those that are not 0, one of each conjugate pair. They are NaN if H is singular at `w`."""
-    from scipy.linalg import null_space
-
-    matrix, metric = (dense(each, free) for each in (product, at_point(curvature.product, w)))
+def all_eigenvalues(product: Product, face: Face) -> np.ndarray:
+    """Those that are not 0, one of each conjugate pair. They are NaN if H is singular."""
+    free = face.free
+    matrix, metric = (dense(each, len(free))[np.ix_(free, free)] for each in (product, face.metric))
     try:
         # In these coordinates H is the identity, so a rotation's matrix stays skew.
         basis = np.linalg.inv(np.linalg.cholesky(metric)).T
-        basis = basis @ null_space(normals[:, free] @ basis)
+        basis = basis @ null_space(face.normals[:, free] @ basis)
         values = np.linalg.eigvals(basis.T @ matrix @ basis)
     except np.linalg.LinAlgError:
         return np.array([np.nan])
@@ -84,20 +89,6 @@ def all_eigenvalues(
     return np.where(np.abs(values.real) < 1e-10 * size, 0, values.real) + 1j * values.imag
 
 
-def dense(product: Product, free: np.ndarray) -> np.ndarray:
-    """The block of a matrix for the free coordinates."""
-    require_memory(8.0 * free.sum() ** 2, "The Jacobian of an operator as a dense matrix", "Use fewer coordinates.")
-    columns = [product(1.0 * (np.arange(len(free)) == i))[free] for i in np.flatnonzero(free)]
-    return np.reshape(columns, (len(columns),) * 2).T
-
-
-def _free_solver(curvature: Curvature, w: np.ndarray, free: np.ndarray) -> Product:
-    """Division by the block of the matrix at `w` for the free coordinates, of a vector that has no others."""
-    if curvature.separable or free.all():
-        solve = at_point(curvature.solve, w)
-        return lambda g: np.where(free, solve(g), 0)
-    from scipy.sparse.linalg import LinearOperator, cg
-
-    product = at_point(curvature.product, w)
-    block = LinearOperator((len(w), len(w)), lambda u: np.where(free, product(u), 0), dtype=float)
-    return lambda g: cg(block, g, rtol=1e-14)[0]
+def dense(product: Product, d: int) -> np.ndarray:
+    require_memory(8.0 * d**2, "The Jacobian of an operator as a dense matrix", "Use fewer coordinates.")
+    return np.array([*map(product, np.eye(d))]).T

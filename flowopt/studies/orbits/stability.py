@@ -23,10 +23,10 @@ from flowopt.model.problem import Problem
 from flowopt.model.region import nearest_edges
 from flowopt.potentials import euclidean
 from flowopt.solvers.convex import Curvature
-from flowopt.studies.orbits.autonomous import require_autonomous, without_bystanders
+from flowopt.studies.orbits.autonomous import pruned, require_autonomous
 from flowopt.studies.orbits.optimality import SIZE_SHARE, Optimality, at_point
 from flowopt.studies.orbits.rest import Rest
-from flowopt.studies.orbits.spectrum import all_eigenvalues, extreme_eigenvalues
+from flowopt.studies.orbits.spectrum import Face, all_eigenvalues, extreme_eigenvalues
 from flowopt.studies.orbits.stepmap import StepMap
 from flowopt.studies.orbits.threshold import threshold
 from flowopt.symbolic.rules.maps import Dual, Solve, W
@@ -68,7 +68,7 @@ def critical_step(problem: Problem, scheme: Any, minimizer: Any) -> Any:
     scheme = as_scheme(scheme)
     scheme._require_defined(require_problem(problem))
     scheme._require_deterministic("critical_step")
-    scheme = without_bystanders(scheme)
+    scheme = pruned(scheme)
     points = Points(minimizer, problem._coordinates, "minimizer")
     if broken := first_broken(points.rows):
         raise problem.geometry._outside(points, broken[0], "the point")
@@ -100,10 +100,8 @@ def _critical_step(scheme: Scheme, at: Optimality) -> float:
     # Where the metric is infinite, it is taken just inside the edge.
     edge, inward = nearest_edges(at.problem.geometry, at.w)
     w = np.where(at.w == edge, edge + inward * np.maximum(np.abs(np.spacing(edge)), 1e-100), at.w)
-    is_gradient, along = at.problem.objective._routines.is_gradient, (curvature, w, at.free, at.normals)
-    values = (
-        np.array(extreme_eigenvalues(at.curving(1), *along)) if is_gradient else all_eigenvalues(at.curving(1), *along)
-    )
+    face, is_gradient = Face(curvature, w, at.free, at.normals), at.problem.objective._routines.is_gradient
+    values = np.array((extreme_eigenvalues if is_gradient else all_eigenvalues)(at.lagrangian_hessian(1), face))
     if (least := values.real.min(initial=0)) < -1e-6 * np.abs(values).max(initial=0):
         if is_gradient:
             raise ValueError(f"The point is a saddle or a maximum: H^-1 Hess F has the eigenvalue {least:.3g}.")
@@ -122,17 +120,16 @@ def _critical_step(scheme: Scheme, at: Optimality) -> float:
         is_lost = _edge_rate(scheme, at, curvature) == math.inf
         return 0.0 if is_lost else threshold(Rest(scheme, at, w, curvature), values)
     *stages, factor = _amplifications(tableau)
-    if at.is_curved and scheme._is_lazy:
+    if at.is_on_curved_face and scheme._is_lazy:
         # Dual averaging never takes off its multiplier, which therefore damps the steps ever more.
         limit = math.inf
-    elif at.is_curved and not is_gradient:
+    elif at.is_on_curved_face and not is_gradient:
         typed = as_scheme("natural_gradient") if rule.has_solvers else scheme
         limit = threshold(Rest(typed, at, w, curvature), values)
     else:
-        if is_gradient:
-            largest = extreme_eigenvalues(at.curving(-1), *along)[1] if at.is_curved or at.kinks else values[1]
-            values = np.array([largest] * int(largest > 0))
-        limit = min((_reach(factor, value / abs(value)) / abs(value) for value in values), default=math.inf)
+        if at.is_on_curved_face or at.kinks:
+            values = np.array(extreme_eigenvalues(at.lagrangian_hessian(-1), face)).clip(0) if is_gradient else values
+        limit = min((_reach(factor, value / abs(value)) / abs(value) for value in values if value), default=math.inf)
     if rate := _edge_rate(scheme, at, curvature):
         # In primal coordinates the distance to the edge is multiplied too, and no stage may cross it.
         room = min(_reach(factor, 1), *map(_first_negative, [*stages, factor]))

@@ -22,7 +22,7 @@ from flowopt.model.points import Points
 from flowopt.model.potential import Potential
 from flowopt.model.problem import Problem
 from flowopt.model.saturation import mirror_images, starts_on_a_face
-from flowopt.studies.orbits.autonomous import LATE, without_bystanders
+from flowopt.studies.orbits.autonomous import LATE, pruned
 
 # The count of points that are kept from the end of each orbit.
 TAIL = 128
@@ -54,13 +54,13 @@ class StepMap:
         return self.recipe.rule.is_dual
 
     @cached_property
-    def essence(self) -> Scheme:
+    def pruned_scheme(self) -> Scheme:
         """The scheme without the states that its points do not depend on."""
-        return without_bystanders(self.scheme)
+        return pruned(self.scheme)
 
     @cached_property
     def recipe(self) -> Recipe:
-        recipe = self.essence._recipe(self.problem)
+        recipe = self.pruned_scheme._recipe(self.problem)
         if recipe.rule.is_dual or not starts_on_a_face(self.problem.geometry, self.problem._starts(self.w0)):
             return recipe
         return recipe._replace(is_closed=True)
@@ -94,7 +94,7 @@ class StepMap:
         return drive(
             Job(
                 self.scheme.name,
-                Stepping(self.problem, self.essence, self.recipe, **more).bind,
+                Stepping(self.problem, self.pruned_scheme, self.recipe, **more).bind,
                 self.problem._layout(count if self.scheme._in_lanes else 1, d),
                 plan_steps(step, steps, None, None, one_start=False).flatten((count,)),
                 every,

@@ -11,6 +11,7 @@ import numpy as np
 from flowopt.dynamics.typed import rows_of
 from flowopt.studies.orbits.linearized import Quadratic, jacobian
 from flowopt.studies.orbits.rest import Rest
+from flowopt.studies.orbits.spectrum import dense
 
 # The numbers in a state, up to which its whole derivative is used from the first, and at all.
 _FEW, _MOST = 48, 512
@@ -30,10 +31,10 @@ def threshold(rest: Rest, eigenvalues: np.ndarray) -> float:
             f"Here a step of {rest.name} does not act on each eigenvector of H^-1 Hess F alone, or has no derivative. "
             f"Its critical step then needs a state of at most {_MOST} numbers, and this one has {size:,}."
         )
-    at, units = rest.at, np.eye(d)
-    hessian, metric = (np.array([*map(product, units)]) for product in (at.hessian, rest.metric))
-    bend = (np.array([*map(at.curving(1), units)]) - hessian) / at.multiplier if at.is_curved else None
-    whole = Quadratic(hessian, metric, at.free, at.normals, at.region.rows is not None, bend, is_whole=True)
+    at = rest.at
+    hessian, metric = (dense(product, d).T for product in (at.hessian, rest.metric))
+    face_hessian = (dense(at.lagrangian_hessian(1), d).T - hessian) / at.multiplier if at.is_on_curved_face else None
+    whole = Quadratic(hessian, metric, at.free, at.normals, at.region.rows is not None, face_hessian, is_whole=True)
     if math.isnan(found := _first_unstable(rest, whole, unit)):
         raise rest.no_derivative("it has a kink or an infinite slope there")
     return found
@@ -50,7 +51,7 @@ def _by_modes(rest: Rest, eigenvalues: np.ndarray, unit: float) -> float | None:
     def modes(values: np.ndarray) -> Quadratic:
         return Quadratic(scale * values[:, None, None], np.array([[scale]]), np.ones(1, bool), np.zeros((0, 1)))
 
-    if at.is_curved or math.isnan(
+    if at.is_on_curved_face or math.isnan(
         found := _first_unstable(rest, modes(np.append(eigenvalues, 0)[: len(eigenvalues) or 1]), unit)
     ):
         return None
@@ -58,7 +59,7 @@ def _by_modes(rest: Rest, eigenvalues: np.ndarray, unit: float) -> float | None:
     hessian, metric = (root @ root.T + np.eye(4) for root in random.standard_normal((2, 4, 4)))
     normals, free = random.uniform(1, 2, (min(len(at.normals), 1), 4)), np.append([True] * 3, at.free.all())
     small = Quadratic(hessian, scale * np.eye(4) if is_uniform else metric, free, normals, at.region.rows is not None)
-    values = np.linalg.eigvals(small.flat @ hessian).real
+    values = np.linalg.eigvals(small.reduced_inverse @ hessian).real
     small.hessian, values = (
         hessian / (unit * values.max()),
         values[values > 1e-9 * values.max()] / (unit * values.max()),

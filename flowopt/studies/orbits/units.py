@@ -42,17 +42,17 @@ def units_of(stepmap: StepMap, ends: np.ndarray, step: np.ndarray, free: np.ndar
     travel = np.fmax.reduce(np.abs([ends, *first.swapaxes(0, 1)] - stepmap.state0))
     travel = np.maximum(travel, np.abs(images - ends))
     travel = np.where(travel > 1e3 * rounding, travel, 1e15 * np.maximum(rounding, 1e-200))
-    bend = _bend(stepmap, ends, step, images, np.maximum(rounding, 1e-18 * travel), top)
+    bend = _linear_range(stepmap, ends, step, images, np.maximum(rounding, 1e-18 * travel), top)
     # Orbits that were thrown far out see the map at its coarsest.
     typical = partial(np.quantile, q=0.25, axis=0, method="lower")
     length = typical(np.where(np.isnan(bend) | ~free, travel, bend))
     if length.size > stepmap.d:
-        reply = _reply_of_memory(stepmap, ends, step, length[: stepmap.d] * free[:, : stepmap.d])
-        length[stepmap.d :] = typical(np.where(reply > 1e3 * rounding, reply, length))[stepmap.d :]
+        response = _response_of_memory(stepmap, ends, step, length[: stepmap.d] * free[:, : stepmap.d])
+        length[stepmap.d :] = typical(np.where(response > 1e3 * rounding, response, length))[stepmap.d :]
     return Units(length, float(typical((rounding * free / length).max(axis=1))))
 
 
-def _reply_of_memory(stepmap: StepMap, states: np.ndarray, step: np.ndarray, length: np.ndarray) -> np.ndarray:
+def _response_of_memory(stepmap: StepMap, states: np.ndarray, step: np.ndarray, length: np.ndarray) -> np.ndarray:
     """How far (n, any) the next few steps carry each entry when the point is moved by its own unit.
 
     Memory at rest has no size of its own, and most rules are linear in it.
@@ -72,10 +72,10 @@ def _rounding(stepmap: StepMap, states: np.ndarray) -> np.ndarray:
     return rounding
 
 
-def _bend(
+def _linear_range(
     stepmap: StepMap, states: np.ndarray, step: np.ndarray, images: np.ndarray, least: np.ndarray, top: float
 ) -> np.ndarray:
-    """For each coordinate (n, d), the first offset at which the step's reply is no longer in proportion, or NaN.
+    """For each coordinate (n, d), the first offset at which the step's response is no longer in proportion, or NaN.
 
     At a degenerate minimum that is true of any offset, so the slope must also change noticeably at the `top` step.
     """
@@ -87,11 +87,11 @@ def _bend(
         offset = least * 2.0**octave
         moved = states + sides * offset
         after = stepmap.after(moved.reshape(-1, d), np.tile(step, 2 * groups), 1).reshape(moved.shape)
-        reply = ((after - moved) - (images - states)).sum(axis=1, where=sides != 0)
+        response = ((after - moved) - (images - states)).sum(axis=1, where=sides != 0)
         is_bent = (
-            np.abs(reply - 2 * before) > np.abs(reply) / 4 + 32 * least + 0.1 * offset * step[:, None] / top
+            np.abs(response - 2 * before) > np.abs(response) / 4 + 32 * least + 0.1 * offset * step[:, None] / top
         ).any(axis=0)
-        found, before = np.where(np.isnan(found) & is_bent, offset, found), reply
+        found, before = np.where(np.isnan(found) & is_bent, offset, found), response
         if not np.isnan(found).any():
             break
     return found
