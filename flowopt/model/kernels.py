@@ -16,11 +16,11 @@ from flowopt.symbolic.bregman.divergence import stable_divergence
 from flowopt.symbolic.derivation import Derivation
 from flowopt.symbolic.display import fresh_symbols
 from flowopt.symbolic.domains.domain import Domain
-from flowopt.symbolic.domains.edges import is_well_conditioned, with_slack, within_bounds
 from flowopt.symbolic.elimination import Solution, low_rank_cancels, solve_low_rank, solve_symmetric
 from flowopt.symbolic.features import Features, excess, find_features, may_regrow
 from flowopt.symbolic.formula import DIMENSION, ROWS, Formula
 from flowopt.symbolic.functions import Group
+from flowopt.symbolic.inverse.accuracy import is_well_conditioned, with_slack, within_bounds
 from flowopt.symbolic.regular.regularize import regular_margin, regularize
 from flowopt.symbolic.regular.ties import at_ties
 from flowopt.symbolic.rewrites.stabilize import stabilize

@@ -33,8 +33,8 @@ from flowopt.solvers.convex import Extent
 from flowopt.solvers.search import EPSILON
 from flowopt.symbolic.arrays import UNIT, Apply, ApplyTransposed, Axis, Grid, Largest, Total, Vector
 from flowopt.symbolic.derivation import Derivation
-from flowopt.symbolic.domains.blocks import summand
 from flowopt.symbolic.domains.domain import Domain
+from flowopt.symbolic.domains.separation import summand
 from flowopt.symbolic.formula import DIMENSION, Block, Formula, Values
 from flowopt.symbolic.functions import Group, IfPositive
 from flowopt.symbolic.operations import Eigenvalues, Eigenvectors, MatrixProduct, square_product

@@ -15,7 +15,7 @@ from flowopt.model.data import DataRoutines
 from flowopt.model.routines import FormulaRoutines, Smooth, hessians
 from flowopt.symbolic.domains.chart import Chart
 from flowopt.symbolic.domains.composition import is_proved_convex
-from flowopt.symbolic.domains.flaws import Inspection
+from flowopt.symbolic.domains.counterexamples import CounterexampleSearch
 from flowopt.symbolic.domains.ranges import Ranges
 from flowopt.symbolic.domains.sampling import Sampler
 
@@ -51,7 +51,7 @@ def is_convex(relaxation: Relaxation) -> bool:
     return not any(
         _has_concavity(relaxation, point, direction)
         for expression, region in _samples(objective, origin)
-        for point, direction in Inspection(expression, region).suspects(restored, completed)
+        for point, direction in CounterexampleSearch(expression, region).suspects(restored, completed)
     )
 
 

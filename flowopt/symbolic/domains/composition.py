@@ -1,4 +1,4 @@
-"""Proofs of convexity by the rules of composition, which hold in any dimension and for any number of rows."""
+"""Proofs of convexity by the rules of disciplined convex programming, which hold in any dimension."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from flowopt.symbolic.domains.ranges import Ranges
 from flowopt.symbolic.trees import symbols_of
 
 # 1 for convex, -1 for concave, 0 for affine, and None where the rules show none of these.
-Bend = int | None
+Curvature = int | None
 
 
 def is_proved_convex(expression: sp.Expr, variables: Sequence[sp.Symbol], ranges: Ranges) -> bool:
@@ -22,40 +22,40 @@ def is_proved_convex(expression: sp.Expr, variables: Sequence[sp.Symbol], ranges
     def varies(node: sp.Basic) -> bool:
         return not symbols_of(node).isdisjoint(variables)
 
-    def scaled(factor: sp.Expr, inner: Bend) -> Bend:
+    def scaled(factor: sp.Expr, inner: Curvature) -> Curvature:
         return inner and (inner * ranges.sign(factor) or None)
 
-    def composed(outer: int, slope: int, inner: Bend) -> Bend:
+    def composed(outer: int, slope: int, inner: Curvature) -> Curvature:
         return outer if inner is not None and inner in (0, outer * slope or None) else None
 
     @cache
-    def bend(node: sp.Expr) -> Bend:
+    def curvature(node: sp.Expr) -> Curvature:
         if node.is_Atom or not varies(node):
             return 0
         if node.is_Add:
-            return _agreed(map(bend, node.args))
+            return _agreed(map(curvature, node.args))
         if isinstance(node, sp.Max | sp.Min):
-            return _agreed([1 if isinstance(node, sp.Max) else -1, *map(bend, node.args)])
+            return _agreed([1 if isinstance(node, sp.Max) else -1, *map(curvature, node.args)])
         if isinstance(node, CONTRACTIONS):
-            return bend(node.operand) if isinstance(node, Total) or bend(node.operand) == 0 else None
+            return curvature(node.operand) if isinstance(node, Total) or curvature(node.operand) == 0 else None
         if node.is_Mul:
             factors, constants = sp.sift(node.args, varies, binary=True)
-            return scaled(sp.Mul(*constants), bend(factors[0]) if len(factors) == 1 else entropy(*factors))
+            return scaled(sp.Mul(*constants), curvature(factors[0]) if len(factors) == 1 else entropy(*factors))
         if node.is_Pow:
             return None if varies(node.exp) else power(*node.args)
         if isinstance(node, sp.log):
-            return log_bend(node.args[0])
+            return log_curvature(node.args[0])
         if isinstance(node, sp.exp | sp.Abs | sp.cosh):
-            return composed(1, 1 if isinstance(node, sp.exp) else ranges.sign(node.args[0]), bend(node.args[0]))
+            return composed(1, 1 if isinstance(node, sp.exp) else ranges.sign(node.args[0]), curvature(node.args[0]))
         return None
 
-    def entropy(*factors: sp.Expr) -> Bend:
+    def entropy(*factors: sp.Expr) -> Curvature:
         """1 for u*log(u), where u is affine."""
-        is_entropy = any({*factors} == {u, sp.log(u, evaluate=False)} and bend(u) == 0 for u in factors)
+        is_entropy = any({*factors} == {u, sp.log(u, evaluate=False)} and curvature(u) == 0 for u in factors)
         return 1 if is_entropy else None
 
-    def power(base: sp.Expr, exponent: sp.Expr) -> Bend:
-        (low, high), sign, inner = ranges(exponent), ranges.sign(base), bend(base)
+    def power(base: sp.Expr, exponent: sp.Expr) -> Curvature:
+        (low, high), sign, inner = ranges(exponent), ranges.sign(base), curvature(base)
         if low == high > 0 and low % 2 == 0:
             return composed(1, sign, inner)
         if low > 0 and (order := norm_order(base)) and order * low >= 1 - 1e-15:
@@ -72,30 +72,30 @@ def is_proved_convex(expression: sp.Expr, variables: Sequence[sp.Symbol], ranges
             return 0 if ranges.sign(node) > 0 else None
         if node.is_Add or isinstance(node, Total) or (node.is_Mul and sum(map(varies, node.args)) == 1):
             return _agreed(map(norm_order, [node.operand] if isinstance(node, Total) else node.args))
-        if node.is_Pow and bend(node) == 1 and (ends := ranges(node.exp))[0] == ends[1] >= 1:
-            return ends[0] if bend(node.base) is not None else None
+        if node.is_Pow and curvature(node) == 1 and (ends := ranges(node.exp))[0] == ends[1] >= 1:
+            return ends[0] if curvature(node.base) is not None else None
         return None
 
     @cache
-    def log_bend(node: sp.Expr) -> Bend:
+    def log_curvature(node: sp.Expr) -> Curvature:
         """That of the logarithm."""
         if not varies(node):
             return 0 if ranges.sign(node) > 0 else None
         if isinstance(node, sp.exp):
-            return bend(node.args[0])
-        if bend(node) in (0, -1):
+            return curvature(node.args[0])
+        if curvature(node) in (0, -1):
             return -1
         if isinstance(node, sp.cosh):
-            return bend(node)
+            return curvature(node)
         if node.is_Pow and not varies(node.exp) and ranges.sign(node.base) > 0:
-            return scaled(node.exp, log_bend(node.base))
+            return scaled(node.exp, log_curvature(node.base))
         if node.is_Mul and all(ranges.sign(factor) > 0 for factor in node.args):
-            return _agreed(map(log_bend, node.args))
+            return _agreed(map(log_curvature, node.args))
         if node.is_Add or isinstance(node, Total):
-            return _agreed([1, *map(log_bend, node.args if node.is_Add else [node.operand])])
+            return _agreed([1, *map(log_curvature, node.args if node.is_Add else [node.operand])])
         return None
 
-    return bend(expression) in (0, 1)
+    return curvature(expression) in (0, 1)
 
 
 def _agreed(values: Iterable[Any]) -> Any:

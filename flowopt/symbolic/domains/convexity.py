@@ -11,17 +11,17 @@ import sympy as sp
 from flowopt.errors import FormulaError
 from flowopt.symbolic.arrays import Matrix, Total, axis_of, is_elementwise, outer_contractions
 from flowopt.symbolic.calculus import second_partial
-from flowopt.symbolic.domains.blocks import independent_blocks, summand
 from flowopt.symbolic.domains.chart import Chart
 from flowopt.symbolic.domains.composition import is_proved_convex
+from flowopt.symbolic.domains.counterexamples import CounterexampleSearch
 from flowopt.symbolic.domains.curvature import ScaledHessian
 from flowopt.symbolic.domains.domain import Domain, EmptyDomainError, read_domain
-from flowopt.symbolic.domains.flaws import Inspection
 from flowopt.symbolic.domains.pieces import hole, pieces
-from flowopt.symbolic.domains.places import landmarks, switches
 from flowopt.symbolic.domains.ranges import Ranges
-from flowopt.symbolic.domains.requirements import requirements, sign_factors, vanishing_factors
+from flowopt.symbolic.domains.requirements import requirements
 from flowopt.symbolic.domains.sampling import Sampler
+from flowopt.symbolic.domains.separation import independent_parts, summand
+from flowopt.symbolic.domains.zeros import inner_arguments, sign_factors, switches, vanishing_factors
 from flowopt.symbolic.evaluate import axis_lengths
 from flowopt.symbolic.formula import DIMENSION, Formula, Values
 from flowopt.symbolic.selections import Selection
@@ -65,18 +65,20 @@ def potential_domain(formula: Formula, values: Values, narrow: Any = None) -> Do
 def _domain_in(formula: Formula, values: Values, narrow: Any, d: int) -> Domain:
     try:
         natural = read_domain(formula, values, narrow, positive_bases=True)
-        walls = _walls(formula, natural)
+        separators = _separators(formula, natural)
         conditions: list[sp.Expr] = []
-        links = (*natural.conditions, *walls)
+        links = (*natural.conditions, *separators)
         symbols_of = {link: link.free_symbols for link in links}
-        for part, variables in independent_blocks(formula.expression, formula.variables, links):
+        for part, variables in independent_parts(formula.expression, formula.variables, links):
             own = {link for link, symbols in symbols_of.items() if not symbols.isdisjoint(variables)}
             domain = Domain(tuple(c for c in natural.conditions if c in own), variables, natural.closed, values)
             with np.errstate(all="ignore"):
-                conditions += _convex_piece(part, domain, [wall for wall in walls if wall in own], d).conditions
+                conditions += _convex_piece(
+                    part, domain, [separator for separator in separators if separator in own], d
+                ).conditions
     except EmptyDomainError as error:
         raise FormulaError(f"The potential is not strictly convex anywhere. {error}") from None
-    return Domain(tuple(conditions), formula.variables, natural.closed - {*walls}, values)
+    return Domain(tuple(conditions), formula.variables, natural.closed - {*separators}, values)
 
 
 def require_convex(formula: Formula, domain: Domain, d: int) -> None:
@@ -90,15 +92,15 @@ def require_convex(formula: Formula, domain: Domain, d: int) -> None:
         parts, ranges = (expression, *(-condition for condition in domain.conditions)), _ranges(domain)
         if d == _TRIAL_DIMENSIONS[0] or is_separable or all(is_proved_convex(e, [variable], ranges) for e in parts):
             return
-        # The search is keener in few dimensions, and their flaws persist in more.
+        # The search is more thorough in few dimensions, and what it finds there persists in more.
         dimensions = sorted({d, min(d, _TRIAL_DIMENSIONS[1])})
     for dimension in dimensions:
         region = Sampler(Chart(formula.variables, domain.values, dimension), domain)
         with np.errstate(all="ignore"):
-            for flaw in _flaws(expression, region, _walls(formula, domain)):
+            for counterexample in _counterexamples(expression, region, _separators(formula, domain)):
                 raise FormulaError(
-                    f"The potential is not strictly convex in {d} dimensions: {flaw}. Use fewer or more coordinates, "
-                    "weigh its terms by len(w), or add a strictly convex term."
+                    f"The potential is not strictly convex in {d} dimensions: {counterexample}. Use fewer or more "
+                    "coordinates, weigh its terms by len(w), or add a strictly convex term."
                 )
 
 
@@ -128,7 +130,7 @@ def _uses_length(*expressions: sp.Expr) -> bool:
     return bool(find(sp.Tuple(*expressions), lambda node: DIMENSION in node.args and not isinstance(node, Total)))
 
 
-def _walls(formula: Formula, domain: Domain) -> list[sp.Expr]:
+def _separators(formula: Formula, domain: Domain) -> list[sp.Expr]:
     """Expressions whose zeros may cut the domain: denominators, and the factors of conditions."""
     ranges = Ranges(domain.values)
     found = [factor for condition in domain.conditions for factor in sign_factors(condition)]
@@ -137,12 +139,16 @@ def _walls(formula: Formula, domain: Domain) -> list[sp.Expr]:
             found += vanishing_factors(need.expression)
     known = _edges(domain)
     ranges = _ranges(domain)
-    walls: dict[sp.Expr, None] = {}
-    for wall in found:
-        is_new = wall not in known and -wall not in walls and not wall.free_symbols.isdisjoint(formula.variables)
-        if is_new and not ranges.is_nonzero(wall):
-            walls[wall] = None
-    return list(walls)
+    separators: dict[sp.Expr, None] = {}
+    for separator in found:
+        is_new = (
+            separator not in known
+            and -separator not in separators
+            and not separator.free_symbols.isdisjoint(formula.variables)
+        )
+        if is_new and not ranges.is_nonzero(separator):
+            separators[separator] = None
+    return list(separators)
 
 
 def _edges(domain: Domain) -> set[sp.Expr]:
@@ -159,7 +165,7 @@ def _ranges(domain: Domain) -> Ranges:
     return ranges
 
 
-def _convex_piece(expression: sp.Expr, domain: Domain, walls: list[sp.Expr], d: int) -> Domain:
+def _convex_piece(expression: sp.Expr, domain: Domain, separators: list[sp.Expr], d: int) -> Domain:
     first = domain.variables[0]
     if not expression.has(first):
         raise FormulaError(
@@ -168,68 +174,70 @@ def _convex_piece(expression: sp.Expr, domain: Domain, walls: list[sp.Expr], d: 
         )
     chart = Chart(domain.variables, domain.values, d)
     ranges = _ranges(domain)
-    barriers = [wall for wall in walls if not ranges.sign(wall)]
-    if barriers:
-        whole = Inspection(expression, Sampler(chart, domain))
-        barriers = [wall for wall in barriers if not whole.is_convex_across(wall)]
-    seams = [wall for wall in walls if wall not in barriers]
-    first_flaw = None
-    for region in pieces(expression, chart, domain, barriers):
-        flaw = next(_flaws(expression, region, seams), None)
-        if flaw is None:
+    cutting = [separator for separator in separators if not ranges.sign(separator)]
+    if cutting:
+        whole = CounterexampleSearch(expression, Sampler(chart, domain))
+        cutting = [separator for separator in cutting if not whole.is_convex_across(separator)]
+    removable = [separator for separator in separators if separator not in cutting]
+    first_found = None
+    for region in pieces(expression, chart, domain, cutting):
+        counterexample = next(_counterexamples(expression, region, removable), None)
+        if counterexample is None:
             return region.domain
-        first_flaw = first_flaw or flaw
-    if first_flaw is None:
+        first_found = first_found or counterexample
+    if first_found is None:
         raise EmptyDomainError(domain)
     raise FormulaError(
-        f"The potential is not strictly convex: {first_flaw}. Check its signs and parameters, "
+        f"The potential is not strictly convex: {first_found}. Check its signs and parameters, "
         "add a strictly convex term, or keep to a part where it is convex, "
         f'with domain=(low, high) or domain={{"{first}": (low, high)}}.'
     )
 
 
-def _flaws(expression: sp.Expr, region: Sampler, seams: Sequence[sp.Expr]) -> Iterator[str]:
+def _counterexamples(expression: sp.Expr, region: Sampler, removable: Sequence[sp.Expr]) -> Iterator[str]:
     chart, domain = region.chart, region.domain
     if (point := hole(region)) is not None:
         yield f"its domain is not convex, since it leaves out {chart.describe(point)}"
     variable = chart.variables[0]
     ranges = _ranges(domain)
     edges = _edges(domain)
-    kinks = [s for s in (*switches(expression, chart.variables), *seams) if s not in edges and not ranges.is_nonzero(s)]
+    kinks = [
+        s for s in (*switches(expression, chart.variables), *removable) if s not in edges and not ranges.is_nonzero(s)
+    ]
     single = summand(expression, variable) if chart.is_vector else expression if chart.dimension == 1 else None
     if single is not None and all(is_elementwise(condition, variable) for condition in domain.conditions):
-        bend = second_partial(single, variable)
+        curvature = second_partial(single, variable)
         at = chart.at(region.center)
         # An analytic function that is not zero at one point has only isolated zeros.
-        if not kinks and ranges.sign(bend) > 0 and np.all(at(bend) > 0) and np.isfinite(at(expression)):
+        if not kinks and ranges.sign(curvature) > 0 and np.all(at(curvature) > 0) and np.isfinite(at(expression)):
             return
         if chart.is_vector:
-            yield from _flaws_of_elements(single, region, seams)
+            yield from _counterexamples_of_elements(single, region, removable)
             return
-    places = [place for place in landmarks(expression, chart.variables) if place not in kinks]
-    yield from Inspection(expression, region).flaws(kinks, places)
+    places = [place for place in inner_arguments(expression, chart.variables) if place not in kinks]
+    yield from CounterexampleSearch(expression, region).counterexamples(kinks, places)
 
 
-def _flaws_of_elements(single: sp.Expr, region: Sampler, seams: Sequence[sp.Expr]) -> Iterator[str]:
+def _counterexamples_of_elements(single: sp.Expr, region: Sampler, removable: Sequence[sp.Expr]) -> Iterator[str]:
     """Checks sum(f(w)) in one variable, at the elements whose parameters or curvature are extreme."""
     chart, (variable,) = region.chart, region.chart.variables
-    parts = sp.Tuple(single, sp.Tuple(*region.domain.conditions), sp.Tuple(*seams))
+    parts = sp.Tuple(single, sp.Tuple(*region.domain.conditions), sp.Tuple(*removable))
     constants = [*outer_contractions(parts), *sp.ordered(parts.free_symbols - {variable})]
     at = chart.at(region.center)
     numbers = {c: at(c) for c in constants if _is_plain(c)}
     arrays = [number for number in numbers.values() if np.ndim(number)]
     if arrays:
         points = np.vstack([region.center, region.spread(1, decades=1)])
-        bend = second_partial(single, variable)
-        arrays += [at(single), *(chart.at(point)(bend) for point in points)]
+        curvature = second_partial(single, variable)
+        arrays += [at(single), *(chart.at(point)(curvature) for point in points)]
     elements = {int(extreme(array)) for array in arrays for extreme in (np.argmin, np.argmax)}
     names = {constant: sp.Symbol(f"<{k}>", real=True) for k, constant in enumerate(numbers)}
     for i in sorted(elements) or [0]:
         x = sp.Symbol(f"{variable}[{i}]", real=True)
-        expression, conditions, own_seams = parts.xreplace({**names, variable: x})
+        expression, conditions, own_removable = parts.xreplace({**names, variable: x})
         values = {names[c]: float(number[i] if np.ndim(number) else number) for c, number in numbers.items()}
         element = Sampler(Chart((x,), values), Domain(tuple(conditions), (x,), values=values))
-        yield from _flaws(expression, element, own_seams)
+        yield from _counterexamples(expression, element, own_removable)
 
 
 def _is_plain(constant: sp.Expr) -> bool:

@@ -17,7 +17,8 @@ from flowopt.symbolic.arrays import Vector, is_elementwise
 from flowopt.symbolic.constants import exact
 from flowopt.symbolic.domains.intervals import LINE, Interval, RealLine
 from flowopt.symbolic.domains.ranges import Range, Ranges
-from flowopt.symbolic.domains.requirements import Requirement, requirements, sign_factors
+from flowopt.symbolic.domains.requirements import Requirement, requirements
+from flowopt.symbolic.domains.zeros import sign_factors
 from flowopt.symbolic.formula import Formula, Values
 from flowopt.symbolic.regular.regularize import has_removable_singularity
 from flowopt.symbolic.trees import size

@@ -172,12 +172,14 @@ class RealLine:
         if not node.is_polynomial(x):
             raise _NoRuleError
         slope = partial(node, x)
-        bend = partial(slope, x)
-        if not bend.has(x):
+        curvature = partial(slope, x)
+        if not curvature.has(x):
             offset, tilt = node.xreplace({x: sp.S.Zero}), slope.xreplace({x: sp.S.Zero})
-            if bend == 0:
+            if curvature == 0:
                 return self._preimage(tilt * x + offset, target)
-            return self._preimage(bend / 2 * (x + tilt / bend) ** 2 + offset - tilt**2 / bend / 2, target)
+            return self._preimage(
+                curvature / 2 * (x + tilt / curvature) ** 2 + offset - tilt**2 / curvature / 2, target
+            )
         end, side = (target[0], _POSITIVE) if target[1] is sp.oo else (target[1], _NEGATIVE)
         monomials = [term.as_coeff_exponent(x) for term in sp.Add.make_args(node - end)]
         if set(target) & set(LINE) and all(c.is_Rational and n <= _LARGEST_FACTORED_DEGREE for c, n in monomials):

@@ -11,11 +11,11 @@ import sympy as sp
 from flowopt.symbolic.arrays import outer_contractions
 from flowopt.symbolic.calculus import directional, jacobian
 from flowopt.symbolic.domains.chart import Chart
+from flowopt.symbolic.domains.counterexamples import CounterexampleSearch
 from flowopt.symbolic.domains.curvature import ScaledHessian
 from flowopt.symbolic.domains.domain import Domain, EmptyDomainError, pruned
-from flowopt.symbolic.domains.flaws import Inspection
-from flowopt.symbolic.domains.requirements import sign_factors
 from flowopt.symbolic.domains.sampling import Sampler
+from flowopt.symbolic.domains.zeros import sign_factors
 
 _MOST_CHOICES = 64
 _RAYS = 200
@@ -23,12 +23,12 @@ _WIDEST_CUT = 1000
 _SEGMENT = np.linspace(0, 1, 33)[:, None, None]
 
 
-def pieces(potential: sp.Expr, chart: Chart, domain: Domain, walls: Sequence[sp.Expr]) -> Iterator[Sampler]:
-    """The pieces that are not empty, starting with that in which every wall is positive as it is written."""
-    choices = (piece for side in _sides(domain, walls) for piece in _sides(side, _gaps(side)))
+def pieces(potential: sp.Expr, chart: Chart, domain: Domain, separators: Sequence[sp.Expr]) -> Iterator[Sampler]:
+    """The pieces that are not empty, starting with that in which every separator is positive as it is written."""
+    choices = (piece for side in _sides(domain, separators) for piece in _sides(side, _gaps(side)))
     for choice in islice(choices, max(2, _MOST_CHOICES // (1 + chart.width // 8))):
         try:
-            yield _separated(potential, _one_period(potential, Sampler(chart, choice), walls))
+            yield _separated(potential, _one_period(potential, Sampler(chart, choice), separators))
         except EmptyDomainError:
             continue
 
@@ -45,15 +45,15 @@ def hole(region: Sampler) -> np.ndarray | None:
     return middles[outside][0] if outside.any() else None
 
 
-def _sides(domain: Domain, walls: Sequence[sp.Expr]) -> Iterator[Domain]:
-    """The domain on each side of each wall, with the fewest changes of sign first."""
-    if not walls:
+def _sides(domain: Domain, separators: Sequence[sp.Expr]) -> Iterator[Domain]:
+    """The domain on each side of each separator, with the fewest changes of sign first."""
+    if not separators:
         yield domain
         return
-    count = len(walls)
+    count = len(separators)
     flips = chain.from_iterable(combinations(range(count), k) for k in (0, count, *range(1, count)))
     for flipped in islice(flips, 4 * _MOST_CHOICES):
-        sides = [-wall if k in flipped else wall for k, wall in enumerate(walls)]
+        sides = [-separator if k in flipped else separator for k, separator in enumerate(separators)]
         signs = {sign * c: sign for c in (sp.S.One, *domain.conditions, *sides) for sign in (1, -1)}
         # The sign of a product is now known if those of its factors are.
         products = {
@@ -66,7 +66,7 @@ def _sides(domain: Domain, walls: Sequence[sp.Expr]) -> Iterator[Domain]:
 
 
 def _gaps(domain: Domain) -> list[sp.Expr]:
-    """Walls through the gaps between a variable's intervals."""
+    """Separators through the gaps between a variable's intervals."""
     return [
         variable - (left[1] + right[0]) / 2
         for variable in domain.variables
@@ -79,7 +79,7 @@ def _with(domain: Domain, added: Sequence[sp.Expr], without: Sequence[sp.Expr] =
     return pruned(Domain(conditions, domain.variables, domain.closed - set(added), domain.values))
 
 
-def _one_period(potential: sp.Expr, region: Sampler, walls: Sequence[sp.Expr]) -> Sampler:
+def _one_period(potential: sp.Expr, region: Sampler, separators: Sequence[sp.Expr]) -> Sampler:
     """Replaces each condition such as cos(u) by the bounds on u of the arch that holds the center."""
     waves = [c for c in region.domain.conditions if isinstance(c.as_coeff_Mul()[1], sp.sin | sp.cos)]
     if not waves:
@@ -92,8 +92,10 @@ def _one_period(potential: sp.Expr, region: Sampler, walls: Sequence[sp.Expr]) -
         start = first_zero + sp.pi * int(np.floor(turns[0]))
         for end in (angle - start, start + sp.pi - angle):
             # A removable singularity joins two arches.
-            is_wall = condition in walls or -condition in walls
-            whole = is_wall and Inspection(potential, Sampler(region.chart, _with(region.domain, [], without=waves)))
+            is_separator = condition in separators or -condition in separators
+            whole = is_separator and CounterexampleSearch(
+                potential, Sampler(region.chart, _with(region.domain, [], without=waves))
+            )
             ends.append(end + sp.pi if whole and whole.is_convex_across(end) else end)
     return Sampler(region.chart, _with(region.domain, ends, without=waves))
 

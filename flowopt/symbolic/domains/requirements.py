@@ -98,39 +98,3 @@ def _asked_by_power(base: sp.Expr, exponent: sp.Expr, variables: set[sp.Symbol])
     if exponent.free_symbols & variables:
         return [Requirement(base, ">")]
     return [Requirement(base, ">=", exponent=exponent)]
-
-
-def sign_factors(expression: sp.Expr) -> list[sp.Expr]:
-    """Factors whose product has the sign of the expression, wherever that is real and not zero."""
-    if expression.is_Mul:
-        return [factor for part in expression.args for factor in sign_factors(part)]
-    if expression.is_Pow and expression.exp.is_odd:
-        return sign_factors(expression.base)
-    if isinstance(expression, sp.sinh | sp.tanh | sp.asinh | sp.atan | sp.erf):
-        return sign_factors(expression.args[0])
-    if isinstance(expression, sp.tan | sp.cot):
-        return [sp.sin(expression.args[0]), sp.cos(expression.args[0])]
-    return [expression]
-
-
-def _half_angle(expression: sp.Expr) -> sp.Expr | None:
-    """A wave that changes sign where 1 ± cos(u) or 1 ± sin(u) only touches zero."""
-    constant, rest = expression.as_coeff_Add()
-    size, wave = rest.as_coeff_Mul()
-    if not isinstance(wave, sp.cos | sp.sin) or abs(constant) != abs(size):
-        return None
-    angle = wave.args[0] - (sp.pi / 2 if isinstance(wave, sp.sin) else 0)
-    return (sp.cos if constant == size else sp.sin)(angle / 2)
-
-
-def vanishing_factors(expression: sp.Expr) -> list[sp.Expr]:
-    """The simplest expressions whose zeros are the zeros and poles of this one."""
-    found = []
-    for factor in sign_factors(expression):
-        if factor.is_Pow or isinstance(factor, sp.Abs):
-            found += vanishing_factors(factor.args[0])
-        elif (half := _half_angle(factor)) is not None:
-            found.append(half)
-        elif not isinstance(factor, sp.exp):
-            found.append(factor)
-    return found

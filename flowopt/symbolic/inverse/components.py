@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import sympy as sp
 
-from flowopt.symbolic.domains.blocks import independent_blocks
+from flowopt.symbolic.domains.separation import independent_parts
 from flowopt.symbolic.formula import Formula
 from flowopt.symbolic.trees import substitution
 
@@ -61,7 +61,7 @@ def components_of(
             tuple(c for c, symbols in symbols_of.items() if not symbols.isdisjoint(variables)),
             part,
         )
-        for part, variables in independent_blocks(formula.expression, formula.variables, conditions)
+        for part, variables in independent_parts(formula.expression, formula.variables, conditions)
     ]
 
 

@@ -14,8 +14,8 @@ import sympy as sp
 from flowopt.symbolic.arrays import Matrix
 from flowopt.symbolic.domains.chart import show
 from flowopt.symbolic.domains.curvature import ScaledHessian
-from flowopt.symbolic.domains.places import landmarks, switches
 from flowopt.symbolic.domains.sampling import Sampler
+from flowopt.symbolic.domains.zeros import inner_arguments, switches
 
 # Scaled curvatures beyond this are not due to rounding in float64.
 _CLEAR = 1e-10
@@ -28,12 +28,12 @@ _PRECISE_ELEMENTS = 20_000
 _MOST_POINTS = 500
 _POINT_BUDGET = 2 * 10**6
 _MOST_SWITCHES = 256
-_MOST_LANDMARKS = 24
+_MOST_ARGUMENTS = 24
 _CONFIRMATIONS = 4
 
 
-class Inspection:
-    """Looks for flaws of an expression in a region. Each method yields descriptions of those it confirms."""
+class CounterexampleSearch:
+    """Searches an expression in a region. Each method yields descriptions of those it confirms."""
 
     def __init__(self, expression: sp.Expr, region: Sampler) -> None:
         self._expression = expression
@@ -53,18 +53,18 @@ class Inspection:
     def _starts(self) -> np.ndarray:
         return self._region.spread(min(24, max(1, _POINT_BUDGET // (10 * self._chart.width))), decades=3)
 
-    def flaws(self, switches: Sequence[sp.Expr], landmarks: Sequence[sp.Expr]) -> Iterator[str]:
-        """All kinds. Branches change at the zeros of `switches`, and dents lie at those of `landmarks`."""
-        yield from self._unreal()
+    def counterexamples(self, switches: Sequence[sp.Expr], inner_arguments: Sequence[sp.Expr]) -> Iterator[str]:
+        """Branches change at the zeros of `switches`, and narrow features lie at those of `inner_arguments`."""
+        yield from self._not_real()
         switches = switches[:_MOST_SWITCHES]
         for switch in switches:
-            yield from self._breaks(*self._crossings(switch))
-        points = self._points([*switches, *landmarks][:_MOST_LANDMARKS])
+            yield from self._discontinuities(*self._crossings(switch))
+        points = self._points([*switches, *inner_arguments][:_MOST_ARGUMENTS])
         least = self._curvature.least(points)
         if self._is_small and not self._curvature.is_constant:
             points, least = self._with_descents(points, least)
-        yield from self._dents(points, least)
-        yield from self._flats(points, least, switches)
+        yield from self._negative_curvatures(points, least)
+        yield from self._zero_curvatures(points, least, switches)
         if self._is_small and self._chart.dimension > 1:
             yield from self._flat_planes()
 
@@ -73,30 +73,30 @@ class Inspection:
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Points and directions (d,) along which it seems not to be convex, for a caller that can confirm them.
 
-        `feasible` moves points (n, d) to where they count, and `completed` is as for `Curvature`.
+        `feasible` moves points (n, d) to where they count, and `completed` is as for `ScaledHessian`.
         """
         elements = self._chart.dimension * self._chart.width
         self._count = int(np.clip(_POINT_BUDGET // (20 * elements), 16 if elements < 10**5 else 4, _MOST_POINTS // 4))
-        kinks, places = (kind(self._expression, self._chart.variables) for kind in (switches, landmarks))
+        kinks, places = (kind(self._expression, self._chart.variables) for kind in (switches, inner_arguments))
         for switch in kinks[:_MOST_SWITCHES]:
             before, after = self._crossings(switch)
             faults = np.flatnonzero(np.any(self._chord_faults(before, after), axis=0))
             chosen = faults[_evenly(len(faults), _CONFIRMATIONS)]
             yield from zip(feasible(before[chosen]), (after - before)[chosen], strict=True)
         curvature = ScaledHessian(self._expression, self._chart, completed)
-        points = feasible(self._points([*dict.fromkeys(kinks + places)][:_MOST_LANDMARKS], is_completed=True))
+        points = feasible(self._points([*dict.fromkeys(kinks + places)][:_MOST_ARGUMENTS], is_completed=True))
         least = curvature.least(points)
         order = least.argsort()[: np.count_nonzero(least < -1e-14)]
         for point in points[order[_evenly(len(order), 2 * _CONFIRMATIONS)]]:
             yield point, curvature.direction(point)
 
-    def is_convex_across(self, wall: sp.Expr) -> bool:
-        """Whether the zeros of `wall` are no obstacle, as at a removable singularity."""
-        before, after = self._crossings(wall)
+    def is_convex_across(self, separator: sp.Expr) -> bool:
+        """Whether the zeros of `separator` are no obstacle, as at a removable singularity."""
+        before, after = self._crossings(separator)
         is_finite = np.isfinite(self._chart.at(np.stack([before, after]))(self._expression)).all(axis=0)
-        return is_finite.any() and not any(self._breaks(before, after))
+        return is_finite.any() and not any(self._discontinuities(before, after))
 
-    def _unreal(self) -> Iterator[str]:
+    def _not_real(self) -> Iterator[str]:
         center = self._region.center
         # The center itself may be a removable singularity.
         beside = center + 1e-3 * (self._starts[0] - center)
@@ -120,7 +120,7 @@ class Inspection:
         inside = self._region.contains(before) & self._region.contains(after)
         return before[inside], after[inside]
 
-    def _breaks(self, before: np.ndarray, after: np.ndarray) -> Iterator[str]:
+    def _discontinuities(self, before: np.ndarray, after: np.ndarray) -> Iterator[str]:
         suspects = np.flatnonzero(np.any(self._chord_faults(before, after), axis=0))
         digits = 80 if self._curvature.elements <= _PRECISE_ELEMENTS else None
         for k in suspects[_evenly(len(suspects), _CONFIRMATIONS)]:
@@ -139,17 +139,17 @@ class Inspection:
         jumps = (rise < slope.min(axis=0) - error) | (rise > slope.max(axis=0) + error)
         return [jumps, slope[1] < slope[0] - slope_error]
 
-    def _points(self, landmarks: Sequence[sp.Expr], *, is_completed: bool = False) -> np.ndarray:
+    def _points(self, inner_arguments: Sequence[sp.Expr], *, is_completed: bool = False) -> np.ndarray:
         region, rng, count = self._region, self._region.rng, self._count
-        if self._curvature.is_constant and not (landmarks or is_completed):
+        if self._curvature.is_constant and not (inner_arguments or is_completed):
             return self._starts[:1]
         groups = [
             region.spread(count - count // 5, decades=16 if count > 10 else 3),
             region.spread(count // 5, decades=100),
         ]
-        share = max(count // 2 // max(len(landmarks), 1), min(count // 4, 100) if self._is_small else 0)
-        for landmark in landmarks if share else ():
-            zeros = self._chart.nearest_zeros(landmark, self._starts, rng)
+        share = max(count // 2 // max(len(inner_arguments), 1), min(count // 4, 100) if self._is_small else 0)
+        for argument in inner_arguments if share else ():
+            zeros = self._chart.nearest_zeros(argument, self._starts, rng)
             chosen = rng.integers(len(zeros), size=share)
             scales = rng.choice([-1, 1], share) * np.geomspace(1, 1e-12, share)
             offsets = scales[:, None] * (self._starts - zeros)[chosen]
@@ -178,22 +178,22 @@ class Inspection:
             best[better], lowest[better] = trials[winner, rows][better], found[winner, rows][better]
         return np.vstack([points, best]), np.hstack([least, lowest])
 
-    def _dents(self, points: np.ndarray, least: np.ndarray) -> Iterator[str]:
+    def _negative_curvatures(self, points: np.ndarray, least: np.ndarray) -> Iterator[str]:
         suspects = points[least < -_CLEAR]
         if len(suspects):
             decades = self._curvature.decades(suspects)
-            # The most moderate make the best witnesses, but may all be due to one rounding fault.
+            # The most moderate make the best examples, but may all be due to one rounding fault.
             order = _moderate_first(decades)
             for k in order[_evenly(len(order), 2 * _CONFIRMATIONS)]:
                 if self._curves_down(suspects[k], decades[k]):
-                    yield self._witness("curves downward", suspects[k])
+                    yield self._described("curves downward", suspects[k])
         unclear = points[~(abs(least) > _CLEAR)]
         if self._is_small and len(unclear):
             decades = self._curvature.decades(unclear)
             order = decades.argsort()[: np.count_nonzero(decades < _DECADES)]
             for k in order[_evenly(len(order), _CONFIRMATIONS)]:
                 if self._curvature.least_precisely(unclear[k], _digits(decades[k])) < 0:
-                    yield self._witness("curves downward", unclear[k])
+                    yield self._described("curves downward", unclear[k])
 
     def _curves_down(self, point: np.ndarray, decades: float) -> bool:
         if self._is_small:
@@ -202,7 +202,7 @@ class Inspection:
         share = self._curvature.along(point, self._curvature.direction(point), digits)
         return share < -1e-14 if digits else share < -_CLEAR and decades < _DECADES
 
-    def _flats(self, points: np.ndarray, least: np.ndarray, switches: Sequence[sp.Expr]) -> Iterator[str]:
+    def _zero_curvatures(self, points: np.ndarray, least: np.ndarray, switches: Sequence[sp.Expr]) -> Iterator[str]:
         """Between switches the formula is analytic, so it is singular either all over or almost nowhere."""
         if np.all(least > _CLEAR):
             return
@@ -221,7 +221,7 @@ class Inspection:
             tried = suspects[cells[suspects] == cell][:2]
             precise = (self._curvature.least_precisely(points[k], _digits(decades[k])) for k in tried)
             if not self._is_small or all(value == 0 for value in precise):
-                yield self._witness("has no curvature", points[tried[0]])
+                yield self._described("has no curvature", points[tried[0]])
 
     def _flat_planes(self) -> Iterator[str]:
         """Flat directions that exist only where a coordinate is zero, as in x^2/y + x^2."""
@@ -233,9 +233,9 @@ class Inspection:
                 decades < _DECADES and self._curvature.least_precisely(point, _digits(decades), [j]) == 0
                 for point, decades in zip(planes[j], self._curvature.decades(planes[j]), strict=True)
             ):
-                yield self._witness("has no curvature", planes[j, 0])
+                yield self._described("has no curvature", planes[j, 0])
 
-    def _witness(self, fault: str, point: np.ndarray) -> str:
+    def _described(self, fault: str, point: np.ndarray) -> str:
         text = f"it {fault} at {self._chart.describe(point)}"
         if self._chart.dimension == 1:
             return text

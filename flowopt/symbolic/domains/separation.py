@@ -12,7 +12,7 @@ from flowopt.symbolic.calculus import partial
 
 
 @lru_cache(maxsize=256)
-def independent_blocks(
+def independent_parts(
     expression: sp.Expr, variables: tuple[sp.Symbol, ...], links: tuple[sp.Expr, ...]
 ) -> list[tuple[sp.Expr, tuple[sp.Symbol, ...]]]:
     """A sum as (part, its variables), where neither a term nor one of `links` joins two parts."""
