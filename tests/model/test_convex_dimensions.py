@@ -55,13 +55,13 @@ def test_each_dimension_is_judged_alone(formula, good, bad):
 
 def test_the_catalogue_needs_no_search(monkeypatch):
     potentials = [fo.potentials.p_norm(1.5), fo.potentials.entropy(), fo.Potential("sum(w*log(w)) + logsumexp(w)")]
-    monkeypatch.setattr(convexity, "_flaws", lambda *_: ["a search"])
+    monkeypatch.setattr(convexity, "_counterexamples", lambda *_: ["a search"])
     assert all(np.isfinite(psi(np.ones(1000))) for psi in potentials)
 
 
 @pytest.mark.parametrize(("a", "b"), [(0.3, 0.1), (0.1 + 1e-9, 0.1)])
 def test_a_divergence_shows_a_dent_that_the_search_missed(monkeypatch, a, b):
-    monkeypatch.setattr(convexity, "_flaws", lambda *_: iter(()))
+    monkeypatch.setattr(convexity, "_counterexamples", lambda *_: iter(()))
     psi = fo.Potential("w^6 + w^2/7 + cos(w)")
     with pytest.raises(fo.FormulaError, match="is negative"):
         psi.divergence(a, b)
