@@ -15,7 +15,6 @@ import sympy as sp
 
 from flowopt.symbolic import calculus
 from flowopt.symbolic.arrays import CONTRACTIONS, Axis, Operation, outer_contractions
-from flowopt.symbolic.bregman.choices import better_sum, improves
 from flowopt.symbolic.functions import Expm1, ExpRemainder, Group, IfPositive, Log1p, LogRatio, Times
 from flowopt.symbolic.operations import MatrixProduct
 from flowopt.symbolic.rewrites.stabilize import stabilize, with_bodies
@@ -27,6 +26,8 @@ from flowopt.symbolic.unary import ARGUMENT, Unary, unary
 
 _QUADRATURE_POINTS = 10
 _STIRLING_REST = sp.loggamma(ARGUMENT) - ARGUMENT * sp.log(ARGUMENT) + ARGUMENT
+# A bound on the rounding error of a few operations, relative to their operands.
+_ROUNDING = sp.Rational(1, 2**46)
 
 
 class Change(NamedTuple):
@@ -96,7 +97,7 @@ class Remainders:
         return ends, [*ends, -grouped(tangent)]
 
     def _safest(self, node: sp.Expr, increment: list[sp.Expr], remainder: list[sp.Expr]) -> Change:
-        return Change(*map(better_sum, (increment, remainder), self._plain(node)))
+        return Change(*map(_better_sum, (increment, remainder), self._plain(node)))
 
     def _sum(self, node: sp.Add) -> Change:
         remainders, others = [], node
@@ -110,9 +111,9 @@ class Remainders:
             parts = [self.change(term).remainder for term in curved]
             if len(symbols) == 1 and self._curvatures_cancel(total := sp.Add(*curved), *symbols):
                 (w,), plain = symbols, self._plain(total)[1]
-                known, estimate = better_sum(parts, plain), self._quadrature(total, w)
+                known, estimate = _better_sum(parts, plain), self._quadrature(total, w)
                 size = least(total_size(plain), total_size(parts))
-                parts = [IfPositive(improves(estimate, known, size), estimate, known)]
+                parts = [IfPositive(_improves(estimate, known, size), estimate, known)]
             remainders += parts
         return Change(sp.Add(*(self.change(term).increment for term in node.args)), sp.Add(*remainders))
 
@@ -203,7 +204,7 @@ class Remainders:
             if isinstance(node, Unary):
                 # A logarithm inside it rounds by a share of 1, even where its value is 0.
                 size += least(sp.S.One, magnitude(tangent * Group(tangent / own)))
-            test, near = improves(own, Group(increment - tangent), size), Change(tangent + own, own)
+            test, near = _improves(own, Group(increment - tangent), size), Change(tangent + own, own)
         own = IfPositive(test, near.remainder, grouped(increment) - tangent)
         increment = IfPositive(test, near.increment, increment)
         if inner == 0:
@@ -303,3 +304,15 @@ def _power(here: sp.Expr, base: sp.Expr, step: sp.Expr, p: sp.Expr, old: sp.Expr
     # The plain form is accurate once both p*rate and (p - 1)*rate are large, and it overflows later.
     reach = least(magnitude(p), magnitude(p - 1)) + sp.Rational(1, 300)
     return 2 - reach * magnitude(rate), Change(old * Expm1(p * rate), old * shape)
+
+
+def _improves(estimate: sp.Expr, known: sp.Expr, size: sp.Expr) -> sp.Expr:
+    """Positive where `known`, from terms of that size, has cancelled, and `estimate` fits its rounding."""
+    return least(_ROUNDING * size - magnitude(estimate - known), size / 256 - magnitude(known))
+
+
+def _better_sum(derived: list[sp.Expr], plain: list[sp.Expr]) -> sp.Expr:
+    """The sum of the derived terms, unless they are not finite, or cancel and exceed the plain ones."""
+    total, size = sp.Add(*map(grouped, derived)), total_size(derived)
+    otherwise = IfPositive(total_size(plain) - size, total, sp.Add(*plain))
+    return IfPositive(magnitude(total) - size / 16, total, otherwise)
