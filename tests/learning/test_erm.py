@@ -7,6 +7,7 @@ from sklearn import datasets, linear_model, svm
 
 import flowopt as fo
 from flowopt.learning import ConvergenceError, NoMinimizerError, erm, stability
+from flowopt.learning.minimizer.newton import Hessian
 
 SQUARED, ABSOLUTE = "(dot(x, w) - y)^2/2", "abs(dot(x, w) - y)"
 LOGISTIC, HINGE = "log(1 + exp(-y*dot(x, w)))", "max(0, 1 - y*dot(x, w))"
@@ -252,3 +253,10 @@ def test_stability_of_ridge_regression_has_a_closed_form():
     held_out = np.array([X[i] @ ridge(np.delete(X, i, 0), np.delete(Y, i)) for i in range(m)])
     expected = np.mean((held_out - Y) ** 2 - (X @ ridge(X, Y) - Y) ** 2) / 2
     assert stability(fitting(SQUARED), 0.3) == pytest.approx(expected, rel=1e-9)
+
+
+def test_leaving_a_row_out_takes_few_newton_steps(monkeypatch):
+    steps, step = [], Hessian.step
+    monkeypatch.setattr(Hessian, "step", lambda *arguments: steps.append(1) or step(*arguments))
+    stability(fitting(SQUARED), 0.3)
+    assert len(steps) <= 3.2 * len(Y)

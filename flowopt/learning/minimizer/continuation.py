@@ -62,6 +62,8 @@ def follow(relaxation: Relaxation, w: np.ndarray, mu: float) -> list[PathPoint]:
         path.append(point)
         share = scales.share(w)
         is_last = mu < _FINEST * share
+        if len(path) == 1 and mu < _FINE * share and relaxation.penalty and not relaxation.is_sharp:
+            return [point, point._replace(mu=mu / 100)]  # Only a proximal term is left, and it is negligible.
         if mu < _FINE * share and len(path) > 1:
             if _has_settled(relaxation, path):
                 return path

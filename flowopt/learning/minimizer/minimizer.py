@@ -21,9 +21,8 @@ from flowopt.learning.minimizer.ties import break_ties
 from flowopt.model.problem import Problem
 from flowopt.model.routines import Smooth
 
-# The mu at which a path begins: from the origin; from there if nothing needs smoothing, or if a local
-# minimizer is wanted; and from the minimizer of a similar problem, with kinks or without.
-_COLD, _DIRECT, _WARM_KINKS, _WARM = 1.0, 1e-4, 1e-4, 1e-6
+# The mu at which a path begins: from the origin; and from there if nothing needs smoothing, or for a local minimizer.
+_COLD, _DIRECT = 1.0, 1e-4
 
 
 class Minimizer:
@@ -64,7 +63,7 @@ class Minimizer:
             if np.isfinite(w).all():
                 return w
         if near is not None:
-            mu = _WARM_KINKS if relaxation.has_kinks else _WARM
+            mu = _warm_start(relaxation)
             with suppress(ConvergenceError):  # The start may be outside the domain of a new row's loss.
                 ends = minimize(relaxation, near + mu * (origin - near), mu)
         if relaxation.is_sharp and not relaxation.is_local and not ends:
@@ -82,6 +81,14 @@ class Minimizer:
                 "Give a start w0= that is nearer to a minimizer."
             )
         return w
+
+
+def _warm_start(relaxation: Relaxation) -> float:
+    """The mu at which to begin from the minimizer of a similar problem."""
+    if relaxation.is_sharp:
+        return 1e-4 if relaxation.has_kinks else 1e-6
+    # With no penalty there may be no minimizer, which only a longer path shows.
+    return 1e-12 if relaxation.penalty else 1e-9
 
 
 def _find_origin(

@@ -63,10 +63,14 @@ def newton(
         # Exact ones only creep along a curved face, so there they come later.
         is_exact = iteration >= _INEXACT * (1 + 2 * has_curved_face)
         level = abs(decrement) * (1e-6 if is_exact else 0.3)
+        # Along so short a step, a search would only follow the rounding of the slopes.
+        is_last = abs(decrement) <= tolerance * scale and (abs(direction) <= 1e-10 * abs(w)).all()
         length, short, long = 1.0, 0.0, math.inf
         for _ in range(TRIALS):
             trial, slope = function(w + length * direction), math.inf
             if -math.inf < trial.value <= highest:
+                if is_last and length == 1:
+                    return trial.w, iteration, True
                 after = trial.gradient()
                 if (slope := float(after @ direction)) <= level:
                     here, gradient = trial, after
