@@ -291,7 +291,7 @@ class PerBlock(dict[str, Any]):
 
 
 def _on_whole_point(sets: Mapping[Block, Sequence[Constraint]]) -> tuple[Constraint, ...]:
-    from scipy.sparse import block_diag
+    from scipy.sparse import block_diag, csr_array
 
     rows, targets = zip(*(equalities_of(parts, block.size) for block, parts in sets.items()), strict=True)
     boxes = [(box_of(parts) or Box(None, None), block.size) for block, parts in sets.items()]
@@ -302,7 +302,8 @@ def _on_whole_point(sets: Mapping[Block, Sequence[Constraint]]) -> tuple[Constra
         for part in parts
         if isinstance(part, Sublevel) or (isinstance(part, Ball) and part.p < np.inf)
     ]
-    affine = [Affine(block_diag(rows, format="csr"), np.concatenate(targets))] if any(map(len, targets)) else []
+    matrix = block_diag([*map(csr_array, rows)], format="csr")
+    affine = [Affine(matrix, np.concatenate(targets))] if any(map(len, targets)) else []
     return (*affine, *[Box(*ends)] * bool(np.isfinite(ends).any()), *levels)
 
 
