@@ -16,8 +16,8 @@ from matplotlib.transforms import Bbox, offset_copy
 
 # In font sizes: the length of an entry's sample, the gap after it, and the gap between columns.
 _SAMPLE, _PAD, _GAP = 1.7, 0.5, 1.0
-# The share of its axes that a legend may take up, inside them or below.
-_MOST_ROOM = 0.3
+# The share of its axes that a legend may take up, inside them or below, and the rows that it may have below.
+_MOST_ROOM, _MOST_ROWS = 0.3, 6
 _INWARD = np.array([1, 1, -1, -1])
 
 
@@ -88,7 +88,7 @@ def _below(ax: Any) -> dict[str, Any]:
     for scale in np.linspace(1, np.clip(5.5 / size, 0.6, 1), 5):
         counts = range(1, min(len(labels), 4) + 1)
         fitting = [n for n in counts if (sum(map(max, np.array_split(widths, n))) - _GAP) * scale * size <= width]
-        if fitting and 1.4 * scale * size * -(-len(labels) // fitting[-1]) <= _MOST_ROOM * height:
+        if fitting and -(-len(labels) // fitting[-1]) <= min(_MOST_ROOM * height / (1.4 * scale * size), _MOST_ROWS):
             break
     drop = points * (ax.bbox.y0 - ax.xaxis.get_tightbbox().y0) if ax.axison else size
     return {
