@@ -123,6 +123,7 @@ CHECKS = {
         assert np.all(np.diff(divergence(md.w)) > 0)
         assert_allclose(modified.evaluate(away, {"p": equilibrium[:2]})[-1], divergence(md.final), 0.05)
         assert_allclose([run.final for run in cures], [equilibrium] * 2, atol=0.01)
+        assert_allclose(critical, 1, 1e-6)
         assert_allclose(np.hypot(*runs[-1].final), np.hypot(1, 0.3) * abs(1 - 1.03 * (1 + 1j)) ** 12)
     """,
 }

@@ -50,7 +50,7 @@ def diagram(
     for panel in panels:
         _mark(panel, step, doublings[:_MARKED], np.isnan(points[:, -1]))
         panel.margins(x=0.01)
-    place_legend(panels[-1], inside=lyapunov is None)
+    place_legend(top)
     return drawn
 
 

@@ -90,7 +90,8 @@ def _below(ax: Any) -> dict[str, Any]:
         fitting = [n for n in counts if (sum(map(max, np.array_split(widths, n))) - _GAP) * scale * size <= width]
         if fitting and -(-len(labels) // fitting[-1]) <= min(_MOST_ROOM * height / (1.4 * scale * size), _MOST_ROWS):
             break
-    drop = points * (ax.bbox.y0 - ax.xaxis.get_tightbbox().y0) if ax.axison else size
+    numbers = ax.xaxis.get_tightbbox() if ax.axison else None
+    drop = size if numbers is None else points * (ax.bbox.y0 - numbers.y0)
     return {
         "loc": "upper center",
         "bbox_to_anchor": (0.5, 0),
@@ -108,7 +109,7 @@ def _below(ax: Any) -> dict[str, Any]:
 
 def _wrap_labels(ax: Any, is_below: bool) -> None:
     """Break a title or an upright label that is longer than the axes will be."""
-    _wrap(ax.title, 1.1 * _room(ax)[0])
+    _wrap(ax.title, _room(ax)[0])
     # With the room that a layout leaves above the axes, and under them for their label and any legend.
     under = ax.get_legend() if is_below else ax.xaxis.label
     height = 0.97 * _room(ax)[1] - (ax.bbox.y0 - under.get_window_extent().y0) * ax.axison
@@ -117,9 +118,12 @@ def _wrap_labels(ax: Any, is_below: bool) -> None:
 
 
 def _wrap(label: Text, pixels: float) -> None:
-    text, width = label.get_text(), len(label.get_text())
-    while max(label.get_window_extent().size) > pixels and (width := width - 2) > 10 and "$" not in text:
-        label.set_text(textwrap.fill(text, width, break_long_words=False, break_on_hyphens=False))
+    """Into as few lines of like length as will fit, and at most three."""
+    text = label.get_text()
+    for count in 2, 3:
+        if text and max(label.get_window_extent().size) > pixels and "$" not in text:
+            ways = (textwrap.wrap(text, width, break_long_words=False) for width in range(1, len(text) + 1))
+            label.set_text("\n".join(next(lines for lines in ways if len(lines) <= count)))
 
 
 def _room(ax: Any) -> np.ndarray:

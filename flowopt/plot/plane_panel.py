@@ -92,7 +92,7 @@ class PlanePanel(Panel):
             edges = [] if self._equality else self._feasible.edges
             lines = stream_lines(self.plane, self.window, self._seeds(count), count, edges)
             label = "stream lines" + " of the gradient flow" * self.names_flow
-            draw_streams(self.ax, self.window, lines, label, arrow_size=0.035 if self._equality else 0.019)
+            draw_streams(self.ax, self.window, lines, label, arrow_size=12 if self._equality else 6.5)
 
     def positions(self, path: Path) -> tuple[np.ndarray, np.ndarray]:
         """Where a path's curves (runs, n, 2) and its saved points (runs, m, 2) are drawn."""

@@ -54,6 +54,7 @@ def quasirandom(count: int) -> np.ndarray:
 
 
 def draw_streams(ax: Axes, window: Window, lines: list[np.ndarray], label: str, arrow_size: float) -> None:
+    """`arrow_size` is in points, in Matplotlib's default style."""
     ax.add_collection(
         LineCollection(lines, colors=style.STREAM, linewidths=style.width(0.75), zorder=1.6, label=label), autolim=False
     )
@@ -63,7 +64,8 @@ def draw_streams(ax: Axes, window: Window, lines: list[np.ndarray], label: str, 
         for arrows in [1 + int(len(line) * _PIECE / _ARROW_GAP)]
     ]
     if pieces:
-        heads = _arrowheads(window, np.concatenate(pieces), _aspect(ax, window), arrow_size)
+        size = style.dot(arrow_size) * ax.figure.dpi / 72 / np.sqrt(ax.bbox.width * ax.bbox.height)
+        heads = _arrowheads(window, np.concatenate(pieces), _aspect(ax, window), size)
         ax.add_collection(PolyCollection(list(heads), facecolors=style.STREAM, linewidths=0, zorder=1.6), autolim=False)
 
 
