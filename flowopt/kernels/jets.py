@@ -99,6 +99,8 @@ class Jets:
             return _chosen(a < 0, _less(None, at(a, k)), at(a, k))
         if function in (functions.maximum, functions.minimum):
             return _chosen(a < b if function is functions.maximum else b < a, at(b, k), at(a, k))
+        if function is elementary.next_power:
+            return at(_of(elementary.power, a, b), k)
         if function not in _SLOPES:
             raise NoSeries
         # k y_k is the sum of j x_j f'_(k - j).

@@ -31,9 +31,17 @@ class Tangents(Jets):
     def __init__(
         self, graph: Graph, seeds: Sequence[tuple[Value, Value]], rules: Mapping[Hashable, CallRule], width: Value
     ) -> None:
-        pairs = (pair for x, dx in seeds for pair in zip(graph.entries(x), graph.entries(dx), strict=True))
-        super().__init__({node: [change] for node, change in pairs})
+        self._changes: dict[Node, list[Node]] = {}
+        super().__init__(self._changes)
         self._graph, self._rules, self._width = graph, rules, width
+        for value, change in seeds:
+            self.seed(value, change)
+
+    def seed(self, value: Value, change: Value) -> None:
+        """Give a value this change, whatever it is made of."""
+        self._changes |= {
+            x: [dx] for x, dx in zip(self._graph.entries(value), self._graph.entries(change), strict=True)
+        }
 
     def __call__(self, value: Value) -> Any:
         nodes = value.entries if isinstance(value, Column) else [value]

@@ -283,3 +283,11 @@ def test_a_matrix_whose_eigenvalues_coincide(scheme):
     problem = fo.Problem(fo.potentials.von_neumann(2), objective)
     diagram = fo.bifurcation(problem, scheme, [0.8, 0.1, 0.1, 1.1], [0.5, 1.7], steps=400)
     assert_allclose(diagram.lyapunov, np.log([0.5, 0.7]), atol=1e-6)
+
+
+@pytest.mark.parametrize("geometry", ["w^2/2", fo.potentials.p_norm(2.0)], ids=["plain", "norm"])
+def test_an_orbit_that_ends_on_a_seeming_kink(geometry):
+    problem = fo.Problem(geometry, fo.Objective("abs(w)^p/p + abs(w)^(p + 1)", params={"p": 2}))
+    diagram = fo.bifurcation(problem, "mirror_descent", 0.1, [0.6, 0.9])
+    assert not diagram.points.any()
+    assert_allclose(diagram.lyapunov, np.log([0.4, 0.1]), rtol=1e-9)

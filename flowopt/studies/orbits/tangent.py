@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -77,24 +76,27 @@ class _WithTangent(NamedTuple):
         here = [state.carrier if is_dual else state.w, *memory]
         seeds = [(x, u * length) for x, u, length in zip(here, direction, lengths, strict=True)]
 
-        rules: dict[Hashable, CallRule] = {"gradient": lambda blocks, changes: [maps.grad(blocks[1], *changes)]}
+        rules: dict[Hashable, CallRule] = {}
         if not (self.has_inequalities or self.has_kinks):
             rules["mirror"] = lambda blocks, changes: _mirrored(maps, blocks[0], changes[1])
         width = graph.parameter(Name("tangent", _WIDTH))
-        tangents = partial(Tangents, graph, rules=rules, width=width)
         # Eigenvectors jump where eigenvalues coincide, although a spectral potential's maps are smooth.
-        maps.point, maps.inlines_geometry = state.w, not maps.structure.geometry.has_operations
-        if is_dual and self.has_kinks:
-            seeds.append((state.w, tangents(seeds)(maps.primal(state.carrier)[0])))
+        maps.inlines_geometry = not maps.structure.geometry.has_operations
+        new, averaged = beside, _ = advance(recipe, maps, state._replace(declared=tuple(memory)), clock)
+        maps.point = state.w
+        if recipe.rule.has_jumps or self.has_kinks:
+            # An orbit that converges may land exactly on a jump, such as sign(0), so the derivative is taken beside it.
+            carrier, *moved = (x + width * width * change for x, change in seeds)
+            w, carrier = maps.primal(carrier) if is_dual else (carrier, carrier)
+            beside, _ = advance(recipe, maps, State(w, carrier, tuple(moved)), clock)
         elif is_dual:
             seeds.append((state.w, _mirrored(maps, state.w, seeds[0][1])[0]))
-        new, averaged = beside, _ = advance(recipe, maps, state._replace(declared=tuple(memory)), clock)
-        if recipe.rule.has_jumps:
-            # An orbit that converges lands exactly on a jump, such as sign(0), so the derivative is taken beside it.
-            moved = [x + width * graph.apply("sqrt", width) * change for x, change in seeds]
-            beside, _ = advance(recipe, maps, State(moved[-is_dual], moved[0], (*moved[1 : len(axes)],)), clock)
 
-        changes = map(tangents(seeds), [beside.carrier if is_dual else beside.w, *beside.declared])
+        change_of = Tangents(graph, seeds, rules, width)
+        for x in [*maps.visited]:
+            # The Hessian's own formula is right where the gradient's passes a kink, as sign(w)*abs(w) does at 0.
+            change_of.seed(maps.grad(x), maps.grad(x, change_of(x)))
+        changes = map(change_of, [beside.carrier if is_dual else beside.w, *beside.declared])
         images = [graph.where(own > 0, u / length, 0) for u, own, length in zip(changes, free, lengths, strict=True)]
         squares = [graph.reduce("sum", u * u) if axis else u * u for u, axis in zip(images, axes, strict=True)]
         growth = graph.apply("sqrt", sum(squares[1:], squares[0]))
