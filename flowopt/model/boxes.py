@@ -58,7 +58,9 @@ def box_faces(
     if rows and is_direct:
         view = cone.onto_rows(place, solve, rows, box, part, is_dual=is_dual)
     forces, drag = part.block(3), part.block()
-    multipliers = rows and cone.multipliers(routines, rows, part) if is_diagonal else cone.coupled(routines, rows, drag)
+    multipliers = (
+        rows and cone.multipliers(routines, rows, part) if is_diagonal else cone.coupled(routines, rows, free, drag)
+    )
     slacks = _slacks(
         place=place,
         force=force,
@@ -287,7 +289,8 @@ def _update(
                     out[k], out[size + k] = position[k] - table[a * d + i], table[b * d + i] - position[k]
                 else:
                     # A projection spreads the rounding of the largest coordinate over the others.
-                    near, a = spread * largest[lane], 0
+                    # In the point that is needed only at a start, and may be far in theta, as for a p-norm at 0.
+                    near, a = spread * largest[lane] * (not place or step[lane] == 0.0), 0
                     while a + 1 < count and table[(a + 1) * d + i] <= position[k] + near:
                         a += 1
                     b, index[k] = a + (a + 1 < count and not position[k] - near <= table[a * d + i]), a

@@ -67,8 +67,8 @@ def _spread(rows: Rows, layout: Layout) -> dict[str, Any]:
     }
 
 
-def coupled(curvature: Curvature, rows: Rows | None, drag: np.ndarray) -> Routine:
-    """`multipliers` for one lane and any metric, which takes a coordinate with two forces to be held.
+def coupled(curvature: Curvature, rows: Rows | None, free: np.ndarray, drag: np.ndarray) -> Routine:
+    """`multipliers` for one lane and any metric, with all coordinates held but the `free` ones.
 
     `drag` becomes the force that the others' motion exerts on those, which is a part of their shift.
     """
@@ -79,7 +79,9 @@ def coupled(curvature: Curvature, rows: Rows | None, drag: np.ndarray) -> Routin
     )
     solver = on_equalities(inner, Rows(rows.matrix, np.zeros(rows.count))) if rows else inner.inverse
     momentum = inner.function.gradient(layout)
-    return _coupled(solver=solver, momentum=momentum, base=base, ends=ends, drag=drag, v=layout.block(), d=layout.d)
+    return _coupled(
+        solver=solver, momentum=momentum, base=base, ends=ends, free=free, drag=drag, v=layout.block(), d=layout.d
+    )
 
 
 @routine
@@ -94,19 +96,20 @@ def _coupled(
     momentum: Routine,
     base: Floats,
     ends: Floats,
+    free: Floats,
     drag: Floats,
     v: Floats,
     d: int,
 ) -> None:
     for i in range(d):
-        is_held = down[i] < up[i]
+        is_held = not free[i]
         ends[i], ends[d + i] = where(is_held, 0.0, -math.inf), where(is_held, 0.0, math.inf)
         base[i], v[i], shift[i] = w[i], 0.0, where(is_held, 0.0, -down[i])
     call(solver, 1, v, shift)
     call(momentum, 1, drag, v)
     for i in range(d):
         drag[i] = -drag[i]
-        shift[i] += where(down[i] < up[i], drag[i], down[i])
+        shift[i] += where(free[i] != 0.0, down[i], drag[i])
 
 
 @routine
