@@ -12,11 +12,11 @@ from flowopt.dynamics.equations import Dynamics
 from flowopt.dynamics.scheme import Scheme
 from flowopt.dynamics.stepping.driver import Lanes
 from flowopt.dynamics.stepping.frozen import FROZEN, frozen_flow
-from flowopt.dynamics.stepping.implicit import proximal, proximal_step
+from flowopt.dynamics.stepping.implicit import projection_step, proximal, proximal_step
 from flowopt.dynamics.stepping.step import Recipe
 from flowopt.kernels.routine import Routine
 from flowopt.model.data import Sample
-from flowopt.model.kinks import kinks_of
+from flowopt.model.kinks import kinks_of, may_have_kinks
 from flowopt.model.metric import Metric
 from flowopt.model.points import as_floats
 from flowopt.model.problem import Problem
@@ -142,7 +142,7 @@ class ProximalGradient(RungeKutta):
         return RungeKutta(name=self.name).dynamics(terms)
 
     def _is_smooth(self, problem: Problem) -> bool:
-        return kinks_of(problem.objective._routines, problem._space.dimension or 1) is None
+        return not may_have_kinks(problem.objective._routines, problem._space.dimension)
 
     def _recipe(self, problem: Problem) -> Recipe:
         if not self._is_smooth(problem):
@@ -150,12 +150,15 @@ class ProximalGradient(RungeKutta):
         return recipe if (recipe := super()._recipe(problem)) is FROZEN else Recipe(self._plain)
 
     def _routine(self, name: str, problem: Problem, objective: Smooth, lanes: Lanes) -> Routine | None:
-        if not (kinks := kinks_of(problem.objective._routines, lanes.layout.d)):
+        kinks = kinks_of(problem.objective._routines, lanes.layout.d)
+        if name == "proximal":
+            return proximal_step(problem, kinks.kinked, lanes) if kinks else projection_step(problem, lanes)
+        if name != "smooth_grad":
             return super()._routine(name, problem, objective, lanes)
-        if name == "smooth_grad":
+        if kinks:
             smooth: Any = kinks.smooth
-            return (objective._replace(data=smooth) if isinstance(objective, Sample) else smooth).gradient(lanes.layout)
-        return proximal_step(problem, kinks.kinked, lanes) if name == "proximal" else None
+            objective = objective._replace(data=smooth) if isinstance(objective, Sample) else smooth
+        return objective.gradient(lanes.layout)
 
 
 @cache

@@ -21,7 +21,7 @@ from flowopt.symbolic.evaluate import Evaluator
 from flowopt.symbolic.formula import DIMENSION, Values
 from flowopt.symbolic.kinks import Break, Term, part_of, split_terms
 from flowopt.symbolic.rows import without_data
-from flowopt.symbolic.selections import completed
+from flowopt.symbolic.selections import completed, is_complete
 
 # This far from a kink at 0, a formula has chosen its branch, and has not underflowed.
 _LEAST_OFFSET = 1e-100
@@ -36,6 +36,13 @@ def kinks_of(objective: Smooth, d: int) -> Kinks | None:
     if d not in (known := _known.setdefault(objective, {})):
         known[d] = Kinks(objective, d)
     return known[d] if known[d].terms else None
+
+
+def may_have_kinks(objective: Smooth, d: int | None) -> bool:
+    """With no dimension, a formula with slices cannot be probed, and any of its breaks counts."""
+    if not isinstance(objective, FormulaRoutines) or d or is_complete(objective.values):
+        return kinks_of(objective, d or 1) is not None
+    return objective.has_kinks and any(term.breaks for term in split_terms(objective.kernels.formula))
 
 
 class Kinks:

@@ -163,3 +163,20 @@ def test_kinks_in_a_block_or_a_slice(formula, variables):
     runs = [fo.run(problem, scheme, np.ones(7), 0.5, steps=999) for scheme in ("proximal_gradient", "proximal_point")]
     for run in fo.flow(problem, np.ones(7), np.inf), *runs:
         assert_allclose(run.final, [fitted.intercept_, *fitted.coef_], rtol=1e-8)
+
+
+@pytest.mark.parametrize(("term", "rest"), [("abs(w[2:])", 1), ("relu(w[2:])^2/2", 1), ("abs(w[2:] - 1.5)", 1.5)])
+def test_slices_in_any_dimension(term, rest):
+    problem = fo.Problem(EUCLID, f"sum((w - 2)^2)/2 + sum({term})")
+    for run in fo.flow(problem, -np.ones(4), np.inf), fo.run(problem, "proximal_gradient", -np.ones(4), 0.5, steps=99):
+        assert_allclose(run.final, [2, 2, rest, rest], rtol=1e-8)
+
+
+@pytest.mark.parametrize("method", ["auto", "compiled", "DOP853", "Radau"])
+@pytest.mark.parametrize("excess", [1e-2, 1e-4])
+def test_a_pull_that_only_just_frees_a_coordinate(excess, method):
+    # y = t - 2, and x' = excess - y^2 while x > 0: it leaves at y = -r, and is back at y = 2 r.
+    problem = fo.Problem(EUCLID, fo.Operator(["9*sign(x) - 9 - a + y^2", "-1"], params={"a": excess}))
+    r = np.sqrt(excess)
+    flow = fo.flow(problem, [0, -2], [2 + r, 2 + 3 * r, 4], method=method)
+    assert_allclose(flow.w[:, 0], [4 * r**3 / 3, 0, 0], rtol=1e-5)

@@ -81,7 +81,7 @@ def proximal_step(problem: Problem, objective: Smooth, lanes: Lanes) -> Routine:
     if not (objective.is_gradient or is_separable):
         if kinks and kinks.is_separable:
             return resolvent(proximal_step(problem, kinks.kinked, lanes), kinks.smooth.gradient(layout), lanes)
-        return resolvent(_mirrored(mirror=problem._space.mirror(layout)), objective.gradient(layout), lanes)
+        return resolvent(projection_step(problem, lanes), objective.gradient(layout), lanes)
     extent = _common_extent(psi.extent(layout.d), problem)
     subproblem = _Subproblem(psi, objective, extent, is_separable=is_separable)
     return _step(
@@ -98,6 +98,11 @@ def proximal_step(problem: Problem, objective: Smooth, lanes: Lanes) -> Routine:
         status=lanes.status,
         d=layout.d,
     )
+
+
+def projection_step(problem: Problem, lanes: Lanes) -> Routine:
+    """`proximal_step` for an objective of 0."""
+    return _mirrored(mirror=problem._space.mirror(lanes.layout))
 
 
 def _minimizer(subproblem: _Subproblem, problem: Problem, layout: Layout) -> Routine:
