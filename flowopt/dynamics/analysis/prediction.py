@@ -21,6 +21,7 @@ from flowopt.dynamics.integrators.segment import THRIFTY
 from flowopt.dynamics.jacobian import push_forward
 from flowopt.dynamics.names import as_scheme
 from flowopt.dynamics.scheme import MAX_TERMS, Scheme
+from flowopt.dynamics.system import GradientFlow
 from flowopt.kernels.batch import apply
 from flowopt.kernels.blocks import Layout, copy
 from flowopt.kernels.kernel import Kernel
@@ -28,6 +29,7 @@ from flowopt.kernels.pointers import Floats, call
 from flowopt.kernels.routine import Routine, routine
 from flowopt.model.field import velocity
 from flowopt.model.kernels import MetricKernels, PotentialKernels
+from flowopt.model.kinks import kinks_of
 from flowopt.model.points import Points
 from flowopt.model.problem import Problem
 from flowopt.symbolic import calculus
@@ -74,10 +76,25 @@ def leading_error(problem: Problem, scheme: Any, w0: Any, times: Any, step: floa
         system = _Error(problem, starts.d, scheme)
     except ValueError as error:
         raise NoPrediction(f"There is no predicted error for {scheme.name}. {error}") from error
-    _, e = system.follow(starts.rows, times)
-    if problem.objective._routines.has_kinks:
-        e = np.where(_has_jumped(problem, starts.rows, times)[..., None], np.nan, e)
+    e, counts = np.full((len(starts.rows), len(times), starts.d), np.nan), _before_kinks(problem, starts, times)
+    for count in np.unique(counts[counts > 0]):
+        w0, own = starts.rows[counts == count], times[:count]
+        part = system.follow(w0, own)[1]
+        if problem.objective._routines.has_kinks:
+            part = np.where(_has_jumped(problem, w0, own)[..., None], np.nan, part)
+        e[counts == count, :count] = part
     return system.order, e
+
+
+def _before_kinks(problem: Problem, starts: Points, times: np.ndarray) -> np.ndarray:
+    """For each run, how many of the times come before it meets a kink in one coordinate, on which it might stay."""
+    if (kinks := kinks_of(problem.objective._routines, starts.d)) is None:
+        return np.full(len(starts.rows), len(times))
+    w = follow(GradientFlow(problem), starts, times, flow_options()).w.reshape(-1, len(times), starts.d)
+    has_met = np.zeros(w.shape[:2], bool)
+    for places in kinks.places:
+        has_met |= (np.sign(w - places) * np.sign(starts.rows - places)[:, None] <= 0).any(axis=2)
+    return np.asarray((~np.logical_or.accumulate(has_met, axis=1)).sum(axis=1))
 
 
 def _by_difference(

@@ -65,7 +65,8 @@ def _integrate(system: System, starts: Runs, request: Request, options: Options)
     runs, d = states.shape
     can_be_implicit = d <= _LARGEST_STIFF or system.separable
     has_faces = system.has_faces(d)
-    is_single = method == "auto" and runs == 1 and d <= (_LARGEST_WITH_FACES if has_faces else _LARGEST_FOR_SCIPY)
+    largest = _LARGEST_WITH_FACES * (system.kinks(d) is None) if has_faces else _LARGEST_FOR_SCIPY
+    is_single = method == "auto" and runs == 1 and d <= largest
     if is_single and not has_faces and (quick := odeint.integrate(system, starts, request, options)):
         return quick
     if isinstance(method, str) and not is_single:
