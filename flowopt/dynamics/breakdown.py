@@ -26,7 +26,8 @@ _FLOW_REMEDIES = {
     "diverged": "The flow itself blows up there: take a shorter time, or add a constraint.",
     "singular": "The flow is not defined there: start elsewhere, or take a shorter time.",
     "max_steps": "Raise max_steps or rtol. If the problem is stiff, use method='auto' or 'Radau'.",
-    "failed": "It is stuck, as on a kink in several coordinates, such as abs(x - y). Smooth that, or use a scheme.",
+    "failed": "It is stuck, as on a kink in several coordinates, such as abs(x - y), or on one that is coupled to a "
+    "constraint. Smooth that, or use a scheme.",
     "imprecise": "Rounding hides where it goes from there. Take a shorter time, raise rtol, or rescale the problem.",
 }
 _NO_REST = (

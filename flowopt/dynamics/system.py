@@ -105,7 +105,7 @@ class System:
             return self.layout(count, d)
         problem, part = self.problem, self.point_layout(Layout(d)).d
         rows, _, level = problem._space.region(part)
-        if not level and (not problem._space.is_diagonal or (rows and not rows.disjoint)):
+        if self.kinks(d) if level else not problem._space.is_diagonal or (rows and not rows.disjoint):
             return Layout(d)
         if level or not rows or self.rule is not GRADIENT_FLOWS[self.is_dual]:
             return self.layout(count, d)

@@ -29,11 +29,21 @@ _LOW, _HIGH, _FLOOR, _CEILING, _FIRST, _LAST = range(6)
 
 
 def box_faces(
-    space: Space, kinks: Kinks | None, force: Routine, part: Layout, layout: Layout, *, is_dual: bool
+    space: Space,
+    kinks: Kinks | None,
+    force: Routine,
+    part: Layout,
+    layout: Layout,
+    is_on_level: np.ndarray,
+    *,
+    is_dual: bool,
 ) -> Faces:
-    """`part` is the point's share of the `layout`. Lanes need a diagonal metric, and disjoint equalities."""
+    """`part` is the point's share of the `layout`. Lanes need a diagonal metric, and disjoint equalities.
+
+    They feel a smooth inequality while the row `is_on_level` says so, but leave its multiplier and its events to it.
+    """
     routines, (d, stride), is_diagonal = space.geometry._routines, part, space.is_diagonal
-    (rows, bounds, _), extent, box, free = space.region(d), routines.extent(d), part.block(6), part.block()
+    (rows, bounds, level), extent, box, free = space.region(d), routines.extent(d), part.block(6), part.block()
     breaks, solve, size = Breaks.of(kinks, bounds, extent), routines.solve(part), d * stride
     levels, centre = breaks.places, extent.centre
     if is_dual and (is_diagonal or not rows) and (images := _images(space, levels, centre)) is not None:
@@ -41,12 +51,15 @@ def box_faces(
     in_point = is_dual and not is_diagonal
     ends = part.block(2) if in_point else box[_FLOOR * size : _FIRST * size]
     project: Any = projection if is_dual else metric_projection
-    within, is_tangled = Region(rows, Bounds(ends[:size], ends[size:], move=True)), bool(rows and not rows.disjoint)
-    is_direct = is_diagonal and not is_tangled
+    within, is_tangled = (
+        Region(rows, Bounds(ends[:size], ends[size:], move=True), level),
+        bool(rows and not rows.disjoint),
+    )
+    is_direct = is_diagonal and not (is_tangled or level)
     shape = {"box": box, "reached": part.block(), "size": size, "whole": layout.d * stride}
     place = view = _place(
         to_point=cast(PotentialRoutines, routines).inverse(part) if is_dual else routines.interior(part),
-        project=None if is_direct or not (rows or is_dual) else project(routines, within, part),
+        project=None if is_direct or not (rows or level or is_dual) else project(routines, within, part),
         is_dual=is_dual,
         in_point=in_point,
         ends=ends,
@@ -57,18 +70,18 @@ def box_faces(
     )
     if rows and is_direct:
         view = cone.onto_rows(place, solve, rows, box, part, is_dual=is_dual)
-    forces, drag = part.block(3), part.block()
+    drag = part.block()
     multipliers = (
         rows and cone.multipliers(routines, rows, part) if is_diagonal else cone.coupled(routines, rows, free, drag)
     )
     slacks = _slacks(
         place=place,
         force=force,
-        multipliers=multipliers,
+        multipliers=cone.on_level(routines, level.measure.gradient(part), is_on_level, d) if level else multipliers,
         solve=None if is_dual else solve,
         has_kinks=kinks is not None,
         may_be_degenerate=is_tangled,
-        forces=forces,
+        forces=part.block(3),
         work=layout.block(2),
         **shape,
     )
@@ -79,7 +92,7 @@ def box_faces(
         count=len(levels),
         box=box,
         free=free,
-        spread=8 * EPSILON * bool(rows or in_point),
+        spread=8 * EPSILON * bool(rows or level or in_point),
         work=part.rows(d + 1),
         **part._asdict(),
     )
@@ -88,7 +101,7 @@ def box_faces(
         view,
         place,
         _beside(force=force, point=layout.block(), box=box, size=size, whole=shape["whole"]) if kinks else force,
-        _reduce(multipliers=multipliers, free=free, forces=forces, drag=drag, size=size),
+        _reduce(multipliers=multipliers, free=free, forces=part.block(3), drag=drag, size=size),
         update,
         slacks,
         _allowance(convert=convert, most=1.0 if in_point else 1e3, box=box, **part._asdict()),

@@ -7,7 +7,7 @@ face, or is pulled off one. Each event has a slack, which is positive until it h
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -46,14 +46,24 @@ class Faces:
     free: np.ndarray | None = None
 
 
-def level_faces(space: Space, view: Routine, force: Routine, part: Layout, layout: Layout, *, is_dual: bool) -> Faces:
-    """For one smooth inequality, in any metric. `part` is the point's share of the `layout`."""
+def level_faces(
+    space: Space,
+    view: Routine,
+    force: Routine,
+    part: Layout,
+    layout: Layout,
+    is_held: np.ndarray,
+    free: np.ndarray,
+    *,
+    is_dual: bool,
+) -> Faces:
+    """For one smooth inequality, which moves the `free` coordinates. `part` is the point's share of the `layout`."""
     routines, level = space.geometry._routines, space.region(part.d).level
     assert level is not None
     # The rows that are found: how fast the measure would grow if the point were free, the normal's square, and the
     # room that is left.
-    shared = {"is_held": part.rows(), "found": part.rows(3), "normal": part.block(2), **part._asdict()}
-    reduce = _reduce(outward=level.measure.gradient(part), solve=routines.solve(part), **shared)
+    shared = {"is_held": is_held, "found": part.rows(3), "normal": part.block(2), **part._asdict()}
+    reduce = _reduce(outward=level.measure.gradient(part), solve=routines.solve(part), free=free, **shared)
     slacks = _slacks(
         inverse=routines.inverse(part) if is_dual and isinstance(routines, PotentialRoutines) else None,
         value=level.measure.value(part),
@@ -69,6 +79,57 @@ def level_faces(space: Space, view: Routine, force: Routine, part: Layout, layou
     return Faces(view, view, force, reduce, update, slacks, allowance, 1)
 
 
+def joined(boxes: Faces, level: Faces, is_on_level: np.ndarray, d: int) -> Faces:
+    """Kinks within a smooth inequality, for one lane and a state of length d. The level's slack comes last."""
+
+    def both(first: Routine, second: Routine, *, rounds: int = 1) -> Routine:
+        return _both(
+            first=first, second=second, count=boxes.count, rounds=rounds, is_held=is_on_level, kept=np.zeros(d), d=d
+        )
+
+    return replace(
+        boxes,
+        reduce=_in_turn(first=level.reduce, second=boxes.reduce),
+        # Which coordinates are free decides whether the level holds, and that in turn bears on them.
+        update=both(boxes.update, level.update, rounds=2),
+        slacks=both(boxes.slacks, level.slacks),
+        allowance=both(boxes.allowance, level.allowance),
+        count=boxes.count + 1,
+        free=None,
+    )
+
+
+@routine
+def _in_turn(n: int, g: Floats, w: Floats, *, first: Routine, second: Routine) -> None:
+    call(first, n, g, w)
+    call(second, n, g, w)
+
+
+@routine
+def _both(
+    _: int,
+    out: Floats,
+    state: Floats,
+    w: Floats,
+    step: Floats,
+    *,
+    first: Routine,
+    second: Routine,
+    count: int,
+    rounds: int,
+    is_held: Floats,
+    kept: Floats,
+    d: int,
+) -> None:
+    """Each sees the state as it was before any projection."""
+    if rounds > 1 and step[0] == 0.0:
+        is_held[0] = 0.0
+    for _ in range(rounds):
+        copy(kept, state, d)
+        call(first, 1, out, kept, w, step)
+        call(second, 1, at(out, count), state, w, step)
+
+
 @routine
 def _reduce(
     n: int,
@@ -77,6 +138,7 @@ def _reduce(
     *,
     outward: Routine,
     solve: Routine,
+    free: Floats,
     is_held: Floats,
     found: Floats,
     normal: Floats,
@@ -88,11 +150,13 @@ def _reduce(
     for k in range(d * stride):
         normal[k] = where(abs(normal[k]) < math.inf, normal[k], 0.0)  # A weight has underflowed.
     call(solve, n, image, w, normal)
+    for k in range(d * stride):
+        image[k] = where(free[k] != 0.0, image[k], 0.0)
     lane_dots(square, normal, image, n, d, stride)
     lane_dots(found, g, image, n, d, stride)
     for lane in range(n):
         found[lane] = -found[lane]
-        square[lane] = where(is_held[lane] != 0.0, found[lane] / square[lane], 0.0)
+        square[lane] = where((is_held[lane] != 0.0) & (square[lane] != 0.0), found[lane] / square[lane], 0.0)
     add_scaled(g, 1.0, square, normal, n, d, stride)
 
 

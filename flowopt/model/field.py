@@ -15,7 +15,7 @@ from flowopt.kernels.pointers import Floats, call, where
 from flowopt.kernels.routine import Routine, routine
 from flowopt.model.boxes import box_faces
 from flowopt.model.equations import written_out
-from flowopt.model.faces import Faces, level_faces
+from flowopt.model.faces import Faces, joined, level_faces
 from flowopt.model.kernels import PotentialKernels
 from flowopt.model.kinks import Kinks, kinks_of
 from flowopt.model.objective import Objective
@@ -38,16 +38,29 @@ _LONGEST = 100_000
 
 def sticky_kinks(space: Space, objective: Smooth, d: int) -> Kinks | None:
     """The objective's kinks, if they are faces in this space."""
-    return kinks_of(objective, d) if space.region(d).level is None else None
+    return kinks_of(objective, d) if space.is_diagonal or space.region(d).level is None else None
 
 
 def faces_of(
-    space: Space, kinks: Kinks | None, view: Callable[[], Routine], force: Routine, *layouts: Layout, is_dual: bool
+    space: Space,
+    kinks: Kinks | None,
+    view: Callable[[], Routine],
+    force: Routine,
+    part: Layout,
+    layout: Layout,
+    *,
+    is_dual: bool,
 ) -> Faces:
-    """The `layouts` are those of the point and of the whole state. `view` binds the routine that knows no faces."""
-    if space.region(layouts[0].d).level is None:
-        return box_faces(space, kinks, force, *layouts, is_dual=is_dual)
-    return level_faces(space, view(), force, *layouts, is_dual=is_dual)
+    """`part` is the point's share of the `layout`. `view` binds the routine that knows no faces."""
+    is_on_level, has_level = part.rows(), space.region(part.d).level is not None
+    if has_level and not kinks:
+        return level_faces(space, view(), force, part, layout, is_on_level, part.block() + 1, is_dual=is_dual)
+    boxes = box_faces(space, kinks, force, part, layout, is_on_level, is_dual=is_dual)
+    if not has_level:
+        return boxes
+    assert boxes.free is not None
+    level = level_faces(space, boxes.place, boxes.force, part, layout, is_on_level, boxes.free, is_dual=is_dual)
+    return joined(boxes, level, is_on_level, layout.d)
 
 
 def velocity(space: Space, objective: Smooth, layout: Layout) -> Routine:

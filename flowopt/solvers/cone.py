@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from flowopt.kernels.blocks import Layout, copy, fill
+from flowopt.kernels.blocks import Layout, copy, dot, fill
 from flowopt.kernels.pointers import Floats, Ints, at, call, where
 from flowopt.kernels.routine import Routine, routine
 from flowopt.solvers.bounds import Bounded, Bounds
@@ -47,6 +47,14 @@ def multipliers(curvature: Curvature, rows: Rows, layout: Layout) -> Routine:
     inner.inverse = _velocity(solve=solve, base=base, forces=forces, free=inner.free, pull=layout.block(), d=d)
     solver = on_equalities(inner, Rows(rows.matrix, np.zeros(rows.count)))
     return _of_rows(solver=solver, base=base, forces=forces, velocity=layout.block(), d=d)
+
+
+def on_level(curvature: Curvature, outward: Routine, is_held: np.ndarray, d: int) -> Routine:
+    """`multipliers` for one lane and a smooth inequality, whose normal is the row for as long as it `is_held`."""
+    row, layout = np.zeros(d), Layout(d)
+    shape = {"numbers": np.zeros(d, np.int64), "m": 1, **layout._asdict()}
+    inner = _of_disjoint_rows(solve=curvature.solve(layout), work=layout.rows(d + 6), row=row, **shape)
+    return _of_level(inner=inner, outward=outward, is_held=is_held, row=row, d=d)
 
 
 def onto_rows(place: Routine, solve: Routine, rows: Rows, box: np.ndarray, layout: Layout, *, is_dual: bool) -> Routine:
@@ -209,6 +217,28 @@ def _of_disjoint_rows(
             unmet += is_off
         if not unmet:
             return
+
+
+@routine
+def _of_level(
+    _: int,
+    shift: Floats,
+    w: Floats,
+    down: Floats,
+    up: Floats,
+    *,
+    inner: Routine,
+    outward: Routine,
+    is_held: Floats,
+    row: Floats,
+    d: int,
+) -> None:
+    call(outward, 1, row, w)
+    for i in range(d):
+        row[i] = where(abs(row[i]) < math.inf, row[i] * is_held[0], 0.0)
+    call(inner, 1, shift, w, down, up)
+    # An inequality pushes one way only.
+    fill(shift, 0.0, d * (dot(shift, row, d) > 0.0))
 
 
 @routine

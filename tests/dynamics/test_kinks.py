@@ -144,10 +144,23 @@ def test_a_cost_of_leaving_a_point_of_the_simplex(geometry, cost):
     assert_allclose(fo.run(problem, "proximal_gradient", starts, 0.5, steps=3000).final, best, atol=1e-6)
 
 
-def test_the_lasso_in_a_ball():
-    problem = fo.Problem(EUCLID, "sum((w - c)^2/2 + abs(w))", fo.Ball(1), params={"c": [4, -5, 0.5]})
-    for run in fo.run(problem, "proximal_gradient", [0.1] * 3, 0.5, steps=99), fo.flow(problem, [0.1] * 3, np.inf):
-        assert_allclose(run.final, [0.6, -0.8, 0], atol=1e-9)
+@pytest.mark.parametrize("method", ["auto", "Radau"])
+@pytest.mark.parametrize("c", [0, 0.6])
+def test_the_lasso_in_a_ball(c, method):
+    problem = fo.Problem(EUCLID, "sum((w - a)^2/2 + abs(w - c))", fo.Ball(1), params={"a": [4, -5, 2 * c], "c": c / 2})
+    rest = np.append(np.sqrt(1 - c**2 / 4) * np.array([0.6, -0.8]), c / 2)
+    start, t = [0.1, 0.5, -0.2], np.linspace(0, 2, 11)
+    assert_allclose(fo.run(problem, "proximal_gradient", start, 0.5, steps=99).final, rest, atol=1e-12)
+    assert_allclose(fo.flow(problem, start, np.inf, method=method).final, rest, atol=1e-9)
+    path = fo.flow(problem, start, t, method=method).w
+    assert_allclose(fo.run(problem, "proximal_gradient", start, 2e-4, t=2, save=1000).w, path, atol=5e-4)
+
+
+def test_a_kink_with_no_formula_fails_where_a_constraint_feels_it():
+    formula = fo.Objective("sum((w - a)^2/2 + abs(w - 0.3))", params={"a": [4, -3, 0.9]})
+    problem = fo.Problem(EUCLID, fo.Objective.from_functions(formula, formula.gradient), fo.Ball(1))
+    with pytest.warns(fo.RunWarning, match="coupled to a constraint"):
+        assert fo.flow(problem, [0.1, 0.5, -0.2], 3).status == "failed"
 
 
 @pytest.mark.parametrize(

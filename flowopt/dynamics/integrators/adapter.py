@@ -54,6 +54,7 @@ class Adapter:
         self.state, self.w, self.allowed, self.on_w = buffers[3:]
         layout = Layout(self.d)
         self.faces = faces = system.faces(layout)
+        self.has_constraint = system.problem._space.has_constraint
         self.view = faces.view if faces else system.view(layout)
         # That of a field on its faces is known only where they do no more than hold coordinates still.
         self.has_jacobian = system.has_jacobian and not (faces and faces.free is None)

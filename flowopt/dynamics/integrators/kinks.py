@@ -58,7 +58,7 @@ class Pins:
         rest = np.where(is_new, rest, state)
         if (is_new & ~self.tried).any() and adapter.look(rest):
             widths, pinned = np.where(is_new, adapter.allowed, self._widths), self.pinned | is_new
-            if (self._pushes(rest, widths * pinned)[pinned] > 0).all():
+            if (self._pushes(rest, widths * pinned)[pinned] > 0).all() and not self._is_felt(rest, widths * pinned):
                 self._widths, self.pinned, self.tried = widths, pinned, self.tried | is_new
                 return rest
         adapter.look(state)
@@ -90,6 +90,17 @@ class Pins:
         """The rounding error of the slope, measured a little way off, so that no kink is taken for it."""
         nearby = state + _CHATTER * self._adapter.allowed * self._patterns[0] * ~self.pinned
         return self._spread(nearby, 4 * EPSILON * np.abs(nearby) * ~self.pinned)
+
+    def misleads(self, state: np.ndarray) -> bool:
+        """Whether the constraint has come to feel a pin."""
+        return bool(self.pinned.any()) and self._is_felt(state, self._widths * self.pinned)
+
+    def _is_felt(self, state: np.ndarray, reach: np.ndarray) -> bool:
+        """Whether a constraint's multiplier passes a jump on to the free coordinates, which a pin would mislead."""
+        if not self._adapter.has_constraint:
+            return False
+        near, far = self._spread(state, reach), self._spread(state, 1000 * reach)
+        return bool(((2 * near > far) & (near > 1e-6 * near.max()) & (reach == 0)).any())
 
     def _is_rough(self, state: np.ndarray, reach: np.ndarray) -> np.ndarray:
         """Where the slope's change shrinks far less than in proportion to the distance."""

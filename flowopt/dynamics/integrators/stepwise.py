@@ -61,6 +61,8 @@ class _Walk:
         while outcome == _RESTART and self._t < self._request.end:
             if not (adapter.look(self._state) and np.isfinite(self._pins.slope(0.0, self._state)).all()):
                 return STUCK
+            if self._pins.misleads(self._state):
+                return STUCK
             self._restarted = self._t
             start = self._t, self._state, self._bound, self._step or adapter.first_step()
             with methods.started(self._options.method, self._system, adapter, self._pins, *start) as solver:
