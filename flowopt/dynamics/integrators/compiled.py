@@ -113,6 +113,7 @@ def bind(
         state=stepper.state,
         new_state=stepper.new_state,
         new_w=stepper.new_w,
+        is_cut=stepper.is_cut if isinstance(stepper, Dop853) else layout.rows(),
         scales=stepper.tolerance.scales,
         first_reach=stepper.tolerance.first_reach,
         control=control,
@@ -154,6 +155,7 @@ def _integrate(
     state: Floats,
     new_state: Floats,
     new_w: Floats,
+    is_cut: Floats,
     scales: Floats,
     first_reach: float,
     control: Ints,
@@ -260,7 +262,7 @@ def _integrate(
             growth = 0.9 / math.sqrt(math.sqrt(math.sqrt(error[lane])))
             step[lane] *= where(growth > 0.2, min(growth, 10.0), 0.2)
             taken[lane] += error[lane] <= 1.0
-            attempts[lane] += 1.0
+            attempts[lane] += 1.0 - is_cut[lane]  # A step that an event cuts short is no sign of stiffness.
             is_routine = (left[lane] > 0.0) & (step[lane] > EPSILON * t[lane] + 1e-300)
             is_routine &= (taken[lane] < max_steps) & (attempts[lane] < _WINDOW) & (error[lane] != COARSE)
             unusual[lane] = where(is_routine, every_step or d > 64, 1.0)

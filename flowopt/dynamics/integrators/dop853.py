@@ -69,8 +69,9 @@ class Dop853:
             atol=tolerance.atol,
             **shared,
         )
+        self.is_cut = is_cut = layout.rows()
         if faces:
-            self.attempt = stopping_at_events(self.attempt, faces, layout, self.state, self.new_w, samples)
+            self.attempt = stopping_at_events(self.attempt, faces, layout, self.state, self.new_w, samples, is_cut)
         # After an attempt, `extend()` lets `interpolate(w, state, fraction)` give points within the step.
         self.extend = self.interpolate = None
         if dense:

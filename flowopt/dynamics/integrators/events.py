@@ -23,11 +23,18 @@ _RESOLUTION = 8 * EPSILON
 
 
 def stopping_at_events(
-    attempt: Routine, faces: Faces, layout: Layout, state: np.ndarray, w: np.ndarray, samples: np.ndarray
+    attempt: Routine,
+    faces: Faces,
+    layout: Layout,
+    state: np.ndarray,
+    w: np.ndarray,
+    samples: np.ndarray,
+    is_cut: np.ndarray,
 ) -> Routine:
     """An `attempt` from `state`, which turns down a step that passes an event and aims the next one at that.
 
     The given one leaves its point in `w`, and in `samples` its middle and end before any projection, and its `on_w`.
+    The row `is_cut` tells whether an event decided the step's length or its fate.
     """
     return _attempt(
         attempt=attempt,
@@ -38,6 +45,7 @@ def stopping_at_events(
         state=state,
         new_w=w,
         samples=samples,
+        is_cut=is_cut,
         w=layout.block(),
         found=layout.rows(4 * faces.count),
         rows=layout.rows(4),
@@ -114,6 +122,7 @@ def _attempt(
     state: Floats,
     new_w: Floats,
     samples: Floats,
+    is_cut: Floats,
     w: Floats,
     found: Floats,
     rows: Floats,
@@ -141,9 +150,9 @@ def _attempt(
     call(allowance, n, at(found, 3 * part), w, at(samples, 2 * size), step)
     call(aim, n, share, found)
     for lane in range(n):
-        aimed[lane] = math.inf
+        aimed[lane], is_cut[lane] = math.inf, allowed[lane] != 0.0
         if share[lane] < 1.0 and step[lane] > _RESOLUTION * t[lane] and 0.0 <= error[lane] < math.inf:
-            aimed[lane], error[lane] = share[lane] * step[lane], 2.0
+            aimed[lane], error[lane], is_cut[lane] = share[lane] * step[lane], 2.0, 1.0
         elif not error[lane] <= 1.0:
             allowed[lane] = 0.0
         elif share[lane] > 1.0:
