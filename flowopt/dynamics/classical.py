@@ -16,7 +16,7 @@ from flowopt.dynamics.stepping.implicit import projection_step, proximal, proxim
 from flowopt.dynamics.stepping.step import Recipe
 from flowopt.kernels.routine import Routine
 from flowopt.model.data import Sample
-from flowopt.model.kinks import kinks_of, may_have_kinks
+from flowopt.model.kinks import kinks_of, may_have_kinks, stray_kink_of
 from flowopt.model.metric import Metric
 from flowopt.model.points import as_floats
 from flowopt.model.problem import Problem
@@ -140,6 +140,17 @@ class ProximalGradient(RungeKutta):
     def dynamics(self, terms: int = 0) -> Dynamics:
         """That of MD, which it is where the objective has no kink."""
         return RungeKutta(name=self.name).dynamics(terms)
+
+    def _require_defined(self, problem: Problem) -> None:
+        super()._require_defined(problem)
+        if term := stray_kink_of(problem.objective._routines):
+            raise ValueError(
+                f"{self.name} has no proximal step for the term {term.expression}. It solves kinks where one "
+                "coordinate passes a constant and the slope jumps by a finite amount, as in sum(abs(w - c)), but not "
+                "cusps, or kinks in several coordinates or in data. Smooth the term, as sqrt(u^2 + eps) does abs(u); "
+                "or write its proximal step in a Scheme; or take subgradient steps with mirror_descent and a "
+                "decreasing step."
+            )
 
     def _is_smooth(self, problem: Problem) -> bool:
         return not may_have_kinks(problem.objective._routines, problem._space.dimension)

@@ -20,6 +20,7 @@ from flowopt.symbolic.arrays import Matrix
 from flowopt.symbolic.evaluate import Evaluator
 from flowopt.symbolic.formula import DIMENSION, Values
 from flowopt.symbolic.kinks import Break, Term, part_of, split_terms
+from flowopt.symbolic.roughness import stray_kink
 from flowopt.symbolic.rows import without_data
 from flowopt.symbolic.selections import completed, is_complete
 
@@ -28,6 +29,7 @@ _LEAST_OFFSET = 1e-100
 
 _kernels = lru_cache(maxsize=64)(kernels_of)
 _known: WeakKeyDictionary[FormulaRoutines, dict[int, Kinks]] = WeakKeyDictionary()
+_strays: WeakKeyDictionary[FormulaRoutines, Term | None] = WeakKeyDictionary()
 
 
 def kinks_of(objective: Smooth, d: int) -> Kinks | None:
@@ -43,6 +45,15 @@ def may_have_kinks(objective: Smooth, d: int | None) -> bool:
     if not isinstance(objective, FormulaRoutines) or d or is_complete(objective.values):
         return kinks_of(objective, d or 1) is not None
     return objective.has_kinks and any(term.breaks for term in split_terms(objective.kernels.formula))
+
+
+def stray_kink_of(objective: Smooth) -> Term | None:
+    """A term with a kink that is none of `kinks_of`."""
+    if not isinstance(objective, FormulaRoutines):
+        return None
+    if objective not in _strays:
+        _strays[objective] = stray_kink(objective.kernels.formula, objective.values)
+    return _strays[objective]
 
 
 class Kinks:

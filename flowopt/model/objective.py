@@ -23,6 +23,7 @@ from flowopt.model.typeset import equation
 from flowopt.symbolic.arrays import Apply, Operation, Vector
 from flowopt.symbolic.domains.domain import Domain, read_domain
 from flowopt.symbolic.formula import DIMENSION, Block, Formula
+from flowopt.symbolic.kinks import symmetrized
 from flowopt.symbolic.reading.reader import read, rebind
 from flowopt.symbolic.rearranging import rearranged
 from flowopt.symbolic.rows import without_data
@@ -143,8 +144,9 @@ class Objective(ScalarModel[Smooth]):
         (w,), old = self._formula.variables, self._formula
         move = substitution({w: Apply(average, w)})
         field, assumed = tuple(Apply(average, move(entry)) for entry in old.field), tuple(map(move, old.assumed))
-        formula = replace(old, expression=move(old.expression), field=field, assumed=assumed)
-        return self._from_state(formula, completed({average: None, DIMENSION: d, **self._values}))
+        formula = replace(old, expression=symmetrized(old, blocks), field=field, assumed=assumed)
+        added = dict.fromkeys([average, *formula.expression.atoms(Selection).difference(self._values)])
+        return self._from_state(formula, completed({**added, DIMENSION: d, **self._values}))
 
     def _require_closure(self, points: Points) -> None:
         super()._require_closure(points)

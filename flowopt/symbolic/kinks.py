@@ -10,9 +10,19 @@ from typing import NamedTuple
 import sympy as sp
 
 from flowopt.symbolic import calculus
-from flowopt.symbolic.arrays import UNIT, Apply, ApplyTransposed, Total, outer_contractions
-from flowopt.symbolic.formula import DIMENSION, Formula
-from flowopt.symbolic.selections import Selection
+from flowopt.symbolic.arrays import (
+    CONTRACTIONS,
+    UNIT,
+    Apply,
+    ApplyTransposed,
+    Matrix,
+    Total,
+    Vector,
+    outer_contractions,
+)
+from flowopt.symbolic.formula import DIMENSION, Block, Formula
+from flowopt.symbolic.operations import MatrixProduct
+from flowopt.symbolic.selections import Selection, symmetric_part
 from flowopt.symbolic.trees import find, remembered, substitution, symbols_of
 
 _SWITCHING = (sp.Abs, sp.sign, sp.Max, sp.Min, sp.Rel)
@@ -47,10 +57,10 @@ def split_terms(formula: Formula) -> list[Term]:
     found, variables = [], formula.variables
     for entry, whole in enumerate(formula.field or [formula.expression]):
         for term in sp.Add.make_args(sp.Add(*_terms(whole, variables))):
-            breaks = () if term.has(*formula.columns) else _breaks(term, variables)
-            body = term.as_independent(*variables, as_Add=False)[1] if breaks else term
-            body = body.operand if _linear(body) else body
-            found.append(Term(term, entry, breaks, bool(breaks and _in_one_coordinate(body, variables))))
+            breaks = () if term.has(*formula.columns) else _breaks(body := _unmasked(term), variables)
+            while breaks and (inner := _summed(body.as_independent(*variables, as_Add=False)[1])) is not None:
+                body = inner
+            found.append(Term(term, entry, breaks, bool(breaks and in_one_coordinate(body, variables))))
     return found
 
 
@@ -63,46 +73,90 @@ def part_of(formula: Formula, terms: Sequence[Term]) -> Formula:
     return replace(formula, expression=everything, field=tuple(sums), has_value=False)
 
 
+def symmetrized(formula: Formula, blocks: Sequence[Block]) -> sp.Expr:
+    """An expression that agrees with it where some blocks are symmetric, and that transposing them all leaves alone.
+
+    It takes their symmetric parts. That would put a kink in two coordinates, so such a term is averaged with its mirror
+    image instead.
+    """
+    (w,), terms = formula.variables, [] if formula.field else split_terms(formula)
+    move, mirror = (substitution({w: Apply(symmetric_part(blocks, kind), w)}) for kind in ("symmetric", "mirrored"))
+
+    def moved(term: Term) -> sp.Expr:
+        if not term.is_separable:
+            return move(term.expression)
+        arrays = [symbol for symbol in symbols_of(term.expression) - {w} if isinstance(symbol, Vector | Matrix)]
+        is_even = all(isinstance(array, Selection) and array.recipe[0] == "block" for array in arrays)
+        return term.expression if is_even else (term.expression + mirror(term.expression)) / 2
+
+    return sp.Add(*map(moved, terms)) if any(term.is_separable for term in terms) else move(formula.expression)
+
+
 def _terms(node: sp.Expr, variables: tuple[sp.Symbol, ...]) -> list[sp.Expr]:
     """Sums are opened as far as they hold a switch, also under constant factors and along an axis."""
     if not node.has(*_SWITCHING):
         return [node]
     if node.is_Add:
         return [term for part in node.args for term in _terms(part, variables)]
-    if _linear(node):
-        return [node.with_operand(term) for term in _terms(node.operand, variables)]
+    if (operand := _summed(node)) is not None:
+        return [
+            node.func(*(term if arg == operand else arg for arg in node.args)) for term in _terms(operand, variables)
+        ]
     factor, rest = node.as_independent(*variables, as_Add=False) if node.is_Mul else (1, node)
     return [node] if rest == node else [factor * term for term in _terms(rest, variables)]
 
 
-def _linear(node: sp.Expr) -> bool:
-    return isinstance(node, Total) or (isinstance(node, ApplyTransposed) and isinstance(node.matrix, Selection))
+def _summed(node: sp.Expr) -> sp.Expr | None:
+    """Its operand, if the node only adds up or moves the elements of that."""
+    is_sum = isinstance(node, Total) or (isinstance(node, CONTRACTIONS) and isinstance(node.args[0], Selection))
+    return node.operand if is_sum else _with_ones(node)
+
+
+def _with_ones(node: sp.Expr) -> sp.Expr | None:
+    """The operand of a sum along an axis, or of a broadcast."""
+    return sp.Mul(*node.operands) if isinstance(node, MatrixProduct) and 1 in node.operands else None
+
+
+def _unmasked(u: sp.Expr) -> sp.Expr:
+    """With diag(diag(X)) as a product of X and a constant."""
+    placed = find(u, lambda node: isinstance(node, ApplyTransposed) and isinstance(node.matrix, Selection))
+    masks = [node for node in placed if isinstance(node.operand, Apply) and node.operand.matrix == node.matrix]
+    kept = [node for node in masks if node.matrix.recipe[0] == "diagonal"]
+    return substitution({node: node.with_operand(sp.S.One) * node.operand.operand for node in kept})(u)
+
+
+def gaps_of(term: sp.Expr, variables: tuple[sp.Symbol, ...]) -> list[sp.Expr]:
+    """The expressions whose signs choose its branches."""
+    switches = find(term, lambda node: isinstance(node, _SWITCHING))
+    gaps = [gap for node in switches for gap in [a - b for a, b in combinations(node.args, 2)] or node.args]
+    return [gap for gap in gaps if gap.has(*variables)]
 
 
 def _breaks(term: sp.Expr, variables: tuple[sp.Symbol, ...]) -> tuple[Break, ...]:
     breaks: list[Break] = []
-    for node in find(term, lambda node: isinstance(node, _SWITCHING)):
-        gaps = [a - b for a, b in combinations(node.args, 2)] or node.args
-        for gap in (gap for gap in gaps if gap.has(*variables)):
-            if (coordinate := _in_one_coordinate(gap, variables)) is None:
-                return ()
-            cases = [*islice(_cases(substitution({coordinate: _W})(gap), _W), _MOST_CASES)]
-            zeros = [_zeros(case, _W) for case in cases]
-            if None in zeros or len(cases) == _MOST_CASES:
-                return ()
-            places = [place for each in zeros for place in each or () if not place.has(sp.I, sp.zoo, sp.nan)]
-            breaks += [Break(coordinate, place, _size(place) + int(gap.has(sp.exp))) for place in places]
+    for gap in gaps_of(term, variables):
+        if (coordinate := in_one_coordinate(gap, variables)) is None:
+            return ()
+        cases = [*islice(_cases(substitution({coordinate: _W})(gap), _W), _MOST_CASES)]
+        zeros = [_zeros(case, _W) for case in cases]
+        if None in zeros or len(cases) == _MOST_CASES:
+            return ()
+        places = [place for each in zeros for place in each or () if not place.has(sp.I, sp.zoo, sp.nan)]
+        breaks += [Break(coordinate, place, _size(place) + int(gap.has(sp.exp))) for place in places]
     return tuple(dict.fromkeys(breaks))
 
 
-def _in_one_coordinate(u: sp.Expr, variables: tuple[sp.Symbol, ...]) -> sp.Expr | None:
+def in_one_coordinate(u: sp.Expr, variables: tuple[sp.Symbol, ...]) -> sp.Expr | None:
     """The coordinates, if each element of `u` depends on one of them alone."""
 
     def picks(node: sp.Expr) -> bool:
         if isinstance(node, Apply) and isinstance(node.matrix, Selection):
             return node.matrix.recipe[0] != "symmetric" and picks(node.operand)
+        if (operand := _with_ones(node)) is not None:
+            return node.settings[1] == UNIT and picks(operand)
         return picks(node.operand) if isinstance(node, Total) and node.args[1] == UNIT else node in variables
 
+    u = _unmasked(u)
     across = [node for node in outer_contractions(u) if node.has(*variables)]
     bare = symbols_of(substitution(dict.fromkeys(across, _W))(u)).intersection(variables)
     found = [*across, *bare]

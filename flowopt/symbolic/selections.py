@@ -29,7 +29,7 @@ class Selection(Matrix):
     """A matrix that follows from the shapes alone. Its name spells its recipe, which is one of:
 
     ("block", name, start, shape), ("index", key), ("transpose",), ("diagonal",), and ("symmetric", starts, sides),
-    which replaces some square blocks by their symmetric parts.
+    which replaces some square blocks by their symmetric parts. With "mirrored" it transposes them.
     """
 
     __slots__ = ()
@@ -48,8 +48,8 @@ class Selection(Matrix):
 
     def spelled(self, operand: str, *, transposed: bool) -> str:
         kind, *details = self.recipe
-        if kind in ("symmetric", "transpose", "diagonal"):
-            return {"symmetric": operand, "transpose": f"{operand}.T", "diagonal": f"diag({operand})"}[kind]
+        if kind in ("symmetric", "mirrored", "transpose", "diagonal"):
+            return {"transpose": f"{operand}.T", "diagonal": f"diag({operand})"}.get(kind, operand)
         place = details[0] if kind == "block" else spell_key(details[0])
         return f"placed({operand}, {place})" if transposed else place if kind == "block" else operand + place
 
@@ -75,10 +75,10 @@ def block_selections(values: Values) -> list[Selection]:
     return sorted(found, key=lambda selection: selection.recipe[2])
 
 
-def symmetric_part(blocks: Sequence[Block]) -> Selection:
-    """It replaces some square blocks of a point by their symmetric parts."""
+def symmetric_part(blocks: Sequence[Block], kind: str = "symmetric") -> Selection:
+    """It replaces some square blocks of a point by their symmetric parts, or if "mirrored" by their transposes."""
     starts, lengths = zip(*((block.start, int(block.shape[0])) for block in blocks), strict=True)
-    return Selection.of(DIMENSION, DIMENSION, "symmetric", starts, lengths)
+    return Selection.of(DIMENSION, DIMENSION, kind, starts, lengths)
 
 
 def selected(selection: Selection, operand: sp.Expr) -> sp.Expr:
@@ -186,7 +186,7 @@ def _matrix(name: str, shape: tuple[int, ...]) -> tuple[Any, tuple[int, ...]]:
 def _positions(places: np.ndarray, kind: str, *details: Any) -> np.ndarray:
     if kind == "block":
         return places[Block(*details).span].reshape(details[-1])
-    if kind == "symmetric":
+    if kind in ("symmetric", "mirrored"):
         for start, n in zip(*details, strict=True):
             places[start : start + n * n] = places[start : start + n * n].reshape(n, n).T.flatten()
         return places
