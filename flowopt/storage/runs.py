@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from flowopt.dynamics.analysis.family import FlowFamily
-from flowopt.dynamics.analysis.modified import ModifiedFlow, modified_system
+from flowopt.dynamics.analysis.modified import ModifiedFlow
 from flowopt.dynamics.analysis.shift import ModifiedRule
 from flowopt.dynamics.classical import ProximalPoint, RungeKutta
 from flowopt.dynamics.equations import Dynamics
@@ -101,7 +101,8 @@ def _save_trajectory(trajectory: Trajectory) -> State:
         step = system._step
     else:
         return state | {"dynamics": getattr(system, "dynamics", None)}
-    return state | {"modified": {"scheme": system._scheme, "terms": system._terms, "step": step}}
+    modified = {"scheme": system._scheme, "terms": system._terms, "step": step}
+    return state | {"modified": modified | {"by_rule": isinstance(system, ModifiedRule)}}
 
 
 def _load_trajectory(
@@ -133,7 +134,8 @@ def _load_trajectory(
     elif modified is None:
         motion = Integration(name, system_of(problem, dynamics), Options(**options), columns)
     else:
-        system, step = partial(modified_system, problem, modified["scheme"], modified["terms"]), modified["step"]
+        kind = ModifiedRule if modified.get("by_rule", not modified["scheme"]._tableau) else ModifiedFlow
+        system, step = partial(kind, problem, modified["scheme"], modified["terms"]), modified["step"]
         if np.ndim(step):
             motion = FlowFamily(name, problem, system, Options(**options), columns)
             record.start = np.column_stack([record.start, step])

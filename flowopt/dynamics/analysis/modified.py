@@ -20,14 +20,14 @@ from flowopt.dynamics.classical import ProximalGradient
 from flowopt.dynamics.flow import flow_options, follow
 from flowopt.dynamics.names import as_scheme
 from flowopt.dynamics.scheme import MAX_TERMS, Scheme
-from flowopt.dynamics.system import GradientFlow, System, Variant
+from flowopt.dynamics.system import GradientFlow, Variant
 from flowopt.dynamics.trajectory import Trajectory
 from flowopt.errors import FormulaError
 from flowopt.kernels.blocks import Layout
 from flowopt.kernels.kernel import Kernel
 from flowopt.kernels.pointers import Floats, call
 from flowopt.kernels.routine import Routine, routine
-from flowopt.model.equations import written_out
+from flowopt.model.equations import MAX_COUPLED, written_out
 from flowopt.model.faces import Faces
 from flowopt.model.maps import Maps
 from flowopt.model.points import as_floats
@@ -145,9 +145,7 @@ def modified_flow(
         raise ValueError(
             f"There are {starts.batch} starts and {steps.shape} steps. For all pairs, pass w0[:, None]."
         ) from None
-    system = partial(modified_system, problem, scheme, terms)
-    if scheme._tableau:  # What cannot be derived is refused before any work.
-        correction(problem, scheme, terms, 0.0, starts.d)
+    system = partial(_modified_class(problem, scheme, terms, starts.d), problem, scheme, terms)
     if not (steps.ndim and starts.rows.size):
         return warn_of_breakdown(follow(system(float(steps.flat[0])), starts, t, settings, save, name)._named(label))
     family = FlowFamily(name, problem, system, settings, system(0.0).columns(starts.d))
@@ -156,8 +154,19 @@ def modified_flow(
     return warn_of_breakdown(Trajectory(family, record, batch)._named(label))
 
 
-def modified_system(problem: Problem, scheme: Scheme, terms: int, step: float) -> System:
-    return (ModifiedFlow if scheme._tableau else ModifiedRule)(problem, scheme, terms, step)
+def _modified_class(problem: Problem, scheme: Scheme, terms: int, d: int) -> type[ModifiedFlow | ModifiedRule]:
+    """A tableau's terms come from its trees, written out in each coordinate, or from its rule, in whole vectors."""
+    if not scheme._tableau:
+        return ModifiedRule
+    kinds: list[type[ModifiedFlow | ModifiedRule]] = [ModifiedFlow, ModifiedRule]
+    refusals = {}
+    for kind in kinds if d <= MAX_COUPLED else reversed(kinds):
+        try:
+            kind(problem, scheme, terms, 0.0).rate(Layout(d))
+            return kind
+        except ValueError as refusal:
+            refusals[kind] = refusal
+    raise refusals[ModifiedFlow]
 
 
 class ModifiedFlow(GradientFlow):
