@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from copy import copy as shallow_copy
 from functools import partial
 from typing import Any
@@ -58,6 +58,11 @@ class System:
 
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
+
+    @property
+    def key(self) -> Hashable | None:
+        """Systems of one problem that have the same key can use each other's routines."""
+        return None
 
     @property
     def has_kinks(self) -> bool:
@@ -197,6 +202,10 @@ class GradientFlow(System):
     @property
     def rule(self) -> Rule:  # type: ignore[override]
         return GRADIENT_FLOWS[self.is_dual]
+
+    @property
+    def key(self) -> Hashable | None:
+        return (self.is_dual, self.has_far_states, self.sticks, self.ridge) if type(self) is GradientFlow else None
 
     @property
     def separable(self) -> bool:  # type: ignore[override]

@@ -160,7 +160,8 @@ def _modified_class(problem: Problem, scheme: Scheme, terms: int, d: int) -> typ
         return ModifiedRule
     kinds: list[type[ModifiedFlow | ModifiedRule]] = [ModifiedFlow, ModifiedRule]
     refusals = {}
-    for kind in kinds if d <= MAX_COUPLED else reversed(kinds):
+    # Trees keep the gradient flow's guards against underflow, but many entries of matrices take long to write out.
+    for kind in reversed(kinds) if d > MAX_COUPLED and problem.objective._formula.blocks else kinds:
         try:
             kind(problem, scheme, terms, 0.0).rate(Layout(d))
             return kind

@@ -71,16 +71,28 @@ def _by_method(
     runs, d = starts.states.shape
     capacity = len(request.times) if request.times is not None else _FIRST_CAPACITY * request.every_step
     layout, ends = system.moving_layout(runs, d), np.full(runs, request.end)
+    dense, kept, lent = request.times is not None, system.problem._kept, []
+    key = system.key and (system.key, layout, options, dense, taylor)
+
+    def worker(control: np.ndarray) -> Routine:
+        method = partial(Taylor, taylor) if taylor else Dop853
+        lent.append(kept.take(key) or method(system, layout, options, dense=dense))
+        return bind(lent[-1], layout, starts, ends, request, options, patience, segment, control)
+
     while True:
         require_memory(runs * capacity * (2.0 * d + 1), f"The steps of {runs:,} flows", SAVE_LESS)
         segment = Segment.empty(runs, capacity, d)
         threads.run_workers(
-            partial(bind, system, layout, starts, ends, request, options, patience, segment, taylor=taylor),
+            worker,
             blocks=-(-runs // layout.stride),
             calls=min(patience, options.max_steps, 1000),
             description="flow",
             total=runs * 1000,
         )
+        while lent:
+            stepper = lent.pop()
+            if key:
+                kept.give(key, stepper, stepper.attempt.size)
         segment.count[segment.outcome == STIFF] = 0
         if segment.count.max() <= capacity:
             return segment
@@ -89,7 +101,7 @@ def _by_method(
 
 
 def bind(
-    system: System,
+    stepper: Taylor | Dop853,
     layout: Layout,
     starts: Runs,
     ends: np.ndarray,
@@ -98,13 +110,8 @@ def bind(
     patience: int,
     segment: Segment,
     control: np.ndarray,
-    taylor: Program | None = None,
 ) -> Routine:
     """A worker that fills in a segment. If there are lanes for all, each run is in the lane of its number."""
-    dense = request.times is not None
-    stepper = (
-        Taylor(taylor, system, layout, options, dense=dense) if taylor else Dop853(system, layout, options, dense=dense)
-    )
     times = np.empty(0) if request.times is None else request.times
     return _integrate(
         attempt=stepper.attempt,

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from flowopt.dynamics.integrators import compiled
+from flowopt.dynamics.integrators.dop853 import Dop853
 from flowopt.dynamics.integrators.segment import STUCK, Options, Request, Runs, Segment
 from flowopt.dynamics.status import FAILED
 from flowopt.dynamics.stepping.driver import Lanes
@@ -57,9 +58,10 @@ def frozen_flow(problem: Problem, lanes: Lanes) -> Routine:
     d, stride = layout
     g, control = layout.block(), new_control()
     starts, ends, segment = np.zeros((stride, d)), np.zeros(stride), Segment.empty(stride, 0, d)
-    system, runs = _FrozenFlow(problem, g), Runs(starts, starts, np.ones(stride))
+    stepper = Dop853(_FrozenFlow(problem, g), layout, _OPTIONS, dense=False)
+    runs = Runs(starts, starts, np.ones(stride))
     return _flow(
-        integrate=compiled.bind(system, layout, runs, ends, Request(0), _OPTIONS, compiled.ENDLESS, segment, control),
+        integrate=compiled.bind(stepper, layout, runs, ends, Request(0), _OPTIONS, compiled.ENDLESS, segment, control),
         control=control,
         g=g,
         starts=starts,
