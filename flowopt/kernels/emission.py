@@ -57,6 +57,8 @@ class Form(NamedTuple):
     repeats: bool
     # If so, threads share its passes, and its settings end with a "team" and room for the "partials" of each chunk.
     is_long: bool
+    # If so, it takes two vectors of lanes at a time, and may write to lanes that are not in use.
+    is_wide: bool
 
 
 def emit(name: str, schedule: LoopOrder, settings: Sequence[Any], form: Form) -> ir.Module:
@@ -96,6 +98,7 @@ class _Emitter:
             key: builder.load(builder.gep(self._frame, [WORD(k)])) for k, key in enumerate(settings, start=1)
         }
         self._stride, self._widest, self._is_chunk = form.stride, form.widest, is_chunk
+        self._is_wide = form.is_wide
         # Where the code being emitted works: its first lane and coordinate, its width, and which elements count.
         self._lane, self._i, self._width, self._mask = WORD(0), WORD(0), 1, None
 
@@ -140,7 +143,9 @@ class _Emitter:
         interleaved = 1 if carried is None or is_serial else _interleaved(len(carried))
         width = min(register_width() * interleaved, self._widest)
         if self._stride > 1:
-            width = min(width, VECTOR) if carried is None else width
+            if carried is None:
+                # A long formula waits on its own results. Callers pad lanes to one vector, so the rest is only scratch.
+                width = min(width, VECTOR) * (2 if self._is_wide and not is_serial else 1)
             with self._counting(WORD(0), self._n, width) as self._lane:
                 self._pass(loop, carried, width, [width])
         elif carried is None:

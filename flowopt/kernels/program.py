@@ -26,8 +26,10 @@ Routines = Callable[[Hashable], Routine]
 class Program:
     """A routine that stores some outputs. If it `repeats`, it is a step: see `emission.Form`."""
 
-    def __init__(self, outputs: Sequence[Output], *, repeats: bool = False, may_overlap: bool = True) -> None:
-        self.schedule, self._repeats = LoopOrder(outputs, may_overlap=may_overlap), repeats
+    def __init__(
+        self, outputs: Sequence[Output], *, repeats: bool = False, may_overlap: bool = True, is_wide: bool = False
+    ) -> None:
+        self.schedule, self._repeats, self._is_wide = LoopOrder(outputs, may_overlap=may_overlap), repeats, is_wide
         self._code: dict[Form, int] = {}
 
     def bind(
@@ -45,7 +47,8 @@ class Program:
 
         stride, longest = layout.stride, max(map(length, self._shared_axes), default=0)
         is_few = stride > 1 and count <= 2 * VECTOR and self._repeats and self.schedule.is_flat
-        form = Form(stride, 2 * VECTOR if is_few else LANES, self._repeats, stride == 1 and longest >= SHORTEST_SHARED)
+        is_long, is_wide = stride == 1 and longest >= SHORTEST_SHARED, stride > 1 and self._is_wide
+        form = Form(stride, 2 * VECTOR if is_few else LANES, self._repeats, is_long, is_wide)
         keys, kinds = list(self._settings), self._kinds
         if form.is_long:
             keys, kinds = [*keys, "team", "partials"], (*kinds, "Routine", "Floats")

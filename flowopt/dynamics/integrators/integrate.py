@@ -108,7 +108,8 @@ def _integrate(system: System, starts: Runs, request: Request, options: Options)
 
 def begin(system: System, states: np.ndarray, w0: np.ndarray, horizon: float) -> Runs:
     """Some runs at their starts. A zero has no size, so how far it would go at its first speed serves."""
-    origins, units = np.ascontiguousarray(w0), np.abs(w0).max(axis=1)
+    # NumPy is slow to reduce many short rows.
+    origins, units = np.ascontiguousarray(w0), np.abs(w0.T, order="C").max(axis=0)
     if not w0.all():
         nudged = states * (1 + 1e-9 * np.cos(np.arange(w0.shape[1]) ** 2))
         with np.errstate(all="ignore"):

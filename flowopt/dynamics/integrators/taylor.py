@@ -143,7 +143,8 @@ def _step(maps: Maps, rule: Rule, variant: Variant | None, count: int, order: in
     errors = [(own - step * true) * (share * (1 / (order + 1))) for own, true in defects]
     results = [*new_state, *new_w, *_pushed(new_w, ends, errors), *errors, step * share]
     results += [share, *(term for terms in zip(*rows, strict=True) for term in terms)] * is_dense
-    return Program([Output(Place(0, i), node, None) for i, node in enumerate(results)], may_overlap=False)
+    outputs = [Output(Place(0, i), node, None) for i, node in enumerate(results)]
+    return Program(outputs, may_overlap=False, is_wide=True)
 
 
 @lru_cache(maxsize=64)
