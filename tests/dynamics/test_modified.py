@@ -223,3 +223,16 @@ def test_refusals_give_the_reason():
     for step in (-1, np.nan, "1/k", [], [0.1, 0.2, 0.3]):
         with pytest.raises(ValueError, match="step"):
             fo.modified_flow(problem, "mirror_descent", [[1, 1], [1, 2]], 1, step=step)
+
+
+@pytest.mark.parametrize("scheme", ["mirror_descent", "natural_gradient"])
+@pytest.mark.parametrize("variables", [None, {"w": 300}])
+def test_too_many_coordinates_to_write_out(scheme, variables):
+    goal = np.linspace(0.1, 2, 300)
+    objective = fo.Objective("sum((w - c)^4)/4", variables=variables, params={"c": goal})
+    problem, start, errors = fo.Problem(fo.potentials.entropy(), objective), np.ones(300), []
+    for step in (0.02, 0.01):
+        modified = fo.modified_flow(problem, scheme, start, 0.4, step=step, terms=2)
+        errors.append(np.abs(modified.final - fo.run(problem, scheme, start, step=step, t=0.4).final).max())
+    assert np.log2(errors[0] / errors[1]) == pytest.approx(3, abs=0.05)
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(modified))(0.2), modified(0.2))

@@ -1,10 +1,13 @@
 """Flows that Taylor's method takes, against closed forms and SciPy."""
 
+import warnings
+
 import mpmath
 import numpy as np
 import pytest
 import sympy as sp
 from scipy.integrate import solve_ivp
+from scipy.linalg import expm
 from scipy.optimize import brentq
 from scipy.special import j1, softmax
 
@@ -147,3 +150,38 @@ def test_a_long_flow_changes_to_it_whatever_came_before():
     np.testing.assert_allclose(long.final[0], [np.cos(3000), np.sin(3000)], atol=1e-6)
     assert long.steps[0] < 70 * short.steps[0]
     np.testing.assert_array_equal(fo.flow(problem, starts, 30, save="last").final, short.final)
+
+
+@pytest.mark.usefixtures("only_taylor")
+def test_small_matrices_and_games():
+    rng = np.random.default_rng(0)
+    a, starts = rng.normal(size=(5, 3)), rng.normal(size=(RUNS, 3))
+    problem = fo.Problem("sum(w^2)/2", "sum((A @ w)^2)/2", params={"A": np.ones((5, 3))})
+    fo.flow(problem, starts, 0.5)
+    found = fo.flow(problem.with_params(A=a), starts, 0.5).final
+    np.testing.assert_allclose(found, starts @ expm(-0.5 * a.T @ a), atol=1e-9)
+
+    m, starts = a[:3], rng.dirichlet([2, 2, 2], (RUNS, 2)).reshape(RUNS, 6)
+    game = fo.Game("dot(x, M @ y)", variables={"x": 3, "y": 3}, maximize="y", params={"M": m})
+    run = fo.flow(fo.Problem(fo.potentials.entropy(), game, {"x": fo.Simplex(), "y": fo.Simplex()}), starts, 4)
+
+    def replicator(_, w):
+        x, y = w[:3], w[3:]
+        return np.concatenate([x * (x @ m @ y - m @ y), y * (x @ m - x @ m @ y)])
+
+    for k in (0, RUNS - 1):
+        truth = solve_ivp(replicator, (0, 4), starts[k], "DOP853", rtol=1e-13, atol=1e-15).y[:, -1]
+        np.testing.assert_allclose(run.final[k], truth, rtol=1e-8)
+
+
+@pytest.mark.parametrize("constraint", [None, fo.Box(0.5, 3)])
+@pytest.mark.parametrize("runs", [1, 9, RUNS])
+def test_a_flow_does_not_depend_on_earlier_ones(constraint, runs):
+    def problem():
+        return fo.Problem("x*log(x) + cosh(y) + y^2", "(x - y)^2 - x^3/9 + y", constraint)
+
+    used, (early, starts) = problem(), np.random.default_rng(0).uniform(0.6, 2.9, (2, runs, 2))
+    with warnings.catch_warnings(action="ignore", category=fo.RunWarning):
+        fo.flow(used, early, 50, method="compiled", save="last")
+    again, fresh = (fo.flow(one, starts, 0.1, method="compiled") for one in (used, problem()))
+    np.testing.assert_array_equal(again.w, fresh.w)

@@ -49,7 +49,9 @@ def taylor_program(system: System, d: int, options: Options, *, is_dense: bool) 
     if not may_have_series(system, d):
         return None
     part = system.point_layout(Layout(d))
-    structure = Structure.of(system.problem, part.d)._replace(d=part.d)
+    structure = Structure.of(system.problem, part.d)
+    if structure.d is None:
+        structure = structure.written_out(system.problem, part.d)._replace(d=part.d)
     return _program(structure, system.rule, system.variant(d), d, _order(options), is_dense or system.has_features(d))
 
 
@@ -98,7 +100,9 @@ def _program(
 ) -> Program | None:
     """Its branches must all be ways of computing one analytic function, as those of `stabilize` are."""
     geometry, objective = structure.geometry, structure.objective
-    if objective is None or (structure.has_constraint and not (structure.is_softmax and rule.is_dual)):
+    if objective is None or (
+        structure.has_constraint and not ((structure.is_softmax or structure.parts) and rule.is_dual)
+    ):
         return None
     formulas = [rule.formulas, *geometry.computed, *objective.computed]
     if any(formula.has(*_BRANCHES) for formula in formulas):
