@@ -11,6 +11,7 @@ import sympy as sp
 from flowopt.symbolic.domains.intervals import margin
 from flowopt.symbolic.formula import Formula
 from flowopt.symbolic.operations import DeterminantSign
+from flowopt.symbolic.trees import find
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,10 @@ def requirements(formula: Formula) -> tuple[Requirement, ...]:
         if node.is_Atom or (node, guard) in seen:
             return
         seen.add((node, guard))
+        if isinstance(node, sp.And):
+            # Where a part that is defined everywhere fails, the others are not needed.
+            parts = [part for part in node.args if not find(part, lambda inner: bool(_asked_by(inner, variables)))]
+            guard &= sp.And(*parts)
         if not isinstance(node, sp.Piecewise):
             for argument in node.args:
                 visit(argument, guard)

@@ -14,11 +14,11 @@ from typing import NamedTuple
 import sympy as sp
 
 from flowopt.errors import FormulaError
-from flowopt.symbolic.arrays import Apply, ApplyTransposed, Largest, Map, Total
+from flowopt.symbolic.arrays import Apply, ApplyTransposed, Largest, Map, Total, outer_contractions
 from flowopt.symbolic.constants import MAX_BITS, NOT_REAL, bits, estimate, rounded
 from flowopt.symbolic.reading.masks import Masks
 from flowopt.symbolic.reading.syntax import MAX_SIZE, TOO_LARGE
-from flowopt.symbolic.trees import reachable
+from flowopt.symbolic.trees import find, reachable, substitution
 
 ELEMENTARY = (
     *(sp.exp, sp.log, sp.Abs, sp.sign, sp.erf, sp.erfc, sp.gamma, sp.loggamma),
@@ -153,11 +153,25 @@ class Algebra:
         return others[0] if len(others) == 1 else self.checked(head(*others, evaluate=False))
 
     def compare(self, relation: str, left: sp.Expr, right: sp.Expr) -> sp.Basic:
-        if any(self._masks.reveal(side).has(sp.Piecewise) for side in (left, right)):
-            raise FormulaError("A condition cannot hold a piecewise expression. Join conditions with 'and', 'or'.")
+        sides = sp.Tuple(*map(self._masks.reveal, (left, right)))
+        if sides.has(sp.Piecewise):
+            return self._compare_pieces(relation, sides)
         if self.is_constant(left) and self.is_constant(right):
             return sp.Rel(estimate(left - right), 0, relation)
         return sp.Rel(left, right, relation, evaluate=False)
+
+    def _compare_pieces(self, relation: str, sides: sp.Tuple) -> sp.Basic:
+        """A condition cannot hold a Piecewise, so each piece is compared where it is taken."""
+        if any(node.has(sp.Piecewise) for node in outer_contractions(sides)):
+            raise FormulaError(
+                "A condition, or an argument of atan2 or heaviside, cannot hold a sum, slice or matrix product of "
+                "something with branches: where, Piecewise, atan2 or heaviside. Write that with max, min, abs or atan."
+            )
+        outermost, result = find(sides, lambda node: isinstance(node, sp.Piecewise))[-1], sp.false
+        for piece, is_taken in reversed(outermost.args):
+            holds = self.compare(relation, *map(self.checked, map(substitution({outermost: piece}), sides)))
+            result = self.checked(sp.Or(sp.And(is_taken, holds), sp.And(sp.Not(is_taken), result)))
+        return result
 
     def piecewise(self, branches: Iterable[tuple[sp.Expr, sp.Basic]]) -> sp.Expr:
         if not (kept := reachable(branches)):
