@@ -161,7 +161,7 @@ class Trajectory(Stored):
         problem : Problem
         t : array-like (n,) or (..., n)
             The times, in order. For an optimizer, these are the sums of its step sizes, from 0.
-        w : array-like (..., n, d)
+        w : array-like (..., n, d), or a dict with an array (..., n, *shape) for each block
             The points. The first is a start of the problem. From one that is not finite, the run has diverged.
         name : str, optional
             The run's label in pictures.
@@ -301,8 +301,8 @@ class Trajectory(Stored):
 
 def _read_record(problem: Problem, t: Any, w: Any) -> tuple[Record, tuple[int, ...]]:
     """The record and the batch shape of a user's times and points."""
-    times, given = as_floats(t, "t"), read_array(w, "w")
-    if given.array.shape == times.shape and problem._coordinates.dimension == 1:
+    times = as_floats(t, "t")
+    if problem._coordinates.dimension == 1 and (given := read_array(w, "w")).array.shape == times.shape:
         w = given.array[..., None]
     points = Points(w, problem._coordinates, "w")
     shape, d = points.batch, points.d

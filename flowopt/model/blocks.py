@@ -51,7 +51,11 @@ class _Embedding:
     def symbol(self, symbol: sp.Symbol) -> sp.Symbol:
         axes = {axis for own in getattr(symbol, "axes", [symbol]) if isinstance(own, Axis) for axis in sides(own)}
         moved = {axis: Axis(f"{axis} of {self.block.name}") for axis in axes}
-        return renamed(symbol, self._names, moved | {DIMENSION: self._own})
+        names = self._names
+        if isinstance(symbol, Selection) and symbol.recipe[0] == "block" and len(self.kernels.formula.blocks) == 1:
+            # The part's one variable is the block, whatever the part calls it.
+            names = {symbol.name: block_selection(Block(self.block.name, *symbol.recipe[2:]), UNIT).name}
+        return renamed(symbol, names, moved | {DIMENSION: self._own})
 
     @cached_property
     def selections(self) -> list[Selection]:

@@ -72,12 +72,28 @@ class Operator(Objective):
         """The field at `w`, of shape (..., d)."""
         return self.gradient(w)
 
+    @property
+    def _entries(self) -> Sequence[sp.Expr]:
+        """The formula of each variable."""
+        formula, selections = self._formula, block_selections(self._values)
+        if not selections:
+            return formula.field
+        parts = find(formula.field[0], lambda node: isinstance(node, ApplyTransposed) and node.matrix in selections)
+        return [
+            substitution({part: part.operand * int(part.matrix.recipe[1] == block.name) for part in parts})(
+                *formula.field
+            )
+            for block in formula.blocks
+        ]
+
     def __repr__(self) -> str:
-        return f"Operator({summary(sp.Array(self._formula.field), self._coordinates, self.params)})"
+        return f"Operator({summary(sp.Array(self._entries), self._coordinates, self.params)})"
 
     def _describe(self) -> list[str]:
         symbolic = self.symbolic
         assert symbolic is not None
+        if block_selections(self._values):
+            return [equation("G", symbolic.variables, sp.ImmutableMatrix(self._entries))]
         return [equation("G", symbolic.variables, symbolic.gradient, "_i" * self._formula.is_vector)]
 
 

@@ -52,7 +52,7 @@ def typeset_variables(coordinates: Coordinates, remark: str) -> list[str]:
     lines = []
     for name, _, shape in coordinates.blocks:
         size = r" \times ".join(map(str, shape))
-        lines.append(rf"{sp.latex(sp.Symbol(name))} &\in \mathbb{{R}}^{{{size}}}")
+        lines.append(rf"{sp.latex(sp.Symbol(name))} &\in \mathbb{{R}}" + f"^{{{size}}}" * bool(shape))
     return [rf"\text{{variables}} &: \text{{{remark}}}"] if remark else lines
 
 
