@@ -16,17 +16,17 @@ from flowopt.kernels.blocks import Layout
 from flowopt.kernels.kept import Kept
 from flowopt.memory import require_memory
 from flowopt.model.kernels import FormulaKernels
+from flowopt.model.matching import in_order_of
 from flowopt.model.points import Coordinates, Points, first_broken
 from flowopt.model.routines import DomainRoutines, MetricRoutines, Smooth, hessians
 from flowopt.model.typeset import summary, typeset, typeset_settings, typeset_variables
 from flowopt.stored import Stored
-from flowopt.symbolic.arrays import Matrix, Vector, axis_of, outer_contractions, sides
+from flowopt.symbolic.arrays import Matrix, Vector, axis_of, outer_contractions
 from flowopt.symbolic.domains.domain import Domain
 from flowopt.symbolic.evaluate import Evaluator
 from flowopt.symbolic.formula import DIMENSION, Block, Formula, Values
-from flowopt.symbolic.reading.inputs import reordered
 from flowopt.symbolic.rows import without_data
-from flowopt.symbolic.selections import block_selections
+from flowopt.symbolic.selections import block_axes, block_selections
 
 Routines = TypeVar("Routines", bound=Smooth | MetricRoutines, covariant=True)
 
@@ -73,7 +73,13 @@ class Model(Stored, Generic[Routines]):
     @property
     def params(self) -> dict[str, Any]:
         """The values of the parameters, by name. Arrays are read-only."""
-        return {symbol.name: read_only(self._values[symbol]) for symbol in self._formula.parameters}
+        formula, values = self._as_read
+        return {symbol.name: read_only(values[symbol]) for symbol in formula.parameters}
+
+    @property
+    def _as_read(self) -> tuple[Formula, Values]:
+        """The formula and its values, with the names, shapes and labels that the user gave."""
+        return self._formula, self._values
 
     @cached_property
     def _domain_routines(self) -> DomainRoutines:
@@ -85,23 +91,21 @@ class Model(Stored, Generic[Routines]):
 
     @cached_property
     def _coordinates(self) -> Coordinates:
-        formula, values = self._formula, self._values
-        names, blocks = [variable.name for variable in formula.variables], formula.blocks
-        if len(selections := block_selections(values)) == len(blocks):
-            shapes = (tuple(values[axis] for axis in sides(selection.axes[0])) for selection in selections)
-            blocks = tuple(block._replace(shape=shape) for block, shape in zip(blocks, shapes, strict=True))
+        formula, values = self._as_read
+        names = [variable.name for variable in formula.variables]
+        lengths = {(block, k): values[axis] for axis, block, k in block_axes(values, formula.blocks)}
+        blocks = tuple(
+            block._replace(shape=tuple(lengths.get((block, k), n) for k, n in enumerate(block.shape)))
+            for block in formula.blocks
+        )
         dimension = values.get(DIMENSION) if formula.is_vector else len(names)
         return Coordinates(names, formula.is_vector, dimension, blocks, self._symmetric)
 
     def _matched(self, coordinates: Coordinates) -> tuple[Coordinates, Self]:
-        """`coordinates.match` for the labels of this model's vector, and the model with its entries in that order."""
-        labels = self._coordinates.labels
-        coordinates, order = coordinates.match(labels, f"the {self._kind.lower()}'s arrays")
-        if order is None:
-            return coordinates, self
-        state = self._state()
-        values = reordered(self._values, self._formula.columns, order, labels[order])
-        return coordinates, self._from_state(self._formula, values, *state[2:])
+        """The coordinates with any labels that this model adds, and the model with its arrays in their order."""
+        formula, old = self._as_read
+        coordinates, values = in_order_of(coordinates, formula, old, f"the {self._kind.lower()}'s arrays")
+        return coordinates, self if values is old else self._from_state(formula, values, *self._state()[2:])
 
     @cached_property
     def _has_matrices(self) -> bool:

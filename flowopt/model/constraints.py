@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import math
 import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -34,10 +33,14 @@ class Constraint(Stored):
     dimension: int | None = None
     # The relative rounding of the type that its numbers came in, if that is coarser than float64.
     _rounding = 0.0
+    # That of its arrays, if they are for a matrix. Its lengths may be labelled.
+    _shape: tuple[int, ...] = ()
 
     def contains(self, w: Any) -> Any:
         """Whether `w` (..., d) is in the set up to the rounding of their types, as booleans of shape (...)."""
-        points = Points(w, Coordinates(["w"], True, self.dimension), "w")
+        points = Points(
+            w, Coordinates(["w"], True, self.dimension, (Block("w", 0, self._shape),) * bool(self._shape)), "w"
+        )
         return points.restore(self._includes(points.rows, max(points.rounding, self._rounding)))
 
     def _includes(self, rows: np.ndarray, rounding: float = 0.0) -> np.ndarray:
@@ -179,7 +182,10 @@ class Affine(Constraint):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Box(Constraint):
-    """The points with ``low <= w <= high``. Each end is a number or an array (d,), and may be infinite."""
+    """The points with ``low <= w <= high``. Each end is a number or an array, and may be infinite.
+
+    An array has the shape (d,), or that of a matrix variable. `low` and `high` hold it flattened by rows.
+    """
 
     low: Any
     high: Any
@@ -187,21 +193,45 @@ class Box(Constraint):
     def __post_init__(self) -> None:
         lows = read_array(-np.inf if self.low is None else self.low, "low")
         highs = read_array(np.inf if self.high is None else self.high, "high")
-        labels, orders = agree([("low", (None, *lows.labels)[-1]), ("high", (None, *highs.labels)[-1])])
-        low, high = lows.array.copy(), highs.in_order(orders[1]).copy()
-        shapes = {low.shape, high.shape} - {()}
-        if len(shapes) > 1 or any(len(shape) > 1 or not shape[0] for shape in shapes):
+        shapes = {lows.array.shape, highs.array.shape} - {()}
+        if len(shapes) > 1 or any(len(shape) > 2 or 0 in shape for shape in shapes):
             raise ValueError(
-                f"Box needs numbers or arrays of one shape (d,), not the shapes {low.shape} and {high.shape}."
+                "Box needs numbers, or arrays of one shape: (d,) or that of a matrix variable. "
+                f"These have the shapes {lows.array.shape} and {highs.array.shape}."
             )
+        low, high, sides = lows.array, highs.array, []
+        for k, length in enumerate(max(shapes, default=())):
+            claims = [(name, end.labels[k] if end.labels else None) for name, end in (("low", lows), ("high", highs))]
+            labels, (_, order) = agree(claims)
+            high = high if order is None else high.take(order, k)
+            sides.append(Length.of(length, labels))
+        low, high = (end.flatten() if end.ndim else end for end in (low, high))
         if np.isnan(low).any() or np.isnan(high).any():
             raise ValueError("A box's ends cannot be NaN. For no bound, give -inf or inf.")
         if (empty := (low > high) | (low == np.inf) | (high == -np.inf)).any():
             place = f" in coordinate {empty.argmax()}" if shapes else ""
             raise ValueError(f"The box is empty: no number lies between low and high{place}.")
         _assign(self, low=low if low.ndim else float(low), high=high if high.ndim else float(high))
-        dimension = Length.of(max(low.size, high.size), labels) if shapes else None
+        if len(sides) == 2:
+            _assign(self, _shape=tuple(sides))
+        dimension = sides[0] * sides[1] if self._shape else next(iter(sides), None)
         _assign(self, dimension=dimension, _rounding=max(lows.rounding, highs.rounding))
+
+    def _matched(self, coordinates: Coordinates) -> tuple[Coordinates, Self]:
+        if not self._shape:
+            return super()._matched(coordinates)
+        if coordinates.matrix != self._shape:
+            raise ValueError(
+                f"The Box has bounds of shape {self._shape}, but they are for {coordinates}. Give them the shape of "
+                "a matrix variable or of a point. For one block of several, give a dict of constraints."
+            )
+        places = np.arange(self.dimension or 0).reshape(self._shape)
+        for k, length in enumerate(self._shape):
+            coordinates, order = coordinates.match_side(coordinates.blocks[0], k, labels_along(length), "the Box")
+            places = places if order is None else places.take(order, k)
+        moved = copy.copy(self)
+        _assign(moved, _shape=coordinates.matrix, **self._in_order(places.ravel()))
+        return coordinates, moved
 
     def _holds(self, rows: np.ndarray, rounding: float) -> np.ndarray:
         slack = 1e-3 * TOLERANCE * np.abs(rows).max(axis=1, keepdims=True)
@@ -222,7 +252,8 @@ class Box(Constraint):
         return self
 
     def __repr__(self) -> str:
-        return f"Box({_shown(self.low)}, {_shown(self.high)})"
+        low, high = (end.reshape(self._shape or -1) if np.ndim(end) else end for end in (self.low, self.high))
+        return f"Box({_shown(low)}, {_shown(high)})"
 
 
 @dataclass(frozen=True, repr=False)
@@ -281,11 +312,14 @@ class PerBlock(dict[str, Any]):
         for name in sorted(self.keys() - {block.name for block in blocks}):
             remedy = f"They are {coordinates}." if blocks else "Give their shapes, as in variables={'x': 3, 'y': 4}."
             raise ValueError(f"The constraint names {name!r}, which is not one of the variables. {remedy}")
-        for name, _, shape in (block for block in blocks if block.name in self):
-            own = Coordinates([name], True, shape[0] if len(shape) == 1 else math.prod(shape))
-            self[name] = matched(self[name], own)[1]
+        for block in (block for block in blocks if block.name in self):
+            name, own = block.name, coordinates.of(block)
+            labelled, self[name] = matched(self[name], own)
+            coordinates = coordinates.including(block, labelled)
             for part in (part for part in parts_of(self[name]) if part.dimension not in (None, own.dimension)):
                 raise ValueError(f"{part} is for {part.dimension} coordinates, but {name!r} has {own.dimension}.")
+        # With any labels that the sets add.
+        self.coordinates = coordinates
         sets = {block: parts_of(self.get(block.name)) for block in blocks}
         self.parts = _on_whole_point(sets) if len(blocks) > 1 else sum(sets.values(), ())
 
@@ -351,7 +385,8 @@ def parts_of(constraint: Any) -> tuple[Constraint, ...]:
 def matched(constraint: Any, coordinates: Coordinates) -> tuple[Coordinates, Any]:
     """`Constraint.matched` for a `constraint=` argument."""
     if isinstance(constraint, Mapping):
-        return coordinates, PerBlock(constraint, coordinates)
+        sets = PerBlock(constraint, coordinates)
+        return sets.coordinates, sets
     parts = list(parts_of(constraint))
     for k, part in enumerate(parts):
         coordinates, parts[k] = part._matched(coordinates)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,6 +48,57 @@ class Coordinates(NamedTuple):
         """The labels of a vector's entries in order, as a pandas Index, if its arrays have any."""
         return labels_along(self.dimension)
 
+    @property
+    def is_packed(self) -> bool:
+        """Whether it has blocks that are not just one vector."""
+        return [len(block.shape) for block in self.blocks] not in ([], [1])
+
+    @property
+    def matrix(self) -> tuple[int, ...]:
+        """The shape of its one variable, if that is a matrix, or else ()."""
+        return self.blocks[0].shape if [len(block.shape) for block in self.blocks] == [2] else ()
+
+    def of(self, block: Block) -> Coordinates:
+        """Those of one of its blocks, alone."""
+        if len(block.shape) == 2:
+            return Coordinates([block.name], True, block.size, (block._replace(start=0),))
+        is_all = self.is_vector and not self.is_packed
+        return Coordinates([block.name], True, self.dimension if is_all else (*block.shape, 1)[0])
+
+    def including(self, block: Block, own: Coordinates) -> Coordinates:
+        """With any labels that the coordinates of one block have."""
+        if own.labels is not None and self.is_vector and not self.is_packed:
+            return self._replace(dimension=own.dimension)
+        shape: Any = own.matrix or (own.dimension,)
+        labelled = block._replace(shape=shape) if shape == block.shape else block
+        return self._replace(blocks=tuple(labelled if each == block else each for each in self.blocks))
+
+    def match_side(self, block: Block, k: int, labels: Any, who: str) -> tuple[Coordinates, np.ndarray | None]:
+        """`match` for one axis of one block."""
+        block = self.blocks[self.blocks.index(block)]
+        shared, (_, order) = agree([(f"the variable {block.name!r}", labels_along(block.shape[k])), (who, labels)])
+        shape = tuple(Length.of(n, shared) if j == k else n for j, n in enumerate(block.shape))
+        blocks = tuple(each._replace(shape=shape) if each == block else each for each in self.blocks)
+        return self._replace(blocks=blocks), order
+
+    def _entry_names(self, like: Any) -> list[Any] | None:
+        """A name for each coordinate of the blocks: as w[0] if those are the names in `like`, or else by their labels.
+
+        None if there are no labels.
+        """
+        places = [*map(self.label, range(self.dimension or 0))]
+        if {*places} == {*like}:
+            return places
+        names: list[Any] = []
+        for block in self.blocks:
+            own = [None if (side := labels_along(n)) is None or is_default(side) else side for n in block.shape]
+            if all(side is None for side in own):
+                names += places[block.span]
+            else:
+                entries = (range(n) if side is None else side for n, side in zip(block.shape, own, strict=True))
+                names += list(product(*entries) if len(own) == 2 else next(entries))
+        return None if names == places else names
+
     def label(self, i: int) -> str:
         for name, start, shape in (block for block in self.blocks if i < block.span.stop):
             return name + (str([*map(int, np.unravel_index(i - start, shape))]) if shape else "")
@@ -56,6 +108,8 @@ class Coordinates(NamedTuple):
         """These coordinates, labelled so if they had no labels, and the order in which to take what is labelled so."""
         if labels is None:
             return self, None
+        if self.is_packed and not is_default(labels) and (names := self._entry_names(labels)):
+            return self, agree([("the coordinates", as_labels(names)), (who, labels)])[1][1]
         own = self.labels if self.is_vector else as_labels(self.names)
         if not self.is_vector and labels.dtype.kind == "O":
             # A dual point may also be labelled by the dual variables, as theta_x.
@@ -74,7 +128,7 @@ class Coordinates(NamedTuple):
         return matrix if order is None else matrix[np.ix_(order, order)]
 
     def __str__(self) -> str:
-        if self.blocks and self.labels is None:
+        if self.is_packed or (self.blocks and self.labels is None):
             return ", ".join(map(str, self.blocks))
         if self.is_vector:
             shown = "" if self.labels is None or is_default(self.labels) else f" ({listed(self.labels)})"
@@ -93,8 +147,8 @@ class Points:
         is_by_block = isinstance(given, Mapping) and _is_by_block(given, coordinates)
         found = _joined(given, coordinates, name) if is_by_block else read_array(given, name)
         # The shape of one point, if it came as a matrix.
-        self.matrix = next((shape for _, _, shape in coordinates.blocks if len(coordinates.blocks) == 1), ())
-        if len(self.matrix) == 2 and found.array.shape[-2:] == self.matrix and not is_by_block:
+        self.matrix = coordinates.matrix
+        if self.matrix and found.array.shape[-2:] == self.matrix and not is_by_block:
             found = _joined({coordinates.blocks[0].name: given}, coordinates, name)
         else:
             self.matrix = ()
@@ -148,15 +202,23 @@ class Points:
 
 def _is_by_block(given: Mapping[Any, Any], coordinates: Coordinates) -> bool:
     """Whether a mapping's keys name variables with shapes, and not single coordinates."""
-    if not coordinates.blocks or coordinates.labels is not None:
+    if _is_one_vector(coordinates):
         is_named = [*map(plain_name, given)] == coordinates.names and coordinates.is_vector
         return is_named and (coordinates.labels is None or len(coordinates.labels) > 1)
-    return len(given) != coordinates.dimension or not all(coordinates.label(i) in given for i in range(len(given)))
+    if len(given) != coordinates.dimension:
+        return True
+    labels = () if coordinates.labels is None else coordinates.labels
+    return {*given} not in ({*labels}, {*(coordinates._entry_names(given) or ())})
+
+
+def _is_one_vector(coordinates: Coordinates) -> bool:
+    """Whether there are no blocks, or just one whose labels are those of the whole point."""
+    return not coordinates.blocks or (coordinates.labels is not None and not coordinates.is_packed)
 
 
 def _joined(given: Mapping[Any, Any], coordinates: Coordinates, name: str) -> Given:
     """A dict of blocks as one array. Their leading axes broadcast."""
-    if not coordinates.blocks or coordinates.labels is not None:
+    if _is_one_vector(coordinates):
         return read_array(next(iter(given.values())), name)
     parts, arrays, rounding = by_name(given, name), [], 0.0
     for key in sorted(parts.keys() ^ {block.name for block in coordinates.blocks}, key=lambda key: (key in parts, key)):
@@ -170,7 +232,7 @@ def _joined(given: Mapping[Any, Any], coordinates: Coordinates, name: str) -> Gi
                 order = agree([("the formula's arrays", labels_along(length)), (who, found.labels[k])])[1][1]
                 array = array if order is None else array.take(order, k)
         elif rank == 2 and array.shape[-1:] == (block.size,):
-            rank = 1
+            rank, array = 1, found.in_order(coordinates.of(block).match(found.labels[-1], who)[1])
         else:
             remedy = f"Give np.full({block.shape}, ...)." if not array.ndim else "Axes in front of those are a batch."
             raise ValueError(f"{who} has shape {array.shape}, but {block.name!r} has shape {block.shape}. {remedy}")

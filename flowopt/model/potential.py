@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import sympy as sp
 
-from flowopt.arrays import read_only
 from flowopt.errors import DomainError, FormulaError
 from flowopt.model.block_space import space_of
 from flowopt.model.blocks import joined, separated
@@ -20,7 +19,7 @@ from flowopt.model.constrained import ConstrainedSpace
 from flowopt.model.constraints import matched
 from flowopt.model.kernels import PotentialKernels
 from flowopt.model.mirror import MirrorMap
-from flowopt.model.points import Points, first_broken
+from flowopt.model.points import Coordinates, Points, first_broken
 from flowopt.model.routines import PotentialRoutines
 from flowopt.model.symbolic import SymbolicPotential
 from flowopt.model.typeset import equation
@@ -110,10 +109,8 @@ class Potential(MirrorMap):
         return "Potential" if type(self).__module__.startswith("flowopt.") else type(self).__name__
 
     @property
-    def params(self) -> dict[str, Any]:
-        """The values of the parameters, by name. Arrays are read-only."""
-        formula, values = self._given[:2] if isinstance(self._given[0], Formula) else (self._formula, self._values)
-        return {symbol.name: read_only(values[symbol]) for symbol in formula.parameters}
+    def _as_read(self) -> tuple[Formula, Values]:
+        return self._given[:2] if isinstance(self._given[0], Formula) else super()._as_read
 
     def with_params(self, /, **params: Any) -> Potential:
         """A copy with other values for some parameters. It is checked again, and shares the compiled code."""
@@ -205,6 +202,20 @@ class BlockPotential(Potential):
     def _set_state(self, state: tuple[Any, ...]) -> None:
         self._given = state
         self._join(*state)
+
+    @cached_property
+    def _coordinates(self) -> Coordinates:
+        coordinates = super()._coordinates
+        for block, part in zip(*self._given, strict=True):
+            coordinates = coordinates.including(block, part._coordinates)
+        return coordinates
+
+    def _matched(self, coordinates: Coordinates) -> tuple[Coordinates, Self]:
+        parts = list(self._parts)
+        for k, block in enumerate(coordinates.blocks):
+            own, parts[k] = parts[k]._matched(coordinates.of(block))
+            coordinates = coordinates.including(block, own)
+        return coordinates, self if parts == list(self._parts) else self._from_state(self._given[0], parts)
 
     def with_params(self, /, **params: Any) -> Potential:
         for name in params.keys() - self.params.keys():

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
+import numpy as np
 import sympy as sp
 
 from flowopt.errors import DomainError, FormulaError
@@ -22,7 +23,7 @@ from flowopt.model.potential import BlockPotential, Potential
 from flowopt.model.space import Space
 from flowopt.model.typeset import equation, typeset, typeset_settings
 from flowopt.stored import Stored
-from flowopt.symbolic.formula import Formula, Values
+from flowopt.symbolic.formula import Block, Formula, Values
 from flowopt.symbolic.reading.from_sympy import Translator
 from flowopt.symbolic.reading.inputs import by_name
 from flowopt.symbolic.reading.reader import tree_of
@@ -52,7 +53,8 @@ class Problem(Stored):
         if isinstance(geometry, Objective) or isinstance(objective, Metric):
             raise TypeError("Problem takes the geometry (a Potential or a Metric) first, and then the Objective.")
         if not isinstance(geometry, Potential | Metric | Mapping):
-            geometry = Potential(geometry, params=params)
+            blocks = objective._formula.blocks if isinstance(objective, Objective) else ()
+            geometry = _potential_for(blocks, geometry, params)
         if isinstance(objective, Potential):
             objective = Objective._from_state(*_as_objective(objective))
         if not isinstance(objective, Objective):
@@ -174,17 +176,33 @@ def _shared(geometry: Coordinates, objective: Coordinates) -> Coordinates:
     is_lone = geometry.is_vector and len(geometry.blocks) < 2
     named = objective if is_lone and (objective.blocks or not objective.is_vector) else geometry
     symmetric = tuple(block for block in named.blocks if block[1:] in [own[1:] for own in geometry.symmetric])
+    if geometry.matrix and objective.is_packed and objective.matrix != geometry.matrix:
+        raise FormulaError(
+            f"The geometry is for one matrix ({geometry}), but the objective has {objective}. "
+            "Give them one shape, or give a dict with a geometry for each block."
+        )
     if len(symmetric) < len(geometry.symmetric):
-        if len(objective.blocks) > 1 or (objective.blocks and len(objective.blocks[0].shape) == 2):
-            raise FormulaError(
-                f"The geometry is for one matrix ({geometry}), but the objective has {objective}. "
-                "Give them one shape, or give a dict with a geometry for each block."
-            )
         named, symmetric = geometry, geometry.symmetric
-    if named is geometry and [block[:] for block in objective.blocks] == [block[:] for block in geometry.blocks]:
-        # Its arrays may label the blocks.
-        named = named._replace(blocks=objective.blocks)
+    # Labels come with matching, in which the objective's are first.
+    named = named._replace(blocks=_plain(named.blocks))
     return named._replace(dimension=next(map(int, filter(None, dimensions)), None), symmetric=symmetric)
+
+
+def _plain(blocks: Sequence[Block]) -> tuple[Block, ...]:
+    """Without their labels."""
+    return tuple(block._replace(shape=tuple(map(int, block.shape))) for block in blocks)
+
+
+def _potential_for(blocks: Sequence[Block], formula: Any, params: Any) -> Potential:
+    """A formula that names all of some blocks takes their shapes. Any other is in named variables or in one vector."""
+    shapes = {block.name: block.shape for block in _plain(blocks)}
+    is_shaped = [*map(len, shapes.values())] not in ([], [1]) and any(shapes.values())
+    if not (is_shaped and shapes.keys() <= tree_of(formula, Translator(())).names()):
+        return Potential(formula, params=params)
+    potential = Potential(formula, variables=shapes, params=params)
+    # Where nothing has the shape of the matrix, the vector form has more closed forms.
+    is_flat = len(potential._parts) == 1 and not any(map(np.ndim, potential.params.values()))
+    return cast(Potential, potential._parts[0]) if is_flat else potential
 
 
 def _as_objective(potential: Potential) -> tuple[Formula, Values]:
@@ -214,17 +232,15 @@ def _by_block(given: Mapping[Any, Any], coordinates: Coordinates, params: Any) -
             raise TypeError(
                 f"The geometry of {block.name!r} must be a Potential or its formula, not {type(part).__name__}."
             )
-        part = part if isinstance(part, Potential) else Potential(part, params=params)
+        part = part if isinstance(part, Potential) else _potential_for([block], part, params)
         own = part._coordinates
-        if own.dimension not in (None, block.size) or any(matrix.shape != block.shape for matrix in own.symmetric):
+        if own.dimension not in (None, block.size) or own.matrix not in ((), block.shape):
             raise FormulaError(
                 f"The geometry of {block.name!r} is for {own}, but the objective has {block}. "
                 "For any length, write it in the vector form, as in 'sum(w*log(w))'."
             )
-        length = block.shape[0] if len(block.shape) == 1 else block.size
-        parts.append(part._matched(Coordinates([block.name], True, length))[1])
-    plain = tuple(block._replace(shape=tuple(map(int, block.shape))) for block in blocks)
-    return parts[0] if len(parts) == 1 else BlockPotential._from_state(plain, parts)
+        parts.append(part._matched(coordinates.of(block))[1])
+    return parts[0] if len(parts) == 1 else BlockPotential._from_state(_plain(blocks), parts)
 
 
 def _in_variables_of(geometry: Potential | Metric, objective: Objective) -> Objective:

@@ -85,6 +85,8 @@ def _save_constraint(constraint: Any) -> State:
     state = {field.name.lstrip("_"): getattr(constraint, field.name) for field in fields(constraint)}
     if isinstance(constraint, Affine) and len(constraint._independent[1]) == len(constraint.b):
         del state["independent"]
+    if constraint._shape:
+        state["sides"] = [(int(length), labels_along(length)) for length in constraint._shape]
     dimension = constraint.dimension
     return state | {
         "dimension": dimension and int(dimension),
@@ -95,6 +97,8 @@ def _save_constraint(constraint: Any) -> State:
 
 def _load_constraint(cls: type[Constraint], dimension: int | None, labels: Any, **state: Any) -> Constraint:
     state["_rounding"] = state.pop("rounding", 0.0)
+    if "sides" in state:
+        state["_shape"] = tuple(Length.of(*side) for side in state.pop("sides"))
     if cls is Affine:
         state["_independent"] = state.pop("independent", (state["A"], state["b"]))
     constraint = object.__new__(cls)

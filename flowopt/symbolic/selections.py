@@ -23,6 +23,7 @@ from flowopt.symbolic.trees import find
 
 # For each axis, a position or the (start, stop, step) of a slice.
 Key = tuple[int | tuple[int | None, int | None, int | None], ...]
+WHOLE = (None, None, None)
 
 
 class Selection(Matrix):
@@ -75,6 +76,32 @@ def block_selections(values: Values) -> list[Selection]:
     return sorted(found, key=lambda selection: selection.recipe[2])
 
 
+def block_axes(values: Values, blocks: Sequence[Block]) -> list[tuple[Axis, Block, int]]:
+    """The axes of a formula that lie along some blocks: each with its block, and which side of that it is."""
+    places = {(block.start, block.shape): block for block in blocks}
+    found = ((key, places.get(key.recipe[2:])) for key in block_selections(values))
+    return [(axis, block, k) for key, block in found if block for k, axis in enumerate(sides(key.axes[0]))]
+
+
+def sliced_axes(values: Values) -> Iterator[tuple[Axis, Axis]]:
+    """For each axis that a slice or an index cuts, that axis and what is left of it. One position leaves `UNIT`."""
+    for key in (key for key in values if isinstance(key, Selection) and key.recipe[0] == "index"):
+        results = iter(sides(key.axes[0]))
+        for axis, part in zip(sides(key.axes[1]), key.recipe[1], strict=False):
+            result = UNIT if isinstance(part, int) else next(results)
+            if part != WHOLE:
+                yield axis, result
+
+
+def coordinate_axes(values: Values) -> set[Axis]:
+    """Those along which the variables lie, or slices of them."""
+    found = {DIMENSION, *(axis for key in block_selections(values) for axis in sides(key.axes[0]))}
+    for axis, result in sliced_axes(values):
+        if axis in found:
+            found.add(result)
+    return found
+
+
 def symmetric_part(blocks: Sequence[Block], kind: str = "symmetric") -> Selection:
     """It replaces some square blocks of a point by their symmetric parts, or if "mirrored" by their transposes."""
     starts, lengths = zip(*((block.start, int(block.shape[0])) for block in blocks), strict=True)
@@ -107,9 +134,10 @@ def derived_in(*expressions: sp.Basic) -> dict[sp.Symbol, None]:
 
 def pending(values: Values) -> dict[sp.Symbol, Any]:
     """The values, without what `completed` has found."""
-    slices = [key for key in values if isinstance(key, Selection) and key.recipe[0] == "index"]
-    found = {axis for key in slices for axis in sides(key.axes[0])} - {DIMENSION}
     derived = Selection | Entries | Grid
+    arrays = [key for key in values if isinstance(key, Vector | Matrix) and not isinstance(key, derived)]
+    given = {DIMENSION, *(side for array in arrays for axis in array.axes for side in sides(axis))}
+    found = {result for axis, result in sliced_axes(values) if result not in (axis, UNIT)} - given
     return {key: None if isinstance(key, derived) else value for key, value in values.items() if key not in found}
 
 
@@ -117,8 +145,15 @@ def stated_lengths(values: Values) -> Iterator[tuple[Axis, int, str]]:
     """What the blocks' shapes claim of their axes, with the words for it."""
     for key in block_selections(values):
         _, name, _, shape = key.recipe
-        for axis, length in zip(sides(key.axes[0]), shape, strict=True):
-            yield axis, length, f"{name!r} has {f'length {length}' if len(shape) == 1 else f'shape {shape}'}"
+        for axis, length, words in zip(sides(key.axes[0]), shape, side_words(shape), strict=True):
+            yield axis, length, f"{name!r} has {words}"
+
+
+def side_words(shape: Sequence[int]) -> list[str]:
+    """The words for each length of a vector or a matrix."""
+    if len(shape) == 1:
+        return [f"length {shape[0]}"]
+    return [f"{n} {word}{'s' * (n != 1)}" for n, word in zip(shape, ("row", "column"), strict=False)]
 
 
 def is_complete(values: Values) -> bool:

@@ -166,7 +166,7 @@ def test_new_parameters_keep_the_shapes_and_may_be_sparse():
     objective = fo.Objective("sum((A @ X - 1)^2) + sum(c[1:])", variables={"X": (4, 2)}, params=PARAMS)
     a, x = scipy.sparse.random_array((6, 4), density=0.5, rng=1), RNG.normal(size=(4, 2))
     assert_allclose(objective.with_params(A=a, c=np.ones(9))(x), ((a @ x - 1) ** 2).sum() + 8, rtol=1e-13)
-    with pytest.raises(fo.FormulaError, match=r"'X' has shape \(4, 2\), but 'A' has 3 columns"):
+    with pytest.raises(fo.FormulaError, match="'X' has 4 rows, but 'A' has 3 columns"):
         objective.with_params(A=np.ones((3, 3)))
 
 
@@ -185,8 +185,8 @@ def test_other_shapes_compile_nothing(monkeypatch):
     [
         ("sum(u - v)", {"u": 3, "v": 4}, "'u' has length 3, but 'v' has length 4"),
         ("sum(A @ u)", {"u": 3}, "'u' has length 3, but 'A' has 4 columns"),
-        ("sum(X @ X)", {"X": (2, 3)}, r"'X' has shape \(2, 3\)"),
-        ("logdet(X)", {"X": (2, 3)}, r"'X' has shape \(2, 3\)"),
+        ("sum(X @ X)", {"X": (2, 3)}, "'X' has 2 rows, but 'X' has 3 columns"),
+        ("logdet(X)", {"X": (2, 3)}, "'X' has 2 rows, but 'X' has 3 columns"),
         ("trace(X)", None, "takes a square matrix.*variables="),
         ("X[0, 1]", None, "too many indices.*variables="),
         ("dot(u, v)", None, r"variables=\{'u': 3, 'v': 3\}"),

@@ -212,3 +212,48 @@ def test_a_bad_start_names_the_block():
         fo.flow(problem, {**START, "y": [1, 1, 1, 1]}, t=1)
     with pytest.raises(fo.DomainError, match=r"w0 has x\[2\] = -1, which is outside the potential's domain"):
         fo.flow(problem, {**START, "x": [1, 1, -1]}, t=1)
+
+
+MATRIX = fo.Objective("sum(Y) + s", variables={"Y": (2, 3), "s": ()})
+
+
+@pytest.mark.parametrize("formula", ["det(Y)", "trace(Y)", "sum(diag(Y))", "sum(Y @ Y)"])
+def test_a_matrix_that_is_not_square_is_named_with_both_sides(formula):
+    with pytest.raises(fo.FormulaError, match="'Y' has 2 rows, but 'Y' has 3 columns"):
+        fo.Objective(formula, variables={"Y": (2, 3)})
+
+
+def test_geometries_and_bounds_of_another_shape_are_refused():
+    turned, lone = fo.Potential("sum(Y^2)", variables={"Y": (3, 2)}), fo.Objective("sum(Y)", variables={"Y": (2, 3)})
+    for geometry, objective in (({"Y": turned, "s": "s^2"}, MATRIX), ({"Y": turned}, lone), (turned, lone)):
+        with pytest.raises(fo.FormulaError, match=r"Y in R\^3x2.*Y in R\^2x3"):
+            fo.Problem(geometry, objective)
+    for bounds in ({"Y": fo.Box(np.zeros((3, 2)), 1)}, fo.Box(np.zeros((2, 3)), 1)):
+        with pytest.raises(ValueError, match=r"bounds of shape .* Y in R\^2x3"):
+            fo.Problem(euclidean(), MATRIX, bounds)
+
+
+def test_a_matrix_geometry_may_be_typed_with_the_blocks_name():
+    problem = fo.Problem({"Y": "sum(Y*log(Y))", "s": "s^2/2"}, MATRIX, {"Y": fo.Simplex()})
+    start = np.arange(1, 7).reshape(2, 3) / 21
+    assert_allclose(fo.mirror_descent(problem, {"Y": start, "s": 0}, step=1, steps=1).final, [*start.ravel(), -1])
+    coupled = fo.Problem({"Y": "sum(Y^2)/2 + sum(sum(Y, axis=1)^2)/2", "s": "s^2/2"}, MATRIX)
+    assert_allclose(fo.mirror_descent(coupled, np.zeros(7), step=1, steps=1).final, [*[-0.25] * 6, -1])
+
+
+def test_blocks_print_as_they_were_typed():
+    field = fo.Operator({"x": "2*A @ y", "y": "-y", "s": "sum(x)"}, variables={**SHAPES, "s": ()}, params={"A": A})
+    assert repr(field).startswith("Operator([2*(A @ y), -y, sum(x)];")
+    typeset = fo.Problem(euclidean(), field)._repr_latex_()
+    assert "placed" not in typeset + field._repr_latex_()
+    assert r"s &\in \mathbb{R}\end" in typeset
+    loss = fo.Objective("trace(R @ Q)", variables={"R": (2, 2), "Q": (2, 2)})
+    shown = repr(fo.Problem({"R": fo.potentials.log_det(2), "Q": fo.potentials.von_neumann(2)}, loss))
+    assert "eigenvalues(R)" in shown and "eigenvalues(Q)" in shown and "X" not in shown
+
+
+def test_a_run_made_elsewhere_may_be_a_dict_of_blocks():
+    path = {"Y": np.arange(12.0).reshape(2, 2, 3), "s": [5, 6]}
+    run = fo.Trajectory.from_arrays(fo.Problem(euclidean(), MATRIX), [0, 1], path)
+    assert_allclose(run.evaluate("Y"), path["Y"])
+    assert_allclose(run.value, [20, 57])

@@ -15,7 +15,7 @@ from flowopt.labels import Length, agree, labels_along, names_in
 from flowopt.symbolic.arrays import Axis, Matrix, Vector
 from flowopt.symbolic.formula import DIMENSION, ROWS, Values
 from flowopt.symbolic.reading.syntax import plain_name
-from flowopt.symbolic.selections import Selection
+from flowopt.symbolic.selections import Selection, completed, coordinate_axes, pending, sliced_axes
 
 
 def by_name(given: Any, keyword: str) -> dict[str, Any]:
@@ -53,19 +53,20 @@ def axes_of(symbol: sp.Symbol, columns: Sequence[sp.Symbol] = ()) -> tuple[Axis,
 def aligned(new: Mapping[sp.Symbol, Given], lengths: Values, columns: Sequence[sp.Symbol], old: Values) -> Values:
     """Copies of the new arrays, matched by label with one another and with the `old` values, and labelled `lengths`."""
     values: dict[sp.Symbol, Any] = {symbol: found.array for symbol, found in new.items()}
-    kept = {axis for symbol in old.keys() - new.keys() for axis in axes_of(symbol, columns)}
+    kept = {axis for symbol in old.keys() - new.keys() if old[symbol] is not None for axis in axes_of(symbol, columns)}
+    # The coordinates keep their meaning even if every array along them is replaced.
+    kept |= {axis for axis in coordinate_axes(old) if isinstance(old.get(axis), Length)}
     for axis, length in lengths.items():
         places = [(symbol, k) for symbol in new for k, own in enumerate(axes_of(symbol, columns)) if own == axis]
         claims = [(repr(symbol.name), new[symbol].labels[k]) for symbol, k in places]
-        # The coordinates keep their meaning even if every array along them is replaced.
-        if old.get(axis) == length and (axis in kept or (axis == DIMENSION and isinstance(old[axis], Length))):
+        if old.get(axis) == length and axis in kept:
             claims.insert(0, ("the values so far", labels_along(old[axis])))
         with _as_formula_error():
             labels, orders = agree(claims)
         values[axis] = Length.of(length, labels)
         for (symbol, k), order in zip(places, orders[len(orders) - len(places) :], strict=True):
             if order is not None:
-                values[symbol] = values[symbol].take(order, k)
+                values[symbol] = _taken(values[symbol], order, k)
     for symbol, found in new.items():
         if not found.array.ndim:
             values[symbol] = float(found.array)
@@ -74,16 +75,19 @@ def aligned(new: Mapping[sp.Symbol, Given], lengths: Values, columns: Sequence[s
     return values
 
 
-def reordered(values: Values, columns: Sequence[sp.Symbol], order: np.ndarray, labels: Any) -> Values:
-    """The values with the vector variable's entries in another order, in which they have these labels."""
-    if any(isinstance(symbol, Selection) and DIMENSION in symbol.axes for symbol in values):
+def reordered(
+    values: Values, columns: Sequence[sp.Symbol], order: np.ndarray, labels: Any, along: Axis = DIMENSION
+) -> Values:
+    """The values with the entries along an axis of the variables in another order, in which they have these labels."""
+    is_sliced = any(along in pair for pair in sliced_axes(values))
+    if is_sliced or (along == DIMENSION and any(isinstance(key, Selection) and along in key.axes for key in values)):
         raise FormulaError("The formula takes coordinates by position, so give all labelled arrays in one order.")
-    moved = {**values, DIMENSION: Length.of(len(order), labels)}
-    for symbol in values:
+    moved = {**pending(values), along: Length.of(len(order), labels)}
+    for symbol in [symbol for symbol, value in moved.items() if value is not None]:
         for k, axis in enumerate(axes_of(symbol, columns)):
-            if axis == DIMENSION:
+            if axis == along:
                 moved[symbol] = _taken(moved[symbol], order, k)
-    return moved
+    return completed(moved)
 
 
 def count_rows(columns: Mapping[str, Any]) -> int:
@@ -107,6 +111,8 @@ def _as_formula_error() -> Iterator[None]:
 
 
 def _float_array(subject: str, value: Any, *position_words: tuple[str, ...]) -> Given:
+    if isinstance(value, Given):
+        return value
     is_sparse = hasattr(value, "tocsr")
     if is_sparse and value.ndim != 2:
         value, is_sparse = value.toarray(), False

@@ -30,6 +30,7 @@ from flowopt.symbolic.selections import (
     packed_vector,
     pending,
     selected,
+    side_words,
     stated_lengths,
 )
 
@@ -202,13 +203,12 @@ def with_lengths(
     def claims() -> Iterator[tuple[Axis, int, str]]:
         for symbol, value in values.items():
             shape = np.shape(value)
-            words = ("length {}",) if len(shape) == 1 else ("{} rows", "{} columns")
             for k, axis in enumerate(inputs.axes_of(symbol), start=symbol in columns):
-                yield axis, shape[k], f"{symbol.name!r} has {words[k].format(shape[k])}"
+                yield axis, shape[k], f"{symbol.name!r} has {side_words(shape)[k]}"
 
     rows = {ROWS: inputs.count_rows({symbol.name: values[symbol] for symbol in columns})} if columns else {}
     lengths = agreed_lengths([*stated, *stated_lengths(old), *claims()]) | rows
-    return dict(completed({**old, **inputs.aligned(new, lengths, columns, given)}))
+    return dict(completed({**old, **inputs.aligned(new, lengths, columns, old)}))
 
 
 def _whole(blocks: Sequence[Block]) -> list[tuple[Axis, int, str]]:
