@@ -18,9 +18,7 @@ from flowopt.symbolic.operations import (
 from flowopt.symbolic.reading.algebra import Algebra
 from flowopt.symbolic.reading.shapes import NEW_AXIS, REDUCTIONS, Shape, Shapes
 from flowopt.symbolic.reading.syntax import Tree
-from flowopt.symbolic.selections import Selection, selected
-
-_WHOLE = (None, None, None)
+from flowopt.symbolic.selections import WHOLE, Selection, selected
 
 
 class AcrossElements:
@@ -49,25 +47,46 @@ class AcrossElements:
         if node.op == "@":
             return self._product(node)
         if node.op == "trace" and operand.op == "@":
-            # The product is never formed.
-            left, right = operand.args
-            return Total(self.algebra.multiply(self.value(left), self._transposed(right)), self._axis(left))
+            return Total(self._paired(operand), self._axis(operand.args[0]))
+        if node.op == "trace":
+            return Total(self._diagonal(operand), self._sides(operand)[0])
+        if node.op == "diag" and self._is_matrix(operand):
+            return self._diagonal(operand)
         if node.op == ".T":
             return self._transposed(operand)
-        x, axis, side = self.value(operand), self._axis(operand), self._sides(operand)[0]
+        x, side = self.value(operand), self._sides(operand)[0]
         match node.op:
             case "index":
                 return self._indexed(node, x)
             case "outer":
                 return MatrixProduct(x, self.value(node.args[1]), side, UNIT, self._axis(node.args[1]), 0, 0)
-            case "diag" if self._is_matrix(node):
+            case "diag":
                 return ApplyTransposed(Selection.of(side, self._axis(node), "diagonal"), x)
-            case "diag" | "trace":
-                diagonal = Apply(Selection.of(side, axis, "diagonal"), x)
-                return diagonal if node.op == "diag" else Total(diagonal, side)
             case "inv":
                 return InverseTransposed(self._transposed(operand), side)
         return {"det": Determinant, "logdet": LogDeterminant}[node.op](x, side)
+
+    def _diagonal(self, node: Tree) -> sp.Expr:
+        """That of a square matrix, without forming the matrix if that can be helped."""
+        shapes = [self.shapes.of[arg] for arg in node.args]
+        is_plain = all(len(shape) != 1 and NEW_AXIS not in shape for shape in shapes)
+        match node.op:
+            case "diag" | "outer":
+                return self.algebra.multiply(*map(self.value, node.args))
+            case "@" if is_plain:
+                return MatrixProduct(self._paired(node), 1, *self._sides(node.args[0]), UNIT, 0, 0)
+            case ".T" | "negative" | "+" | "*" if is_plain:
+                parts = [self._diagonal(arg) if self._is_matrix(arg) else self.value(arg) for arg in node.args]
+                self.current = node
+                if node.op == "negative":
+                    return -parts[0]
+                return (self.algebra.multiply if node.op == "*" else self.algebra.add)(*parts)
+        return Apply(Selection.of(self._sides(node)[0], self._axis(node), "diagonal"), self.value(node))
+
+    def _paired(self, product: Tree) -> sp.Expr:
+        """A * B.T for the product A @ B. The sums of its rows are the product's diagonal."""
+        left, right = product.args
+        return self.algebra.multiply(self.value(left), self._transposed(right))
 
     def _reduction(self, node: Tree) -> sp.Expr:
         (operand,), algebra = node.args, self.algebra
@@ -95,7 +114,7 @@ class AcrossElements:
     def _indexed(self, node: Tree, x: sp.Expr) -> sp.Expr:
         parts = [part for part in node.value if part is not None]
         key = tuple(part for part, slot in zip(parts, self.shapes.of[node.args[0]], strict=False) if slot != NEW_AXIS)
-        if set(key) <= {_WHOLE}:
+        if set(key) <= {WHOLE}:
             return x
         return selected(Selection.of(self._axis(node), self._axis(node.args[0]), "index", key), x)
 
