@@ -48,7 +48,7 @@ def _labelled_params(problem: Problem) -> dict[str, Any]:
     for side in (problem.geometry, problem.objective):
         formula, values = side._as_read
         own = {axis: block.shape[k] for axis, block, k in block_axes(values, coordinates.blocks)}
-        lengths = {**values, **own, DIMENSION: coordinates.dimension}
+        lengths = {**values, **own, **({} if coordinates.labels is None else {DIMENSION: coordinates.dimension})}
         for symbol in formula.parameters:
             labels = tuple(labels_along(lengths.get(axis)) for axis in axes_of(symbol))
             found[symbol.name] = Given(values[symbol], labels) if labels else values[symbol]

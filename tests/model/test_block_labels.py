@@ -51,8 +51,9 @@ def test_evaluate_matches_its_arrays_with_the_blocks_and_with_the_problems(kept)
         run.evaluate("Z @ w", {"Z": RENAMED})
     run = fo.Trajectory.from_arrays(fo.Problem(EUCLIDEAN, LINEAR), [0], np.ones((1, 6)))
     assert_allclose(run.evaluate("Z*Y", {"Z": SHUFFLED}), [K])
-    run = fo.Trajectory.from_arrays(fo.Problem(EUCLIDEAN, "sum(X @ w)", params={"X": X}), [0], [[1, 0]])
-    assert_allclose(run.evaluate("(X + 2*Z) @ w", {"Z": SWAPPED}), [[3, 6]])
+    for geometry in (EUCLIDEAN, "p^2 + q^2"):
+        run = fo.Trajectory.from_arrays(fo.Problem(geometry, "sum(X @ w)", params={"X": X}), [0], [[1, 0]])
+        assert_allclose(run.evaluate("(X + 2*Z) @ w", {"Z": SWAPPED}), [[3, 6]])
 
 
 @pytest.mark.parametrize(
