@@ -75,6 +75,7 @@ def velocities(maps: Maps, rule: Rule, entries: Sequence[Any]) -> list[Any]:
     for target, formula, is_rate in rule.lines:
         translate = maps.translation(known | ({THETA: maps.dual(w)} if formula.has(THETA) else {}))
         (found if is_rate else known)[target] = translate(formula)
+    found[rule.point] = maps.symmetrized(found[rule.point])
     return [*found.values()]
 
 

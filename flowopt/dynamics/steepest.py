@@ -19,6 +19,7 @@ from flowopt.kernels.blocks import copy, count_broken, fill
 from flowopt.kernels.graph import Argument, Value
 from flowopt.kernels.pointers import Floats, Ints, call, where
 from flowopt.kernels.routine import Routine, routine
+from flowopt.model.constrained import ConstrainedSpace
 from flowopt.model.constraints import Sublevel, parts_of
 from flowopt.model.maps import Maps
 from flowopt.model.potential import Potential
@@ -28,6 +29,8 @@ from flowopt.model.space import Space
 from flowopt.potentials import euclidean, mahalanobis
 from flowopt.solvers.convex import Convex
 from flowopt.solvers.norm import read_p
+from flowopt.solvers.projection import Region, projection
+from flowopt.solvers.rows import Rows
 from flowopt.symbolic.reading.inputs import by_name
 
 # Each direction is the gradient of half the squared dual norm of g. Shares of the largest entry cannot overflow.
@@ -129,14 +132,16 @@ class SteepestDescent(Scheme):
         layout = lanes.layout
         if name == "argmin":
             old = layout.block()
-            return _by_delta(invert=self._cost(problem, old).inverse(layout), old=old, status=lanes.status, d=layout.d)
+            cost, rows = self._cost(problem, old), _symmetry(problem, layout.d)
+            invert = projection(cost, Region(rows), layout) if rows else cost.inverse(layout)
+            return _by_delta(invert=invert, old=old, status=lanes.status, d=layout.d)
         if name != "direction":
             return None
         if self._quadratic is None:
             return _largest_alone(largest=layout.rows(), d=layout.d, stride=layout.stride)
         if (size := self._quadratic._coordinates.dimension) not in (None, layout.d):
             raise ValueError(f"The norm's matrix is {size} by {size}, but a point has {layout.d} coordinates.")
-        return self._quadratic._matched(problem._coordinates)[1]._routines.solve(layout)
+        return self._quadratic_on(problem)._routines.solve(layout)
 
     def __repr__(self) -> str:
         setting = f"norm={self.norm!r}" if self.delta is None else f"delta={self.delta!r}"
@@ -151,8 +156,29 @@ class SteepestDescent(Scheme):
 
     def _in_own_geometry(self, problem: Problem) -> Problem:
         """The problem on which this scheme is NGD, for a norm that comes from an inner product."""
+        space, constraint = problem._space, problem.constraint
+        if problem._coordinates.symmetric and isinstance(space, ConstrainedSpace) and space.has_equalities:
+            constraint = list(space.parts)  # Their rows treat X[i, j] as X[j, i].
+        return Problem(self._quadratic_on(problem), problem.objective, constraint)
+
+    def _quadratic_on(self, problem: Problem) -> Potential:
+        """The same norm on symmetric matrices, in a form whose steps keep them so."""
         assert self._quadratic is not None
-        return Problem(self._quadratic._matched(problem._coordinates)[1], problem.objective, problem.constraint)
+        coordinates = problem._coordinates
+        quadratic = self._quadratic._matched(coordinates)[1]
+        if not (coordinates.symmetric and np.ndim(self.norm) and (d := coordinates.dimension)):
+            return quadratic
+        matrix, twins = quadratic.hessian(np.zeros(d)), coordinates.twins(d)
+        return mahalanobis((matrix + matrix[np.ix_(twins, twins)]) / 2)._matched(coordinates)[1]
+
+
+def _symmetry(problem: Problem, d: int) -> Rows | None:
+    """The equalities X[i, j] = X[j, i], if there are any."""
+    from scipy.sparse import eye_array
+
+    twins, units = problem._coordinates.twins(d), eye_array(d, format="csr")
+    upper = np.flatnonzero(twins > np.arange(d))
+    return Rows(units[upper] - units[twins[upper]], np.zeros(len(upper))) if len(upper) else None
 
 
 def _solver(maps: Maps, name: str, g: Any) -> Value:

@@ -155,6 +155,16 @@ class BlockRoutines(PotentialRoutines):
     def inverse(self, layout: Layout) -> Routine:
         return blockwise(self._blocks, [part.inverse for part in self._parts], layout)
 
+    def root(self, layout: Layout) -> Routine:
+        return blockwise(self._blocks, [part.root for part in self._parts], layout)
+
+    @property
+    def mirror_map(self) -> BlockRoutines | None:
+        return self if any(part.mirror_map for part in self._parts) else None
+
+    def conjugate_product(self, layout: Layout) -> Routine:
+        return blockwise(self._blocks, [part.conjugate_product for part in self._parts], layout)
+
     def preconditioner(self, layout: Layout) -> Routine:
         return self.solve(layout)
 

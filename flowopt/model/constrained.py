@@ -180,6 +180,9 @@ class ConstrainedSpace(Space):
 
     def reduce(self, layout: Layout, ridge: float = 0.0) -> Routine | None:
         rows = self.region(layout.d).rows
+        if rows and ridge and self.geometry._symmetric:
+            # The curvature is mere noise where eigenvalues are below the rounding of the entries.
+            return rows.reduce_orthogonally()
         return cone.reduce(self.geometry._routines, rows, layout, ridge) if rows else None
 
     @cached_property
@@ -195,7 +198,7 @@ class ConstrainedSpace(Space):
     @cached_property
     def _direct_mirror(self) -> Callable[[Layout], Routine] | None:
         assert isinstance(self.geometry, MirrorMap)
-        return None if self.has_inequalities else self.geometry._direct_mirror(*self.equalities(self._d))
+        return self.geometry._direct_mirror(self.parts)
 
     @cached_property
     def _round_radius(self) -> float | None:

@@ -17,6 +17,7 @@ from flowopt.kernels.routine import Routine, routine
 from flowopt.model.routines import PotentialRoutines
 from flowopt.model.space import Space
 from flowopt.solvers.direct import lane_dots
+from flowopt.solvers.dual import InDual
 from flowopt.solvers.search import EPSILON
 
 # A point this close to a level, relatively, lies on it.
@@ -63,7 +64,12 @@ def level_faces(
     # The rows that are found: how fast the measure would grow if the point were free, the normal's square, and the
     # room that is left.
     shared = {"is_held": is_held, "found": part.rows(3), "normal": part.block(2), **part._asdict()}
-    reduce = _reduce(outward=level.measure.gradient(part), solve=routines.solve(part), free=free, **shared)
+    outward, solve = level.measure.gradient(part), routines.solve(part)
+    if is_dual and isinstance(routines, PotentialRoutines) and routines.mirror_map:
+        in_dual = InDual(routines, part.d)
+        view, solve = in_dual.recording(view), in_dual.solve(part)
+        outward = in_dual.gradient_of_map() if level.measure is routines else outward
+    reduce = _reduce(outward=outward, solve=solve, free=free, **shared)
     slacks = _slacks(
         inverse=routines.inverse(part) if is_dual and isinstance(routines, PotentialRoutines) else None,
         value=level.measure.value(part),

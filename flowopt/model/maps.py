@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -25,17 +25,18 @@ from flowopt.model.problem import Problem
 from flowopt.model.routines import FormulaRoutines, Smooth
 from flowopt.model.softmax import softmax, with_softmax
 from flowopt.model.space import Space
-from flowopt.symbolic.arrays import Axis, Matrix
-from flowopt.symbolic.formula import DIMENSION, Values
+from flowopt.symbolic.arrays import Apply, Axis, Matrix, Vector
+from flowopt.symbolic.formula import DIMENSION, Block, Values
 from flowopt.symbolic.rewrites.stabilize import stabilize
 from flowopt.symbolic.rules import maps as nodes
-from flowopt.symbolic.selections import completed
+from flowopt.symbolic.selections import completed, symmetric_part
 
 # Up to this many named variables, a graph is written out and keeps the point in registers.
 _MOST_UNROLLED = 64
 # The same for the length of an array, where a batch is large enough to repay code of its own.
 _LONGEST_UNROLLED = 12
 UNDERFLOW = 1e-300
+_POINT = Vector("<point>", DIMENSION)
 
 
 class Structure(NamedTuple):
@@ -51,6 +52,8 @@ class Structure(NamedTuple):
     has_equalities: bool
     # Whether the projection is a rescaling: see `Space.softmax`.
     is_softmax: bool
+    # The blocks that are symmetric matrices.
+    symmetric: tuple[Block, ...] = ()
     # For `Graph`, if other axes than the coordinates are written out.
     lengths: tuple[tuple[Name, int], ...] = ()
     dense: tuple[Name, ...] = ()
@@ -67,7 +70,7 @@ class Structure(NamedTuple):
             has_domain |= bool(routines.kernels.conditions) and not is_sampled
         unrolled = d if not problem._coordinates.is_vector and d <= _MOST_UNROLLED else None
         flags = has_domain, space.is_restricted, space.has_equalities, space.softmax is not None
-        return cls(problem.geometry.kernels, kernels, unrolled, *flags)
+        return cls(problem.geometry.kernels, kernels, unrolled, *flags, problem.geometry._symmetric)
 
     def written_out(self, problem: Problem, d: int) -> Structure:
         """With short arrays in registers, as named variables are. Its code depends on the lengths."""
@@ -104,6 +107,11 @@ def _part(k: int) -> Part:
     return Part(f"block {k}")
 
 
+@lru_cache(maxsize=16)
+def _symmetry(blocks: tuple[Block, ...], d: int) -> Values:
+    return completed({DIMENSION: d, symmetric_part(blocks): None})
+
+
 def values_of(problem: Problem) -> dict[str, Values]:
     """The values of the parameters in a graph of `Maps`, by their owner."""
     routines = problem.objective._routines
@@ -111,6 +119,9 @@ def values_of(problem: Problem) -> dict[str, Values]:
     return {
         "geometry": with_softmax(problem.geometry._values, problem._space.softmax),
         "objective": routines.of_all_rows if is_mean else problem.objective._values,  # type: ignore[attr-defined]
+        **(
+            {"symmetry": _symmetry(blocks, problem._space.dimension)} if (blocks := problem.geometry._symmetric) else {}
+        ),
         **{
             _part(k): with_softmax({**space.geometry._values, DIMENSION: space.dimension}, space.softmax)
             for k, space in enumerate(_closed_parts(problem))
@@ -255,8 +266,14 @@ class Maps:
             return graph.apply("sqrt", self.dual(x, graph.number(1))) * normal
         return self._call("root", x, normal)
 
+    def symmetrized(self, u: Value) -> Value:
+        if not (blocks := self.structure.symmetric):
+            return u
+        return Translation(self.graph, "symmetry", {_POINT: u})(Apply(symmetric_part(blocks), _POINT))  # type: ignore[no-any-return]
+
     def project(self, u: Value) -> Value:
-        """On the constraint, in the metric at the present point."""
+        """On the symmetric matrices, and on the constraint in the metric at the present point."""
+        u = self.symmetrized(u)
         if not self.structure.has_constraint:
             return u
         return self.graph.call("project", Argument(u, True), Argument(self.point))[0]

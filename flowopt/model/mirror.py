@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import sympy as sp
@@ -13,6 +12,7 @@ from flowopt.kernels.batch import Binder
 from flowopt.kernels.blocks import Layout
 from flowopt.kernels.routine import Routine
 from flowopt.model.base import ScalarModel
+from flowopt.model.constraints import Constraint
 from flowopt.model.kernels import PotentialKernels
 from flowopt.model.points import Points, first_broken
 from flowopt.model.routines import PotentialRoutines
@@ -46,9 +46,17 @@ class MirrorMap(ScalarModel[PotentialRoutines]):
         values = reordered(self._values, (), np.arange(block.span.start, block.span.stop), None)
         return self._from_state(replace(self._formula, blocks=()), values, *self._state()[2:])
 
-    def _direct_mirror(self, rows: Any, target: np.ndarray) -> Callable[[Layout], Routine] | None:
-        """What binds its Bregman projection on some equalities, if it knows one that takes no search."""
+    def _direct_mirror(self, parts: Sequence[Constraint]) -> Callable[[Layout], Routine] | None:
+        """What binds its Bregman projection on some sets, if it knows a shorter way than the solvers do."""
         return None
+
+    def _leave_edges(self, rows: np.ndarray) -> None:
+        """Move inside, by their rounding, any eigenvalues of some starts (count, d) on an edge with no finite slope.
+
+        A coordinate's theta can be as good as infinite, but an eigenvalue's would drown all the others.
+        """
+        for block, part in zip(self._formula.blocks, self._parts, strict=False):
+            part._leave_edges(rows[:, block.span])
 
     def _require_convex(self, d: int) -> None:
         """Raise unless it is strictly convex with d coordinates. A vector form may be so with some d alone."""

@@ -99,6 +99,13 @@ class Coordinates(NamedTuple):
                 names += list(product(*entries) if len(own) == 2 else next(entries))
         return None if names == places else names
 
+    def twins(self, d: int) -> np.ndarray:
+        """For each coordinate, the one that it equals: across the diagonal of a symmetric matrix, or else itself."""
+        twins = np.arange(d)
+        for block in self.symmetric:
+            twins[block.span] = twins[block.span].reshape(block.shape).T.ravel()
+        return twins
+
     def label(self, i: int) -> str:
         for name, start, shape in (block for block in self.blocks if i < block.span.stop):
             return name + (str([*map(int, np.unravel_index(i - start, shape))]) if shape else "")

@@ -128,6 +128,8 @@ class Problem(Stored):
         if broken := first_broken(points.rows):
             raise self.geometry._outside(points, broken[0], "the point")
         self._space.settle(points)
+        if isinstance(self.geometry, Potential):
+            self.geometry._leave_edges(points.rows)
         self.geometry._require_closure(points)
         self.objective._require_closure(points)
         self._space.require_feasible(points)

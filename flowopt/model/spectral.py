@@ -24,7 +24,7 @@ from flowopt.kernels.routine import Routine
 from flowopt.kernels.schedule import Output
 from flowopt.kernels.translation import Translation
 from flowopt.model.constrained import restrict
-from flowopt.model.constraints import Affine
+from flowopt.model.constraints import Affine, Ball, Constraint, Sublevel, equalities_of
 from flowopt.model.kernels import PotentialKernels
 from flowopt.model.potential import Potential
 from flowopt.model.routines import PotentialRoutines
@@ -46,6 +46,8 @@ _SQUARE = Grid.of(_N, _N)
 # The ends of the scalar domain.
 _LOW, _HIGH = (sp.Symbol(name, real=True) for name in ("<low>", "<high>"))
 _SPECTRUM, _SHIFT = Vector("<spectrum>", _N), Vector("<shift>", _N)
+# The rounding of an eigenvalue, relative to the largest and for each row of the matrix.
+_SLACK = 4 * EPSILON
 
 
 class SpectralKernels(PotentialKernels):
@@ -81,7 +83,7 @@ class SpectralKernels(PotentialKernels):
     def _settled(self, x: sp.Expr, share: int = 0) -> sp.Expr:
         """The eigenvalues. Those that only rounding has put past an edge are on it, or a `share` of rounding inside."""
         spectrum = self._spectrum(x)
-        slack = Group(4 * EPSILON * _N * Largest(sp.Abs(spectrum), _N))
+        slack = Group(_SLACK * _N * Largest(sp.Abs(spectrum), _N))
         for side, end in ((1, _LOW), (-1, _HIGH)):
             gap = Group(side * (spectrum - end))
             spectrum = IfPositive(gap, spectrum, IfPositive(gap + slack, end + side * share * slack, spectrum))
@@ -107,6 +109,14 @@ class SpectralKernels(PotentialKernels):
 
     def _bend(self, x: sp.Expr) -> sp.Expr:
         return Group(self._of_scalar(self.scalar.product, x, sp.S.One))
+
+    def _inverse_differences(self, slopes: sp.Expr, spectrum: sp.Expr) -> sp.Expr:
+        """The reciprocals of `_differences`, from slopes that are known even where the eigenvalues underflow."""
+        give = Group(1 / self._bend(spectrum))
+        size = Group(sp.Abs(spectrum, evaluate=False) + sp.Abs(slopes, evaluate=False) * give)
+        rise, gap = (Group(_down(Group(x)) - _across(Group(x))) for x in (spectrum, slopes))
+        mean = (_down(give) + _across(give)) / 2
+        return IfPositive(100_000 * sp.Abs(rise, evaluate=False) - _down(size) - _across(size), rise / gap, mean)
 
     def _scaled(self, factors: sp.Expr) -> sp.Expr:
         """`direction`, with its entries in the eigenbasis multiplied by some factors."""
@@ -142,6 +152,11 @@ class SpectralKernels(PotentialKernels):
         return self.vector_kernel("solve", [image], self.direction)
 
     @cached_property
+    def root(self) -> Kernel:
+        image = self._scaled(sp.sqrt(self._differences(self._settled(self.variables[0], share=1))))
+        return self.vector_kernel("root", [Apply(self.selections[1], image)], self.direction)
+
+    @cached_property
     def interior(self) -> Kernel:
         return self.inside if self.scalar.domain.closed else self.strictly_inside
 
@@ -157,12 +172,24 @@ class SpectralKernels(PotentialKernels):
     @lru_cache(maxsize=2)  # noqa: B019
     def mirror(self, is_projected: bool) -> Program:
         """`routine(w, theta)`, from one on the eigenvalues. If it projects them, theta loses their multipliers."""
+        (theta,) = self.variables
+        return self._of_theta(
+            [self.composed(theta, _SPECTRUM), theta + self.composed(theta, _SHIFT)][: 1 + is_projected]
+        )
+
+    @cached_property
+    def conjugate_product(self) -> Program:
+        """`routine(out, theta, u)`, from the scalar inverse."""
+        image = self._scaled(self._inverse_differences(self._spectrum(*self.variables), _SPECTRUM))
+        return self._of_theta([Apply(self.selections[1], image)])
+
+    def _of_theta(self, results: Sequence[sp.Expr]) -> Program:
+        """A program for formulas in theta, in `direction`, and in what a scalar routine makes of theta's spectrum."""
         graph, (theta,), axis = Graph(), self.variables, Name("", _N)
-        known = {theta: graph.read(Place(1), COORDINATES)}
+        known = {x: graph.read(Place(k), COORDINATES) for k, x in enumerate((theta, *self.direction), start=1)}
         before = Translation(graph, "", known)(self._spectrum(theta))
         points, after = graph.call("scalar", Argument(np.nan, True, axis), Argument(before, True, axis))
         translate = Translation(graph, "", known | {_SPECTRUM: points, _SHIFT: after - before})
-        results = [self.composed(theta, _SPECTRUM), theta + self.composed(theta, _SHIFT)][: 1 + is_projected]
         return Program([Output(Place(k), translate(result), COORDINATES) for k, result in enumerate(results)])
 
 
@@ -186,12 +213,22 @@ class SpectralRoutines(PotentialRoutines):
     def preconditioner(self, layout: Layout) -> Routine:
         return self.solve(layout)
 
-    def inverse(self, layout: Layout) -> Routine:
-        return self.lifted(self._of_spectrum.inverse, layout, is_projected=False)
+    @property
+    def mirror_map(self) -> SpectralRoutines:
+        return self
 
-    def lifted(self, bind: Callable[[Layout], Routine], layout: Layout, *, is_projected: bool) -> Routine:
+    def root(self, layout: Layout) -> Routine:
+        return self.kernels.root.bind(self.values, layout)
+
+    def inverse(self, layout: Layout) -> Routine:
+        return self.lifted(self.kernels.mirror(is_projected=False), self._of_spectrum.inverse, layout)
+
+    def conjugate_product(self, layout: Layout) -> Routine:
+        return self.lifted(self.kernels.conjugate_product, self._of_spectrum.inverse, layout)
+
+    def lifted(self, program: Program, bind: Callable[[Layout], Routine], layout: Layout) -> Routine:
         scalar = bind(Layout(self._n, layout.stride))
-        return self.kernels.mirror(is_projected).bind({"": self.values}, layout, lambda _: scalar)
+        return program.bind({"": self.values}, layout, lambda _: scalar)
 
     def extent(self, d: int) -> Extent:
         centre = self._of_spectrum.extent(self._n).centre[0] * np.eye(self._n).ravel()
@@ -221,14 +258,27 @@ class SpectralPotential(Potential):
     def with_params(self, /, **params: Any) -> Potential:
         return self._from_state(self._given[0].with_params(**params), self._given[1])
 
-    def _direct_mirror(self, rows: Any, target: np.ndarray) -> Callable[[Layout], Routine] | None:
-        n = self._given[1]
+    def _direct_mirror(self, parts: Sequence[Constraint]) -> Callable[[Layout], Routine] | None:
+        """A fixed trace, the Frobenius norm and the potential itself depend on the eigenvalues alone."""
+        n, routines, own = self._given[1], self._routines, parts[0]
+        rows, target = equalities_of(parts, n * n)
         row = rows.T @ np.ones(1) if len(target) == 1 else np.zeros(n * n)
-        if not row[0] or (row != row[0] * np.eye(n).ravel()).any():
+        if row[0] and (row == row[0] * np.eye(n).ravel()).all():
+            own = Affine(np.ones(n), target[0] / row[0])
+        elif not (isinstance(own, Sublevel) or (isinstance(own, Ball) and own.p == 2)):
             return None
-        # A fixed trace is a fixed sum of the eigenvalues.
-        space = restrict(self._of_spectrum, Affine(np.ones(n), target[0] / row[0]), n)
-        return lambda layout: self._routines.lifted(space.mirror, layout, is_projected=True)
+        space = restrict(self._of_spectrum, own, n)
+        return lambda layout: routines.lifted(routines.kernels.mirror(is_projected=True), space.mirror, layout)
+
+    def _leave_edges(self, rows: np.ndarray) -> None:
+        n, (low, high) = self._given[1], self._given[0].bounds(1)
+        if not (is_stuck := ~np.isfinite(self._gradients_at(rows)).all(axis=1)).any():
+            return
+        for k in np.flatnonzero(is_stuck & np.isfinite(self._values_at(rows))):
+            spectrum, basis = np.linalg.eigh(rows[k].reshape(n, n))
+            rounding = _SLACK * n * np.abs(spectrum).max()
+            shift = basis * (spectrum.clip(low + rounding, high - rounding) - spectrum) @ basis.T
+            rows[k] += ((shift + shift.T) / 2).ravel()
 
     def _describe(self) -> list[str]:
         scalar = self._given[0].symbolic

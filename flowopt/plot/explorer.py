@@ -140,7 +140,7 @@ class Explorer:
             size = style.figure_size(style.TALL if count == 1 else style.WIDE, count)
             ax = Figure(size, layout="constrained").subplots(1, count)
         self.ax = ax
-        self._twins = sets.transposition(problem, len(start))
+        self._twins = problem._coordinates.twins(len(start))
         distinct = np.flatnonzero(self._twins >= np.arange(len(start)))[:_MOST_START_SLIDERS]
         self._names = {int(i): problem._coordinates.label(i) for i in distinct}
         self._params = [name for name, value in problem.params.items() if np.ndim(value) == 0]

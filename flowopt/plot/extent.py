@@ -44,7 +44,7 @@ def samples(problem: Problem, d: int) -> np.ndarray:
     count = max(_SAMPLES // d, 2)
     if problem._coordinates.symmetric:
         # Almost no matrix is symmetric and in the domain, but the images of nearly scalar ones are.
-        twins, noise = sets.transposition(problem, d), 0.1 * np.random.default_rng(0).normal(size=(12, d))
+        twins, noise = problem._coordinates.twins(d), 0.1 * np.random.default_rng(0).normal(size=(12, d))
         theta = np.resize([0, -1, 1], (12, 1)) * (twins == np.arange(d)) + noise + noise[:, twins]
         found = sets.preimages(problem, theta)
     else:

@@ -97,7 +97,7 @@ def choose_plane(problem: Problem, anchor: np.ndarray, coordinates: str = "prima
 
     free = _free_directions(problem, d) if d > 2 and sets.freedom(problem, d) == 2 else None
     chosen = _best_pair(free) if pair is None else [read_coordinate(one, names) for one in _two(pair)]
-    twins = sets.transposition(problem, d)
+    twins = problem._coordinates.twins(d)
     if chosen[0] in (chosen[1], twins[chosen[1]]):
         raise ValueError(f"pair must be two different coordinates, not {pair!r}.")
     picks = np.zeros((2, d))

@@ -31,22 +31,14 @@ def is_descent(problem: Problem) -> bool:
     return not problem.objective._formula.field
 
 
-def transposition(problem: Problem, d: int) -> np.ndarray:
-    """For each coordinate, the one that it equals: across the diagonal of a symmetric matrix, or else itself."""
-    twins = np.arange(d)
-    for block in problem._coordinates.symmetric:
-        twins[block.span] = twins[block.span].reshape(block.shape).T.ravel()
-    return twins
-
-
 def freedom(problem: Problem, d: int) -> int:
     """How many of the d coordinates the equalities and symmetry leave free."""
-    return int((transposition(problem, d) >= np.arange(d)).sum()) - len(problem._space.equalities(d)[1])
+    return int((problem._coordinates.twins(d) >= np.arange(d)).sum()) - len(problem._space.equalities(d)[1])
 
 
 def equalities(problem: Problem, d: int) -> tuple[np.ndarray, np.ndarray]:
     """The independent equalities A w = b of the constraint and of symmetry, as a dense A (k, d) and b (k,)."""
-    (a, b), twins = problem._space.equalities(d), transposition(problem, d)
+    (a, b), twins = problem._space.equalities(d), problem._coordinates.twins(d)
     upper = np.flatnonzero(twins > np.arange(d))[:, None]
     symmetry = 1.0 * (np.arange(d) == upper) - (np.arange(d) == twins[upper])
     return np.vstack([a if isinstance(a, np.ndarray) else a.toarray(), symmetry]), np.append(b, np.zeros(len(upper)))

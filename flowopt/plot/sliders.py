@@ -71,6 +71,6 @@ def _start_range(problem: Problem, start: np.ndarray, i: int, visited: np.ndarra
     seen = np.log(seen[seen > 0]) if is_log else seen
     room = 0.25 * (np.ptp(seen) or 1 + abs(seen[-1]))
     w, values = np.tile(start, (_NOTCHES, 1)), np.linspace(seen.min() - room, seen.max() + room, _NOTCHES)
-    w[:, i] = w[:, sets.transposition(problem, len(start))[i]] = np.exp(values) if is_log else values
+    w[:, i] = w[:, problem._coordinates.twins(len(start))[i]] = np.exp(values) if is_log else values
     inside = np.append(w[sets.can_start(sets.relaxed(problem, len(start)), w), i], start[i])
     return (inside.min(), inside.max()) if np.ptp(inside) else (w[0, i], w[-1, i])

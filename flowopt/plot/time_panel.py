@@ -65,7 +65,7 @@ class TimeView(NamedTuple):
 def choose_coordinates(problem: Problem, paths: Sequence[Path], coordinates: str, only: Any) -> TimeView:
     """The coordinates and the blocks that are named in `only`, or else the coordinates that move most."""
     d, is_dual = paths[0].w.shape[2], wants_dual(problem, coordinates)
-    distinct = np.flatnonzero(sets.transposition(problem, d) >= np.arange(d))
+    distinct = np.flatnonzero(problem._coordinates.twins(d) >= np.arange(d))
     if only is None:
         ranges = np.ptp(states_to_show(problem, paths, is_dual=False)[0][:, distinct], axis=0)
         return TimeView(problem, is_dual, np.sort(distinct[np.argsort(-ranges, stable=True)[:_MOST_SHOWN]]), d)

@@ -11,6 +11,7 @@ from flowopt.kernels.blocks import Layout, copy, count_broken
 from flowopt.kernels.pointers import Floats, at, call, where
 from flowopt.kernels.routine import Routine, routine
 from flowopt.solvers.convex import Convex, Curvature
+from flowopt.solvers.dual import InDual
 from flowopt.solvers.linear import watch
 
 
@@ -35,6 +36,8 @@ class Bounded:
     """
 
     def __init__(self, function: Convex, bounds: Bounds | None, layout: Layout) -> None:
+        if bounds is None and function.mirror_map:
+            function = InDual(function, layout.d)
         self.function, self.layout, self.bounds = function, layout, bounds
         self.free = layout.block()
         self.free[:] = 1

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
 import numpy as np
 
-from flowopt.kernels.blocks import Layout
-from flowopt.kernels.routine import Routine
+from flowopt.kernels.blocks import Layout, fill
+from flowopt.kernels.pointers import Floats, call
+from flowopt.kernels.routine import Routine, routine
 from flowopt.memory import require_memory
 from flowopt.solvers import linear
 from flowopt.solvers.bracketed import bracketed_inverse
@@ -96,6 +98,15 @@ class Convex(Curvature):
         """The arrays beside `varying` that the gradient depends on, and that may change between calls."""
         return ()
 
+    @property
+    def mirror_map(self) -> Convex | None:
+        """Its term whose gradient holds more than the point can, if any. Solvers then work in that: see `InDual`."""
+        return None
+
+    def conjugate_product(self, layout: Layout) -> Routine:
+        """`routine(out, theta, u)`: `solve` at the point with this gradient."""
+        return _solve_at_inverse(inverse=self.inverse(layout), solve=self.solve(layout), w=layout.block(), d=layout.d)
+
     @abstractmethod
     def gradient(self, layout: Layout) -> Routine:
         """`routine(theta, w)`. If the function is separable, a NaN stays in its own coordinate."""
@@ -119,3 +130,12 @@ class Convex(Curvature):
         if self.has_coordinate_kinks and not self.has_closed_inverse:
             return coordinate_descent(inverse, self.gradient(layout), self.product(layout), box)
         return inverse
+
+
+@routine
+def _solve_at_inverse(
+    _: int, out: Floats, theta: Floats, u: Floats, *, inverse: Routine, solve: Routine, w: Floats, d: int
+) -> None:
+    fill(w, math.nan, d)
+    call(inverse, 1, w, theta)
+    call(solve, 1, out, w, u)

@@ -7,7 +7,7 @@ from typing import Protocol
 
 import numpy as np
 
-from flowopt.kernels.blocks import Layout, add_scaled
+from flowopt.kernels.blocks import Layout, add_scaled, fill
 from flowopt.kernels.pointers import Floats, call, where
 from flowopt.kernels.routine import Routine, routine
 from flowopt.solvers.convex import Convex, Curvature, Extent
@@ -40,6 +40,30 @@ class Penalized(Convex):
 
     def __init__(self, function: Convex, penalty: Penalty, weight: np.ndarray, extent: Extent | None = None) -> None:
         self._function, self._penalty, self._weight, self._extent = function, penalty, weight, extent
+        self._images: dict[int, np.ndarray] = {}
+
+    @property
+    def mirror_map(self) -> Convex | None:
+        return None if self.has_coordinate_kinks else self._function.mirror_map
+
+    def image(self, d: int) -> np.ndarray:
+        """Where `InDual` keeps the gradient of the `mirror_map`. Sums that are made from this one share it."""
+        if isinstance(self._function, Penalized):
+            return self._function.image(d)
+        return self._images.setdefault(d, np.zeros(d))
+
+    @property
+    def weight_of_map(self) -> np.ndarray:
+        """How much of the `mirror_map` the penalty adds."""
+        return self._weight if self._penalty is self.mirror_map else np.zeros(1)
+
+    def beside_map(self, derivative: str, layout: Layout) -> Routine:
+        """The "gradient" or the "product" of all terms but the `mirror_map`."""
+        function = self._function
+        first = function.beside_map(derivative, layout) if isinstance(function, Penalized) else _zero(d=layout.d)
+        if self._penalty is self.mirror_map:
+            return first
+        return self._sum(first, getattr(self._penalty, derivative)(layout), layout)
 
     @property
     def separable(self) -> bool:
@@ -130,6 +154,11 @@ class QuadraticModel(Convex):
 
     def inverse(self, layout: Layout) -> Routine:
         return _quadratic_inverse(solve=self.solve(layout), origin=self._origin, size=len(self._origin))
+
+
+@routine
+def _zero(_: int, out: Floats, *, d: int) -> None:
+    fill(out, 0.0, d)
 
 
 @routine

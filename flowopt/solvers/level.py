@@ -12,6 +12,7 @@ from flowopt.kernels.pointers import Floats, at, call, where
 from flowopt.kernels.routine import Routine, routine
 from flowopt.solvers.bounds import Bounded, Bounds
 from flowopt.solvers.convex import Convex, Extent
+from flowopt.solvers.dual import InDual
 from flowopt.solvers.functions import Measure, Penalized
 from flowopt.solvers.norm import PNorm, sparse_inverse
 from flowopt.solvers.search import EPSILON, HUGE, TRIALS, line_search
@@ -39,11 +40,14 @@ def within_level(function: Convex, level: Level, bounds: Bounds | None, layout: 
         inner, relax = sparse_inverse(function, measure, weight, bounds, layout)
     else:
         inner = Bounded(Penalized(function, measure, weight, level.extent), bounds, layout)
-        relax = _penalized(inverse=inner.inverse, gradient=measure.gradient(layout))
+        penalized = inner.function
+        is_known = isinstance(penalized, InDual) and measure is function.mirror_map
+        normal = penalized.gradient_of_map() if is_known else measure.gradient(layout)  # type: ignore[attr-defined]
+        relax = _penalized(inverse=inner.inverse, gradient=normal)
     shared = {"value": measure.value(layout), "weight": weight, "bound": level.bound, "d": d}
     return _within_level(
         plain=plain.less_multipliers(plain.inverse),
-        root=_root(relax=relax, work=np.zeros(d + 1), **shared),
+        root=_root(relax=relax, is_norm=isinstance(measure, PNorm), work=np.zeros(d + 1), **shared),
         gradient=function.gradient(layout),
         outward=measure.gradient(layout),
         free=inner.free,
@@ -138,6 +142,7 @@ def _root(
     value: Routine,
     weight: Floats,
     bound: float,
+    is_norm: bool,
     work: Floats,
     d: int,
 ) -> None:
@@ -159,6 +164,8 @@ def _root(
             copy(guess, w, d)
             for i in range(d):
                 scale += where(w[i] != 0.0, abs(normal[i] * w[i]), 0.0)
+        if is_norm:
+            scale = 2.0 * bound  # The normal is that of its power, which far outside would excuse any error.
         is_stalled = not abs(error) < 0.5 * best
         tolerance = 1e-11 if length == short else 1e-13 if is_stalled else EPSILON
         if abs(error) <= tolerance * scale < math.inf:

@@ -71,9 +71,12 @@ class Rows:
 
     def reduce_smoothly(self, curvature: Curvature, solve: Routine, ridge: float) -> Routine:
         """`reduce`, roughly, where weights may vanish. Of a combination of rows it still leaves nothing."""
+        return self.reduce(solve, self.multipliers(curvature, solve, ridge), self.reduce_orthogonally())
+
+    def reduce_orthogonally(self) -> Routine:
+        """`reduce` in the Euclidean metric."""
         same = _same(d=self.d)
-        orthogonal = self.reduce(same, self.multipliers(None, same))
-        return self.reduce(solve, self.multipliers(curvature, solve, ridge), orthogonal)
+        return self.reduce(same, self.multipliers(None, same))
 
     def reduce(self, solve: Routine, multipliers: Routine, first: Routine | None = None) -> Routine:
         """`routine(g, w)`: take from `g` the combination of rows that leaves A H^-1 g = 0."""

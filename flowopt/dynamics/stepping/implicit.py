@@ -91,6 +91,8 @@ def proximal_step(problem: Problem, objective: Smooth, lanes: Lanes) -> Routine:
         product=None if subproblem.separable else objective.product(layout),
         to_dual=psi.gradient(layout),
         mirror=problem._space.mirror(layout),
+        found=subproblem.image(layout.d),
+        is_found=bool(subproblem.mirror_map) and not kinks and problem._space.region(layout.d).bounds is None,
         weight=subproblem.weight,
         calls=subproblem.calls,
         tilt=subproblem.tilt,
@@ -223,6 +225,8 @@ def _step(
     product: Routine | None,
     to_dual: Routine,
     mirror: Routine,
+    found: Floats,
+    is_found: bool,
     weight: Floats,
     calls: Floats,
     tilt: Floats,
@@ -247,6 +251,9 @@ def _step(
     call(minimize, 1, w, stepped)
     if count_broken(w, 1, d, 1) or (value and _has_climbed(value, old, w, at(work, 4 * d), d)):
         w[0], status[0] = math.nan, FAILED
+        return
+    if is_found:
+        copy(theta, found, d)
         return
 
     # The new theta is both psi's gradient and theta - step * grad F. The first is lost to underflow or at a
