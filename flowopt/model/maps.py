@@ -269,7 +269,7 @@ class Maps:
     def symmetrized(self, u: Value) -> Value:
         if not (blocks := self.structure.symmetric):
             return u
-        return Translation(self.graph, "symmetry", {_POINT: u})(Apply(symmetric_part(blocks), _POINT))  # type: ignore[no-any-return]
+        return Translation(self.graph, "symmetry", {_POINT: u})(Apply(symmetric_part(blocks), _POINT))
 
     def project(self, u: Value) -> Value:
         """On the symmetric matrices, and on the constraint in the metric at the present point."""

@@ -154,7 +154,7 @@ class PotentialRoutines(FormulaRoutines, Convex):
 
     def up_to_edges(self, inverse: Routine, layout: Layout, bounds: Bounds | None = None) -> Routine:
         """A numerical inverse, made to serve closer to an edge in several coordinates than floats can tell."""
-        if self.separable or (nearness := self.kernels.nearness) is None:
+        if self.separable or self.mirror_map or (nearness := self.kernels.nearness) is None:
             return inverse
         return up_to_edges(self, inverse, FormulaRoutines(nearness, self.values), layout, bounds)
 

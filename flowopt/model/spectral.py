@@ -204,7 +204,7 @@ def _across(vector: sp.Expr) -> sp.Expr:
 
 class SpectralRoutines(PotentialRoutines):
     kernels: SpectralKernels
-    in_lanes = has_closed_inverse = False
+    in_lanes = False
 
     def __init__(self, kernels: SpectralKernels, values: Values, of_spectrum: PotentialRoutines) -> None:
         super().__init__(kernels, values)
@@ -212,6 +212,10 @@ class SpectralRoutines(PotentialRoutines):
 
     def preconditioner(self, layout: Layout) -> Routine:
         return self.solve(layout)
+
+    @property
+    def has_closed_inverse(self) -> bool:
+        return self._of_spectrum.has_closed_inverse
 
     @property
     def mirror_map(self) -> SpectralRoutines:

@@ -24,7 +24,7 @@ _NOISE = 1e-8
 
 
 class InDual(Convex):
-    """A function that has a `mirror_map`. `inverse` leaves z in `image`, and `solve` works there, whatever the point."""
+    """A function with a `mirror_map`. `inverse` leaves z in `image`, and `solve` works there, whatever the point."""
 
     def __init__(self, function: Convex, d: int) -> None:
         assert function.mirror_map is not None

@@ -17,6 +17,7 @@ from flowopt.symbolic import calculus
 from flowopt.symbolic.arrays import CONTRACTIONS, Axis, Largest, Total, axis_of, outer_contractions
 from flowopt.symbolic.formula import ROWS
 from flowopt.symbolic.functions import Group, IfPositive
+from flowopt.symbolic.operations import Eigenvalues
 from flowopt.symbolic.trees import find, substitution, symbols_of
 
 # By what an argument is multiplied, to fade as that of exp does.
@@ -49,7 +50,7 @@ def find_features(expression: sp.Basic, variables: Sequence[sp.Symbol]) -> Featu
     def may_dip(base: sp.Expr, exponent: sp.Expr) -> bool:
         if is_affine(base, leaves=tuple(_FADING)):
             return False
-        if is_affine(base):
+        if is_affine(base, leaves=(sp.Symbol, Eigenvalues)):
             return bool(exponent.is_Integer and exponent < 0)  # Otherwise its zero is an edge of the domain.
         is_gentle = isinstance(base, sp.Abs | sp.Max) and exponent.is_negative is not True and exponent != 0
         return not (is_gentle or (exponent.is_Integer and exponent > 0))

@@ -147,7 +147,8 @@ def test_a_factorization_runs_at_fifty_by_fifty():
     [
         ([[1, 0.5], [0, 1]], r"S\[0, 1\] = 0.5, S\[1, 0\] = 0, so S is not symmetric"),
         ([[1, 2], [2, 1]], r"S\[0, 0\] = 1.*outside the potential's domain"),
-        ([[1, 0], [0, 0]], r"S\[0, 0\] = 1.*edge of the potential's domain"),
+        ([[1, 0], [0, -1e-12]], r"S\[0, 0\] = 1.*outside the potential's domain"),
+        ([[0, 0], [0, 0]], r"S\[0, 0\] = 0.*edge of the potential's domain"),
         (np.eye(3), r"'S' has shape \(2, 2\)"),
     ],
 )
