@@ -106,7 +106,7 @@ def bifurcation() -> None:
 
 
 def scipy_lines(field: Any, _plane: Any, window: Any, seeds: np.ndarray, lengths: np.ndarray, sign: float) -> Any:
-    """What `follow_lines` does: flows at unit speed on the screen, which end at rest or outside the window."""
+    """What `streams._follow` does: flows at unit speed on the screen, which end at rest or outside the window."""
 
     def direction(_: float, w: np.ndarray) -> np.ndarray:
         velocity = np.array(field(w.tolist()))
@@ -135,7 +135,7 @@ def portrait() -> None:
     """a default portrait with 400 stream lines, rendered; the peer changes only how they are integrated"""
     for case in cases(2):
         problem, lines = case.problem(), partial(scipy_lines, case.function(case.field, "math"))
-        peer = mock.patch("flowopt.plot.streams.follow_lines", lines)(partial(drawn_portrait, problem))
+        peer = mock.patch("flowopt.plot.streams._follow", lines)(partial(drawn_portrait, problem))
         race(case.name, partial(drawn_portrait, problem), {"lambdify and solve_ivp": peer}, 2, rtol=0.2)
     explorer = fo.plot.explore(fo.Problem(fo.potentials.hyperbolic(0.1), "(x + 2*y - 1)^2"), [0, 0], 0.1, t=5)
     before = compilations()

@@ -19,10 +19,11 @@ def cases() -> Iterator[Case]:
         "Hellinger, a double well",
         w,
         -sum(sp.sqrt(1 - u**2) for u in w),
-        (4 * x**2 - 1) ** 2 / 4 + (y - x * z) ** 2 + z**2 / (1 + x**2) + x * y / 5,
+        (4 * x**2 - 1) ** 2 / 4 + (y - x * z) ** 2 + z**2 / (1 + x**2) + x * y / 4,
         [u / sp.sqrt(1 - u**2) for u in w],
         [u / sp.sqrt(1 + u**2) for u in w],
-        lambda g: [(1 - u**2) * sp.sqrt(1 - u**2) * slope for u, slope in zip(w, g, strict=True)],
+        # In this form SymPy does not join them into a slow power.
+        lambda g: [(1 - u) * (1 + u) * sp.sqrt(1 - u**2) * slope for u, slope in zip(w, g, strict=True)],
         (-0.8, 0.8),
     )
     rates = x + 2 * y, y + z, 3 * x + z, x + y + z
