@@ -12,7 +12,7 @@ from flowopt.errors import shorten_tracebacks as _shorten_tracebacks
 from flowopt.storage.unversioned import install as _install
 from flowopt.stored import public as _public
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # SymPy and Numba take a second to import, so each name in __init__.pyi is fetched when it is first used.
 _fetch, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
