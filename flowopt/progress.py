@@ -53,7 +53,7 @@ class _Bar:
             self.shown.close()
 
 
-class Report:
+class Tracker:
     """Tells how much of one piece of work is done. The piece fills a `span` of its thread's bar."""
 
     def __init__(self, bar: _Bar, total: float, span: tuple[float, float]) -> None:
@@ -72,13 +72,13 @@ class Report:
 
 
 class _Thread(threading.local):
-    innermost: Report | None = None
+    innermost: Tracker | None = None
 
 
 _thread = _Thread()
 
 
-def progress(description: str, total: float) -> AbstractContextManager[Report]:
+def progress(description: str, total: float) -> AbstractContextManager[Tracker]:
     """Track long work: the context yields ``report(done)``, with `done` out of `total`.
 
     A bar appears after two seconds, in a terminal or a notebook only, and is erased at the end.
@@ -87,7 +87,7 @@ def progress(description: str, total: float) -> AbstractContextManager[Report]:
     return _track(description, total, DELAY)
 
 
-def no_progress() -> AbstractContextManager[Report]:
+def no_progress() -> AbstractContextManager[Tracker]:
     """Start no bar inside this context: for workers, which share their parent's terminal."""
     return _track("", 0, math.inf)
 
@@ -114,10 +114,10 @@ def is_watched() -> bool:
 
 
 @contextmanager
-def _track(description: str, total: float, delay: float) -> Iterator[Report]:
+def _track(description: str, total: float, delay: float) -> Iterator[Tracker]:
     outer = _thread.innermost
     bar, span = (outer.bar, outer.inner_span) if outer else (_Bar(description, delay), (0.0, 1.0))
-    _thread.innermost = Report(bar, total, span)
+    _thread.innermost = Tracker(bar, total, span)
     try:
         yield _thread.innermost
     finally:

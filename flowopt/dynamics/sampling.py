@@ -17,7 +17,7 @@ from numba import int64, uint64
 from flowopt.dynamics.arguments import require_rows, whole_number
 from flowopt.dynamics.status import DONE, LEFT_DOMAIN
 from flowopt.dynamics.stepping.driver import Lanes
-from flowopt.dynamics.steps import Plan
+from flowopt.dynamics.steps import StepPlan
 from flowopt.dynamics.trajectory import Record
 from flowopt.kernels.blocks import Layout, copy
 from flowopt.kernels.gather import NEXT, SOON, ChosenRows, new_rows
@@ -56,7 +56,7 @@ class Sampling(Streams):
         """The steps of a whole pass. Rows that do not fill a last batch are left out."""
         return max(self.data.count // self.batch_size, 1) if self.rule == "one_pass" else None
 
-    def require_rows_for(self, plan: Plan) -> None:
+    def require_rows_for(self, plan: StepPlan) -> None:
         """Raise if one pass does not hold the rows that the steps need."""
         steps, count = min(int(plan.count.max()), plan.limit), self.data.count
         if self.rule == "one_pass" and steps * self.batch_size > count:
@@ -67,7 +67,7 @@ class Sampling(Streams):
                 "is missing. Ask for less, or use sampling='shuffle'."
             )
 
-    def check_ends(self, problem: Problem, record: Record, plan: Plan) -> None:
+    def check_ends(self, problem: Problem, record: Record, plan: StepPlan) -> None:
         """Fail the runs that end outside the domain of any row. The steps looked only at their samples."""
         if not self.data.kernels.conditions:
             return

@@ -99,7 +99,7 @@ def _look_up(_: int, size: Floats, k: Floats, *, values: Floats) -> None:
 
 
 @dataclass
-class Plan:
+class StepPlan:
     """The steps of a batch of runs. The arrays have the batch's shape until `flatten`."""
 
     # The constant step, or the factor 1 on the schedule.
@@ -112,7 +112,7 @@ class Plan:
     # Runs stop after this many steps, even short of their count.
     limit: int
 
-    def flatten(self, batch: tuple[int, ...]) -> Plan:
+    def flatten(self, batch: tuple[int, ...]) -> StepPlan:
         scale, count, last, end = (
             np.full(batch, array).ravel() for array in (self.scale, self.count, self.last, self.end)
         )
@@ -121,7 +121,7 @@ class Plan:
                 f"These {len(count):,} runs would take {total:.3g} steps in all, and the limit is "
                 f"{MAX_BATCH_STEPS:.0e}. Take fewer runs, or fewer steps."
             )
-        return Plan(scale, self.schedule, count, last, end, self.limit)
+        return StepPlan(scale, self.schedule, count, last, end, self.limit)
 
     def lengths(self, every: int) -> np.ndarray:
         """How many points each run saves."""
@@ -130,7 +130,7 @@ class Plan:
     def saved_times(self, every: int) -> np.ndarray:
         """The times (runs, n) of the saved points. Runs with the same steps share one row of memory."""
         if len(self.count) > 1 and self.scale.min() == self.scale.max():
-            first = Plan(self.scale[:1], self.schedule, self.count[:1], self.last[:1], self.end[:1], self.limit)
+            first = StepPlan(self.scale[:1], self.schedule, self.count[:1], self.last[:1], self.end[:1], self.limit)
             (row,) = first.saved_times(every)
             return np.broadcast_to(row, (len(self.count), len(row)))
         slots = np.arange(self.lengths(every).max(initial=1))
@@ -148,7 +148,7 @@ class Plan:
         return times
 
 
-def plan_steps(step: Any, steps: Any, t: Any, max_steps: Any, *, one_start: bool) -> Plan:
+def plan_steps(step: Any, steps: Any, t: Any, max_steps: Any, *, one_start: bool) -> StepPlan:
     """Check a run's `step`, `steps`, `t` and `max_steps`."""
     if steps is None and t is None and isinstance(step, Schedule):
         steps = step._most
@@ -173,13 +173,13 @@ def plan_steps(step: Any, steps: Any, t: Any, max_steps: Any, *, one_start: bool
     _require_an_end(exact.max() * (1 - _SLACK), limit, "Take a larger step or a shorter time.")
     limit = min(limit or MAX_STEPS, MAX_STEPS)
     if horizon is None:
-        return Plan(size, None, np.array(min(count or 0, limit + 1)), size, size * count, limit)
+        return StepPlan(size, None, np.array(min(count or 0, limit + 1)), size, size * count, limit)
     counts = np.minimum(np.ceil(exact * (1 - _SLACK)), limit + 1)
     last = np.where(abs(counts - exact) <= _SLACK * exact, size, horizon - (counts - 1) * size)
-    return Plan(size, None, counts.astype(np.int64), last, np.array(horizon), limit)
+    return StepPlan(size, None, counts.astype(np.int64), last, np.array(horizon), limit)
 
 
-def _scheduled(schedule: Schedule, count: int | None, horizon: float | None, limit: int | None) -> Plan:
+def _scheduled(schedule: Schedule, count: int | None, horizon: float | None, limit: int | None) -> StepPlan:
     limit = min(limit or int(min(schedule._most, MAX_SCHEDULED_STEPS if count is None else MAX_STEPS)), MAX_STEPS)
     is_listed = isinstance(schedule._most, int)
     if is_listed and ((count or 0) > schedule._most or (horizon or 0) * (1 - _SLACK) > schedule.values.sum()):
@@ -203,7 +203,7 @@ def _scheduled(schedule: Schedule, count: int | None, horizon: float | None, lim
         last = horizon - before
     is_cut_short = after < target if count is None else taken < count
     end = after if horizon is None else horizon
-    return Plan(np.array(1.0), schedule, np.array(taken + is_cut_short), np.array(last), np.array(end), limit)
+    return StepPlan(np.array(1.0), schedule, np.array(taken + is_cut_short), np.array(last), np.array(end), limit)
 
 
 def _require_an_end(count: float, limit: int | None, remedy: str) -> None:

@@ -120,7 +120,7 @@ def bind(
         state=stepper.state,
         new_state=stepper.new_state,
         new_w=stepper.new_w,
-        is_cut=stepper.is_cut if isinstance(stepper, Dop853) else layout.rows(),
+        is_cut=stepper.is_cut,
         scales=stepper.tolerance.scales,
         first_reach=stepper.tolerance.first_reach,
         control=control,

@@ -71,7 +71,7 @@ class Taylor:
         size, part = layout.d * layout.stride, system.point_layout(layout)
         self.state, results = layout.block(), layout.rows(layout.d * (order + 5) + 2)
         self.new_state, self.new_w = results[:size], results[size : 2 * size]
-        self.interpolate = None
+        self.interpolate, self.is_cut = None, layout.rows()
         if dense or review.has_features:
             terms = results[4 * size + layout.stride :]
             self.interpolate = _interpolate(

@@ -16,7 +16,7 @@ import numpy as np
 from flowopt.dynamics.arguments import LAST_ONLY, SAVE_LESS
 from flowopt.dynamics.status import DIVERGED, LEFT_DOMAIN, MAX_STEPS
 from flowopt.dynamics.stepping.step import ALARM, CLOCK, COUNT, SIZE, TIME
-from flowopt.dynamics.steps import Plan
+from flowopt.dynamics.steps import StepPlan
 from flowopt.dynamics.trajectory import Record
 from flowopt.kernels import threads
 from flowopt.kernels.blocks import Layout, fill, lane_magnitude, padded, put_lane, take_lane
@@ -69,7 +69,7 @@ class Job:
     name: str
     bind: Callable[[Lanes], Stepper]
     layout: Layout
-    plan: Plan
+    plan: StepPlan
     every: int
     # The distinct starts (any, d), their mirror images if those are the state, and the start of each run.
     w0: np.ndarray

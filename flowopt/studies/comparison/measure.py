@@ -17,7 +17,7 @@ from flowopt.dynamics.integrators.segment import THRIFTY
 from flowopt.dynamics.rule_flow import system_of
 from flowopt.dynamics.run import run_quietly
 from flowopt.dynamics.scheme import Scheme, by_reference
-from flowopt.dynamics.steps import Plan, plan_steps
+from flowopt.dynamics.steps import StepPlan, plan_steps
 from flowopt.dynamics.system import System
 from flowopt.dynamics.trajectory import Trajectory
 from flowopt.kernels.cache import functions_in_use
@@ -193,5 +193,5 @@ class Experiment:
 
 
 @lru_cache(maxsize=64)
-def _plan(step: float, steps: int | None, t: float | None) -> Plan:
+def _plan(step: float, steps: int | None, t: float | None) -> StepPlan:
     return plan_steps(step, steps, t, None, one_start=False).flatten(())
