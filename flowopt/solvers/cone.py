@@ -85,7 +85,7 @@ def coupled(curvature: Curvature, rows: Rows | None, free: np.ndarray, drag: np.
     inner = Bounded(
         QuadraticModel(curvature, base, layout.block()), Bounds(ends[: layout.d], ends[layout.d :], move=True), layout
     )
-    solver = on_equalities(inner, Rows(rows.matrix, np.zeros(rows.count))) if rows else inner.inverse
+    solver = on_equalities(inner, Rows(rows.matrix, np.zeros(rows.count)), may_vanish=True) if rows else inner.inverse
     momentum = inner.function.gradient(layout)
     return _coupled(
         solver=solver, momentum=momentum, base=base, ends=ends, free=free, drag=drag, v=layout.block(), d=layout.d

@@ -25,13 +25,16 @@ _NOISE = 1e-10
 _STAGES = 2500
 
 
-def on_equalities(inner: Bounded, rows: Rows) -> Routine:
-    """`routine(w, theta)`: the minimizer on the rows. Their multipliers are taken off `theta`."""
+def on_equalities(inner: Bounded, rows: Rows, *, may_vanish: bool = False) -> Routine:
+    """`routine(w, theta)`: the minimizer on the rows. Their multipliers are taken off `theta`.
+
+    One that `may_vanish`, as a velocity does at a vertex, sets no scale, so its excess is also judged by the first.
+    """
     function, layout, m = inner.function, inner.layout, rows.count
     d, solve, gradient = layout.d, inner.curvature.solve(layout), function.gradient(layout)
     multipliers, (low, high, centre) = rows.multipliers(inner.curvature, solve), function.extent(d)
     dual = {"inverse": inner.inverse, "excess": rows.excess(), "combine": rows.combine(), "multipliers": multipliers}
-    newton = _dual_newton(solve=solve, work=np.zeros(3 * d + 3 * m), m=m, d=d, **dual)
+    newton = _dual_newton(solve=solve, work=np.zeros(3 * d + 3 * m), share=_ROUNDING * may_vanish, m=m, d=d, **dual)
     reduce = rows.reduce(solve, multipliers)
     solver = _continuation(newton=newton, gradient=gradient, reduce=reduce, centre=centre, work=np.zeros(5 * d), d=d)
     if m > 1 or not function.separable:
@@ -85,6 +88,7 @@ def _dual_newton(
     multipliers: Routine,
     solve: Routine,
     work: Floats,
+    share: float,
     m: int,
     d: int,
 ) -> None:
@@ -93,11 +97,12 @@ def _dual_newton(
     call(inverse, 1, w, theta)
     call(excess, 1, r, scale, w)
     previous, tolerance, changes = math.inf, _ROUNDING, 1
+    negligible = share * lane_magnitude(r, 0, m, 1)
     for iteration in range(300 + 30 * m):
         size = lane_magnitude(r, 0, m, 1)
         if not size < math.inf or count_broken(w, 1, d, 1):
             break
-        if size == 0.0:
+        if size <= negligible:
             return
         if size > 0.5 * previous:
             # The point is known no better than the rounding of theta allows.

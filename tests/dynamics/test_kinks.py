@@ -193,3 +193,22 @@ def test_a_pull_that_only_just_frees_a_coordinate(excess, method):
     r = np.sqrt(excess)
     flow = fo.flow(problem, [0, -2], [2 + r, 2 + 3 * r, 4], method=method)
     assert_allclose(flow.w[:, 0], [4 * r**3 / 3, 0, 0], rtol=1e-5)
+
+
+@pytest.mark.parametrize("method", ["auto", "RK45"])
+def test_a_coupled_flow_rests_where_a_kink_and_equalities_meet(method):
+    random = np.random.default_rng(69)
+    d, m = random.integers(3, 7), random.integers(1, 3)
+    x, y, c, a, start = (random.normal(size=shape) for shape in [(8, d), 8, d, (m, d), d])
+    loss = fo.Objective("mean((X@w - y)^2)/2 + sum(abs(w - c))/2", params={"X": x, "y": y, "c": c})
+    run = fo.flow(fo.Problem(P.p_norm(1.8), loss, fo.Affine(a, a @ start)), start, 5, method=method)
+    assert_allclose(run.final, np.linalg.solve([*a, [1, 0, 0]], [*a @ start, c[0]]), atol=1e-9)
+
+
+def test_dense_events_are_not_taken_for_stiffness(monkeypatch):
+    monkeypatch.delattr("flowopt.dynamics.integrators.stepwise.integrate")
+    random = np.random.default_rng(0)
+    params = {"X": random.normal(size=(50, 2000)), "y": random.normal(size=50)}
+    lasso = fo.Objective("mean((X@w - y)^2)/2 + 0.1*sum(abs(w))", params=params)
+    run = fo.flow(fo.Problem(EUCLID, lasso), np.zeros(2000), 5, save=1000)
+    assert run.ok
