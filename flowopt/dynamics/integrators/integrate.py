@@ -6,7 +6,7 @@ import numpy as np
 
 from flowopt.dynamics.integrators import compiled, odeint, stepwise
 from flowopt.dynamics.integrators.segment import STIFF, STUCK, Options, Request, Runs, Segment
-from flowopt.dynamics.status import DIVERGED, FAILED, LEFT_DOMAIN, SINGULAR
+from flowopt.dynamics.status import DIVERGED, FAILED, LEFT_DOMAIN, MAX_STEPS, SINGULAR
 from flowopt.dynamics.system import System
 from flowopt.kernels.batch import apply
 from flowopt.progress import progress
@@ -18,6 +18,8 @@ _LARGEST_FOR_SCIPY, _LARGEST_STIFF = 200, 4000
 _PATIENCE, _PATIENCE_IF_KEPT = 50_000, 1000
 # Events grow in number with the coordinates. Each takes a few steps, and starts one of SciPy's solvers afresh.
 _STEPS_FOR_FACES, _LARGEST_WITH_FACES = 30, 8
+# A step times the fastest rate. The explicit methods are stable up to about 6.
+_STABLE = 3
 
 
 def integrate(system: System, starts: Runs, request: Request, options: Options) -> Segment:
@@ -77,6 +79,12 @@ def _integrate(system: System, starts: Runs, request: Request, options: Options)
         segment = compiled.integrate(
             system, starts, request, options, patience if can_be_implicit else compiled.ENDLESS
         )
+        if not system.descends and (brisk := _without_stiffness(system, segment, STIFF)).size:
+            # These only oscillate, which takes many steps of any method.
+            explicit = options._replace(method="compiled")
+            segment.put(brisk, compiled.integrate(system, starts.select(brisk), request, explicit, compiled.ENDLESS))
+            stopped = brisk[segment.outcome[brisk] == MAX_STEPS]
+            segment.outcome[np.setdiff1d(stopped, _without_stiffness(system, segment, MAX_STEPS))] = STIFF
         _explain_stuck(system, states, segment)
         # Stiffness, too, can shrink explicit steps to nothing.
         (remaining,) = np.nonzero((segment.outcome == STIFF) | ((segment.outcome == FAILED) & can_be_implicit))
@@ -104,6 +112,23 @@ def _integrate(system: System, starts: Runs, request: Request, options: Options)
                     segment.put(remaining[done : done + 1], part)
         _explain_stuck(system, states, segment)
     return segment
+
+
+def _without_stiffness(system: System, segment: Segment, outcome: int) -> np.ndarray:
+    """The runs with this outcome whose steps were too short for stability to limit them, by the power method."""
+    if not (runs := np.flatnonzero(segment.outcome == outcome)).size:
+        return runs
+    states, growths = segment.last_state[runs], []
+    rates, reach = rates_at(system, states), 1e-7 * (1 + np.abs(states).max(axis=1, keepdims=True))
+    direction = np.cos(np.arange(states.shape[1]) ** 2)
+    with np.errstate(all="ignore"):
+        for _ in range(8):
+            image = (rates_at(system, states + reach * direction) - rates) / reach
+            growths.append(np.abs(image).max(axis=1))
+            direction = np.nan_to_num(image / growths[-1][:, None])
+        # An oscillation passes from positions to velocities and back, so an even number of rounds is averaged.
+        fastest = np.prod(growths[4:], axis=0) ** (1 / 4)
+        return runs[fastest * segment.last_t[runs] < _STABLE * segment.steps[runs]]
 
 
 def begin(system: System, states: np.ndarray, w0: np.ndarray, horizon: float) -> Runs:
