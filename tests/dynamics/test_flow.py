@@ -341,3 +341,10 @@ def test_a_flow_from_tiny_weights_comes_to_rest_at_a_sparse_solution(size):
 def test_rest_does_not_depend_on_the_scale_of_theta(scale):
     problem = fo.Problem(fo.Potential("a*w*log(w)", params={"a": scale}), "(w - 1e12)^2")
     assert fo.flow(problem, 1e11, np.inf).final == pytest.approx(1e12, rel=1e-9)
+
+
+def test_dense_output_of_a_long_state_matches_its_closed_form():
+    # It spans several of the stepper's tiles, and ends within one.
+    rates, times = np.linspace(0.1, 3, 9001), np.linspace(0, 2, 7)
+    problem = fo.Problem("sum(w^2)/2", "sum(a*w^2)/2", params={"a": rates})
+    np.testing.assert_allclose(fo.flow(problem, np.ones(9001), times).w, np.exp(-np.outer(times, rates)), rtol=1e-9)

@@ -202,7 +202,9 @@ def test_a_coupled_flow_rests_where_a_kink_and_equalities_meet(method):
     x, y, c, a, start = (random.normal(size=shape) for shape in [(8, d), 8, d, (m, d), d])
     loss = fo.Objective("mean((X@w - y)^2)/2 + sum(abs(w - c))/2", params={"X": x, "y": y, "c": c})
     run = fo.flow(fo.Problem(P.p_norm(1.8), loss, fo.Affine(a, a @ start)), start, 5, method=method)
-    assert_allclose(run.final, np.linalg.solve([*a, [1, 0, 0]], [*a @ start, c[0]]), atol=1e-9)
+    # The points form a line, on which the flow passes one kink and stops at the best.
+    vertices = np.array([np.linalg.solve([*a, row], [*a @ start, row @ c]) for row in np.eye(d)])
+    assert_allclose(run.final, vertices[loss(vertices).argmin()], atol=1e-9)
 
 
 def test_dense_events_are_not_taken_for_stiffness(monkeypatch):

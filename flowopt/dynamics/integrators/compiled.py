@@ -245,7 +245,7 @@ def _integrate(
                 break
             if not is_extended:
                 if extend:
-                    call(extend, width)
+                    call(extend, width, between_w, between_state)
                 copy(between_w, new_w, size)
                 is_extended = True
             call(interpolate, width, between_w, between_state, fraction)

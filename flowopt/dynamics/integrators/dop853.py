@@ -19,7 +19,7 @@ from flowopt.kernels.routine import Routine, routine
 
 _STAGES, _WIDTH = 12, 16
 # The block that holds each stage, and each that dense output adds. A block is used again once no row needs its stage,
-# and two are `_SPARE` between a step's last stage and those.
+# and two are `_SPARE` between a step's last stage and those. Each stage's point is held in the block for the end.
 _BLOCKS = (0, 1, 2, 3, 4, 1, 2, 5, 6, 7, 8, 9, 3, 4, 10, 11)
 _SPARE, _LAST = 3, 9
 # The step sizes are spread over this many numbers at most, which is a multiple of any stride.
@@ -39,6 +39,10 @@ class Dop853:
         faces, (weights, stages) = system.faces(layout), _table()
         rate, view = system.rate(layout, faces), faces.view if faces else system.view(layout)
         review, samples = Review(system, layout, options, tolerance, view), layout.block(3 * bool(faces))
+        slopes, tile = (
+            layout.block(1 + max(_BLOCKS if dense else _BLOCKS[:_STAGES])),
+            min(layout.d, _TILE // layout.stride),
+        )
         shared = {
             "rate": rate,
             "weights": weights,
@@ -46,9 +50,8 @@ class Dop853:
             "state": self.state,
             "new_state": self.new_state,
             "new_w": self.new_w,
-            "slopes": layout.block(1 + max(_BLOCKS if dense else _BLOCKS[:_STAGES])),
-            "steps": layout.rows(min(layout.d, _TILE // layout.stride)),
-            "work": layout.block(2),
+            "slopes": slopes,
+            "steps": layout.rows(tile),
             "zeros": layout.block(),
             "d": layout.d,
             "stride": layout.stride,
@@ -64,20 +67,23 @@ class Dop853:
             samples=samples,
             has_faces=bool(faces),
             scales=tolerance.scales,
-            rows=layout.rows(3),
+            # Two blocks that are idle once the error is estimated. Dense output needs the stages, but adds two.
+            work=slopes[(_LAST + 1 if dense else 1) * layout.d * layout.stride :],
+            rows=layout.rows(4),
             rtol=tolerance.rtol,
             atol=tolerance.atol,
             **shared,
         )
+        # Whether an event cut the last attempt short.
         self.is_cut = is_cut = layout.rows()
         if faces:
             self.attempt = stopping_at_events(self.attempt, faces, layout, self.state, self.new_w, samples, is_cut)
-        # After an attempt, `extend()` lets `interpolate(w, state, fraction)` give points within the step.
+        # After an attempt, `extend(w, state)` lets `interpolate(w, state, fraction)` give points within the step.
+        # It overwrites those two blocks, and puts the polynomial's terms in the place of the slopes.
         self.extend = self.interpolate = None
         if dense:
-            terms = layout.block(7)
-            self.extend = _extend(terms=terms, **shared)
-            self.interpolate = _interpolate(view=view, terms=terms, base=self.state, d=layout.d, stride=layout.stride)
+            self.extend = _extend(terms=layout.rows(7 * tile), **shared)
+            self.interpolate = _interpolate(view=view, terms=slopes, base=self.state, d=layout.d, stride=layout.stride)
 
 
 @cache
@@ -95,11 +101,19 @@ def _table() -> tuple[np.ndarray, np.ndarray]:
 
 @inlined
 def _combine(
-    out: Floats, base: Floats, steps: Floats, slopes: Floats, weights: Floats, stages: Ints, row: int, size: int
+    out: Floats,
+    base: Floats,
+    steps: Floats,
+    slopes: Floats,
+    weights: Floats,
+    stages: Ints,
+    row: int,
+    size: int,
+    count: int,
 ) -> None:
-    """`out = base + step * (a row's combination of the slopes)`, four slopes to a pass over memory."""
-    for start in range(0, size, _TILE):
-        tile, old, new = min(_TILE, size - start), at(base, start), at(out, start)
+    """`out = base + step * (a row's combination of the slopes)` for `count` numbers, four slopes to a pass."""
+    for start in range(0, count, _TILE):
+        tile, old, new = min(_TILE, count - start), at(base, start), at(out, start)
         for j in range(row * _WIDTH, (row + 1) * _WIDTH, 4):
             a, b, c, e = weights[j], weights[j + 1], weights[j + 2], weights[j + 3]
             p, q = at(slopes, stages[j] * size + start), at(slopes, stages[j + 1] * size + start)
@@ -146,9 +160,9 @@ def _attempt(
     size = d * stride
     trial, w, high, low = work, at(work, size), at(slopes, _SPARE * size), at(slopes, (_SPARE + 1) * size)
     # The first stage is not carried over from the last step, so that any lane can take up a new run.
-    copy(w, new_w, size)
     last, gap, stiffness, worst = at(slopes, _LAST * size), rows, at(rows, stride), at(rows, 2 * stride)
-    call(rate, n, slopes, state, w)
+    thrown = at(rows, 3 * stride)
+    call(rate, n, slopes, state, new_w)
     # The last stage of a step and the first of the next are at one time, so they show the fastest rate of decay.
     for k in range(size):
         high[k] = abs(slopes[k] - last[k])
@@ -158,8 +172,8 @@ def _attempt(
         measured = max(0.9 * stiffness[lane], low[lane] / gap[lane])
         measured = where((error[lane] <= 1.0) & (gap[lane] > 0.0), measured, stiffness[lane])
         stiffness[lane] = where(step[lane] == 0.0, 0.0, measured)
-    remember(scales, state, w, size)
-    copy(start, w, size * has_features)
+    remember(scales, state, new_w, size)
+    copy(start, new_w, size * has_features)
     for lane in range(n):
         if step[lane] == 0.0:
             step[lane] = math.inf
@@ -172,18 +186,18 @@ def _attempt(
 
     # The rows lead to each stage in turn, then to the new state, then to the two estimates of its error.
     for row in range(1, _STAGES + 3):
-        out = trial if row < _STAGES else new_state if row == _STAGES else at(high, (row - _STAGES - 1) * size)
-        _combine(out, state if row <= _STAGES else zeros, steps, slopes, weights, stages, row, size)
+        out = new_state if row < _STAGES else low if row == _STAGES + 2 else high
+        _combine(out, state if row <= _STAGES else zeros, steps, slopes, weights, stages, row, size, size)
         if row < _STAGES:
-            call(rate, n, at(slopes, _BLOCKS[row] * size), trial, w)
-
-    for k in range(size):
-        trial[k] = abs(trial[k] - new_state[k])
-    lane_maxima(gap, trial, n, d, stride)
-    # The estimates skip the early stages. One that meets a steep wall throws the later ones back to where all is calm.
-    for k in range(size):
-        is_thrown = trial[k] > abs(new_state[k] - state[k]) + THROWN * own_tolerance(abs(state[k]), rtol, atol)
-        low[k] = where(is_thrown, math.nan, low[k])
+            call(rate, n, at(slopes, _BLOCKS[row] * size), new_state, new_w)
+        elif row == _STAGES:
+            for k in range(size):
+                low[k], new_state[k] = abs(new_state[k] - high[k]), high[k]
+            lane_maxima(gap, low, n, d, stride)
+            # The estimates skip the early stages. One that meets a steep wall throws the later ones back to calm.
+            for k in range(size):
+                low[k] = low[k] > abs(high[k] - state[k]) + THROWN * own_tolerance(abs(state[k]), rtol, atol)
+            lane_maxima(thrown, low, n, d, stride)
 
     halfway = samples if has_faces else middle
     for k in range(size * (has_features or has_faces)):
@@ -194,6 +208,7 @@ def _attempt(
     # The tolerances are on w, so the estimate is carried there through the view.
     for k in range(size):
         trial[k] = new_state[k] + high[k]
+    copy(w, new_w, size)
     call(view, n, w, trial)
     copy(new_w, w, size)
     call(view, n, new_w, new_state)
@@ -209,7 +224,7 @@ def _attempt(
     lane_maxima(worst, high, n, d, stride)
     lane_maxima(high, low, n, d, stride)
     for lane in range(n):
-        fifth, third = worst[lane], high[lane]
+        fifth, third = worst[lane], where(thrown[lane] != 0.0, math.nan, high[lane])
         # Hairer's extrapolation from the estimates of orders 5 and 3. A NaN in any of them comes through.
         damping = (fifth + 1e-150) / math.sqrt(fifth * fifth + 0.01 * third * third + 1e-300)
         # It fails for a mode that decays within the step. For that, this bounds the error's ratio to the estimate.
@@ -226,6 +241,8 @@ def _attempt(
 @routine
 def _extend(
     n: int,
+    w: Floats,
+    trial: Floats,
     *,
     rate: Routine,
     weights: Floats,
@@ -236,23 +253,30 @@ def _extend(
     slopes: Floats,
     steps: Floats,
     terms: Floats,
-    work: Floats,
     zeros: Floats,
     d: int,
     stride: int,
 ) -> None:
     size = d * stride
-    trial, w, final = work, at(work, size), at(slopes, _BLOCKS[_STAGES] * size)
+    final = at(slopes, _BLOCKS[_STAGES] * size)
     copy(w, new_w, size)
     call(rate, n, final, new_state, w)
-    for k in range(3 + 4):
-        out = trial if k < 3 else at(terms, k * size)
-        _combine(out, state if k < 3 else zeros, steps, slopes, weights, stages, _STAGES + 3 + k, size)
-        if k < 3:
-            call(rate, n, at(slopes, _BLOCKS[_STAGES + 1 + k] * size), trial, w)
-    for k in range(size):
-        change, first, last = new_state[k] - state[k], steps[k % _TILE] * slopes[k], steps[k % _TILE] * final[k]
-        terms[k], terms[size + k], terms[2 * size + k] = change, first - change, 2.0 * change - first - last
+    for k in range(3):
+        _combine(trial, state, steps, slopes, weights, stages, _STAGES + 3 + k, size, size)
+        call(rate, n, at(slopes, _BLOCKS[_STAGES + 1 + k] * size), trial, w)
+    for start in range(0, size, _TILE):
+        tile, part = min(_TILE, size - start), at(slopes, start)
+        for j in range(3, 7):
+            _combine(at(terms, j * tile), zeros, steps, part, weights, stages, _STAGES + 3 + j, size, tile)
+        for k in range(tile):
+            change, first, last = (
+                new_state[start + k] - state[start + k],
+                steps[k] * part[k],
+                steps[k] * final[start + k],
+            )
+            terms[k], terms[tile + k], terms[2 * tile + k] = change, first - change, 2.0 * change - first - last
+        for j in range(7):
+            copy(at(part, j * size), at(terms, j * tile), tile)
 
 
 @routine
