@@ -18,8 +18,8 @@ _LARGEST_FOR_SCIPY, _LARGEST_STIFF = 200, 4000
 _PATIENCE, _PATIENCE_IF_KEPT = 50_000, 1000
 # Events grow in number with the coordinates. Each takes a few steps, and starts one of SciPy's solvers afresh.
 _STEPS_FOR_FACES, _LARGEST_WITH_FACES = 30, 8
-# A step times the fastest rate. The explicit methods are stable up to about 6.
-_STABLE = 3
+# A step times the fastest rate, in an oscillation. Stability limits it to about 6, and far less shows noise or a kink.
+_LEAST_PHASE, _MOST_PHASE = 0.01, 3
 
 
 def integrate(system: System, starts: Runs, request: Request, options: Options) -> Segment:
@@ -79,12 +79,12 @@ def _integrate(system: System, starts: Runs, request: Request, options: Options)
         segment = compiled.integrate(
             system, starts, request, options, patience if can_be_implicit else compiled.ENDLESS
         )
-        if not system.descends and (brisk := _without_stiffness(system, segment, STIFF)).size:
-            # These only oscillate, which takes many steps of any method.
+        if not system.descends and (brisk := _oscillating(system, segment, STIFF)).size:
+            # These take many steps of any method.
             explicit = options._replace(method="compiled")
             segment.put(brisk, compiled.integrate(system, starts.select(brisk), request, explicit, compiled.ENDLESS))
             stopped = brisk[segment.outcome[brisk] == MAX_STEPS]
-            segment.outcome[np.setdiff1d(stopped, _without_stiffness(system, segment, MAX_STEPS))] = STIFF
+            segment.outcome[np.setdiff1d(stopped, _oscillating(system, segment, MAX_STEPS))] = STIFF
         _explain_stuck(system, states, segment)
         # Stiffness, too, can shrink explicit steps to nothing.
         (remaining,) = np.nonzero((segment.outcome == STIFF) | ((segment.outcome == FAILED) & can_be_implicit))
@@ -114,8 +114,8 @@ def _integrate(system: System, starts: Runs, request: Request, options: Options)
     return segment
 
 
-def _without_stiffness(system: System, segment: Segment, outcome: int) -> np.ndarray:
-    """The runs with this outcome whose steps were too short for stability to limit them, by the power method."""
+def _oscillating(system: System, segment: Segment, outcome: int) -> np.ndarray:
+    """The runs with this outcome whose steps resolve their fastest rate, which the power method finds."""
     if not (runs := np.flatnonzero(segment.outcome == outcome)).size:
         return runs
     states, growths = segment.last_state[runs], []
@@ -127,8 +127,8 @@ def _without_stiffness(system: System, segment: Segment, outcome: int) -> np.nda
             growths.append(np.abs(image).max(axis=1))
             direction = np.nan_to_num(image / growths[-1][:, None])
         # An oscillation passes from positions to velocities and back, so an even number of rounds is averaged.
-        fastest = np.prod(growths[4:], axis=0) ** (1 / 4)
-        return runs[fastest * segment.last_t[runs] < _STABLE * segment.steps[runs]]
+        phase = np.prod(growths[4:], axis=0) ** (1 / 4) * segment.last_t[runs] / segment.steps[runs]
+    return runs[(phase > _LEAST_PHASE) & (phase < _MOST_PHASE)]
 
 
 def begin(system: System, states: np.ndarray, w0: np.ndarray, horizon: float) -> Runs:
