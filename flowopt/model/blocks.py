@@ -19,7 +19,8 @@ from flowopt.kernels.routine import Routine
 from flowopt.model.kernels import PotentialKernels
 from flowopt.model.mirror import MirrorMap
 from flowopt.model.routines import PotentialRoutines
-from flowopt.solvers.convex import Extent
+from flowopt.solvers.bounds import WithinBounds
+from flowopt.solvers.convex import Bounds, Extent
 from flowopt.symbolic.arrays import UNIT, ApplyTransposed, Axis, Grid, Operation, Vector, sides
 from flowopt.symbolic.derivation import Derivation
 from flowopt.symbolic.domains.domain import Domain
@@ -161,6 +162,19 @@ class BlockRoutines(PotentialRoutines):
     @property
     def mirror_map(self) -> BlockRoutines | None:
         return self if any(part.mirror_map for part in self._parts) else None
+
+    def within(self, bounds: Bounds, free: np.ndarray) -> BlockRoutines | None:
+        parts: list[Any] = []
+        for part, block in zip(self._parts, self._blocks, strict=True):
+            span = block.span
+            own = Bounds(
+                bounds.floor[span], bounds.ceiling[span], start=None if bounds.start is None else bounds.start[span]
+            )
+            is_bounded = np.isfinite(own[:2]).any()
+            if is_bounded and part.mirror_map:
+                return None
+            parts.append(WithinBounds(part, own, free[span]) if is_bounded else part)
+        return BlockRoutines(self.kernels, self.values, parts)  # type: ignore[arg-type]
 
     def conjugate_product(self, layout: Layout) -> Routine:
         return blockwise(self._blocks, [part.conjugate_product for part in self._parts], layout)

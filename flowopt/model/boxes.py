@@ -19,7 +19,7 @@ from flowopt.model.kinks import Breaks, Kinks
 from flowopt.model.routines import PotentialRoutines
 from flowopt.model.space import Space
 from flowopt.solvers import cone
-from flowopt.solvers.bounds import Bounds
+from flowopt.solvers.convex import Bounds
 from flowopt.solvers.projection import Region, metric_projection, projection
 from flowopt.solvers.search import EPSILON
 

@@ -32,7 +32,7 @@ from flowopt.model.softmax import softmax_program, with_softmax
 from flowopt.model.space import Space
 from flowopt.model.symmetry import exponential_rate, is_isotropic
 from flowopt.solvers import cone, direct
-from flowopt.solvers.bounds import Bounds
+from flowopt.solvers.convex import Bounds
 from flowopt.solvers.projection import Region, metric_projection, projection
 
 # Where nothing fixes the dimension, all coordinates are alike, and any dimension shows the structure.

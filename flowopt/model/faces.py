@@ -66,7 +66,7 @@ def level_faces(
     shared = {"is_held": is_held, "found": part.rows(3), "normal": part.block(2), **part._asdict()}
     outward, solve = level.measure.gradient(part), routines.solve(part)
     if is_dual and isinstance(routines, PotentialRoutines) and routines.mirror_map:
-        in_dual = InDual(routines, part.d)
+        in_dual = InDual(routines, part.d, routines)
         view, solve = in_dual.recording(view), in_dual.solve(part)
         outward = in_dual.gradient_of_map() if level.measure is routines else outward
     reduce = _reduce(outward=outward, solve=solve, free=free, **shared)

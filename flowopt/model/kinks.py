@@ -12,8 +12,7 @@ import numpy as np
 
 from flowopt.model.data import kernels_of, routines_of
 from flowopt.model.routines import FormulaRoutines, Smooth
-from flowopt.solvers.bounds import Bounds
-from flowopt.solvers.convex import Extent
+from flowopt.solvers.convex import Bounds, Extent
 from flowopt.solvers.search import EPSILON
 from flowopt.symbolic import calculus
 from flowopt.symbolic.arrays import Matrix

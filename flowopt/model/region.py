@@ -12,7 +12,7 @@ from flowopt.kernels.blocks import Layout
 from flowopt.model.constraints import Ball, Box, Constraint, OnBlock, Sublevel, box_of, equalities_of
 from flowopt.model.metric import Metric
 from flowopt.model.mirror import MirrorMap
-from flowopt.solvers.bounds import Bounds
+from flowopt.solvers.convex import Bounds
 from flowopt.solvers.level import Level
 from flowopt.solvers.norm import PNorm
 from flowopt.solvers.projection import Region

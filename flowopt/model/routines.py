@@ -21,8 +21,7 @@ from flowopt.model.kernels import (
     PotentialKernels,
     SmoothKernels,
 )
-from flowopt.solvers.bounds import Bounds
-from flowopt.solvers.convex import Convex, Curvature, Extent
+from flowopt.solvers.convex import Bounds, Convex, Curvature, Extent
 from flowopt.solvers.edge import up_to_edges
 from flowopt.solvers.functions import Measure
 from flowopt.solvers.linear import SparseFactors

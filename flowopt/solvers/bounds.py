@@ -3,27 +3,15 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
 
 import numpy as np
 
 from flowopt.kernels.blocks import Layout, copy, count_broken
 from flowopt.kernels.pointers import Floats, at, call, where
 from flowopt.kernels.routine import Routine, routine
-from flowopt.solvers.convex import Convex, Curvature
+from flowopt.solvers.convex import Bounds, Convex, Curvature, Extent, solve_at_inverse
 from flowopt.solvers.dual import InDual
 from flowopt.solvers.linear import watch
-
-
-class Bounds(NamedTuple):
-    """Two blocks. Each entry is infinite, or else lies where the function has a finite slope."""
-
-    floor: np.ndarray
-    ceiling: np.ndarray
-    # Whether they change between calls.
-    move: bool = False
-    # A point (d,) within them and inside the domain, if the domain's own centre may not lead to one.
-    start: np.ndarray | None = None
 
 
 class Bounded:
@@ -35,14 +23,17 @@ class Bounded:
         The minimizer. It sets `free` to 0 on the active set, where a bound holds a coordinate, and to 1 elsewhere.
     """
 
-    def __init__(self, function: Convex, bounds: Bounds | None, layout: Layout) -> None:
-        if bounds is None and function.mirror_map:
-            function = InDual(function, layout.d)
-        self.function, self.layout, self.bounds = function, layout, bounds
-        self.free = layout.block()
+    def __init__(self, function: Convex, bounds: Bounds | None, layout: Layout, free: np.ndarray | None = None) -> None:
+        self.free = layout.block() if free is None else free
         self.free[:] = 1
-        self.curvature = function if bounds is None else Restricted(function, self.free)
-        if bounds is None:
+        mirror_map = function.mirror_map
+        if mirror_map and bounds:
+            mirror_map = None if bounds.move else mirror_map.within(bounds, self.free)
+        if mirror_map:
+            function = InDual(function, layout.d, mirror_map)
+        self.function, self.layout, self.bounds = function, layout, bounds
+        self.curvature = function if bounds is None or mirror_map else Restricted(function, self.free)
+        if bounds is None or mirror_map:
             self.inverse = function.inverse(layout)
         else:
             self.inverse = self._clipped(bounds) if function.separable else self._searched(bounds)
@@ -80,6 +71,29 @@ class Bounded:
         # A quadratic's search only has to find the active set, which the last answer knows best.
         keeps_guess, inverse, point = function.is_quadratic, function.inverse(layout), layout.block()
         return _unless_within(inverse=inverse, search=search, point=point, keeps_guess=keeps_guess, d=layout.d, **box)
+
+
+class WithinBounds(Convex):
+    """A function that is infinite beyond some bounds. Its `inverse` sets `free`."""
+
+    def __init__(self, function: Convex, bounds: Bounds, free: np.ndarray) -> None:
+        self._function, self._bounds, self._free = function, bounds, free
+
+    def extent(self, d: int) -> Extent:
+        return self._function.extent(d)
+
+    def gradient(self, layout: Layout) -> Routine:
+        return self._function.gradient(layout)
+
+    def product(self, layout: Layout) -> Routine:
+        return self._function.product(layout)
+
+    def inverse(self, layout: Layout) -> Routine:
+        return Bounded(self._function, self._bounds, layout, self._free).inverse
+
+    def conjugate_product(self, layout: Layout) -> Routine:
+        own = Bounded(self._function, self._bounds, layout)
+        return solve_at_inverse(own.inverse, own.curvature.solve(layout), layout)
 
 
 class Restricted(Curvature):

@@ -10,8 +10,8 @@ import numpy as np
 from flowopt.kernels.blocks import Layout, copy, dot, fill
 from flowopt.kernels.pointers import Floats, Ints, at, call, where
 from flowopt.kernels.routine import Routine, routine
-from flowopt.solvers.bounds import Bounded, Bounds
-from flowopt.solvers.convex import Curvature
+from flowopt.solvers.bounds import Bounded
+from flowopt.solvers.convex import Bounds, Curvature
 from flowopt.solvers.direct import on_hyperplane
 from flowopt.solvers.equalities import on_equalities
 from flowopt.solvers.functions import QuadraticModel

@@ -26,6 +26,17 @@ class Extent(NamedTuple):
     centre: np.ndarray
 
 
+class Bounds(NamedTuple):
+    """Two blocks. Each entry is infinite, or else lies where the function has a finite slope."""
+
+    floor: np.ndarray
+    ceiling: np.ndarray
+    # Whether they change between calls.
+    move: bool = False
+    # A point (d,) within them and inside the domain, if the domain's own centre may not lead to one.
+    start: np.ndarray | None = None
+
+
 class Curvature(ABC):
     """A positive definite matrix at each point. Each method binds a new routine, which gives NaN if it fails.
 
@@ -103,9 +114,13 @@ class Convex(Curvature):
         """Its term whose gradient holds more than the point can, if any. Solvers then work in that: see `InDual`."""
         return None
 
+    def within(self, bounds: Bounds, free: np.ndarray) -> Convex | None:
+        """For a `mirror_map`: one whose inverse keeps to some bounds and sets `free`, if it knows one."""
+        return None
+
     def conjugate_product(self, layout: Layout) -> Routine:
         """`routine(out, theta, u)`: `solve` at the point with this gradient."""
-        return _solve_at_inverse(inverse=self.inverse(layout), solve=self.solve(layout), w=layout.block(), d=layout.d)
+        return solve_at_inverse(self.inverse(layout), self.solve(layout), layout)
 
     @abstractmethod
     def gradient(self, layout: Layout) -> Routine:
@@ -130,6 +145,10 @@ class Convex(Curvature):
         if self.has_coordinate_kinks and not self.has_closed_inverse:
             return coordinate_descent(inverse, self.gradient(layout), self.product(layout), box)
         return inverse
+
+
+def solve_at_inverse(inverse: Routine, solve: Routine, layout: Layout) -> Routine:
+    return _solve_at_inverse(inverse=inverse, solve=solve, w=layout.block(), d=layout.d)
 
 
 @routine

@@ -26,9 +26,9 @@ _NOISE = 1e-8
 class InDual(Convex):
     """A function with a `mirror_map`. `inverse` leaves z in `image`, and `solve` works there, whatever the point."""
 
-    def __init__(self, function: Convex, d: int) -> None:
-        assert function.mirror_map is not None
-        self._function, self._map = function, function.mirror_map
+    def __init__(self, function: Convex, d: int, mirror_map: Convex) -> None:
+        """The `mirror_map` is the function's own, or that within some bounds. Then z holds their multipliers too."""
+        self._function, self._map = function, mirror_map
         self.image = function.image(d) if isinstance(function, Penalized) else np.zeros(d)
 
     @property
@@ -45,14 +45,13 @@ class InDual(Convex):
         return self._function.product(layout)
 
     def solve(self, layout: Layout) -> Routine:
-        if self._function is self._map:
+        if not isinstance(self._function, Penalized):
             return _at_image(inner=self._map.conjugate_product(layout), image=self.image)
         return _first_half(inner=self._newton_step(layout), both=layout.block(2), d=layout.d)
 
     def inverse(self, layout: Layout) -> Routine:
-        if self._function is self._map:
+        if not isinstance(self._function, Penalized):
             return self.recording(self._map.inverse(layout))
-        assert isinstance(self._function, Penalized)
         return _invert(
             primal=self._map.inverse(layout),
             dual=self._map.gradient(layout),

@@ -13,8 +13,7 @@ import numpy as np
 from flowopt.kernels.blocks import Layout, copy, fill
 from flowopt.kernels.pointers import Floats, at, call
 from flowopt.kernels.routine import Routine, routine
-from flowopt.solvers.bounds import Bounds
-from flowopt.solvers.convex import Convex
+from flowopt.solvers.convex import Bounds, Convex
 from flowopt.solvers.functions import Measure, Penalized
 from flowopt.solvers.level import Level, within_level
 

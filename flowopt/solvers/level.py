@@ -10,8 +10,8 @@ import numpy as np
 from flowopt.kernels.blocks import Layout, copy, count_broken, fill, lane_magnitude
 from flowopt.kernels.pointers import Floats, at, call, where
 from flowopt.kernels.routine import Routine, routine
-from flowopt.solvers.bounds import Bounded, Bounds
-from flowopt.solvers.convex import Convex, Extent
+from flowopt.solvers.bounds import Bounded
+from flowopt.solvers.convex import Bounds, Convex, Extent
 from flowopt.solvers.dual import InDual
 from flowopt.solvers.functions import Measure, Penalized
 from flowopt.solvers.norm import PNorm, sparse_inverse

@@ -13,8 +13,8 @@ from flowopt.kernels.blocks import Layout, count_broken, fill
 from flowopt.kernels.kernel import Kernel
 from flowopt.kernels.pointers import Floats, at, call, where
 from flowopt.kernels.routine import Routine, routine
-from flowopt.solvers.bounds import Bounded, Bounds
-from flowopt.solvers.convex import Convex
+from flowopt.solvers.bounds import Bounded
+from flowopt.solvers.convex import Bounds, Convex
 from flowopt.symbolic.arrays import Total, Vector
 from flowopt.symbolic.formula import DIMENSION
 

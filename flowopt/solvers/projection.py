@@ -8,8 +8,8 @@ from typing import NamedTuple
 from flowopt.kernels.blocks import Layout, copy
 from flowopt.kernels.pointers import Floats, call, where
 from flowopt.kernels.routine import Routine, routine
-from flowopt.solvers.bounds import Bounded, Bounds
-from flowopt.solvers.convex import Convex, Curvature
+from flowopt.solvers.bounds import Bounded
+from flowopt.solvers.convex import Bounds, Convex, Curvature
 from flowopt.solvers.direct import on_hyperplane
 from flowopt.solvers.equalities import on_equalities
 from flowopt.solvers.functions import QuadraticModel

@@ -136,3 +136,13 @@ def test_the_noise_of_langevin_has_the_hessian_as_its_covariance():
     inverse = np.linalg.inv(x)
     hessian = (np.einsum("ik,jl->ijkl", inverse, inverse) + np.einsum("il,jk->ijkl", inverse, inverse)) / 2
     assert_allclose(root.T @ root, hessian.reshape(16, 16), atol=1e-12)
+
+
+@pytest.mark.parametrize("scheme", ["mirror_descent", "proximal_point"])
+def test_bounds_on_another_block_leave_the_matrix_in_theta(scheme):
+    objective = fo.Objective("trace(C @ X) + (y - 2)^2/2", variables={"X": (2, 2), "y": ()}, params={"C": SWAP})
+    sets = [fo.Affine([1, 0, 0, 1, 0], 1), fo.Box(None, [np.inf] * 4 + [1])]
+    problem = fo.Problem({"X": von_neumann(2), "y": euclidean()}, objective, sets)
+    result = run(problem, scheme, {"X": EYE / 2, "y": 0}, 100)
+    assert_allclose(result.final, np.append(GROUND, 1))
+    assert_allclose(result.dual[-1], np.append(200 * (GROUND - EYE), 1))

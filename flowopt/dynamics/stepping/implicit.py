@@ -19,8 +19,8 @@ from flowopt.model.maps import Maps
 from flowopt.model.potential import Potential
 from flowopt.model.problem import Problem
 from flowopt.model.routines import Smooth
-from flowopt.solvers.bounds import Bounded, Bounds
-from flowopt.solvers.convex import Convex, Extent
+from flowopt.solvers.bounds import Bounded
+from flowopt.solvers.convex import Bounds, Convex, Extent
 from flowopt.solvers.equalities import on_equalities
 from flowopt.solvers.functions import Penalized
 from flowopt.solvers.projection import projection
@@ -92,7 +92,7 @@ def proximal_step(problem: Problem, objective: Smooth, lanes: Lanes) -> Routine:
         to_dual=psi.gradient(layout),
         mirror=problem._space.mirror(layout),
         found=subproblem.image(layout.d),
-        is_found=bool(subproblem.mirror_map) and not kinks and problem._space.region(layout.d).bounds is None,
+        is_found=not kinks and _is_in_dual(psi, problem._space.region(layout.d).bounds, layout),
         weight=subproblem.weight,
         calls=subproblem.calls,
         tilt=subproblem.tilt,
@@ -127,6 +127,11 @@ def _minimizer(subproblem: _Subproblem, problem: Problem, layout: Layout) -> Rou
         d=layout.d,
     )
     return inner.inverse if region.rows is None else on_equalities(inner, region.rows)
+
+
+def _is_in_dual(psi: Convex, bounds: Bounds | None, layout: Layout) -> bool:
+    """Whether the solver finds the new theta itself, but for the multipliers of bounds."""
+    return bool(psi.mirror_map and (bounds is None or psi.within(bounds, layout.block())))
 
 
 def _common_extent(own: Extent, problem: Problem) -> Extent:
@@ -254,6 +259,7 @@ def _step(
         return
     if is_found:
         copy(theta, found, d)
+        call(mirror, 1, w, theta)
         return
 
     # The new theta is both psi's gradient and theta - step * grad F. The first is lost to underflow or at a

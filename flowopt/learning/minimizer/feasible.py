@@ -18,7 +18,7 @@ from flowopt.model.pointwise import Pointwise
 from flowopt.model.potential import Potential
 from flowopt.model.problem import Problem
 from flowopt.potentials import euclidean
-from flowopt.solvers.bounds import Bounds
+from flowopt.solvers.convex import Bounds
 from flowopt.solvers.norm import PNorm
 from flowopt.solvers.projection import projection
 

@@ -17,7 +17,7 @@ from flowopt.model.region import region_of
 from flowopt.model.routines import domain_extent
 from flowopt.potentials import euclidean
 from flowopt.roots import bisect
-from flowopt.solvers.bounds import Bounds
+from flowopt.solvers.convex import Bounds
 from flowopt.solvers.projection import projection
 
 Ratio = Callable[[np.ndarray, np.ndarray], np.ndarray]
