@@ -7,6 +7,7 @@ is only ever computed from z, and neither a gradient nor a curvature of the mirr
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -18,7 +19,7 @@ from flowopt.solvers.convex import Convex, Extent
 from flowopt.solvers.functions import Penalized
 from flowopt.solvers.search import EPSILON
 
-_ITERATIONS = 1000
+_ITERATIONS, _STAGES, _LARGEST_RIDGE = 15, 300, 1e40
 # The relative size of a step that may be only noise.
 _NOISE = 1e-8
 
@@ -29,6 +30,7 @@ class InDual(Convex):
     def __init__(self, function: Convex, d: int, mirror_map: Convex) -> None:
         """The `mirror_map` is the function's own, or that within some bounds. Then z holds their multipliers too."""
         self._function, self._map = function, mirror_map
+        self._damping = np.zeros(1)
         self.image = function.image(d) if isinstance(function, Penalized) else np.zeros(d)
 
     @property
@@ -52,17 +54,15 @@ class InDual(Convex):
     def inverse(self, layout: Layout) -> Routine:
         if not isinstance(self._function, Penalized):
             return self.recording(self._map.inverse(layout))
+        primal, rest = self._map.inverse(layout), self._function.beside_map("gradient", layout)
+        shared = {"primal": primal, "rest": rest, "d": layout.d, **self._state(self._function)}
+        stretch, step = self._map.conjugate_product(layout), self._newton_step(layout)
         return _invert(
-            primal=self._map.inverse(layout),
             dual=self._map.gradient(layout),
-            stretch=self._map.conjugate_product(layout),
-            rest=self._function.beside_map("gradient", layout),
-            newton_step=self._newton_step(layout),
-            extra=self._function.weight_of_map,
-            z=self.image,
+            newton=_newton(stretch=stretch, newton_step=step, work=layout.block(3), **shared),
             centre=self.extent(layout.d).centre,
-            work=layout.block(7),
-            d=layout.d,
+            work=layout.block(6),
+            **shared,
         )
 
     def recording(self, mirror: Routine) -> Routine:
@@ -78,11 +78,13 @@ class InDual(Convex):
         return _newton_step(
             stretch=self._map.conjugate_product(layout),
             rest=self._function.beside_map("product", layout),
-            extra=self._function.weight_of_map,
-            z=self.image,
             work=layout.block(5),
             d=layout.d,
+            **self._state(self._function),
         )
+
+    def _state(self, function: Penalized) -> dict[str, Any]:
+        return {"z": self.image, "extra": function.weight_of_map, "damping": self._damping}
 
 
 @routine
@@ -117,6 +119,7 @@ def _newton_step(
     stretch: Routine,
     rest: Routine,
     extra: Floats,
+    damping: Floats,
     z: Floats,
     work: Floats,
     d: int,
@@ -127,7 +130,7 @@ def _newton_step(
     so S is never inverted.
     """
     residual, scaled, p, q, image = work, at(work, d), at(work, 2 * d), at(work, 3 * d), at(work, 4 * d)
-    unit, share = max(lane_magnitude(g, 0, d, 1), 1e-300), 1.0 + extra[0]
+    unit, share = max(lane_magnitude(g, 0, d, 1), 1e-300), 1.0 + extra[0] + damping[0]
     fill(out, 0.0, 2 * d)
     fill(p, 0.0, 2 * d)
     for i in range(d):
@@ -181,18 +184,18 @@ def _invert(
     *,
     primal: Routine,
     dual: Routine,
-    stretch: Routine,
     rest: Routine,
-    newton_step: Routine,
+    newton: Routine,
     extra: Floats,
+    damping: Floats,
     z: Floats,
     centre: Floats,
     work: Floats,
     d: int,
 ) -> None:
-    """A damped Newton method on share * z + rest(w) = theta."""
+    """Solve share * z + rest(w) = theta, in stages if Newton's method cannot at once."""
     residual, trial, point, guess = work, at(work, d), at(work, 2 * d), at(work, 3 * d)
-    after, steps, step = at(work, 4 * d), at(work, 5 * d), at(work, 6 * d)
+    anchor, target = at(work, 4 * d), at(work, 5 * d)
     share, error = 1.0 + extra[0], math.inf
     copy(guess, w, d)
     # It starts from the best of a guess and the centre, each as it is and after an explicit step.
@@ -205,37 +208,73 @@ def _invert(
             else:
                 call(dual, 1, trial, start)
             copy(point, start, d)
-            found = _miss(primal, rest, after, point, trial, theta, share, d)
+            found = _miss(primal, rest, residual, point, trial, theta, share, d)
             if found < error:
                 error = found
                 copy(z, trial, d)
                 copy(w, point, d)
-                copy(residual, after, d)
 
-    previous = math.inf
-    for _ in range(_ITERATIONS if error < math.inf else 0):
-        if error == 0.0:
+    # Each stage adds ridge * (z - anchor), and so takes a proximal step from the last stage's answer.
+    ridge = 0.0
+    copy(anchor, z, d)
+    copy(guess, w, d)
+    for _ in range(_STAGES if error < math.inf else 0):
+        damping[0] = ridge
+        for i in range(d):
+            target[i] = theta[i] + ridge * anchor[i]
+        call(newton, 1, w, target)
+        damping[0] = 0.0
+        if w[0] != w[0]:
+            copy(z, anchor, d)
+            copy(w, guess, d)
+            ridge = max(30.0 * ridge, 1.0)
+        elif ridge == 0.0:
+            return
+        else:
+            copy(anchor, z, d)
+            copy(guess, w, d)
+            ridge = where(ridge < 0.1, 0.0, ridge / 5.0)
+        if ridge > _LARGEST_RIDGE:
+            break
+    fill(w, math.nan, d)
+
+
+@routine
+def _newton(
+    _: int,
+    w: Floats,
+    theta: Floats,
+    *,
+    primal: Routine,
+    stretch: Routine,
+    rest: Routine,
+    newton_step: Routine,
+    extra: Floats,
+    damping: Floats,
+    z: Floats,
+    work: Floats,
+    d: int,
+) -> None:
+    """Full steps from z, or else NaN. A line search would crawl, since eigenvectors turn along curves."""
+    residual, steps, step = work, at(work, d), at(work, 2 * d)
+    share, previous, first = 1.0 + extra[0] + damping[0], math.inf, math.inf
+    for iteration in range(_ITERATIONS):
+        error = _miss(primal, rest, residual, w, z, theta, share, d)
+        first = where(iteration == 0, error, first)
+        if not (error <= 1e3 * first and error < math.inf):
+            break
+        if error <= where(damping[0] > 0.0, 1e-3 * first, 0.0):
             return
         # z is known to its own rounding, or to the change in it that the rounding of w stands for.
-        call(stretch, 1, after, z, w)
-        reach = lane_magnitude(w, 0, d, 1) / lane_magnitude(after, 0, d, 1) * lane_magnitude(w, 0, d, 1)
+        call(stretch, 1, step, z, w)
+        reach = lane_magnitude(w, 0, d, 1) / lane_magnitude(step, 0, d, 1) * lane_magnitude(w, 0, d, 1)
         call(newton_step, 1, steps, w, residual)
         size = lane_magnitude(step, 0, d, 1) / (lane_magnitude(z, 0, d, 1) + where(reach < math.inf, reach, 0.0))
-        if size <= EPSILON or 0.5 * previous < size <= _NOISE:
+        # A step that is small beside z may still be large for the point.
+        is_near = lane_magnitude(steps, 0, d, 1) <= 100.0 * _NOISE * lane_magnitude(w, 0, d, 1)
+        if size <= EPSILON or (is_near and 0.5 * previous < size <= _NOISE):
             return
-        previous, length, found = size, 1.0, math.inf
-        while length * size > EPSILON and size < math.inf:
-            for i in range(d):
-                trial[i] = z[i] - length * step[i]
-            copy(point, w, d)
-            found = _miss(primal, rest, after, point, trial, theta, share, d)
-            if found < (1.0 - 0.1 * length) * error or (size <= _NOISE and found < math.inf):
-                break
-            length, found = length / 2, math.inf
-        if found == math.inf:
-            break
-        error = found
-        copy(z, trial, d)
-        copy(w, point, d)
-        copy(residual, after, d)
+        previous = size
+        for i in range(d):
+            z[i] -= step[i]
     fill(w, math.nan, d)
