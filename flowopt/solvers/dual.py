@@ -65,6 +65,10 @@ class InDual(Convex):
             **shared,
         )
 
+    def blur(self, layout: Layout) -> Routine:
+        """`routine(out, w)`: how far the rounding of z moves the point, in units of rounding."""
+        return _blur(stretch=self._map.conjugate_product(layout), z=self.image, d=layout.d)
+
     def recording(self, mirror: Routine) -> Routine:
         """`mirror(w, z)`, after which z is the `image`."""
         return _recording(mirror=mirror, image=self.image, d=len(self.image))
@@ -91,6 +95,14 @@ class InDual(Convex):
 def _recording(n: int, w: Floats, z: Floats, *, mirror: Routine, image: Floats, d: int) -> None:
     call(mirror, n, w, z)
     copy(image, z, d)
+
+
+@routine
+def _blur(_: int, out: Floats, w: Floats, *, stretch: Routine, z: Floats, d: int) -> None:
+    """The largest eigenvalue of z spreads its rounding over all of them. Past a limit, that excuses no error."""
+    call(stretch, 1, out, z, w)
+    size = lane_magnitude(w, 0, d, 1)
+    fill(out, min(lane_magnitude(out, 0, d, 1) / size * lane_magnitude(z, 0, d, 1), 1e4 * size), d)
 
 
 @routine

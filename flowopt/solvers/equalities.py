@@ -15,6 +15,7 @@ from flowopt.kernels.blocks import copy, count_broken, dot, fill, lane_magnitude
 from flowopt.kernels.pointers import Floats, add_to, at, call, where
 from flowopt.kernels.routine import Routine, routine
 from flowopt.solvers.bounds import Bounded
+from flowopt.solvers.dual import InDual
 from flowopt.solvers.rows import Rows
 from flowopt.solvers.search import HUGE, TRIALS, line_search
 
@@ -34,7 +35,8 @@ def on_equalities(inner: Bounded, rows: Rows, *, may_vanish: bool = False) -> Ro
     d, solve, gradient = layout.d, inner.curvature.solve(layout), function.gradient(layout)
     multipliers, (low, high, centre) = rows.multipliers(inner.curvature, solve), function.extent(d)
     dual = {"inverse": inner.inverse, "excess": rows.excess(), "combine": rows.combine(), "multipliers": multipliers}
-    newton = _dual_newton(solve=solve, work=np.zeros(3 * d + 3 * m), share=_ROUNDING * may_vanish, m=m, d=d, **dual)
+    blur = function.blur(layout) if isinstance(function, InDual) else solve
+    newton = _dual_newton(blur=blur, work=np.zeros(3 * d + 3 * m), share=_ROUNDING * may_vanish, m=m, d=d, **dual)
     reduce = rows.reduce(solve, multipliers)
     solver = _continuation(newton=newton, gradient=gradient, reduce=reduce, centre=centre, work=np.zeros(5 * d), d=d)
     if m > 1 or not function.separable:
@@ -86,7 +88,7 @@ def _dual_newton(
     excess: Routine,
     combine: Routine,
     multipliers: Routine,
-    solve: Routine,
+    blur: Routine,
     work: Floats,
     share: float,
     m: int,
@@ -106,7 +108,7 @@ def _dual_newton(
             return
         if size > 0.5 * previous:
             # The point is known no better than the rounding of theta allows.
-            call(solve, 1, move, w, theta)
+            call(blur, 1, move, w, theta)
             reach, relative = lane_magnitude(w, 0, d, 1), 0.0
             if not count_broken(move, 1, d, 1):
                 reach = max(reach, lane_magnitude(move, 0, d, 1))

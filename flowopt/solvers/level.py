@@ -45,9 +45,10 @@ def within_level(function: Convex, level: Level, bounds: Bounds | None, layout: 
         normal = penalized.gradient_of_map() if is_known else measure.gradient(layout)  # type: ignore[attr-defined]
         relax = _penalized(inverse=inner.inverse, gradient=normal)
     shared = {"value": measure.value(layout), "weight": weight, "bound": level.bound, "d": d}
+    blur = inner.function.blur(layout) if isinstance(inner.function, InDual) and measure is not function else None
     return _within_level(
         plain=plain.less_multipliers(plain.inverse),
-        root=_root(relax=relax, is_norm=isinstance(measure, PNorm), work=np.zeros(d + 1), **shared),
+        root=_root(relax=relax, is_norm=isinstance(measure, PNorm), blur=blur, work=np.zeros(2 * d + 1), **shared),
         gradient=function.gradient(layout),
         outward=measure.gradient(layout),
         free=inner.free,
@@ -143,11 +144,12 @@ def _root(
     weight: Floats,
     bound: float,
     is_norm: bool,
+    blur: Routine | None,
     work: Floats,
     d: int,
 ) -> None:
     """Secants guide the search. `excess` comes in as that of weight 0, and goes out as 0 if all is well."""
-    guess, found = work, at(work, d)
+    guess, found, spread = work, at(work, d), at(work, d + 1)
     copy(guess, w, d)
     unit, length, short, long = weight[0], 1.0, 0.0, math.inf
     last_length, last, best = 0.0, excess[0], math.inf
@@ -166,6 +168,9 @@ def _root(
                 scale += where(w[i] != 0.0, abs(normal[i] * w[i]), 0.0)
         if is_norm:
             scale = 2.0 * bound  # The normal is that of its power, which far outside would excuse any error.
+        if blur:
+            call(blur, 1, spread, w)
+            scale *= 1.0 + 0.1 * spread[0] / lane_magnitude(w, 0, d, 1)
         is_stalled = not abs(error) < 0.5 * best
         tolerance = 1e-11 if length == short else 1e-13 if is_stalled else EPSILON
         if abs(error) <= tolerance * scale < math.inf:
