@@ -152,7 +152,7 @@ def _newton_step(
         call(stretch, 1, scaled, z, residual)
         size = dot(residual, scaled, d)
         first = where(iteration == 0, size, first)
-        if not size > 1e-30 * first:
+        if not size > 1e-24 * first:
             break
         for i in range(d):
             p[i] = scaled[i] + size / previous * p[i]
