@@ -146,3 +146,11 @@ def test_bounds_on_another_block_leave_the_matrix_in_theta(scheme):
     result = run(problem, scheme, {"X": EYE / 2, "y": 0}, 100)
     assert_allclose(result.final, np.append(GROUND, 1))
     assert_allclose(result.dual[-1], np.append(200 * (GROUND - EYE), 1))
+
+
+def test_a_huge_proximal_step_meets_the_optimality_conditions():
+    problem = fo.Problem(von_neumann(4), "sum((X - C)^4)", params={"C": C})
+    result = fo.run(problem, "proximal_point", np.eye(4), 1e5, steps=1)
+    theta, x = result.dual[-1].reshape(4, 4), result.final.reshape(4, 4)
+    assert_allclose(theta, -4e5 * (x - C) ** 3, rtol=1e-7)
+    assert_allclose(x, expm(theta), atol=1e-7)
