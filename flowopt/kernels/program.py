@@ -39,7 +39,7 @@ class Program:
 
         At most `count` lanes will be in use.
         """
-        if self._has_calls and not all(map(is_complete, values.values())):
+        if self._needs_shapes and not all(map(is_complete, values.values())):
             values = {owner: completed({DIMENSION: layout.d, **own}) for owner, own in values.items()}
 
         def length(axis: Name) -> int:
@@ -98,8 +98,9 @@ class Program:
         return {step.axis for step in self.schedule.steps if isinstance(step, Loop) and step.axis}
 
     @cached_property
-    def _has_calls(self) -> bool:
-        return "Routine" in self._kinds
+    def _needs_shapes(self) -> bool:
+        """Whether it makes calls, or has another length than the point's."""
+        return "Routine" in self._kinds or self._kinds.count("int") > 1
 
     @cached_property
     def _kinds(self) -> tuple[str, ...]:

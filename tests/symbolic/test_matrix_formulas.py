@@ -93,3 +93,22 @@ def test_a_sum_of_branches_in_a_condition_is_refused_by_name():
 def test_a_branch_in_a_condition_restricts_only_the_points_that_take_it():
     assert_allclose(fo.Objective("where(where(x > 0, sqrt(x), -x) > 1, x, 0)")([[4], [0.5], [-3]]), [4, 0, -3])
     assert not fo.Objective("where(where(x > 0, sqrt(x - 1), -x) > 1, x, 0)").contains(0.5)
+
+
+@pytest.mark.parametrize(
+    ("formula", "expected"),
+    [
+        ("sum((b[None, :] - 0*W[:1, :])^2)", 5),
+        ("sum(b + W[1:] - W[1:])", 3),
+        ("sum(1 + 0*b[1:][::2]) + W[0, 0]", 4),
+        ("mean(0*W[1:] + b)", 1),
+    ],
+)
+def test_a_slice_that_cancels_keeps_its_length(formula, expected):
+    objective = fo.Objective(formula, variables={"b": 3, "W": (2, 3)})
+    assert objective(np.arange(9)) == pickle.loads(pickle.dumps(objective))(np.arange(9)) == expected
+
+
+def test_a_slice_that_cancels_follows_the_point():
+    objective = fo.Objective("sum(1 + 0*w[1:]) + sum(w^2)")
+    assert [objective(np.ones(d)) for d in (2, 5)] == [3, 9]

@@ -28,6 +28,8 @@ class AcrossElements:
     def __init__(self, symbols: Mapping[str, sp.Expr], shapes: Shapes) -> None:
         self.symbols, self.shapes = symbols, shapes
         self.algebra = Algebra()
+        # A slice gives the length of a sum over it, even if its elements cancel. Inner ones come first.
+        self.slices: dict[sp.Symbol, None] = {}
 
     def value(self, node: Tree) -> sp.Expr:
         """A scalar, or the typical element of an array."""
@@ -116,7 +118,9 @@ class AcrossElements:
         key = tuple(part for part, slot in zip(parts, self.shapes.of[node.args[0]], strict=False) if slot != NEW_AXIS)
         if set(key) <= {WHOLE}:
             return x
-        return selected(Selection.of(self._axis(node), self._axis(node.args[0]), "index", key), x)
+        selection = Selection.of(self._axis(node), self._axis(node.args[0]), "index", key)
+        self.slices[selection] = None
+        return selected(selection, x)
 
     def _transposed(self, node: Tree) -> sp.Expr:
         if node.op == ".T":

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-
 import sympy as sp
 
 from flowopt.errors import FormulaError
@@ -11,18 +9,11 @@ from flowopt.symbolic.arrays import Grid, Matrix
 from flowopt.symbolic.reading.across import AcrossElements
 from flowopt.symbolic.reading.elementwise import FUNCTIONS
 from flowopt.symbolic.reading.parser import RELATIONS
-from flowopt.symbolic.reading.shapes import ON_ARRAYS, Shape, Shapes
+from flowopt.symbolic.reading.shapes import ON_ARRAYS, Shape
 from flowopt.symbolic.reading.syntax import Tree
 from flowopt.symbolic.selections import Entries
 
 _CONNECTIVES = {"and": sp.And, "or": sp.Or, "not": sp.Not}
-
-
-def build(tree: Tree, shape: Shape, symbols: Mapping[str, sp.Expr], shapes: Shapes) -> tuple[sp.Expr, list[sp.Expr]]:
-    """The expression, and what must be non-negative although the expression no longer shows it."""
-    builder = Builder(symbols, shapes)
-    expression = builder.finished(tree, shape)
-    return expression, builder.algebra.forgotten(expression)
 
 
 class Builder(AcrossElements):

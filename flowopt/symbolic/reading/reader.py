@@ -16,7 +16,7 @@ from flowopt.symbolic.arrays import Axis, Grid, Matrix, Vector
 from flowopt.symbolic.constants import exact
 from flowopt.symbolic.formula import DIMENSION, ROWS, Block, Formula, Values
 from flowopt.symbolic.reading import inputs
-from flowopt.symbolic.reading.builder import build
+from flowopt.symbolic.reading.builder import Builder
 from flowopt.symbolic.reading.from_sympy import Translator
 from flowopt.symbolic.reading.parser import parse
 from flowopt.symbolic.reading.shapes import ON_ARRAYS, Shapes, agreed_lengths
@@ -106,10 +106,13 @@ def read_all(
     formulas = []
     for k, tree in enumerate(trees):
         shape = shapes.named(names[k]) if gives == "field" and k < len(names) else shapes.of[tree]
-        expression, forgotten = build(tree, shape, symbols, shapes)
+        builder = Builder(symbols, shapes)
+        expression = builder.finished(tree, shape)
+        # What must be non-negative, although the expression no longer shows it.
+        forgotten = builder.algebra.forgotten(expression)
         assumed, axes = tuple(dict.fromkeys(signs + forgotten)), tuple(map(shapes.axis, shape))
         formulas.append(Formula(expression, point, parameters, fields, assumed, declared.blocks, shape=axes))
-        derived |= derived_in(expression, *assumed, Grid.of(*axes))
+        derived |= builder.slices | derived_in(expression, *assumed, Grid.of(*axes))
     stated = [
         (axis, int(length), f"the formula gives {name!r} length {length}")
         for name, shape in translator.shapes.items()

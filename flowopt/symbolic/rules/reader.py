@@ -82,7 +82,7 @@ def read_rule(
         raise lines[-1].place.error("This rule never moves the point. Set theta or w, as in 'theta = theta - step*v'.")
     try:
         values = with_lengths(
-            {symbols[name]: array for name, array in arrays.items()}, (), [], derived_in(rule.formulas)
+            {symbols[name]: array for name, array in arrays.items()}, (), [], builder.slices | derived_in(rule.formulas)
         )
     except FormulaError as error:
         vectors = [line.target.name for line in rule.states if isinstance(line.target, Vector)]
