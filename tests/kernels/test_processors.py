@@ -9,7 +9,7 @@ from flowopt.model.maps import Structure
 ARM = ("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon")
 
 
-@pytest.mark.parametrize("form", [emission.Form(64, 64, True, False), emission.Form(1, 64, True, True)])
+@pytest.mark.parametrize("form", [emission.Form(64, 64, True, False, False), emission.Form(1, 64, True, True, False)])
 @pytest.mark.parametrize("psi", [fo.potentials.p_norm(1.5), fo.potentials.entropy()])
 def test_steps_compile_for_arm(psi, form, monkeypatch):
     binding.initialize_all_targets()

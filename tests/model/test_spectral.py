@@ -173,3 +173,11 @@ def test_a_bad_matrix_start_names_the_block(psi, scheme, start, message):
 def test_what_is_not_a_spectral_problem_is_refused(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+def test_a_compiled_flow_under_a_trace_takes_few_steps():
+    problem = fo.Problem(von_neumann(4), "trace(C @ X)", DENSITY, params={"C": C})
+    flow = fo.flow(problem, TARGET, t=1, method="compiled")
+    x = expm(logm(TARGET) - SYMMETRIC)
+    assert_allclose(flow.final, x.ravel() / np.trace(x), atol=1e-9)
+    assert flow.steps < 10

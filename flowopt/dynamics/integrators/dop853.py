@@ -36,7 +36,7 @@ class Dop853:
     def __init__(self, system: System, layout: Layout, options: Options, *, dense: bool) -> None:
         self.state, self.new_state, self.new_w = (layout.block() for _ in range(3))
         self.tolerance = tolerance = Tolerance(system, layout, options, _DENSE_SAFETY if dense else _SAFETY)
-        faces, (weights, stages) = system.faces(layout), _table()
+        space, faces, (weights, stages) = system.problem._space, system.faces(layout), _table()
         rate, view = system.rate(layout, faces), faces.view if faces else system.view(layout)
         review, samples = Review(system, layout, options, tolerance, view), layout.block(3 * bool(faces))
         slopes, tile = (
@@ -66,6 +66,7 @@ class Dop853:
             middle=review.middle,
             samples=samples,
             has_faces=bool(faces),
+            is_projected=system.is_dual and space.has_equalities and not (faces or space.softmax),
             scales=tolerance.scales,
             # Two blocks that are idle once the error is estimated. Dense output needs the stages, but adds two.
             work=slopes[(_LAST + 1 if dense else 1) * layout.d * layout.stride :],
@@ -141,6 +142,7 @@ def _attempt(
     middle: Floats,
     samples: Floats,
     has_faces: bool,
+    is_projected: bool,
     weights: Floats,
     stages: Ints,
     state: Floats,
@@ -191,6 +193,8 @@ def _attempt(
         if row < _STAGES:
             call(rate, n, at(slopes, _BLOCKS[row] * size), new_state, new_w)
         elif row == _STAGES:
+            if is_projected:  # As the last stage has been, or their multipliers would count as a gap.
+                call(view, n, new_w, high)
             for k in range(size):
                 low[k], new_state[k] = abs(new_state[k] - high[k]), high[k]
             lane_maxima(gap, low, n, d, stride)
