@@ -175,13 +175,14 @@ def test_small_matrices_and_games():
 
 
 @pytest.mark.parametrize("constraint", [None, fo.Box(0.5, 3)])
-@pytest.mark.parametrize("runs", [1, 9, RUNS])
-def test_a_flow_does_not_depend_on_earlier_ones(constraint, runs):
+@pytest.mark.parametrize(("runs", "method"), [(1, "auto"), (1, "compiled"), (9, "auto"), (RUNS, "auto")])
+def test_a_flow_does_not_depend_on_earlier_ones(constraint, runs, method):
     def problem():
-        return fo.Problem("x*log(x) + cosh(y) + y^2", "(x - y)^2 - x^3/9 + y", constraint)
+        return fo.Problem("x*log(x) + cosh(y) + y^2", "(x - y)^2 - x^3/9 + y + exp(-9*(x - 2)^2)", constraint)
 
     used, (early, starts) = problem(), np.random.default_rng(0).uniform(0.6, 2.9, (2, runs, 2))
     with warnings.catch_warnings(action="ignore", category=fo.RunWarning):
-        fo.flow(used, early, 50, method="compiled", save="last")
-    again, fresh = (fo.flow(one, starts, 0.1, method="compiled") for one in (used, problem()))
+        for t in (50, 0.05):
+            fo.flow(used, early, t, method=method, save="last")
+    again, fresh = (fo.flow(one, starts, 0.1, method=method) for one in (used, problem()))
     np.testing.assert_array_equal(again.w, fresh.w)

@@ -47,7 +47,7 @@ class Adapter:
 
     def __init__(self, system: System, run: Runs, options: Options) -> None:
         self._system, self._rtol, self.d = system, options.rtol, run.states.shape[1]
-        buffers = np.full((7, self.d), np.nan)
+        self._buffers = buffers = np.empty((7, self.d))
         # Where the slope was last asked for.
         self.trial, self.trial_w, self._rate = buffers[:3]
         # What `look` found. A solver keeps `allowed` itself as its atol, and so follows every change to it.
@@ -62,11 +62,15 @@ class Adapter:
         self.safety = _SAFETY.get(options.method.__name__, _USUAL_SAFETY) / min(math.sqrt(self.d), 3)
         self.rate = system.rate(layout, faces)
         self.tolerance = Tolerance(system, layout, options, self.safety)
-        self.tolerance.begin(run)
         self.review = Review(system, layout, options, self.tolerance, self.view)
         self.on_state = self.tolerance.on_state(self.view)
         self._evaluate = self.rate.prepared(1, self._rate, self.trial, self.trial_w)
         self._look = self.on_state.prepared(1, self.allowed, self.state, self.w, self.on_w)
+        self.begin(run)
+
+    def begin(self, run: Runs) -> None:
+        self._buffers.fill(np.nan)
+        self.tolerance.begin(run)
         self.state[:] = run.states[0]
         self.update_faces(0.0)
         self.look(self.state)

@@ -6,6 +6,7 @@ This is the quick way, for the usual case. At any sign of trouble it gives up, a
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -28,7 +29,24 @@ _WORTH_A_BAR = 100_000
 # towards the start, where a gradient flow is fastest.
 _FRACTIONS = np.concatenate([np.geomspace(1e-7, 1 / 32, 57)[:-1], np.arange(4, 129) / 128])
 # The cells that Python shares with the watched slope.
-_COUNT, _TIME, _WINDOW_START, _MOVES, _VERDICT, _HAS_FAILED = range(6)
+_COUNT, _TIME, _WINDOW_START, _MOVES, _VERDICT, _HAS_FAILED, _END = range(7)
+
+
+class _Bound(NamedTuple):
+    adapter: Adapter
+    watched: Routine
+    judge: Routine | None
+
+
+def _bind(adapter: Adapter) -> _Bound:
+    review, d = adapter.review, adapter.d
+    shared = {"moves": np.zeros((_MERGED + 1, 3 * d + 1)), "on_w": adapter.on_w, "d": d}
+    parts = {"has_features": review.has_features, "start": review.start, "middle": review.middle}
+    judge = review.routine and _judge(review=review.routine, **parts, **shared)
+    watched = _watched_slope(
+        rate=adapter.rate, on_state=adapter.on_state, allowed=adapter.allowed, judge=judge, **shared
+    )
+    return _Bound(adapter, watched, judge)
 
 
 def integrate(system: System, run: Runs, request: Request, options: Options) -> Segment | None:
@@ -38,22 +56,15 @@ def integrate(system: System, run: Runs, request: Request, options: Options) -> 
     times = request.times
     if times is None:
         times = request.end * (_FRACTIONS if request.every_step else _FRACTIONS[-1:])
-    adapter, state = Adapter(system, run, options._replace(method=LSODA)), run.states[0]
-    trial, out, cells = adapter.trial, np.empty_like(state), np.zeros(6)
-    review = adapter.review
-    d, moves = len(state), np.zeros((_MERGED + 1, 3 * len(state) + 1))
-    parts = {"has_features": review.has_features, "start": review.start, "middle": review.middle, "on_w": adapter.on_w}
-    judge = review.routine and _judge(review=review.routine, moves=moves, d=d, **parts)
-    watched = _watched_slope(
-        rate=adapter.rate,
-        on_state=adapter.on_state,
-        allowed=adapter.allowed,
-        on_w=adapter.on_w,
-        judge=judge,
-        moves=moves,
-        end=request.end,
-        d=d,
-    )
+    state, d, kept = run.states[0], run.states.shape[1], system.problem._kept
+    key = system.key and (system.key, d, options)
+    if bound := kept.take(key):
+        bound.adapter.begin(run)
+    else:
+        bound = _bind(Adapter(system, run, options._replace(method=LSODA)))
+    adapter, watched, judge = bound
+    trial, out, cells, review = adapter.trial, np.empty_like(state), np.zeros(7), adapter.review
+    cells[_END] = request.end
     evaluate = watched.prepared(1, out, trial, adapter.trial_w, cells)
 
     def slope(_t: float, state: np.ndarray) -> np.ndarray:
@@ -93,7 +104,9 @@ def integrate(system: System, run: Runs, request: Request, options: Options) -> 
     if not (has_heard_all and report["message"] == "Integration successful." and steps <= options.max_steps):
         return None
     states = states[1:]
-    w = apply(system.view, Layout(d), d, states)
+    w = apply((lambda _: adapter.view) if len(states) == 1 else system.view, Layout(d), d, states)
+    if key:
+        kept.give(key, bound, watched.size)
     if not np.isfinite(w).all():
         return None
     count = np.array([len(times) if request.every_step or request.times is not None else 0])
@@ -115,7 +128,6 @@ def _watched_slope(
     on_w: Floats,
     judge: Routine | None,
     moves: Floats,
-    end: float,
     d: int,
 ) -> None:
     """The slope, while the tolerances follow the state. Once anything is wrong it is zero, which ends soon.
@@ -126,7 +138,7 @@ def _watched_slope(
     cells[_COUNT] += 1.0
     if cells[_COUNT] % _WINDOW == 0.0:
         reach = (cells[_TIME] - cells[_WINDOW_START]) * (_MOST_EVALUATIONS - cells[_COUNT]) / _WINDOW
-        cells[_HAS_FAILED] += not cells[_TIME] + reach > end
+        cells[_HAS_FAILED] += not cells[_TIME] + reach > cells[_END]
         cells[_WINDOW_START] = cells[_TIME]
     if not cells[_HAS_FAILED]:
         call(rate, 1, out, state, w)
