@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -16,7 +17,7 @@ from flowopt.dynamics.integrators.taylor import Taylor, may_have_series, taylor_
 from flowopt.dynamics.integrators.tolerance import begin_lane
 from flowopt.dynamics.status import DONE, IMPRECISE, MAX_STEPS
 from flowopt.dynamics.system import System
-from flowopt.kernels import threads
+from flowopt.kernels import team, threads
 from flowopt.kernels.blocks import Layout, copy, padded, put_lane, take_lane
 from flowopt.kernels.pointers import Floats, Ints, advance_counter, at, call, where
 from flowopt.kernels.program import Program
@@ -31,6 +32,7 @@ _WINDOW = 256
 # The patience of a run that has no stiff solver to go to.
 ENDLESS = 2**61
 _FIRST_CAPACITY = 96
+_LONGEST_IN_CACHE = 2**19
 # So many runs repay compiling a Taylor step at the default tolerance. At a tighter one, DOP853 takes more steps.
 FEWEST_FOR_TAYLOR, _DEFAULT_RTOL = 256, 1e-9
 # So do fewer runs, if they turn out to need this many steps between them.
@@ -82,13 +84,10 @@ def _by_method(
     while True:
         require_memory(runs * capacity * (2.0 * d + 1), f"The steps of {runs:,} flows", SAVE_LESS)
         segment = Segment.empty(runs, capacity, d)
-        threads.run_workers(
-            worker,
-            blocks=-(-runs // layout.stride),
-            calls=min(patience, options.max_steps, 1000),
-            description="flow",
-            total=runs * 1000,
-        )
+        # One thread combines the stages. While its cache holds them, sharing the field only moves them to and fro.
+        with team.paused() if team.SHORTEST_SHARED <= d < _LONGEST_IN_CACHE else nullcontext():
+            blocks, calls = -(-runs // layout.stride), min(patience, options.max_steps, 1000)
+            threads.run_workers(worker, blocks=blocks, calls=calls, description="flow", total=runs * 1000)
         while lent:
             stepper = lent.pop()
             if key:
