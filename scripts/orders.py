@@ -47,7 +47,7 @@ figure, axes = plt.subplots(rows, 3, figsize=(13, 0.6 + 3.8 * rows), sharey=True
 for ax, (geometry, study) in zip(axes.flat, studies.items(), strict=True):
     study.plot(ax=ax, predicted=False)
     ax.set(title=geometry, ylim=(1e-17, 1))
-    ax.get_legend().set_loc("lower right")
+    ax.legend(loc="lower right")
 for ax in axes[..., 1:].flat:
     ax.set_ylabel("")
 figure.suptitle("The scheme sets the order, and the geometry only the constant")

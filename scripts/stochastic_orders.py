@@ -40,6 +40,7 @@ table = pd.concat(
 figure, axes = plt.subplots(1, 2, figsize=(11, 5), sharey=True, layout="constrained")
 for ax, (sampling, study) in zip(axes, studies.items(), strict=True):
     study.plot(ax=ax, predicted=False)
+    ax.legend(loc="lower right", fontsize="small")
     ax.set_title(samplings[sampling])
     ax.label_outer()
 figure.suptitle("Independent samples halve the order; averaging the runs or shuffling restores it")

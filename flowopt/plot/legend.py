@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import textwrap
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 from matplotlib import rcParams
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.legend import Legend
 from matplotlib.patches import Rectangle
 from matplotlib.text import Text
 from matplotlib.transforms import Bbox, offset_copy
@@ -50,7 +52,8 @@ def place_legend(ax: Axes, entries: Mapping[str, Any] | None = None, *, inside: 
         return options
     if is_below := bool(entries) and not (inside and _hides_nothing(ax)):
         options = _below(ax)
-        ax.legend(entries.values(), entries.keys(), **options)
+        legend: Any = ax.legend(entries.values(), entries.keys(), **options)
+        legend.set_loc = partial(_move_inside, legend)
     _wrap_labels(ax, is_below)
     if _layout_engine(ax) is None and isinstance(ax.get_axes_locator(), _Shrinker | None):
         ax.set_axes_locator(_Shrinker(ax, is_below))
@@ -60,6 +63,12 @@ def place_legend(ax: Axes, entries: Mapping[str, Any] | None = None, *, inside: 
 def add_key(ax: Axes, label: str, **look: Any) -> Artist:
     """A legend entry for an area, which draws nothing."""
     return ax.add_artist(Rectangle((0, 0), 0, 0, transform=ax.transAxes, label=label, in_layout=False, **look))
+
+
+def _move_inside(legend: Legend, loc: Any = None) -> None:
+    """A place that the user names is one in the axes, and not one beside the anchor below them."""
+    legend.set_bbox_to_anchor(None)
+    Legend.set_loc(legend, loc)
 
 
 def _layout_engine(ax: Any) -> Any:

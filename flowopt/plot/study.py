@@ -52,6 +52,8 @@ def against_step(step: np.ndarray, curves: Sequence[Curve], label: str, ax: Axes
     _leave_out_explosions(ax, [curve.error for curve in curves])
     ax.set_xlim(step.min() / 1.3, step.max() * 1.3)
     space_labels(ax.xaxis)
+    for text, line in legend.items():
+        line.set_label(text)  # For a legend that the user makes afresh.
     place_legend(ax, legend)
     return ax
 

@@ -72,3 +72,15 @@ def test_each_coordinate_has_a_colour_and_each_run_its_dashes(d, drawn):
     assert len(set(colors)) == d and colors == [md[rate].get_color() for rate in rates]
     assert flow[1].get_linestyle() != md[1].get_linestyle()
     assert {text.get_text(): text.get_color() for text in ax.texts}[f"w[{d - 1}]"] == colors[-1]
+
+
+def test_a_legend_that_was_below_can_be_moved_inside():
+    figure, ax = pyplot.subplots(figsize=(3.25, 2.4), layout="constrained")
+    fo.compare(fo.Problem("w*log(w)", "(w - 2)^2"), 1.0, t=1).plot(ax=ax)
+    figure.canvas.draw()
+    assert ax.get_legend().get_window_extent().y1 < ax.bbox.y0
+    ax.get_legend().set_loc("lower right")
+    figure.canvas.draw()
+    box = ax.get_legend().get_window_extent()
+    assert ax.bbox.contains(box.x1, box.y0)
+    assert ax.legend().get_texts()[0].get_text().startswith("mirror descent: slope")
