@@ -118,12 +118,16 @@ def _below(ax: Any) -> dict[str, Any]:
 
 def _wrap_labels(ax: Any, is_below: bool) -> None:
     """Break a title or an upright label that is longer than the axes will be."""
-    _wrap(ax.title, _room(ax)[0])
+    upright = [one.yaxis.label for one in (ax, *ax.child_axes)]
+    if not any(" " in label.get_text() for label in (ax.title, *upright)):
+        return  # Measuring the room is slow.
+    room = _room(ax)
+    _wrap(ax.title, room[0])
     # With the room that a layout leaves above the axes, and under them for their label and any legend.
     under = ax.get_legend() if is_below else ax.xaxis.label
-    height = 0.97 * _room(ax)[1] - (ax.bbox.y0 - under.get_window_extent().y0) * ax.axison
-    for one in ax, *ax.child_axes:
-        _wrap(one.yaxis.label, height - ax.title.get_window_extent().height)
+    height = 0.97 * room[1] - (ax.bbox.y0 - under.get_window_extent().y0) * ax.axison
+    for label in upright:
+        _wrap(label, height - ax.title.get_window_extent().height)
 
 
 def _wrap(label: Text, pixels: float) -> None:
