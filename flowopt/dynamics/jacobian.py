@@ -11,7 +11,7 @@ from flowopt.kernels.program import Program
 from flowopt.kernels.routine import Routine
 from flowopt.kernels.schedule import Output
 from flowopt.model.kernels import MetricKernels
-from flowopt.model.maps import Maps, Structure, routine_for, values_of
+from flowopt.model.maps import Maps, Structure, bind_to, values_of
 from flowopt.model.problem import Problem
 
 
@@ -26,9 +26,7 @@ def push_forward(problem: Problem, layout: Layout) -> Routine:
 
 
 def _bound(problem: Problem, layout: Layout, *, is_push: bool) -> Routine:
-    values, objective = values_of(problem), problem.objective._routines
-    program = _program(Structure.of(problem, layout.d), is_push)
-    return program.bind(values, layout, lambda target: routine_for(target, problem._space, objective, values, layout))
+    return bind_to(problem, _program(Structure.of(problem, layout.d), is_push), values_of(problem), layout)
 
 
 @lru_cache(maxsize=256)

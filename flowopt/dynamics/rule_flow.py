@@ -24,7 +24,7 @@ from flowopt.kernels.blocks import Layout, copy
 from flowopt.kernels.pointers import Floats, at, call
 from flowopt.kernels.program import Program
 from flowopt.kernels.routine import Routine, routine
-from flowopt.model.maps import Structure, routine_for
+from flowopt.model.maps import Structure, bind_to
 from flowopt.model.points import Points
 from flowopt.model.problem import Problem
 from flowopt.model.saturation import FAR_THETA
@@ -142,13 +142,8 @@ class RuleFlow(System):
         return Structure.of(self.problem, self.point_layout(layout).d)
 
     def _bind(self, program: Program, layout: Layout) -> Routine:
-        problem, part = self.problem, self.point_layout(layout)
-        values = self.rule_values(part.d)
-
-        def bound(target: Any) -> Routine:
-            return routine_for(target, problem._space, problem.objective._routines, values, part)
-
-        return program.bind(values, part, bound)
+        part = self.point_layout(layout)
+        return bind_to(self.problem, program, self.rule_values(part.d), part)
 
     def _require_smooth_start(self, starts: Points, states: np.ndarray, layout: Layout) -> None:
         """Under a rate like 1/t, a state that does not start where that vanishes would jump at once."""

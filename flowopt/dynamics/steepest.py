@@ -174,11 +174,13 @@ class SteepestDescent(Scheme):
 
 def _symmetry(problem: Problem, d: int) -> Rows | None:
     """The equalities X[i, j] = X[j, i], if there are any."""
+    twins = problem._coordinates.twins(d)
+    if not len(upper := np.flatnonzero(twins > np.arange(d))):
+        return None
     from scipy.sparse import eye_array
 
-    twins, units = problem._coordinates.twins(d), eye_array(d, format="csr")
-    upper = np.flatnonzero(twins > np.arange(d))
-    return Rows(units[upper] - units[twins[upper]], np.zeros(len(upper))) if len(upper) else None
+    units = eye_array(d, format="csr")
+    return Rows(units[upper] - units[twins[upper]], np.zeros(len(upper)))
 
 
 def _solver(maps: Maps, name: str, g: Any) -> Value:

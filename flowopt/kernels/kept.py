@@ -24,7 +24,8 @@ class Kept:
             return None
 
     def give(self, key: Hashable, item: Any, size: int) -> None:
-        if size <= _LARGEST:
+        """An item whose key is None is not kept."""
+        if key is not None and size <= _LARGEST:
             if len(self._idle) >= _MOST_KEYS and key not in self._idle:
                 self._idle = {}
             self._idle.setdefault(key, []).append(item)

@@ -23,7 +23,7 @@ from flowopt.model.typeset import summary, typeset, typeset_settings, typeset_va
 from flowopt.stored import Stored
 from flowopt.symbolic.arrays import Matrix, Vector, axis_of, outer_contractions
 from flowopt.symbolic.domains.domain import Domain
-from flowopt.symbolic.evaluate import Evaluator
+from flowopt.symbolic.evaluate import evaluator_at
 from flowopt.symbolic.formula import DIMENSION, Block, Formula, Values
 from flowopt.symbolic.rows import without_data
 from flowopt.symbolic.selections import block_axes, block_selections
@@ -210,9 +210,7 @@ class Model(Stored, Generic[Routines]):
 
     def _margins(self, rows: np.ndarray) -> list[np.ndarray]:
         """For each condition of the domain, its values (count, any) at some points."""
-        columns = [rows] if self._formula.is_vector else rows.T
-        values = without_data(self._formula, self._values)
-        evaluator = Evaluator({**values, **dict(zip(self._formula.variables, columns, strict=True))})
+        evaluator = evaluator_at(self._formula, without_data(self._formula, self._values), rows)
         return [np.atleast_2d(np.transpose(evaluator(condition))).T for condition in self.domain.conditions]
 
     def _is_interior(self, rows: np.ndarray) -> np.ndarray:

@@ -15,9 +15,9 @@ from flowopt.labels import Length, agree, labels_along
 from flowopt.model.points import Coordinates, Points
 from flowopt.solvers.norm import read_p
 from flowopt.stored import Stored
-from flowopt.symbolic.formula import DIMENSION, Block
+from flowopt.symbolic.formula import Block
 from flowopt.symbolic.reading.inputs import by_name
-from flowopt.symbolic.selections import completed, symmetric_part
+from flowopt.symbolic.selections import symmetric_part
 
 # How far outside a set, relatively, rounding may leave a point.
 TOLERANCE = 1e-9
@@ -171,7 +171,7 @@ class Affine(Constraint):
         return {"A": self.A.take(order, 1), "_independent": (matrix.take(order, 1), target)}
 
     def _on_symmetric(self, blocks: Sequence[Block]) -> Constraint:
-        average = completed({DIMENSION: self.dimension, (key := symmetric_part(blocks)): None})[key]
+        average = symmetric_part(blocks).matrix_for(self.A.shape[1:])
         moved = Affine(self._independent[0] @ average, self._independent[1])
         _assign(moved, _rounding=self._rounding)
         return moved

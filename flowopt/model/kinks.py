@@ -16,7 +16,7 @@ from flowopt.solvers.convex import Bounds, Extent
 from flowopt.solvers.search import EPSILON
 from flowopt.symbolic import calculus
 from flowopt.symbolic.arrays import Matrix
-from flowopt.symbolic.evaluate import Evaluator
+from flowopt.symbolic.evaluate import evaluator_at
 from flowopt.symbolic.formula import DIMENSION, Values
 from flowopt.symbolic.kinks import Break, Term, part_of, split_terms
 from flowopt.symbolic.roughness import stray_kink
@@ -96,13 +96,9 @@ class Kinks:
         formula = replace(part_of(self._kernels.formula, terms), **changes)
         return routines_of(_kernels(formula, self._kernels.domain), self._values)
 
-    def _at(self, points: np.ndarray, known: Values) -> Evaluator:
-        columns = [points] if self._kernels.formula.is_vector else np.moveaxis(points, -1, 0)
-        return Evaluator({**known, **dict(zip(self._kernels.variables, columns, strict=True))})
-
     def _table(self, breaks: Iterable[Break], known: Values) -> np.ndarray:
         # At this point each coordinate is its own number.
-        evaluate = self._at(np.arange(float(self._d)), known)
+        evaluate = evaluator_at(self._kernels.formula, known, np.arange(float(self._d)))
         found = [np.reshape(np.broadcast_arrays(*map(evaluate, one)), (3, -1)) for one in breaks]
         entries = np.hstack([np.empty((3, 0)), *found])
         numbers, places, scales = entries[:, entries[0].argsort(kind="stable")]
@@ -119,7 +115,7 @@ class Kinks:
         reach = np.array([offsets, 100 * offsets, 1e-3 * np.abs(places) + 1e-3])
         points = np.where(is_probed, places + np.array([reach, -reach])[:, :, None], np.nan_to_num(places) + 0.37)
         evaluate, slopes = (
-            self._at(points, known),
+            evaluator_at(self._kernels.formula, known, points),
             formula.field or calculus.gradient(term.expression, formula.variables),
         )
         entries = np.stack([*map(evaluate, slopes)], axis=-1)

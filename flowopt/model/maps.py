@@ -15,6 +15,7 @@ from flowopt.kernels import functions
 from flowopt.kernels.blocks import Layout
 from flowopt.kernels.graph import COORDINATES, Argument, Column, Graph, Name, Node, Part, Value, axis_name
 from flowopt.kernels.kernel import Kernel
+from flowopt.kernels.program import Program
 from flowopt.kernels.routine import Routine
 from flowopt.kernels.translation import Translation
 from flowopt.model.block_space import BlockSpace
@@ -127,6 +128,12 @@ def values_of(problem: Problem) -> dict[str, Values]:
             for k, space in enumerate(_closed_parts(problem))
         },
     }
+
+
+def bind_to(problem: Problem, program: Program, values: Mapping[str, Values], layout: Layout) -> Routine:
+    """A program of `Maps`, with the problem's own routines for its calls."""
+    space, objective = problem._space, problem.objective._routines
+    return program.bind(values, layout, lambda target: routine_for(target, space, objective, values, layout))
 
 
 def routine_for(target: Any, space: Space, objective: Smooth, values: Mapping[str, Values], layout: Layout) -> Routine:

@@ -225,7 +225,7 @@ class _CallableObjective(Objective):
         value, gradient, hessian = self._functions
         if isinstance(gradient, _Symmetrized):
             return self
-        average = completed({DIMENSION: d, (key := symmetric_part(blocks)): None})[key]
+        average = symmetric_part(blocks).matrix_for([d])
         return self._from_state(value, _Symmetrized(gradient, average), hessian and _Symmetrized(hessian, average))
 
     def _describe(self) -> list[str]:

@@ -6,7 +6,7 @@ import numpy as np
 
 from flowopt.model.problem import Problem
 from flowopt.model.routines import FormulaRoutines, hessians
-from flowopt.symbolic.evaluate import Evaluator
+from flowopt.symbolic.evaluate import evaluator_at
 from flowopt.symbolic.features import FADED
 
 _LARGEST = 200
@@ -26,8 +26,7 @@ def is_on_a_plateau(problem: Problem, w: np.ndarray) -> bool:
         return False  # An edge may be what holds it.
 
     def exponents(points: np.ndarray) -> np.ndarray:
-        columns = [points] if objective._formula.is_vector else points.T
-        evaluate = Evaluator({**objective._values, **dict(zip(objective._formula.variables, columns, strict=True))})
+        evaluate = evaluator_at(objective._formula, objective._values, points)
         return np.column_stack([evaluate(u) for u in routines.kernels.features.exponents])
 
     (here,) = exponents(w[None])

@@ -169,13 +169,16 @@ class SpectralKernels(PotentialKernels):
         margins = [*self.margins, *map(substitution({a: b}), self.margins)]
         return Kernel("divergence", [[a], [b]], [Total(cosines**2 * terms, _SQUARE)], margins=margins)
 
-    @lru_cache(maxsize=2)  # noqa: B019
-    def mirror(self, is_projected: bool) -> Program:
-        """`routine(w, theta)`, from one on the eigenvalues. If it projects them, theta loses their multipliers."""
+    @cached_property
+    def mirror(self) -> Program:
+        """`routine(w, theta)`, from one on the eigenvalues."""
+        return self._of_theta([self.composed(self.variables[0], _SPECTRUM)])
+
+    @cached_property
+    def projected_mirror(self) -> Program:
+        """The same from one that projects them. Theta loses their multipliers."""
         (theta,) = self.variables
-        return self._of_theta(
-            [self.composed(theta, _SPECTRUM), theta + self.composed(theta, _SHIFT)][: 1 + is_projected]
-        )
+        return self._of_theta([self.composed(theta, _SPECTRUM), theta + self.composed(theta, _SHIFT)])
 
     @cached_property
     def conjugate_product(self) -> Program:
@@ -225,7 +228,7 @@ class SpectralRoutines(PotentialRoutines):
         return self.kernels.root.bind(self.values, layout)
 
     def inverse(self, layout: Layout) -> Routine:
-        return self.lifted(self.kernels.mirror(is_projected=False), self._of_spectrum.inverse, layout)
+        return self.lifted(self.kernels.mirror, self._of_spectrum.inverse, layout)
 
     def conjugate_product(self, layout: Layout) -> Routine:
         return self.lifted(self.kernels.conjugate_product, self._of_spectrum.inverse, layout)
@@ -272,7 +275,7 @@ class SpectralPotential(Potential):
         elif not (isinstance(own, Sublevel) or (isinstance(own, Ball) and own.p == 2)):
             return None
         space = restrict(self._of_spectrum, own, n)
-        return lambda layout: routines.lifted(routines.kernels.mirror(is_projected=True), space.mirror, layout)
+        return lambda layout: routines.lifted(routines.kernels.projected_mirror, space.mirror, layout)
 
     def _leave_edges(self, rows: np.ndarray) -> None:
         n, (low, high) = self._given[1], self._given[0].bounds(1)

@@ -9,7 +9,7 @@ import numpy as np
 from flowopt.kernels.blocks import Layout, copy, count_broken
 from flowopt.kernels.pointers import Floats, at, call, where
 from flowopt.kernels.routine import Routine, routine
-from flowopt.solvers.convex import Bounds, Convex, Curvature, Extent, solve_at_inverse
+from flowopt.solvers.convex import Bounds, Convex, Curvature, Inverted, solve_at_inverse
 from flowopt.solvers.dual import InDual
 from flowopt.solvers.linear import watch
 
@@ -73,20 +73,11 @@ class Bounded:
         return _unless_within(inverse=inverse, search=search, point=point, keeps_guess=keeps_guess, d=layout.d, **box)
 
 
-class WithinBounds(Convex):
+class WithinBounds(Inverted):
     """A function that is infinite beyond some bounds. Its `inverse` sets `free`."""
 
     def __init__(self, function: Convex, bounds: Bounds, free: np.ndarray) -> None:
         self._function, self._bounds, self._free = function, bounds, free
-
-    def extent(self, d: int) -> Extent:
-        return self._function.extent(d)
-
-    def gradient(self, layout: Layout) -> Routine:
-        return self._function.gradient(layout)
-
-    def product(self, layout: Layout) -> Routine:
-        return self._function.product(layout)
 
     def inverse(self, layout: Layout) -> Routine:
         return Bounded(self._function, self._bounds, layout, self._free).inverse

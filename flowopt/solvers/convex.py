@@ -147,6 +147,21 @@ class Convex(Curvature):
         return inverse
 
 
+class Inverted(Convex):
+    """Another function, with its own way to the inverse."""
+
+    _function: Convex
+
+    def extent(self, d: int) -> Extent:
+        return self._function.extent(d)
+
+    def gradient(self, layout: Layout) -> Routine:
+        return self._function.gradient(layout)
+
+    def product(self, layout: Layout) -> Routine:
+        return self._function.product(layout)
+
+
 def solve_at_inverse(inverse: Routine, solve: Routine, layout: Layout) -> Routine:
     return _solve_at_inverse(inverse=inverse, solve=solve, w=layout.block(), d=layout.d)
 

@@ -15,7 +15,7 @@ from flowopt.kernels.blocks import Layout, copy, count_broken, dot, fill, lane_m
 from flowopt.kernels.jit import inlined
 from flowopt.kernels.pointers import Floats, at, call, where
 from flowopt.kernels.routine import Routine, routine
-from flowopt.solvers.convex import Convex, Extent
+from flowopt.solvers.convex import Convex, Inverted
 from flowopt.solvers.functions import Penalized
 from flowopt.solvers.search import EPSILON
 
@@ -24,7 +24,7 @@ _ITERATIONS, _STAGES, _LARGEST_RIDGE = 15, 300, 1e40
 _NOISE = 1e-8
 
 
-class InDual(Convex):
+class InDual(Inverted):
     """A function with a `mirror_map`. `inverse` leaves z in `image`, and `solve` works there, whatever the point."""
 
     def __init__(self, function: Convex, d: int, mirror_map: Convex) -> None:
@@ -36,15 +36,6 @@ class InDual(Convex):
     @property
     def varying(self) -> tuple[np.ndarray, ...]:
         return (*self._function.varying, self.image)
-
-    def extent(self, d: int) -> Extent:
-        return self._function.extent(d)
-
-    def gradient(self, layout: Layout) -> Routine:
-        return self._function.gradient(layout)
-
-    def product(self, layout: Layout) -> Routine:
-        return self._function.product(layout)
 
     def solve(self, layout: Layout) -> Routine:
         if not isinstance(self._function, Penalized):

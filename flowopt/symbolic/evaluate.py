@@ -27,7 +27,7 @@ from flowopt.symbolic.arrays import (
     axis_of,
     operand_axis,
 )
-from flowopt.symbolic.formula import Values
+from flowopt.symbolic.formula import Formula, Values
 from flowopt.symbolic.reading.elementwise import spelled_out
 from flowopt.symbolic.selections import completed, is_complete
 
@@ -137,3 +137,9 @@ class Evaluator:
 
     def _whole(self, operand: np.ndarray, axis: Axis) -> np.ndarray:
         return np.broadcast_to(operand, (*operand.shape[:-1], self._lengths[axis]))
+
+
+def evaluator_at(formula: Formula, values: Values, points: np.ndarray) -> Evaluator:
+    """For expressions in a formula's variables, at some points (..., d)."""
+    columns = [points] if formula.is_vector else np.moveaxis(points, -1, 0)
+    return Evaluator({**values, **dict(zip(formula.variables, columns, strict=True))})

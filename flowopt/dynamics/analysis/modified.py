@@ -163,7 +163,10 @@ def _modified_class(problem: Problem, scheme: Scheme, terms: int, d: int) -> typ
     # Trees keep the gradient flow's guards against underflow, but many entries of matrices take long to write out.
     for kind in reversed(kinds) if d > MAX_COUPLED and problem.objective._formula.blocks else kinds:
         try:
-            kind(problem, scheme, terms, 0.0).rate(Layout(d))
+            if kind is ModifiedFlow:
+                correction(problem, scheme, terms, 0.0, d)  # This derives, and compiles nothing.
+            else:
+                kind(problem, scheme, terms, 0.0).rate(Layout(d))
             return kind
         except ValueError as refusal:
             refusals[kind] = refusal

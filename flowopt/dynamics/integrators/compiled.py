@@ -90,8 +90,7 @@ def _by_method(
             threads.run_workers(worker, blocks=blocks, calls=calls, description="flow", total=runs * 1000)
         while lent:
             stepper = lent.pop()
-            if key:
-                kept.give(key, stepper, stepper.attempt.size)
+            kept.give(key, stepper, stepper.attempt.size)
         segment.count[segment.outcome == STIFF] = 0
         if segment.count.max() <= capacity:
             return segment

@@ -105,8 +105,7 @@ def integrate(system: System, run: Runs, request: Request, options: Options) -> 
         return None
     states = states[1:]
     w = apply((lambda _: adapter.view) if len(states) == 1 else system.view, Layout(d), d, states)
-    if key:
-        kept.give(key, bound, watched.size)
+    kept.give(key, bound, watched.size)
     if not np.isfinite(w).all():
         return None
     count = np.array([len(times) if request.every_step or request.times is not None else 0])
