@@ -20,10 +20,10 @@ from flowopt.dynamics.rule_graphs import (
 from flowopt.dynamics.system import GradientFlow, System
 from flowopt.dynamics.typed import columns_of, rows_of
 from flowopt.kernels.batch import apply
-from flowopt.kernels.blocks import Layout, copy
-from flowopt.kernels.pointers import Floats, at, call
+from flowopt.kernels.blocks import Layout
+from flowopt.kernels.chains import chain, copying
 from flowopt.kernels.program import Program
-from flowopt.kernels.routine import Routine, routine
+from flowopt.kernels.routine import Routine
 from flowopt.model.maps import Structure, bind_to
 from flowopt.model.points import Points
 from flowopt.model.problem import Problem
@@ -117,7 +117,8 @@ class RuleFlow(System):
 
     def view(self, layout: Layout) -> Routine:
         part = self.point_layout(layout)
-        return _view(view=self._flow.view(part), point=part.d * part.stride, size=layout.d * layout.stride)
+        view, point, others = self._flow.view(part), part.d * part.stride, copying((layout.d - part.d) * part.stride)
+        return chain(lambda w, state: [(view, w, state), (others, w[point:], state[point:])])
 
     def force(self, layout: Layout) -> Routine:
         return self._bind(field_program(self._structure(layout), self._rule, self.is_dual), layout)
@@ -134,8 +135,7 @@ class RuleFlow(System):
         own = survey_program(structure, self._rule)
         found = [self._bind(own, layout)] if own else []
         for program in argument_programs(structure, self._rule) if self.watched(layout.d) else ():
-            parts = {"locate": self._bind(program, layout), "points": part.block(4), "size": part.d * part.stride}
-            found += [_survey_at(survey=survey, **parts) for survey in self._flow.surveys(part)]
+            found += [_survey_at(self._bind(program, layout), survey, part) for survey in self._flow.surveys(part)]
         return found
 
     def _structure(self, layout: Layout) -> Structure:
@@ -157,23 +157,6 @@ class RuleFlow(System):
             )
 
 
-@routine
-def _survey_at(
-    n: int,
-    excess: Floats,
-    ends: Floats,
-    middles: Floats,
-    *,
-    locate: Routine,
-    survey: Routine,
-    points: Floats,
-    size: int,
-) -> None:
-    call(locate, n, points, ends, middles)
-    call(survey, n, excess, points, at(points, 2 * size))
-
-
-@routine
-def _view(n: int, w: Floats, state: Floats, *, view: Routine, point: int, size: int) -> None:
-    call(view, n, w, state)
-    copy(at(w, point), at(state, point), size - point)
+def _survey_at(locate: Routine, survey: Routine, layout: Layout) -> Routine:
+    points = layout.block(4)
+    return chain(lambda out, ends, middles: [(locate, points, ends, middles), (survey, out, *np.split(points, 2))])

@@ -12,10 +12,10 @@ import sympy as sp
 
 from flowopt.dynamics.system import GradientFlow, Variant
 from flowopt.kernels.blocks import Layout
+from flowopt.kernels.chains import chain
 from flowopt.kernels.graph import COORDINATES, Graph, Name, Place
-from flowopt.kernels.pointers import Floats, call
 from flowopt.kernels.program import Program
-from flowopt.kernels.routine import Routine, routine
+from flowopt.kernels.routine import Routine
 from flowopt.kernels.schedule import Output
 from flowopt.model.faces import Faces
 from flowopt.model.maps import Maps
@@ -48,14 +48,16 @@ class UnitSpeedFlow(GradientFlow):
             self.is_dual = False
 
     def rate(self, layout: Layout, faces: Faces | None = None) -> Routine:
-        routines = self.problem.geometry._routines
-        convert = routines.solve if self.is_dual else routines.product
-        return _unit_rate(
-            inner=super().rate(layout, faces),
-            convert=None if self.is_dual == self._is_plane_dual else convert(layout),
-            scale=_scaling().bind({"plane": self._plane}, layout),
-            velocity=layout.block(),
-            is_dual=self._is_plane_dual,
+        inner, routines, velocity = super().rate(layout, faces), self.problem.geometry._routines, layout.block()
+        # It takes the state's rate to that of the coordinates that are drawn.
+        convert = self.is_dual != self._is_plane_dual and (routines.solve if self.is_dual else routines.product)(layout)
+        scale = _scaling().bind({"plane": self._plane}, layout)
+        return chain(
+            lambda rate, state, w: [
+                (inner, rate, state, w),
+                (convert, velocity, w, rate),
+                (scale, rate, state if self._is_plane_dual else w, velocity if convert else rate),
+            ]
         )
 
     def variant(self, d: int) -> Variant:
@@ -90,23 +92,3 @@ def _scaling() -> Program:
     graph = Graph()
     blocks = [graph.read(Place(block), COORDINATES) for block in range(3)]
     return Program([Output(Place(0), _scaled(graph, *blocks), COORDINATES)])
-
-
-@routine
-def _unit_rate(
-    n: int,
-    rate: Floats,
-    state: Floats,
-    w: Floats,
-    *,
-    inner: Routine,
-    convert: Routine | None,
-    scale: Routine,
-    velocity: Floats,
-    is_dual: bool,
-) -> None:
-    """`convert` takes the state's rate to that of the coordinates that are drawn."""
-    call(inner, n, rate, state, w)
-    if convert:
-        call(convert, n, velocity, w, rate)
-    call(scale, n, rate, state if is_dual else w, velocity if convert else rate)

@@ -75,6 +75,17 @@ def dot(first: Floats, second: Floats, count: int) -> float:
 
 
 @inlined
+def lane_dots(out: Floats, first: Floats, second: Floats, n: int, d: int, stride: int) -> None:
+    if stride == 1:
+        out[0] = dot(first, second, d)
+    else:
+        fill(out, 0.0, n)
+        for i in range(d):
+            for lane in range(n):
+                out[lane] += first[i * LANES + lane] * second[i * LANES + lane]
+
+
+@inlined
 def add_scaled(out: Floats, factor: float, scale: Floats, block: Floats, n: int, d: int, stride: int) -> None:
     """`out += factor * scale * block`, with a `scale` for each lane."""
     if stride == 1:

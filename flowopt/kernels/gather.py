@@ -9,6 +9,7 @@ import numpy as np
 
 from flowopt.kernels.blocks import LANES, VECTOR, Layout, copy, fill
 from flowopt.kernels.jit import inlined
+from flowopt.kernels.matrices import Csr
 from flowopt.kernels.pointers import Floats, Ints, at, call, prefetch
 from flowopt.kernels.routine import Routine, routine
 
@@ -36,11 +37,6 @@ def new_rows(stride: int) -> np.ndarray:
     return np.zeros(stride - SOON, np.int64)[-SOON:]
 
 
-def csr_settings(matrix: Any) -> dict[str, np.ndarray]:
-    starts, indices = (np.asarray(part, np.int64) for part in (matrix.indptr, matrix.indices))
-    return {"starts": starts, "indices": indices, "entries": matrix.data}
-
-
 def gather_row(columns: Sequence[Any], rows: np.ndarray, stride: int) -> tuple[Routine, np.ndarray]:
     """`routine(n)`, and the block that it fills with each lane's row: one column after another, all dense."""
     widths = [int(np.prod(column.shape[1:])) for column in columns]
@@ -51,7 +47,7 @@ def gather_row(columns: Sequence[Any], rows: np.ndarray, stride: int) -> tuple[R
         if isinstance(column, np.ndarray):
             chain = _dense(source=column, slot=np.zeros(1, np.int64), following=chain, **place)
         else:
-            chain = _scatter(following=chain, **csr_settings(column), **place)
+            chain = _scatter(source=Csr.of(column), following=chain, **place)
     assert chain is not None
     return chain, block
 
@@ -69,8 +65,7 @@ def gather_batch(columns: Sequence[Any], selection: ChosenRows) -> tuple[Routine
         else:
             room = count * int(np.diff(column.indptr).max())
             batch = _SparseRows(np.zeros(count + 1, np.int64), np.zeros(room, np.int64), np.zeros(room), shape)
-            targets = {f"new_{name}": part for name, part in csr_settings(batch).items()}
-            chain = _append(rows=rows, slot=slot, following=chain, **csr_settings(column), **targets)
+            chain = _append(source=Csr.of(column), target=Csr.of(batch), rows=rows, slot=slot, following=chain)
         batches.append(batch)
     return _each(choose=choose, gather=chain, slot=slot, count=count), batches
 
@@ -134,17 +129,9 @@ def _dense(
 
 @routine
 def _scatter(
-    n: int,
-    *,
-    starts: Ints,
-    indices: Ints,
-    entries: Floats,
-    target: Floats,
-    rows: Ints,
-    width: int,
-    stride: int,
-    following: Routine | None,
+    n: int, *, source: Csr, target: Floats, rows: Ints, width: int, stride: int, following: Routine | None
 ) -> None:
+    starts, indices, entries = source
     fill(target, 0.0, width * stride)
     for lane in range(n):
         for k in range(starts[rows[lane]], starts[rows[lane] + 1]):
@@ -154,22 +141,11 @@ def _scatter(
 
 
 @routine
-def _append(
-    n: int,
-    *,
-    starts: Ints,
-    indices: Ints,
-    entries: Floats,
-    new_starts: Ints,
-    new_indices: Ints,
-    new_entries: Floats,
-    rows: Ints,
-    slot: Ints,
-    following: Routine | None,
-) -> None:
-    source, target, length = starts[rows[0]], new_starts[slot[0]], starts[rows[0] + 1] - starts[rows[0]]
+def _append(n: int, *, source: Csr, target: Csr, rows: Ints, slot: Ints, following: Routine | None) -> None:
+    old, new = source.starts[rows[0]], target.starts[slot[0]]
+    length = source.starts[rows[0] + 1] - old
     for k in range(length):
-        new_indices[target + k], new_entries[target + k] = indices[source + k], entries[source + k]
-    new_starts[slot[0] + 1] = target + length
+        target.indices[new + k], target.entries[new + k] = source.indices[old + k], source.entries[old + k]
+    target.starts[slot[0] + 1] = new + length
     if following:
         call(following, n)

@@ -3,17 +3,29 @@
 from __future__ import annotations
 
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba.extending import get_cython_function_address
 
 from flowopt.kernels.blocks import LANES, copy, dot, fill
-from flowopt.kernels.pointers import Floats, Ints, at, call_fortran
+from flowopt.kernels.pointers import Floats, Ints, at, call_address
 from flowopt.kernels.routine import Routine, routine
 
 # Below this many entries, a call to BLAS costs more than the arithmetic.
 _SMALL = 1024
+
+
+class Csr(NamedTuple):
+    """The arrays of a matrix in compressed sparse rows."""
+
+    starts: Ints
+    indices: Ints
+    entries: Floats
+
+    @classmethod
+    def of(cls, matrix: Any) -> Csr:
+        return cls(np.asarray(matrix.indptr, np.int64), np.asarray(matrix.indices, np.int64), matrix.data)
 
 
 @cache
@@ -36,8 +48,7 @@ def multiply(matrix: Any, transposed: bool, stride: int) -> Routine:
             start=matrix.first_taken * stride, size=rows * stride, whole=columns * stride, transposed=transposed
         )
     if not isinstance(matrix, np.ndarray):
-        starts, indices = (np.asarray(part, np.int64) for part in (matrix.indptr, matrix.indices))
-        return _sparse(starts=starts, indices=indices, entries=matrix.data, stride=stride, **shape)
+        return _sparse(matrix=Csr.of(matrix), stride=stride, **shape)
     if stride == 1 and matrix.size < _SMALL:
         return _small(matrix=matrix, **shape)
     # Fortran sees the transpose of each array.
@@ -53,7 +64,7 @@ def multiply(matrix: Any, transposed: bool, stride: int) -> Routine:
 @routine
 def _gemv(_: int, out: Floats, x: Floats, *, gemv: int, matrix: Floats, sizes: Ints, constants: Floats) -> None:
     mode, m, n, step = sizes, at(sizes, 1), at(sizes, 2), at(sizes, 3)
-    call_fortran(gemv, mode, m, n, constants, matrix, m, x, step, at(constants, 1), out, step)
+    call_address(gemv, mode, m, n, constants, matrix, m, x, step, at(constants, 1), out, step)
 
 
 @routine
@@ -61,7 +72,7 @@ def _gemm(n: int, out: Floats, x: Floats, *, gemm: int, matrix: Floats, sizes: I
     sizes[2] = n
     plain, mode, lanes, out_rows, in_rows = sizes, at(sizes, 1), at(sizes, 2), at(sizes, 3), at(sizes, 4)
     stride, columns, one, zero = at(sizes, 5), at(sizes, 6), constants, at(constants, 1)
-    call_fortran(gemm, plain, mode, lanes, out_rows, in_rows, one, x, stride, matrix, columns, zero, out, stride)
+    call_address(gemm, plain, mode, lanes, out_rows, in_rows, one, x, stride, matrix, columns, zero, out, stride)
 
 
 @routine
@@ -89,18 +100,9 @@ def _small(_: int, out: Floats, x: Floats, *, matrix: Floats, rows: int, columns
 
 @routine
 def _sparse(
-    n: int,
-    out: Floats,
-    x: Floats,
-    *,
-    starts: Ints,
-    indices: Ints,
-    entries: Floats,
-    rows: int,
-    columns: int,
-    transposed: bool,
-    stride: int,
+    n: int, out: Floats, x: Floats, *, matrix: Csr, rows: int, columns: int, transposed: bool, stride: int
 ) -> None:
+    starts, indices, entries = matrix
     fill(out, 0.0, (columns if transposed else rows) * stride)
     for i in range(rows):
         if stride > 1:

@@ -10,7 +10,7 @@ import numpy as np
 
 from flowopt.kernels.blocks import LANES, count_broken, fill, put_lane, take_lane
 from flowopt.kernels.matrices import fortran_address, fortran_integers
-from flowopt.kernels.pointers import Floats, Ints, at, call, call_fortran, larger
+from flowopt.kernels.pointers import Floats, Ints, at, call, call_address, larger
 from flowopt.kernels.routine import Routine, routine
 
 # Below this many multiplications, a call to BLAS costs more than they do.
@@ -87,7 +87,7 @@ BINDERS: dict[str, Callable[..., Routine]] = {
 @routine
 def _by_gemm(_: int, out: Floats, a: Floats, b: Floats, *, gemm: int, sizes: Ints, constants: Floats) -> None:
     n, m, k, one, zero = at(sizes, 2), at(sizes, 3), at(sizes, 4), constants, at(constants, 1)
-    call_fortran(gemm, sizes, at(sizes, 1), n, m, k, one, b, at(sizes, 5), a, at(sizes, 6), zero, out, n)
+    call_address(gemm, sizes, at(sizes, 1), n, m, k, one, b, at(sizes, 5), a, at(sizes, 6), zero, out, n)
 
 
 @routine
@@ -136,7 +136,7 @@ def _inverse(
     for i in range(n):
         for j in range(n):
             out[j * n + i] = x[i * n + j]
-    call_fortran(getrf, integers, integers, out, integers, pivots, at(integers, 2))
+    call_address(getrf, integers, integers, out, integers, pivots, at(integers, 2))
     logarithm, determinant, parity, is_singular = 0.0, 1.0, 1.0, False
     for i in range(n):
         is_singular |= out[i * n + i] == 0.0
@@ -146,7 +146,7 @@ def _inverse(
         logarithm += math.log(abs(pivot))
         determinant *= pivot
         parity *= math.copysign(1.0, pivot)
-    call_fortran(getri, integers, out, integers, pivots, work, at(integers, 1), at(integers, 2))
+    call_address(getri, integers, out, integers, pivots, work, at(integers, 1), at(integers, 2))
     factor = determinant if is_adjugate else math.nan if is_singular else 1.0
     for k in range(n * n):
         out[k] *= factor
@@ -167,7 +167,7 @@ def _eigen(
     side, info = at(sizes, 2), at(sizes, 5)
     info[0] = count_broken(x, 1, n * n, 1)
     if not info[0]:
-        call_fortran(
+        call_address(
             syevd, sizes, at(sizes, 1), side, vectors, side, values, work, at(sizes, 3), memory, at(sizes, 4), info
         )
     if info[0]:

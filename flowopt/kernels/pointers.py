@@ -20,11 +20,12 @@ _INT = ir.IntType(64)
 
 @intrinsic(prefer_literal=False)
 def call(_: Any, routine: Any, n: Any, *blocks: Any) -> Any:
-    """`call(routine, n, *blocks)` runs a bound routine on the first `n` lanes of up to four blocks."""
+    """`call(routine, n, *blocks)` runs a bound routine on the first `n` lanes of up to four blocks or addresses."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         frame = builder.inttoptr(arguments[0], _BYTES)
-        pointers = [builder.bitcast(block, _BYTES) for block in cgutils.unpack_tuple(builder, arguments[2])]
+        given = cgutils.unpack_tuple(builder, arguments[2])
+        pointers = [(builder.inttoptr if block.type == _INT else builder.bitcast)(block, _BYTES) for block in given]
         pointers += [_BYTES(None)] * (BLOCKS - len(pointers))
         kind = ir.FunctionType(ir.VoidType(), [_BYTES, _INT, *[_BYTES] * BLOCKS])
         function = builder.load(builder.bitcast(frame, kind.as_pointer().as_pointer()))
@@ -34,8 +35,8 @@ def call(_: Any, routine: Any, n: Any, *blocks: Any) -> Any:
 
 
 @intrinsic(prefer_literal=False)
-def call_fortran(_: Any, address: Any, *pointers: Any) -> Any:
-    """Call the function at an address, as one of BLAS or LAPACK. Its arguments are pointers or words."""
+def call_address(_: Any, address: Any, *pointers: Any) -> Any:
+    """Call the C function at an address, as one of BLAS or LAPACK. Its arguments are pointers or words."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         values = cgutils.unpack_tuple(builder, arguments[1])

@@ -13,8 +13,10 @@ import ctypes
 import inspect
 import struct
 import types as python_types
+from collections import namedtuple
 from collections.abc import Callable, Sequence
-from functools import cached_property, lru_cache, partial
+from functools import cache, cached_property, lru_cache, partial
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -32,12 +34,13 @@ _C_FUNCTION = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, *[ctypes.c
 _UNCHECKED_FUNCTION = ctypes.CFUNCTYPE(None)
 _read_pointer, _HEADER = ctypes.c_size_t.from_address, object.__basicsize__
 
+_FLOAT = np.dtype(np.float64)
 # The annotations that a setting may have: its type in Numba and, for an array, its type in NumPy.
 KINDS: dict[str, tuple[Any, Any]] = {
     "int": (types.int64, None),
     "bool": (types.int64, None),
     "float": (types.float64, None),
-    "Floats": (types.CPointer(types.float64), np.dtype(np.float64)),
+    "Floats": (types.CPointer(types.float64), _FLOAT),
     "Ints": (types.CPointer(types.int64), np.dtype(np.int64)),
     "Routine": (types.int64, None),
     "Routine | None": (types.int64, None),
@@ -102,6 +105,9 @@ class Routine:
 
     def prepared(self, n: int, *blocks: np.ndarray) -> Callable[[], None]:
         """The same call, made cheap to repeat. The caller keeps this routine and the blocks alive."""
+        for block in blocks:
+            if block.dtype != _FLOAT or not block.flags.c_contiguous:
+                raise TypeError("A block must be a contiguous array of float64.")
         pointers = [*map(address_of, blocks), *[0] * (BLOCKS - len(blocks))]
         return partial(self._function, *map(ctypes.c_void_p.from_param, (self.frame, n, *pointers)))
 
@@ -144,24 +150,43 @@ class Callback(Routine):
 class routine:
     """Decorate `function(n, *blocks, *, **settings)`. Calling the result with the settings binds a Routine.
 
-    The blocks are `Floats` or `Ints`. Each setting is annotated with one of `KINDS`; an absent routine is false.
+    The blocks are `Floats`, `Ints` or addresses. Each setting is annotated with one of `KINDS`, or with a class whose
+    fields all are, which the function then sees as a named tuple. An absent routine is false.
     """
 
     def __init__(self, function: Callable[..., None]) -> None:
         self._function = function
         self.__doc__ = function.__doc__
-        self._names = [*inspect.getfullargspec(function).kwonlyargs]
-        self._kinds = tuple(function.__annotations__[name] for name in self._names)
+        self._names = inspect.getfullargspec(function).kwonlyargs
+        # The kind of each slot of the frame, by the setting or the field of one that fills it.
+        self._slots: dict[str, Any] = {}
+        self._groups: dict[str, Any] = {}
+        for name in self._names:
+            if (kind := function.__annotations__[name]) in KINDS:
+                self._slots[name] = kind
+            else:
+                fields: dict[str, Any] = inspect.get_annotations(function.__globals__[kind])
+                self._groups[name] = _group(kind, tuple(fields))
+                self._slots |= {f"{name}.{key}": getattr(own, "__forward_arg__", own) for key, own in fields.items()}
+        self._kinds = tuple(self._slots.values())
 
-    def __call__(self, **settings: Any) -> Routine:
+    def __call__(self, *reached: Routine | np.ndarray, **settings: Any) -> Routine:
+        """It keeps alive, and counts as its own, any routines and arrays that are `reached` by their addresses."""
         if len(settings) != len(self._names):
             raise TypeError(f"{self._function.__name__} takes the settings {self._names}.")
-        return Routine(self._code, self._kinds, [settings[name] for name in self._names])
+        values: list[Any] = []
+        for name in self._names:
+            if group := self._groups.get(name):
+                values += attrgetter(*group._fields)(settings[name])
+            else:
+                values.append(settings[name])
+        kinds = self._kinds + tuple(["Routine" if isinstance(one, Routine) else "Floats" for one in reached])
+        return Routine(self._code, kinds, [*values, *reached])
 
     @cached_property
     def _code(self) -> int:
         sources = _sources(self._function.__globals__, {})
-        return machine_code(self._function.__name__ + "".join(sources.values()), self._define)
+        return machine_code(f"{self._function.__name__} {self._slots}" + "".join(sources.values()), self._define)
 
     def _define(self, key: str) -> tuple[Callable[..., None], Any]:
         code = self._function.__code__
@@ -169,14 +194,20 @@ class routine:
         positional = code.replace(co_argcount=code.co_argcount + code.co_kwonlyargcount, co_kwonlyargcount=0)
         body = python_types.FunctionType(positional, self._function.__globals__)
         blocks = [f"_block{k}" for k in range(BLOCKS)]
-        arguments = ["_lanes", *blocks[: code.co_argcount - 1], *self._names]
+        arguments = ["_lanes", *blocks[: code.co_argcount - 1]]
+        for name in self._names:
+            group = self._groups.get(name)
+            arguments.append(f"{name}({', '.join(f'{name}_{key}' for key in group._fields)})" if group else name)
         kinds = [self._function.__annotations__[name] for name in code.co_varnames[1 : code.co_argcount]]
         source = (
             f"def {self._function.__name__}(_frame, _lanes, {', '.join(blocks)}):\n"
-            f"    _, {''.join(name + ', ' for name in self._names)} = _frame[0]\n"
+            f"    _, {''.join(slot.replace('.', '_') + ', ' for slot in self._slots)} = _frame[0]\n"
             f"    _body({', '.join(arguments)})\n"
         )
-        return define(source, key, {"_body": inlined(body)}), signature(self._kinds, kinds)
+        return define(source, key, {"_body": inlined(body), **self._groups}), signature(self._kinds, kinds)
+
+
+_group = cache(namedtuple)
 
 
 def _sources(module: dict[str, Any], found: dict[str, str]) -> dict[str, str]:

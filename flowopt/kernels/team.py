@@ -17,7 +17,7 @@ from functools import cache
 import numpy as np
 
 from flowopt.kernels.jit import inlined
-from flowopt.kernels.pointers import Ints, advance_counter, at, call_fortran, exchange, peek
+from flowopt.kernels.pointers import Ints, advance_counter, at, call_address, exchange, peek
 from flowopt.kernels.routine import Routine, routine
 
 CHUNK = 2**13
@@ -91,7 +91,7 @@ def _held_lock() -> int:
 
 @inlined
 def _run(job: Ints, chunk: int) -> None:
-    call_fortran(job[0], job[1], chunk, job[2], job[3], job[4], job[5])
+    call_address(job[0], job[1], chunk, job[2], job[3], job[4], job[5])
 
 
 @inlined
@@ -119,13 +119,13 @@ def _dispatch(chunks: int, job: Ints, *, words: Ints, locks: Ints, helpers: int,
     exchange(at(words, _UNCLAIMED), chunks)
     for k in range(min(helpers, chunks // 4)):
         if exchange(at(words, _ASLEEP + k), 0):
-            call_fortran(wake, locks[k])
+            call_address(wake, locks[k])
     _take_chunks(words)
     spins = 0
     while peek(at(words, _UNFINISHED)):
         spins += 1
         if spins > _SPINS:  # On a busy machine the helper may be waiting for this core.
-            call_fortran(nap, locks[_MOST_HELPERS], _NAP_MICROSECONDS, 0)
+            call_address(nap, locks[_MOST_HELPERS], _NAP_MICROSECONDS, 0)
     words[_ALONE] = _WITHOUT_HELP * (spins > _SPINS + _LATE)
     exchange(at(words, _TAKEN), 0)
 
@@ -139,4 +139,4 @@ def _serve(k: int, *, words: Ints, lock: int, wait: int) -> None:
                 break
         else:
             exchange(at(words, _ASLEEP + k), 1)
-            call_fortran(wait, lock, 1)
+            call_address(wait, lock, 1)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from flowopt.kernels.blocks import Layout
-from flowopt.kernels.blockwise import blockwise
+from flowopt.kernels.chains import blockwise
 from flowopt.kernels.routine import Routine
 from flowopt.model.constrained import ConstrainedSpace, restrict
 from flowopt.model.constraints import PerBlock

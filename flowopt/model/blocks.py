@@ -14,7 +14,7 @@ import sympy as sp
 
 from flowopt.errors import FormulaError
 from flowopt.kernels.blocks import Layout
-from flowopt.kernels.blockwise import blockwise
+from flowopt.kernels.chains import blockwise
 from flowopt.kernels.routine import Routine
 from flowopt.model.kernels import PotentialKernels
 from flowopt.model.mirror import MirrorMap

@@ -12,6 +12,7 @@ import sympy as sp
 from flowopt.arrays import read_array
 from flowopt.kernels.batch import apply
 from flowopt.kernels.blocks import Layout, fill
+from flowopt.kernels.chains import chain
 from flowopt.kernels.gather import ChosenRows, gather_batch, gather_row
 from flowopt.kernels.kernel import Kernel
 from flowopt.kernels.pointers import Floats, at, call
@@ -136,7 +137,7 @@ class DataRoutines(FormulaRoutines):
                 return kernel.bind(self.of_all_rows, layout)
             if layout.stride == 1 and (selection.size >= _FEWEST_TOGETHER or self.is_sparse):
                 gather, batch = gather_batch(self.columns, selection)
-                return _after(first=gather, second=kernel.bind(self._stacked(batch), layout))
+                return chain(lambda out, w, u: [(gather,), (kernel.bind(self._stacked(batch), layout), out, w, u)])
         selection = selection or ChosenRows.listed(np.arange(self.count), layout.stride)
         length = 1 if quantity in ("value", "survey") else layout.d
         mean = _mean_of_rows(
@@ -255,12 +256,6 @@ def kernels_of(formula: Formula, domain: Domain) -> SmoothKernels:
 
 def routines_of(kernels: SmoothKernels, values: Values) -> FormulaRoutines:
     return (DataRoutines if isinstance(kernels, DataKernels) else FormulaRoutines)(kernels, values)
-
-
-@routine
-def _after(n: int, out: Floats, w: Floats, u: Floats, *, first: Routine, second: Routine) -> None:
-    call(first, n)
-    call(second, n, out, w, u)
 
 
 @routine

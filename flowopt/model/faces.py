@@ -11,12 +11,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from flowopt.kernels.blocks import Layout, add_scaled, copy
+from flowopt.kernels.blocks import Layout, add_scaled, copy, lane_dots
+from flowopt.kernels.chains import chain
 from flowopt.kernels.pointers import Floats, at, call, where
 from flowopt.kernels.routine import Routine, routine
 from flowopt.model.routines import PotentialRoutines
 from flowopt.model.space import Space
-from flowopt.solvers.direct import lane_dots
 from flowopt.solvers.dual import InDual
 from flowopt.solvers.search import EPSILON
 
@@ -95,7 +95,7 @@ def joined(boxes: Faces, level: Faces, is_on_level: np.ndarray, d: int) -> Faces
 
     return replace(
         boxes,
-        reduce=_in_turn(first=level.reduce, second=boxes.reduce),
+        reduce=chain(lambda g, w: [(level.reduce, g, w), (boxes.reduce, g, w)]),
         # Which coordinates are free decides whether the level holds, and that in turn bears on them.
         update=both(boxes.update, level.update, rounds=2),
         slacks=both(boxes.slacks, level.slacks),
@@ -103,12 +103,6 @@ def joined(boxes: Faces, level: Faces, is_on_level: np.ndarray, d: int) -> Faces
         count=boxes.count + 1,
         free=None,
     )
-
-
-@routine
-def _in_turn(n: int, g: Floats, w: Floats, *, first: Routine, second: Routine) -> None:
-    call(first, n, g, w)
-    call(second, n, g, w)
 
 
 @routine

@@ -10,7 +10,8 @@ import numpy as np
 import sympy as sp
 
 from flowopt.errors import FormulaError, TooLargeError
-from flowopt.kernels.blocks import Layout, copy, fill
+from flowopt.kernels.blocks import Layout, copy
+from flowopt.kernels.chains import chain, copying, filling
 from flowopt.kernels.pointers import Floats, call, where
 from flowopt.kernels.routine import Routine, routine
 from flowopt.model.boxes import box_faces
@@ -79,7 +80,8 @@ def velocity(space: Space, objective: Smooth, layout: Layout) -> Routine:
 
 def primal_view(project: Routine | None, interior: Routine | None, layout: Layout) -> Routine:
     """`routine(w, state)` for a state that is the point."""
-    return _primal_view(project=project, interior=interior, size=layout.d * layout.stride)
+    take = copying(layout.d * layout.stride)
+    return chain(lambda w, x: [(take, w, x), (project, x, w), (project and take, w, x), (interior, w, x)])
 
 
 def field(
@@ -103,26 +105,9 @@ def field(
 
 def isolated(rate: Routine, faces: Faces | None, layout: Layout) -> Routine:
     """`routine(rate, state)` for states on no common path, each holding the faces that it lies on."""
-    return _isolated(
-        rate=rate,
-        update=faces and faces.update,
-        slacks=layout.rows(faces.count if faces else 0),
-        step=layout.rows(),
-        w=layout.block(),
-        size=layout.d * layout.stride,
-    )
-
-
-@routine
-def _primal_view(
-    n: int, w: Floats, state: Floats, *, project: Routine | None, interior: Routine | None, size: int
-) -> None:
-    copy(w, state, size)
-    if project:
-        call(project, n, state, w)
-        copy(w, state, size)
-    if interior:
-        call(interior, n, w, state)
+    w, slacks, step = layout.block(), layout.rows(faces.count if faces else 0), layout.rows()
+    forget, update = filling(math.nan, len(w)), faces and faces.update
+    return chain(lambda out, state: [(forget, w), (update, slacks, state, w, step), (rate, out, state, w)])
 
 
 @routine
@@ -152,25 +137,6 @@ def _field(
         call(solve, n, rate, w, work)
     for k in range(point * has_far_states):
         rate[k] = where(abs(state[k]) > FAR_THETA / 2, 0.0, rate[k])
-
-
-@routine
-def _isolated(
-    n: int,
-    out: Floats,
-    state: Floats,
-    *,
-    rate: Routine,
-    update: Routine | None,
-    slacks: Floats,
-    step: Floats,
-    w: Floats,
-    size: int,
-) -> None:
-    fill(w, math.nan, size)
-    if update:
-        call(update, n, slacks, state, w, step)
-    call(rate, n, out, state, w)
 
 
 def symbolic_field(space: Space, objective: Objective, coordinates: Coordinates) -> Any:

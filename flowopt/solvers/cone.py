@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from flowopt.kernels.blocks import Layout, copy, dot, fill
+from flowopt.kernels.blocks import Layout, dot, fill
+from flowopt.kernels.chains import chain, combining, copying, filling
 from flowopt.kernels.pointers import Floats, Ints, at, call, where
 from flowopt.kernels.routine import Routine, routine
 from flowopt.solvers.bounds import Bounded
@@ -46,7 +47,14 @@ def multipliers(curvature: Curvature, rows: Rows, layout: Layout) -> Routine:
     )
     inner.inverse = _velocity(solve=solve, base=base, forces=forces, free=inner.free, pull=layout.block(), d=d)
     solver = on_equalities(inner, Rows(rows.matrix, np.zeros(rows.count)))
-    return _of_rows(solver=solver, base=base, forces=forces, velocity=layout.block(), d=d)
+    velocity, copy, clear = layout.block(), copying(d), filling(0.0, d)
+    return chain(
+        lambda shift, w, down, up: [
+            *((copy, base, w), (copy, forces, down), (copy, forces[d:], up), (clear, shift), (clear, velocity)),
+            (solver, velocity, shift),
+            (combining(1, 0, d), shift, shift, velocity),  # NaN if it has failed.
+        ]
+    )
 
 
 def on_level(curvature: Curvature, outward: Routine, is_held: np.ndarray, d: int) -> Routine:
@@ -261,27 +269,3 @@ def _velocity(
     call(solve, 1, v, base, pull)
     for i in range(d):
         v[i] = where(free[i] != 0.0, v[i], 0.0)
-
-
-@routine
-def _of_rows(
-    _: int,
-    shift: Floats,
-    w: Floats,
-    down: Floats,
-    up: Floats,
-    *,
-    solver: Routine,
-    base: Floats,
-    forces: Floats,
-    velocity: Floats,
-    d: int,
-) -> None:
-    copy(base, w, d)
-    copy(forces, down, d)
-    copy(at(forces, d), up, d)
-    fill(shift, 0.0, d)
-    fill(velocity, 0.0, d)
-    call(solver, 1, velocity, shift)
-    for i in range(d):
-        shift[i] += 0.0 * velocity[i]

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from flowopt.kernels.blocks import Layout, fill
-from flowopt.kernels.pointers import Floats, call
-from flowopt.kernels.routine import Routine, routine
+from flowopt.kernels.blocks import Layout
+from flowopt.kernels.chains import chain, filling
+from flowopt.kernels.routine import Routine
 from flowopt.memory import require_memory
 from flowopt.solvers import linear
 from flowopt.solvers.bracketed import bracketed_inverse
@@ -163,13 +163,5 @@ class Inverted(Convex):
 
 
 def solve_at_inverse(inverse: Routine, solve: Routine, layout: Layout) -> Routine:
-    return _solve_at_inverse(inverse=inverse, solve=solve, w=layout.block(), d=layout.d)
-
-
-@routine
-def _solve_at_inverse(
-    _: int, out: Floats, theta: Floats, u: Floats, *, inverse: Routine, solve: Routine, w: Floats, d: int
-) -> None:
-    fill(w, math.nan, d)
-    call(inverse, 1, w, theta)
-    call(solve, 1, out, w, u)
+    w, forget = layout.block(), filling(math.nan, layout.d)
+    return chain(lambda out, theta, u: [(forget, w), (inverse, w, theta), (solve, out, w, u)])

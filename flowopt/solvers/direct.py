@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from flowopt.kernels.blocks import LANES, Layout, add_scaled, dot, fill, lane_magnitude
+from flowopt.kernels.blocks import LANES, Layout, add_scaled, lane_dots, lane_magnitude
 from flowopt.kernels.jit import inlined
 from flowopt.kernels.pointers import Floats, at, call, where
 from flowopt.kernels.routine import Routine, routine
@@ -27,17 +27,6 @@ def on_hyperplane(solve: Routine, row: np.ndarray, target: float | None, layout:
         work=layout.rows(layout.d + 2),
         **layout._asdict(),
     )
-
-
-@inlined
-def lane_dots(out: Floats, first: Floats, second: Floats, n: int, d: int, stride: int) -> None:
-    if stride == 1:
-        out[0] = dot(first, second, d)
-    else:
-        fill(out, 0.0, n)
-        for i in range(d):
-            for lane in range(n):
-                out[lane] += first[i * LANES + lane] * second[i * LANES + lane]
 
 
 @inlined

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from flowopt.kernels.blocks import Layout, copy, count_broken, dot, fill, lane_magnitude
+from flowopt.kernels.chains import chain, copying
 from flowopt.kernels.jit import inlined
 from flowopt.kernels.pointers import Floats, at, call, where
 from flowopt.kernels.routine import Routine, routine
@@ -39,8 +40,9 @@ class InDual(Inverted):
 
     def solve(self, layout: Layout) -> Routine:
         if not isinstance(self._function, Penalized):
-            return _at_image(inner=self._map.conjugate_product(layout), image=self.image)
-        return _first_half(inner=self._newton_step(layout), both=layout.block(2), d=layout.d)
+            return chain(lambda out, _, u: [(self._map.conjugate_product(layout), out, self.image, u)])
+        both = layout.block(2)
+        return chain(lambda out, w, g: [(self._newton_step(layout), both, w, g), (copying(layout.d), out, both)])
 
     def inverse(self, layout: Layout) -> Routine:
         if not isinstance(self._function, Penalized):
@@ -62,11 +64,11 @@ class InDual(Inverted):
 
     def recording(self, mirror: Routine) -> Routine:
         """`mirror(w, z)`, after which z is the `image`."""
-        return _recording(mirror=mirror, image=self.image, d=len(self.image))
+        return chain(lambda w, z: [(mirror, w, z), (copying(len(self.image)), self.image, z)])
 
     def gradient_of_map(self) -> Routine:
         """`routine(out, w)`: the `image`."""
-        return _recalled(image=self.image, d=len(self.image))
+        return chain(lambda out: [(copying(len(self.image)), out, self.image)])
 
     def _newton_step(self, layout: Layout) -> Routine:
         assert isinstance(self._function, Penalized)
@@ -83,33 +85,11 @@ class InDual(Inverted):
 
 
 @routine
-def _recording(n: int, w: Floats, z: Floats, *, mirror: Routine, image: Floats, d: int) -> None:
-    call(mirror, n, w, z)
-    copy(image, z, d)
-
-
-@routine
 def _blur(_: int, out: Floats, w: Floats, *, stretch: Routine, z: Floats, d: int) -> None:
     """The largest eigenvalue of z spreads its rounding over all of them. Past a limit, that excuses no error."""
     call(stretch, 1, out, z, w)
     size = lane_magnitude(w, 0, d, 1)
     fill(out, min(lane_magnitude(out, 0, d, 1) / size * lane_magnitude(z, 0, d, 1), 1e4 * size), d)
-
-
-@routine
-def _recalled(_: int, out: Floats, *, image: Floats, d: int) -> None:
-    copy(out, image, d)
-
-
-@routine
-def _at_image(n: int, out: Floats, _: Floats, u: Floats, *, inner: Routine, image: Floats) -> None:
-    call(inner, n, out, image, u)
-
-
-@routine
-def _first_half(n: int, out: Floats, w: Floats, g: Floats, *, inner: Routine, both: Floats, d: int) -> None:
-    call(inner, n, both, w, g)
-    copy(out, both, d)
 
 
 @routine

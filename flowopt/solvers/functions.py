@@ -7,7 +7,8 @@ from typing import Protocol
 
 import numpy as np
 
-from flowopt.kernels.blocks import Layout, add_scaled, fill
+from flowopt.kernels.blocks import Layout, add_scaled
+from flowopt.kernels.chains import chain, combining, filling
 from flowopt.kernels.pointers import Floats, call, where
 from flowopt.kernels.routine import Routine, routine
 from flowopt.solvers.convex import Convex, Curvature, Extent
@@ -60,7 +61,7 @@ class Penalized(Convex):
     def beside_map(self, derivative: str, layout: Layout) -> Routine:
         """The "gradient" or the "product" of all terms but the `mirror_map`."""
         function = self._function
-        first = function.beside_map(derivative, layout) if isinstance(function, Penalized) else _zero(d=layout.d)
+        first = function.beside_map(derivative, layout) if isinstance(function, Penalized) else filling(0.0, layout.d)
         if self._penalty is self.mirror_map:
             return first
         return self._sum(first, getattr(self._penalty, derivative)(layout), layout)
@@ -139,26 +140,25 @@ class QuadraticModel(Convex):
         return Extent(np.full(d, -np.inf), np.full(d, np.inf), np.zeros(d))
 
     def product(self, layout: Layout) -> Routine:
-        return _at_base(inner=self._curvature.product(layout), base=self._base)
+        return self._at_base(self._curvature.product(layout))
 
     def solve(self, layout: Layout) -> Routine:
-        return _at_base(inner=self._curvature.solve(layout), base=self._base)
+        return self._at_base(self._curvature.solve(layout))
 
     def preconditioner(self, layout: Layout) -> Routine | None:
         inner = self._curvature.preconditioner(layout)
-        return inner and _at_base(inner=inner, base=self._base)
+        return inner and self._at_base(inner)
 
     def gradient(self, layout: Layout) -> Routine:
         offset = layout.block()
         return _quadratic_gradient(product=self.product(layout), origin=self._origin, offset=offset, size=len(offset))
 
     def inverse(self, layout: Layout) -> Routine:
-        return _quadratic_inverse(solve=self.solve(layout), origin=self._origin, size=len(self._origin))
+        solve, add = self._curvature.solve(layout), combining(1, 1, len(self._origin))
+        return chain(lambda u, theta: [(solve, u, self._base, theta), (add, u, u, self._origin)])
 
-
-@routine
-def _zero(_: int, out: Floats, *, d: int) -> None:
-    fill(out, 0.0, d)
+    def _at_base(self, inner: Routine) -> Routine:
+        return chain(lambda out, _, u: [(inner, out, self._base, u)])
 
 
 @routine
@@ -202,11 +202,6 @@ def _precondition_sum(
 
 
 @routine
-def _at_base(n: int, out: Floats, _: Floats, u: Floats, *, inner: Routine, base: Floats) -> None:
-    call(inner, n, out, base, u)
-
-
-@routine
 def _quadratic_gradient(
     n: int, theta: Floats, u: Floats, *, product: Routine, origin: Floats, offset: Floats, size: int
 ) -> None:
@@ -216,10 +211,3 @@ def _quadratic_gradient(
     for k in range(size):
         # A coordinate on an edge where the curvature is infinite does not move, and exerts no force.
         theta[k] = where(abs(offset[k]) < 1e-290 and not abs(theta[k]) < math.inf, 0.0, theta[k])
-
-
-@routine
-def _quadratic_inverse(n: int, u: Floats, theta: Floats, *, solve: Routine, origin: Floats, size: int) -> None:
-    call(solve, n, u, origin, theta)
-    for k in range(size):
-        u[k] += origin[k]

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from flowopt.kernels.blocks import Layout, copy, count_broken, fill, lane_magnitude
+from flowopt.kernels.chains import chain
 from flowopt.kernels.pointers import Floats, at, call, where
 from flowopt.kernels.routine import Routine, routine
 from flowopt.solvers.bounds import Bounded
@@ -42,8 +43,8 @@ def within_level(function: Convex, level: Level, bounds: Bounds | None, layout: 
         inner = Bounded(Penalized(function, measure, weight, level.extent), bounds, layout)
         penalized = inner.function
         is_known = isinstance(penalized, InDual) and measure is function.mirror_map
-        normal = penalized.gradient_of_map() if is_known else measure.gradient(layout)  # type: ignore[attr-defined]
-        relax = _penalized(inverse=inner.inverse, gradient=normal)
+        outward = penalized.gradient_of_map() if is_known else measure.gradient(layout)  # type: ignore[attr-defined]
+        relax = chain(lambda w, normal, theta: [(inner.inverse, w, theta), (outward, normal, w)])
     shared = {"value": measure.value(layout), "weight": weight, "bound": level.bound, "d": d}
     blur = inner.function.blur(layout) if isinstance(inner.function, InDual) and measure is not function else None
     return _within_level(
@@ -63,12 +64,6 @@ def _scaled(_: int, w: Floats, normal: Floats, theta: Floats, *, inverse: Routin
     for i in range(d):
         normal[i] = theta[i] / (1.0 + weight[0])
     call(inverse, 1, w, normal)
-
-
-@routine
-def _penalized(_: int, w: Floats, normal: Floats, theta: Floats, *, inverse: Routine, gradient: Routine) -> None:
-    call(inverse, 1, w, theta)
-    call(gradient, 1, normal, w)
 
 
 @routine

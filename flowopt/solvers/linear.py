@@ -10,8 +10,8 @@ import numpy as np
 
 from flowopt.kernels.blocks import Layout, copy, count_broken, dot, fill, lane_magnitude
 from flowopt.kernels.jit import inlined
-from flowopt.kernels.matrices import fortran_address, fortran_integers
-from flowopt.kernels.pointers import Floats, Ints, at, call, call_fortran, where
+from flowopt.kernels.matrices import Csr, fortran_address, fortran_integers
+from flowopt.kernels.pointers import Floats, Ints, at, call, call_address, where
 from flowopt.kernels.routine import Routine, routine
 from flowopt.solvers.search import HUGE
 
@@ -84,18 +84,12 @@ class SparseFactors:
 
         # Without pivoting, U is D L' and rows and columns share one permutation.
         factors = splu(matrix.tocsc(), "MMD_AT_PLUS_A", diag_pivot_thresh=0, options={"SymmetricMode": True})
-        lower = tril(factors.L, -1, format="csr")
-        self._settings = {
-            "starts": lower.indptr.astype(np.int64),
-            "indices": lower.indices.astype(np.int64),
-            "entries": lower.data,
-            "pivots": factors.U.diagonal(),
-            "position": factors.perm_c.astype(np.int64),
-            "d": matrix.shape[0],
-        }
+        self._lower, self._d = Csr.of(tril(factors.L, -1, format="csr")), matrix.shape[0]
+        self._pivots, self._position = factors.U.diagonal(), factors.perm_c.astype(np.int64)
 
     def solve(self) -> Routine:
-        return _substitute(work=np.zeros(self._settings["d"]), **self._settings)
+        work = np.zeros(self._d)
+        return _substitute(lower=self._lower, pivots=self._pivots, position=self._position, work=work, d=self._d)
 
 
 @routine
@@ -169,7 +163,7 @@ def _cholesky(
                     row[j] = factor[j * m + i] = 0.0
                 row[i] = HUGE
         if lapack:
-            call_fortran(lapack, arguments, order, factor, order, failure)
+            call_address(lapack, arguments, order, factor, order, failure)
             if failure[0] or count_broken(factor, 1, m * m, 1):
                 fill(out, math.nan, m)
                 return
@@ -225,19 +219,9 @@ def _conjugate_gradients(
 
 @routine
 def _substitute(
-    _: int,
-    out: Floats,
-    w: Floats,
-    g: Floats,
-    *,
-    starts: Ints,
-    indices: Ints,
-    entries: Floats,
-    pivots: Floats,
-    position: Ints,
-    work: Floats,
-    d: int,
+    _: int, out: Floats, w: Floats, g: Floats, *, lower: Csr, pivots: Floats, position: Ints, work: Floats, d: int
 ) -> None:
+    starts, indices, entries = lower
     for i in range(d):
         work[position[i]] = g[i]
     for i in range(d):

@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from flowopt.kernels.blocks import Layout, copy
-from flowopt.kernels.pointers import Floats, call, where
+from flowopt.kernels.blocks import Layout
+from flowopt.kernels.chains import chain, copying
+from flowopt.kernels.pointers import Floats, where
 from flowopt.kernels.routine import Routine, routine
 from flowopt.solvers.bounds import Bounded
 from flowopt.solvers.convex import Bounds, Convex, Curvature
@@ -52,15 +53,10 @@ def metric_projection(curvature: Curvature, region: Region, layout: Layout) -> R
     if curvature.separable and region.bounds is not None and region.rows is region.level is None:
         floor, ceiling = (side.repeat(layout.stride) for side in region.bounds[:2])
         return _clamp(floor=floor, ceiling=ceiling, size=len(floor))
-    base = layout.block()
+    base, theta = layout.block(), layout.block()
     quadratic = QuadraticModel(curvature, base, base)
-    return _from_base(
-        gradient=quadratic.gradient(layout),
-        project=projection(quadratic, region, layout),
-        base=base,
-        theta=layout.block(),
-        d=layout.d,
-    )
+    gradient, project, copy = quadratic.gradient(layout), projection(quadratic, region, layout), copying(layout.d)
+    return chain(lambda u, w: [(copy, base, w), (gradient, theta, u), (copy, u, base), (project, u, theta)])
 
 
 @routine
@@ -69,13 +65,3 @@ def _clamp(_: int, u: Floats, *, floor: Floats, ceiling: Floats, size: int) -> N
         # An infinite step is a breakdown, which no bound may hide.
         x = where(abs(u[k]) < math.inf, u[k], math.nan)
         u[k] = where(x < floor[k], floor[k], where(x > ceiling[k], ceiling[k], x))
-
-
-@routine
-def _from_base(
-    _: int, u: Floats, w: Floats, *, gradient: Routine, project: Routine, base: Floats, theta: Floats, d: int
-) -> None:
-    copy(base, w, d)
-    call(gradient, 1, theta, u)
-    copy(u, base, d)
-    call(project, 1, u, theta)

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from flowopt.kernels.blocks import Layout, copy
+from flowopt.kernels.blocks import Layout
+from flowopt.kernels.chains import chain, combining, copying
 from flowopt.kernels.matrices import multiply
-from flowopt.kernels.pointers import Floats, at, call, where
+from flowopt.kernels.pointers import Floats, call, where
 from flowopt.kernels.routine import Routine, routine
 from flowopt.solvers.convex import Curvature
 from flowopt.solvers.linear import cholesky
@@ -50,7 +51,7 @@ class Rows:
     def excess(self) -> Routine:
         """`routine(excess, scale, w)`: A w - b, or 0 where that is only rounding, and |A| |w| + |b|."""
         return _excess(
-            apply=multiply(self.matrix, False, 1),
+            apply=self._apply(),
             apply_absolute=multiply(self._absolute, False, 1),
             target=self.target,
             sizes=np.zeros(self.d),
@@ -64,10 +65,10 @@ class Rows:
         Where that is singular, y is long in its null space. `ridge` is as for `cholesky`.
         With no curvature, H is constant.
         """
-        d, apply = self.d, multiply(self.matrix, False, 1)
-        image = _image(combine=self.combine(), solve=solve, apply=apply, work=np.zeros(2 * d), d=d)
+        (force, move), combine, apply = np.zeros((2, self.d)), self.combine(), self._apply()
+        image = chain(lambda out, w, y: [(combine, force, y), (solve, move, w, force), (apply, out, move)])
         varying, is_constant = (curvature.varying, curvature.is_quadratic) if curvature else ((), True)
-        return cholesky(image, d, varying, is_constant=is_constant, order=self.count, ridge=ridge)
+        return cholesky(image, self.d, varying, is_constant=is_constant, order=self.count, ridge=ridge)
 
     def reduce_smoothly(self, curvature: Curvature, solve: Routine, ridge: float) -> Routine:
         """`reduce`, roughly, where weights may vanish. Of a combination of rows it still leaves nothing."""
@@ -75,21 +76,23 @@ class Rows:
 
     def reduce_orthogonally(self) -> Routine:
         """`reduce` in the Euclidean metric."""
-        same = _same(d=self.d)
+        same = chain(lambda out, _, u: [(copying(self.d), out, u)])
         return self.reduce(same, self.multipliers(None, same))
 
     def reduce(self, solve: Routine, multipliers: Routine, first: Routine | None = None) -> Routine:
         """`routine(g, w)`: take from `g` the combination of rows that leaves A H^-1 g = 0."""
-        return _reduce(
-            first=first,
-            solve=solve,
-            apply=multiply(self.matrix, False, 1),
-            multipliers=multipliers,
-            combine=self.combine(),
-            work=Layout(self.d + 2 * self.count).block(),
-            m=self.count,
-            d=self.d,
-        )
+        work, (drift, y) = Layout(self.d).block(), np.zeros((2, self.count))
+        apply, combine, subtract = self._apply(), self.combine(), combining(1, -1, self.d)
+
+        def calls(g: Any, w: Any) -> list[tuple[Any, ...]]:
+            find = [(solve, work, w, g), (apply, drift, work), (multipliers, y, w, drift), (combine, work, y)]
+            # Further passes win back the digits that the normal equations lose.
+            return [(first, g, w), *[*find, (subtract, g, g, work)] * (1 if self.count == 1 else 3)]
+
+        return chain(calls)
+
+    def _apply(self) -> Routine:
+        return multiply(self.matrix, False, 1)
 
 
 @routine
@@ -114,45 +117,3 @@ def _excess(
         scale[j] += abs(target[j])
         gap = excess[j] - target[j]
         excess[j] = where(abs(gap) < EPSILON * (1 + math.sqrt(d) / 16) * scale[j], 0.0, gap)
-
-
-@routine
-def _same(_: int, out: Floats, w: Floats, u: Floats, *, d: int) -> None:
-    copy(out, u, d)
-
-
-@routine
-def _image(
-    _: int, out: Floats, w: Floats, y: Floats, *, combine: Routine, solve: Routine, apply: Routine, work: Floats, d: int
-) -> None:
-    call(combine, 1, work, y)
-    call(solve, 1, at(work, d), w, work)
-    call(apply, 1, out, at(work, d))
-
-
-@routine
-def _reduce(
-    _: int,
-    g: Floats,
-    w: Floats,
-    *,
-    first: Routine | None,
-    solve: Routine,
-    apply: Routine,
-    multipliers: Routine,
-    combine: Routine,
-    work: Floats,
-    m: int,
-    d: int,
-) -> None:
-    drift, y = at(work, d), at(work, d + m)
-    if first:
-        call(first, 1, g, w)
-    # Further passes win back the digits that the normal equations lose.
-    for _ in range(1 if m == 1 else 3):
-        call(solve, 1, work, w, g)
-        call(apply, 1, drift, work)
-        call(multipliers, 1, y, w, drift)
-        call(combine, 1, work, y)
-        for i in range(d):
-            g[i] -= work[i]

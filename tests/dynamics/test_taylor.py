@@ -29,7 +29,7 @@ SPREAD = np.linspace(0.2, 1.8, RUNS)[:, None]
 
 @pytest.fixture
 def only_taylor(monkeypatch):
-    monkeypatch.setattr(compiled, "Dop853", None)
+    monkeypatch.setattr(compiled, "dop853", None)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from itertools import chain
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -24,9 +23,9 @@ from flowopt.dynamics.system import GradientFlow, Variant
 from flowopt.dynamics.trajectory import Trajectory
 from flowopt.errors import FormulaError
 from flowopt.kernels.blocks import Layout
+from flowopt.kernels.chains import chain, combining
 from flowopt.kernels.kernel import Kernel
-from flowopt.kernels.pointers import Floats, call
-from flowopt.kernels.routine import Routine, routine
+from flowopt.kernels.routine import Routine
 from flowopt.model.equations import MAX_COUPLED, written_out
 from flowopt.model.faces import Faces
 from flowopt.model.maps import Maps
@@ -84,7 +83,7 @@ def modified_field(
     equations, values = written_out(problem._space, problem.objective, _dimension(problem, dimension))
     step = _step_symbol(symbol, [*problem.params, *scheme.params, *map(str, [*equations.variables, *values])])
     columns, definitions = (_by_trees if scheme._tableau else _by_rule)(problem, scheme, terms, equations, values)
-    entries, rows = written_in_full([*chain(*columns)], definitions, equations.facts, MAX_SIZE), len(columns[0])
+    entries, rows = written_in_full(sum(columns, ()), definitions, equations.facts, MAX_SIZE), len(columns[0])
     return sp.ImmutableMatrix(
         [sp.Add(*(step**power * entry for power, entry in enumerate(entries[i::rows]))) for i in range(rows)]
     )
@@ -183,8 +182,9 @@ class ModifiedFlow(GradientFlow):
 
     def rate(self, layout: Layout, faces: Faces | None = None) -> Routine:
         kernel, values = self._correction(layout.d)
-        flow, size = super().rate(layout, faces), layout.d * layout.stride
-        return _modified_rate(flow=flow, correction=kernel.bind(values, layout), work=layout.block(), size=size)
+        flow, correct, terms = super().rate(layout, faces), kernel.bind(values, layout), layout.block()
+        add = combining(1, 1, len(terms))
+        return chain(lambda rate, state, w: [(flow, rate, state, w), (correct, terms, w), (add, rate, rate, terms)])
 
     def variant(self, d: int) -> Variant:
         return _Corrected(self._correction(d)[0])
@@ -202,16 +202,6 @@ class _Corrected:
 
     def __call__(self, maps: Maps, velocity: Any, rate_of: Any) -> Any:
         return velocity + self.kernel.inline(maps.graph, "correction", maps.point)
-
-
-@routine
-def _modified_rate(
-    n: int, rate: Floats, state: Floats, w: Floats, *, flow: Routine, correction: Routine, work: Floats, size: int
-) -> None:
-    call(flow, n, rate, state, w)
-    call(correction, n, work, w)
-    for k in range(size):
-        rate[k] += work[k]
 
 
 def correction(

@@ -23,10 +23,10 @@ from flowopt.dynamics.names import as_scheme
 from flowopt.dynamics.scheme import MAX_TERMS, Scheme
 from flowopt.dynamics.system import GradientFlow
 from flowopt.kernels.batch import apply
-from flowopt.kernels.blocks import Layout, copy
+from flowopt.kernels.blocks import Layout
+from flowopt.kernels.chains import chain, combining, copying
 from flowopt.kernels.kernel import Kernel
-from flowopt.kernels.pointers import Floats, call
-from flowopt.kernels.routine import Routine, routine
+from flowopt.kernels.routine import Routine
 from flowopt.model.field import velocity
 from flowopt.model.kernels import MetricKernels, PotentialKernels
 from flowopt.model.kinks import kinks_of
@@ -166,13 +166,15 @@ class _Error(Tangent):
             return None
         # A straight line in one frame is bent in the other.
         bend, takes_rate = _bend_kernel(geometry.kernels)
-        return _bend(
-            before=None if takes_rate else self._push(half),
-            bend=bend.bind(geometry._values, half),
-            after=None if self.is_dual else push_forward(self.problem, half),
-            weight=self.lag if self.is_dual else -self.lag,
-            work=half.block(),
-            size=half.d * half.stride,
+        v, size = half.block(), half.d * half.stride
+        before, after = None if takes_rate else self._push(half), not self.is_dual and push_forward(self.problem, half)
+        return chain(
+            lambda out, w, rate: [
+                (before, v, w, rate) if before else (copying(size), v, rate),
+                (bend.bind(geometry._values, half), out, w, v, v),
+                (after, v, w, out),
+                (combining(self.lag if self.is_dual else -self.lag, 0, size), out, *[v if after else out] * 2),
+            ]
         )
 
 
@@ -193,28 +195,3 @@ def _bend_kernel(kernels: PotentialKernels | MetricKernels) -> tuple[Kernel, boo
     else:
         bends = [calculus.directional(rate, motion) for rate in kernels.rates]
     return kernels.vector_kernel("bend", [*map(kernels.stable, bends)], kernels.direction), kernels.separable
-
-
-@routine
-def _bend(
-    n: int,
-    out: Floats,
-    w: Floats,
-    rate: Floats,
-    *,
-    before: Routine | None,
-    bend: Routine,
-    after: Routine | None,
-    weight: float,
-    work: Floats,
-    size: int,
-) -> None:
-    copy(work, rate, size)
-    if before:
-        call(before, n, work, w, rate)
-    call(bend, n, out, w, work, work)
-    if after:
-        copy(work, out, size)
-        call(after, n, out, w, work)
-    for k in range(size):
-        out[k] *= weight

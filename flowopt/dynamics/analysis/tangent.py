@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from flowopt.dynamics.flow import flow_options, follow
 from flowopt.dynamics.integrators.integrate import points_of
 from flowopt.dynamics.jacobian import flow_jacobian, push_forward
 from flowopt.dynamics.system import GradientFlow, System
-from flowopt.kernels.blocks import Layout, copy
-from flowopt.kernels.pointers import Floats, at, call
-from flowopt.kernels.routine import Routine, routine
+from flowopt.kernels.blocks import Layout
+from flowopt.kernels.chains import chain, combining, copying
+from flowopt.kernels.routine import Routine
 from flowopt.model.faces import Faces
 from flowopt.model.points import Coordinates, Points
 from flowopt.model.problem import Problem
@@ -56,57 +58,26 @@ class Tangent(System):
 
     def view(self, layout: Layout) -> Routine:
         half = self.point_layout(layout)
-        return _view(view=self._flow.view(half), push=self._push(half), size=half.d * half.stride)
+        return chain(lambda w, state: [(self._flow.view(half), w, state), self._change_of_point(half, w, state)])
 
     def rate(self, layout: Layout, faces: Faces | None = None) -> Routine:
         half = self.point_layout(layout)
-        return _rate(
-            flow=self._flow.rate(half),
-            jacobian=flow_jacobian(self.problem, half),
-            source=self._source(half),
-            view=_view(view=None, push=self._push(half), size=half.d * half.stride),
-            memory=self.memory,
-            lag=self.lag,
-            work=half.block(),
-            size=half.d * half.stride,
+        source, work, size = self._source(half), half.block(), half.d * half.stride
+        return chain(
+            lambda rate, state, w: [
+                (self._flow.rate(half), rate, state, w),
+                self._change_of_point(half, w, state),
+                (combining(self.memory, -self.lag, size), work, state[size:], rate),
+                (flow_jacobian(self.problem, half), rate[size:], w, work),
+                (source, work, w, rate),
+                (source and combining(1, 1, size), rate[size:], rate[size:], work),
+            ]
         )
+
+    def _change_of_point(self, half: Layout, w: Any, state: Any) -> tuple[Any, ...]:
+        """The call that gives the second half of `w`."""
+        size, push = half.d * half.stride, self._push(half)
+        return (push, w[size:], w, state[size:]) if push else (copying(size), w[size:], state[size:])
 
     def _push(self, half: Layout) -> Routine | None:
         return push_forward(self.problem, half) if self.is_dual else None
-
-
-@routine
-def _view(n: int, w: Floats, state: Floats, *, view: Routine | None, push: Routine | None, size: int) -> None:
-    if view:
-        call(view, n, w, state)
-    copy(at(w, size), at(state, size), size)
-    if push:
-        call(push, n, at(w, size), w, at(state, size))
-
-
-@routine
-def _rate(
-    n: int,
-    rate: Floats,
-    state: Floats,
-    w: Floats,
-    *,
-    flow: Routine,
-    jacobian: Routine,
-    source: Routine | None,
-    view: Routine,
-    memory: float,
-    lag: float,
-    work: Floats,
-    size: int,
-) -> None:
-    tangent, change = at(state, size), at(rate, size)
-    call(flow, n, rate, state, w)
-    call(view, n, w, state)
-    for k in range(size):
-        work[k] = memory * tangent[k] - lag * rate[k]
-    call(jacobian, n, change, w, work)
-    if source:
-        call(source, n, work, w, rate)
-        for k in range(size):
-            change[k] += work[k]

@@ -10,15 +10,16 @@ from typing import Any
 import numpy as np
 
 from flowopt.dynamics.arguments import SAVE_LESS
-from flowopt.dynamics.integrators.dop853 import Dop853
+from flowopt.dynamics.integrators.dop853 import dop853
 from flowopt.dynamics.integrators.review import COARSE
-from flowopt.dynamics.integrators.segment import STIFF, STUCK, Options, Request, Runs, Segment
-from flowopt.dynamics.integrators.taylor import Taylor, may_have_series, taylor_program
+from flowopt.dynamics.integrators.segment import STIFF, STUCK, Method, Options, Request, Runs, Segment
+from flowopt.dynamics.integrators.taylor import may_have_series, taylor_method, taylor_program
 from flowopt.dynamics.integrators.tolerance import begin_lane
 from flowopt.dynamics.status import DONE, IMPRECISE, MAX_STEPS
 from flowopt.dynamics.system import System
 from flowopt.kernels import team, threads
 from flowopt.kernels.blocks import Layout, copy, padded, put_lane, take_lane
+from flowopt.kernels.jit import inlined
 from flowopt.kernels.pointers import Floats, Ints, advance_counter, at, call, where
 from flowopt.kernels.program import Program
 from flowopt.kernels.routine import Routine, routine
@@ -77,8 +78,8 @@ def _by_method(
     key = system.key and (system.key, layout, options, dense, taylor)
 
     def worker(control: np.ndarray) -> Routine:
-        method = partial(Taylor, taylor) if taylor else Dop853
-        lent.append(kept.take(key) or method(system, layout, options, dense=dense))
+        make = partial(taylor_method, taylor) if taylor else dop853
+        lent.append(kept.take(key) or make(system, layout, options, dense=dense))
         return bind(lent[-1], layout, starts, ends, request, options, patience, segment, control)
 
     while True:
@@ -89,8 +90,8 @@ def _by_method(
             blocks, calls = -(-runs // layout.stride), min(patience, options.max_steps, 1000)
             threads.run_workers(worker, blocks=blocks, calls=calls, description="flow", total=runs * 1000)
         while lent:
-            stepper = lent.pop()
-            kept.give(key, stepper, stepper.attempt.size)
+            method = lent.pop()
+            kept.give(key, method, method.attempt.size)
         segment.count[segment.outcome == STIFF] = 0
         if segment.count.max() <= capacity:
             return segment
@@ -99,7 +100,7 @@ def _by_method(
 
 
 def bind(
-    stepper: Taylor | Dop853,
+    method: Method,
     layout: Layout,
     starts: Runs,
     ends: np.ndarray,
@@ -112,76 +113,46 @@ def bind(
     """A worker that fills in a segment. If there are lanes for all, each run is in the lane of its number."""
     times = np.empty(0) if request.times is None else request.times
     return _integrate(
-        attempt=stepper.attempt,
-        extend=stepper.extend,
-        interpolate=stepper.interpolate,
-        state=stepper.state,
-        new_state=stepper.new_state,
-        new_w=stepper.new_w,
-        is_cut=stepper.is_cut,
-        scales=stepper.tolerance.scales,
-        first_reach=stepper.tolerance.first_reach,
+        method=method,
+        starts=starts,
+        segment=segment,
         control=control,
-        starts=starts.states,
-        origins=starts.origins,
-        units=starts.units,
         ends=ends,
         times=times,
         outputs=len(times),
         every_step=request.every_step,
         max_steps=options.max_steps,
         patience=patience,
-        kept_t=segment.t,
-        kept_w=segment.w,
-        kept_state=segment.state,
-        counts=segment.count,
-        last_t=segment.last_t,
-        last_w=segment.last_w,
-        last_state=segment.last_state,
-        outcomes=segment.outcome,
-        steps=segment.steps,
         capacity=segment.t.shape[1],
         blocks=layout.block(3 if len(times) else 1),
         rows=layout.rows(10),
         tallies=np.zeros(3 * layout.stride, np.int64),
         runs=len(starts.states),
-        d=layout.d,
-        stride=layout.stride,
+        **layout._asdict(),
     )
+
+
+@inlined
+def _keep(segment: Segment, place: int, t: float, w: Floats, state: Floats, lane: int, d: int, stride: int) -> None:
+    segment.t[place] = t
+    take_lane(at(segment.w, place * d), w, lane, d, stride)
+    take_lane(at(segment.state, place * d), state, lane, d, stride)
 
 
 @routine
 def _integrate(
     _: int,
     *,
-    attempt: Routine,
-    extend: Routine | None,
-    interpolate: Routine | None,
-    state: Floats,
-    new_state: Floats,
-    new_w: Floats,
-    is_cut: Floats,
-    scales: Floats,
-    first_reach: float,
+    method: Method,
+    starts: Runs,
+    segment: Segment,
     control: Ints,
-    starts: Floats,
-    origins: Floats,
-    units: Floats,
     ends: Floats,
     times: Floats,
     outputs: int,
     every_step: bool,
     max_steps: int,
     patience: int,
-    kept_t: Floats,
-    kept_w: Floats,
-    kept_state: Floats,
-    counts: Ints,
-    last_t: Floats,
-    last_w: Floats,
-    last_state: Floats,
-    outcomes: Ints,
-    steps: Ints,
     capacity: int,
     blocks: Floats,
     rows: Floats,
@@ -190,7 +161,7 @@ def _integrate(
     d: int,
     stride: int,
 ) -> None:
-    size = d * stride
+    size, state, new_state, new_w = d * stride, method.state, method.new_state, method.new_w
     w, between_w, between_state = blocks, at(blocks, size), at(blocks, 2 * size)
     t, step, left, error = rows, at(rows, stride), at(rows, 2 * stride), at(rows, 3 * stride)
     end, fraction, window_start = at(rows, 4 * stride), at(rows, 5 * stride), at(rows, 6 * stride)
@@ -203,7 +174,7 @@ def _integrate(
     for lane in range(stride):
         run[lane] = -1
         t[lane] = end[lane] = left[lane] = 0.0
-        put_lane(state, lane, starts, d, stride)
+        put_lane(state, lane, starts.states, d, stride)
 
     while not control[STOP]:
         for lane in range(stride * has_room):
@@ -217,8 +188,9 @@ def _integrate(
                 t[lane] = step[lane] = window_start[lane] = taken[lane] = attempts[lane] = 0.0
                 count[lane] = reported[lane] = 0
                 left[lane] = end[lane] = ends[run[lane]]
-                put_lane(state, lane, at(starts, run[lane] * d), d, stride)
-                begin_lane(scales, lane, at(origins, run[lane] * d), units[run[lane]], first_reach, d, stride)
+                put_lane(state, lane, at(starts.states, run[lane] * d), d, stride)
+                origin, unit = at(starts.origins, run[lane] * d), starts.units[run[lane]]
+                begin_lane(method.scales, lane, origin, unit, method.first_reach, d, stride)
                 for k in range(lane, size, stride):
                     w[k] = new_w[k] = math.nan
         has_room = False
@@ -227,7 +199,7 @@ def _integrate(
         if not n:
             return
         width = padded(n, stride)
-        call(attempt, width, step, left, error, t)
+        call(method.attempt, width, step, left, error, t)
 
         is_extended = False
         while outputs:
@@ -242,17 +214,15 @@ def _integrate(
             if not pending:
                 break
             if not is_extended:
-                if extend:
-                    call(extend, width, between_w, between_state)
+                if method.extend:
+                    call(method.extend, width, between_w, between_state)
                 copy(between_w, new_w, size)
                 is_extended = True
-            call(interpolate, width, between_w, between_state, fraction)
+            call(method.interpolate, width, between_w, between_state, fraction)
             for lane in range(n):
                 if fraction[lane] >= 0.0:
                     place = run[lane] * capacity + count[lane]
-                    kept_t[place] = times[count[lane]]
-                    take_lane(at(kept_w, place * d), between_w, lane, d, stride)
-                    take_lane(at(kept_state, place * d), between_state, lane, d, stride)
+                    _keep(segment, place, times[count[lane]], between_w, between_state, lane, d, stride)
                     count[lane] += 1
 
         for i in range(d):
@@ -267,7 +237,7 @@ def _integrate(
             growth = 0.9 / math.sqrt(math.sqrt(math.sqrt(error[lane])))
             step[lane] *= where(growth > 0.2, min(growth, 10.0), 0.2)
             taken[lane] += error[lane] <= 1.0
-            attempts[lane] += 1.0 - is_cut[lane]  # A step that an event cuts short is no sign of stiffness.
+            attempts[lane] += 1.0 - method.is_cut[lane]  # A step that an event cuts short is no sign of stiffness.
             is_routine = (left[lane] > 0.0) & (step[lane] > EPSILON * t[lane] + 1e-300)
             is_routine &= (taken[lane] < max_steps) & (attempts[lane] < _WINDOW) & (error[lane] != COARSE)
             unusual[lane] = where(is_routine, every_step or d > 64, 1.0)
@@ -278,10 +248,7 @@ def _integrate(
             index, outcome = run[lane], -1
             if every_step and error[lane] <= 1.0:
                 if count[lane] < capacity:
-                    place = index * capacity + count[lane]
-                    kept_t[place] = t[lane]
-                    take_lane(at(kept_w, place * d), w, lane, d, stride)
-                    take_lane(at(kept_state, place * d), state, lane, d, stride)
+                    _keep(segment, index * capacity + count[lane], t[lane], w, state, lane, d, stride)
                 count[lane] += 1
             if error[lane] == COARSE:
                 outcome = IMPRECISE
@@ -299,10 +266,10 @@ def _integrate(
             done = 1000 if outcome >= 0 else int(1000 * t[lane] / end[lane])
             progress, reported[lane] = progress + done - reported[lane], done
             if outcome >= 0:
-                outcomes[index], steps[index], counts[index] = outcome, int(taken[lane]), count[lane]
-                last_t[index] = t[lane]
-                take_lane(at(last_w, index * d), w, lane, d, stride)
-                take_lane(at(last_state, index * d), state, lane, d, stride)
+                segment.outcome[index], segment.steps[index] = outcome, int(taken[lane])
+                segment.count[index], segment.last_t[index] = count[lane], t[lane]
+                take_lane(at(segment.last_w, index * d), w, lane, d, stride)
+                take_lane(at(segment.last_state, index * d), state, lane, d, stride)
                 run[lane], end[lane], left[lane], has_room = -1, t[lane], 0.0, True
         if progress > 20 * runs:
             advance_counter(at(control, _PROGRESS), progress)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
 from flowopt.dynamics.integrators.events import stopping_at_events
 from flowopt.dynamics.integrators.review import Review, overrule
-from flowopt.dynamics.integrators.segment import Options
+from flowopt.dynamics.integrators.segment import Method, Options
 from flowopt.dynamics.integrators.tolerance import PEAK, Tolerance, own_tolerance, point_tolerances, remember
 from flowopt.dynamics.system import System
 from flowopt.kernels.blocks import Layout, copy, lane_maxima
@@ -30,61 +31,49 @@ THROWN = 1e4
 _SAFETY, _DENSE_SAFETY = 0.1, 0.002
 
 
-class Dop853:
-    """The blocks and routines of one thread."""
+class _Stages(NamedTuple):
+    rate: Routine
+    # For each row of the tableau, its weights and the blocks of `slopes` that they apply to.
+    weights: Floats
+    blocks: Ints
+    slopes: Floats
+    # The step of each number in a tile.
+    steps: Floats
+    state: Floats
+    new_state: Floats
+    new_w: Floats
+    zeros: Floats
 
-    def __init__(self, system: System, layout: Layout, options: Options, *, dense: bool) -> None:
-        self.state, self.new_state, self.new_w = (layout.block() for _ in range(3))
-        self.tolerance = tolerance = Tolerance(system, layout, options, _DENSE_SAFETY if dense else _SAFETY)
-        space, faces, (weights, stages) = system.problem._space, system.faces(layout), _table()
-        rate, view = system.rate(layout, faces), faces.view if faces else system.view(layout)
-        review, samples = Review(system, layout, options, tolerance, view), layout.block(3 * bool(faces))
-        slopes, tile = (
-            layout.block(1 + max(_BLOCKS if dense else _BLOCKS[:_STAGES])),
-            min(layout.d, _TILE // layout.stride),
-        )
-        shared = {
-            "rate": rate,
-            "weights": weights,
-            "stages": stages,
-            "state": self.state,
-            "new_state": self.new_state,
-            "new_w": self.new_w,
-            "slopes": slopes,
-            "steps": layout.rows(tile),
-            "zeros": layout.block(),
-            "d": layout.d,
-            "stride": layout.stride,
-        }
-        # `attempt(step, left, error)`: try a step of at most `left` from `state`. An error of 1 is just
-        # acceptable, and it may also be `COARSE`. A step of 0 is replaced by a first guess.
-        self.attempt = _attempt(
-            view=view,
-            review=review.routine,
-            has_features=review.has_features,
-            start=review.start,
-            middle=review.middle,
-            samples=samples,
-            has_faces=bool(faces),
-            is_projected=system.is_dual and space.has_equalities and not (faces or space.softmax),
-            scales=tolerance.scales,
-            # Two blocks that are idle once the error is estimated. Dense output needs the stages, but adds two.
-            work=slopes[(_LAST + 1 if dense else 1) * layout.d * layout.stride :],
-            rows=layout.rows(4),
-            rtol=tolerance.rtol,
-            atol=tolerance.atol,
-            **shared,
-        )
-        # Whether an event cut the last attempt short.
-        self.is_cut = is_cut = layout.rows()
-        if faces:
-            self.attempt = stopping_at_events(self.attempt, faces, layout, self.state, self.new_w, samples, is_cut)
-        # After an attempt, `extend(w, state)` lets `interpolate(w, state, fraction)` give points within the step.
-        # It overwrites those two blocks, and puts the polynomial's terms in the place of the slopes.
-        self.extend = self.interpolate = None
-        if dense:
-            self.extend = _extend(terms=layout.rows(7 * tile), **shared)
-            self.interpolate = _interpolate(view=view, terms=slopes, base=self.state, d=layout.d, stride=layout.stride)
+
+def dop853(system: System, layout: Layout, options: Options, *, dense: bool) -> Method:
+    (d, stride), space, faces = layout, system.problem._space, system.faces(layout)
+    tolerance = Tolerance(system, layout, options, _DENSE_SAFETY if dense else _SAFETY)
+    view, tile = faces.view if faces else system.view(layout), min(d, _TILE // stride)
+    state, new_state, new_w, zeros = (layout.block() for _ in range(4))
+    slopes, samples = layout.block(1 + max(_BLOCKS if dense else _BLOCKS[:_STAGES])), layout.block(3 * bool(faces))
+    stages = _Stages(system.rate(layout, faces), *_table(), slopes, layout.rows(tile), state, new_state, new_w, zeros)
+    attempt = _attempt(
+        stages=stages,
+        view=view,
+        review=Review(system, layout, options, tolerance, view),
+        tolerance=tolerance,
+        samples=samples,
+        has_faces=bool(faces),
+        is_projected=system.is_dual and space.has_equalities and not (faces or space.softmax),
+        # Two blocks that are idle once the error is estimated. Dense output needs the stages, but adds two.
+        work=slopes[(_LAST + 1 if dense else 1) * d * stride :],
+        rows=layout.rows(4),
+        **layout._asdict(),
+    )
+    is_cut, extend, interpolate = layout.rows(), None, None
+    if faces:
+        attempt = stopping_at_events(attempt, faces, layout, state, new_w, samples, is_cut)
+    if dense:
+        extend = _extend(stages=stages, terms=layout.rows(7 * tile), size=d * stride)
+        interpolate = _interpolate(view=view, terms=slopes, base=state, **layout._asdict())
+    return Method(
+        attempt, extend, interpolate, state, new_state, new_w, is_cut, tolerance.scales, tolerance.first_reach
+    )
 
 
 @cache
@@ -101,24 +90,15 @@ def _table() -> tuple[np.ndarray, np.ndarray]:
 
 
 @inlined
-def _combine(
-    out: Floats,
-    base: Floats,
-    steps: Floats,
-    slopes: Floats,
-    weights: Floats,
-    stages: Ints,
-    row: int,
-    size: int,
-    count: int,
-) -> None:
+def _combine(out: Floats, base: Floats, stages: _Stages, slopes: Floats, row: int, size: int, count: int) -> None:
     """`out = base + step * (a row's combination of the slopes)` for `count` numbers, four slopes to a pass."""
+    weights, blocks, steps = stages.weights, stages.blocks, stages.steps
     for start in range(0, count, _TILE):
         tile, old, new = min(_TILE, count - start), at(base, start), at(out, start)
         for j in range(row * _WIDTH, (row + 1) * _WIDTH, 4):
             a, b, c, e = weights[j], weights[j + 1], weights[j + 2], weights[j + 3]
-            p, q = at(slopes, stages[j] * size + start), at(slopes, stages[j + 1] * size + start)
-            r, s = at(slopes, stages[j + 2] * size + start), at(slopes, stages[j + 3] * size + start)
+            p, q = at(slopes, blocks[j] * size + start), at(slopes, blocks[j + 1] * size + start)
+            r, s = at(slopes, blocks[j + 2] * size + start), at(slopes, blocks[j + 3] * size + start)
             if j == row * _WIDTH:
                 for k in range(tile):
                     new[k] = old[k] + steps[k] * (a * p[k] + b * q[k] + c * r[k] + e * s[k])
@@ -134,32 +114,20 @@ def _attempt(
     left: Floats,
     error: Floats,
     *,
-    rate: Routine,
+    stages: _Stages,
     view: Routine,
-    review: Routine | None,
-    has_features: bool,
-    start: Floats,
-    middle: Floats,
+    review: Review,
+    tolerance: Tolerance,
     samples: Floats,
     has_faces: bool,
     is_projected: bool,
-    weights: Floats,
-    stages: Ints,
-    state: Floats,
-    new_state: Floats,
-    new_w: Floats,
-    scales: Floats,
-    rows: Floats,
-    slopes: Floats,
-    steps: Floats,
     work: Floats,
-    zeros: Floats,
-    rtol: float,
-    atol: float,
+    rows: Floats,
     d: int,
     stride: int,
 ) -> None:
-    size = d * stride
+    rate, _, _, slopes, steps, state, new_state, new_w, zeros = stages
+    size, has_features = d * stride, review.has_features
     trial, w, high, low = work, at(work, size), at(slopes, _SPARE * size), at(slopes, (_SPARE + 1) * size)
     # The first stage is not carried over from the last step, so that any lane can take up a new run.
     last, gap, stiffness, worst = at(slopes, _LAST * size), rows, at(rows, stride), at(rows, 2 * stride)
@@ -174,8 +142,8 @@ def _attempt(
         measured = max(0.9 * stiffness[lane], low[lane] / gap[lane])
         measured = where((error[lane] <= 1.0) & (gap[lane] > 0.0), measured, stiffness[lane])
         stiffness[lane] = where(step[lane] == 0.0, 0.0, measured)
-    remember(scales, state, new_w, size)
-    copy(start, new_w, size * has_features)
+    remember(tolerance, state, new_w, size)
+    copy(review.start, new_w, size * has_features)
     for lane in range(n):
         if step[lane] == 0.0:
             step[lane] = math.inf
@@ -189,7 +157,7 @@ def _attempt(
     # The rows lead to each stage in turn, then to the new state, then to the two estimates of its error.
     for row in range(1, _STAGES + 3):
         out = new_state if row < _STAGES else low if row == _STAGES + 2 else high
-        _combine(out, state if row <= _STAGES else zeros, steps, slopes, weights, stages, row, size, size)
+        _combine(out, state if row <= _STAGES else zeros, stages, slopes, row, size, size)
         if row < _STAGES:
             call(rate, n, at(slopes, _BLOCKS[row] * size), new_state, new_w)
         elif row == _STAGES:
@@ -200,13 +168,13 @@ def _attempt(
             lane_maxima(gap, low, n, d, stride)
             # The estimates skip the early stages. One that meets a steep wall throws the later ones back to calm.
             for k in range(size):
-                low[k] = low[k] > abs(high[k] - state[k]) + THROWN * own_tolerance(abs(state[k]), rtol, atol)
+                low[k] = low[k] > abs(high[k] - state[k]) + THROWN * own_tolerance(tolerance, abs(state[k]))
             lane_maxima(thrown, low, n, d, stride)
 
-    halfway = samples if has_faces else middle
+    halfway = samples if has_faces else review.middle
     for k in range(size * (has_features or has_faces)):
         halfway[k] = 0.5 * (state[k] + new_state[k]) + 0.125 * steps[k % _TILE] * (slopes[k] - last[k])
-    copy(middle, halfway, size * (has_features and has_faces))
+    copy(review.middle, halfway, size * (has_features and has_faces))
     copy(at(samples, size), new_state, size * has_faces)
 
     # The tolerances are on w, so the estimate is carried there through the view.
@@ -217,12 +185,12 @@ def _attempt(
     copy(new_w, w, size)
     call(view, n, new_w, new_state)
     on_w = trial
-    point_tolerances(on_w, scales, new_w, rtol, atol, size)
+    point_tolerances(on_w, tolerance, new_w, size)
     copy(at(samples, 2 * size), on_w, size * has_faces)
     for k in range(size):
         w[k] = abs(w[k] - new_w[k]) / on_w[k]
     for k in range(size):
-        scale = 1.0 / own_tolerance(scales[PEAK * size + k], rtol, atol)
+        scale = 1.0 / own_tolerance(tolerance, tolerance.scales[PEAK * size + k])
         high[k], low[k] = abs(high[k]) * scale, abs(low[k]) * scale
     lane_maxima(error, w, n, d, stride)
     lane_maxima(worst, high, n, d, stride)
@@ -237,47 +205,28 @@ def _attempt(
         error[lane] = where(fifth > error[lane], fifth + 0.0 * error[lane], error[lane]) * where(
             third > 1e100, 1.0, damping
         )
-    if review:
-        call(review, n, worst, new_state, new_w, on_w)
+    if review.routine:
+        call(review.routine, n, worst, new_state, new_w, on_w)
         overrule(error, worst, n)
 
 
 @routine
-def _extend(
-    n: int,
-    w: Floats,
-    trial: Floats,
-    *,
-    rate: Routine,
-    weights: Floats,
-    stages: Ints,
-    state: Floats,
-    new_state: Floats,
-    new_w: Floats,
-    slopes: Floats,
-    steps: Floats,
-    terms: Floats,
-    zeros: Floats,
-    d: int,
-    stride: int,
-) -> None:
-    size = d * stride
+def _extend(n: int, w: Floats, trial: Floats, *, stages: _Stages, terms: Floats, size: int) -> None:
+    """It overwrites its two blocks, and puts the polynomial's terms in the place of the slopes."""
+    rate, _, _, slopes, steps, state, new_state, new_w, zeros = stages
     final = at(slopes, _BLOCKS[_STAGES] * size)
     copy(w, new_w, size)
     call(rate, n, final, new_state, w)
     for k in range(3):
-        _combine(trial, state, steps, slopes, weights, stages, _STAGES + 3 + k, size, size)
+        _combine(trial, state, stages, slopes, _STAGES + 3 + k, size, size)
         call(rate, n, at(slopes, _BLOCKS[_STAGES + 1 + k] * size), trial, w)
     for start in range(0, size, _TILE):
         tile, part = min(_TILE, size - start), at(slopes, start)
         for j in range(3, 7):
-            _combine(at(terms, j * tile), zeros, steps, part, weights, stages, _STAGES + 3 + j, size, tile)
+            _combine(at(terms, j * tile), zeros, stages, part, _STAGES + 3 + j, size, tile)
         for k in range(tile):
-            change, first, last = (
-                new_state[start + k] - state[start + k],
-                steps[k] * part[k],
-                steps[k] * final[start + k],
-            )
+            change = new_state[start + k] - state[start + k]
+            first, last = steps[k] * part[k], steps[k] * final[start + k]
             terms[k], terms[tile + k], terms[2 * tile + k] = change, first - change, 2.0 * change - first - last
         for j in range(7):
             copy(at(part, j * size), at(terms, j * tile), tile)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from flowopt.dynamics.integrators.adapter import LEAST_RTOL, Adapter, quiet_solvers
+from flowopt.dynamics.integrators.review import Review
 from flowopt.dynamics.integrators.segment import Options, Request, Runs, Segment
 from flowopt.dynamics.system import System
 from flowopt.kernels.batch import apply
@@ -41,8 +42,7 @@ class _Bound(NamedTuple):
 def _bind(adapter: Adapter) -> _Bound:
     review, d = adapter.review, adapter.d
     shared = {"moves": np.zeros((_MERGED + 1, 3 * d + 1)), "on_w": adapter.on_w, "d": d}
-    parts = {"has_features": review.has_features, "start": review.start, "middle": review.middle}
-    judge = review.routine and _judge(review=review.routine, **parts, **shared)
+    judge = review.routine and _judge(review=review, **shared)
     watched = _watched_slope(
         rate=adapter.rate, on_state=adapter.on_state, allowed=adapter.allowed, judge=judge, **shared
     )
@@ -160,26 +160,15 @@ def _watched_slope(
 
 
 @routine
-def _judge(
-    _: int,
-    cells: Floats,
-    *,
-    review: Routine,
-    has_features: bool,
-    start: Floats,
-    middle: Floats,
-    on_w: Floats,
-    moves: Floats,
-    d: int,
-) -> None:
+def _judge(_: int, cells: Floats, *, review: Review, on_w: Floats, moves: Floats, d: int) -> None:
     """Review the moves that were kept, and keep only the last."""
     width, count = 3 * d + 1, int(cells[_MOVES]) - 1
     for k in range(count + (count > 0)):
         first, last = at(moves, max(k - 1, 0) * width), at(moves, (k or count) * width)
-        for i in range(d * has_features):
+        for i in range(d * review.has_features):
             bend = 0.125 * (last[3 * d] - first[3 * d]) * (first[d + i] - last[d + i])
-            start[i], middle[i] = first[2 * d + i], 0.5 * (first[i] + last[i]) + bend
-        call(review, 1, at(cells, _VERDICT), last, at(last, 2 * d), on_w)
+            review.start[i], review.middle[i] = first[2 * d + i], 0.5 * (first[i] + last[i]) + bend
+        call(review.routine, 1, at(cells, _VERDICT), last, at(last, 2 * d), on_w)
         is_sound = 0.0 <= cells[_VERDICT] <= 1.0
         if is_sound and not k:
             break

@@ -6,7 +6,7 @@ Every integrator submits its steps to this review.
 from __future__ import annotations
 
 import math
-from functools import reduce
+from functools import partial, reduce
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from flowopt.dynamics.integrators.segment import Options
 from flowopt.dynamics.integrators.tolerance import SIZE, Tolerance
 from flowopt.dynamics.system import System
 from flowopt.kernels.blocks import Layout, copy, fill
+from flowopt.kernels.chains import chain, combining
 from flowopt.kernels.jit import inlined
 from flowopt.kernels.pointers import Floats, at, call, where
 from flowopt.kernels.routine import Routine, routine
@@ -34,6 +35,12 @@ class Review:
     and it grows like the error of DOP853. `routine` is None if there is nothing to review.
     """
 
+    routine: Routine | None
+    # If not, it looks at neither `start` nor `middle`.
+    has_features: bool
+    start: Floats
+    middle: Floats
+
     def __init__(self, system: System, layout: Layout, options: Options, tolerance: Tolerance, view: Routine) -> None:
         part = system.surveyed(layout)
         surveys, may_saturate = system.surveys(layout), system.may_saturate and options.checks_rounding
@@ -41,9 +48,9 @@ class Review:
         # The points that are surveyed take the place of these two.
         points = layout.block(4 * self.has_features)
         self.start, self.middle = np.split(points, 4)[:2] if surveys else (points, points)
-        self.routine: Routine | None = None
+        self.routine = None
         if surveys or may_saturate:
-            survey = reduce(lambda a, b: _added(first=a, second=b, row=layout.rows()), surveys) if surveys else None
+            survey = reduce(partial(_added, layout), surveys) if surveys else None
             # No simple combination of these is zero.
             pattern = _RESOLUTION * np.cos(np.arange(1, 1 + part.d * self.has_features) ** 2)
             self.routine = _review(
@@ -68,14 +75,9 @@ def overrule(error: Floats, verdict: Floats, n: int) -> None:
         error[lane] = where(is_telling, verdict[lane], error[lane])
 
 
-@routine
-def _added(
-    n: int, total: Floats, ends: Floats, middles: Floats, *, first: Routine, second: Routine, row: Floats
-) -> None:
-    call(first, n, total, ends, middles)
-    call(second, n, row, ends, middles)
-    for lane in range(n):
-        total[lane] += row[lane]
+def _added(layout: Layout, first: Routine, second: Routine) -> Routine:
+    row, add = layout.rows(), combining(1, 1, layout.stride)
+    return chain(lambda out, a, b: [(first, out, a, b), (second, row, a, b), (add, out, out, row)])
 
 
 @routine

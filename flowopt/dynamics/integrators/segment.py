@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from flowopt.dynamics.status import NAMES
+from flowopt.kernels.pointers import Floats, Ints
+from flowopt.kernels.routine import Routine
 
 # Outcomes beside the statuses: the steps shrank to nothing, or there would be too many of them.
 STUCK, STIFF = len(NAMES), len(NAMES) + 1
@@ -30,13 +32,32 @@ class Options(NamedTuple):
 class Runs(NamedTuple):
     """Where some runs are, and where they began. The first axis of each array counts them."""
 
-    states: np.ndarray
-    origins: np.ndarray
+    states: Floats
+    origins: Floats
     # The size of a coordinate that began at zero.
-    units: np.ndarray
+    units: Floats
 
     def select(self, runs: Any) -> Runs:
         return Runs(*(array[runs] for array in self))
+
+
+class Method(NamedTuple):
+    """The routines and the blocks with which one thread takes steps in compiled code."""
+
+    # `routine(step, left, error, t)`: try a step of at most `left` from `state`, to `new_state` and `new_w`. An error
+    # of 1 is just acceptable, and it may also be `COARSE`. A step of 0 is replaced by a first guess.
+    attempt: Routine
+    # After an attempt, `extend(w, state)` lets `interpolate(w, state, fraction)` give points within the step.
+    extend: Routine | None
+    interpolate: Routine | None
+    state: Floats
+    new_state: Floats
+    new_w: Floats
+    # For each lane, whether an event cut the last attempt short.
+    is_cut: Floats
+    # Those of its `Tolerance`.
+    scales: Floats
+    first_reach: float
 
 
 class Request(NamedTuple):
@@ -52,16 +73,16 @@ class Segment:
     """Some integrated runs. The first axis of each array counts them."""
 
     # The points kept: of each run, the first `count`.
-    t: np.ndarray
-    w: np.ndarray
-    state: np.ndarray
-    count: np.ndarray
+    t: Floats
+    w: Floats
+    state: Floats
+    count: Ints
     # The last good point.
-    last_t: np.ndarray
-    last_w: np.ndarray
-    last_state: np.ndarray
-    outcome: np.ndarray
-    steps: np.ndarray
+    last_t: Floats
+    last_w: Floats
+    last_state: Floats
+    outcome: Ints
+    steps: Ints
 
     @classmethod
     def empty(cls, runs: int, capacity: int, d: int) -> Segment:

@@ -14,12 +14,13 @@ from typing import Any
 import sympy as sp
 
 from flowopt.dynamics.integrators.review import Review, overrule
-from flowopt.dynamics.integrators.segment import Options
+from flowopt.dynamics.integrators.segment import Method, Options
 from flowopt.dynamics.integrators.tolerance import PEAK, Tolerance, own_tolerance, point_tolerances, remember
 from flowopt.dynamics.rule_graphs import block_axes, velocities
 from flowopt.dynamics.system import System, Variant
 from flowopt.kernels import functions
 from flowopt.kernels.blocks import Layout, copy, fill, lane_maxima
+from flowopt.kernels.chains import chain
 from flowopt.kernels.elementary import polynomial
 from flowopt.kernels.graph import Column, Graph, Node, Place, below
 from flowopt.kernels.jets import Jets, NoSeries
@@ -59,39 +60,26 @@ def _order(options: Options) -> int:
     return max(2 * int(2.1 - 0.45 * math.log10(options.rtol)), 8)
 
 
-class Taylor:
-    """The blocks and routines of one thread, as in `Dop853`."""
-
-    extend = None
-
-    def __init__(self, program: Program, system: System, layout: Layout, options: Options, *, dense: bool) -> None:
-        self.tolerance = tolerance = Tolerance(system, layout, options, _SAFETY)
-        view, order = system.view(layout), _order(options)
-        review = Review(system, layout, options, tolerance, view)
-        size, part = layout.d * layout.stride, system.point_layout(layout)
-        self.state, results = layout.block(), layout.rows(layout.d * (order + 5) + 2)
-        self.new_state, self.new_w = results[:size], results[size : 2 * size]
-        self.interpolate, self.is_cut = None, layout.rows()
-        if dense or review.has_features:
-            terms = results[4 * size + layout.stride :]
-            self.interpolate = _interpolate(
-                polynomial=_polynomial(layout.d, order).bind({}, layout), view=view, terms=terms
-            )
-        self.attempt = _attempt(
-            expand=program.bind(system.rule_values(part.d), layout),
-            view=view,
-            review=review.routine,
-            interpolate=self.interpolate if review.has_features else None,
-            start=review.start,
-            middle=review.middle,
-            state=self.state,
-            results=results,
-            limits=layout.rows(3 * layout.d + 2),
-            scales=tolerance.scales,
-            rtol=tolerance.rtol,
-            atol=tolerance.atol,
-            **layout._asdict(),
-        )
+def taylor_method(program: Program, system: System, layout: Layout, options: Options, *, dense: bool) -> Method:
+    tolerance, view, order = Tolerance(system, layout, options, _SAFETY), system.view(layout), _order(options)
+    review, size, interpolate = Review(system, layout, options, tolerance, view), layout.d * layout.stride, None
+    state, results = layout.block(), layout.rows(layout.d * (order + 5) + 2)
+    if dense or review.has_features:
+        evaluate, terms = _polynomial(layout.d, order).bind({}, layout), results[4 * size + layout.stride :]
+        interpolate = chain(lambda w, state, fraction: [(evaluate, state, fraction, terms), (view, w, state)])
+    attempt = _attempt(
+        expand=program.bind(system.rule_values(system.point_layout(layout).d), layout),
+        view=view,
+        review=review,
+        interpolate=interpolate,
+        state=state,
+        results=results,
+        limits=layout.rows(3 * layout.d + 2),
+        tolerance=tolerance,
+        **layout._asdict(),
+    )
+    ends = results[:size], results[size : 2 * size]
+    return Method(attempt, None, interpolate, state, *ends, layout.rows(), tolerance.scales, tolerance.first_reach)
 
 
 @lru_cache(maxsize=64)
@@ -216,16 +204,12 @@ def _attempt(
     *,
     expand: Routine,
     view: Routine,
-    review: Routine | None,
+    review: Review,
     interpolate: Routine | None,
-    start: Floats,
-    middle: Floats,
     state: Floats,
     results: Floats,
     limits: Floats,
-    scales: Floats,
-    rtol: float,
-    atol: float,
+    tolerance: Tolerance,
     d: int,
     stride: int,
 ) -> None:
@@ -235,34 +219,26 @@ def _attempt(
     # The results are the new state and point, their errors, the step, and the polynomial.
     new_w, errors = at(results, size), at(results, 2 * size)
     call(view, n, w, state)
-    remember(scales, state, w, size)
-    point_tolerances(on_w, scales, w, rtol, atol, size)
+    remember(tolerance, state, w, size)
+    point_tolerances(on_w, tolerance, w, size)
     for k in range(size):
-        on_state[k] = own_tolerance(scales[PEAK * size + k], rtol, atol)
+        on_state[k] = own_tolerance(tolerance, tolerance.scales[PEAK * size + k])
     copy(row, step, n)
     copy(at(row, stride), left, n)
     call(expand, n, results, state, limits)
     copy(step, at(results, 4 * size), n)
 
-    point_tolerances(on_w, scales, new_w, rtol, atol, size)
+    point_tolerances(on_w, tolerance, new_w, size)
     for k in range(2 * size):
         errors[k] = abs(errors[k]) / limits[k]
     lane_maxima(error, errors, n, 2 * d, stride)
     for lane in range(n):
         # The next step is chosen afresh, so one that has passed need not hold it back.
         error[lane] = where(error[lane] < 1.0, error[lane] ** 4, error[lane])
-    if interpolate:
-        copy(start, w, size)
+    if review.has_features:
+        copy(review.start, w, size)
         fill(row, 0.5, n)
-        call(interpolate, n, w, middle, row)
-    if review:
-        call(review, n, row, results, new_w, on_w)
+        call(interpolate, n, w, review.middle, row)
+    if review.routine:
+        call(review.routine, n, row, results, new_w, on_w)
         overrule(error, row, n)
-
-
-@routine
-def _interpolate(
-    n: int, w: Floats, state: Floats, fraction: Floats, *, polynomial: Routine, view: Routine, terms: Floats
-) -> None:
-    call(polynomial, n, state, fraction, terms)
-    call(view, n, w, state)

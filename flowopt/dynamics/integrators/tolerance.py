@@ -34,6 +34,10 @@ _ROUNDS = 30
 class Tolerance:
     """The tolerances of the lanes of one thread, `safety` times tighter than the options."""
 
+    rtol: float
+    atol: float
+    scales: Floats
+
     def __init__(self, system: System, layout: Layout, options: Options, safety: float) -> None:
         self._system, self._layout = system, layout
         self.rtol, self.atol = max(safety * options.rtol, EPSILON), safety * options.atol
@@ -57,8 +61,8 @@ class Tolerance:
         problem, d = self._system.problem, self._layout.d
         groups = 1 if problem.geometry._routines.separable and not problem._space.has_constraint else min(d, _GROUPS)
         spread = 4.0 * EPSILON * (len(problem._space.equalities(self._system.point_layout(self._layout).d)[1]) > 1)
-        parts = {"view": view or self._system.view(self._layout), "work": self._layout.block(2), "scales": self.scales}
-        return _on_state(rtol=self.rtol, atol=self.atol, groups=groups, spread=spread, d=d, **parts)
+        view, work = view or self._system.view(self._layout), self._layout.block(2)
+        return _on_state(view=view, tolerance=self, work=work, groups=groups, spread=spread, d=d)
 
 
 @inlined
@@ -71,8 +75,9 @@ def begin_lane(scales: Floats, lane: int, origin: Floats, unit: float, reach: fl
 
 
 @inlined
-def remember(scales: Floats, state: Floats, w: Floats, size: int) -> None:
+def remember(tolerance: Tolerance, state: Floats, w: Floats, size: int) -> None:
     """Take note of a point on the path."""
+    scales = tolerance.scales
     origin, reach, peak = at(scales, ORIGIN * size), at(scales, REACH * size), at(scales, PEAK * size)
     for k in range(size):
         reach[k] = max(reach[k], abs(w[k] - origin[k]))
@@ -81,7 +86,8 @@ def remember(scales: Floats, state: Floats, w: Floats, size: int) -> None:
 
 
 @inlined
-def point_tolerances(out: Floats, scales: Floats, w: Floats, rtol: float, atol: float, size: int) -> None:
+def point_tolerances(out: Floats, tolerance: Tolerance, w: Floats, size: int) -> None:
+    rtol, atol, scales = tolerance.rtol, tolerance.atol, tolerance.scales
     origin, first, known = at(scales, ORIGIN * size), at(scales, SIZE * size), at(scales, REACH * size)
     depth = at(scales, DEPTH * size)
     for k in range(size):
@@ -91,9 +97,9 @@ def point_tolerances(out: Floats, scales: Floats, w: Floats, rtol: float, atol: 
 
 
 @inlined
-def own_tolerance(peak: float, rtol: float, atol: float) -> float:
+def own_tolerance(tolerance: Tolerance, peak: float) -> float:
     """The state has a tolerance of its own, since w may have underflowed or be resting at a kink."""
-    return atol + rtol * (1.0 + 0.1 * peak)
+    return tolerance.atol + tolerance.rtol * (1.0 + 0.1 * peak)
 
 
 def allowed_errors(system: System, runs: Runs, options: Options) -> tuple[np.ndarray, np.ndarray]:
@@ -117,10 +123,8 @@ def _on_state(
     on_w: Floats,
     *,
     view: Routine,
-    scales: Floats,
+    tolerance: Tolerance,
     work: Floats,
-    rtol: float,
-    atol: float,
     groups: int,
     spread: float,
     d: int,
@@ -131,12 +135,12 @@ def _on_state(
         if not abs(w[i]) + abs(state[i]) < math.inf:
             allowed[0] = math.nan
             return
-    remember(scales, state, w, d)
-    point_tolerances(on_w, scales, w, rtol, atol, d)
+    remember(tolerance, state, w, d)
+    point_tolerances(on_w, tolerance, w, d)
     # A projection spreads the rounding of the largest coordinate over the others.
-    shared = min(spread * lane_magnitude(state, 0, d, 1), 0.1 * rtol)
+    shared = min(spread * lane_magnitude(state, 0, d, 1), 0.1 * tolerance.rtol)
     for i in range(d):
-        loosest = own_tolerance(scales[PEAK * d + i], rtol, atol)
+        loosest = own_tolerance(tolerance, tolerance.scales[PEAK * d + i])
         allowed[i] = min(8.0 * allowed[i], loosest) if allowed[i] > 0.0 else loosest
 
     for group in range(groups):

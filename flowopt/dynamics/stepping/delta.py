@@ -12,8 +12,8 @@ import sympy as sp
 
 from flowopt.errors import FormulaError
 from flowopt.kernels.blocks import Layout
-from flowopt.kernels.pointers import Floats, call
-from flowopt.kernels.routine import Routine, routine
+from flowopt.kernels.chains import chain
+from flowopt.kernels.routine import Routine
 from flowopt.labels import labels_along
 from flowopt.model.kernels import RowKernels
 from flowopt.model.problem import Problem
@@ -109,16 +109,14 @@ class _Cost(Convex):
         return self._kernels.separable
 
     def gradient(self, layout: Layout) -> Routine:
-        return _from_old(kernel=self._kernels.gradient.bind(self._values, layout), old=self._old)
+        return self._from_old(self._kernels.gradient.bind(self._values, layout))
 
     def product(self, layout: Layout) -> Routine:
-        return _from_old(kernel=self._kernels.product.bind(self._values, layout), old=self._old)
+        return self._from_old(self._kernels.product.bind(self._values, layout))
 
     def extent(self, d: int) -> Extent:
         # The bounds may move with the current point, which at least is always inside them.
         return Extent(np.full(d, -np.inf), np.full(d, np.inf), self._old)
 
-
-@routine
-def _from_old(n: int, out: Floats, x: Floats, u: Floats, *, kernel: Routine, old: Floats) -> None:
-    call(kernel, n, out, x, u, old)
+    def _from_old(self, kernel: Routine) -> Routine:
+        return chain(lambda out, x, u: [(kernel, out, x, u, self._old)])

@@ -32,19 +32,27 @@ _PROGRESS = threads.DONE
 _FAR = 1e100
 # So many runs repay code for the very lengths of short arrays.
 _LARGE = 256
+# The driver's rows: each lane's constant step or factor, a step's fourth block, and the schedule's present step.
+_SCALE, _SHARED, _FACTOR = 3, 4, 6
 
 
 class Lanes:
     """What the driver shares with the routines of one thread."""
 
+    # The run in each lane, whether it is still going, and the count of steps that they have all taken.
+    run: Ints
+    live: Ints
+    clock: Ints
+    # Why a lane is not finite, if `advance` knows better than the driver.
+    status: Ints
+    # A step's third block, which the driver's own rows follow.
+    numbers: Floats
+
     def __init__(self, layout: Layout, runs: int, *, has_average: bool = True) -> None:
         self.layout, self.count, self.has_average = layout, min(runs, layout.stride), has_average
         self.is_large = runs >= _LARGE and layout.stride > 1
-        # The run in each lane, and the count of steps that they have all taken.
-        self.run = np.zeros(layout.stride, np.int64)
-        self.clock = np.zeros(1, np.int64)
-        # Why a lane is not finite, if `advance` knows better than the driver.
-        self.status = np.zeros(layout.stride, np.int64)
+        self.run, self.live, self.status = np.zeros((3, layout.stride), np.int64)
+        self.clock, self.numbers = np.zeros(1, np.int64), layout.rows(_FACTOR + 1)
 
 
 class Stepper(NamedTuple):
@@ -87,6 +95,45 @@ class Job:
     kept: tuple[Kept, Hashable] | None = None
 
 
+class _Starts(NamedTuple):
+    # The runs in the order in which they are taken, and the start of each.
+    order: Ints
+    runs: int
+    origin: Ints
+    w: Floats
+    carrier: Floats
+    declared: Floats
+    # If not, `begin` gives the declared states.
+    is_given: bool
+
+
+class _Steps(NamedTuple):
+    """As in `StepPlan` and `Job`."""
+
+    scale: Floats
+    count: Ints
+    last: Floats
+    limit: int
+    schedule: Routine | None
+    elapsed: int
+
+
+class _Results(NamedTuple):
+    # For each run and each of its slots: a point, and so many entries of theta and of the declared states.
+    w: Floats
+    theta: Floats
+    declared: Floats
+    duals: int
+    rows: int
+    slots: int
+    every: int
+    # For each run: so many entries of its sum for the average, its status, and its count of steps.
+    totals: Floats
+    summed: int
+    status: Ints
+    taken: Ints
+
+
 def drive(job: Job, only: np.ndarray | None = None) -> Record:
     """Take all the runs, or `only` some of them. For a run that broke down, `average` is its last good point."""
     plan, layout, every = job.plan, job.layout, job.every
@@ -106,38 +153,15 @@ def drive(job: Job, only: np.ndarray | None = None) -> Record:
     kept, key = job.kept or (Kept(), None)
     key, runners = (key, layout, min(len(order), _LARGE)), []
 
+    carrier0, declared0 = (job.w0 if given is None else given for given in (job.theta0, job.declared0))
+    starts = _Starts(order, len(order), job.origin, job.w0, carrier0, declared0, job.declared0 is not None)
+    results = _Results(w, theta, declared, d * is_dual, job.rows, slots, every, totals, totals.shape[1], status, taken)
+
     def bind(control: np.ndarray) -> Routine:
         runners.append(runner := kept.take(key) or _runner(job, len(order)))
-        return _drive(
-            **runner,
-            schedule=plan.schedule and plan.schedule._bind(),
-            control=control,
-            order=order,
-            origin=job.origin,
-            w0=job.w0,
-            carrier0=job.w0 if job.theta0 is None else job.theta0,
-            declared0=job.w0 if job.declared0 is None else job.declared0,
-            is_given=job.declared0 is not None,
-            scales=plan.scale,
-            counts=plan.count,
-            lasts=plan.last,
-            limit=plan.limit,
-            elapsed=job.elapsed,
-            every=every,
-            slots=slots,
-            saved_w=w,
-            saved_theta=theta,
-            saved_declared=declared,
-            duals=d * is_dual,
-            rows=job.rows,
-            totals=totals,
-            statuses=status,
-            taken=taken,
-            summed=totals.shape[1],
-            runs=len(order),
-            d=d,
-            stride=layout.stride,
-        )
+        schedule = plan.schedule._bind() if plan.schedule else None
+        steps = _Steps(plan.scale, plan.count, plan.last, plan.limit, schedule, job.elapsed)
+        return _drive(**runner, starts=starts, steps=steps, results=results, control=control)
 
     threads.run_workers(
         bind,
@@ -147,7 +171,7 @@ def drive(job: Job, only: np.ndarray | None = None) -> Record:
         total=float(plan.count.sum(dtype=float)),
     )
     for runner in runners:
-        kept.give(key, runner, runner["advance"].size + 2 * len(runner["first_block"]))
+        kept.give(key, runner, runner["stepper"].advance.size + 2 * len(runner["block"]))
     start = job.w0 if runs == len(job.w0) == 1 else job.w0[job.origin]
     if plan.count.all():
         totals /= np.where(status, 1.0, plan.end)[:, None]
@@ -169,20 +193,46 @@ def drive(job: Job, only: np.ndarray | None = None) -> Record:
 def _runner(job: Job, runs: int) -> dict[str, Any]:
     """The driver's settings that serve any number of calls: the routines and the memory of one thread."""
     layout, lanes = job.layout, Lanes(job.layout, runs, has_average=job.has_average)
-    settings, rows = job.bind(lanes)._asdict(), (2 + job.has_average) * layout.d + job.rows
-    settings["first_block"] = block = layout.rows(rows)
-    settings["second_block"] = block if settings.pop("is_in_place") else layout.rows(rows)
-    settings |= {"run": lanes.run, "clock": lanes.clock, "status": lanes.status}
-    return settings | {"live": np.zeros(layout.stride, np.int64), "numbers": layout.rows(8)}
+    stepper, rows = job.bind(lanes), (2 + job.has_average) * layout.d + job.rows
+    block = layout.rows(rows)
+    other = block if stepper.is_in_place else layout.rows(rows)
+    return {"stepper": stepper, "lanes": lanes, "block": block, "other": other, **layout._asdict()}
 
 
 @inlined
-def _save(saved: tuple[Floats, ...], place: int, block: Floats, lane: int, sizes: tuple[int, ...], stride: int) -> None:
-    take_lane(at(saved[0], place * sizes[0]), block, lane, sizes[0], stride)
-    if sizes[1]:
-        take_lane(at(saved[1], place * sizes[1]), at(block, sizes[0] * stride), lane, sizes[1], stride)
-    if sizes[2]:
-        take_lane(at(saved[2], place * sizes[2]), at(block, 2 * sizes[0] * stride), lane, sizes[2], stride)
+def _load(block: Floats, lanes: Lanes, starts: _Starts, first: int, n: int, rows: int, d: int, stride: int) -> None:
+    """Put n runs in the lanes. Any spare lanes repeat the last of them."""
+    for lane in range(stride):
+        lanes.run[lane] = starts.order[first + min(lane, n - 1)]
+        lanes.live[lane], lanes.status[lane], start = lane < n, 0, starts.origin[lanes.run[lane]]
+        put_lane(block, lane, at(starts.w, start * d), d, stride)
+        put_lane(at(block, d * stride), lane, at(starts.carrier, start * d), d, stride)
+        put_lane(at(block, 2 * d * stride), lane, at(starts.declared, start * rows), rows * starts.is_given, stride)
+
+
+@inlined
+def _save(results: _Results, place: int, block: Floats, lane: int, d: int, stride: int) -> None:
+    take_lane(at(results.w, place * d), block, lane, d, stride)
+    if results.duals:
+        take_lane(at(results.theta, place * d), at(block, d * stride), lane, d, stride)
+    if results.rows:
+        take_lane(at(results.declared, place * results.rows), at(block, 2 * d * stride), lane, results.rows, stride)
+
+
+@inlined
+def _blank(results: _Results, place: int, count: int, d: int) -> None:
+    for history, size in ((results.w, d), (results.theta, results.duals), (results.declared, results.rows)):
+        fill(at(history, place * size), math.nan, count * size)
+
+
+@inlined
+def _breakdown(block: Floats, lanes: Lanes, lane: int, d: int, stride: int) -> int:
+    """The status of a lane whose point is not finite, and otherwise 0."""
+    size = lane_magnitude(block, lane, d, stride)
+    if size < math.inf:
+        return 0
+    is_far = size == math.inf or lane_magnitude(at(block, d * stride), lane, d, stride) > _FAR
+    return lanes.status[lane] or (DIVERGED if is_far else LEFT_DOMAIN)
 
 
 @inlined
@@ -197,146 +247,101 @@ def _is_alarmed(alarm: Floats, live: Ints, n: int) -> bool:
 def _drive(
     _: int,
     *,
-    advance: Routine,
-    is_fused: bool,
-    begin: Routine | None,
-    review: Routine | None,
-    settle: Routine | None,
-    schedule: Routine | None,
+    stepper: Stepper,
+    lanes: Lanes,
+    starts: _Starts,
+    steps: _Steps,
+    results: _Results,
     control: Ints,
-    order: Ints,
-    origin: Ints,
-    w0: Floats,
-    carrier0: Floats,
-    declared0: Floats,
-    is_given: bool,
-    scales: Floats,
-    counts: Ints,
-    lasts: Floats,
-    limit: int,
-    elapsed: int,
-    every: int,
-    slots: int,
-    saved_w: Floats,
-    saved_theta: Floats,
-    saved_declared: Floats,
-    duals: int,
-    rows: int,
-    totals: Floats,
-    summed: int,
-    statuses: Ints,
-    taken: Ints,
-    run: Ints,
-    clock: Ints,
-    status: Ints,
-    live: Ints,
-    first_block: Floats,
-    second_block: Floats,
-    numbers: Floats,
-    runs: int,
+    block: Floats,
+    other: Floats,
     d: int,
     stride: int,
 ) -> None:
-    size, total = d * stride, (2 * d + rows) * stride
-    saved, sizes, block, other = (saved_w, saved_theta, saved_declared), (d, duals, rows), first_block, second_block
+    run, live, numbers, schedule, every = lanes.run, lanes.live, lanes.numbers, steps.schedule, results.every
     alarm, step, time = at(numbers, ALARM * stride), at(numbers, SIZE * stride), at(numbers, TIME * stride)
-    scale, shared, factor = at(numbers, 3 * stride), at(numbers, 4 * stride), at(numbers, 6 * stride)
+    scale, shared, factor = at(numbers, _SCALE * stride), at(numbers, _SHARED * stride), at(numbers, _FACTOR * stride)
+    slots, total = results.slots, (2 * d + results.rows) * stride
     # If every point is saved, attending to the lanes for each would take longer than the steps.
-    saves_in_passing = every == 1 and not settle
-    burst = 4096 if settle else max(1, min(4096, (2**27 if is_fused else 2**20) // size))
-
+    saves_in_passing = every == 1 and not stepper.settle
+    takes_many = stepper.is_fused and not (schedule or saves_in_passing)
+    burst = 4096 if stepper.settle else max(1, min(4096, (2**27 if stepper.is_fused else 2**20) // (d * stride)))
     while True:
         first = advance_counter(at(control, NEXT_BLOCK), stride)
-        if first >= runs:
+        if first >= starts.runs:
             return
-        n = min(stride, runs - first)
-        fill(at(block, total), 0.0, summed * stride)
+        n = min(stride, starts.runs - first)
+        _load(block, lanes, starts, first, n, results.rows, d, stride)
+        fill(at(block, total), 0.0, results.summed * stride)
         for lane in range(stride):
-            run[lane] = order[first + min(lane, n - 1)]
-            live[lane], status[lane], start = lane < n, 0, origin[run[lane]]
-            step[lane] = scale[lane] = scales[run[lane]]
-            time[lane] = elapsed * scale[lane]
-            put_lane(block, lane, at(w0, start * d), d, stride)
-            put_lane(at(block, size), lane, at(carrier0, start * d), d, stride)
-            put_lane(at(block, 2 * size), lane, at(declared0, start * rows), rows * is_given, stride)
-
+            step[lane] = scale[lane] = steps.scale[run[lane]]
+            time[lane] = steps.elapsed * scale[lane]
         k = slot = single_until = 0
-        is_broken, clock[0], shared[CLOCK] = False, 0, elapsed
-        if begin and not is_given:
+        is_broken, lanes.clock[0], shared[CLOCK] = False, 0, steps.elapsed
+        if stepper.begin and not starts.is_given:
             if schedule:
                 shared[COUNT] = 1.0
                 call(schedule, 1, factor, shared)
                 fill(step, factor[0], stride)
-            call(begin, padded(n, stride), block, block, numbers, shared)
+            call(stepper.begin, padded(n, stride), block, block, numbers, shared)
         while n:
             # Attend to the lanes: save points, retire runs, shorten last steps, and see when to do so again.
-            pause, is_due = min(limit, k + burst), False
+            pause, is_due = min(steps.limit, k + burst), False
             if saves_in_passing:
                 slot, is_due = k, True
             elif every != LAST_ONLY:
                 slot += k > slot * every
                 is_due = k == slot * every
                 pause = min(pause, (slot + is_due) * every)
-            if settle and k and (is_broken or is_due or k == min(limit, counts[run[0]])):
-                call(settle, 1, block)
+            if stepper.settle and k and (is_broken or is_due or k == min(steps.limit, steps.count[run[0]])):
+                call(stepper.settle, 1, block)
             width, n, is_last = n, 0, False
             for lane in range(width):
                 if not live[lane]:
                     continue
-                index, outcome, ends = run[lane], 0, k == counts[run[lane]]
-                has_broken = is_broken and not lane_magnitude(block, lane, d, stride) < math.inf
-                if has_broken:
-                    reach = lane_magnitude(at(block, size), lane, d, stride)
-                    far = reach > _FAR or lane_magnitude(block, lane, d, stride) == math.inf
-                    outcome = status[lane] or (DIVERGED if far else LEFT_DOMAIN)
-                elif k == limit and not ends:
-                    outcome = MAX_STEPS
-                unsaved = slot
-                if not has_broken and (is_due or ends):
+                index, ends, unsaved = run[lane], k == steps.count[run[lane]], slot
+                breakdown = _breakdown(block, lanes, lane, d, stride) if is_broken else 0
+                outcome = breakdown or MAX_STEPS * (k == steps.limit and not ends)
+                if not breakdown and (is_due or ends):
                     # A run that has ended repeats its last point to the end of the history.
                     unsaved = slots if ends else slot + 1
                     for place in range(index * slots + slot, index * slots + unsaved):
-                        _save(saved, place, block, lane, sizes, stride)
-                for part in range(3 * (outcome > 0)):
-                    fill(
-                        at(saved[part], (index * slots + unsaved) * sizes[part]),
-                        math.nan,
-                        (slots - unsaved) * sizes[part],
-                    )
+                        _save(results, place, block, lane, d, stride)
+                if outcome:
+                    _blank(results, index * slots + unsaved, slots - unsaved, d)
                 if outcome or ends:
-                    take_lane(at(totals, index * d), other if outcome else at(block, total), lane, summed, stride)
-                    live[lane], statuses[index], taken[index] = 0, outcome, k - has_broken
+                    kept = other if outcome else at(block, total)
+                    take_lane(at(results.totals, index * d), kept, lane, results.summed, stride)
+                    live[lane], results.status[index], results.taken[index] = 0, outcome, k - (breakdown > 0)
                     step[lane] = scale[lane] = 0.0
                 else:
-                    n = lane + 1
-                    is_short = lasts[index] != scale[lane] or schedule != 0
-                    pause = min(pause, max(k + 1, counts[index] - is_short))
-                    if k + 1 == counts[index]:
-                        step[lane], is_last = lasts[index], True
-
+                    n, is_short = lane + 1, steps.last[index] != scale[lane] or schedule != 0
+                    pause = min(pause, max(k + 1, steps.count[index] - is_short))
+                    if k + 1 == steps.count[index]:
+                        step[lane], is_last = steps.last[index], True
             begun, width, is_broken = k, padded(n, stride), False
             while n and k < pause and not (is_broken or control[STOP]):
-                count = pause - k if is_fused and k >= single_until and not (schedule or saves_in_passing) else 1
+                count = pause - k if takes_many and k >= single_until else 1
                 if schedule and not is_last:
                     shared[COUNT] = k + 1
                     call(schedule, 1, factor, shared)
                     for lane in range(width):
                         step[lane] = scale[lane] * factor[0]
-                clock[0], shared[COUNT], shared[CLOCK] = k, count, elapsed + k
-                call(advance, width, other, block, numbers, shared)
+                lanes.clock[0], shared[COUNT], shared[CLOCK] = k, count, steps.elapsed + k
+                call(stepper.advance, width, other, block, numbers, shared)
                 is_broken = _is_alarmed(alarm, live, n)
                 if is_broken and count > 1:
                     is_broken, single_until = False, pause
                     continue
-                if is_broken and review:
-                    call(review, width, other, block)
+                if is_broken and stepper.review:
+                    call(stepper.review, width, other, block)
                 block, other, k = other, block, k + count
                 for lane in range(width):
-                    time[lane] = time[lane] + step[lane] if schedule else (elapsed + k) * scale[lane]
+                    time[lane] = time[lane] + step[lane] if schedule else (steps.elapsed + k) * scale[lane]
                 if saves_in_passing and k < pause and not is_broken:
                     for lane in range(n):
                         if live[lane]:
-                            _save(saved, run[lane] * slots + k, block, lane, sizes, stride)
+                            _save(results, run[lane] * slots + k, block, lane, d, stride)
             if control[STOP]:
                 return
             if k - begun > 1 or d > 64 or k % 64 == 0:

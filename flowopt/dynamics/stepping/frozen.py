@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 
 from flowopt.dynamics.integrators import compiled
-from flowopt.dynamics.integrators.dop853 import Dop853
+from flowopt.dynamics.integrators.dop853 import dop853
 from flowopt.dynamics.integrators.segment import STUCK, Options, Request, Runs, Segment
 from flowopt.dynamics.status import FAILED
 from flowopt.dynamics.stepping.driver import Lanes
 from flowopt.dynamics.stepping.step import Recipe
 from flowopt.dynamics.system import GradientFlow, with_features
 from flowopt.kernels.blocks import Layout, copy, put_lane, take_lane
+from flowopt.kernels.chains import chain, copying
 from flowopt.kernels.graph import Argument, Value
 from flowopt.kernels.pointers import Floats, Ints, at, call
 from flowopt.kernels.routine import Routine, routine
@@ -34,7 +35,7 @@ class _FrozenFlow(GradientFlow):
         self.is_dual = self.sticks = False
 
     def force(self, layout: Layout) -> Routine:
-        return _constant(value=self._g, size=len(self._g))
+        return chain(lambda out: [(copying(len(self._g)), out, self._g)])
 
     def watched(self, d: int) -> list[Any]:
         return with_features([self.problem.geometry._routines])
@@ -58,10 +59,10 @@ def frozen_flow(problem: Problem, lanes: Lanes) -> Routine:
     d, stride = layout
     g, control = layout.block(), new_control()
     starts, ends, segment = np.zeros((stride, d)), np.zeros(stride), Segment.empty(stride, 0, d)
-    stepper = Dop853(_FrozenFlow(problem, g), layout, _OPTIONS, dense=False)
+    method = dop853(_FrozenFlow(problem, g), layout, _OPTIONS, dense=False)
     runs = Runs(starts, starts, np.ones(stride))
     return _flow(
-        integrate=compiled.bind(stepper, layout, runs, ends, Request(0), _OPTIONS, compiled.ENDLESS, segment, control),
+        integrate=compiled.bind(method, layout, runs, ends, Request(0), _OPTIONS, compiled.ENDLESS, segment, control),
         control=control,
         g=g,
         starts=starts,
@@ -72,11 +73,6 @@ def frozen_flow(problem: Problem, lanes: Lanes) -> Routine:
         d=d,
         stride=stride,
     )
-
-
-@routine
-def _constant(_: int, out: Floats, *, value: Floats, size: int) -> None:
-    copy(out, value, size)
 
 
 @routine

@@ -10,6 +10,7 @@ from flowopt.dynamics.status import FAILED
 from flowopt.dynamics.stepping.driver import Lanes
 from flowopt.dynamics.stepping.resolvent import resolvent
 from flowopt.kernels.blocks import Layout, copy, count_broken, lane_magnitude
+from flowopt.kernels.chains import chain, combining
 from flowopt.kernels.graph import Argument, Value
 from flowopt.kernels.jit import inlined
 from flowopt.kernels.pointers import Floats, Ints, at, call, where
@@ -37,7 +38,8 @@ class _Loss:
         self._objective, self._tilt, self.separable = objective, tilt, separable
 
     def gradient(self, layout: Layout) -> Routine:
-        return _tilted(gradient=self._objective.gradient(layout), tilt=self._tilt, d=layout.d)
+        gradient, add = self._objective.gradient(layout), combining(1, 1, layout.d)
+        return chain(lambda g, w: [(gradient, g, w), (add, g, g, self._tilt)])
 
     def product(self, layout: Layout) -> Routine:
         return self._objective.product(layout)
@@ -104,7 +106,7 @@ def proximal_step(problem: Problem, objective: Smooth, lanes: Lanes) -> Routine:
 
 def projection_step(problem: Problem, lanes: Lanes) -> Routine:
     """`proximal_step` for an objective of 0."""
-    return _mirrored(mirror=problem._space.mirror(lanes.layout))
+    return chain(lambda theta, w: [(problem._space.mirror(lanes.layout), w, theta)])
 
 
 def _minimizer(subproblem: _Subproblem, problem: Problem, layout: Layout) -> Routine:
@@ -143,18 +145,6 @@ def _common_extent(own: Extent, problem: Problem) -> Extent:
     margin = np.minimum((high - low) / 2, 1)
     is_inside = (low < own.centre) & (own.centre < high)
     return Extent(low, high, np.where(is_inside, own.centre, own.centre.clip(low + margin, high - margin)))
-
-
-@routine
-def _mirrored(n: int, theta: Floats, w: Floats, *, mirror: Routine) -> None:
-    call(mirror, n, w, theta)
-
-
-@routine
-def _tilted(n: int, g: Floats, w: Floats, *, gradient: Routine, tilt: Floats, d: int) -> None:
-    call(gradient, n, g, w)
-    for i in range(d):
-        g[i] += tilt[i]
 
 
 @routine

@@ -13,7 +13,7 @@ from flowopt.dynamics.status import FAILED
 from flowopt.dynamics.stepping.driver import Lanes
 from flowopt.kernels.blocks import copy, lane_magnitude
 from flowopt.kernels.matrices import fortran_address, fortran_integers
-from flowopt.kernels.pointers import Floats, Ints, at, call, call_fortran
+from flowopt.kernels.pointers import Floats, Ints, at, call, call_address
 from flowopt.kernels.routine import Routine, routine
 from flowopt.solvers.search import EPSILON
 
@@ -99,7 +99,7 @@ def _root(
                 matrix[j * d + i] = (matrix[j * d + i] - move[i]) / (z[j] - before[j])
             z[j] = before[j]
         if uses_newton:
-            call_fortran(
+            call_address(
                 lapack, integers, at(integers, 1), matrix, integers, at(integers, 3), move, integers, at(integers, 2)
             )
         copy(moved, w, d)

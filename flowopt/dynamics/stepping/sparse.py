@@ -10,15 +10,16 @@ would still touch them all is put off until the driver settles the lane. The ste
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from flowopt.dynamics.stepping.driver import Lanes, Stepper
 from flowopt.dynamics.stepping.step import ALARM, SIZE
 from flowopt.kernels.blocks import Layout, dot
-from flowopt.kernels.gather import NEXT, SOON, csr_settings, prefetch_span
+from flowopt.kernels.gather import NEXT, SOON, prefetch_span
 from flowopt.kernels.jit import inlined
+from flowopt.kernels.matrices import Csr
 from flowopt.kernels.pointers import Floats, Ints, add_to, at, call, prefetch
 from flowopt.kernels.routine import Routine, routine
 from flowopt.model.data import DataRoutines, Sample
@@ -39,12 +40,36 @@ _CHUNK = 16
 _LONGEST_CACHED = 2**16
 
 
+class _Lazy(NamedTuple):
+    """What a step keeps. The entries of v and of u lie `spacing` apart."""
+
+    v: Floats
+    u: Floats
+    scalars: Floats
+    spacing: int
+    d: int
+
+
+class _Batch(NamedTuple):
+    """The sample of a step: `ChosenRows`, the rows once they are chosen, and the slopes of their losses."""
+
+    size: int
+    choose: Routine
+    rows: Ints
+    chosen: Ints
+    slopes: Floats
+    # `DataKernels.prediction_slope`, and the scalar columns side by side.
+    slope: Routine
+    labels: Floats
+    label_count: int
+
+
 def sparse_step(problem: Problem, rule: Rule, sample: Sample, lanes: Lanes) -> Stepper | None:
     """Euler's step for a sample, if that is the rule and the problem has the structure for it."""
     geometry, layout, is_dual = problem.geometry, lanes.layout, rule.is_dual
     if not rule.is_euler or rule.states or layout.stride > 1 or problem._space.has_constraint:
         return None
-    data, (count, choose, rows) = sample
+    data, selection = sample
     model, decay = data.linear_model, _decay(data, layout.d)
     if model is None or decay is None or data.kernels.domain.conditions or not _is_one_scalar_map(geometry):
         return None
@@ -55,27 +80,17 @@ def sparse_step(problem: Problem, rule: Rule, sample: Sample, lanes: Lanes) -> S
 
     # A sparse row jumps about, and finds both of a coordinate's numbers in one cache line.
     memory, spacing = layout.block(2), 2 if data.is_sparse else 1
-    kept = {"v": memory, "u": memory[1 if data.is_sparse else layout.d :], "scalars": np.zeros(3)}
-    settle = _settle(is_euclidean=is_euclidean, spacing=spacing, d=layout.d, **kept)
-    settings: dict[str, Any] = {
-        "choose": choose,
-        "count": count,
-        "rows": rows,
-        "slope": data.kernels.prediction_slope.bind(data.values, layout),
-        "labels": data.labels,
-        "label_count": len(model.labels),
-        "chosen": np.zeros(count, np.int64),
-        "slopes": np.zeros(count),
-        "decay": decay,
-        "clock": lanes.clock,
-        "d": layout.d,
-    }
+    lazy = _Lazy(memory, memory[1 if data.is_sparse else layout.d :], np.zeros(3), spacing, layout.d)
+    loss = data.kernels.prediction_slope.bind(data.values, layout), data.labels, len(model.labels)
+    batch = _Batch(*selection, np.zeros(selection.size, np.int64), np.zeros(selection.size), *loss)
+    settings: dict[str, Any] = {"lazy": lazy, "batch": batch, "decay": decay, "clock": lanes.clock}
     features = data.values[model.features]
-    if not data.is_sparse:
-        return Stepper(_dense_step(features=features, **settings, **kept), settle=settle, is_in_place=True)
-    mirror = None if is_euclidean else problem._space.mirror(Layout(_CHUNK))
-    settings |= {"mirror": mirror, "chunks": Layout(_CHUNK).block(2), **csr_settings(features)}
-    return Stepper(_sparse_step(**settings, **kept), settle=settle, is_in_place=True)
+    if data.is_sparse:
+        mirror = None if is_euclidean else problem._space.mirror(Layout(_CHUNK))
+        step = _sparse_step(features=Csr.of(features), mirror=mirror, chunks=Layout(_CHUNK).block(2), **settings)
+    else:
+        step = _dense_step(features=features, **settings)
+    return Stepper(step, settle=_settle(lazy=lazy, is_euclidean=is_euclidean), is_in_place=True)
 
 
 def _decay(data: DataRoutines, d: int) -> float | None:
@@ -97,17 +112,17 @@ def _is_one_scalar_map(geometry: Any) -> bool:
 
 
 @inlined
-def _begin(w: Floats, v: Floats, u: Floats, scalars: Floats, spacing: int, d: int) -> None:
+def _begin(w: Floats, lazy: _Lazy) -> None:
+    v, u, scalars, spacing, d = lazy
     for i in range(d):
         v[i * spacing], u[i * spacing] = w[i], 0.0
     scalars[_SCALE], scalars[_WEIGHT], scalars[_PREDICTION] = 1.0, 0.0, math.nan
 
 
 @inlined
-def _shrink(
-    step: float, decay: float, v: Floats, u: Floats, scalars: Floats, numbers: Floats, spacing: int, d: int
-) -> float:
+def _shrink(lazy: _Lazy, decay: float, numbers: Floats) -> float:
     """Count the point in the average and apply the penalty. The result is the step in the units of v."""
+    (v, u, scalars, spacing, d), step = lazy, numbers[SIZE]
     scale, weight = scalars[_SCALE] * (1 - step * decay), scalars[_WEIGHT] + step * scalars[_SCALE]
     if not _LEAST_SCALE <= abs(scale) <= 1:
         for i in range(d):
@@ -119,9 +134,8 @@ def _shrink(
 
 
 @routine
-def _settle(
-    _: int, w: Floats, *, v: Floats, u: Floats, scalars: Floats, is_euclidean: bool, spacing: int, d: int
-) -> None:
+def _settle(_: int, w: Floats, *, lazy: _Lazy, is_euclidean: bool) -> None:
+    v, u, scalars, spacing, d = lazy
     state, total = at(w, d), at(w, 2 * d)
     for i in range(d):
         w[i], total[i] = scalars[_SCALE] * v[i * spacing], u[i * spacing] + scalars[_WEIGHT] * v[i * spacing]
@@ -131,30 +145,22 @@ def _settle(
 
 @routine
 def _dense_step(
-    _: int,
+    _n: int,
     w: Floats,
     _old: Floats,
     numbers: Floats,
     *,
     features: Floats,
-    choose: Routine,
-    count: int,
-    rows: Ints,
-    slope: Routine,
-    labels: Floats,
-    label_count: int,
-    chosen: Ints,
-    slopes: Floats,
+    lazy: _Lazy,
+    batch: _Batch,
     decay: float,
-    v: Floats,
-    u: Floats,
-    scalars: Floats,
     clock: Ints,
-    d: int,
 ) -> None:
+    v, u, scalars, _, d = lazy
+    count, choose, rows, chosen, slopes, slope, labels, label_count = batch
     numbers[ALARM] = 0.0
     if clock[0] == 0:
-        _begin(w, v, u, scalars, 1, d)
+        _begin(w, lazy)
     prediction = at(scalars, _PREDICTION)
     for j in range(count):
         call(choose, j)
@@ -164,7 +170,7 @@ def _dense_step(
         if j or not abs(prediction[0]) < math.inf:
             prediction[0] = scalars[_SCALE] * dot(at(features, row * d), v, d)
         call(slope, 1, at(slopes, j), prediction, at(labels, row * label_count))
-    length = _shrink(numbers[SIZE], decay, v, u, scalars, numbers, 1, d) / count
+    length = _shrink(lazy, decay, numbers) / count
     weight, following, broken = scalars[_WEIGHT], at(features, rows[NEXT] * d), 0
     for j in range(count):
         x, factor = at(features, chosen[j] * d), length * slopes[j]
@@ -183,34 +189,25 @@ def _dense_step(
 
 @routine
 def _sparse_step(
-    _: int,
+    _n: int,
     w: Floats,
     _old: Floats,
     numbers: Floats,
     *,
-    starts: Ints,
-    indices: Ints,
-    entries: Floats,
+    features: Csr,
     mirror: Routine | None,
     chunks: Floats,
-    choose: Routine,
-    count: int,
-    rows: Ints,
-    slope: Routine,
-    labels: Floats,
-    label_count: int,
-    chosen: Ints,
-    slopes: Floats,
+    lazy: _Lazy,
+    batch: _Batch,
     decay: float,
-    v: Floats,
-    u: Floats,
-    scalars: Floats,
     clock: Ints,
-    d: int,
 ) -> None:
+    starts, indices, entries = features
+    v, u, scalars, _, d = lazy
+    count, choose, rows, chosen, slopes, slope, labels, label_count = batch
     theta, numbers[ALARM] = at(w, d), 0.0
     if clock[0] == 0:
-        _begin(w, v, u, scalars, 2, d)
+        _begin(w, lazy)
     prediction = at(scalars, _PREDICTION)
     for j in range(count):
         call(choose, j)
@@ -227,7 +224,7 @@ def _sparse_step(
             product += entries[k] * v[2 * indices[k]]
         prediction[0] = scalars[_SCALE] * product
         call(slope, 1, at(slopes, j), prediction, at(labels, row * label_count))
-    length = _shrink(numbers[SIZE], decay, v, u, scalars, numbers, 2, d) / count
+    length = _shrink(lazy, decay, numbers) / count
     weight, broken = scalars[_WEIGHT], 0
     for j in range(count):
         factor = length * slopes[j]
