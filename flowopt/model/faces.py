@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -47,6 +48,19 @@ class Faces:
     free: np.ndarray | None = None
 
 
+class _Level(NamedTuple):
+    """What the routines of a smooth inequality share."""
+
+    bound: float
+    is_held: Floats
+    # Three rows: how fast the measure would grow if the point were free, the normal's square, and the room left.
+    found: Floats
+    # The normal, and then its image under the inverse metric.
+    normal: Floats
+    d: int
+    stride: int
+
+
 def level_faces(
     space: Space,
     view: Routine,
@@ -61,27 +75,23 @@ def level_faces(
     """For one smooth inequality, which moves the `free` coordinates. `part` is the point's share of the `layout`."""
     routines, level = space.geometry._routines, space.region(part.d).level
     assert level is not None
-    # The rows that are found: how fast the measure would grow if the point were free, the normal's square, and the
-    # room that is left.
-    shared = {"is_held": is_held, "found": part.rows(3), "normal": part.block(2), **part._asdict()}
+    shared = _Level(level.bound, is_held, part.rows(3), part.block(2), *part)
     outward, solve = level.measure.gradient(part), routines.solve(part)
     if is_dual and isinstance(routines, PotentialRoutines) and routines.mirror_map:
         in_dual = InDual(routines, part.d, routines)
         view, solve = in_dual.recording(view), in_dual.solve(part)
         outward = in_dual.gradient_of_map() if level.measure is routines else outward
-    reduce = _reduce(outward=outward, solve=solve, free=free, **shared)
+    reduce = _reduce(outward=outward, solve=solve, free=free, level=shared)
     slacks = _slacks(
         inverse=routines.inverse(part) if is_dual and isinstance(routines, PotentialRoutines) else None,
         value=level.measure.value(part),
         view=view,
         force=force,
         reduce=reduce,
-        bound=level.bound,
         g=layout.block(),
-        **shared,
+        level=shared,
     )
-    update = _update(slacks=slacks, bound=level.bound, **shared)
-    allowance = _allowance(bound=level.bound, **shared)
+    update, allowance = _update(slacks=slacks, level=shared), _allowance(level=shared)
     return Faces(view, view, force, reduce, update, slacks, allowance, 1)
 
 
@@ -131,20 +141,8 @@ def _both(
 
 
 @routine
-def _reduce(
-    n: int,
-    g: Floats,
-    w: Floats,
-    *,
-    outward: Routine,
-    solve: Routine,
-    free: Floats,
-    is_held: Floats,
-    found: Floats,
-    normal: Floats,
-    d: int,
-    stride: int,
-) -> None:
+def _reduce(n: int, g: Floats, w: Floats, *, outward: Routine, solve: Routine, free: Floats, level: _Level) -> None:
+    _, is_held, found, normal, d, stride = level
     image, square = at(normal, d * stride), at(found, stride)
     call(outward, n, normal, w)
     for k in range(d * stride):
@@ -172,14 +170,10 @@ def _slacks(
     view: Routine,
     force: Routine,
     reduce: Routine,
-    bound: float,
     g: Floats,
-    is_held: Floats,
-    found: Floats,
-    normal: Floats,
-    d: int,
-    stride: int,
+    level: _Level,
 ) -> None:
+    bound, is_held, found, normal, d, stride = level
     room = at(found, 2 * stride)
     copy(normal, w if inverse else state, d * stride)
     if inverse:
@@ -194,21 +188,8 @@ def _slacks(
 
 
 @routine
-def _update(
-    n: int,
-    out: Floats,
-    state: Floats,
-    w: Floats,
-    step: Floats,
-    *,
-    slacks: Routine,
-    bound: float,
-    is_held: Floats,
-    found: Floats,
-    normal: Floats,
-    d: int,
-    stride: int,
-) -> None:
+def _update(n: int, out: Floats, state: Floats, w: Floats, step: Floats, *, slacks: Routine, level: _Level) -> None:
+    bound, is_held, found, normal, d, stride = level
     call(slacks, n, out, state, w)
     lane_dots(out, normal, w, n, d, stride)
     for lane in range(n):
@@ -219,20 +200,8 @@ def _update(
 
 
 @routine
-def _allowance(
-    n: int,
-    out: Floats,
-    w: Floats,
-    on_w: Floats,
-    step: Floats,
-    *,
-    bound: float,
-    is_held: Floats,
-    found: Floats,
-    normal: Floats,
-    d: int,
-    stride: int,
-) -> None:
+def _allowance(n: int, out: Floats, w: Floats, on_w: Floats, step: Floats, *, level: _Level) -> None:
+    bound, is_held, _, normal, d, stride = level
     for lane in range(n):
         change = 16 * EPSILON * abs(bound)
         for k in range(lane, d * stride, stride):

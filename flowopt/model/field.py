@@ -81,7 +81,9 @@ def velocity(space: Space, objective: Smooth, layout: Layout) -> Routine:
 def primal_view(project: Routine | None, interior: Routine | None, layout: Layout) -> Routine:
     """`routine(w, state)` for a state that is the point."""
     take = copying(layout.d * layout.stride)
-    return chain(lambda w, x: [(take, w, x), (project, x, w), (project and take, w, x), (interior, w, x)])
+    if project is None:
+        return interior or take
+    return chain(lambda w, state: [(take, w, state), (project, state, w), (interior or take, w, state)])
 
 
 def field(

@@ -12,6 +12,7 @@ from flowopt.kernels.routine import Routine, routine
 from flowopt.solvers.convex import Bounds, Convex, Curvature, Inverted, solve_at_inverse
 from flowopt.solvers.dual import InDual
 from flowopt.solvers.linear import watch
+from flowopt.solvers.newton import SearchBox
 
 
 class Bounded:
@@ -63,14 +64,14 @@ class Bounded:
 
     def _searched(self, bounds: Bounds) -> Routine:
         function, layout = self.function, self.layout
-        box = {"floor": bounds.floor, "ceiling": bounds.ceiling, "free": self.free}
-        centre = function.extent(layout.d).centre if bounds.start is None else bounds.start
-        search = function.coupled_inverse(self.curvature.solve(layout), layout, centre=centre, **box)
+        low, high, centre = function.extent(layout.d)
+        box = SearchBox(low, high, centre if bounds.start is None else bounds.start, *bounds[:2], self.free)
+        search = function.coupled_inverse(self.curvature.solve(layout), layout, box)
         if not function.has_closed_inverse:
             return search
         # A quadratic's search only has to find the active set, which the last answer knows best.
         keeps_guess, inverse, point = function.is_quadratic, function.inverse(layout), layout.block()
-        return _unless_within(inverse=inverse, search=search, point=point, keeps_guess=keeps_guess, d=layout.d, **box)
+        return _unless_within(inverse=inverse, search=search, point=point, keeps_guess=keeps_guess, box=box, d=layout.d)
 
 
 class WithinBounds(Inverted):
@@ -178,9 +179,7 @@ def _unless_within(
     *,
     inverse: Routine,
     search: Routine,
-    floor: Floats,
-    ceiling: Floats,
-    free: Floats,
+    box: SearchBox,
     point: Floats,
     keeps_guess: bool,
     d: int,
@@ -189,8 +188,8 @@ def _unless_within(
     call(inverse, 1, point, theta)
     within = 0
     for i in range(d):
-        within += (floor[i] <= point[i]) & (point[i] <= ceiling[i])
-        free[i] = 1.0
+        within += (box.floor[i] <= point[i]) & (point[i] <= box.ceiling[i])
+        box.free[i] = 1.0
     if within == d or count_broken(w, 1, d, 1) or not (keeps_guess or count_broken(point, 1, d, 1)):
         copy(w, point, d)
     if within < d:

@@ -54,18 +54,16 @@ def _unrank(position: int) -> float:
 
 
 @inlined
-def _next_trial(x: float, correction: float, below: float, above: float, last_move: float) -> float:
-    """Newton's point if it is making progress, and otherwise a safe one. `x` is an end of the bracket."""
+def next_trial(x: float, correction: float, below: float, above: float, last_move: float, reach: float) -> float:
+    """One turn from an end `x` of a bracket: Newton's point if that is making progress, and otherwise a safe one."""
     upward = x == below
-    # The bracket grows gradually, since far out a formula's rounding can give the wrong sign.
-    reach = min((2.0 + abs(x)) * math.sqrt(2.0 + abs(x)), HUGE - abs(x))
     limit = min(above, x + reach) if upward else max(below, x - reach)
     trial = x - correction
     if trial == x:
         trial = _unrank(_rank(x) + (1 if upward else -1))
     if min(x, limit) < trial < max(x, limit) and abs(trial - x) < 0.4 * last_move:
         return trial
-    if limit not in (below, above):
+    if limit != below and limit != above:
         return limit
     return 0.0 if below < 0.0 < above else _unrank(_rank(below) + (_rank(above) - _rank(below)) // 2)
 
@@ -145,7 +143,9 @@ def _invert(
                 else:
                     below[k] = x
                 if _rank(above[k]) > _rank(below[k]) + 1:
-                    w[k] = _next_trial(x, correction[k], below[k], above[k], move)
+                    # The bracket grows gradually, since far out a formula's rounding can give the wrong sign.
+                    reach = min((2.0 + abs(x)) * math.sqrt(2.0 + abs(x)), HUGE - abs(x))
+                    w[k] = next_trial(x, correction[k], below[k], above[k], move, reach)
                 elif below[k] == low[i] or above[k] == high[i]:
                     w[k] = low[i] if below[k] == low[i] else high[i]
                 else:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from flowopt.kernels.chains import chain, combining, copying, filling
 from flowopt.kernels.pointers import Floats, Ints, at, call, where
 from flowopt.kernels.routine import Routine, routine
 from flowopt.solvers.bounds import Bounded
+from flowopt.solvers.bracketed import next_trial
 from flowopt.solvers.convex import Bounds, Curvature
 from flowopt.solvers.direct import on_hyperplane
 from flowopt.solvers.equalities import on_equalities
@@ -20,6 +21,21 @@ from flowopt.solvers.rows import Rows
 from flowopt.solvers.search import EPSILON
 
 _ITERATIONS = 100
+
+
+class _Disjoint(NamedTuple):
+    """m rows that share no coordinate: a block of their coefficients, and the number of each coordinate's row."""
+
+    row: Floats
+    numbers: Ints
+    m: int
+    d: int
+    stride: int
+
+    @classmethod
+    def of(cls, rows: Rows, layout: Layout) -> _Disjoint:
+        assert rows.disjoint is not None
+        return cls(rows.disjoint[0].repeat(layout.stride), rows.disjoint[1], rows.count, *layout)
 
 
 def reduce(curvature: Curvature, rows: Rows, layout: Layout, ridge: float) -> Routine:
@@ -40,7 +56,7 @@ def multipliers(curvature: Curvature, rows: Rows, layout: Layout) -> Routine:
     """
     d, solve = layout.d, curvature.solve(layout)
     if rows.disjoint:
-        return _of_disjoint_rows(solve=solve, work=layout.rows(d + 6 * rows.count), **_spread(rows, layout))
+        return _of_disjoint_rows(solve=solve, work=layout.rows(d + 6 * rows.count), rows=_Disjoint.of(rows, layout))
     base, forces = layout.block(), layout.block(2)
     inner = Bounded(
         QuadraticModel(curvature, base, layout.block()), Bounds(*np.outer([-np.inf, np.inf], np.ones(d))), layout
@@ -60,8 +76,8 @@ def multipliers(curvature: Curvature, rows: Rows, layout: Layout) -> Routine:
 def on_level(curvature: Curvature, outward: Routine, is_held: np.ndarray, d: int) -> Routine:
     """`multipliers` for one lane and a smooth inequality, whose normal is the row for as long as it `is_held`."""
     row, layout = np.zeros(d), Layout(d)
-    shape = {"numbers": np.zeros(d, np.int64), "m": 1, **layout._asdict()}
-    inner = _of_disjoint_rows(solve=curvature.solve(layout), work=layout.rows(d + 6), row=row, **shape)
+    rows = _Disjoint(row, np.zeros(d, np.int64), 1, *layout)
+    inner = _of_disjoint_rows(solve=curvature.solve(layout), work=layout.rows(d + 6), rows=rows)
     return _of_level(inner=inner, outward=outward, is_held=is_held, row=row, d=d)
 
 
@@ -69,18 +85,14 @@ def onto_rows(place: Routine, solve: Routine, rows: Rows, box: np.ndarray, layou
     """`place(w, state)` for disjoint rows that the state nearly meets. It moves only strictly between two blocks."""
     work = layout.rows(layout.d + 3 * rows.count)
     return _onto_rows(
-        place=place, solve=solve, box=box, is_dual=is_dual, target=rows.target, work=work, **_spread(rows, layout)
+        place=place,
+        solve=solve,
+        box=box,
+        is_dual=is_dual,
+        target=rows.target,
+        work=work,
+        rows=_Disjoint.of(rows, layout),
     )
-
-
-def _spread(rows: Rows, layout: Layout) -> dict[str, Any]:
-    assert rows.disjoint is not None
-    return {
-        "row": rows.disjoint[0].repeat(layout.stride),
-        "numbers": rows.disjoint[1],
-        "m": rows.count,
-        **layout._asdict(),
-    }
 
 
 def coupled(curvature: Curvature, rows: Rows | None, free: np.ndarray, drag: np.ndarray) -> Routine:
@@ -140,13 +152,10 @@ def _onto_rows(
     is_dual: bool,
     target: Floats,
     work: Floats,
-    row: Floats,
-    numbers: Ints,
-    m: int,
-    d: int,
-    stride: int,
+    rows: _Disjoint,
 ) -> None:
-    """The field keeps the equalities, so Newton's method has only a step's error to take off."""
+    """The field keeps the equalities, so a projection in the metric, refined, has only a step's error to take off."""
+    row, numbers, m, d, stride = rows
     size, part = d * stride, m * stride
     image, excess, square, scale = work, at(work, size), at(work, size + part), at(work, size + 2 * part)
     for turn in range(4):
@@ -180,21 +189,10 @@ def _onto_rows(
 
 @routine
 def _of_disjoint_rows(
-    n: int,
-    shift: Floats,
-    w: Floats,
-    down: Floats,
-    up: Floats,
-    *,
-    solve: Routine,
-    work: Floats,
-    row: Floats,
-    numbers: Ints,
-    m: int,
-    d: int,
-    stride: int,
+    n: int, shift: Floats, w: Floats, down: Floats, up: Floats, *, solve: Routine, work: Floats, rows: _Disjoint
 ) -> None:
-    """Newton's method in a bracket, for a drift that is piecewise linear in each row's multiplier."""
+    """The root of each row's drift, which is piecewise linear in its multiplier."""
+    row, numbers, m, d, stride = rows
     part = m * stride
     y, least, most, drift = work, at(work, part), at(work, 2 * part), at(work, 3 * part)
     slope, scale, image = at(work, 4 * part), at(work, 5 * part), at(work, 6 * part)
@@ -218,8 +216,7 @@ def _of_disjoint_rows(
         for j in range(part):
             is_off = abs(drift[j]) > (2 + math.sqrt(d)) * EPSILON * scale[j]
             least[j], most[j] = where(drift[j] > 0.0, y[j], least[j]), where(drift[j] < 0.0, y[j], most[j])
-            trial = y[j] + drift[j] / slope[j]
-            trial = where((least[j] < trial) & (trial < most[j]), trial, 0.5 * (least[j] + most[j]))
+            trial = next_trial(y[j], -drift[j] / slope[j], least[j], most[j], math.inf, math.inf)
             is_off &= (least[j] < trial) & (trial < most[j])
             y[j] = where(is_off, trial, y[j])
             unmet += is_off

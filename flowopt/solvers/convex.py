@@ -15,7 +15,7 @@ from flowopt.memory import require_memory
 from flowopt.solvers import linear
 from flowopt.solvers.bracketed import bracketed_inverse
 from flowopt.solvers.coordinates import coordinate_descent
-from flowopt.solvers.newton import newton_inverse
+from flowopt.solvers.newton import SearchBox, newton_inverse
 
 
 class Extent(NamedTuple):
@@ -136,11 +136,10 @@ class Convex(Curvature):
         if self.separable:
             return bracketed_inverse(self.gradient(layout), solve, *extent, layout, has_kinks=self.has_kinks)
         far = np.full(layout.d, np.inf)
-        return self.coupled_inverse(solve, layout, floor=-far, ceiling=far, free=np.ones(layout.d))
+        return self.coupled_inverse(solve, layout, SearchBox(*extent, -far, far, np.ones(layout.d)))
 
-    def coupled_inverse(self, solve: Routine, layout: Layout, **bounds: np.ndarray) -> Routine:
-        """`inverse` by iteration, within bounds as `newton_inverse` takes them."""
-        box = self.extent(layout.d)._asdict() | bounds
+    def coupled_inverse(self, solve: Routine, layout: Layout, box: SearchBox) -> Routine:
+        """`inverse` by iteration."""
         inverse = newton_inverse(self.gradient(layout), solve, box, layout)
         if self.has_coordinate_kinks and not self.has_closed_inverse:
             return coordinate_descent(inverse, self.gradient(layout), self.product(layout), box)

@@ -15,22 +15,23 @@ from flowopt.kernels.pointers import Floats, Ints, at, call
 from flowopt.kernels.routine import Routine, routine
 from flowopt.solvers.bracketed import bracketed_inverse
 from flowopt.solvers.linear import diagonal
+from flowopt.solvers.newton import SearchBox
 
 _SWEEPS = 20_000
 # A sweep evaluates the whole gradient many times for each coordinate.
 _MOST_COORDINATES = 1000
 
 
-def coordinate_descent(newton: Routine, gradient: Routine, product: Routine, box: dict[str, np.ndarray]) -> Routine:
+def coordinate_descent(newton: Routine, gradient: Routine, product: Routine, box: SearchBox) -> Routine:
     """`routine(w, theta)`, for one lane. It finishes or replaces the work of `newton`, whose `box` this is."""
-    d, line = len(box["low"]), Layout(1)
+    d, line = len(box.low), Layout(1)
     if d > _MOST_COORDINATES:
         return newton
     shared = {"point": np.zeros(d), "index": np.zeros(1, np.int64)}
     slope, curvature = (_along(whole=f, unit=np.zeros(d), image=np.zeros(d), **shared) for f in (gradient, product))
     extent = np.zeros(3)
     solve_one = bracketed_inverse(slope, diagonal(curvature, line), extent[:1], extent[1:2], extent[2:], line)
-    return _sweep(newton=newton, gradient=gradient, solve_one=solve_one, extent=extent, d=d, **box, **shared)
+    return _sweep(newton=newton, gradient=gradient, solve_one=solve_one, extent=extent, d=d, box=box, **shared)
 
 
 @routine
@@ -53,16 +54,12 @@ def _sweep(
     gradient: Routine,
     solve_one: Routine,
     extent: Floats,
-    low: Floats,
-    high: Floats,
-    centre: Floats,
-    floor: Floats,
-    ceiling: Floats,
-    free: Floats,
+    box: SearchBox,
     point: Floats,
     index: Ints,
     d: int,
 ) -> None:
+    low, high, centre, floor, ceiling, free = box
     copy(point, centre if count_broken(w, 1, d, 1) else w, d)
     call(newton, 1, w, theta)
     if count_broken(w, 1, d, 1):

@@ -7,20 +7,18 @@ is only ever computed from z, and neither a gradient nor a curvature of the mirr
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 
-from flowopt.kernels.blocks import Layout, copy, count_broken, dot, fill, lane_magnitude
+from flowopt.kernels.blocks import Layout, copy, fill, lane_magnitude
 from flowopt.kernels.chains import chain, copying
-from flowopt.kernels.jit import inlined
 from flowopt.kernels.pointers import Floats, at, call, where
 from flowopt.kernels.routine import Routine, routine
 from flowopt.solvers.convex import Convex, Inverted
 from flowopt.solvers.functions import Penalized
-from flowopt.solvers.search import EPSILON
+from flowopt.solvers.linear import iterate_conjugate_gradients
+from flowopt.solvers.normal_map import continued, newton_root, residual_norm
 
-_ITERATIONS, _STAGES, _LARGEST_RIDGE = 15, 300, 1e40
 # The relative size of a step that may be only noise.
 _NOISE = 1e-8
 
@@ -31,7 +29,7 @@ class InDual(Inverted):
     def __init__(self, function: Convex, d: int, mirror_map: Convex) -> None:
         """The `mirror_map` is the function's own, or that within some bounds. Then z holds their multipliers too."""
         self._function, self._map = function, mirror_map
-        self._damping = np.zeros(1)
+        self._ridge = np.zeros(1)
         self.image = function.image(d) if isinstance(function, Penalized) else np.zeros(d)
 
     @property
@@ -45,17 +43,25 @@ class InDual(Inverted):
         return chain(lambda out, w, g: [(self._newton_step(layout), both, w, g), (copying(layout.d), out, both)])
 
     def inverse(self, layout: Layout) -> Routine:
-        if not isinstance(self._function, Penalized):
+        function, d = self._function, layout.d
+        if not isinstance(function, Penalized):
             return self.recording(self._map.inverse(layout))
-        primal, rest = self._map.inverse(layout), self._function.beside_map("gradient", layout)
-        shared = {"primal": primal, "rest": rest, "d": layout.d, **self._state(self._function)}
-        stretch, step = self._map.conjugate_product(layout), self._newton_step(layout)
+        rest, theta, extra = function.beside_map("gradient", layout), layout.block(), function.weight_of_map
+        residual = _residual(primal=self._map.inverse(layout), rest=rest, theta=theta, extra=extra, d=d)
+        direction = _direction(
+            stretch=self._map.conjugate_product(layout), solve=self._newton_step(layout), both=layout.block(2), d=d
+        )
         return _invert(
+            root=continued(newton_root(residual, direction, self._ridge, d), self._ridge, d),
+            residual=residual,
             dual=self._map.gradient(layout),
-            newton=_newton(stretch=stretch, newton_step=step, work=layout.block(3), **shared),
-            centre=self.extent(layout.d).centre,
-            work=layout.block(6),
-            **shared,
+            rest=rest,
+            target=theta,
+            extra=extra,
+            z=self.image,
+            centre=self.extent(d).centre,
+            work=layout.block(4),
+            d=d,
         )
 
     def blur(self, layout: Layout) -> Routine:
@@ -71,17 +77,19 @@ class InDual(Inverted):
         return chain(lambda out: [(copying(len(self.image)), out, self.image)])
 
     def _newton_step(self, layout: Layout) -> Routine:
-        assert isinstance(self._function, Penalized)
-        return _newton_step(
-            stretch=self._map.conjugate_product(layout),
-            rest=self._function.beside_map("product", layout),
-            work=layout.block(5),
-            d=layout.d,
-            **self._state(self._function),
-        )
+        """`routine(out, w, g)`: the changes of w and then of z that change the gradient by g.
 
-    def _state(self, function: Penalized) -> dict[str, Any]:
-        return {"z": self.image, "extra": function.weight_of_map, "damping": self._damping}
+        The conjugate's Hessian S is the preconditioner. Each direction is kept as S q and as q, so S is never inverted.
+        """
+        assert isinstance(self._function, Penalized)
+        d, stretch = layout.d, self._map.conjugate_product(layout)
+        shared = {"extra": self._function.weight_of_map, "ridge": self._ridge, "d": d}
+        return _newton_step(
+            product=_product(rest=self._function.beside_map("product", layout), **shared),
+            precondition=chain(lambda out, _, q: [(stretch, out, self.image, q), (copying(d), out[d:], q)]),
+            work=layout.block(6),
+            **shared,
+        )
 
 
 @routine
@@ -93,70 +101,56 @@ def _blur(_: int, out: Floats, w: Floats, *, stretch: Routine, z: Floats, d: int
 
 
 @routine
+def _product(_: int, out: Floats, w: Floats, u: Floats, *, rest: Routine, extra: Floats, ridge: Floats, d: int) -> None:
+    call(rest, 1, out, w, u)
+    for i in range(d):
+        # Infinite curvature, as of a p-norm at 0, is left to the continuation.
+        out[i] = (1.0 + extra[0] + ridge[0]) * u[d + i] + where(abs(out[i]) < math.inf, out[i], 0.0)
+
+
+@routine
 def _newton_step(
     _: int,
     out: Floats,
     w: Floats,
     g: Floats,
     *,
-    stretch: Routine,
-    rest: Routine,
+    product: Routine,
+    precondition: Routine,
     extra: Floats,
-    damping: Floats,
-    z: Floats,
+    ridge: Floats,
     work: Floats,
     d: int,
 ) -> None:
-    """The changes of w and then of z that change the gradient by g.
-
-    Conjugate gradients, with the conjugate's Hessian S as the preconditioner. Each direction is kept as q and as S q,
-    so S is never inverted.
-    """
-    residual, scaled, p, q, image = work, at(work, d), at(work, 2 * d), at(work, 3 * d), at(work, 4 * d)
-    unit, share = max(lane_magnitude(g, 0, d, 1), 1e-300), 1.0 + extra[0] + damping[0]
-    fill(out, 0.0, 2 * d)
-    fill(p, 0.0, 2 * d)
-    for i in range(d):
-        residual[i] = g[i] / unit
-    first = previous = math.inf
-    for iteration in range(20 * d):
-        call(stretch, 1, scaled, z, residual)
-        size = dot(residual, scaled, d)
-        first = where(iteration == 0, size, first)
-        if not size > 1e-24 * first:
-            break
-        for i in range(d):
-            p[i] = scaled[i] + size / previous * p[i]
-            q[i] = residual[i] + size / previous * q[i]
-        call(rest, 1, image, w, p)
-        for i in range(d):
-            # Infinite curvature, as of a p-norm at 0, is left to the line search.
-            image[i] = share * q[i] + where(abs(image[i]) < math.inf, image[i], 0.0)
-        length = size / dot(p, image, d)
-        if not 0.0 < length < math.inf:
-            break
-        for i in range(d):
-            out[i] += length * p[i] * unit
-            out[d + i] += length * q[i] * unit
-            residual[i] -= length * image[i]
-        previous = size
+    iterate_conjugate_gradients(product, precondition, out, w, g, work, d, 2 * d)
     # What is left moves z alone.
     for i in range(d):
-        out[d + i] += residual[i] * unit / share
+        out[d + i] += work[i] / (1.0 + extra[0] + ridge[0])
 
 
-@inlined
-def _miss(
-    primal: Routine, rest: Routine, residual: Floats, w: Floats, z: Floats, theta: Floats, share: float, d: int
-) -> float:
-    """The length of the residual at z, or infinity. It sets that, and the point."""
+@routine
+def _direction(
+    _: int, out: Floats, z: Floats, w: Floats, r: Floats, *, stretch: Routine, solve: Routine, both: Floats, d: int
+) -> None:
+    # z is known to its own rounding, or to the change in it that the rounding of w stands for.
+    call(stretch, 1, out, z, w)
+    size = lane_magnitude(w, 0, d, 1)
+    reach = size / lane_magnitude(out, 0, d, 1) * size
+    call(solve, 1, both, w, r)
+    copy(out, at(both, d), d)
+    out[d] = lane_magnitude(out, 0, d, 1) / (lane_magnitude(z, 0, d, 1) + where(reach < math.inf, reach, 0.0))
+    # A step that is small beside z may still be large for the point.
+    out[d + 1] = _NOISE * (lane_magnitude(both, 0, d, 1) <= 100.0 * _NOISE * size)
+
+
+@routine
+def _residual(
+    _: int, out: Floats, z: Floats, w: Floats, *, primal: Routine, rest: Routine, theta: Floats, extra: Floats, d: int
+) -> None:
     call(primal, 1, w, z)
-    call(rest, 1, residual, w)
-    length = 0.0
+    call(rest, 1, out, w)
     for i in range(d):
-        residual[i] += share * z[i] - theta[i]
-        length = math.hypot(length, residual[i])
-    return where((count_broken(w, 1, d, 1) > 0) | (length != length), math.inf, length)
+        out[i] += (1.0 + extra[0]) * z[i] - theta[i]
 
 
 @routine
@@ -165,99 +159,35 @@ def _invert(
     w: Floats,
     theta: Floats,
     *,
-    primal: Routine,
+    root: Routine,
+    residual: Routine,
     dual: Routine,
     rest: Routine,
-    newton: Routine,
+    target: Floats,
     extra: Floats,
-    damping: Floats,
     z: Floats,
     centre: Floats,
     work: Floats,
     d: int,
 ) -> None:
-    """Solve share * z + rest(w) = theta, in stages if Newton's method cannot at once."""
-    residual, trial, point, guess = work, at(work, d), at(work, 2 * d), at(work, 3 * d)
-    anchor, target = at(work, 4 * d), at(work, 5 * d)
-    share, error = 1.0 + extra[0], math.inf
+    """It starts from the best of a guess and the centre, each as it is and after an explicit step."""
+    r, trial, point, guess, least = work, at(work, d), at(work, 2 * d), at(work, 3 * d), math.inf
+    copy(target, theta, d)
     copy(guess, w, d)
-    # It starts from the best of a guess and the centre, each as it is and after an explicit step.
     for start in (guess, centre):
         for is_stepped in (True, False):
-            if is_stepped:
-                call(rest, 1, trial, start)
-                for i in range(d):
-                    trial[i] = (theta[i] - trial[i]) / share
-            else:
-                call(dual, 1, trial, start)
+            gradient = rest if is_stepped else dual
+            call(gradient, 1, trial, start)
+            for i in range(d * is_stepped):
+                trial[i] = (theta[i] - trial[i]) / (1.0 + extra[0])
             copy(point, start, d)
-            found = _miss(primal, rest, residual, point, trial, theta, share, d)
-            if found < error:
-                error = found
+            call(residual, 1, r, trial, point)
+            error = residual_norm(r, point, d)
+            if error < least:
+                least = error
                 copy(z, trial, d)
                 copy(w, point, d)
-
-    # Each stage adds ridge * (z - anchor), and so takes a proximal step from the last stage's answer.
-    ridge = 0.0
-    copy(anchor, z, d)
-    copy(guess, w, d)
-    for _ in range(_STAGES if error < math.inf else 0):
-        damping[0] = ridge
-        for i in range(d):
-            target[i] = theta[i] + ridge * anchor[i]
-        call(newton, 1, w, target)
-        damping[0] = 0.0
-        if w[0] != w[0]:
-            copy(z, anchor, d)
-            copy(w, guess, d)
-            ridge = max(30.0 * ridge, 1.0)
-        elif ridge == 0.0:
-            return
-        else:
-            copy(anchor, z, d)
-            copy(guess, w, d)
-            ridge = where(ridge < 0.1, 0.0, ridge / 5.0)
-        if ridge > _LARGEST_RIDGE:
-            break
-    fill(w, math.nan, d)
-
-
-@routine
-def _newton(
-    _: int,
-    w: Floats,
-    theta: Floats,
-    *,
-    primal: Routine,
-    stretch: Routine,
-    rest: Routine,
-    newton_step: Routine,
-    extra: Floats,
-    damping: Floats,
-    z: Floats,
-    work: Floats,
-    d: int,
-) -> None:
-    """Full steps from z, or else NaN. A line search would crawl, since eigenvectors turn along curves."""
-    residual, steps, step = work, at(work, d), at(work, 2 * d)
-    share, previous, first = 1.0 + extra[0] + damping[0], math.inf, math.inf
-    for iteration in range(_ITERATIONS):
-        error = _miss(primal, rest, residual, w, z, theta, share, d)
-        first = where(iteration == 0, error, first)
-        if not (error <= 1e3 * first and error < math.inf):
-            break
-        if error <= where(damping[0] > 0.0, 1e-3 * first, 0.0):
-            return
-        # z is known to its own rounding, or to the change in it that the rounding of w stands for.
-        call(stretch, 1, step, z, w)
-        reach = lane_magnitude(w, 0, d, 1) / lane_magnitude(step, 0, d, 1) * lane_magnitude(w, 0, d, 1)
-        call(newton_step, 1, steps, w, residual)
-        size = lane_magnitude(step, 0, d, 1) / (lane_magnitude(z, 0, d, 1) + where(reach < math.inf, reach, 0.0))
-        # A step that is small beside z may still be large for the point.
-        is_near = lane_magnitude(steps, 0, d, 1) <= 100.0 * _NOISE * lane_magnitude(w, 0, d, 1)
-        if size <= EPSILON or (is_near and 0.5 * previous < size <= _NOISE):
-            return
-        previous = size
-        for i in range(d):
-            z[i] -= step[i]
-    fill(w, math.nan, d)
+    if least < math.inf:
+        call(root, 1, z, w)
+    else:
+        fill(w, math.nan, d)

@@ -180,28 +180,31 @@ def _cholesky(
             out[k] -= factor[i * m + k] * x
 
 
-@routine
-def _conjugate_gradients(
-    _: int, out: Floats, w: Floats, g: Floats, *, product: Routine, preconditioner: Routine | None, work: Floats, d: int
-) -> None:
-    residual, direction, image = work, at(work, d), at(work, 2 * d)
-    scaled = at(work, 3 * d) if preconditioner else residual
-    fill(out, 0.0, d)
-    fill(direction, 0.0, d)
+@inlined
+def iterate_conjugate_gradients(
+    product: Routine, precondition: Routine | None, out: Floats, w: Floats, g: Floats, work: Floats, d: int, width: int
+) -> bool:
+    """Says whether it has converged. `work` has 2 (d + width) entries, and is left with the residual in its first d.
+
+    A preconditioner may give more than d entries, up to a `width`. The directions and `out` then have them too.
+    """
+    residual, image, direction = work, at(work, d), at(work, 2 * d)
+    scaled = at(direction, width) if precondition else residual
+    fill(out, 0.0, width)
+    fill(direction, 0.0, width)
     # The squares of a very large or very small right side would be out of range.
     unit = max(lane_magnitude(g, 0, d, 1), 1e-300)
     for i in range(d):
         residual[i] = g[i] / unit
-    first = previous = math.inf
+    first = previous = size = math.inf
     for iteration in range(20 * d):
-        if preconditioner:
-            call(preconditioner, 1, scaled, w, residual)
+        if precondition:
+            call(precondition, 1, scaled, w, residual)
         size = dot(residual, scaled, d)
-        if iteration == 0:
-            first = size
-        if size <= _RESIDUAL**2 * first < math.inf:
-            return
-        for i in range(d):
+        first = where(iteration == 0, size, first)
+        if not size > _RESIDUAL**2 * first:
+            break
+        for i in range(width):
             direction[i] = scaled[i] + size / previous * direction[i]
         call(product, 1, image, w, direction)
         for i in range(d):
@@ -210,11 +213,22 @@ def _conjugate_gradients(
         length = size / dot(direction, image, d)
         if not 0.0 < length < math.inf:
             break
-        for i in range(d):
+        for i in range(width):
             out[i] += length * direction[i] * unit
+        for i in range(d):
             residual[i] -= length * image[i]
         previous = size
-    fill(out, math.nan, d)
+    for i in range(d):
+        residual[i] *= unit
+    return size <= _RESIDUAL**2 * first < math.inf
+
+
+@routine
+def _conjugate_gradients(
+    _: int, out: Floats, w: Floats, g: Floats, *, product: Routine, preconditioner: Routine | None, work: Floats, d: int
+) -> None:
+    if not iterate_conjugate_gradients(product, preconditioner, out, w, g, work, d, d):
+        fill(out, math.nan, d)
 
 
 @routine

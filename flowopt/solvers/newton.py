@@ -1,14 +1,9 @@
-"""The inverse of a coupled gradient: a damped, projected Newton method with an active set.
-
-The domain's own edges (`low`, `high`) are approached and never reached. A constraint's bounds (`floor`,
-`ceiling`) can be, and are then active for as long as the gradient presses against them.
-"""
+"""The inverse of a coupled gradient: a damped, projected Newton method with an active set."""
 
 from __future__ import annotations
 
 import math
-
-import numpy as np
+from typing import NamedTuple
 
 from flowopt.kernels.blocks import Layout, copy, count_broken, dot, fill, lane_magnitude
 from flowopt.kernels.jit import inlined
@@ -20,16 +15,24 @@ from flowopt.solvers.search import EPSILON, HUGE, TRIALS, line_search
 _TINY = 1e-300
 _ITERATIONS = 1000
 
-# low, high, floor, ceiling
-_Box = tuple[Floats, Floats, Floats, Floats]
+
+class SearchBox(NamedTuple):
+    """Where a search may go. Each has the shape (d,)."""
+
+    # The domain's own edges, which are approached and never reached, and a point to start from.
+    low: Floats
+    high: Floats
+    centre: Floats
+    # A constraint's bounds, which are active for as long as the gradient presses against them.
+    floor: Floats
+    ceiling: Floats
+    # The search sets it to 0 on the active set, and to 1 elsewhere.
+    free: Floats
 
 
-def newton_inverse(gradient: Routine, solve: Routine, box: dict[str, np.ndarray], layout: Layout) -> Routine:
-    """`routine(w, theta)`, for one lane.
-
-    `box` has low, high, centre, floor, ceiling and free. The routine writes `free`, which `solve` must keep to.
-    """
-    return _invert(gradient=gradient, solve=solve, work=layout.block(6), d=layout.d, **box)
+def newton_inverse(gradient: Routine, solve: Routine, box: SearchBox, layout: Layout) -> Routine:
+    """`routine(w, theta)`, for one lane. `solve` must keep to the coordinates that are `free`."""
+    return _invert(gradient=gradient, solve=solve, box=box, work=layout.block(6), d=layout.d)
 
 
 @inlined
@@ -89,10 +92,10 @@ def _meets(gradient: Routine, residual: Floats, w: Floats, theta: Floats, floor:
 
 
 @inlined
-def _step(gradient: Routine, w: Floats, theta: Floats, box: _Box, work: Floats, d: int) -> None:
+def _step(gradient: Routine, w: Floats, theta: Floats, box: SearchBox, work: Floats, d: int) -> None:
     """Move `w` against the direction in `work`, and update the residual there. Slopes are taken along chords."""
     residual, direction, trial, after = work, at(work, d), at(work, 3 * d), at(work, 4 * d)
-    low, high, floor, ceiling = box
+    low, high, _, floor, ceiling, _ = box
     reach, first_bound = lane_magnitude(direction, 0, d, 1), math.inf
     for i in range(d):
         distance = (w[i] - where(direction[i] > 0.0, floor[i], ceiling[i])) / direction[i]
@@ -135,21 +138,9 @@ def _step(gradient: Routine, w: Floats, theta: Floats, box: _Box, work: Floats, 
 
 @routine
 def _invert(
-    _: int,
-    w: Floats,
-    theta: Floats,
-    *,
-    gradient: Routine,
-    solve: Routine,
-    low: Floats,
-    high: Floats,
-    floor: Floats,
-    ceiling: Floats,
-    centre: Floats,
-    free: Floats,
-    work: Floats,
-    d: int,
+    _: int, w: Floats, theta: Floats, *, gradient: Routine, solve: Routine, box: SearchBox, work: Floats, d: int
 ) -> None:
+    low, high, centre, floor, ceiling, free = box
     residual, direction, before = work, at(work, d), at(work, 2 * d)
     started = False
     for guess in (w, centre):
@@ -213,7 +204,7 @@ def _invert(
         else:
             best = math.inf
         copy(before, w, d)
-        _step(gradient, w, theta, (low, high, floor, ceiling), work, d)
+        _step(gradient, w, theta, box, work, d)
         moves = 0
         for i in range(d):
             moves += w[i] != before[i]

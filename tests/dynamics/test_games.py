@@ -78,6 +78,12 @@ def test_the_proximal_point_is_implicit_euler(step):
         assert_allclose(w, np.append(project(z[:3]), project(z[3:])), atol=1e-9)
 
 
+@pytest.mark.parametrize("step", [3, 1e4])
+def test_the_proximal_point_converges_where_theta_is_zero(step):
+    predators = fo.Problem(ENTROPY, fo.Operator(["y - 1", "1 - x"]))
+    assert_allclose(fo.run(predators, "proximal_point", [0.3, 2], step, steps=40).final, 1, rtol=1e-13)
+
+
 @pytest.mark.parametrize("method", ["auto", "compiled", "Radau", "BDF"])
 def test_a_stiff_field_whose_jacobian_is_far_from_symmetric(method):
     J = np.array([[1, 0], [-1e6, 1e6]])

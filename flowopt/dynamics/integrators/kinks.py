@@ -9,6 +9,7 @@ from __future__ import annotations
 import numpy as np
 
 from flowopt.dynamics.integrators.adapter import Adapter
+from flowopt.roots import bisect
 from flowopt.solvers.search import EPSILON
 
 # A solver chatters across a kink by fewer tolerances than this.
@@ -48,12 +49,16 @@ class Pins:
         """Pin the coordinates that are stuck, or will be within the time `soon`. Gives their state, if any were."""
         adapter, slope = self._adapter, self.slope(0.0, state)
         reach = np.where(self.pinned, 0.0, _CHATTER * adapter.allowed + soon * np.abs(slope))
-        low, high = np.where(slope < 0, [state - reach, state], [state, state + reach])
-        for _ in range(64):
-            middle = np.where((low <= 0) & (high >= 0) & (low != high) & (low * high != 0), 0.0, (low + high) / 2)
-            direction = np.sign(self.slope(0.0, middle))
-            low, high = np.where(direction < 0, low, middle), np.where(direction > 0, high, middle)
-        rest = np.where(np.abs(low) < np.abs(high), low, high)
+        way = np.where(slope < 0, -1.0, 1.0)
+
+        def goes_on(points: np.ndarray) -> np.ndarray:
+            return np.asarray(way * self.slope(0.0, points[:, 0]) > 0)
+
+        before = bisect(goes_on, state[:, None], (state + way * reach)[:, None], 64)[:, 0]
+        # The bracket's other end. It would take a thousand halvings to close on 0.
+        beyond = before + way * np.maximum(2.0**-63 * reach, np.spacing(np.abs(before)))
+        rest = np.where((self.slope(0.0, beyond) == 0) & (reach > 0), beyond, before)
+        rest[(np.sign(before) != np.sign(beyond)) & (reach > 0)] = 0.0
         is_new = self._is_rough(rest, reach) & (self._pushes(rest, reach) > 0) & ~self.pinned
         rest = np.where(is_new, rest, state)
         if (is_new & ~self.tried).any() and adapter.look(rest):

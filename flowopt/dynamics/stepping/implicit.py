@@ -82,8 +82,10 @@ def proximal_step(problem: Problem, objective: Smooth, lanes: Lanes) -> Routine:
     is_separable = kinks.is_separable if kinks and is_part else objective.separable
     if not (objective.is_gradient or is_separable):
         if kinks and kinks.is_separable:
-            return resolvent(proximal_step(problem, kinks.kinked, lanes), kinks.smooth.gradient(layout), lanes)
-        return resolvent(projection_step(problem, lanes), objective.gradient(layout), lanes)
+            backward, objective = proximal_step(problem, kinks.kinked, lanes), kinks.smooth
+        else:
+            backward = projection_step(problem, lanes)
+        return resolvent(backward, objective.gradient(layout), psi.product(layout), lanes)
     extent = _common_extent(psi.extent(layout.d), problem)
     subproblem = _Subproblem(psi, objective, extent, is_separable=is_separable)
     return _step(

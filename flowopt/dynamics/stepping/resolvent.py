@@ -11,35 +11,45 @@ import numpy as np
 
 from flowopt.dynamics.status import FAILED
 from flowopt.dynamics.stepping.driver import Lanes
-from flowopt.kernels.blocks import copy, lane_magnitude
+from flowopt.kernels.blocks import copy, fill, lane_magnitude
+from flowopt.kernels.jit import inlined
 from flowopt.kernels.matrices import fortran_address, fortran_integers
 from flowopt.kernels.pointers import Floats, Ints, at, call, call_address
 from flowopt.kernels.routine import Routine, routine
-from flowopt.solvers.search import EPSILON
+from flowopt.solvers.normal_map import continued, newton_root
 
 # Beyond this dimension no Jacobian is factored, so the step must be short enough to contract.
 _LARGEST_DENSE = 3000
-_ITERATIONS, _STAGES = 80, 300
+# Fixed-point iteration gives way to Newton's method once it gains less than this factor in a turn.
+_CONTRACTION, _TURNS = 0.3, 300
 
 
-def resolvent(backward: Routine, operator: Routine, lanes: Lanes) -> Routine:
-    """`routine(theta, w, step)`, for one lane. `backward` is the same for the projection and any kinks alone."""
-    d = lanes.layout.d
-    order = d * (d <= _LARGEST_DENSE)
-    origin = np.zeros(d + 1)
-    residual = _residual(backward=backward, operator=operator, image=np.zeros(d), origin=origin, d=d)
-    root = _root(
-        residual=residual,
-        lapack=fortran_address("lapack", "dgesv"),
-        # The order, the count of right-hand sides, the status, and the pivots.
-        integers=fortran_integers(d, 1, 0, *[0] * order),
-        matrix=np.zeros(order * order),
-        origin=origin,
-        work=np.zeros(3 * d),
-        order=order,
-        d=d,
+def resolvent(backward: Routine, operator: Routine, metric: Routine, lanes: Lanes) -> Routine:
+    """`routine(theta, w, step)`, for one lane. `backward` is the same for the projection and any kinks alone.
+
+    `metric` is the potential's Hessian-vector product.
+    """
+    d, ridge, given = lanes.layout.d, np.zeros(1), np.zeros(lanes.layout.d + 2)
+    residual = _residual(backward=backward, operator=operator, image=np.zeros(d), given=given, d=d)
+    contraction, best, newton = _CONTRACTION if d <= _LARGEST_DENSE else math.inf, np.zeros(2 * d + 1), None
+    explicit = _fixed_point(contraction=contraction, given=given, best=best, d=d)
+    iterate = newton_root(residual, explicit, ridge, d, _TURNS)
+    if d <= _LARGEST_DENSE:
+        direction = _newton_direction(
+            residual=residual,
+            lapack=fortran_address("lapack", "dgesv"),
+            # The order, the count of right-hand sides, the status, and the pivots.
+            integers=fortran_integers(d, 1, 0, *[0] * d),
+            matrix=np.zeros(d * d),
+            ridge=ridge,
+            given=given,
+            work=np.zeros(2 * d),
+            d=d,
+        )
+        newton = continued(newton_root(residual, direction, ridge, d), ridge, d)
+    return _step(
+        iterate=iterate, newton=newton, backward=backward, metric=metric, given=given, best=best, lanes=lanes, d=d
     )
-    return _continuation(root=root, backward=backward, origin=origin, work=np.zeros(3 * d), status=lanes.status, d=d)
 
 
 @routine
@@ -52,102 +62,102 @@ def _residual(
     backward: Routine,
     operator: Routine,
     image: Floats,
-    origin: Floats,
+    given: Floats,
     d: int,
 ) -> None:
-    """`origin` is theta, and then the step."""
+    """`given` is theta, the step, and the least size by which z is judged."""
     copy(image, z, d)
-    call(backward, 1, image, w, at(origin, d))
+    call(backward, 1, image, w, at(given, d))
     call(operator, 1, out, w)
     for i in range(d):
-        out[i] = z[i] - origin[i] + origin[d] * out[i]
+        out[i] = z[i] - given[i] + given[d] * out[i]
+
+
+@inlined
+def _relative_size(move: Floats, z: Floats, given: Floats, d: int) -> float:
+    return lane_magnitude(move, 0, d, 1) / max(lane_magnitude(z, 0, d, 1), given[d + 1])
 
 
 @routine
-def _root(
+def _fixed_point(
+    _: int, out: Floats, z: Floats, w: Floats, r: Floats, *, contraction: float, given: Floats, best: Floats, d: int
+) -> None:
+    """It keeps in `best` the last z that was a gain, its point, and the size of its residual."""
+    size, previous, error = _relative_size(r, z, given, d), out[d], lane_magnitude(r, 0, d, 1)
+    if error > contraction * best[2 * d] and previous > 1e-14:
+        fill(out, math.nan, d)
+    else:
+        copy(out, r, d)
+        copy(best, z, d)
+        copy(at(best, d), w, d)
+        best[2 * d] = error
+    out[d], out[d + 1] = size, 1e-14
+
+
+@routine
+def _newton_direction(
     _: int,
+    out: Floats,
     z: Floats,
     w: Floats,
+    r: Floats,
     *,
     residual: Routine,
     lapack: int,
     integers: Ints,
     matrix: Floats,
-    origin: Floats,
+    ridge: Floats,
+    given: Floats,
     work: Floats,
-    order: int,
     d: int,
 ) -> None:
-    """Fixed-point iteration for as long as that contracts, and then Newton's method. `z` is NaN if neither does."""
-    move, before, moved = work, at(work, d), at(work, 2 * d)
-    last, uses_newton, setbacks = math.inf, False, 0
-    for iteration in range(_ITERATIONS):
-        call(residual, 1, move, z, w)
-        is_slow = not lane_magnitude(move, 0, d, 1) <= 0.3 * last and last > 1e-14 * lane_magnitude(z, 0, d, 1)
-        if is_slow and order and not uses_newton:
-            copy(z, before, d * (iteration > 0))
-            copy(w, moved, d * (iteration > 0))
-            last, uses_newton = math.inf, True
-            continue
-        copy(before, z, d)
-        for j in range(d * uses_newton):
-            # Differences, since a projection has no derivative in the graph. They only steer the iteration.
-            z[j] += 1e-7 * (abs(z[j]) + 1e-3 * lane_magnitude(before, 0, d, 1)) or 1e-7
-            copy(moved, w, d)
-            call(residual, 1, at(matrix, j * d), z, moved)
-            for i in range(d):
-                matrix[j * d + i] = (matrix[j * d + i] - move[i]) / (z[j] - before[j])
-            z[j] = before[j]
-        if uses_newton:
-            call_address(
-                lapack, integers, at(integers, 1), matrix, integers, at(integers, 3), move, integers, at(integers, 2)
-            )
-        copy(moved, w, d)
-        size, scale = lane_magnitude(move, 0, d, 1), max(lane_magnitude(z, 0, d, 1), lane_magnitude(origin, 0, d, 1))
+    """The Jacobian comes from differences, since a projection has no derivative in the graph. It only steers."""
+    point, here, least = work, at(work, d), 1e-3 * max(lane_magnitude(z, 0, d, 1), given[d + 1])
+    copy(point, w, d)
+    call(residual, 1, here, z, point)
+    for j in range(d):
+        column, before = at(matrix, j * d), z[j]
+        z[j] += 1e-7 * (abs(z[j]) + least) or 1e-7
+        copy(point, w, d)
+        call(residual, 1, column, z, point)
         for i in range(d):
-            z[i] -= move[i]
-        if size <= 2 * EPSILON * scale < math.inf or last <= size <= 1e-10 * scale < math.inf:
-            return
-        setbacks += not size < last
-        if setbacks > 3:
-            break
-        last = size
-    z[0] = math.nan
+            column[i] = (column[i] - here[i]) / (z[j] - before)
+        column[j] += ridge[0]
+        z[j] = before
+    copy(out, r, d)
+    call_address(lapack, integers, at(integers, 1), matrix, integers, at(integers, 3), out, integers, at(integers, 2))
+    out[d], out[d + 1] = _relative_size(out, z, given, d), 1e-10
 
 
 @routine
-def _continuation(
+def _step(
     _: int,
     theta: Floats,
     w: Floats,
     step: Floats,
     *,
-    root: Routine,
+    iterate: Routine,
+    newton: Routine | None,
     backward: Routine,
-    origin: Floats,
-    work: Floats,
-    status: Ints,
+    metric: Routine,
+    given: Floats,
+    best: Floats,
+    lanes: Lanes,
     d: int,
 ) -> None:
-    """If the root for the whole step is not found, those for shorter ones lead to it."""
-    z, known, point = work, at(work, d), at(work, 2 * d)
-    copy(origin, theta, d)
-    copy(known, theta, d)
-    reached, stride = 0.0, step[0]
-    for _ in range(_STAGES):
-        origin[d] = min(reached + stride, step[0])
-        copy(z, known, d)
-        copy(point, w, d)
-        call(root, 1, z, point)
-        if z[0] != z[0]:
-            stride = (origin[d] - reached) / 8
-            continue
-        copy(known, z, d)
-        copy(w, point, d)
-        reached, stride = origin[d], 3 * stride
-        if reached == step[0]:
-            copy(theta, z, d)
-            status[0] = 0
-            call(backward, 1, theta, w, step)
-            return
-    w[0], status[0] = math.nan, FAILED
+    # Where theta nears 0, as that of entropy does at 1, the rounding of the point still blurs it.
+    call(metric, 1, given, w, w)
+    blur = lane_magnitude(given, 0, d, 1)
+    given[d], given[d + 1] = step[0], max(lane_magnitude(theta, 0, d, 1), blur if blur < math.inf else 0.0)
+    copy(given, theta, d)
+    copy(best, theta, d)
+    copy(at(best, d), w, d)
+    best[2 * d] = math.inf
+    call(iterate, 1, theta, w, given)
+    if w[0] != w[0] and newton:
+        copy(theta, best, d)
+        copy(w, at(best, d), d)
+        call(newton, 1, theta, w)
+    lanes.status[0] = FAILED * (w[0] != w[0])
+    if not lanes.status[0]:
+        call(backward, 1, theta, w, step)
