@@ -1,8 +1,12 @@
 """The exact derivative of a rule's step at a minimizer, with the rule's memory at rest.
 
-Values come from `Rest`, which runs the rule with the point held still. Changes of them are arrays (..., directions,
-coordinates), or None where nothing moves. NaN marks a continuous function that has no derivative, which a factor of 0
-removes: that is how Adam's m/(sqrt(v) + eps) has one at 0.
+The graph's derivative (`tangent.py`) cannot serve here. It takes one branch at a kink, where a rule must be refused.
+It takes differences of a projection, which straddle the face once the step size is small. And it needs a real problem,
+while a large one is judged on a quadratic model for each eigenvalue.
+
+Values come from `FixedPoint`. Changes of them are arrays (..., directions, coordinates), or None where nothing moves.
+NaN marks a continuous function that has no derivative, which a factor of 0 removes: that is how Adam's
+m/(sqrt(v) + eps) has one at 0.
 """
 
 from __future__ import annotations
@@ -17,7 +21,7 @@ import sympy as sp
 
 from flowopt.arrays import generic_weights
 from flowopt.dynamics.typed import columns_of, rows_of
-from flowopt.studies.orbits.rest import LineValues, Rest
+from flowopt.studies.orbits.fixed_point import FixedPoint, LineValues
 from flowopt.symbolic import calculus
 from flowopt.symbolic.arrays import CONTRACTIONS, Map, axis_of
 from flowopt.symbolic.reading.elementwise import COMPLEX_PARTS, spelled_out
@@ -27,7 +31,7 @@ from flowopt.symbolic.rules.printing import as_text
 
 @dataclass
 class Quadratic:
-    """A problem near its minimizer, as transposed matrices (..., m, m). For `free` and `normals`, see `Optimality`."""
+    """A problem near its minimizer, as transposed matrices (..., m, m). For `free` and `normals`, see `KKT`."""
 
     hessian: np.ndarray
     metric: np.ndarray
@@ -64,26 +68,26 @@ def _inverse(matrix: np.ndarray, free: np.ndarray, normals: np.ndarray) -> np.nd
     return np.where(np.abs(inverse) < 1e-14 * np.abs(whole), 0, inverse)
 
 
-def jacobian(rest: Rest, near: Quadratic, lines: list[LineValues]) -> np.ndarray:
+def jacobian(fixed: FixedPoint, model: Quadratic, lines: list[LineValues]) -> np.ndarray:
     """Of the step whose `lines` have been run, by theta or the point and then the declared states, transposed."""
-    rule, m = rest.rule, len(near.free)
+    rule, m = fixed.rule, len(model.free)
     start = np.eye(m + rows_of(rule, m))
-    w = (start[:, :m] if rule.is_dual else start[:, :m] @ near.metric) @ near.reduced_inverse
+    w = (start[:, :m] if rule.is_dual else start[:, :m] @ model.metric) @ model.reduced_inverse
     columns = columns_of(rule, m)
     moving = {line.target: start[:, m:][:, columns[line.target.name]].reshape(len(start), -1) for line in rule.states}
     for (target, formula, _), values in zip(rule.lines, lines, strict=True):
-        changes = _Changes(rest, near, values, moving | {W: w, THETA: w @ near.metric})
+        changes = _Changes(fixed, model, values, moving | {W: w, THETA: w @ model.metric})
         change = 0 * w if (change := changes(formula)) is None else change
         if target == THETA:
             w = changes.mirrored(formula, change)
         elif target == W:
             # The metric of the projection moves with the point.
-            offset = values(formula) - rest.w
-            force = _sum([change @ near.metric, changes.third_order(Dual, [offset], w)])
-            w = force @ near.mirror(rest.multiplier(rest.metric(offset))) if rest.at.is_held else change
+            offset = values(formula) - fixed.w
+            force = _sum([change @ model.metric, changes.third_order(Dual, [offset], w)])
+            w = force @ model.mirror(fixed.multiplier(fixed.metric(offset))) if fixed.kkt.is_constrained else change
         else:
             moving[target] = change + 0 * w[..., : m if axis_of(target) else 1] if target in moving else change
-    parts = [w @ near.metric if rule.is_dual else w, *(moving[line.target] for line in rule.states)]
+    parts = [w @ model.metric if rule.is_dual else w, *(moving[line.target] for line in rule.states)]
     return np.concatenate([np.broadcast_to(part, (*w.shape[:-1], part.shape[-1])) for part in parts], axis=-1)
 
 
@@ -95,8 +99,8 @@ def _sum(terms: list[Any]) -> Any:
 class _Changes:
     """Forward differentiation of the formulas of one line."""
 
-    def __init__(self, rest: Rest, near: Quadratic, values: LineValues, moving: dict[sp.Symbol, Any]) -> None:
-        self._rest, self._near, self._values, self._known = rest, near, values, dict[sp.Basic, Any](moving)
+    def __init__(self, fixed: FixedPoint, model: Quadratic, values: LineValues, moving: dict[sp.Symbol, Any]) -> None:
+        self._fixed, self._model, self._values, self._known = fixed, model, values, dict[sp.Basic, Any](moving)
 
     def __call__(self, node: sp.Expr) -> Any:
         if node not in self._known:
@@ -104,17 +108,17 @@ class _Changes:
         return self._known[node]
 
     def mirrored(self, theta: sp.Expr, change: np.ndarray) -> np.ndarray:
-        push = self._values(theta) - self._rest.theta
-        return self._vector(change) @ self._near.mirror(self._rest.multiplier(push))
+        push = self._values(theta) - self._fixed.theta
+        return self._vector(change) @ self._model.mirror(self._fixed.multiplier(push))
 
     def third_order(self, head: type, vectors: list[np.ndarray], motion: Any) -> Any:
         """The change of the product of Hess F or of H with a vector, when the point alone moves."""
         if motion is None or not all(vector.any() for vector in vectors):
             return None
-        third = self._rest.third(head, *vectors)
-        if self._near.is_whole:
-            return motion @ np.array([*map(third, np.eye(len(self._rest.w)))])
-        return np.nan * motion if third(generic_weights(len(self._rest.w))).any() else None
+        third = self._fixed.third(head, *vectors)
+        if self._model.is_whole:
+            return motion @ np.array([*map(third, np.eye(len(self._fixed.w)))])
+        return np.nan * motion if third(generic_weights(len(self._fixed.w))).any() else None
 
     def _change(self, node: sp.Expr) -> Any:
         if hasattr(node, "plain"):
@@ -147,9 +151,9 @@ class _Changes:
     def _times(self, factor: Any, change: Any) -> Any:
         if change is None:
             return None
-        if not self._near.is_whole:
+        if not self._model.is_whole:
             factor = np.ravel(factor)
-            factor = factor[self._rest.coupled] if len(factor) == len(self._rest.w) else factor
+            factor = factor[self._fixed.coupled] if len(factor) == len(self._fixed.w) else factor
             is_even = np.allclose(factor, factor[0], rtol=1e-11, atol=0) or (
                 np.isfinite(factor).all() and not change.any()
             )
@@ -157,30 +161,30 @@ class _Changes:
         return np.where(factor == 0, 0.0, factor * change)
 
     def _vector(self, change: np.ndarray) -> np.ndarray:
-        return np.broadcast_to(change, (*change.shape[:-1], len(self._near.free)))
+        return np.broadcast_to(change, (*change.shape[:-1], len(self._model.free)))
 
     def _across(self, change: np.ndarray, product: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
-        if self._near.is_whole:
+        if self._model.is_whole:
             return product(change)
         return np.where(change.any(axis=-1, keepdims=True), np.nan, 0.0)
 
     def _map(self, node: Any, motion: Any, *changes: Any) -> Any:
-        near, rest = self._near, self._rest
+        model, fixed = self._model, self._fixed
         if isinstance(node, Primal):
             return self.mirrored(node.args[0], motion)
         if isinstance(node, Value):
-            return self._across(self._times(rest.gradient, motion), lambda u: u.sum(axis=-1, keepdims=True))
+            return self._across(self._times(fixed.gradient, motion), lambda u: u.sum(axis=-1, keepdims=True))
         vectors = [*map(self._values, node.args[1:])]
         if isinstance(node, Solve):
             force = _sum([changes[0], self.third_order(Dual, [-self._values(node)], motion)])
-            return None if force is None else self._vector(force) @ near.solve
+            return None if force is None else self._vector(force) @ model.solve
         terms = [self.third_order(type(node), vectors, motion)] if vectors else []
         if len(vectors) > 1:
             terms += [
                 self.third_order(type(node), vectors[:k] + vectors[k + 1 :], own) for k, own in enumerate(changes)
             ]
         elif (change := changes[0] if vectors else motion) is not None:
-            terms.append(self._vector(change) @ (near.hessian if isinstance(node, Grad) else near.metric))
+            terms.append(self._vector(change) @ (model.hessian if isinstance(node, Grad) else model.metric))
         return _sum(terms)
 
     def _branches(self, node: sp.Piecewise) -> Any:
@@ -195,4 +199,4 @@ class _Changes:
 
     def _require_apart(self, node: sp.Basic, test: sp.Expr) -> None:
         if self(test) is not None and not np.all(self._values(test)):
-            raise self._rest.no_derivative(f"{as_text(node)} jumps there")
+            raise self._fixed.no_derivative(f"{as_text(node)} jumps there")

@@ -10,7 +10,7 @@ from scipy.linalg import eigvalsh_tridiagonal, null_space
 from flowopt.memory import require_memory
 from flowopt.solvers.bounds import Restricted
 from flowopt.solvers.convex import Curvature
-from flowopt.studies.orbits.optimality import at_point
+from flowopt.studies.orbits.kkt import at_point
 
 Product = Callable[[np.ndarray], np.ndarray]
 
@@ -18,40 +18,40 @@ Product = Callable[[np.ndarray], np.ndarray]
 _MOST_ITERATIONS = 1024
 
 
-class Face:
+class ReducedMetric:
     """The metric at `w`, for motions in the `free` coordinates that are orthogonal to some `normals` (k, d)."""
 
     def __init__(self, curvature: Curvature, w: np.ndarray, free: np.ndarray, normals: np.ndarray) -> None:
         self.free, self.normals, self.is_diagonal = free, np.where(free, normals, 0), curvature.separable
-        self.metric = at_point(curvature.product, w)
+        self.product = at_point(curvature.product, w)
         # The inverse of the metric's block for the free coordinates.
-        self.divide = at_point((curvature if free.all() else Restricted(curvature, free * 1.0)).solve, w)
-        self._images = np.reshape([*map(self.divide, self.normals)], normals.shape)
+        self.solve = at_point((curvature if free.all() else Restricted(curvature, free * 1.0)).solve, w)
+        self._images = np.reshape([*map(self.solve, self.normals)], normals.shape)
         schur = self._images @ self.normals.T
         self._inverse = np.linalg.pinv(schur, hermitian=True) if np.isfinite(schur).all() else schur * np.nan
 
     def reduce(self, force: np.ndarray) -> np.ndarray:
-        """A force with the multipliers added that keep its motion within the face."""
+        """A force with the multipliers added that keep its motion orthogonal to the normals."""
         for _ in range(2 if len(self.normals) else 0):
             force = force - (self._inverse @ (self._images @ force)) @ self.normals
         return force
 
 
-def extreme_eigenvalues(product: Product, face: Face) -> tuple[float, float]:
+def extreme_eigenvalues(product: Product, metric: ReducedMetric) -> tuple[float, float]:
     """The least and the largest, by Lanczos iteration. They are 0 if no direction is left, and NaN if H is singular."""
-    free = face.free
+    free = metric.free
 
     def along(force: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
         """A force less its normal part, the motion that it causes, and its length in the inverse metric."""
-        motion = face.divide(force := face.reduce(force))
+        motion = metric.solve(force := metric.reduce(force))
         return force, motion, np.sqrt(np.abs(force @ motion))
 
     # Scaled by the metric, the start has a fair share of every eigenvector.
     start = np.random.default_rng(0).standard_normal(len(free)) * free
-    if face.is_diagonal:
-        start *= np.sqrt(np.where(free, face.metric(free * 1.0), 0))
+    if metric.is_diagonal:
+        start *= np.sqrt(np.where(free, metric.product(free * 1.0), 0))
     force, motion, length = along(start)
-    if length <= 1e-10 * np.sqrt(np.abs(start @ face.divide(start))):
+    if length <= 1e-10 * np.sqrt(np.abs(start @ metric.solve(start))):
         return 0.0, 0.0
     diagonal: list[float] = []
     beside: list[float] = []
@@ -73,14 +73,14 @@ def extreme_eigenvalues(product: Product, face: Face) -> tuple[float, float]:
     return found
 
 
-def all_eigenvalues(product: Product, face: Face) -> np.ndarray:
+def all_eigenvalues(product: Product, metric: ReducedMetric) -> np.ndarray:
     """Those that are not 0, one of each conjugate pair. They are NaN if H is singular."""
-    free = face.free
-    matrix, metric = (dense(each, len(free))[np.ix_(free, free)] for each in (product, face.metric))
+    free = metric.free
+    matrix, gram = (dense(each, len(free))[np.ix_(free, free)] for each in (product, metric.product))
     try:
         # In these coordinates H is the identity, so a rotation's matrix stays skew.
-        basis = np.linalg.inv(np.linalg.cholesky(metric)).T
-        basis = basis @ null_space(face.normals[:, free] @ basis)
+        basis = np.linalg.inv(np.linalg.cholesky(gram)).T
+        basis = basis @ null_space(metric.normals[:, free] @ basis)
         values = np.linalg.eigvals(basis.T @ matrix @ basis)
     except np.linalg.LinAlgError:
         return np.array([np.nan])

@@ -8,9 +8,10 @@ from functools import cache, partial
 
 import numpy as np
 
+from flowopt.arrays import generic_weights
 from flowopt.dynamics.typed import rows_of
+from flowopt.studies.orbits.fixed_point import FixedPoint
 from flowopt.studies.orbits.linearized import Quadratic, jacobian
-from flowopt.studies.orbits.rest import Rest
 from flowopt.studies.orbits.spectrum import dense
 
 # The numbers in a state, up to which its whole derivative is used from the first, and at all.
@@ -19,52 +20,50 @@ _FEW, _MOST = 48, 512
 _MARGIN = 1e-6
 
 
-def threshold(rest: Rest, eigenvalues: np.ndarray) -> float:
+def threshold(fixed: FixedPoint, eigenvalues: np.ndarray) -> float:
     """The eigenvalues of H^-1 Hess F along the constraints are given: the two extreme ones, or all if complex."""
-    d, unit = len(rest.w), 1 / (np.abs(eigenvalues).max(initial=0) or 1.0)
-    size = d + rows_of(rest.rule, d)
-    if size > _FEW and (found := _by_modes(rest, eigenvalues, unit)) is not None:
+    d, unit = len(fixed.w), 1 / (np.abs(eigenvalues).max(initial=0) or 1.0)
+    size = d + rows_of(fixed.rule, d)
+    if size > _FEW and (found := _by_modes(fixed, eigenvalues, unit)) is not None:
         return found
     if size > _MOST:
-        rest.require_fixed(rest.settled(unit))
+        fixed.require_fixed(fixed.settled(unit))
         raise ValueError(
-            f"Here a step of {rest.name} does not act on each eigenvector of H^-1 Hess F alone, or has no derivative. "
+            f"Here a step of {fixed.name} does not act on each eigenvector of H^-1 Hess F alone, or has no derivative. "
             f"Its critical step then needs a state of at most {_MOST} numbers, and this one has {size:,}."
         )
-    at = rest.at
-    hessian, metric = (dense(product, d).T for product in (at.hessian, rest.metric))
-    face_hessian = (dense(at.lagrangian_hessian(1), d).T - hessian) / at.multiplier if at.is_on_curved_face else None
-    whole = Quadratic(hessian, metric, at.free, at.normals, at.region.rows is not None, face_hessian, is_whole=True)
-    if math.isnan(found := _first_unstable(rest, whole, unit)):
-        raise rest.no_derivative("it has a kink or an infinite slope there")
+    kkt = fixed.kkt
+    hessian, metric = (dense(product, d).T for product in (kkt.hessian, fixed.metric))
+    face_hessian = (dense(kkt.lagrangian_hessian(1), d).T - hessian) / kkt.multiplier if kkt.is_on_curved_face else None
+    whole = Quadratic(hessian, metric, kkt.free, kkt.normals, kkt.region.rows is not None, face_hessian, is_whole=True)
+    if math.isnan(found := _first_unstable(fixed, whole, unit)):
+        raise fixed.no_derivative("it has a kink or an infinite slope there")
     return found
 
 
-def _by_modes(rest: Rest, eigenvalues: np.ndarray, unit: float) -> float | None:
+def _by_modes(fixed: FixedPoint, eigenvalues: np.ndarray, unit: float) -> float | None:
     """From the eigenvalues, if the rule is the same recurrence along each eigenvector. Otherwise None."""
-    at, random = rest.at, np.random.default_rng(0)
-    probe = random.uniform(1, 2, len(rest.w))
-    ratios = rest.metric(probe) / probe
+    kkt, probe = fixed.kkt, generic_weights(len(fixed.w))
+    ratios = fixed.metric(probe) / probe
     is_uniform = np.allclose(ratios, ratios[0], rtol=1e-13, atol=0)
     scale = ratios[0] if is_uniform else 1.0
 
     def modes(values: np.ndarray) -> Quadratic:
         return Quadratic(scale * values[:, None, None], np.array([[scale]]), np.ones(1, bool), np.zeros((0, 1)))
 
-    if at.is_on_curved_face or math.isnan(
-        found := _first_unstable(rest, modes(np.append(eigenvalues, 0)[: len(eigenvalues) or 1]), unit)
-    ):
+    if kkt.is_on_curved_face:
+        return None
+    if math.isnan(found := _first_unstable(fixed, modes(eigenvalues if len(eigenvalues) else np.zeros(1)), unit)):
         return None
     # A small problem of the same kind, with no structure to hide behind, must split into its modes.
+    random = np.random.default_rng(0)
     hessian, metric = (root @ root.T + np.eye(4) for root in random.standard_normal((2, 4, 4)))
-    normals, free = random.uniform(1, 2, (min(len(at.normals), 1), 4)), np.append([True] * 3, at.free.all())
-    small = Quadratic(hessian, scale * np.eye(4) if is_uniform else metric, free, normals, at.region.rows is not None)
+    normals, free = random.uniform(1, 2, (min(len(kkt.normals), 1), 4)), np.append([True] * 3, kkt.free.all())
+    small = Quadratic(hessian, scale * np.eye(4) if is_uniform else metric, free, normals, kkt.region.rows is not None)
     values = np.linalg.eigvals(small.reduced_inverse @ hessian).real
-    small.hessian, values = (
-        hessian / (unit * values.max()),
-        values[values > 1e-9 * values.max()] / (unit * values.max()),
-    )
-    spectrum = partial(_spectrum, rest, step=0.99 * found if 0 < found < math.inf else unit)
+    small.hessian = hessian / (unit * values.max())
+    values = values[values > 1e-9 * values.max()] / (unit * values.max())
+    spectrum = partial(_spectrum, fixed, step=0.99 * found if 0 < found < math.inf else unit)
     together, apart = spectrum(small), spectrum(modes(values))
     is_paired = np.abs(apart[:, None] - together) < 1e-6
     others = [0, *together[~is_paired.any(axis=0)]]
@@ -74,20 +73,20 @@ def _by_modes(rest: Rest, eigenvalues: np.ndarray, unit: float) -> float | None:
     return found if is_paired.any(axis=1).all() and (found == 0 or radius <= 1 + _MARGIN) else None
 
 
-def _spectrum(rest: Rest, near: Quadratic, step: float, nudge: float = 0.0) -> np.ndarray:
+def _spectrum(fixed: FixedPoint, model: Quadratic, step: float, nudge: float = 0.0) -> np.ndarray:
     """The eigenvalues of the step's derivative, or NaN."""
-    lines = rest.settled(step, nudge)
+    lines = fixed.settled(step, nudge)
     if not nudge:
-        rest.require_fixed(lines)
-    matrix = jacobian(rest, near, lines)
+        fixed.require_fixed(lines)
+    matrix = jacobian(fixed, model, lines)
     return np.linalg.eigvals(matrix).ravel() if np.isfinite(matrix).all() else np.array([np.nan])
 
 
-def _first_unstable(rest: Rest, near: Quadratic, unit: float) -> float:
+def _first_unstable(fixed: FixedPoint, model: Quadratic, unit: float) -> float:
     """NaN if there is no derivative."""
     from scipy.optimize import minimize_scalar
 
-    spectrum = cache(partial(_spectrum, rest, near))
+    spectrum = cache(partial(_spectrum, fixed, model))
 
     def moduli(step: float) -> np.ndarray:
         return np.sort(np.abs(spectrum(step)))
@@ -109,10 +108,10 @@ def _first_unstable(rest: Rest, near: Quadratic, unit: float) -> float:
         steps.append(above * np.clip(np.sqrt(1e-2 / change), 1.2, 1e4))
     if math.isnan(radius(above)):
         return math.nan
-    if rest.rule.states:
-        other = np.sort(np.abs(_spectrum(rest, near, step := min(above, 1e3 * unit), nudge=1.0)))
+    if fixed.rule.states:
+        other = np.sort(np.abs(_spectrum(fixed, model, step := min(above, 1e3 * unit), nudge=1.0)))
         if not np.allclose(other, moduli(step), rtol=1e-4, atol=1e-3):
-            raise rest.no_rest()
+            raise fixed.no_rest()
     if radius(above) <= 1 + 2 * _MARGIN:
         return math.inf
     return _crossing(radius, steps)

@@ -9,14 +9,15 @@ import numpy as np
 import sympy as sp
 
 from flowopt.dynamics.scheme import Scheme
+from flowopt.dynamics.typed import columns_of, rows_of
 from flowopt.kernels.blocks import Layout
 from flowopt.model.maps import Structure, values_of
 from flowopt.model.potential import Potential
 from flowopt.solvers.convex import Curvature
 from flowopt.studies.orbits.autonomous import LATE
-from flowopt.studies.orbits.optimality import Optimality, at_point
-from flowopt.studies.orbits.spectrum import Face
-from flowopt.symbolic.arrays import CONTRACTIONS, Map
+from flowopt.studies.orbits.kkt import KKT, at_point
+from flowopt.studies.orbits.spectrum import ReducedMetric
+from flowopt.symbolic.arrays import CONTRACTIONS, Map, axis_of
 from flowopt.symbolic.evaluate import Evaluator
 from flowopt.symbolic.formula import DIMENSION, Values
 from flowopt.symbolic.rules.maps import STEP, THETA, Dual, Grad, K, Primal, Solve, T, Value, W
@@ -25,45 +26,45 @@ from flowopt.symbolic.rules.printing import as_text
 _ROUNDS, _DEPTH = 40, 6
 
 
-class Rest:
-    """At `w`, which is the minimizer or just inside its edge. The gradient has no part that nothing opposes."""
+class FixedPoint:
+    """At `w`, which is the minimizer or just inside its edge. The gradient is taken without the KKT residual."""
 
-    def __init__(self, scheme: Scheme, at: Optimality, w: np.ndarray, curvature: Curvature) -> None:
-        problem, geometry = at.problem, at.problem.geometry
-        self.name, self.rule, self.at, self.w = scheme.name, scheme._rule, at, w
-        normal = at.gradient - at.force
-        is_noise = np.abs(normal).max() <= (1e-9 + 10 * at.error) * at.unit
-        self.gradient = normal * (not is_noise) + np.where(at.free, 0, at.force)
-        rows = at.normals[: len(at.normals) * (at.region.rows is not None)]
-        self._equalities = Face(curvature, w, np.ones(len(w), bool), rows)
-        self.metric = self._equalities.metric
+    def __init__(self, scheme: Scheme, kkt: KKT, w: np.ndarray, curvature: Curvature) -> None:
+        problem, geometry = kkt.problem, kkt.problem.geometry
+        self.name, self.rule, self.kkt, self.w = scheme.name, scheme._rule, kkt, w
+        normal = kkt.gradient - kkt.lagrangian_gradient
+        is_noise = np.abs(normal).max() <= (1e-9 + 10 * kkt.error) * kkt.unit
+        self.gradient = normal * (not is_noise) + np.where(kkt.free, 0, kkt.lagrangian_gradient)
+        rows = kkt.normals[: len(kkt.normals) * (kkt.region.rows is not None)]
+        self._equalities = ReducedMetric(curvature, w, np.ones(len(w), bool), rows)
+        self.metric = self._equalities.product
         self.theta: Any = at_point(geometry._routines.gradient, w)() if isinstance(geometry, Potential) else 0 * w
         # Coordinates that are held, and that only the objective ties to the others, cannot sway those.
-        is_apart = curvature.separable and not (len(at.normals) or self.rule.formulas.has(*CONTRACTIONS, Value))
-        self.coupled = at.free | (not (is_apart and at.free.any()))
+        is_apart = curvature.separable and not (len(kkt.normals) or self.rule.formulas.has(*CONTRACTIONS, Value))
+        self.coupled = kkt.free | (not (is_apart and kkt.free.any()))
         self._given = {DIMENSION: len(w), **scheme._values_for(problem, len(w)), W: w, THETA: self.theta}
 
     def settled(self, step: float, nudge: float = 0.0) -> list[LineValues]:
         """The lines of a step from rest. A `nudge` is added to the first values, and lets memory drift for long."""
-        known = self._given | {STEP: step, K: 1, T: 0}
-        for target, formula, _ in self.rule.states:
-            known[target] = LineValues(self, known)(formula) + nudge + np.zeros(np.shape(_like(target, self.w)))
+        rule, d = self.rule, len(self.w)
+        columns = {line.target: own for line, own in zip(rule.states, columns_of(rule, d).values(), strict=True)}
+        known, first = self._given | {STEP: step, K: 1, T: 0}, np.empty(rows_of(rule, d))
+        for target, formula, _ in rule.states:
+            first[columns[target]] = LineValues(self, known)(formula) + nudge
+            known[target] = first[columns[target]]
         known |= {K: LATE, T: LATE}
-        names = [line.target for line in self.rule.states]
-        cuts = np.cumsum([np.size(known[name]) for name in names])[:-1]
 
         def run(memory: np.ndarray) -> tuple[np.ndarray, list[LineValues]]:
-            parts = zip(names, np.split(memory, cuts), strict=False)
-            now, lines = known | {name: part.reshape(np.shape(known[name])) for name, part in parts}, []
-            for target, formula, _ in self.rule.lines:
+            now, lines = known | {state: memory[own] for state, own in columns.items()}, []
+            for target, formula, _ in rule.lines:
                 lines.append(LineValues(self, now.copy()))
                 if not np.isfinite(value := lines[-1](formula)).all():
                     raise self.no_derivative(f"{as_text(formula)} has no value there")
                 if target not in (W, THETA):
-                    now[target] = value + np.zeros(np.shape(_like(target, self.w)))
-            return np.hstack([[], *(now[name] for name in names)]), lines
+                    now[target] = value + np.zeros(d if axis_of(target) == DIMENSION else ())
+            return np.hstack([[], *(now[state] for state in columns)]), lines
 
-        memory = _limit(lambda x: run(x)[0], np.hstack([[], *(known[name] for name in names)]), len(names) + _DEPTH)
+        memory = _limit(lambda x: run(x)[0], first, len(columns) + _DEPTH)
         if memory is None:
             raise self.no_rest()
         after, lines = run(memory)
@@ -91,27 +92,27 @@ class Rest:
 
     def _is_absorbed(self, push: np.ndarray) -> bool:
         """Whether the constraints that hold the minimizer take up a change of theta."""
-        at = self.at
-        multipliers, _, rank, _ = np.linalg.lstsq(at.normals[:, at.free].T, push[at.free])
-        left = push - multipliers @ at.normals
-        slack = 1e-7 * np.abs(push).max() + 1e-12 * (np.abs(self.theta) + np.abs(self.theta[at.free]).max(initial=0))
+        kkt = self.kkt
+        multipliers, _, rank, _ = np.linalg.lstsq(kkt.normals[:, kkt.free].T, push[kkt.free])
+        left = push - multipliers @ kkt.normals
+        slack = 1e-7 * np.abs(push).max() + 1e-12 * (np.abs(self.theta) + np.abs(self.theta[kkt.free]).max(initial=0))
         # At a vertex the multipliers are not unique, and only the push as a whole can be judged.
-        is_pressed = (left * np.sign(at.force) <= slack)[~at.free] if rank == len(at.normals) else True
+        is_pressed = (left * np.sign(kkt.lagrangian_gradient) <= slack)[~kkt.free] if rank == len(kkt.normals) else True
         is_downhill = push @ self.gradient <= slack @ np.abs(self.gradient)
-        return bool((np.abs(left) <= slack)[at.free].all() and np.all(is_pressed) and is_downhill)
+        return bool((np.abs(left) <= slack)[kkt.free].all() and np.all(is_pressed) and is_downhill)
 
     def multiplier(self, push: np.ndarray) -> float:
         """Of the curved face, when it takes up a change of theta."""
-        normal = self.at.normals[0] * self.at.free if self.at.is_on_curved_face else None
+        normal = self.kkt.normals[0] * self.kkt.free if self.kkt.is_on_curved_face else None
         return 0.0 if normal is None else float(push @ normal / (normal @ normal))
 
     def solve(self, v: np.ndarray) -> np.ndarray:
-        whole, within = map(self._equalities.divide, (v, self._equalities.reduce(v)))
+        whole, within = map(self._equalities.solve, (v, self._equalities.reduce(v)))
         return np.where(np.abs(within) <= 1e-11 * np.abs(whole), 0, within)
 
     def third(self, head: type, *vectors: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
         """The derivative of the product of Hess F or H with one vector, as a function of the direction."""
-        problem, owner = self.at.problem, "objective" if head is Grad else "geometry"
+        problem, owner = self.kkt.problem, "objective" if head is Grad else "geometry"
         kernels = getattr(Structure.of(problem, len(self.w)), owner)
         if kernels is None or len(vectors) > 1:
             raise ValueError(
@@ -138,10 +139,6 @@ class Rest:
         )
 
 
-def _like(symbol: sp.Symbol, w: np.ndarray) -> Any:
-    return w if getattr(symbol, "axis", None) == DIMENSION else 0
-
-
 def _limit(advance: Callable[[np.ndarray], np.ndarray], x: np.ndarray, depth: int) -> np.ndarray | None:
     """Where an iteration stops, or only drifts evenly, by reduced-rank extrapolation. None if it does neither."""
     size = np.abs(x)
@@ -164,9 +161,9 @@ def _limit(advance: Callable[[np.ndarray], np.ndarray], x: np.ndarray, depth: in
 class LineValues(Evaluator):
     """Those of the formulas in one line. The maps answer as they do at the minimizer."""
 
-    def __init__(self, rest: Rest, values: Values) -> None:
+    def __init__(self, fixed: FixedPoint, values: Values) -> None:
         super().__init__(values)
-        self._rest = rest
+        self._fixed = fixed
 
     def contracted(self, node: sp.Expr, rows: np.ndarray) -> np.ndarray:
         return self._contract(node, rows, self._values.get(node.args[0]))
@@ -174,13 +171,13 @@ class LineValues(Evaluator):
     def _branch(self, node: sp.Basic) -> np.ndarray:
         if not isinstance(node, Map):
             return super()._branch(node)
-        rest = self._rest
+        fixed = self._fixed
         if isinstance(node, Value):
-            return at_point(rest.at.problem.objective._routines.value, rest.w)()[:1]
-        if not (vectors := [self(part) + 0 * rest.w for part in node.args[1:]]):
-            return {Primal: rest.w, Grad: rest.gradient, Dual: rest.theta}[type(node)]
+            return at_point(fixed.kkt.problem.objective._routines.value, fixed.w)()[:1]
+        if not (vectors := [self(part) + 0 * fixed.w for part in node.args[1:]]):
+            return {Primal: fixed.w, Grad: fixed.gradient, Dual: fixed.theta}[type(node)]
         if not all(vector.any() for vector in vectors):
-            return 0 * rest.w
+            return 0 * fixed.w
         if len(vectors) > 1:
-            return rest.third(type(node), *vectors[:-1])(vectors[-1])
-        return {Grad: rest.at.hessian, Dual: rest.metric, Solve: rest.solve}[type(node)](vectors[0])
+            return fixed.third(type(node), *vectors[:-1])(vectors[-1])
+        return {Grad: fixed.kkt.hessian, Dual: fixed.metric, Solve: fixed.solve}[type(node)](vectors[0])
