@@ -234,6 +234,30 @@ def test_rules_that_mix_the_eigenvectors():
         fo.critical_step(fo.Problem(EUCLID, "sum(w^2)"), rule, np.zeros(600))
 
 
+@pytest.mark.parametrize(
+    ("d", "direction", "derivative"),
+    [
+        (3, "inv(A) @ grad(w)", lambda A, c: np.linalg.inv(A)),
+        (60, "(A*A) @ grad(w)", lambda A, c: A * A),
+        (3, "inv(A + outer(w, w)) @ grad(w)", lambda A, c: np.linalg.inv(A + np.outer(c, c))),
+        (60, "prod(w)*grad(w)", lambda A, c: c.prod() * np.eye(len(c))),
+        (60, "grad(w) + prod(w) - prod(c)", lambda A, c: np.eye(len(c)) + c.prod() / c),
+        (
+            3,
+            "grad(w) + logdet(A + outer(w, w)) - logdet(A + outer(c, c))",
+            lambda A, c: np.eye(len(c)) + 2 * np.linalg.solve(A + np.outer(c, c), c),
+        ),
+    ],
+)
+def test_rules_with_matrix_algebra(d, direction, derivative):
+    c = np.linspace(0.8, 1.3, d)
+    A = np.diag(c) + 0.1
+    problem = fo.Problem(EUCLID, "sum((w - c)^2)/2", params={"c": c})
+    rule = fo.Scheme(f"w -= step*({direction})", params={"A": A, "c": c})
+    expected = 2 / np.linalg.eigvals(derivative(A, c)).real.max()
+    assert fo.critical_step(problem, rule, c) == pytest.approx(expected, rel=1e-8)
+
+
 def test_a_narrow_band_of_unstable_steps():
     rule = fo.Scheme("g = grad(w); w -= step*(g + grad(w - step*a*g))/2", state={"a": 0.2499})
     expected = np.roots([0.2499 / 2, -1, 2]).min()

@@ -17,13 +17,15 @@ from flowopt.solvers.convex import Curvature
 from flowopt.studies.orbits.autonomous import LATE
 from flowopt.studies.orbits.kkt import KKT, at_point
 from flowopt.studies.orbits.spectrum import ReducedMetric
-from flowopt.symbolic.arrays import CONTRACTIONS, Map, axis_of
-from flowopt.symbolic.evaluate import Evaluator
+from flowopt.symbolic.arrays import ACROSS_ELEMENTS, Operation, Vector, axis_of
+from flowopt.symbolic.calculus import directional
+from flowopt.symbolic.evaluate import Evaluator, evaluate
 from flowopt.symbolic.formula import DIMENSION, Values
 from flowopt.symbolic.rules.maps import STEP, THETA, Dual, Grad, K, Primal, Solve, T, Value, W
 from flowopt.symbolic.rules.printing import as_text
 
 _ROUNDS, _DEPTH = 40, 6
+_MAPS = (Grad, Dual, Solve, Primal, Value)
 
 
 class FixedPoint:
@@ -40,7 +42,7 @@ class FixedPoint:
         self.metric = self._equalities.product
         self.theta: Any = at_point(geometry._routines.gradient, w)() if isinstance(geometry, Potential) else 0 * w
         # Coordinates that are held, and that only the objective ties to the others, cannot sway those.
-        is_apart = curvature.separable and not (len(kkt.normals) or self.rule.formulas.has(*CONTRACTIONS, Value))
+        is_apart = curvature.separable and not (len(kkt.normals) or self.rule.formulas.has(*ACROSS_ELEMENTS, Value))
         self.coupled = kkt.free | (not (is_apart and kkt.free.any()))
         self._given = {DIMENSION: len(w), **scheme._values_for(problem, len(w)), W: w, THETA: self.theta}
 
@@ -73,7 +75,7 @@ class FixedPoint:
     def require_fixed(self, lines: list[LineValues]) -> None:
         """Raise unless the point would stay without being held, and the maps are taken there."""
         for (target, formula, _), values in zip(self.rule.lines, lines, strict=True):
-            for node in [*formula.atoms(Map), *{THETA: [Primal(formula)], W: [formula]}.get(target, [])]:
+            for node in [*formula.atoms(*_MAPS), *{THETA: [Primal(formula)], W: [formula]}.get(target, [])]:
                 is_projected = target == W and node is formula
                 x = values(node if is_projected else node.args[0])
                 centre = self.theta if isinstance(node, Primal) and not is_projected else self.w
@@ -165,11 +167,22 @@ class LineValues(Evaluator):
         super().__init__(values)
         self._fixed = fixed
 
-    def contracted(self, node: sp.Expr, rows: np.ndarray) -> np.ndarray:
-        return self._contract(node, rows, self._values.get(node.args[0]))
+    def change(self, node: sp.Expr, changes: list[Any]) -> np.ndarray:
+        """Of a contraction or an operation, from the changes (directions, any) of its arguments, or None."""
+        if not isinstance(node, Operation):
+            return self._contract(node, changes[node.args.index(node.operand)], self._values.get(node.args[0]))
+        values, operands, rates = dict(self._values), [], {}
+        for k, (operand, axis) in enumerate(zip(node.operands, node.operand_axes, strict=True)):
+            operands.append(x := Vector(f"<operand {k}>", axis))
+            values[x] = self._whole(self._walk(operand), axis)
+            if changes[k] is not None:
+                rates[x] = rate = Vector(f"<change {k}>", axis)
+                values[rate] = self._whole(changes[k], axis)
+        change = evaluate(directional(node.func(*operands, *node.settings), rates), values)
+        return change.reshape(len(change), -1)
 
     def _branch(self, node: sp.Basic) -> np.ndarray:
-        if not isinstance(node, Map):
+        if not isinstance(node, _MAPS):
             return super()._branch(node)
         fixed = self._fixed
         if isinstance(node, Value):

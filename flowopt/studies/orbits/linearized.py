@@ -23,7 +23,7 @@ from flowopt.arrays import generic_weights
 from flowopt.dynamics.typed import columns_of, rows_of
 from flowopt.studies.orbits.fixed_point import FixedPoint, LineValues
 from flowopt.symbolic import calculus
-from flowopt.symbolic.arrays import CONTRACTIONS, Map, axis_of
+from flowopt.symbolic.arrays import ACROSS_ELEMENTS, Map, axis_of
 from flowopt.symbolic.reading.elementwise import COMPLEX_PARTS, spelled_out
 from flowopt.symbolic.rules.maps import THETA, Dual, Grad, Primal, Solve, Value, W
 from flowopt.symbolic.rules.printing import as_text
@@ -121,8 +121,6 @@ class _Changes:
         return np.nan * motion if third(generic_weights(len(self._fixed.w))).any() else None
 
     def _change(self, node: sp.Expr) -> Any:
-        if hasattr(node, "plain"):
-            return self(node.plain())
         if type(node).__name__ in COMPLEX_PARTS:
             return self(spelled_out(node))
         if isinstance(node, sp.Piecewise):
@@ -130,10 +128,10 @@ class _Changes:
         changes = [*map(self, node.args)]
         if all(change is None for change in changes):
             return None
+        if isinstance(node, ACROSS_ELEMENTS):
+            return self._across(changes, partial(self._values.change, node))
         if isinstance(node, Map):
             return self._map(node, *changes)
-        if isinstance(node, CONTRACTIONS):
-            return self._across(self(node.operand), partial(self._values.contracted, node))
         if isinstance(node, sp.sign):
             return self._require_apart(node, node.args[0])
         if isinstance(node, sp.Abs | sp.Max | sp.Min):
@@ -163,17 +161,19 @@ class _Changes:
     def _vector(self, change: np.ndarray) -> np.ndarray:
         return np.broadcast_to(change, (*change.shape[:-1], len(self._model.free)))
 
-    def _across(self, change: np.ndarray, product: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+    def _across(self, changes: list[Any], derivative: Callable[[list[Any]], np.ndarray]) -> np.ndarray:
+        """What mixes the coordinates has no derivative within one mode."""
         if self._model.is_whole:
-            return product(change)
-        return np.where(change.any(axis=-1, keepdims=True), np.nan, 0.0)
+            return derivative(changes)
+        moves = (change.any(axis=-1, keepdims=True) for change in changes if change is not None)
+        return np.where(reduce(np.logical_or, moves), np.nan, 0.0)
 
     def _map(self, node: Any, motion: Any, *changes: Any) -> Any:
         model, fixed = self._model, self._fixed
         if isinstance(node, Primal):
             return self.mirrored(node.args[0], motion)
         if isinstance(node, Value):
-            return self._across(self._times(fixed.gradient, motion), lambda u: u.sum(axis=-1, keepdims=True))
+            return self._across([self._times(fixed.gradient, motion)], lambda u: u[0].sum(axis=-1, keepdims=True))
         vectors = [*map(self._values, node.args[1:])]
         if isinstance(node, Solve):
             force = _sum([changes[0], self.third_order(Dual, [-self._values(node)], motion)])
