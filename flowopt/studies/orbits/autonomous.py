@@ -27,7 +27,7 @@ def pruned(scheme: Scheme) -> Scheme:
     """The scheme with only the lines and the states that its points depend on, and with constants written out."""
     rule, needed, constants = scheme._rule, set[sp.Symbol](), dict[sp.Expr, sp.Expr]()
     for target, first, _ in rule.states:
-        if is_kept(rule, target) and symbols_of(first := first.xreplace(constants)) <= {STEP, *rule.parameters}:
+        if is_constant(rule, target) and symbols_of(first := first.xreplace(constants)) <= {STEP, *rule.parameters}:
             constants[target] = first
     written = tuple(line._replace(formula=line.formula.xreplace(constants)) for line in rule.lines)
     while True:
@@ -53,12 +53,12 @@ def _needed(lines: tuple[Line, ...], wanted: set[sp.Symbol]) -> tuple[tuple[Line
     return tuple(kept[::-1]), wanted
 
 
-def is_kept(rule: Rule, state: sp.Symbol) -> bool:
+def is_constant(rule: Rule, state: sp.Symbol) -> bool:
     """Whether a state always has its first value."""
     return all(line.target != state for line in rule.lines)
 
 
-def has_clock(rule: Rule) -> bool:
+def reads_k_or_t(rule: Rule) -> bool:
     return any(line.formula.has(K, T) for line in rule.lines)
 
 
@@ -78,7 +78,7 @@ def require_autonomous(scheme: Scheme, problem: Problem, d: int) -> None:
             for part in ([node.func(*own)] if own else []) + [part for part in node.args if part not in own]:
                 yield from coefficients(part)
 
-    for target, formula, _ in rule.lines if has_clock(rule) else ():
+    for target, formula, _ in rule.lines if reads_k_or_t(rule) else ():
         formula = formula.xreplace(known)
         known.pop(target, None)
         if is_given(formula) and target not in (W, THETA, *(line.target for line in rule.states)):

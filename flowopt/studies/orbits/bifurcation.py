@@ -18,11 +18,11 @@ from flowopt.memory import require_memory
 from flowopt.model.points import as_floats
 from flowopt.model.problem import Problem
 from flowopt.stored import Stored
-from flowopt.studies.orbits import cycles
-from flowopt.studies.orbits.autonomous import has_clock, require_autonomous
+from flowopt.studies.orbits.autonomous import reads_k_or_t, require_autonomous
+from flowopt.studies.orbits.cycles import Tails
+from flowopt.studies.orbits.doublings import doublings
 from flowopt.studies.orbits.lyapunov import exponents
 from flowopt.studies.orbits.stepmap import TAIL, StepMap
-from flowopt.studies.orbits.units import Units, units_of
 
 _FEWEST_STEPS = 8
 
@@ -100,22 +100,14 @@ class Bifurcation(Stored):
     def period(self) -> np.ndarray:
         """The period (n,) of the cycle that each orbit tends to, up to 64. It is 0 for chaos, for a breakdown
         and where the orbit is too short to tell."""
-        return self._attractors.period
+        with np.errstate(all="ignore"):
+            return self._tails.attractors.period
 
     @cached_property
     def lyapunov(self) -> np.ndarray:
         """The largest Lyapunov exponent (n,), per step: positive for chaos, and NaN after a breakdown."""
         with np.errstate(all="ignore"):
-            found = exponents(
-                self._stepmap,
-                self._units,
-                self.step,
-                self.steps,
-                self._tails[:, -1],
-                self._free,
-                lambda: self._attractors,
-            )
-        return np.where(self.ok, found, np.nan)
+            return np.where(self.ok, exponents(self._tails, self.steps), np.nan)
 
     @cached_property
     def doublings(self) -> np.ndarray:
@@ -124,7 +116,7 @@ class Bifurcation(Stored):
         They run from the smallest step size that has a cycle to the largest, or to the onset of chaos.
         """
         with np.errstate(all="ignore"):
-            return cycles.doublings(self._stepmap, self._units, self.step, self._attractors, self._free)
+            return doublings(self._tails)
 
     def plot(self, ax: Any = None, *, coordinate: int | str = 0, lyapunov: bool | None = None) -> Any:
         """Draw one coordinate of the last points against the step size.
@@ -161,24 +153,10 @@ class Bifurcation(Stored):
         return "\n    ".join(lines)
 
     @cached_property
-    def _tails(self) -> np.ndarray:
+    def _tails(self) -> Tails:
         """The states that go with `points`. Unlike those, they do not underflow."""
         stepmap, lead = self._stepmap, self._lead
-        if has_clock(stepmap.recipe.rule):
+        if reads_k_or_t(stepmap.recipe.rule):
             # What was left of its terms in k and t is gone at once, so the orbits must settle again.
             lead = stepmap.after(lead, self.step, self.steps)
-        return np.ascontiguousarray(stepmap.trace(lead, self.step, _kept(self.steps))[0])
-
-    @cached_property
-    def _units(self) -> Units:
-        with np.errstate(all="ignore"):
-            return units_of(self._stepmap, self._tails[:, -1], self.step, self._free)
-
-    @cached_property
-    def _free(self) -> np.ndarray:
-        return ~cycles.fading(self._stepmap, self._tails)
-
-    @cached_property
-    def _attractors(self) -> cycles.Attractors:
-        with np.errstate(all="ignore"):
-            return cycles.attractors(self._stepmap, self._units, self._tails, self.step, self._free)
+        return Tails(stepmap, self.step, np.ascontiguousarray(stepmap.trace(lead, self.step, _kept(self.steps))[0]))

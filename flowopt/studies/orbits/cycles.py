@@ -1,37 +1,31 @@
-"""The cycles of a scheme: which one an orbit tends to, and the step sizes at which they double.
+"""The cycles that a scheme's orbits tend to.
 
-An orbit converges ever more slowly as a doubling comes near, so iterating cannot settle either question.
+An orbit converges ever more slowly as a doubling comes near, so iterating cannot tell its period.
 Newton's method on the repeated map can, and its derivative gives the cycle's multipliers.
 """
 
 from __future__ import annotations
 
-import warnings
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from flowopt.dynamics.typed import columns_of
-from flowopt.errors import RunWarning
 from flowopt.model.region import nearest_edges
 from flowopt.model.saturation import FAR_THETA
 from flowopt.roots import newton
-from flowopt.studies.orbits.autonomous import is_kept
-from flowopt.studies.orbits.stepmap import TAIL, StepMap
-from flowopt.studies.orbits.tangent import carry
-from flowopt.studies.orbits.units import Units
+from flowopt.studies.orbits.autonomous import is_constant
+from flowopt.studies.orbits.stepmap import StepMap
+from flowopt.studies.orbits.tangent import propagate
+from flowopt.studies.orbits.units import Units, units_of
 
-_LONGEST_PERIOD = TAIL // 2
 # Distances between states, in their `Units`: the same; on the same cycle soon; near enough for Newton.
 _SAME, _SETTLING, _NEAR = 1e-9, 1e-3, 0.05
-# In more dimensions than this, derivatives are taken within a Krylov space of this size.
+# In more dimensions than this, derivatives are taken in a Krylov space of this size, by Arnoldi's method.
 _DIRECTIONS = 32
 _NEWTON_STEPS = 16
-_PROBES = 16
-_MOST_BRANCHES = 24
-_SETTLING_STEPS = 5000
-# Cycles get finer with their period. They are followed while its fourth power times the rounding is below this.
-_COARSEST = 1e-2
 
 
 class Cycles(NamedTuple):
@@ -50,7 +44,28 @@ class Attractors(NamedTuple):
     states: np.ndarray
 
 
-def fading(stepmap: StepMap, tails: np.ndarray) -> np.ndarray:
+@dataclass
+class Tails:
+    """The last states (n, any, any) of n orbits, each with its own step size, and what they show."""
+
+    stepmap: StepMap
+    step: np.ndarray
+    states: np.ndarray
+
+    @cached_property
+    def free(self) -> np.ndarray:
+        return ~_fading(self.stepmap, self.states)
+
+    @cached_property
+    def units(self) -> Units:
+        return units_of(self.stepmap, self.states[:, -1], self.step, self.free)
+
+    @cached_property
+    def attractors(self) -> Attractors:
+        return attractors(self.stepmap, self.units, self.states, self.step, self.free)
+
+
+def _fading(stepmap: StepMap, tails: np.ndarray) -> np.ndarray:
     """Which entries (n, any) of the states are no part of a cycle: they drift towards an edge, or are never set."""
     d, part, last = stepmap.d, (tails.shape[1] + 2) // 3, tails[:, -1]
     early, late = tails[:, :part], tails[:, -part:]
@@ -65,7 +80,7 @@ def fading(stepmap: StepMap, tails: np.ndarray) -> np.ndarray:
     is_steady = (drift != 0) & (np.ptp(late, axis=1) > np.ptp(early, axis=1) / 2) | (np.abs(last) >= FAR_THETA / 1e9)
     rule = stepmap.recipe.rule
     for line, columns in zip(rule.states, columns_of(rule, d).values(), strict=True):
-        if is_kept(rule, line.target):
+        if is_constant(rule, line.target):
             found[:, d:][:, columns] = True
         elif isinstance(columns, slice):
             found[:, d:][:, columns] = found[:, :d] & is_steady[:, d:][:, columns]
@@ -178,7 +193,7 @@ def _derivative(
 
     def images(directions: np.ndarray) -> np.ndarray:
         starts, masks, sizes = (each.repeat(directions.shape[1], axis=0) for each in (states, free, step))
-        found = carry(stepmap, units, starts, directions.reshape(-1, d), masks, sizes, period)
+        found = propagate(stepmap, units, starts, directions.reshape(-1, d), masks, sizes, period)
         growth = np.where(found.is_complete, np.exp(period * found.rates), np.nan)
         return (growth[:, None] * found.directions).reshape(directions.shape)
 
@@ -195,76 +210,3 @@ def _derivative(
         basis[:, k] = direction / np.linalg.norm(direction, axis=1, keepdims=True)
         direction = results[:, k] = images(basis[:, k, None])[:, 0]
     return basis, basis @ results.mT
-
-
-def doublings(stepmap: StepMap, units: Units, step: np.ndarray, known: Attractors, free: np.ndarray) -> np.ndarray:
-    """The step sizes at which periods double, from the first cycle on a grid until that leads to chaos."""
-    found, reached, top, branch = [], 0.0, step.max(), None
-    period, states = known
-    for _ in range(_MOST_BRANCHES):
-        if branch is None:
-            if not len(rows := np.flatnonzero((period > 0) & (step > reached))):
-                break
-            row = rows[step[rows].argmin()]
-            branch = states[row], step[row], period[row]
-        state, size, length = branch
-        if length >= _LONGEST_PERIOD:
-            break
-        if units.noise * length**4 > _COARSEST:
-            warnings.warn(
-                f"Doublings beyond the step {size:.6g} are left out: float64 cannot resolve them, since the orbits are "
-                f"small for their distance from the origin. Shift the variables towards it.",
-                RunWarning,
-                stacklevel=4,
-            )
-            break
-        state, reached = _follow(stepmap, units, state, size, length, free[row], top)
-        branch = _beyond(stepmap, units, state, reached, length, free[row]) if reached < top else None
-        if branch and branch[2] == 2 * length:
-            found.append(reached)
-    return np.array(found)
-
-
-def _follow(
-    stepmap: StepMap, units: Units, state: np.ndarray, step: float, period: int, free: np.ndarray, top: float
-) -> tuple[np.ndarray, float]:
-    """Follow a cycle to larger steps for as long as it is stable. Gives its last state and step size."""
-    width = 0.5 * step / period**2
-    for _ in range(200):
-        sizes = np.minimum(step + width * np.arange(1, _PROBES + 1) / _PROBES, max(top, step))
-        guesses = np.tile(state, (_PROBES, 1))
-        cycles = find_cycles(stepmap, units, guesses, sizes, period, np.tile(free, (_PROBES, 1)))
-        good = int(np.append(np.abs(cycles.multiplier) < 1, False).argmin())
-        if good:
-            state, step = cycles.states[good - 1], sizes[good - 1]
-            around = np.abs(cycles.multiplier[good - 1 : good + 1])
-            if good < _PROBES and around[1] - around[0] < 1e-4:
-                return state, float(np.interp(1, around, sizes[good - 1 : good + 1]))
-        width *= 4 if good == _PROBES else 1 / _PROBES
-        if step >= top or width < 1e-11 * step:
-            break
-    return state, step
-
-
-def _beyond(
-    stepmap: StepMap, units: Units, state: np.ndarray, step: float, period: int, free: np.ndarray
-) -> tuple[np.ndarray, float, int] | None:
-    """The cycle that takes over where one has ceased to be stable: its state, a step size and its period."""
-    # From where the multiplier has clearly moved, to a few times as far as the doubled cycle can last.
-    sizes = step * (1 + np.geomspace(1e-6 + 10 * units.noise ** (2 / 3) / period, min(3e-2, 0.5 / period**2), 20))
-    noise = np.random.default_rng(0).standard_normal(len(state)) * (np.arange(len(state)) < stepmap.d)
-    offset = 1e-2 / period**2 * noise * free * units.length
-    # The nudge is one that the map makes itself, so as to keep what it conserves.
-    response = stepmap.after((state + offset)[None], sizes[:1], period)[0] - state - offset
-    nudged = state + np.nan_to_num(response) * free / 2 + 1e-6 * offset
-    settled = stepmap.after(nudged[None], sizes, _SETTLING_STEPS * max(period // 4, 1))
-    tails, _ = stepmap.trace(settled, sizes, TAIL)
-    found, states = attractors(stepmap, units, tails, sizes, np.tile(free, (len(sizes), 1)))
-    rows = np.flatnonzero(found == 2 * period)
-    if not len(rows):
-        rows = np.flatnonzero((found > 0) & ((found != period) | (sizes > step * (1 + 1e-4))))[:3]
-    if not len(rows):
-        return None
-    # Just beyond, the new cycle is hard to tell from the old one, and further on it may have ended.
-    row = rows[2 * len(rows) // 3]
-    return states[row], sizes[row], found[row]

@@ -2,48 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import numpy as np
 
 from flowopt.kernels.blocks import Layout
 from flowopt.model.region import nearest_edges
 from flowopt.model.saturation import FAR_THETA
-from flowopt.studies.orbits.autonomous import has_clock
-from flowopt.studies.orbits.cycles import Attractors, find_cycles
+from flowopt.studies.orbits.autonomous import reads_k_or_t
+from flowopt.studies.orbits.cycles import Tails, find_cycles
 from flowopt.studies.orbits.stepmap import StepMap
-from flowopt.studies.orbits.tangent import LEAST_GROWTH, carry
-from flowopt.studies.orbits.units import Units
+from flowopt.studies.orbits.tangent import LEAST_GROWTH, propagate
 
 
-def exponents(
-    stepmap: StepMap,
-    units: Units,
-    step: np.ndarray,
-    steps: int,
-    last: np.ndarray,
-    free: np.ndarray,
-    attractors: Callable[[], Attractors],
-) -> np.ndarray:
-    """The mean logarithmic growth per step (n,), over the second half of the orbits that end at `last`."""
-    rule, d = stepmap.recipe.rule, stepmap.d
+def exponents(tails: Tails, steps: int) -> np.ndarray:
+    """The mean logarithmic growth per step (n,), over the second half of orbits of so many steps."""
+    stepmap, units, step, last = tails.stepmap, tails.units, tails.step, tails.states[:, -1]
+    rule, d, free = stepmap.recipe.rule, stepmap.d, tails.free.copy()
     # Orbits that start on a face stay on it, and so do their tangents.
     is_on_face = stepmap.w0 == nearest_edges(stepmap.problem.geometry, stepmap.w0)[0]
     is_on_face &= np.abs(stepmap.carrier0) == FAR_THETA if stepmap.is_dual else stepmap.recipe.is_closed
     is_fading = ~free[:, :d] & ~is_on_face & stepmap.is_dual
-    free = free.copy()
     free[:, :d] = ~(is_fading | is_on_face)
     noise = np.random.default_rng(0).standard_normal(free.shape[1]) * free
     # The tangent starts early enough to have turned towards the direction of fastest growth.
-    states = last if has_clock(rule) else stepmap.after(None, step, steps // 4)
+    states = last if reads_k_or_t(rule) else stepmap.after(None, step, steps // 4)
     direction = np.nan_to_num(noise / np.linalg.norm(noise, axis=1, keepdims=True))
-    states, direction = carry(stepmap, units, states, direction, free, step, steps // 2 - steps // 4)[:2]
-    rates = carry(stepmap, units, states, direction, free, step, steps - steps // 2).rates
+    states, direction = propagate(stepmap, units, states, direction, free, step, steps // 2 - steps // 4)[:2]
+    rates = propagate(stepmap, units, states, direction, free, step, steps - steps // 2).rates
     # A change of memory that the point never feels does not fade either, and hides how fast a cycle attracts.
     # The same goes for the part of a symmetric matrix that is skew.
     has_skew = bool(stepmap.problem._coordinates.symmetric)
     if (rule.states or has_skew) and (is_level := np.abs(rates) < 1e-3).any():
-        periods, states = attractors()
+        periods, states = tails.attractors
         for period in np.unique(periods[is_level & (periods > 0)]):
             rows = np.flatnonzero(is_level & (periods == period))
             found = find_cycles(stepmap, units, states[rows], step[rows], period, free[rows])

@@ -23,7 +23,7 @@ LEAST_GROWTH = 2.0**-52
 _WIDTH = sp.Symbol("width")
 
 
-class Carried(NamedTuple):
+class Propagated(NamedTuple):
     """For n orbits: their states and unit directions (n, any), and the mean logarithmic growth (n,) of those."""
 
     states: np.ndarray
@@ -33,7 +33,7 @@ class Carried(NamedTuple):
     is_complete: np.ndarray
 
 
-def carry(
+def propagate(
     stepmap: StepMap,
     units: Units,
     states: np.ndarray,
@@ -41,7 +41,7 @@ def carry(
     free: np.ndarray,
     step: np.ndarray,
     steps: int,
-) -> Carried:
+) -> Propagated:
     """Take some steps with directions, which are in `units` and keep to the `free` entries."""
     rule, d, problem = stepmap.recipe.rule, stepmap.d, stepmap.problem
     parts = [units.length[:d], *(units.length[d:][columns] for columns in columns_of(rule, d).values())]
@@ -58,7 +58,7 @@ def carry(
         values={"tangent": values},
     )
     size, (logs, count) = states.shape[1], found[:, -2:].T
-    return Carried(found[:, :size], found[:, size : 2 * size], logs / count, count == steps)
+    return Propagated(found[:, :size], found[:, size : 2 * size], logs / count, count == steps)
 
 
 class _WithTangent(NamedTuple):

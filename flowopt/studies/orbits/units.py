@@ -32,7 +32,7 @@ def units_of(stepmap: StepMap, ends: np.ndarray, step: np.ndarray, free: np.ndar
     ends, step, free, top = ends[rows], step[rows], free[rows], step.max()
     images = stepmap.after(ends, step, 1)
     # What a rounding of each coordinate does to the step, which is how one coordinate's reaches another.
-    nudge = np.nan_to_num(rounding[rows], posinf=0) * np.random.default_rng(0).uniform(1, 2, ends.shape)
+    nudge = np.nan_to_num(rounding[rows], posinf=0) * 2 * generic_weights(ends.size).reshape(ends.shape)
     moved = np.abs(stepmap.after(ends + nudge, step, 1) - images)
     rounding = np.fmax(moved, np.spacing(np.maximum(np.abs(ends), np.abs(stepmap.state0))))
 
