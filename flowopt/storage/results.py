@@ -14,10 +14,10 @@ from flowopt.learning.play import Play
 from flowopt.model.points import Points
 from flowopt.model.problem import Problem
 from flowopt.stored import State
-from flowopt.studies.comparison.findings import Accuracy
 from flowopt.studies.comparison.measure import Errors, Experiment, Outcome
 from flowopt.studies.comparison.norms import read_norm
 from flowopt.studies.comparison.order import Fit
+from flowopt.studies.comparison.reference import Accuracy
 from flowopt.studies.comparison.study import Study
 from flowopt.studies.constants.moduli import Modulus
 from flowopt.studies.orbits.bifurcation import Bifurcation
@@ -60,7 +60,8 @@ def _load_study(
 ) -> Study:
     study = Study(
         Experiment(problem, Points(starts, problem._coordinates, "w0"), norm=read_norm(norm, problem), **settings),
-        Accuracy(**accuracy),
+        # The oldest studies have one number for the motion of all starts.
+        Accuracy(**accuracy | {"motion": np.broadcast_to(accuracy["motion"], accuracy["rounding"].shape)}),
         step,
         [
             {name: Outcome(**outcome | {"errors": Errors(**outcome["errors"])}) for name, outcome in level.items()}

@@ -3,29 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from flowopt.stored import Stored
 from flowopt.studies.comparison.measure import Errors, Experiment, Outcome
 from flowopt.studies.comparison.order import Fit, fit_order
-from flowopt.studies.comparison.survey import roundings
-
-
-class Accuracy(NamedTuple):
-    """For each start: the error of the reference flow, the size of one rounding, and how far the flow moves."""
-
-    reference: np.ndarray
-    rounding: np.ndarray
-    motion: np.ndarray | float = 0.0
-
-    def floor(self, steps: np.ndarray) -> np.ndarray:
-        """The errors (starts, levels) that runs of these lengths can show without any fault of the scheme."""
-        return self.reference[:, None] + self.rounding[:, None] * roundings(steps)
+from flowopt.studies.comparison.reference import Accuracy
 
 
 class Findings(Stored):
+    """The members are those that `Study` documents. `outcomes` has each scheme's, for each step size."""
+
     def __init__(
         self,
         experiment: Experiment,
@@ -58,9 +48,8 @@ class Findings(Stored):
 
     @property
     def resolution(self) -> np.ndarray:
-        return np.nan_to_num(self._accuracy.floor(self.t / self.step), nan=np.inf, posinf=np.inf).reshape(
-            *self.batch, -1
-        )
+        floor = self._accuracy.floor(self.t / self.step)
+        return np.where(np.isnan(floor), np.inf, floor).reshape(*self.batch, -1)
 
     def _pooled(self, measure: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         """One of the members, as its root mean square (steps,) over the starts that count for the order."""
@@ -79,7 +68,7 @@ class Findings(Stored):
         }
 
     def _fit(self, errors: dict[str, np.ndarray], noises: dict[str, np.ndarray]) -> dict[str, Fit]:
-        motion = np.broadcast_to(self._accuracy.motion, self._accuracy.rounding.shape).repeat(len(self.step))
+        motion = self._accuracy.motion.repeat(len(self.step))
         floors, motions = (self._pooled(dict.fromkeys(errors, part)) for part in (self.resolution, motion))
         fits, noises = {}, self._pooled(noises)
         for name, error in self._pooled(errors).items():

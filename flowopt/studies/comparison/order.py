@@ -74,8 +74,8 @@ def fit_order(step: np.ndarray, error: np.ndarray, floor: np.ndarray, noise: np.
     last_coarse = int(np.flatnonzero(error > _FINE * motion).max(initial=0))
     if laws := [law for last in range(last_coarse, len(used)) for law in _laws(step, error, spread, last)]:
         law = min(laws, key=lambda law: law.weakness)
-        foreseen = error[law.last] * (step[-1] / step[law.last]) ** law.order
-        own_floor = float(error[-1]) if error[-1] > 2 * foreseen else None
+        extrapolated = error[law.last] * (step[-1] / step[law.last]) ** law.order
+        own_floor = float(error[-1]) if error[-1] > 2 * extrapolated else None
         is_settled = bool(at_floor or own_floor or law.doubt <= _SHARP)
         return Fit(law.order, law.standard_error, converges=True, is_settled=is_settled, floor=own_floor)
     if len(used) > 2 and not at_floor and (np.abs(local_slopes(step, error)[-2:]) < _LEVEL).all():

@@ -20,7 +20,7 @@ def predicted_errors(experiment: Experiment, step: np.ndarray) -> dict[str, np.n
     """For each scheme, an array (starts, steps): NaN where there is no prediction."""
     errors = {scheme.name: np.full((len(experiment.starts.rows), len(step)), np.nan) for scheme in experiment.schemes}
     for part in experiment.parts:
-        times, flow = _survey(part)
+        times, flow = _sampled_flow(part)
         variance = _variance(part, times, flow)[..., None] * step if part.sampling else 0.0
         for scheme in part.schemes:
             with suppress(NoPrediction):
@@ -37,7 +37,7 @@ def predicted_spread(experiment: Experiment, step: np.ndarray) -> dict[str, np.n
         raise AttributeError("Only a stochastic study has a spread. Give compare a batch_size.")
     spreads: dict[str, np.ndarray] = {}
     for part in replace(experiment, dynamics=None).parts:
-        spread = np.sqrt(_variance(part, *_survey(part)).max(axis=1)[:, None] * step)
+        spread = np.sqrt(_variance(part, *_sampled_flow(part)).max(axis=1)[:, None] * step)
         spreads |= dict.fromkeys([scheme.name for scheme in part.schemes], spread)
     return {scheme.name: spreads[scheme.name] for scheme in experiment.schemes}
 
@@ -50,7 +50,7 @@ def _is_own_limit(experiment: Experiment, scheme: Scheme, times: np.ndarray, flo
     return np.asarray(np.abs(own - flow).max(axis=(1, 2)) <= 1e4 * experiment.rtol * np.abs(flow).max(axis=(1, 2)))
 
 
-def _survey(experiment: Experiment) -> tuple[np.ndarray, np.ndarray]:
+def _sampled_flow(experiment: Experiment) -> tuple[np.ndarray, np.ndarray]:
     """Times that find the largest error, be it in a fast transient or later, and the flow at them."""
     count = _TIMES if experiment.starts.rows.size < 10_000 else _TIMES // 4
     times = experiment.t * np.union1d(np.linspace(0, 1, count), np.geomspace(1e-8, 1, count))

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from flowopt.dynamics.scheme import by_reference
-from flowopt.studies.comparison.findings import Accuracy, Findings
+from flowopt.studies.comparison.findings import Findings
 from flowopt.studies.comparison.measure import Errors
 from flowopt.studies.comparison.order import local_slopes
 from flowopt.studies.comparison.predicted import predicted_errors, predicted_spread
@@ -124,9 +124,7 @@ class Study(Findings):
             for level in self._outcomes
         ]
         experiment = replace(self._experiment, starts=self._experiment.subset(rows))
-        return Study(
-            experiment, Accuracy(*np.array(np.broadcast_arrays(*self._accuracy))[:, chosen]), self.step, outcomes
-        )
+        return Study(experiment, self._accuracy.select(chosen), self.step, outcomes)
 
     def __repr__(self) -> str:
         return summarize(self)

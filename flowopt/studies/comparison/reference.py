@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
+from flowopt.arrays import generic_weights
 from flowopt.dynamics.flow import states_of
 from flowopt.dynamics.integrators.integrate import points_of, rates_at
 from flowopt.dynamics.scheme import Scheme
@@ -24,12 +26,27 @@ _NUDGE = 64
 _VISIBLE = 1e-6
 
 
-def roundings(steps: np.ndarray | float) -> np.ndarray | float:
+def _roundings(steps: np.ndarray | float) -> np.ndarray | float:
     """How many can add up in a run, as when the same number is added again and again."""
     return 20 + steps / 20
 
 
-class Survey:
+class Accuracy(NamedTuple):
+    """For each start: the error of the reference flow, the size of one rounding, and how far the flow moves."""
+
+    reference: np.ndarray
+    rounding: np.ndarray
+    motion: np.ndarray
+
+    def select(self, rows: np.ndarray) -> Accuracy:
+        return Accuracy(*(part[rows] for part in self))
+
+    def floor(self, steps: np.ndarray) -> np.ndarray:
+        """The errors (starts, levels) that runs of these lengths can show without any fault of the scheme."""
+        return self.reference[:, None] + self.rounding[:, None] * _roundings(steps)
+
+
+class Reference:
     """The flow at a few times, and a second one: ten times coarser, and from a start that is a few roundings off.
 
     Their distance is taken for the error of the reference. It shows both what the integrator leaves, and what the
@@ -55,8 +72,8 @@ class Survey:
             self.motion = np.ptp(self.flow.w, axis=1, keepdims=True)
             self.spacing = self._spacing(self.flow)
 
-    def accuracy(self) -> np.ndarray:
-        """In the experiment's norm, (3, starts): the reference's error, one rounding, and the flow's motion."""
+    def accuracy(self) -> Accuracy:
+        """In the experiment's norm."""
         experiment, norm, w = self.experiment, self.experiment.norm, self.flow.w
         with np.errstate(all="ignore"):
             # Where no tolerance binds, the two flows take the same steps and agree on any error within it.
@@ -67,12 +84,12 @@ class Survey:
             is_idle = ~moves & moves.any(axis=2, keepdims=True) & (experiment.problem.constraint is None)
             rounding = norm.rounding(w, self.spacing * ~is_idle)
             error = np.maximum(norm.distance(w, self.second), unseen)
-            return np.max([error, rounding, norm.distance(w[:, :1], w)], axis=-1)
+            return Accuracy(*np.max([error, rounding, norm.distance(w[:, :1], w)], axis=-1))
 
     def is_exact(self, scheme: Scheme, step: float) -> np.ndarray:
         """For each start, whether the scheme stays on the flow to the rounding of each coordinate."""
         spacing, visible = self.spacing.max(axis=1, keepdims=True), _VISIBLE * self.motion
-        allowed = np.minimum(10 * roundings(self.experiment.t / step) * spacing, 8 * spacing + visible)
+        allowed = np.minimum(10 * _roundings(self.experiment.t / step) * spacing, 8 * spacing + visible)
         is_on = (np.abs(self.second - self.flow.w) <= 4 * _NUDGE * spacing + visible).all(axis=(1, 2))
         tightest = replace(self.experiment, schemes=[scheme], rtol=_TIGHTEST_RTOL)
         for rows, _, run, flow, _ in tightest.pairs([step], "sup"):
@@ -93,7 +110,7 @@ class Survey:
         if flow.dual is None:
             return spacing
         # Dual schemes round theta, which can move w much further. That is magnified here to be seen.
-        signs = (-1) ** np.arange(d) * np.random.default_rng(0).uniform(1, 2, d)
+        signs = (-1) ** np.arange(d) * 2 * generic_weights(d)
         theta = flow.dual.clip(-FAR_THETA, FAR_THETA)
         theta += 1e3 * np.spacing(np.maximum.accumulate(np.abs(theta), axis=-2)) * signs
         w = points_of(GradientFlow(self.experiment.problem), theta.reshape(-1, d)).reshape(flow.w.shape)
