@@ -85,6 +85,30 @@ def test_a_witness_attains_the_value():
     assert 0.98 * least <= value <= least
 
 
+@pytest.mark.parametrize(
+    ("make", "region", "norm", "expected"),
+    [
+        # Pinsker's inequality holds in the trace norm, which is at least sqrt(2) times this one where the trace is 0.
+        (lambda: P.von_neumann(2), fo.Affine(np.eye(2).ravel(), 1), 2, 2),
+        # The largest eigenvalue is at most 2 + 1/2, since the lower entry is bounded by its twin.
+        (lambda: P.log_det(2), fo.Box([[1, -0.5], [-9, 1]], [[2, 0.5], [9, 2]]), 2, 1 / 2.5**2),
+        # Both entries beside the diagonal are fixed, and the least curvature is along the diagonal.
+        (lambda: P.spectral("x^2/2", 2), fo.Affine([0, 1, 0, 0], 0.3), 1, 1 / 2),
+    ],
+)
+def test_spectral_potentials_are_searched_among_symmetric_matrices(make, region, norm, expected):
+    psi = make()
+    value, w, u = fo.strong_convexity(psi, region, norm)
+    assert value == pytest.approx(expected, rel=1e-6)
+    assert region.contains(w) and (w[1], u[1]) == pytest.approx((w[2], u[2]), abs=1e-12)
+    assert u @ psi.hessian(w) @ u == pytest.approx(value, rel=1e-6)
+
+
+def test_a_set_for_each_block():
+    objective = fo.Objective("sum(u^2)/2 + sum(v^2)", variables={"u": 2, "v": 2})
+    assert fo.lipschitz(objective, {"u": fo.Box(0, 1), "v": fo.Box(0, 2)}).value == pytest.approx(34**0.5)
+
+
 def test_objectives_from_data_and_from_functions():
     x = np.random.default_rng(0).normal(size=(20, 2))
     loss = fo.Objective("dot(x, w)^2/2", data={"x": x})

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,8 @@ import numpy as np
 from flowopt.kernels.batch import apply
 from flowopt.kernels.blocks import Layout
 from flowopt.model.base import Model
-from flowopt.model.constraints import Sublevel, box_of, parts_of
+from flowopt.model.constraints import Affine, Sublevel, box_of, parts_of
+from flowopt.model.points import Coordinates
 from flowopt.model.potential import Potential
 from flowopt.model.region import region_of
 from flowopt.model.routines import domain_extent
@@ -34,11 +34,20 @@ _FAR = 1e12
 
 
 class SearchRegion:
-    """The part of a region that lies in the domains of some models."""
+    """The part of a region that lies in the domains of some models. Spectral potentials keep it to symmetric matrices.
 
-    def __init__(self, models: Sequence[Model[Any]], region: Any, d: int) -> None:
+    Attributes
+    ----------
+    normals : (m, d)
+        Those of all its equalities.
+    """
+
+    def __init__(self, models: Sequence[Model[Any]], region: Any, coordinates: Coordinates, d: int) -> None:
         parts, plane = parts_of(region), euclidean()
-        self._models, self._d, self._rng = models, d, np.random.default_rng(0)
+        if blocks := coordinates.symmetric:
+            parts = tuple(part._on_symmetric(blocks) if isinstance(part, Affine) else part for part in parts)
+        self._d, self._twins, self._rng = d, coordinates.twins(d), np.random.default_rng(0)
+        self._with_domains = [model for model in models if model.domain.conditions and not model._formula.columns]
         is_sublevel = any(isinstance(part, Sublevel) for part in parts)
         if is_sublevel and not isinstance(models[0], Potential):
             raise ValueError("Sublevel bounds a potential, and there is none here. Use another set.")
@@ -46,13 +55,14 @@ class SearchRegion:
 
         box = box_of(parts)
         low, high = np.full(d, box.low if box else -np.inf), np.full(d, box.high if box else np.inf)
-        fixed = np.eye(d)[low == high]
-        self.normals = fixed if found.rows is None else np.vstack([found.rows.matrix @ np.eye(d), fixed])
+        low, high = np.maximum(low, low[self._twins]), np.minimum(high, high[self._twins])
+        unit = np.eye(d)
+        fixed = np.vstack([unit[low == high], (unit - unit[self._twins])[self._twins > np.arange(d)]])
+        self.normals = fixed if found.rows is None else np.vstack([found.rows.matrix @ unit, fixed])
         anchor = np.zeros(d)
-        for model in reversed(models):
-            if model.domain.conditions and not model._formula.columns:
-                extent = domain_extent(model.kernels, model._values, d)
-                low, high, anchor = np.maximum(low, extent.low), np.minimum(high, extent.high), extent.centre
+        for model in reversed(self._with_domains):
+            extent = domain_extent(model.kernels, model._values, d)
+            low, high, anchor = np.maximum(low, extent.low), np.minimum(high, extent.high), extent.centre
         if np.isfinite([low, high]).any() and not is_sublevel:
             found = found._replace(bounds=Bounds(low, high))
         self._bind = lambda layout: projection(plane._routines, found, layout)
@@ -62,10 +72,6 @@ class SearchRegion:
         moderate = self._samples[np.argsort(np.abs(self._samples - anchor).max(axis=1))]
         self._centre = moderate[: 1 + len(moderate) // 2].mean(axis=0)
         self._far = _FAR * (1 + np.abs(self._centre).max())
-
-    @staticmethod
-    def dimension_of(region: Any) -> int | None:
-        return next((part.dimension for part in parts_of(region) if part.dimension), None)
 
     def maximize(self, ratio: Ratio, choose: Chooser, mean: Ratio) -> tuple[float, np.ndarray, np.ndarray]:
         """The greatest `ratio(w, u)`, with its w and u. `choose(w)` gives each point's best u.
@@ -89,15 +95,11 @@ class SearchRegion:
 
     def _project(self, points: np.ndarray) -> np.ndarray:
         """The nearest points of the region, less those outside a domain."""
-        w = apply(self._bind, Layout(self._d), self._d, points)
+        w = apply(self._bind, Layout(self._d), self._d, (points + points[:, self._twins]) / 2)
         w = w[np.isfinite(w).all(axis=1)]
-        for model in self._models:
-            if model.domain.conditions and not model._formula.columns and len(w):
-                w = w[
-                    np.isfinite(model._evaluate(partial(model.kernels.inside.bind, model._values), self._d, w)).all(
-                        axis=1
-                    )
-                ]
+        for model in self._with_domains:
+            if len(w):
+                w = w[np.isfinite(model._evaluate(model._domain_routines.closure, self._d, w)).all(axis=1)]
         return w
 
     def _sample(self, anchor: np.ndarray) -> np.ndarray:

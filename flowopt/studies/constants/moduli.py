@@ -9,7 +9,7 @@ import numpy as np
 
 from flowopt.dynamics.arguments import require_gradient, require_problem, whole_number
 from flowopt.model.base import Model, ScalarModel
-from flowopt.model.constraints import matched
+from flowopt.model.constraints import matched, parts_of
 from flowopt.model.objective import Objective
 from flowopt.model.points import Coordinates
 from flowopt.model.potential import Potential
@@ -114,15 +114,15 @@ def relative_smoothness(problem: Problem, region: Any = None, *, dimension: int 
 def _setting(
     models: list[Model[Any]], coordinates: Coordinates, region: Any, norm: Any, dimension: int | None
 ) -> tuple[SearchRegion, Directions]:
-    sizes = {coordinates.dimension, SearchRegion.dimension_of(region), *np.shape(norm)[:1]}
+    coordinates, region = matched(region, coordinates)
+    sizes = {coordinates.dimension, *(part.dimension for part in parts_of(region)), *np.shape(norm)[:1]}
     sizes = {*sizes, None if dimension is None else whole_number(dimension, "dimension")}
     fixed = sorted(size for size in sizes if size is not None) or [DEFAULT_DIMENSION]
     if len(fixed) > 1:
         raise ValueError(f"The model, region, norm and dimension= disagree on the dimension: {fixed}.")
     if (d := fixed[0]) > LARGEST_DIMENSION:
         raise ValueError(f"Moduli are estimated in up to {LARGEST_DIMENSION} coordinates, not {d:,}.")
-    coordinates, region = matched(region, coordinates)
-    search = SearchRegion(models, region, d)
+    search = SearchRegion(models, region, coordinates, d)
     return search, Directions(norm, search.normals, coordinates)
 
 
