@@ -68,12 +68,8 @@ def _save_objective(objective: Objective) -> State:
     return {"functions": state} if isinstance(objective, _CallableObjective) else _save_formula(*state)
 
 
-def _load_objective(functions: Any = None, **packed: Any) -> Objective:
-    return Objective.from_functions(*functions) if functions else Objective._from_state(*_load_formula(**packed)[:2])
-
-
-def _load_field(cls: type[Objective], **packed: Any) -> Objective:
-    return cls._from_state(*_load_formula(**packed)[:2])
+def _load_objective(cls: type[Objective], functions: Any = None, **packed: Any) -> Objective:
+    return cls.from_functions(*functions) if functions else cls._from_state(*_load_formula(**packed)[:2])
 
 
 def _save_problem(problem: Problem) -> State:
@@ -116,10 +112,8 @@ KINDS = {
         lambda potential: dict(zip(("scalar", "n"), potential._state(), strict=True)),
         lambda scalar, n: SpectralPotential._from_state(scalar, n),
     ),
-    "Operator": (_save_objective, partial(_load_field, Operator)),
-    "Game": (_save_objective, partial(_load_field, Game)),
     "Metric": (_save_metric, _load_metric),
-    "Objective": (_save_objective, _load_objective),
+    **{cls.__name__: (_save_objective, partial(_load_objective, cls)) for cls in (Objective, Operator, Game)},
     "Problem": (_save_problem, Problem),
     **{
         cls.__name__: (_save_constraint, partial(_load_constraint, cls))

@@ -125,9 +125,8 @@ class Fingerprints:
 
     def _function_parts(self, function: FunctionType) -> Iterable[Any]:
         namespace, named = function.__globals__, []
-        own = {name: getattr(function, name) for name in ("__code__", "__defaults__", "__kwdefaults__")} | vars(
-            function
-        )
+        own = {name: getattr(function, name) for name in ("__code__", "__defaults__", "__kwdefaults__")}
+        own |= vars(function)
         # What a library makes on request, such as a decorator's wrapper, holds the user's values in its closure.
         if not is_library(namespace):
             self.namespaces[id(namespace)] = namespace
