@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import textwrap
 from collections.abc import Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -50,11 +50,12 @@ def place_legend(ax: Axes, entries: Mapping[str, Any] | None = None, *, inside: 
         ax.legend(entries.values(), entries.keys(), **options)
     if ax.get_subplotspec() is None:
         return options
+    frame = _Frame(ax)
     if is_below := bool(entries) and not (inside and _hides_nothing(ax)):
-        options = _below(ax)
+        options = _below(ax, frame)
         legend: Any = ax.legend(entries.values(), entries.keys(), **options)
         legend.set_loc = partial(_move_inside, legend)
-    _wrap_labels(ax, is_below)
+    _wrap_labels(ax, frame, is_below)
     if _layout_engine(ax) is None and isinstance(ax.get_axes_locator(), _Shrinker | None):
         ax.set_axes_locator(_Shrinker(ax, is_below))
     return options
@@ -88,10 +89,10 @@ def _hides_nothing(ax: Any) -> bool:
     )
 
 
-def _below(ax: Any) -> dict[str, Any]:
+def _below(ax: Any, frame: _Frame) -> dict[str, Any]:
     """Options that move the legend under the axes' label, in as many columns as fit, and smaller type if need be."""
     points = 72 / ax.figure.dpi
-    width, height = points * _room(ax)
+    width, height = points * frame.room
     labels, size = ax.get_legend().get_texts(), ax.get_legend().prop.get_size_in_points()
     widths = _SAMPLE + _PAD + _GAP + np.array([label.get_window_extent().width for label in labels]) * points / size
     for scale in np.linspace(1, np.clip(5.5 / size, 0.6, 1), 5):
@@ -99,8 +100,7 @@ def _below(ax: Any) -> dict[str, Any]:
         fitting = [n for n in counts if (sum(map(max, np.array_split(widths, n))) - _GAP) * scale * size <= width]
         if fitting and -(-len(labels) // fitting[-1]) <= min(_MOST_ROOM * height / (1.4 * scale * size), _MOST_ROWS):
             break
-    numbers = ax.xaxis.get_tightbbox() if ax.axison else None
-    drop = size if numbers is None else points * (ax.bbox.y0 - numbers.y0)
+    drop = size if frame.xaxis is None else points * (ax.bbox.y0 - frame.xaxis.y0)
     return {
         "loc": "upper center",
         "bbox_to_anchor": (0.5, 0),
@@ -116,12 +116,12 @@ def _below(ax: Any) -> dict[str, Any]:
     }
 
 
-def _wrap_labels(ax: Any, is_below: bool) -> None:
+def _wrap_labels(ax: Any, frame: _Frame, is_below: bool) -> None:
     """Break a title or an upright label that is longer than the axes will be."""
     upright = [one.yaxis.label for one in (ax, *ax.child_axes)]
     if not any(" " in label.get_text() for label in (ax.title, *upright)):
-        return  # Measuring the room is slow.
-    room = _room(ax)
+        return
+    room = frame.room
     _wrap(ax.title, room[0])
     # With the room that a layout leaves above the axes, and under them for their label and any legend.
     under = ax.get_legend() if is_below else ax.xaxis.label
@@ -139,14 +139,31 @@ def _wrap(label: Text, pixels: float) -> None:
             label.set_text("\n".join(next(lines for lines in ways if len(lines) <= count)))
 
 
-def _room(ax: Any) -> np.ndarray:
-    """The width and the height, in pixels, of the axes' share of their figure, less what stands beside them."""
-    cell = ax.get_subplotspec()
-    rows, columns = cell.get_gridspec().get_geometry()
-    beside = (
-        ax.get_tightbbox(bbox_extra_artists=[*ax.texts, *ax.child_axes], for_layout_only=True).width - ax.bbox.width
-    )
-    return np.asarray(ax.figure.bbox.size * [len(cell.colspan) / columns, len(cell.rowspan) / rows] - [beside + 8, 0])
+class _Frame:
+    """What stands round some axes, in pixels. Laying out ticks is slow, so each axis is measured at most once."""
+
+    def __init__(self, ax: Any) -> None:
+        self._ax = ax
+
+    @cached_property
+    def xaxis(self) -> Bbox | None:
+        return self._measure(self._ax.xaxis)
+
+    @cached_property
+    def room(self) -> np.ndarray:
+        """The width and the height of the axes' share of their figure, less what stands beside them."""
+        ax, cell = self._ax, self._ax.get_subplotspec()
+        boxes = [self.xaxis, self._measure(ax.yaxis), *(one.get_tightbbox() for one in (*ax.texts, *ax.child_axes))]
+        shown = [box for box in boxes if box is not None and np.isfinite(box.extents).all() and box.size.any()]
+        beside = Bbox.union([ax.bbox, *shown]).width - ax.bbox.width
+        rows, columns = cell.get_gridspec().get_geometry()
+        share = [len(cell.colspan) / columns, len(cell.rowspan) / rows]
+        return np.asarray(ax.figure.bbox.size * share - [beside + 8, 0])
+
+    def _measure(self, axis: Any) -> Any:
+        ax, locator = self._ax, self._ax.get_axes_locator()
+        ax.apply_aspect(locator(ax, None) if locator else None)
+        return axis.get_tightbbox(for_layout_only=True) if ax.axison else None
 
 
 class _Shrinker:
@@ -158,8 +175,11 @@ class _Shrinker:
     def __init__(self, ax: Any, is_below: bool) -> None:
         self._ax, self.get_subplotspec = ax, ax.get_subplotspec  # tight_layout asks for this
         self._legend = ax.get_legend() if is_below else None
+        # A legend inside takes no room, and measuring it would search for its best place again.
+        extra = [one for one in ax.get_default_bbox_extra_artists() if is_below or one is not ax.get_legend()]
+        box = ax.get_tightbbox(bbox_extra_artists=extra)
         # In inches, from the left, the bottom, the right and the top.
-        self._margins = (_INWARD * (ax.bbox.extents - ax.get_tightbbox().extents) + 2) / ax.figure.dpi
+        self._margins = (_INWARD * (ax.bbox.extents - box.extents) + 2) / ax.figure.dpi
 
     def __call__(self, _ax: Any, _renderer: Any) -> Bbox:
         ax, place = self._ax, self._ax.get_position(original=True)

@@ -28,7 +28,7 @@ def simplex_sizes(problem: Problem) -> list[int]:
 
 def is_descent(problem: Problem) -> bool:
     """Whether the flow descends an objective. That of an `Operator` or a `Game` need not."""
-    return not problem.objective._formula.field
+    return problem.objective._routines.is_gradient
 
 
 def freedom(problem: Problem, d: int) -> int:
@@ -79,14 +79,15 @@ def in_domain(problem: Problem, w: np.ndarray) -> np.ndarray:
     inside = np.isfinite(w).all(axis=1)
     for model in (problem.geometry, problem.objective):
         if model.domain.conditions:
-            inside[inside] = model.contains(w[inside])
+            inside[inside] = model.contains(w.compress(inside, axis=0))
     return inside
 
 
 def is_feasible(problem: Problem, w: np.ndarray) -> np.ndarray:
     """Whether some points (count, d) are in the domain and meet the inequalities."""
     inside = in_domain(problem, w)
-    inside[inside] = meets_inequalities(problem, w[inside])
+    if problem.constraint is not None:
+        inside[inside] = meets_inequalities(problem, w.compress(inside, axis=0))
     return inside
 
 

@@ -13,7 +13,7 @@ from flowopt.dynamics.unit_speed import UnitSpeedFlow
 from flowopt.plot import sets, style
 from flowopt.plot.paths import last_true
 from flowopt.plot.plane import Plane
-from flowopt.plot.window import Window
+from flowopt.plot.window import Window, in_unit_square
 
 # In unit coordinates: how far a line goes each way from its seed, and the gap between its points.
 _REACH, _PIECE = 1.0, 0.008
@@ -40,9 +40,11 @@ def stream_lines(
         np.concatenate([behind[:, ::-1], middle[:, None], ahead], axis=1)
         for behind, middle, ahead in zip(before, (seeds, plane.lift(seeds)), after, strict=True)
     )
-    is_shown = window.shows(lines) & _first_turn(window.to_unit(lines))
-    is_shown[is_shown] = sets.meets_inequalities(plane.problem, points[is_shown])
-    unit = np.where(is_shown[..., None], window.to_unit(lines), np.nan)
+    unit = window.to_unit(lines)
+    is_shown = in_unit_square(unit) & _first_turn(unit)
+    if plane.problem.constraint is not None:
+        is_shown[is_shown] = sets.meets_inequalities(plane.problem, points[is_shown])
+    unit[~is_shown] = np.nan
     obstacles = window.to_unit(np.vstack([np.empty((0, 2)), *edges]))
     return [lines[line, part] for line, part in _keep_apart(unit, obstacles, spacing=1.05 / np.sqrt(count))]
 
@@ -109,11 +111,12 @@ def _magnification(window: Window) -> float:
 def _first_turn(lines: np.ndarray) -> np.ndarray:
     """Which points of some lines (count, n, 2), each with its seed in the middle, go round a closed orbit only once."""
     middle = lines.shape[1] // 2
-    gone = np.linalg.norm(lines[:, middle:] - lines[:, middle, None], axis=2)
+    places = np.ascontiguousarray(lines).view(complex)[..., 0]
+    gone = np.abs(places[:, middle:] - places[:, middle, None])
     is_back = (gone < 0.7 * _PIECE) & (np.fmax.accumulate(gone, axis=1) > 2 * _PIECE)
     ahead = ~np.logical_or.accumulate(is_back, axis=1)
-    ends = lines[np.arange(len(lines)), middle + last_true(ahead & np.isfinite(gone)), None]
-    behind = ~np.logical_or.accumulate(np.linalg.norm(lines[:, middle - 1 :: -1] - ends, axis=2) < _PIECE, axis=1)
+    ends = places[np.arange(len(lines)), middle + last_true(ahead & np.isfinite(gone)), None]
+    behind = ~np.logical_or.accumulate(np.abs(places[:, middle - 1 :: -1] - ends) < _PIECE, axis=1)
     return np.hstack([behind[:, ::-1], ahead])
 
 

@@ -71,7 +71,7 @@ class Window:
         return np.asarray(1 / (self.span * np.where(self.log, xy, 1)))
 
     def shows(self, xy: np.ndarray) -> np.ndarray:
-        return np.asarray((np.abs(self.to_unit(xy) - 0.5) <= 0.5 + 1e-12).all(axis=-1))
+        return in_unit_square(self.to_unit(xy))
 
     def grid(self, count: int) -> np.ndarray:
         """Evenly spaced points (count * count, 2), row by row from the bottom, with the sides."""
@@ -83,6 +83,12 @@ class Window:
     def part(self, low: Any, high: Any) -> Window:
         """The window between two corners, given in unit coordinates."""
         return Window(self.low + low * self.span, self.low + high * self.span, self.log)
+
+
+def in_unit_square(unit: np.ndarray) -> np.ndarray:
+    is_within = np.abs(unit - 0.5) <= 0.5 + 1e-12
+    # NumPy reduces slowly along so short an axis.
+    return np.asarray(is_within[..., 0] & is_within[..., 1])
 
 
 def scaled(xy: np.ndarray, log: np.ndarray) -> np.ndarray:

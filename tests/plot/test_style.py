@@ -5,6 +5,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 from matplotlib import pyplot
+from matplotlib.axis import Axis
 from matplotlib.colors import to_rgb
 
 import flowopt as fo
@@ -84,3 +85,15 @@ def test_a_legend_that_was_below_can_be_moved_inside():
     box = ax.get_legend().get_window_extent()
     assert ax.bbox.contains(box.x1, box.y0)
     assert ax.legend().get_texts()[0].get_text().startswith("mirror descent: slope")
+
+
+def test_a_legend_measures_each_axis_once(monkeypatch):
+    measured, measure = [], Axis.get_tightbbox
+
+    def counted(axis, *arguments, **options):
+        measured.append(axis)
+        return measure(axis, *arguments, **options)
+
+    monkeypatch.setattr(Axis, "get_tightbbox", counted)
+    fo.plot.portrait(VALLEY, fo.flow(VALLEY, START, 1), coordinates="both", streams=0)
+    assert len(measured) == len(set(measured)) == 4
