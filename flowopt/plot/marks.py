@@ -52,18 +52,26 @@ def draw_heads(ax: Axes, path: Path, heads: np.ndarray, color: Any) -> None:
 
 def draw_breakdowns(ax: Axes, path: Path, curves: np.ndarray, is_shown: np.ndarray | None = None) -> None:
     """Put a cross on the last point that is shown of each run (runs, n, 2) that broke down."""
-    last = last_true(np.isfinite(curves).all(axis=2) if is_shown is None else is_shown)
+    is_shown = np.isfinite(curves).all(axis=2) if is_shown is None else is_shown
     statuses = path.status.repeat(len(curves) // len(path.status))
+    draw_crosses(ax, curves, is_shown, statuses, path.look.color, path.look.label)
+
+
+def draw_crosses(
+    ax: Axes, curves: np.ndarray, is_shown: np.ndarray, statuses: np.ndarray, color: str, subject: str
+) -> None:
+    """The crosses for some `statuses` (runs,), labelled with what became of the `subject`."""
+    last = last_true(is_shown)
     for status, text in CAUSES.items():
         if len(runs := np.flatnonzero((statuses == status) & (last >= 0))):
             ax.plot(
                 *curves[runs, last[runs]].T,
                 "X",
                 markersize=style.dot(13) * max(len(runs) / 4, 1) ** -0.25,
-                color=path.look.color,
+                color=color,
                 markeredgecolor=style.ink(0),
                 markeredgewidth=style.width(1),
                 zorder=5,
                 clip_on=False,
-                label=f"{path.look.label} {text}",
+                label=f"{subject} {text}",
             )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,6 +25,13 @@ from flowopt.solvers.norm import read_p
 _MOST_TIMES = 4000
 # Distances that are this far below the greatest are of no interest, and would squash the rest.
 _DEPTH = 1e-12
+
+
+class _Series(NamedTuple):
+    t: np.ndarray
+    values: np.ndarray
+    # For each run, the status of a flow that broke down before it did, and otherwise "done".
+    flow_status: np.ndarray | None = None
 
 
 def distance(
@@ -84,9 +91,9 @@ def objective(
             "An Operator has no value to draw. Use plot.history, or plot what run.evaluate(formula) gives."
         )
     paths, is_descent = _paths(trajectories), sets.is_descent(problem)
-    series = [(t, sets.values(problem, w) - (minimum or 0)) for t, w in map(_points, paths)]
+    series = [_Series(t, sets.values(problem, w) - (minimum or 0)) for t, w in map(_points, paths)]
     if log is None:
-        values = np.concatenate([values[np.isfinite(values)] for _, values in series])
+        values = np.concatenate([one.values[np.isfinite(one.values)] for one in series])
         is_positive = is_descent and (minimum is not None or values.min(initial=0) >= 0)
         log = "y" if is_positive and values.max(initial=0) > 300 * values.min(initial=np.inf) else False
     label = ("objective" if is_descent else "payoff") + " − minimum" * (minimum is not None)
@@ -121,7 +128,7 @@ def _points(path: Path) -> tuple[np.ndarray, np.ndarray]:
     return (path.t, path.w) if path.is_flow else (path.saved("t"), path.saved("w"))
 
 
-def _distances(problem: Problem, path: Path, dynamics: Dynamics | None, norm: float) -> tuple[np.ndarray, np.ndarray]:
+def _distances(problem: Problem, path: Path, dynamics: Dynamics | None, norm: float) -> _Series:
     t, w = _points(path)
     if (n := t.shape[1]) > _MOST_TIMES:
         spreads = np.linspace(0, n - 1, _MOST_TIMES // 2), np.geomspace(1, n - 1, _MOST_TIMES // 2)
@@ -134,17 +141,21 @@ def _distances(problem: Problem, path: Path, dynamics: Dynamics | None, norm: fl
     if (elapsed != t).any() and system_of(problem, dynamics).has_clock:
         raise ValueError(f"This flow depends on the time and starts at 0, so the times of {path.label} must too.")
     schedules, schedule_of = np.unique(elapsed, axis=0, return_inverse=True)
+    status = np.full(len(t), "done", object)
     for k, times in enumerate(schedules):
         runs = schedule_of.ravel() == k
         starts, start_of = np.unique(w0[runs], axis=0, return_inverse=True)
-        flow = quiet_flow(problem, starts, times, dynamics, rtol=1e-12, atol=1e-14).w[start_of.ravel()]
+        flow = quiet_flow(problem, starts, times, dynamics, rtol=1e-12, atol=1e-14)
+        exact = flow.w[start_of.ravel()]
         with np.errstate(over="ignore"):
-            distances[runs] = np.linalg.norm(w[runs] - flow, norm, axis=2)
-    return t, distances
+            distances[runs] = np.linalg.norm(w[runs] - exact, norm, axis=2)
+        ends_first = (np.isnan(exact) & np.isfinite(w[runs])).any(axis=(1, 2))
+        status[runs] = np.where(ends_first, np.ravel(flow.status)[start_of.ravel()], "done")
+    return _Series(t, distances, status)
 
 
-def _draw(paths: list[Path], series: list[tuple[np.ndarray, np.ndarray]], label: str, log: np.ndarray, ax: Any) -> Any:
-    curves = [np.stack(pair, axis=-1) for pair in series]
+def _draw(paths: list[Path], series: list[_Series], label: str, log: np.ndarray, ax: Any) -> Any:
+    curves = [np.stack([one.t, one.values], axis=-1) for one in series]
     if log[1] and not any((curve[..., 1] > 0).any() for curve in curves):
         log = log & [True, False]
     curves = [np.where((log & (curve <= 0)).any(axis=2, keepdims=True), np.nan, curve) for curve in curves]
@@ -152,12 +163,15 @@ def _draw(paths: list[Path], series: list[tuple[np.ndarray, np.ndarray]], label:
     ax = style.axes(ax, size=style.TALL)
     window.show_on(ax, "time", label)
     ax.grid(alpha=0.25)
-    for path, curve in zip(paths, curves, strict=True):
+    for path, curve, one in zip(paths, curves, series, strict=True):
         marks.draw_path(ax, path, curve, curve)
         # A run that broke down at its first step has no distance to show, and is marked at the foot.
         foot = window.from_unit(np.zeros((len(curve), 1, 2)))
         curve = np.concatenate([foot, curve], axis=1)
-        marks.draw_breakdowns(ax, path, curve, window.shows(curve))
+        is_shown = window.shows(curve)
+        marks.draw_breakdowns(ax, path, curve, is_shown)
+        if one.flow_status is not None:
+            marks.draw_crosses(ax, curve, is_shown, one.flow_status, style.ink(), "the flow")
     add_legend(ax)
     return ax
 

@@ -30,6 +30,15 @@ def test_distances_are_to_each_schemes_own_limit(drawn):
     assert "its own flow" in ax.get_ylabel()
 
 
+def test_a_distance_that_ends_with_its_flow_says_so(drawn):
+    problem = fo.Problem("-log(w)", "-w")  # The flow from w0 blows up at t = 1/w0.
+    runs = fo.natural_gradient(problem, [[1.1], [0.1]], 0.25, t=1.5)
+    assert runs.ok.all()
+    (cross,) = drawn(fo.plot.distance(problem, runs), "the flow diverged")
+    assert cross.get_xdata().tolist() == [0.75]
+    assert not drawn(fo.plot.distance(problem, runs[1]), "the flow")
+
+
 def test_a_scheme_with_no_limit_is_never_given_the_gradient_flow(drawn):
     run = fo.run(BOWL, FISTA, START, 0.1, t=2)
     with pytest.raises(ValueError, match="dynamics="):
