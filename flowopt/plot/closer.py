@@ -26,7 +26,7 @@ from flowopt.plot.plane_panel import PlanePanel
 from flowopt.plot.runs import SCHEMES, flows_of, quiet_flow, quiet_run
 from flowopt.progress import progress
 
-# Under inequalities the flows are integrated one by one.
+# Under a curved inequality, each flow can take most of a millisecond.
 _RESOLUTION, _RESOLUTION_WITH_FACES = 120, 30
 _MOST_TIMES, _NUMBERS_AT_ONCE = 500, 2_000_000
 # Distances below this share of the points' size are the flow's own error, and count as equal.
