@@ -154,7 +154,7 @@ class _Frame:
         """The width and the height of the axes' share of their figure, less what stands beside them."""
         ax, cell = self._ax, self._ax.get_subplotspec()
         boxes = [self.xaxis, self._measure(ax.yaxis), *(one.get_tightbbox() for one in (*ax.texts, *ax.child_axes))]
-        shown = [box for box in boxes if box is not None and np.isfinite(box.extents).all() and box.size.any()]
+        shown = [box for box in boxes if box is not None and np.isfinite(box.extents).all() and any(box.size)]
         beside = Bbox.union([ax.bbox, *shown]).width - ax.bbox.width
         rows, columns = cell.get_gridspec().get_geometry()
         share = [len(cell.colspan) / columns, len(cell.rowspan) / rows]
