@@ -102,8 +102,12 @@ class PlanePanel(Panel):
     def _seeds(self, count: int) -> np.ndarray:
         if self._equality:
             return np.vstack(self._equality)
-        xy = self.window.from_unit(quasirandom(count if self._feasible.outside is None else _SEEDS_TRIED))
-        return xy[self.plane.is_feasible(xy)][:count]
+        most = count if self._feasible.outside is None else _SEEDS_TRIED
+        for tried in sorted({min(3 * count, most), most}):
+            xy = self.window.from_unit(quasirandom(tried))
+            if len(seeds := xy[self.plane.is_feasible(xy)]) >= count:
+                break
+        return seeds[:count]
 
     @cached_property
     def _feasible(self) -> Outline:

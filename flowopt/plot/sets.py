@@ -69,14 +69,14 @@ def preimages(problem: Problem, theta: np.ndarray) -> np.ndarray:
 def values(problem: Problem, w: np.ndarray) -> np.ndarray:
     """The objective at some points (..., d)."""
     objective, found = problem.objective, np.full(w.shape[:-1], np.nan)
-    is_point = np.isfinite(w).all(axis=-1)
+    is_point = _are_finite(w)
     found[is_point] = objective._values_at(w[is_point])
     return found
 
 
 def in_domain(problem: Problem, w: np.ndarray) -> np.ndarray:
     """Whether the geometry and the objective are both defined at some points (count, d)."""
-    inside = np.isfinite(w).all(axis=1)
+    inside = _are_finite(w)
     for model in (problem.geometry, problem.objective):
         if model.domain.conditions:
             inside[inside] = model.contains(w.compress(inside, axis=0))
@@ -120,3 +120,9 @@ def nearest_feasible(problem: Problem, w: np.ndarray) -> np.ndarray:
     if project := space.project_step(Layout(len(w))):
         project(1, projected, w.copy())
     return projected
+
+
+def _are_finite(w: np.ndarray) -> np.ndarray:
+    """Which points (..., d) are. Usually all are, which is far quicker to see than a reduction along each."""
+    is_finite = np.isfinite(w)
+    return np.ones(w.shape[:-1], bool) if is_finite.all() else np.asarray(is_finite.all(axis=-1))

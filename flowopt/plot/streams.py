@@ -86,20 +86,25 @@ def _follow(
         states = plane.lift(seeds) if plane.is_dual else sets.mirror_images(plane.problem, plane.lift(seeds))
     atol = 1e-12 if plane.is_dual or window.log.any() else 1e-3 * _RTOL * window.span.min()
     options = Options(THRIFTY, _RTOL / _magnification(window), atol, _STEPS, checks_rounding=False)
-    w, theta = np.full((2, len(seeds), n, plane.d), np.nan)
+    # Where w has rounded to an edge, theta cannot be found from it.
+    shows_theta = plane.is_dual and system.is_dual
+    w, theta = np.full((2, len(seeds) * n, plane.d), np.nan)
     moving, filled = np.arange(len(seeds)), np.zeros(len(seeds), int)
     for _ in range(_ROUNDS):
         runs = Runs(states, states, np.ones(len(states)))
         part = compiled.integrate(system, runs, Request(lengths[-1], lengths), options, patience=compiled.ENDLESS)
         line, place = np.nonzero(np.arange(n) < np.minimum(part.count, n - filled)[:, None])
-        at = moving[line], filled[line] + place
-        w[at], theta[at] = part.w[line, place], part.state[line, place]
+        # Flat indices are several times as fast as pairs.
+        source, target = line * part.w.shape[1] + place, moving[line] * n + filled[line] + place
+        w[target] = part.w.reshape(-1, plane.d).take(source, axis=0)
+        if shows_theta:
+            theta[target] = part.state.reshape(-1, plane.d).take(source, axis=0)
         goes_on = (part.outcome == MAX_STEPS) & (part.count > 0) & (filled + part.count < n)
         moving, filled, states = moving[goes_on], (filled + part.count)[goes_on], part.last_state[goes_on]
         if not len(moving):
             break
-    # Where w has rounded to an edge, theta cannot be found from it.
-    return plane.project(theta) if plane.is_dual and system.is_dual else plane.place(w), w
+    positions = plane.project(theta) if shows_theta else plane.place(w)
+    return positions.reshape(len(seeds), n, 2), w.reshape(len(seeds), n, plane.d)
 
 
 def _magnification(window: Window) -> float:
