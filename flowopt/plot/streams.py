@@ -13,7 +13,7 @@ from flowopt.dynamics.unit_speed import UnitSpeedFlow
 from flowopt.plot import sets, style
 from flowopt.plot.paths import last_true
 from flowopt.plot.plane import Plane
-from flowopt.plot.window import Window
+from flowopt.plot.window import Window, in_unit_square
 
 # In unit coordinates: how far a line goes each way from its seed, and the gap between its points.
 _REACH, _PIECE = 1.0, 0.008
@@ -40,9 +40,11 @@ def stream_lines(
         np.concatenate([behind[:, ::-1], middle[:, None], ahead], axis=1)
         for behind, middle, ahead in zip(before, (seeds, plane.lift(seeds)), after, strict=True)
     )
-    is_shown = window.shows(lines) & _first_turn(window.to_unit(lines))
-    is_shown[is_shown] = sets.meets_inequalities(plane.problem, points[is_shown])
-    unit = np.where(is_shown[..., None], window.to_unit(lines), np.nan)
+    unit = window.to_unit(lines)
+    is_shown = in_unit_square(unit) & _first_turn(unit)
+    if plane.problem.constraint is not None:
+        is_shown[is_shown] = sets.meets_inequalities(plane.problem, points[is_shown])
+    unit[~is_shown] = np.nan
     obstacles = window.to_unit(np.vstack([np.empty((0, 2)), *edges]))
     return [lines[line, part] for line, part in _keep_apart(unit, obstacles, spacing=1.05 / np.sqrt(count))]
 
@@ -84,20 +86,25 @@ def _follow(
         states = plane.lift(seeds) if plane.is_dual else sets.mirror_images(plane.problem, plane.lift(seeds))
     atol = 1e-12 if plane.is_dual or window.log.any() else 1e-3 * _RTOL * window.span.min()
     options = Options(THRIFTY, _RTOL / _magnification(window), atol, _STEPS, checks_rounding=False)
-    w, theta = np.full((2, len(seeds), n, plane.d), np.nan)
+    # Where w has rounded to an edge, theta cannot be found from it.
+    shows_theta = plane.is_dual and system.is_dual
+    w, theta = np.full((2, len(seeds) * n, plane.d), np.nan)
     moving, filled = np.arange(len(seeds)), np.zeros(len(seeds), int)
     for _ in range(_ROUNDS):
         runs = Runs(states, states, np.ones(len(states)))
         part = compiled.integrate(system, runs, Request(lengths[-1], lengths), options, patience=compiled.ENDLESS)
         line, place = np.nonzero(np.arange(n) < np.minimum(part.count, n - filled)[:, None])
-        at = moving[line], filled[line] + place
-        w[at], theta[at] = part.w[line, place], part.state[line, place]
+        # Flat indices are several times as fast as pairs.
+        source, target = line * part.w.shape[1] + place, moving[line] * n + filled[line] + place
+        w[target] = part.w.reshape(-1, plane.d).take(source, axis=0)
+        if shows_theta:
+            theta[target] = part.state.reshape(-1, plane.d).take(source, axis=0)
         goes_on = (part.outcome == MAX_STEPS) & (part.count > 0) & (filled + part.count < n)
         moving, filled, states = moving[goes_on], (filled + part.count)[goes_on], part.last_state[goes_on]
         if not len(moving):
             break
-    # Where w has rounded to an edge, theta cannot be found from it.
-    return plane.project(theta) if plane.is_dual and system.is_dual else plane.place(w), w
+    positions = plane.project(theta) if shows_theta else plane.place(w)
+    return positions.reshape(len(seeds), n, 2), w.reshape(len(seeds), n, plane.d)
 
 
 def _magnification(window: Window) -> float:
@@ -109,11 +116,12 @@ def _magnification(window: Window) -> float:
 def _first_turn(lines: np.ndarray) -> np.ndarray:
     """Which points of some lines (count, n, 2), each with its seed in the middle, go round a closed orbit only once."""
     middle = lines.shape[1] // 2
-    gone = np.linalg.norm(lines[:, middle:] - lines[:, middle, None], axis=2)
+    places = np.ascontiguousarray(lines).view(complex)[..., 0]
+    gone = np.abs(places[:, middle:] - places[:, middle, None])
     is_back = (gone < 0.7 * _PIECE) & (np.fmax.accumulate(gone, axis=1) > 2 * _PIECE)
     ahead = ~np.logical_or.accumulate(is_back, axis=1)
-    ends = lines[np.arange(len(lines)), middle + last_true(ahead & np.isfinite(gone)), None]
-    behind = ~np.logical_or.accumulate(np.linalg.norm(lines[:, middle - 1 :: -1] - ends, axis=2) < _PIECE, axis=1)
+    ends = places[np.arange(len(lines)), middle + last_true(ahead & np.isfinite(gone)), None]
+    behind = ~np.logical_or.accumulate(np.abs(places[:, middle - 1 :: -1] - ends) < _PIECE, axis=1)
     return np.hstack([behind[:, ::-1], ahead])
 
 
