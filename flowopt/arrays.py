@@ -63,6 +63,11 @@ def generic_weights(d: int) -> np.ndarray:
     return read_only(np.random.default_rng(0).uniform(0.5, 1, d))
 
 
+def generic_signs(d: int) -> np.ndarray:
+    """The same with alternating signs, which make a direction that is far from the sum of the coordinates."""
+    return generic_weights(d) * (1 - 2 * (np.arange(d) % 2))
+
+
 def read_only(array: Any) -> Any:
     """A view of a dense or CSR array, through which it cannot be changed. Anything else is returned as it is."""
     if isinstance(array, np.ndarray):

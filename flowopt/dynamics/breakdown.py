@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import warnings
 from pathlib import Path
@@ -59,7 +60,7 @@ def warn_of_breakdown(trajectory: Trajectory) -> Trajectory:
 
 def _user_level() -> int:
     """The `stacklevel`, for the caller, of the first frame outside flowopt."""
-    package, frame, level = str(Path(__file__).parents[1]), sys._getframe(1), 1
+    package, frame, level = f"{Path(__file__).parents[1]}{os.sep}", sys._getframe(1), 1
     while frame.f_back is not None and frame.f_code.co_filename.startswith(package):
         frame, level = frame.f_back, level + 1
     return level

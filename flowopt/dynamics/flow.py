@@ -13,10 +13,11 @@ from flowopt.dynamics.breakdown import warn_of_breakdown
 from flowopt.dynamics.equations import Dynamics
 from flowopt.dynamics.integrators.segment import THRIFTY, Options, Request, Segment
 from flowopt.dynamics.integrators.solve import solve
+from flowopt.dynamics.record import Record
 from flowopt.dynamics.rule_flow import system_of
 from flowopt.dynamics.status import DONE
 from flowopt.dynamics.system import System
-from flowopt.dynamics.trajectory import Record, Trajectory
+from flowopt.dynamics.trajectory import Trajectory
 from flowopt.memory import require_memory
 from flowopt.model.points import Points, as_floats
 from flowopt.model.problem import Problem

@@ -6,13 +6,14 @@ from functools import lru_cache
 from typing import Any
 
 from flowopt.kernels.blocks import Layout
-from flowopt.kernels.graph import COORDINATES, Argument, Place
+from flowopt.kernels.graph import COORDINATES, Place
 from flowopt.kernels.program import Program
 from flowopt.kernels.routine import Routine
 from flowopt.kernels.schedule import Output
-from flowopt.model.kernels import MetricKernels
-from flowopt.model.maps import Maps, Structure, bind_to, values_of
+from flowopt.model.geometry_kernels import MetricKernels
+from flowopt.model.maps import Maps, bind_to
 from flowopt.model.problem import Problem
+from flowopt.model.structure import Structure, values_of
 
 
 def flow_jacobian(problem: Problem, layout: Layout) -> Routine:
@@ -42,8 +43,5 @@ def _program(structure: Structure, is_push: bool) -> Program:
         change = maps.solve(w, maps.dual(w, maps.solve(w, maps.grad(w)), u) - maps.grad(w, u))
     else:
         # Under equalities this leaves out a term along their normals, to which the point is blind.
-        change = -maps.grad(w, maps.solve(w, u))
-        change = (
-            maps.graph.call("reduce", Argument(change, True), Argument(w))[0] if structure.has_equalities else change
-        )
+        change = maps.reduce(w, -maps.grad(w, maps.solve(w, u)))
     return Program([Output(Place(0), change, COORDINATES)])

@@ -24,10 +24,11 @@ from flowopt.kernels.blocks import Layout
 from flowopt.kernels.chains import chain, copying
 from flowopt.kernels.program import Program
 from flowopt.kernels.routine import Routine
-from flowopt.model.maps import Structure, bind_to
+from flowopt.model.maps import bind_to
 from flowopt.model.points import Points
 from flowopt.model.problem import Problem
 from flowopt.model.saturation import FAR_THETA
+from flowopt.model.structure import Structure
 from flowopt.symbolic.formula import Values
 from flowopt.symbolic.rules.rule import Rule
 

@@ -16,7 +16,8 @@ from flowopt.kernels.graph import COORDINATES, Name, Place
 from flowopt.kernels.program import Program
 from flowopt.kernels.schedule import Output
 from flowopt.kernels.translation import Translation
-from flowopt.model.maps import Maps, Structure
+from flowopt.model.maps import Maps
+from flowopt.model.structure import Structure
 from flowopt.symbolic.arrays import Map, Vector, axis_of
 from flowopt.symbolic.features import excess, find_features
 from flowopt.symbolic.rules.maps import THETA, Multilinear, T, Value, W

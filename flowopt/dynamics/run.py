@@ -14,14 +14,15 @@ from flowopt.dynamics.arguments import LAST_ONLY, SAVE_LESS, read_name, require_
 from flowopt.dynamics.breakdown import warn_of_breakdown
 from flowopt.dynamics.names import as_scheme
 from flowopt.dynamics.noise import uniforms
+from flowopt.dynamics.record import Polyline, Record
 from flowopt.dynamics.sampling import read_sampling, read_streams
 from flowopt.dynamics.scheme import Scheme
 from flowopt.dynamics.stepping.binding import Stepping
 from flowopt.dynamics.stepping.driver import Job, Lanes, Stepper, drive
 from flowopt.dynamics.stepping.frozen import FROZEN
-from flowopt.dynamics.stepping.saturated import end_in_primal, mend
+from flowopt.dynamics.stepping.saturated import end_in_primal, redo_saturated
 from flowopt.dynamics.steps import Schedule, plan_steps
-from flowopt.dynamics.trajectory import Polyline, Record, Trajectory
+from flowopt.dynamics.trajectory import Trajectory
 from flowopt.dynamics.typed import columns_of, rows_of
 from flowopt.kernels.team import SHORTEST_SHARED
 from flowopt.memory import require_memory
@@ -167,14 +168,14 @@ def run_quietly(
             and isinstance(problem.objective._routines, FormulaRoutines)
         )
         job.has_average = not is_long or theta0 is None or may_saturate
-        job.kept = problem._kept, (scheme, recipe.is_closed, job.has_average)
+        job.pool = problem._pool, (scheme, recipe.is_closed, job.has_average)
     stepping.explain(record := drive(job))
     if may_saturate and isinstance(geometry, Potential):
         # An MD step is also the flow of a frozen gradient, which needs no theta.
         has_flow = recipe.rule.is_euler and not (rows or problem._space.has_inequalities or geometry.kernels.has_kinks)
         frozen = Stepping(problem, as_scheme("mirror_descent"), FROZEN)
         primal = replace(job, bind=partial(bind, stepping=frozen), theta0=None)
-        mend(problem, record, every, partial(drive, primal) if has_flow else None)
+        redo_saturated(problem, record, every, partial(drive, primal) if has_flow else None)
     elif recipe.rule.divides_by_metric:
         end_in_primal(problem, record, every)
     if samples:
@@ -182,7 +183,7 @@ def run_quietly(
     motion = Iterates(scheme.name, problem, plan.schedule, columns_of(recipe.rule, starts.d), every == 1, scheme)
     if not job.has_average:
         motion.again = partial(
-            _average, stepping, replace(job, theta0=None, every=LAST_ONLY, has_average=True, kept=None)
+            _average, stepping, replace(job, theta0=None, every=LAST_ONLY, has_average=True, pool=None)
         )
     return Trajectory(motion, record, batch)
 

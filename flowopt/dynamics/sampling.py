@@ -15,10 +15,10 @@ import numpy as np
 from numba import int64, uint64
 
 from flowopt.dynamics.arguments import require_rows, whole_number
+from flowopt.dynamics.record import Record
 from flowopt.dynamics.status import DONE, LEFT_DOMAIN
 from flowopt.dynamics.stepping.driver import Lanes
 from flowopt.dynamics.steps import StepPlan
-from flowopt.dynamics.trajectory import Record
 from flowopt.kernels.blocks import Layout, copy
 from flowopt.kernels.gather import NEXT, SOON, ChosenRows, new_rows
 from flowopt.kernels.jit import inlined

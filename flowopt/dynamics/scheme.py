@@ -90,9 +90,7 @@ class Scheme(Typed):
 
         In a modified equation `step` is a parameter, which `with_params` sets.
         """
-        if (terms := whole_number(terms, "terms", 0)) > MAX_TERMS:
-            raise ValueError(f"terms must be at most {MAX_TERMS}, not {terms}.")
-        dynamics = self._derived(terms, is_projected=False)
+        dynamics = self._derived(terms := read_terms(terms), is_projected=False)
         dynamics._takes_equalities = not sees_multipliers(self._rule, terms)
         # Under equalities a new w is projected, and `solve` does not undo the metric.
         sets_point = any(line.target == W for line in self._rule.lines)
@@ -168,6 +166,12 @@ class Scheme(Typed):
     def _routine(self, name: str, problem: Problem, objective: Smooth, lanes: Lanes) -> Routine | None:
         """What its recipe's own solver of this name calls."""
         return None
+
+
+def read_terms(given: Any) -> int:
+    if (terms := whole_number(given, "terms", 0)) > MAX_TERMS:
+        raise ValueError(f"terms must be at most {MAX_TERMS}, not {terms}.")
+    return terms
 
 
 def by_reference(schemes: Sequence[Scheme], dynamics: Dynamics | None) -> list[tuple[Dynamics | None, list[Scheme]]]:

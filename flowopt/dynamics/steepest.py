@@ -19,8 +19,10 @@ from flowopt.kernels.blocks import copy, count_broken, fill
 from flowopt.kernels.graph import Argument, Value
 from flowopt.kernels.pointers import Floats, Ints, call, where
 from flowopt.kernels.routine import Routine, routine
+from flowopt.model.base import require_parameters
 from flowopt.model.constrained import ConstrainedSpace
-from flowopt.model.constraints import Sublevel, parts_of
+from flowopt.model.constraints import Sublevel
+from flowopt.model.intersections import parts_of
 from flowopt.model.maps import Maps
 from flowopt.model.potential import Potential
 from flowopt.model.problem import Problem
@@ -106,8 +108,7 @@ class SteepestDescent(Scheme):
         return self._delta_params
 
     def with_params(self, /, **params: Any) -> SteepestDescent:
-        for name in params.keys() - self.params.keys():
-            raise FormulaError(f"delta has no parameter {name!r}. It has {', '.join(self.params) or 'none'}.")
+        require_parameters("delta", self.params, params)
         return SteepestDescent(self.norm, delta=self.delta, params=self.params | params, name=self.name)
 
     @property
@@ -132,8 +133,8 @@ class SteepestDescent(Scheme):
         layout = lanes.layout
         if name == "argmin":
             old = layout.block()
-            cost, rows = self._cost(problem, old), _symmetry(problem, layout.d)
-            invert = projection(cost, Region(rows), layout) if rows else cost.inverse(layout)
+            cost, rows = self._cost(problem, old), problem._coordinates.symmetry(layout.d)
+            invert = projection(cost, Region(Rows(rows, np.zeros(rows.shape[0])) if rows.nnz else None), layout)
             return _by_delta(invert=invert, old=old, status=lanes.status, d=layout.d)
         if name != "direction":
             return None
@@ -170,17 +171,6 @@ class SteepestDescent(Scheme):
             return quadratic
         matrix, twins = quadratic.hessian(np.zeros(d)), coordinates.twins(d)
         return mahalanobis((matrix + matrix[np.ix_(twins, twins)]) / 2)._matched(coordinates)[1]
-
-
-def _symmetry(problem: Problem, d: int) -> Rows | None:
-    """The equalities X[i, j] = X[j, i], if there are any."""
-    twins = problem._coordinates.twins(d)
-    if not len(upper := np.flatnonzero(twins > np.arange(d))):
-        return None
-    from scipy.sparse import eye_array
-
-    units = eye_array(d, format="csr")
-    return Rows(units[upper] - units[twins[upper]], np.zeros(len(upper)))
 
 
 def _solver(maps: Maps, name: str, g: Any) -> Value:

@@ -9,20 +9,23 @@ from typing import Any
 
 import numpy as np
 
+from flowopt.arrays import generic_signs
 from flowopt.dynamics.jacobian import flow_jacobian
+from flowopt.kernels.batch import apply
 from flowopt.kernels.blocks import Layout
 from flowopt.kernels.routine import Routine
 from flowopt.model.data import DataRoutines
 from flowopt.model.faces import Faces
 from flowopt.model.field import faces_of, field, isolated, primal_view, sticky_kinks
 from flowopt.model.kinks import Kinks
-from flowopt.model.maps import Maps, values_of
+from flowopt.model.maps import Maps
 from flowopt.model.points import Points
 from flowopt.model.potential import Potential
 from flowopt.model.problem import Problem
 from flowopt.model.routines import FormulaRoutines, MetricRoutines, Smooth
 from flowopt.model.saturation import mirror_images
 from flowopt.model.space import Space
+from flowopt.model.structure import values_of
 from flowopt.symbolic.formula import Values
 from flowopt.symbolic.rules.rule import GRADIENT_FLOWS, Rule
 
@@ -149,6 +152,27 @@ class System:
         exact, faces = shallow_copy(self), self.faces(layout)
         exact.ridge = 0.0
         return isolated(exact.rate(layout, faces), faces, layout)
+
+    def points_at(self, states: np.ndarray) -> np.ndarray:
+        """`view` for an array (count, d)."""
+        count, d = states.shape
+        return apply(self.view, self.layout(count // 64, d), d, states)
+
+    def rates_at(self, states: np.ndarray) -> np.ndarray:
+        """`isolated_rate` for an array (count, d)."""
+        count, d = states.shape
+        return apply(self.isolated_rate, self.moving_layout(count // 64, d), d, states)
+
+    @np.errstate(all="ignore")
+    def fastest_rates(self, states: np.ndarray, reach: np.ndarray | float, rounds: int) -> np.ndarray:
+        """The spectral radius (count,) of the Jacobian at some states, by power iteration on differences."""
+        rates, direction, growths = self.rates_at(states), generic_signs(states.shape[1]), []
+        for _ in range(rounds):
+            image = (self.rates_at(states + reach * direction) - rates) / reach
+            growths.append(np.abs(image).max(axis=1))
+            direction = np.nan_to_num(image / growths[-1][:, None])
+        # An oscillation passes from positions to velocities and back, so two rounds are averaged.
+        return np.sqrt(growths[-1] * growths[-2])
 
     def jacobian(self, d: int) -> Routine:
         """`routine(out, w, u)`: the derivative of the rate along `u`, if `has_jacobian`."""

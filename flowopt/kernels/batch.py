@@ -8,8 +8,8 @@ from collections.abc import Callable
 import numpy as np
 
 from flowopt.kernels.blocks import Layout, padded, put_lane, take_lane
-from flowopt.kernels.kept import Kept
 from flowopt.kernels.pointers import Floats, Ints, advance_counter, at, call
+from flowopt.kernels.pool import Pool
 from flowopt.kernels.routine import Routine, routine
 from flowopt.kernels.threads import DONE, NEXT_BLOCK, STOP, run_workers
 
@@ -18,7 +18,7 @@ Binder = Callable[[Layout], Routine]
 _TILE = 512
 
 
-def apply(bind: Binder, layout: Layout, length: int, *inputs: np.ndarray, kept: Kept | None = None) -> np.ndarray:
+def apply(bind: Binder, layout: Layout, length: int, *inputs: np.ndarray, pool: Pool | None = None) -> np.ndarray:
     """Run `routine(out, *inputs)` on each row of one or two (count, d) arrays, giving (count, length).
 
     `out` is NaN on entry, which tells an iterative routine that there is no earlier answer to start from.
@@ -27,13 +27,13 @@ def apply(bind: Binder, layout: Layout, length: int, *inputs: np.ndarray, kept: 
     count = len(first)
     out = np.empty((count, length))
     if count == 1 and layout.stride == 1:
-        alone = (kept and kept.take((bind, layout))) or bind(layout)
+        alone = (pool and pool.take((bind, layout))) or bind(layout)
         if not alone.is_function:
             out.fill(np.nan)
             first, second = first.copy(), second.copy()
         alone(1, out, first, second)
-        if kept:
-            kept.give((bind, layout), alone, alone.size)
+        if pool:
+            pool.give((bind, layout), alone, alone.size)
     elif count:
         out.fill(np.nan)
         run_workers(

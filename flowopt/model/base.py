@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from functools import cached_property, partial
 from types import MethodType
 from typing import Any, Generic, Self, TypeVar
@@ -10,10 +11,10 @@ import numpy as np
 import sympy as sp
 
 from flowopt.arrays import read_only
-from flowopt.errors import DomainError
+from flowopt.errors import DomainError, FormulaError
 from flowopt.kernels.batch import Binder, apply
 from flowopt.kernels.blocks import Layout
-from flowopt.kernels.kept import Kept
+from flowopt.kernels.pool import Pool
 from flowopt.memory import require_memory
 from flowopt.model.kernels import FormulaKernels
 from flowopt.model.matching import in_order_of
@@ -86,8 +87,8 @@ class Model(Stored, Generic[Routines]):
         return DomainRoutines(self.kernels, self._values)
 
     @cached_property
-    def _kept(self) -> Kept:
-        return Kept()
+    def _pool(self) -> Pool:
+        return Pool()
 
     @cached_property
     def _coordinates(self) -> Coordinates:
@@ -147,13 +148,13 @@ class Model(Stored, Generic[Routines]):
         count, d = rows[0].shape
         in_lanes = self._routines.in_lanes and count >= _FEWEST_FOR_LANES
         # Only a method is the same binder at each call.
-        kept = self._kept if isinstance(bind, MethodType) else None
+        pool = self._pool if isinstance(bind, MethodType) else None
         return apply(
             bind,
             Layout.suited_to(count, d, in_lanes, has_matrices=count > 1 and self._has_matrices),
             length,
             *rows,
-            kept=kept,
+            pool=pool,
         )
 
     def _require_inside(self, points: Points, results: np.ndarray, what: str) -> np.ndarray:
@@ -273,3 +274,8 @@ class ScalarModel(Model[Routines]):
         points = Points(w, self._coordinates, "w")
         finite = np.isfinite(self._values_at(points.rows))
         return points.restore((finite | self._is_interior(points.rows)) & np.isfinite(points.rows).all(axis=1))
+
+
+def require_parameters(owner: str, known: Collection[str], given: Collection[str]) -> None:
+    if unknown := [name for name in given if name not in known]:
+        raise FormulaError(f"{owner} has no parameter {unknown[0]!r}. It has {', '.join(known) or 'none'}.")

@@ -13,7 +13,7 @@ from flowopt.kernels.blocks import Layout
 from flowopt.kernels.chains import blockwise
 from flowopt.kernels.routine import Routine
 from flowopt.model.constrained import ConstrainedSpace, restrict
-from flowopt.model.constraints import PerBlock
+from flowopt.model.intersections import PerBlock
 from flowopt.model.metric import Metric
 from flowopt.model.mirror import MirrorMap
 from flowopt.model.points import Coordinates, Points

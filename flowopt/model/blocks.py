@@ -16,7 +16,7 @@ from flowopt.errors import FormulaError
 from flowopt.kernels.blocks import Layout
 from flowopt.kernels.chains import blockwise
 from flowopt.kernels.routine import Routine
-from flowopt.model.kernels import PotentialKernels
+from flowopt.model.geometry_kernels import PotentialKernels
 from flowopt.model.mirror import MirrorMap
 from flowopt.model.routines import PotentialRoutines
 from flowopt.solvers.bounds import WithinBounds

@@ -10,6 +10,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from flowopt.arrays import generic_signs
 from flowopt.kernels.batch import apply
 from flowopt.kernels.blocks import Layout, copy, lane_maxima
 from flowopt.kernels.pointers import Floats, at, call, where
@@ -119,7 +120,7 @@ def _images(space: Space, places: np.ndarray, centre: np.ndarray) -> np.ndarray 
     # Of any two coordinates, each is at its place in some probe while the other is not.
     digits = np.arange(d) >> np.arange(0 if space.is_diagonal else d.bit_length())[:, None] & 1
     is_placed = np.vstack([np.ones(d), digits, 1 - digits]).astype(bool)[:, None] & is_finite
-    probes = np.where(is_placed, points, centre + 1e-3 * np.cos(np.arange(d)) * (not space.is_diagonal))
+    probes = np.where(is_placed, points, centre + 1e-3 * generic_signs(d) * (not space.is_diagonal))
     images = apply(cast(PotentialRoutines, space.geometry._routines).gradient, Layout(d), d, probes.reshape(-1, d))
     images = images.reshape(probes.shape)
     return np.where(is_finite, images[0], points) if (images == images[0])[1:, :-1][is_placed[1:, :-1]].all() else None

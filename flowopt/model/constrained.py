@@ -12,18 +12,8 @@ from flowopt.errors import DomainError
 from flowopt.kernels.batch import apply
 from flowopt.kernels.blocks import Layout
 from flowopt.kernels.routine import Routine
-from flowopt.model.constraints import (
-    TOLERANCE,
-    Ball,
-    Box,
-    Constraint,
-    Simplex,
-    Sublevel,
-    box_of,
-    equalities_of,
-    onto,
-    parts_of,
-)
+from flowopt.model.constraints import TOLERANCE, Ball, Box, Constraint, Simplex, Sublevel, onto
+from flowopt.model.intersections import box_of, equalities_of, parts_of
 from flowopt.model.metric import Metric
 from flowopt.model.mirror import MirrorMap
 from flowopt.model.points import Points, first_broken

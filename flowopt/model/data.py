@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -249,6 +249,7 @@ class Sample(NamedTuple):
         return self.data.inside_without_rows(layout)
 
 
+@lru_cache(maxsize=128)
 def kernels_of(formula: Formula, domain: Domain) -> SmoothKernels:
     """The kernels of a formula, with data or without."""
     return (DataKernels if formula.columns else OperatorKernels if formula.field else SmoothKernels)(formula, domain)

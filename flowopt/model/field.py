@@ -1,40 +1,20 @@
-"""The flow's velocity, -H^-1 grad F with the constraint's multipliers, as a routine and as a formula."""
+"""The flow's velocity, -H^-1 grad F with the constraint's multipliers, as a routine."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
 
-import numpy as np
-import sympy as sp
-
-from flowopt.errors import FormulaError, TooLargeError
 from flowopt.kernels.blocks import Layout, copy
 from flowopt.kernels.chains import chain, copying, filling
 from flowopt.kernels.pointers import Floats, call, where
 from flowopt.kernels.routine import Routine, routine
 from flowopt.model.boxes import box_faces
-from flowopt.model.equations import written_out
 from flowopt.model.faces import Faces, joined, level_faces
-from flowopt.model.kernels import PotentialKernels
 from flowopt.model.kinks import Kinks, kinks_of
-from flowopt.model.objective import Objective
-from flowopt.model.points import Coordinates
 from flowopt.model.routines import Smooth
 from flowopt.model.saturation import FAR_THETA
 from flowopt.model.space import Space
-from flowopt.symbolic.arrays import Total
-from flowopt.symbolic.constants import exact
-from flowopt.symbolic.display import conventional
-from flowopt.symbolic.elimination import solve_low_rank
-from flowopt.symbolic.formula import DIMENSION
-from flowopt.symbolic.series.differentials import Differentials
-from flowopt.symbolic.series.readable import written_in_full
-from flowopt.symbolic.tidying.tidy import tidy
-
-# Names, numbers and operations. A longer field is no use as a formula.
-_LONGEST = 100_000
 
 
 def sticky_kinks(space: Space, objective: Smooth, d: int) -> Kinks | None:
@@ -139,44 +119,3 @@ def _field(
         call(solve, n, rate, w, work)
     for k in range(point * has_far_states):
         rate[k] = where(abs(state[k]) > FAR_THETA / 2, 0.0, rate[k])
-
-
-def symbolic_field(space: Space, objective: Objective, coordinates: Coordinates) -> Any:
-    """The typical element if the vector form has one, else a matrix if that is short enough, else None."""
-    if objective.symbolic is None or space.has_inequalities:
-        return None
-    if coordinates.is_vector and (element := _typical_element(space, objective, coordinates)) is not None:
-        return element
-    if coordinates.dimension is None:
-        return None
-    try:
-        equations, _ = written_out(space, objective, coordinates.dimension)
-        differentials = Differentials(equations, is_primal=True, for_reading=True)
-        field = differentials.velocity({((),): sp.S.One})
-        return sp.ImmutableMatrix(written_in_full(field, differentials.definitions, equations.facts, _LONGEST))
-    except (FormulaError, TooLargeError):
-        return None
-
-
-def _typical_element(space: Space, objective: Objective, coordinates: Coordinates) -> sp.Expr | None:
-    """For a Hessian that is diagonal plus low rank, with no constraint or with a fixed sum."""
-    geometry, kernels = space.geometry, space.geometry.kernels
-    assert isinstance(kernels, PotentialKernels)
-    (w,), (u,) = kernels.variables, kernels.direction
-    own = {**geometry.params, w.name: np.nan}
-    has_clash = any(not np.array_equal(own[k], value) for k, value in objective.params.items() if k in own)
-
-    def tidied(expression: sp.Expr) -> sp.Expr:
-        return tidy(expression, kernels.positive, kernels.domain)
-
-    if has_clash or objective._formula.columns or not (solution := solve_low_rank(kernels.rates[0], u, tidied)):
-        return None
-    inverse = solution.expressions[0].xreplace(solution.definitions)
-    g = objective.kernels.slopes[0].xreplace({objective._formula.variables[0]: w})
-    if space.has_constraint:
-        a, b = space.equalities(coordinates.dimension or 2)
-        if len(b) != 1 or a.min() != a.max():
-            return None
-        moment, mass = (Total(inverse.xreplace({u: vector}), DIMENSION) for vector in (g, sp.S.One))
-        g -= moment / tidied(mass).xreplace({Total(w, DIMENSION): exact(b[0]) / exact(a.max())})
-    return conventional(tidied(-inverse.xreplace({u: g})), [*geometry.params, *objective.params])

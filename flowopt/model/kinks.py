@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -26,7 +26,6 @@ from flowopt.symbolic.selections import completed, is_complete
 # This far from a kink at 0, a formula has chosen its branch, and has not underflowed.
 _LEAST_OFFSET = 1e-100
 
-_kernels = lru_cache(maxsize=64)(kernels_of)
 _known: WeakKeyDictionary[FormulaRoutines, dict[int, Kinks]] = WeakKeyDictionary()
 _strays: WeakKeyDictionary[FormulaRoutines, Term | None] = WeakKeyDictionary()
 
@@ -94,7 +93,7 @@ class Kinks:
 
     def _part(self, terms: list[Term], **changes: Any) -> FormulaRoutines:
         formula = replace(part_of(self._kernels.formula, terms), **changes)
-        return routines_of(_kernels(formula, self._kernels.domain), self._values)
+        return routines_of(kernels_of(formula, self._kernels.domain), self._values)
 
     def _table(self, breaks: Iterable[Break], known: Values) -> np.ndarray:
         # At this point each coordinate is its own number.

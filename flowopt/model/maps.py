@@ -2,132 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import cache, lru_cache
+from collections.abc import Callable, Hashable, Mapping
+from functools import cache
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import sympy as sp
 
 from flowopt.errors import FormulaError
 from flowopt.kernels import functions
 from flowopt.kernels.blocks import Layout
-from flowopt.kernels.graph import COORDINATES, Argument, Column, Graph, Name, Node, Part, Value, axis_name
+from flowopt.kernels.graph import COORDINATES, Argument, Column, Graph, Node, Value, axis_name
 from flowopt.kernels.kernel import Kernel
 from flowopt.kernels.program import Program
 from flowopt.kernels.routine import Routine
 from flowopt.kernels.translation import Translation
-from flowopt.model.block_space import BlockSpace
-from flowopt.model.data import DataRoutines
-from flowopt.model.kernels import FormulaKernels, MetricKernels, PotentialKernels, SmoothKernels
-from flowopt.model.mirror import MirrorMap
+from flowopt.model.geometry_kernels import PotentialKernels
+from flowopt.model.kernels import FormulaKernels
 from flowopt.model.problem import Problem
-from flowopt.model.routines import FormulaRoutines, Smooth
-from flowopt.model.softmax import softmax, with_softmax
+from flowopt.model.routines import Smooth
+from flowopt.model.softmax import softmax
 from flowopt.model.space import Space
-from flowopt.symbolic.arrays import Apply, Axis, Matrix, Vector
-from flowopt.symbolic.formula import DIMENSION, Block, Values
+from flowopt.model.structure import MOST_UNROLLED, Structure, block_owner
+from flowopt.symbolic.arrays import Apply, Vector
+from flowopt.symbolic.formula import DIMENSION, Values
 from flowopt.symbolic.rewrites.stabilize import stabilize
 from flowopt.symbolic.rules import maps as nodes
-from flowopt.symbolic.selections import completed, symmetric_part
+from flowopt.symbolic.selections import symmetric_part
 
-# Up to this many named variables, a graph is written out and keeps the point in registers.
-_MOST_UNROLLED = 64
-# The same for the length of an array, where a batch is large enough to repay code of its own.
-_LONGEST_UNROLLED = 12
 UNDERFLOW = 1e-300
 _POINT = Vector("<point>", DIMENSION)
-
-
-class Structure(NamedTuple):
-    """All that a graph depends on. Problems that differ only in their values share it, and so their code."""
-
-    geometry: PotentialKernels | MetricKernels
-    # None if the objective is known only by its routines.
-    objective: SmoothKernels | None
-    # The count of coordinates, if they are written out.
-    d: int | None
-    has_domain: bool
-    has_constraint: bool
-    has_equalities: bool
-    # Whether the projection is a rescaling: see `Space.softmax`.
-    is_softmax: bool
-    # The blocks that are symmetric matrices.
-    symmetric: tuple[Block, ...] = ()
-    # For `Graph`, if other axes than the coordinates are written out.
-    lengths: tuple[tuple[Name, int], ...] = ()
-    dense: tuple[Name, ...] = ()
-    # Then, if each block has a mirror map in closed form: its size, its potential, and whether it takes a softmax.
-    parts: tuple[tuple[int, PotentialKernels, bool], ...] = ()
-
-    @classmethod
-    def of(cls, problem: Problem, d: int, *, is_sampled: bool = False) -> Structure:
-        space, routines = problem._space, problem.objective._routines
-        kernels = routines.kernels if isinstance(routines, FormulaRoutines) else None
-        has_domain = bool(kernels and kernels.margins)
-        if isinstance(routines, DataRoutines):
-            kernels = None if is_sampled else routines.kernels.mean
-            has_domain |= bool(routines.kernels.conditions) and not is_sampled
-        unrolled = d if not problem._coordinates.is_vector and d <= _MOST_UNROLLED else None
-        flags = has_domain, space.is_restricted, space.has_equalities, space.softmax is not None
-        return cls(problem.geometry.kernels, kernels, unrolled, *flags, problem.geometry._symmetric)
-
-    def written_out(self, problem: Problem, d: int) -> Structure:
-        """With short arrays in registers, as named variables are. Its code depends on the lengths."""
-        if d > _LONGEST_UNROLLED or self.objective is None:
-            return self
-        lengths, dense = [], []
-        for owner, values in values_of(problem).items():
-            for key, value in completed({DIMENSION: d, **values}).items():
-                if isinstance(key, Axis) and value <= _LONGEST_UNROLLED:
-                    lengths.append((axis_name(owner, key), int(value)))
-                dense += [Name(owner, key)] * (type(key) is Matrix and isinstance(value, np.ndarray))
-        parts = [
-            (space.dimension, space.geometry.kernels, space.softmax is not None) for space in _closed_parts(problem)
-        ]
-        return self._replace(d=d, lengths=tuple(lengths), dense=tuple(dense), parts=tuple(parts))  # type: ignore[arg-type]
-
-
-def _closed_parts(problem: Problem) -> Sequence[Space]:
-    """The spaces of the blocks, if each has its mirror map in closed form."""
-    geometry, space = problem.geometry, problem._space
-    if isinstance(space, BlockSpace):
-        spaces = space.spaces
-    elif isinstance(geometry, MirrorMap) and geometry._parts and not space.is_restricted:
-        spaces = [*map(Space, geometry._parts, (block.size for block in geometry._formula.blocks))]
-    else:
-        return ()
-    is_closed = all(
-        getattr(own.geometry.kernels, "inverse", None) and (own.softmax or not own.is_restricted) for own in spaces
-    )
-    return spaces if is_closed else ()
-
-
-def _part(k: int) -> Part:
-    return Part(f"block {k}")
-
-
-@lru_cache(maxsize=16)
-def _symmetry(blocks: tuple[Block, ...], d: int) -> Values:
-    return completed({DIMENSION: d, symmetric_part(blocks): None})
-
-
-def values_of(problem: Problem) -> dict[str, Values]:
-    """The values of the parameters in a graph of `Maps`, by their owner."""
-    routines = problem.objective._routines
-    is_mean = isinstance(routines, DataRoutines) and routines.kernels.mean is not None
-    return {
-        "geometry": with_softmax(problem.geometry._values, problem._space.softmax),
-        "objective": routines.of_all_rows if is_mean else problem.objective._values,  # type: ignore[attr-defined]
-        **(
-            {"symmetry": _symmetry(blocks, problem._space.dimension)} if (blocks := problem.geometry._symmetric) else {}
-        ),
-        **{
-            _part(k): with_softmax({**space.geometry._values, DIMENSION: space.dimension}, space.softmax)
-            for k, space in enumerate(_closed_parts(problem))
-        },
-    }
 
 
 def bind_to(problem: Problem, program: Program, values: Mapping[str, Values], layout: Layout) -> Routine:
@@ -159,11 +63,8 @@ class Maps:
     """The maps at points of one graph. `solvers` gives those of a built-in scheme's own, by name."""
 
     def __init__(self, structure: Structure, solvers: Callable[..., Value] | None = None) -> None:
-        self.structure, self.graph, self._solvers = (
-            structure,
-            Graph(structure.d, structure.lengths, structure.dense),
-            solvers,
-        )
+        self.structure, self._solvers = structure, solvers
+        self.graph = Graph(structure.d, structure.lengths, structure.dense)
         # Where iterative solvers start: the present point, which must be set before they are used.
         self.point: Any = None
         # The points at which the gradient was taken, and those that the mirror map gave.
@@ -177,7 +78,7 @@ class Maps:
         """For the formulas of a rule, whose names have these values or else are its parameters."""
 
         def special(node: sp.Basic) -> Any:
-            if not isinstance(node, nodes.Map):
+            if not isinstance(node, nodes.RuleMap):
                 return None
             if isinstance(node, nodes.Solver) and self._solvers:
                 return self._solvers(self, str(node.args[0]), *map(translate, node.args[1:]))
@@ -240,11 +141,11 @@ class Maps:
         graph, entries, images = self.graph, iter(self.graph.entries(z)), []
         for k, (size, kernels, is_softmax) in enumerate(self.structure.parts):
             assert kernels.inverse is not None
-            own, axis = Column(graph, [*islice(entries, size)]), axis_name(_part(k), DIMENSION)
+            own, axis = Column(graph, [*islice(entries, size)]), axis_name(block_owner(k), DIMENSION)
             pair = (
-                softmax(graph, kernels, own, _part(k))
+                softmax(graph, kernels, own, block_owner(k))
                 if is_softmax
-                else (kernels.inverse.inline(graph, _part(k), own), own)
+                else (kernels.inverse.inline(graph, block_owner(k), own), own)
             )
             images.append([graph.entries(image, axis) for image in pair])
         w, theta = (Column(graph, sum(side, ())) for side in zip(*images, strict=True))
@@ -256,11 +157,14 @@ class Maps:
         if x != self.point and geometry.margins:
             # A stage must not cross an edge by underflow alone.
             x = self.within(self.graph.where(abs(x) + abs(self.point) < UNDERFLOW, self.point, x), closed=True)
-        if self.structure.has_equalities and not is_free:
-            v = self.graph.call("reduce", Argument(v, True), Argument(x))[0]
+        v = v if is_free else self.reduce(x, v)
         if geometry.solve is None:
             return self._call("solve", x, v)
         return self._kernel("geometry", geometry, geometry.solve, x, v)
+
+    def reduce(self, x: Value, g: Value) -> Value:
+        """With the multipliers of any equalities, as in `Space.reduce`."""
+        return self.graph.call("reduce", Argument(g, True), Argument(x))[0] if self.structure.has_equalities else g
 
     def noise(self, number: int, x: Value | None = None) -> Value:
         """By the transform of Box and Muller. The call's target is the number."""
@@ -312,7 +216,7 @@ class Maps:
             return kernel.inline(self.graph, owner, *points)
         if len(points) > 3:
             raise FormulaError(
-                f"So high a derivative takes at most {_MOST_UNROLLED} named variables. Use the vector form."
+                f"So high a derivative takes at most {MOST_UNROLLED} named variables. Use the vector form."
             )
         return self._call((owner, kernel), *points)
 

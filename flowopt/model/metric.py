@@ -16,7 +16,7 @@ from flowopt.arrays import read_array, symmetrized
 from flowopt.errors import FormulaError
 from flowopt.labels import labels_of
 from flowopt.model.base import Model
-from flowopt.model.kernels import MetricKernels
+from flowopt.model.geometry_kernels import MetricKernels
 from flowopt.model.points import Coordinates, Points
 from flowopt.model.routines import MetricRoutines
 from flowopt.model.symbolic import SymbolicMetric

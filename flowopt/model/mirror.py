@@ -13,7 +13,7 @@ from flowopt.kernels.blocks import Layout
 from flowopt.kernels.routine import Routine
 from flowopt.model.base import ScalarModel
 from flowopt.model.constraints import Constraint
-from flowopt.model.kernels import PotentialKernels
+from flowopt.model.geometry_kernels import PotentialKernels
 from flowopt.model.points import Points, first_broken
 from flowopt.model.routines import PotentialRoutines
 from flowopt.symbolic.arrays import Axis, outer_contractions

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -76,7 +76,7 @@ class Objective(ScalarModel[Smooth]):
     def _set_state(self, state: tuple[Any, ...]) -> None:
         self._formula, self._values = state
         self.domain = read_domain(self._formula, without_data(self._formula, self._values))
-        self.kernels = _kernels(self._formula, self.domain)
+        self.kernels = kernels_of(self._formula, self.domain)
         self._routines = routines_of(self.kernels, self._values)
 
     @cached_property
@@ -241,6 +241,3 @@ class _Symmetrized(NamedTuple):
     def __call__(self, w: np.ndarray) -> np.ndarray:
         result = np.asarray(self.function(w), float)
         return self.average @ result.ravel() if result.size == w.size else self.average @ result @ self.average
-
-
-_kernels = lru_cache(maxsize=64)(kernels_of)

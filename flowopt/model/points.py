@@ -106,6 +106,14 @@ class Coordinates(NamedTuple):
             twins[block.span] = twins[block.span].reshape(block.shape).T.ravel()
         return twins
 
+    def symmetry(self, d: int) -> Any:
+        """The sparse rows (any, d) of the equalities X[i, j] - X[j, i] = 0."""
+        from scipy.sparse import eye_array
+
+        units, twins = eye_array(d, format="csr"), self.twins(d)
+        upper = np.flatnonzero(twins > np.arange(d))
+        return units[upper] - units[twins[upper]]
+
     def label(self, i: int) -> str:
         for name, start, shape in (block for block in self.blocks if i < block.span.stop):
             return name + (str([*map(int, np.unravel_index(i - start, shape))]) if shape else "")

@@ -11,13 +11,14 @@ import numpy as np
 import sympy as sp
 
 from flowopt.errors import DomainError, FormulaError
+from flowopt.model.base import require_parameters
 from flowopt.model.block_space import space_of
 from flowopt.model.blocks import joined, separated
 from flowopt.model.compiled import CompiledMap, CompiledPotential
 from flowopt.model.conjugate import conjugates
 from flowopt.model.constrained import ConstrainedSpace
-from flowopt.model.constraints import matched
-from flowopt.model.kernels import PotentialKernels
+from flowopt.model.geometry_kernels import PotentialKernels
+from flowopt.model.intersections import matched
 from flowopt.model.mirror import MirrorMap
 from flowopt.model.points import Coordinates, Points, first_broken
 from flowopt.model.routines import PotentialRoutines
@@ -218,8 +219,7 @@ class BlockPotential(Potential):
         return coordinates, self if parts == list(self._parts) else self._from_state(self._given[0], parts)
 
     def with_params(self, /, **params: Any) -> Potential:
-        for name in params.keys() - self.params.keys():
-            raise FormulaError(f"The geometry has no parameter {name!r}. It has {', '.join(self.params) or 'none'}.")
+        require_parameters("The geometry", self.params, params)
         parts = []
         for block, part in zip(*self._given, strict=True):
             names = {own: own if own in self.params else f"{own}_{block.name}" for own in part.params}

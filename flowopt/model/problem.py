@@ -12,10 +12,12 @@ import sympy as sp
 from flowopt.errors import DomainError, FormulaError
 from flowopt.kernels.batch import apply
 from flowopt.kernels.blocks import Layout
-from flowopt.kernels.kept import Kept
+from flowopt.kernels.pool import Pool
+from flowopt.model.base import require_parameters
 from flowopt.model.block_space import space_of
-from flowopt.model.constraints import matched
-from flowopt.model.field import symbolic_field, velocity
+from flowopt.model.equations import symbolic_field
+from flowopt.model.field import velocity
+from flowopt.model.intersections import matched
 from flowopt.model.metric import Metric
 from flowopt.model.objective import Objective
 from flowopt.model.points import Coordinates, Points, first_broken
@@ -71,7 +73,7 @@ class Problem(Stored):
         self.geometry: Potential | Metric = geometry
         self.objective: Objective = objective
         self._space = space_of(geometry, self.constraint, coordinates.dimension)
-        self._kept = Kept()
+        self._pool = Pool()
         self._coordinates = coordinates._replace(dimension=self._space.dimension)
         if isinstance(geometry, Potential) and self._space.dimension:
             geometry._require_convex(self._space.dimension)
@@ -96,8 +98,7 @@ class Problem(Stored):
 
     def with_params(self, /, **params: Any) -> Problem:
         """A copy with other values for some parameters, on whichever sides have them."""
-        for name in params.keys() - self.params.keys():
-            raise FormulaError(f"The problem has no parameter {name!r}. It has {', '.join(self.params) or 'none'}.")
+        require_parameters("The problem", self.params, params)
         parts = []
         for part in (self.geometry, self.objective):
             own = {name: value for name, value in params.items() if name in part.params}

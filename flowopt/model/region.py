@@ -9,7 +9,8 @@ import numpy as np
 
 from flowopt.kernels.batch import apply
 from flowopt.kernels.blocks import Layout
-from flowopt.model.constraints import Ball, Box, Constraint, OnBlock, Sublevel, box_of, equalities_of
+from flowopt.model.constraints import Ball, Box, Constraint, Sublevel
+from flowopt.model.intersections import OnBlock, box_of, equalities_of
 from flowopt.model.metric import Metric
 from flowopt.model.mirror import MirrorMap
 from flowopt.solvers.convex import Bounds

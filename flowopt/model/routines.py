@@ -11,16 +11,15 @@ import numpy as np
 from flowopt.kernels.batch import apply
 from flowopt.kernels.blocks import Layout
 from flowopt.kernels.routine import Routine
-from flowopt.model.kernels import (
+from flowopt.model.geometry_kernels import (
     AFFINE_INVERSE,
     CONSTANT_SOLVE,
     INVERSE_MATRIX,
     OFFSET,
-    FormulaKernels,
     MetricKernels,
     PotentialKernels,
-    SmoothKernels,
 )
+from flowopt.model.kernels import FormulaKernels, SmoothKernels
 from flowopt.solvers.convex import Bounds, Convex, Curvature, Extent
 from flowopt.solvers.edge import up_to_edges
 from flowopt.solvers.functions import Measure

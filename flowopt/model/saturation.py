@@ -44,7 +44,7 @@ def starts_on_a_face(geometry: Potential | Metric, starts: Points) -> bool:
     return False
 
 
-def rounding_of(space: Space, theta: np.ndarray, w0: np.ndarray) -> np.ndarray:
+def rounding_errors(space: Space, theta: np.ndarray, w0: np.ndarray) -> np.ndarray:
     """How far the rounding of the states (..., d) of runs from `w0` moves their points, for their size."""
     d = theta.shape[-1]
     pairs, layout = (

@@ -11,7 +11,7 @@ from flowopt.kernels import functions
 from flowopt.kernels.graph import COORDINATES, Graph, Name, Place, Value, axis_name
 from flowopt.kernels.program import Program
 from flowopt.kernels.schedule import Output
-from flowopt.model.kernels import PotentialKernels
+from flowopt.model.geometry_kernels import PotentialKernels
 from flowopt.symbolic.formula import DIMENSION, Values
 
 _RATE, _TOTAL = sp.Symbol("<rate>"), sp.Symbol("<total>")

@@ -24,8 +24,9 @@ from flowopt.kernels.routine import Routine
 from flowopt.kernels.schedule import Output
 from flowopt.kernels.translation import Translation
 from flowopt.model.constrained import restrict
-from flowopt.model.constraints import Affine, Ball, Constraint, Sublevel, equalities_of
-from flowopt.model.kernels import PotentialKernels
+from flowopt.model.constraints import Affine, Ball, Constraint, Sublevel
+from flowopt.model.geometry_kernels import PotentialKernels
+from flowopt.model.intersections import equalities_of
 from flowopt.model.potential import Potential
 from flowopt.model.routines import PotentialRoutines
 from flowopt.model.typeset import equation

@@ -8,7 +8,8 @@ from typing import Any
 
 import sympy as sp
 
-from flowopt.model.kernels import FormulaKernels, MetricKernels, PotentialKernels, SmoothKernels
+from flowopt.model.geometry_kernels import MetricKernels, PotentialKernels
+from flowopt.model.kernels import FormulaKernels, SmoothKernels
 from flowopt.symbolic.arrays import Vector
 from flowopt.symbolic.bregman.divergence import divergence
 from flowopt.symbolic.calculus import jacobian, partial

@@ -13,7 +13,6 @@ from matplotlib.figure import Figure
 from flowopt.dynamics.arguments import one_start, positive_number
 from flowopt.dynamics.equations import Dynamics
 from flowopt.dynamics.flow import flow_options
-from flowopt.dynamics.integrators.integrate import rates_at
 from flowopt.dynamics.integrators.tolerance import Tolerance
 from flowopt.dynamics.names import as_schemes
 from flowopt.dynamics.scheme import Scheme
@@ -257,6 +256,6 @@ def _compile_rare_paths(problem: Problem, start: np.ndarray) -> None:
     # A few points and many have different kernels.
     for count in 1, 512:
         w = np.tile(start, (count, 1))
-        rates_at(system, system.initial_state(problem._starts(w)))
+        system.rates_at(system.initial_state(problem._starts(w)))
         sets.can_start(problem, w)
         sets.values(problem, w)

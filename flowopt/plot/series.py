@@ -10,9 +10,10 @@ import numpy as np
 
 from flowopt.dynamics.arguments import require_problem
 from flowopt.dynamics.equations import Dynamics
+from flowopt.dynamics.record import Polyline
 from flowopt.dynamics.rule_flow import system_of
 from flowopt.dynamics.scheme import Scheme
-from flowopt.dynamics.trajectory import Polyline, Trajectory
+from flowopt.dynamics.trajectory import Trajectory
 from flowopt.model.problem import Problem
 from flowopt.plot import marks, sets, style
 from flowopt.plot.extent import stays_in_reach

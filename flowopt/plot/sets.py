@@ -8,7 +8,8 @@ import numpy as np
 
 from flowopt.kernels.blocks import Layout
 from flowopt.model.constrained import ConstrainedSpace
-from flowopt.model.constraints import Affine, PerBlock, Simplex, box_of, parts_of
+from flowopt.model.constraints import Affine, Simplex
+from flowopt.model.intersections import PerBlock, box_of, parts_of
 from flowopt.model.points import Points
 from flowopt.model.potential import Potential
 from flowopt.model.problem import Problem
@@ -38,10 +39,9 @@ def freedom(problem: Problem, d: int) -> int:
 
 def equalities(problem: Problem, d: int) -> tuple[np.ndarray, np.ndarray]:
     """The independent equalities A w = b of the constraint and of symmetry, as a dense A (k, d) and b (k,)."""
-    (a, b), twins = problem._space.equalities(d), problem._coordinates.twins(d)
-    upper = np.flatnonzero(twins > np.arange(d))[:, None]
-    symmetry = 1.0 * (np.arange(d) == upper) - (np.arange(d) == twins[upper])
-    return np.vstack([a if isinstance(a, np.ndarray) else a.toarray(), symmetry]), np.append(b, np.zeros(len(upper)))
+    (a, b), coordinates = problem._space.equalities(d), problem._coordinates
+    symmetry = coordinates.symmetry(d).toarray() if coordinates.symmetric else np.empty((0, d))
+    return np.vstack([a if isinstance(a, np.ndarray) else a.toarray(), symmetry]), np.append(b, np.zeros(len(symmetry)))
 
 
 @lru_cache(maxsize=1)

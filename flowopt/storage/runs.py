@@ -15,13 +15,14 @@ from flowopt.dynamics.equations import Dynamics
 from flowopt.dynamics.flow import Integration
 from flowopt.dynamics.integrators.segment import Options
 from flowopt.dynamics.names import as_scheme
+from flowopt.dynamics.record import Motion, Polyline, Record
 from flowopt.dynamics.rule_flow import system_of
 from flowopt.dynamics.run import Iterates
 from flowopt.dynamics.scheme import Scheme
 from flowopt.dynamics.status import NAMES
 from flowopt.dynamics.steepest import SteepestDescent
 from flowopt.dynamics.steps import Schedule, _FormulaSchedule
-from flowopt.dynamics.trajectory import Motion, Polyline, Record, Trajectory
+from flowopt.dynamics.trajectory import Trajectory
 from flowopt.dynamics.typed import Typed
 from flowopt.model.problem import Problem
 from flowopt.storage.expressions import pack, unpack

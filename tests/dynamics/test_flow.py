@@ -230,14 +230,13 @@ def test_flow_under_a_metric(method):
     "geometry", [fo.Potential("x*log(x) + (x + y)^2 + y^4"), fo.Metric([["1 + y^2", "x/9"], ["x/9", "2 + x^2"]])]
 )
 def test_the_jacobian_is_exact(geometry):
-    from flowopt.dynamics.integrators.integrate import rates_at
     from flowopt.dynamics.system import GradientFlow
 
     problem, w, direction = (fo.Problem(geometry, "x^3*y + sin(y)"), np.array([0.7, 0.4]), np.array([0.3, -1.0]))
     system, product = GradientFlow(problem), np.empty(2)
     system.jacobian(2)(1, product, w, direction)
     state = system.initial_state(problem._starts(w))
-    difference = rates_at(system, state + 1e-6 * direction) - rates_at(system, state - 1e-6 * direction)
+    difference = system.rates_at(state + 1e-6 * direction) - system.rates_at(state - 1e-6 * direction)
     np.testing.assert_allclose(product, difference[0] / 2e-6, rtol=1e-7)
 
 

@@ -4,7 +4,7 @@ from llvmlite import binding
 import flowopt as fo
 from flowopt.dynamics.stepping.step import step_program
 from flowopt.kernels import emission, native
-from flowopt.model.maps import Structure
+from flowopt.model.structure import Structure
 
 ARM = ("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon")
 

@@ -10,9 +10,10 @@ import numpy as np
 
 from flowopt.dynamics.flow import follow
 from flowopt.dynamics.integrators.segment import Options
+from flowopt.dynamics.record import HISTORIES, Record
 from flowopt.dynamics.status import DONE
 from flowopt.dynamics.system import System
-from flowopt.dynamics.trajectory import HISTORIES, Record, Trajectory
+from flowopt.dynamics.trajectory import Trajectory
 from flowopt.model.points import Points
 from flowopt.model.problem import Problem
 

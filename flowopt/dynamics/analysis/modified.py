@@ -18,7 +18,7 @@ from flowopt.dynamics.breakdown import warn_of_breakdown
 from flowopt.dynamics.classical import ProximalGradient
 from flowopt.dynamics.flow import flow_options, follow
 from flowopt.dynamics.names import as_scheme
-from flowopt.dynamics.scheme import MAX_TERMS, Scheme
+from flowopt.dynamics.scheme import Scheme, read_terms
 from flowopt.dynamics.system import GradientFlow, Variant
 from flowopt.dynamics.trajectory import Trajectory
 from flowopt.errors import FormulaError
@@ -256,9 +256,7 @@ def require_expansion(problem: Problem, scheme: Scheme) -> None:
 
 def _checked(problem: Problem, scheme: Any, terms: Any) -> tuple[Scheme, int]:
     require_expansion(require_problem(problem), scheme := as_scheme(scheme))
-    if (count := whole_number(terms, "terms", 0)) > MAX_TERMS:
-        raise ValueError(f"terms must be at most {MAX_TERMS}, not {count}.")
-    return scheme, count
+    return scheme, read_terms(terms)
 
 
 def _series(problem: Problem, scheme: Scheme, terms: int) -> tuple[tuple[Forest, sp.Rational], ...]:

@@ -16,7 +16,6 @@ from flowopt.dynamics.analysis.modified import correction, require_expansion
 from flowopt.dynamics.analysis.shift import ModifiedRule
 from flowopt.dynamics.analysis.tangent import Tangent
 from flowopt.dynamics.flow import flow_options, follow
-from flowopt.dynamics.integrators.integrate import rates_at
 from flowopt.dynamics.integrators.segment import THRIFTY
 from flowopt.dynamics.jacobian import push_forward
 from flowopt.dynamics.names import as_scheme
@@ -28,7 +27,7 @@ from flowopt.kernels.chains import chain, combining, copying
 from flowopt.kernels.kernel import Kernel
 from flowopt.kernels.routine import Routine
 from flowopt.model.field import velocity
-from flowopt.model.kernels import MetricKernels, PotentialKernels
+from flowopt.model.geometry_kernels import MetricKernels, PotentialKernels
 from flowopt.model.kinks import kinks_of
 from flowopt.model.points import Points
 from flowopt.model.problem import Problem
@@ -137,7 +136,7 @@ class _Velocity(Tangent):
     memory, lag = 0.0, -1.0
 
     def _initial_tangent(self, states: np.ndarray) -> np.ndarray:
-        return rates_at(self._flow, states)
+        return self._flow.rates_at(states)
 
 
 class _Error(Tangent):

@@ -15,7 +15,6 @@ from numpy.polynomial import polynomial
 
 from flowopt.dynamics.equations import Dynamics
 from flowopt.dynamics.flow import flow_options, states_of
-from flowopt.dynamics.integrators.integrate import points_of
 from flowopt.dynamics.integrators.segment import THRIFTY, Request
 from flowopt.dynamics.integrators.solve import solve
 from flowopt.dynamics.rule_flow import RuleFlow
@@ -83,7 +82,7 @@ class ModifiedRule(RuleFlow):
     def initial_points(self, starts: Points, states: np.ndarray) -> np.ndarray:
         if not self._is_shifted:
             return super().initial_points(starts, states)
-        if len(points := points_of(self, states)) and not np.isfinite(points).all(axis=1).any():
+        if len(points := self.points_at(states)) and not np.isfinite(points).all(axis=1).any():
             raise ValueError(
                 f"The step {self._step:g} is too large for the modified equation of {self._scheme.name}, whose memory "
                 f"takes {self._wait:,} steps to fade: its start would leave the domain. Take a smaller step."
@@ -103,7 +102,7 @@ class ModifiedRule(RuleFlow):
         backward, time = RuleFlow(self.problem, _at_step(self._derived, step)), step * self._wait
         backward.direction = -1.0
         states = np.hstack([states, np.full((len(states), int(self.has_clock)), time)])
-        segment = solve(backward, points_of(backward, states), states, Request(time), _OPTIONS)
+        segment = solve(backward, backward.points_at(states), states, Request(time), _OPTIONS)
         return np.where(segment.outcome[:, None] == DONE, segment.last_state, np.nan)
 
 

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from flowopt.dynamics.flow import flow_options, follow
-from flowopt.dynamics.integrators.integrate import points_of
 from flowopt.dynamics.jacobian import flow_jacobian, push_forward
 from flowopt.dynamics.system import GradientFlow, System
 from flowopt.kernels.blocks import Layout
@@ -40,7 +39,7 @@ class Tangent(System):
         """The two halves (runs, len(times), d) of the points."""
         states = self._flow.initial_state(Points(w0, self.problem._coordinates, "w0"))
         self._states = np.hstack([states, self._initial_tangent(states)])
-        pairs = Points(points_of(self, self._states), Coordinates(["w"], True, None), "w0")
+        pairs = Points(self.points_at(self._states), Coordinates(["w"], True, None), "w0")
         return np.split(follow(self, pairs, times, flow_options(rtol=_RTOL)).w, 2, axis=-1)
 
     def initial_state(self, starts: Points) -> np.ndarray:

@@ -12,12 +12,12 @@ from flowopt.errors import FormulaError
 from flowopt.model.potential import Potential
 from flowopt.model.problem import Problem
 from flowopt.symbolic import calculus
-from flowopt.symbolic.arrays import Map, Vector
+from flowopt.symbolic.arrays import Vector
 from flowopt.symbolic.constants import exact
 from flowopt.symbolic.expansion import Writer, expand
 from flowopt.symbolic.formula import DIMENSION, Formula, Values
 from flowopt.symbolic.reading.algebra import Algebra
-from flowopt.symbolic.rules.maps import THETA, Dual, Grad, Primal, Solve, W
+from flowopt.symbolic.rules.maps import THETA, Dual, Grad, Primal, RuleMap, Solve, W
 from flowopt.symbolic.series.differentials import Differentials, Entries, FlowEquations
 from flowopt.symbolic.series.readable import MAX_SIZE, written_in_full
 
@@ -38,7 +38,7 @@ class RuleWriter(Writer):
     def _compute(self, node: sp.Basic, index: int) -> sp.Basic:
         if node == THETA:
             node = Dual(W)
-        if isinstance(node, Map):
+        if isinstance(node, RuleMap):
             return self._applied(node)[index]
         if not node.is_Symbol or node in (W, DIMENSION):
             return super()._compute(node, index)
@@ -51,7 +51,7 @@ class RuleWriter(Writer):
             raise FormulaError(f"The problem and the scheme both use the name {name!r}. Rename it in one of them.")
         return sp.Symbol(name, real=True)
 
-    def _apply(self, node: Map) -> Entries:
+    def _apply(self, node: RuleMap) -> Entries:
         equations, problem = self._equations, self._problem
         x, *vectors = map(self.column, node.args)
         if isinstance(node, Primal) or (isinstance(node, Dual) and not vectors):

@@ -74,12 +74,12 @@ def _by_method(
     runs, d = starts.states.shape
     capacity = len(request.times) if request.times is not None else _FIRST_CAPACITY * request.every_step
     layout, ends = system.moving_layout(runs, d), np.full(runs, request.end)
-    dense, kept, lent = request.times is not None, system.problem._kept, []
+    dense, pool, lent = request.times is not None, system.problem._pool, []
     key = system.key and (system.key, layout, options, dense, taylor)
 
     def worker(control: np.ndarray) -> Routine:
         make = partial(taylor_method, taylor) if taylor else dop853
-        lent.append(kept.take(key) or make(system, layout, options, dense=dense))
+        lent.append(pool.take(key) or make(system, layout, options, dense=dense))
         return bind(lent[-1], layout, starts, ends, request, options, patience, segment, control)
 
     while True:
@@ -91,7 +91,7 @@ def _by_method(
             threads.run_workers(worker, blocks=blocks, calls=calls, description="flow", total=runs * 1000)
         while lent:
             method = lent.pop()
-            kept.give(key, method, method.attempt.size)
+            pool.give(key, method, method.attempt.size)
         segment.count[segment.outcome == STIFF] = 0
         if segment.count.max() <= capacity:
             return segment

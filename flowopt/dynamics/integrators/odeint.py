@@ -56,9 +56,9 @@ def integrate(system: System, run: Runs, request: Request, options: Options) -> 
     times = request.times
     if times is None:
         times = request.end * (_FRACTIONS if request.every_step else _FRACTIONS[-1:])
-    state, d, kept = run.states[0], run.states.shape[1], system.problem._kept
+    state, d, pool = run.states[0], run.states.shape[1], system.problem._pool
     key = system.key and (system.key, d, options)
-    if bound := kept.take(key):
+    if bound := pool.take(key):
         bound.adapter.begin(run)
     else:
         bound = _bind(Adapter(system, run, options._replace(method=LSODA)))
@@ -105,7 +105,7 @@ def integrate(system: System, run: Runs, request: Request, options: Options) -> 
         return None
     states = states[1:]
     w = apply((lambda _: adapter.view) if len(states) == 1 else system.view, Layout(d), d, states)
-    kept.give(key, bound, watched.size)
+    pool.give(key, bound, watched.size)
     if not np.isfinite(w).all():
         return None
     count = np.array([len(times) if request.every_step or request.times is not None else 0])

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from flowopt.dynamics.integrators.integrate import integrate, points_of, rates_at
+from flowopt.dynamics.integrators.integrate import integrate
 from flowopt.dynamics.integrators.segment import THRIFTY, Options, Request, Runs, Segment
 from flowopt.dynamics.integrators.tolerance import allowed_errors
 from flowopt.dynamics.status import DIVERGED, DONE, END_OF_TIME, IMPRECISE, MAX_STEPS
@@ -29,8 +29,8 @@ _CIRCLING_SHARE = 0.03
 def integrate_to_rest(system: System, starts: Runs, every_step: bool, options: Options) -> Segment:
     runs, d = starts.states.shape
     whole = Segment.empty(runs, 0, d)
-    whole.last_state[:], whole.last_w[:] = starts.states, points_of(system, starts.states)
-    moving = np.flatnonzero((rates_at(system, starts.states) != 0).any(axis=1))
+    whole.last_state[:], whole.last_w[:] = starts.states, system.points_at(starts.states)
+    moving = np.flatnonzero((system.rates_at(starts.states) != 0).any(axis=1))
     moves, way = np.zeros((runs, _STEADY + 1)), np.zeros(runs)
     elapsed, span = 0.0, 1.0
     with progress("flow", runs) as report, np.errstate(all="ignore"):
@@ -100,7 +100,7 @@ def _is_level(system: System, states: np.ndarray, rates: np.ndarray, allowed: np
     if system.separable or not 1 < count <= _LARGEST_WITH_CURVATURE:
         return True
     nudged = states[:, None] + allowed[:, None] * np.random.default_rng(0).normal(size=(2 * count + 8, d))
-    changes = rates_at(system, nudged.reshape(-1, d)).reshape(nudged.shape) - rates[:, None]
+    changes = system.rates_at(nudged.reshape(-1, d)).reshape(nudged.shape) - rates[:, None]
     changes, rates = np.nan_to_num(changes[..., free], nan=0.0), rates[:, None, free]
     scale = np.abs(changes).max(axis=1, keepdims=True) + np.abs(rates) + 1e-300
     _, curvatures, directions = np.linalg.svd(changes / scale / np.sqrt(nudged.shape[1]), full_matrices=False)
@@ -114,7 +114,7 @@ def _is_optimal(
     """The KKT conditions: each rate is zero to the tolerances, or only presses its coordinate against an edge."""
     states = ends.states
     with np.errstate(all="ignore"):
-        rates, (allowed, on_w) = rates_at(system, states), allowed_errors(system, ends, options)
+        rates, (allowed, on_w) = system.rates_at(states), allowed_errors(system, ends, options)
         # A coordinate that climbs out of 1e-30 is too small for the tolerances to see.
         is_climbing = (np.sign(rates) * states > 0) & (0.01 * np.abs(states) < allowed)
         allowed = np.where(is_climbing, 0.01 * np.abs(states), allowed)
@@ -122,8 +122,8 @@ def _is_optimal(
         signs = np.random.default_rng(0).choice([-1.0, 1.0], (3, states.shape[1]))
         noise, response = np.zeros((2, *rates.shape))
         for direction in (np.sign(rates), -np.sign(rates), *signs):
-            noise = np.fmax(noise, np.abs(rates_at(system, states + direction * allowed) - rates))
-            response = np.fmax(response, np.abs(points_of(system, states + direction * allowed) - w))
+            noise = np.fmax(noise, np.abs(system.rates_at(states + direction * allowed) - rates))
+            response = np.fmax(response, np.abs(system.points_at(states + direction * allowed) - w))
         # A coordinate whose state moves unseen gets only the error that the others still show.
         is_hidden = response < 0.01 * on_w
         is_hidden &= is_climbing | (allowed >= options.rtol)
@@ -136,7 +136,7 @@ def _is_optimal(
         pressing = np.where(is_drifting, drift / span, pressing)
         # Follow the others far beyond the present state. If they point inward, the point moves visibly.
         reach = np.where(pressing, 100 * (1 + np.abs(states)) / np.abs(pressing), 0.0).max(axis=1, keepdims=True)
-        shift = np.abs(points_of(system, states + reach * pressing) - w)
+        shift = np.abs(system.points_at(states + reach * pressing) - w)
     scale = np.abs(w).max(axis=1, keepdims=True)
     is_optimal = (shift <= 1e3 * on_w + np.sqrt(options.rtol) * scale).all(axis=1)
     free = (pressing == 0) & ~is_hidden

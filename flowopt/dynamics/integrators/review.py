@@ -10,6 +10,7 @@ from functools import partial, reduce
 
 import numpy as np
 
+from flowopt.arrays import generic_signs
 from flowopt.dynamics.integrators.segment import Options
 from flowopt.dynamics.integrators.tolerance import SIZE, Tolerance
 from flowopt.dynamics.system import System
@@ -51,8 +52,7 @@ class Review:
         self.routine = None
         if surveys or may_saturate:
             survey = reduce(partial(_added, layout), surveys) if surveys else None
-            # No simple combination of these is zero.
-            pattern = _RESOLUTION * np.cos(np.arange(1, 1 + part.d * self.has_features) ** 2)
+            pattern = _RESOLUTION * generic_signs(part.d * self.has_features)
             self.routine = _review(
                 view=view,
                 survey=survey,

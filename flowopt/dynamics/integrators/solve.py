@@ -10,14 +10,15 @@ from copy import copy
 
 import numpy as np
 
-from flowopt.dynamics.integrators.integrate import begin, integrate
+from flowopt.arrays import generic_signs
+from flowopt.dynamics.integrators.integrate import integrate
 from flowopt.dynamics.integrators.rest import integrate_to_rest
-from flowopt.dynamics.integrators.segment import Options, Request, Segment
+from flowopt.dynamics.integrators.segment import Options, Request, Runs, Segment
 from flowopt.dynamics.status import DONE, IMPRECISE
 from flowopt.dynamics.system import System
 from flowopt.kernels.blocks import Layout
 from flowopt.model.potential import Potential
-from flowopt.model.saturation import FAR_THETA, rounding_of
+from flowopt.model.saturation import FAR_THETA, rounding_errors
 
 
 def solve(system: System, w0: np.ndarray, states: np.ndarray, request: Request, options: Options) -> Segment:
@@ -43,7 +44,7 @@ def solve(system: System, w0: np.ndarray, states: np.ndarray, request: Request, 
         part = _solve(system, w0[runs], states[runs], request, options._replace(checks_rounding=False))
         for k, run in enumerate(runs):
             theta = np.vstack([part.state[k, : part.count[k]], part.last_state[k]])
-            rounding = rounding_of(system.problem._space, theta[:, :d], w0[run, :d]).max()
+            rounding = rounding_errors(system.problem._space, theta[:, :d], w0[run, :d]).max()
             if part.outcome[k] == DONE and rounding > max(options.rtol, 1e-11):
                 segment.outcome[run] = IMPRECISE
             elif part.outcome[k] == DONE or part.last_t[k] >= segment.last_t[run] * (1 - options.rtol**0.5):
@@ -61,7 +62,24 @@ def _solve(system: System, w0: np.ndarray, states: np.ndarray, request: Request,
         segment = Segment.empty(len(states), 0, states.shape[1])
         segment.last_state[:], segment.last_w[:] = states, w0
         return segment
-    runs = begin(system, states, w0, request.end)
+    runs = _begin(system, states, w0, request.end)
     if request.end == np.inf:
         return integrate_to_rest(system, runs, request.every_step, options)
     return integrate(system, runs, request, options)
+
+
+def _begin(system: System, states: np.ndarray, w0: np.ndarray, horizon: float) -> Runs:
+    """Some runs at their starts. A zero has no size, so how far it would go at its first speed serves."""
+    # NumPy is slow to reduce many short rows.
+    origins, units = np.ascontiguousarray(w0), np.abs(w0.T, order="C").max(axis=0)
+    if not w0.all():
+        nudged = states * (1 + 1e-9 * generic_signs(w0.shape[1]))
+        with np.errstate(all="ignore"):
+            rates, others = np.split(system.rates_at(np.vstack([states, nudged])), 2)
+            moves = 1e6 * (system.points_at(states + 1e-6 * min(horizon, 1.0) * rates) - w0)
+            units = np.where(units, units, np.nan_to_num(np.abs(moves).max(axis=1), nan=1.0, posinf=1.0))
+            units[units == 0] = 1.0
+            # A speed that is what remains of larger terms has their rounding, and cannot set a scale.
+            is_slow = (np.abs(moves) < 1e-3 * units[:, None]) & (np.abs(others - rates) < 1e-6 * np.abs(rates))
+        origins = np.where((w0 == 0) & is_slow, moves, w0)
+    return Runs(states, origins, units)

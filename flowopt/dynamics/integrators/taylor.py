@@ -28,7 +28,8 @@ from flowopt.kernels.pointers import Floats, at, call, where
 from flowopt.kernels.program import Program
 from flowopt.kernels.routine import Routine, routine
 from flowopt.kernels.schedule import Output
-from flowopt.model.maps import Maps, Structure
+from flowopt.model.maps import Maps
+from flowopt.model.structure import Structure
 from flowopt.symbolic.rules.rule import Rule
 
 # The error of a whole run is a few times that of a step.

@@ -9,20 +9,21 @@ from typing import Any
 
 import numpy as np
 
+from flowopt.dynamics.record import Record
 from flowopt.dynamics.scheme import Scheme
 from flowopt.dynamics.status import DIVERGED, LEFT_DOMAIN, SINGULAR
 from flowopt.dynamics.stepping.driver import Lanes, Stepper
 from flowopt.dynamics.stepping.sparse import sparse_step
 from flowopt.dynamics.stepping.step import Recipe, Transition, advance, start_program, step_program
-from flowopt.dynamics.trajectory import Record
 from flowopt.kernels.blocks import lane_magnitude
 from flowopt.kernels.graph import Name
 from flowopt.kernels.pointers import Floats, at, call
 from flowopt.kernels.routine import Routine, routine
 from flowopt.model.data import Sample
-from flowopt.model.maps import UNDERFLOW, Structure, routine_for, values_of
+from flowopt.model.maps import UNDERFLOW, routine_for
 from flowopt.model.problem import Problem
 from flowopt.model.routines import Smooth
+from flowopt.model.structure import Structure, values_of
 from flowopt.solvers.search import EPSILON
 from flowopt.symbolic.formula import Values
 

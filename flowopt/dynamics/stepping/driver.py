@@ -14,15 +14,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from flowopt.dynamics.arguments import LAST_ONLY, SAVE_LESS
+from flowopt.dynamics.record import Record
 from flowopt.dynamics.status import DIVERGED, LEFT_DOMAIN, MAX_STEPS
 from flowopt.dynamics.stepping.step import ALARM, CLOCK, COUNT, SIZE, TIME
 from flowopt.dynamics.steps import StepPlan
-from flowopt.dynamics.trajectory import Record
 from flowopt.kernels import threads
 from flowopt.kernels.blocks import Layout, fill, lane_magnitude, padded, put_lane, take_lane
 from flowopt.kernels.jit import inlined
-from flowopt.kernels.kept import Kept
 from flowopt.kernels.pointers import Floats, Ints, advance_counter, at, call
+from flowopt.kernels.pool import Pool
 from flowopt.kernels.routine import Routine, routine
 from flowopt.kernels.threads import NEXT_BLOCK, STOP
 from flowopt.memory import require_memory
@@ -92,7 +92,7 @@ class Job:
     has_times: bool = True
     has_average: bool = True
     # Where its routines are kept between calls, and all that they depend on beside the problem and the layout.
-    kept: tuple[Kept, Hashable] | None = None
+    pool: tuple[Pool, Hashable] | None = None
 
 
 class _Starts(NamedTuple):
@@ -150,7 +150,7 @@ def drive(job: Job, only: np.ndarray | None = None) -> Record:
     order = np.argsort(-plan.count, kind="stable")
     order = order if only is None else order[np.isin(order, only)]
 
-    kept, key = job.kept or (Kept(), None)
+    pool, key = job.pool or (Pool(), None)
     key, runners = (key, layout, min(len(order), _LARGE)), []
 
     carrier0, declared0 = (job.w0 if given is None else given for given in (job.theta0, job.declared0))
@@ -158,7 +158,7 @@ def drive(job: Job, only: np.ndarray | None = None) -> Record:
     results = _Results(w, theta, declared, d * is_dual, job.rows, slots, every, totals, totals.shape[1], status, taken)
 
     def bind(control: np.ndarray) -> Routine:
-        runners.append(runner := kept.take(key) or _runner(job, len(order)))
+        runners.append(runner := pool.take(key) or _runner(job, len(order)))
         schedule = plan.schedule._bind() if plan.schedule else None
         steps = _Steps(plan.scale, plan.count, plan.last, plan.limit, schedule, job.elapsed)
         return _drive(**runner, starts=starts, steps=steps, results=results, control=control)
@@ -171,7 +171,7 @@ def drive(job: Job, only: np.ndarray | None = None) -> Record:
         total=float(plan.count.sum(dtype=float)),
     )
     for runner in runners:
-        kept.give(key, runner, runner["stepper"].advance.size + 2 * len(runner["block"]))
+        pool.give(key, runner, runner["stepper"].advance.size + 2 * len(runner["block"]))
     start = job.w0 if runs == len(job.w0) == 1 else job.w0[job.origin]
     if plan.count.all():
         totals /= np.where(status, 1.0, plan.end)[:, None]

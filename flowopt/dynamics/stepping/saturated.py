@@ -7,21 +7,23 @@ from dataclasses import fields
 
 import numpy as np
 
+from flowopt.dynamics.record import Record
 from flowopt.dynamics.status import DIVERGED, DONE, IMPRECISE, LEFT_DOMAIN
-from flowopt.dynamics.trajectory import Record
 from flowopt.model.potential import Potential
 from flowopt.model.problem import Problem
-from flowopt.model.saturation import rounding_of
+from flowopt.model.saturation import rounding_errors
 
 # A run is taken again past the first of these relative errors in one step, and given up past the second.
 _NOTICEABLE, _TOO_COARSE = 1e-11, 1e-7
 
 
-def mend(problem: Problem, record: Record, every: int, in_primal: Callable[[np.ndarray], Record] | None) -> None:
+def redo_saturated(
+    problem: Problem, record: Record, every: int, in_primal: Callable[[np.ndarray], Record] | None
+) -> None:
     """Replace such runs by `in_primal(runs)`, if that serves, or else end them at their last good saved point."""
     potential, theta = problem.geometry, record.theta
     assert isinstance(potential, Potential) and theta is not None
-    rounding = rounding_of(problem._space, theta, record.start[:, None])
+    rounding = rounding_errors(problem._space, theta, record.start[:, None])
     is_lost = (rounding > _NOTICEABLE).any(axis=1) | np.isin(record.status, (LEFT_DOMAIN, DIVERGED))
     if in_primal and is_lost.any():
         again = in_primal(runs := np.flatnonzero(is_lost))
@@ -39,7 +41,7 @@ def end_in_primal(problem: Problem, record: Record, every: int) -> None:
     if not isinstance(potential, Potential) or potential._routines.separable or not potential.kernels.may_saturate:
         return
     theta = potential._gradients_at(record.w)
-    rounding = rounding_of(problem._space, theta, record.start[:, None])
+    rounding = rounding_errors(problem._space, theta, record.start[:, None])
     is_judged = np.isfinite(theta).all(axis=-1) & (record.status == DONE)[:, None]
     _end_where_coarse(record, np.where(is_judged, np.nan_to_num(rounding, nan=np.inf), 0), every)
 

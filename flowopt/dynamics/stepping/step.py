@@ -15,7 +15,8 @@ import sympy as sp
 from flowopt.kernels.graph import COORDINATES, Name, Place, Value, axis_name
 from flowopt.kernels.program import Program
 from flowopt.kernels.schedule import Output
-from flowopt.model.maps import Maps, Structure
+from flowopt.model.maps import Maps
+from flowopt.model.structure import Structure
 from flowopt.symbolic.arrays import axis_of
 from flowopt.symbolic.rules.maps import STEP, THETA, K, Solve, T, W
 from flowopt.symbolic.rules.rule import Rule

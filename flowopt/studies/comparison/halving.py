@@ -8,7 +8,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from flowopt.dynamics.flow import states_of
-from flowopt.dynamics.integrators.integrate import rates_at
 from flowopt.dynamics.sampling import read_sampling
 from flowopt.model.saturation import FAR_THETA
 from flowopt.studies.comparison.findings import Findings
@@ -74,13 +73,9 @@ def _largest_step(reference: Reference, most_steps: int) -> float:
     states = paths[:: -(-len(paths) // _PROBED_STARTS)].reshape(-1, paths.shape[-1])
     size = np.abs(paths).max(where=abs(paths) < FAR_THETA, initial=0)
     reach = 1e-6 * np.ptp(paths, axis=1).max() + 1e-12 * size or 1e-6
-    rates, direction = rates_at(system, states), np.random.default_rng(0).normal(size=states.shape)
-    with np.errstate(all="ignore"):
-        for _ in range(4):  # Power iteration, on differences.
-            direction /= np.linalg.norm(direction, axis=1, keepdims=True)
-            direction = (rates_at(system, states + reach * direction) - rates) / reach
-        growth = np.linalg.norm(direction, axis=1)
+    growth = system.fastest_rates(states, reach, 4)
     # Across a face the field jumps, which says nothing about stability.
-    growth = growth[growth < (1e-3 * np.abs(rates).max() / reach if system.has_faces(states.shape[1]) else np.inf)]
+    most = 1e-3 * np.abs(system.rates_at(states)).max() / reach if system.has_faces(states.shape[1]) else np.inf
+    growth = growth[growth < most]
     steps = min(max(4, experiment.t * growth.max(initial=0)), max(most_steps // 8, 1))
     return experiment.t / 2 ** math.ceil(math.log2(steps))

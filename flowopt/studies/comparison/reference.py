@@ -7,9 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from flowopt.arrays import generic_weights
+from flowopt.arrays import generic_signs
 from flowopt.dynamics.flow import states_of
-from flowopt.dynamics.integrators.integrate import points_of, rates_at
 from flowopt.dynamics.scheme import Scheme
 from flowopt.dynamics.system import GradientFlow
 from flowopt.dynamics.trajectory import Trajectory
@@ -99,7 +98,7 @@ class Reference:
     def _nudged(self) -> Points:
         """Each coordinate goes the way of its own rate, which keeps the flow's symmetries and points of rest."""
         problem, w0 = self.experiment.problem, self.experiment.starts.rows
-        rates = rates_at(self._system, states_of(self.flow)[:, 0])[:, : w0.shape[1]]
+        rates = self._system.rates_at(states_of(self.flow)[:, 0])[:, : w0.shape[1]]
         moved = w0 + _NUDGE * np.finfo(float).eps * np.abs(w0) * np.nan_to_num(np.sign(rates))
         is_inside = problem.geometry._is_interior(moved)
         return Points(np.where(is_inside[:, None], moved, w0), problem._coordinates, "w0")
@@ -110,9 +109,9 @@ class Reference:
         if flow.dual is None:
             return spacing
         # Dual schemes round theta, which can move w much further. That is magnified here to be seen.
-        signs = (-1) ** np.arange(d) * 2 * generic_weights(d)
+        signs = 2 * generic_signs(d)
         theta = flow.dual.clip(-FAR_THETA, FAR_THETA)
         theta += 1e3 * np.spacing(np.maximum.accumulate(np.abs(theta), axis=-2)) * signs
-        w = points_of(GradientFlow(self.experiment.problem), theta.reshape(-1, d)).reshape(flow.w.shape)
+        w = GradientFlow(self.experiment.problem).points_at(theta.reshape(-1, d)).reshape(flow.w.shape)
         moved = np.abs(w - flow.w)
         return np.fmin(np.fmax(spacing, moved / 1e3), 1e3 * spacing.max(axis=(1, 2), keepdims=True))

@@ -10,7 +10,8 @@ import numpy as np
 from flowopt.kernels.batch import apply
 from flowopt.kernels.blocks import Layout
 from flowopt.model.base import Model
-from flowopt.model.constraints import Affine, Sublevel, box_of, parts_of
+from flowopt.model.constraints import Affine, Sublevel
+from flowopt.model.intersections import box_of, parts_of
 from flowopt.model.points import Coordinates
 from flowopt.model.potential import Potential
 from flowopt.model.region import region_of

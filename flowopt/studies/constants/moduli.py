@@ -9,7 +9,7 @@ import numpy as np
 
 from flowopt.dynamics.arguments import require_gradient, require_problem, whole_number
 from flowopt.model.base import Model, ScalarModel
-from flowopt.model.constraints import matched, parts_of
+from flowopt.model.intersections import matched, parts_of
 from flowopt.model.objective import Objective
 from flowopt.model.points import Coordinates
 from flowopt.model.potential import Potential

@@ -11,10 +11,10 @@ import sympy as sp
 
 from flowopt.dynamics.scheme import Scheme
 from flowopt.model.problem import Problem
-from flowopt.symbolic.arrays import Axis, Map
+from flowopt.symbolic.arrays import Axis
 from flowopt.symbolic.evaluate import evaluate
 from flowopt.symbolic.formula import DIMENSION
-from flowopt.symbolic.rules.maps import STEP, THETA, K, T, W
+from flowopt.symbolic.rules.maps import STEP, THETA, K, RuleMap, T, W
 from flowopt.symbolic.rules.printing import as_text
 from flowopt.symbolic.rules.rule import Line, Rule
 from flowopt.symbolic.trees import symbols_of
@@ -68,7 +68,7 @@ def require_autonomous(scheme: Scheme, problem: Problem, d: int) -> None:
     given, values = {K, T, STEP, *rule.parameters}, {DIMENSION: d, **scheme._values_for(problem, d), STEP: 1}
 
     def is_given(node: sp.Basic) -> bool:
-        return not node.has(Map) and all(isinstance(name, Axis) for name in symbols_of(node) - given)
+        return not node.has(RuleMap) and all(isinstance(name, Axis) for name in symbols_of(node) - given)
 
     def coefficients(node: sp.Expr) -> Iterator[sp.Expr]:
         if is_given(node) and not isinstance(node, sp.Tuple):

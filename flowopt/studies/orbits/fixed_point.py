@@ -11,8 +11,8 @@ import sympy as sp
 from flowopt.dynamics.scheme import Scheme
 from flowopt.dynamics.typed import columns_of, rows_of
 from flowopt.kernels.blocks import Layout
-from flowopt.model.maps import Structure, values_of
 from flowopt.model.potential import Potential
+from flowopt.model.structure import Structure, values_of
 from flowopt.solvers.convex import Curvature
 from flowopt.studies.orbits.autonomous import LATE
 from flowopt.studies.orbits.kkt import KKT, at_point

@@ -15,7 +15,8 @@ from flowopt.dynamics.names import as_scheme
 from flowopt.kernels.batch import Binder
 from flowopt.kernels.blocks import Layout
 from flowopt.memory import require_memory
-from flowopt.model.constraints import Affine, Box, parts_of
+from flowopt.model.constraints import Affine, Box
+from flowopt.model.intersections import parts_of
 from flowopt.model.kinks import Kinks
 from flowopt.model.points import Points, first_broken
 from flowopt.model.pointwise import Pointwise

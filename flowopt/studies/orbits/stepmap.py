@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from flowopt.dynamics.arguments import LAST_ONLY
+from flowopt.dynamics.record import Record
 from flowopt.dynamics.scheme import Scheme
 from flowopt.dynamics.status import DONE
 from flowopt.dynamics.stepping.binding import Stepping
 from flowopt.dynamics.stepping.driver import Job, drive
 from flowopt.dynamics.stepping.step import Recipe
 from flowopt.dynamics.steps import plan_steps
-from flowopt.dynamics.trajectory import Record
 from flowopt.dynamics.typed import rows_of
 from flowopt.kernels.batch import Binder, apply
 from flowopt.model.points import Points

@@ -12,7 +12,7 @@ import sympy as sp
 from flowopt.dynamics.stepping.step import Clock, Recipe, State, advance, axes_of
 from flowopt.dynamics.typed import columns_of
 from flowopt.kernels import functions
-from flowopt.kernels.graph import COORDINATES, Argument, Name, Value
+from flowopt.kernels.graph import COORDINATES, Name, Value
 from flowopt.kernels.tangents import CallRule, Tangents
 from flowopt.model.maps import Maps
 from flowopt.studies.orbits.stepmap import StepMap
@@ -112,8 +112,7 @@ class _WithTangent(NamedTuple):
 
 def _mirrored(maps: Maps, w: Value, change: Value) -> Sequence[Value]:
     """The changes of the point and of theta, when theta is changed and then projected on the equalities."""
-    if maps.structure.has_equalities:
-        change = maps.graph.call("reduce", Argument(change, True), Argument(w))[0]
+    change = maps.reduce(w, change)
     return maps.solve(w, change, is_free=True), change
 
 

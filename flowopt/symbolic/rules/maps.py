@@ -15,7 +15,11 @@ STEP, K, T = (sp.Symbol(name, positive=True) for name in ("step", "k", "t"))
 Derivative = Callable[[sp.Expr], sp.Expr]
 
 
-class Multilinear(Map):
+class RuleMap(Map):
+    """A function of the language of rules, as opposed to an `Operation` of any formula."""
+
+
+class Multilinear(RuleMap):
     """`Multilinear(x, *vectors)`: a map at the point x that is linear in each vector."""
 
     axis = DIMENSION
@@ -49,34 +53,34 @@ class Solve(Multilinear):
         return -Solve(self.args[0], Dual(self.args[0], self, motion))
 
 
-class Primal(Map):
+class Primal(RuleMap):
     axis = DIMENSION
 
     def change(self, derive: Derivative) -> sp.Expr:
         return Solve(self, derive(self.args[0]))
 
 
-class Value(Map):
+class Value(RuleMap):
     axis = None
 
     def change(self, derive: Derivative) -> sp.Expr:
         return Total(Grad(*self.args) * derive(self.args[0]), DIMENSION)
 
 
-class Noise(Map):
+class Noise(RuleMap):
     """`Noise(number)` is a fresh normal vector, and `Noise(number, x)` one whose covariance is the metric at x."""
 
     axis = DIMENSION
 
 
-class Solver(Map):
+class Solver(RuleMap):
     """`Solver(name, *arguments)`: what a built-in scheme's own routine gives. It has no derivative."""
 
     axis = DIMENSION
 
 
 # For each function of the language: its node, and its fewest and most arguments.
-MAPS: dict[str, tuple[type[Map], int, int]] = {
+MAPS: dict[str, tuple[type[RuleMap], int, int]] = {
     "grad": (Grad, 1, 1),
     "hess": (Grad, 2, 8),
     "value": (Value, 1, 1),
@@ -88,7 +92,7 @@ MAPS: dict[str, tuple[type[Map], int, int]] = {
 }
 
 
-def spelling(node: Map) -> str:
+def spelling(node: RuleMap) -> str:
     if isinstance(node, Solver):
         return str(node.args[0])
     return next(

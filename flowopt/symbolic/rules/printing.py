@@ -8,16 +8,16 @@ from typing import Any
 import sympy as sp
 from sympy.printing.str import StrPrinter
 
-from flowopt.symbolic.arrays import Axis, Map, Operation, axis_of
+from flowopt.symbolic.arrays import Axis, Map, axis_of
 from flowopt.symbolic.display import ArrayPrinter
-from flowopt.symbolic.rules.maps import STEP, Dual, Grad, Noise, Primal, Solve, Solver, Value, W, spelling
+from flowopt.symbolic.rules.maps import STEP, Dual, Grad, Noise, Primal, RuleMap, Solve, Solver, Value, W, spelling
 from flowopt.symbolic.rules.normal import NormalForm
 from flowopt.symbolic.rules.rule import Line
 
 
 class _Text(StrPrinter):
     def _print(self, node: Any, **options: Any) -> str:
-        if isinstance(node, Map) and not isinstance(node, Operation):
+        if isinstance(node, RuleMap):
             return f"{spelling(node)}({', '.join(map(self._vector, node.args[isinstance(node, Solver | Noise) :]))})"
         if isinstance(node, sp.Abs | sp.Max | sp.Min):
             return f"{type(node).__name__.lower()}({self.stringify(node.args, ', ')})"
@@ -88,7 +88,7 @@ def _fraction(term: sp.Expr) -> tuple[int, list[str], list[str]]:
 
 class _Latex(ArrayPrinter):
     def _print(self, node: Any, **options: Any) -> str:  # type: ignore[override]
-        if not isinstance(node, Map) or isinstance(node, Operation):
+        if not isinstance(node, RuleMap):
             return r"\eta" if getattr(node, "name", "") == STEP.name else super()._print(node, **options)
         x, *rest = map(self._print, node.args)
         if isinstance(node, Noise):

@@ -10,7 +10,7 @@ _MOST_KEYS = 32
 _LARGEST = 2**17
 
 
-class Kept:
+class Pool:
     """Each item has its own scratch memory, so it is lent to one caller at a time, on any thread."""
 
     def __init__(self) -> None:
