@@ -32,13 +32,13 @@ def ipython_shell() -> Any:
 
 
 def shorten_tracebacks() -> None:
-    """In IPython, show a refusal as the user's own lines and the message. Other errors are handled as before."""
+    """In IPython, show a refusal or an interrupted call as the user's own lines and the message. The rest stays."""
     if (shell := ipython_shell()) is None:
         return
     other_kinds, other_handler = shell.custom_exceptions, shell.CustomTB
 
     def show(_: Any, kind: type, error: Any, trace: Any, tb_offset: int | None = None) -> None:
-        if issubclass(kind, _REFUSALS) and _is_refusal(error):
+        if (issubclass(kind, _REFUSALS) and _is_refusal(error)) or (kind is KeyboardInterrupt and _enters_us(trace)):
             # The first frame is IPython's own.
             lines = [*_calling_lines(trace.tb_next), *shell.InteractiveTB.get_exception_only(kind, error)]
             error._render_traceback_ = lambda: lines
@@ -49,7 +49,7 @@ def shorten_tracebacks() -> None:
         else:
             shell.showtraceback((kind, error, trace), tb_offset=tb_offset, running_compiled_code=True)
 
-    shell.set_custom_exc((*_REFUSALS, *other_kinds), show)
+    shell.set_custom_exc((*_REFUSALS, KeyboardInterrupt, *other_kinds), show)
 
 
 def _is_refusal(error: BaseException) -> bool:
@@ -61,6 +61,10 @@ def _is_refusal(error: BaseException) -> bool:
         return False
     is_raised = dis.opname[code.co_code[trace.tb_lasti]] == "RAISE_VARARGS"
     return is_raised and (error.__cause__ is None or _is_refusal(error.__cause__))
+
+
+def _enters_us(trace: Any) -> bool:
+    return any(_is_ours(frame.f_code.co_filename) for frame, _ in traceback.walk_tb(trace))
 
 
 def _calling_lines(trace: Any) -> list[str]:

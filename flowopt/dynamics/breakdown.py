@@ -31,6 +31,10 @@ _FLOW_REMEDIES = {
     "constraint. Smooth that, or use a scheme.",
     "imprecise": "Rounding hides where it goes from there. Take a shorter time, raise rtol, or rescale the problem.",
 }
+_FIRST_STEP = (
+    "Check that the rule does not divide by 0 in its first step, where k is 1, t is 0 and the states have their first "
+    "values. If it does not, take a smaller step."
+)
 _NO_REST = (
     "It never comes to rest, because it keeps falling, growing or circling. Give a finite t, or add a constraint."
 )
@@ -51,6 +55,9 @@ def warn_of_breakdown(trajectory: Trajectory) -> Trajectory:
     remedy = (_FLOW_REMEDIES if first.step is None else _SCHEME_REMEDIES)[status]
     if status == "diverged" and first.t[-1] == np.inf:
         remedy = _NO_REST
+    scheme = getattr(trajectory._motion, "scheme", None)
+    if scheme and scheme._rule.may_divide_by_zero and not first.steps and status in ("left_domain", "diverged"):
+        remedy = _FIRST_STEP
     subject = trajectory.name
     if index:
         subject += f": {(~ok).sum():,} of {ok.size:,} runs broke down. Run {list(index)}"

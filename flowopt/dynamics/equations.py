@@ -49,8 +49,8 @@ class Dynamics(Typed):
     def _require_valid(self, problem: Problem) -> None:
         if not self._takes_equalities and problem._space.has_equalities:
             raise ValueError(
-                f"{self.name} cannot be derived under equalities: its rule is not linear in theta or dual(x), so it "
-                "depends on how their multipliers change. Write the flow as a Dynamics, or leave out the equalities."
+                f"{self.name} cannot be derived under equalities: its rule depends on how their multipliers change, "
+                "as one that is not linear in theta or dual(x) does. Write the flow as a Dynamics, or leave them out."
             )
 
     def with_params(self, /, **params: Any) -> Self:

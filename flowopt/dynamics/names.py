@@ -11,6 +11,7 @@ import numpy as np
 from flowopt.dynamics import catalogue
 from flowopt.dynamics.arguments import plain_spelling
 from flowopt.dynamics.classical import TABLEAUX, DualAveraging, MirrorProx, ProximalGradient, ProximalPoint, RungeKutta
+from flowopt.dynamics.equations import Dynamics
 from flowopt.dynamics.scheme import Scheme
 
 NAMED: dict[str, Callable[[], Scheme]] = {
@@ -35,6 +36,8 @@ def as_scheme(given: Any) -> Scheme:
         return _named(name)
     if isinstance(given, str) and "=" in given:
         raise ValueError("This looks like a rule, and not a scheme's name. Give it as Scheme(rule).")
+    if isinstance(given, Dynamics):
+        raise TypeError("These are Dynamics, and not a scheme. Pass them to flow or compare as dynamics=.")
     if callable(given) and given in NAMED.values():
         raise TypeError(f"Call it to get the scheme, as in schemes.{given.__name__}().")
     raise ValueError(f"There is no scheme {given!r}. Choose from {', '.join(NAMED)}, or give a Scheme.")

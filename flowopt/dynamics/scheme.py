@@ -18,6 +18,7 @@ from flowopt.kernels.routine import Routine
 from flowopt.model.problem import Problem
 from flowopt.model.routines import Smooth
 from flowopt.model.space import Space
+from flowopt.symbolic.rules.late import past_switches
 from flowopt.symbolic.rules.limit import NoLimit, StepSeries
 from flowopt.symbolic.rules.maps import STEP, Dual, Grad, W
 from flowopt.symbolic.rules.multipliers import sees_multipliers
@@ -95,7 +96,10 @@ class Scheme(Typed):
         # Under equalities a new w is projected, and `solve` does not undo the metric.
         sets_point = any(line.target == W for line in self._rule.lines)
         if terms > 0 if sets_point else self._rule.formulas.has(Dual):
-            dynamics._projected = self._derived(terms, is_projected=True)
+            try:
+                dynamics._projected = self._derived(terms, is_projected=True)
+            except NoLimit:
+                dynamics._takes_equalities = False
         return dynamics
 
     def _reference(self) -> Dynamics | None:
@@ -106,7 +110,7 @@ class Scheme(Typed):
     def _expansion(self, *, is_projected: bool = False) -> StepSeries:
         """Its step as a series in the step size, if it has a limit."""
         with self._explaining():
-            expansion = _expanded(self._rule, is_projected)
+            expansion = _expanded(*past_switches(self._rule, self._values), is_projected)
             expansion.memory.decay(self._values)
         return expansion
 
@@ -118,6 +122,8 @@ class Scheme(Typed):
         rates = {symbol: [rate.xreplace(lengths) for rate in own] for symbol, own in rates.items()}
         text = "\n".join(f"{symbol.name}' = {series_as_text(own, normal)}" for symbol, own in rates.items())
         state = {symbol.name: as_text(first.xreplace(lengths)) for symbol, first in starts.items()}
+        if "pi" not in (*self.params, *state):
+            text = text.replace("np.pi", "pi")
         name = f"{self.name}_{'modified' if terms else 'flow'}"
         return Dynamics(text, state=state, params=self.params | {STEP.name: None}, name=name)._labelled(self._labels)
 
@@ -186,5 +192,5 @@ def by_reference(schemes: Sequence[Scheme], dynamics: Dynamics | None) -> list[t
 
 
 @lru_cache(maxsize=64)
-def _expanded(rule: Rule, is_projected: bool) -> StepSeries:
-    return StepSeries(rule, is_projected=is_projected)
+def _expanded(rule: Rule, warm_up: int, is_projected: bool) -> StepSeries:
+    return StepSeries(rule, is_projected=is_projected, warm_up=warm_up)

@@ -31,13 +31,18 @@ from flowopt.kernels.elementary import cbrt as cbrt
 from flowopt.kernels.elementary import next_power as next_power
 from flowopt.kernels.elementary import power as power
 from flowopt.kernels.special import erfc_tail, lambert_w, polygamma, wright_omega
-from flowopt.kernels.tracing import Real, from_c_library, traced, where
+from flowopt.kernels.tracing import Real, from_c_library, intrinsic, traced, where
 from flowopt.symbolic import functions as heads
 
 
 @traced
 def sign(x: Real) -> Real:
     return where(x > 0, 1, where(x < 0, -1, x))
+
+
+@traced
+def floor(x: Real) -> Real:
+    return intrinsic("floor", x)
 
 
 @traced
@@ -91,6 +96,7 @@ OF_HEADS: dict[type, Callable[..., Real]] = {
     sp.exp: exp,
     sp.log: log,
     sp.sign: sign,
+    sp.floor: floor,
     sp.Max: maximum,
     sp.Min: minimum,
     sp.sinh: sinh,

@@ -114,6 +114,8 @@ class Translation:
             return value
         if isinstance(node, sp.polygamma | ErfcTail):
             return graph.apply(functions.OF_HEADS[type(node)], self(node.args[1]), constants=(int(node.args[0]),))
+        if isinstance(node, sp.floor):  # 49 times 1/49 is below 1.
+            return graph.apply(functions.floor, operator.truediv(*map(self, node.args[0].as_numer_denom())))
         if isinstance(node, Polynomial):
             return graph.apply(functions.series, self(node.args[0]), constants=(tuple(map(float, node.args[1:])),))  # type: ignore[arg-type]
         return self._apply(node, [*map(self, node.args)])

@@ -20,7 +20,9 @@ _LARGE = 2**32
 _EXP_TAIL = 1 / np.array([720, 120, 24, 6, 2])
 
 _NUMPY: dict[str, Callable[..., Any]] = {
-    **{name: getattr(np, name) for name in ("exp", "log", "sign", "sin", "cos", "tan", "sinh", "cosh", "tanh")},
+    **{
+        name: getattr(np, name) for name in ["exp", "log", "sign", "floor", "sin", "cos", "tan", "sinh", "cosh", "tanh"]
+    },
     **{name: getattr(np, f"arc{name[1:]}") for name in ("asin", "acos", "atan", "asinh", "acosh", "atanh")},
     "Abs": np.abs,
     "Pow": np.power,

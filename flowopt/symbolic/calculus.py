@@ -133,7 +133,7 @@ def _chain_rule(node: sp.Expr, derive: Derivative) -> sp.Expr:
     if isinstance(node, IfPositive):
         chosen, otherwise = map(derive, node.args[1:])
         return chosen if chosen == otherwise else IfPositive(node.args[0], chosen, otherwise)
-    if isinstance(node, sp.sign):
+    if isinstance(node, sp.sign | sp.floor):
         return sp.S.Zero
     if isinstance(node, sp.Max | sp.Min):
         return _extremum_rule(node, derive)

@@ -33,6 +33,11 @@ RULES = {
     "sharpness_aware": fo.Scheme("w = w - step*solve(w, grad(w + 2*step*grad(w)))"),
     "decaying": fo.Scheme("v = v/2 - step*grad(w)/(1 + t); theta = theta + v", state={"v": 0}),
     "adams_bashforth": fo.Scheme("g = grad(w); theta = theta - step*(3*g - p)/2; p = g", state={"p": 0}),
+    # On the simplex, since the lengths of their names are odd.
+    "textbook_momentum": fo.Scheme("new = w - step*grad(w)/9 + (w - old)/2; old = w; w = new", state={"old": "w"}),
+    "textbook_nesterov": fo.Scheme("y = w + (w - old)/2; old = w; w = y - step*grad(y)/9", state={"old": "w"}),
+    "warm_up": fo.Scheme("share = k/n; theta = theta - step*min(1, share)*grad(w)", params={"n": 7}),
+    "late_start": fo.Scheme("theta = theta - step*where(k <= 3, 0, 1)*grad(w)"),
     "rmsprop": fo.Scheme("g = grad(w); v = (v + g^2)/2; theta = theta - step*g/sqrt(v + 1)", state={"v": 1}),
 }
 
@@ -133,6 +138,12 @@ def test_a_modified_flow_survives_pickling():
         (fo.Scheme("w = w - solve(w, grad(w))"), "size 0"),
         (fo.Scheme("theta = theta - sqrt(step)*grad(w)"), "no power series"),
         (fo.Scheme("theta = theta - step^2*grad(w)"), "ever less"),
+        (fo.Scheme("w -= rate*grad(w)", params={"rate": 0.1}), "written as step"),
+        (fo.Scheme("u = w*exp(-step*grad(w)); w = u/sum(u)"), "can still move the point"),
+        (fo.Scheme("G += grad(w)^2; w -= step*grad(w)/sqrt(G)", state={"G": 0}), "its state G"),
+        (fo.Scheme("w -= step*0.5^(k//10)*grad(w)"), "floor or mod of k"),
+        (fo.Scheme("w -= step*where(sin(k) > 0, 0, 1)*grad(w)"), "no power series"),
+        (fo.Scheme("w -= step*where(k < norm(w), 0, 1)*grad(w)"), "no power series"),
     ],
 )
 def test_a_rule_without_a_limit_says_why(scheme, reason):
@@ -236,3 +247,36 @@ def test_a_parameter_may_have_the_name_of_a_constant():
 def test_a_state_of_another_length_than_the_point_says_so():
     with pytest.raises(fo.FormulaError, match="'y' has the point's length"):
         fo.Scheme("y = y + step*A @ w; w = w - step*A.T @ y", state={"y": 0}, params={"A": np.ones((3, 2))})
+
+
+def test_a_running_mean_forgets_its_first_value():
+    scheme = fo.Scheme("w -= step*grad(w); mean += (w - mean)/k", state={"mean": 0})
+    flow = fo.flow(fo.Problem("w^2/2", "w^2/2"), 3, 2, dynamics=scheme.dynamics())
+    assert flow.state["mean"][-1] == pytest.approx(3 * (1 - np.exp(-2)) / 2, rel=1e-8)
+
+
+def test_the_prediction_passes_over_a_term_that_spares_the_point():
+    rule = "p -= step/2*grad(w); w += step*p; p = exp(-step)*(p - step/2*grad(w))"
+    study = fo.compare(*PROBLEMS["entropic"], t=0.2, schemes=[fo.Scheme(rule, state={"p": 0})], step=[4e-3, 2e-3, 1e-3])
+    np.testing.assert_allclose(study.predicted["scheme"], study.error["scheme"], rtol=0.01)
+
+
+@pytest.mark.parametrize("rtol", [1e-9, 1e-12])
+def test_the_default_method_follows_adams_limit_along_its_thin_layer(rtol):
+    # Each coordinate moves at the speed 1 until it arrives, and x then follows y.
+    problem = fo.Problem("(x^2 + y^2)/2", "(x - y/2)^2 + (y - 4)^2")
+    flow = fo.flow(problem, [1, 0], [0.5, 2], dynamics=schemes.adam().dynamics(), rtol=rtol)
+    np.testing.assert_allclose(flow.w, [[0.5, 0.5], [1, 2]], atol=1e-6)
+
+
+def test_adams_first_term_is_finite_where_a_slope_is_zero():
+    flow = fo.modified_flow(fo.Problem("(x^2 + y^2)/2", "x^2 + y^2"), RULES["adam"], [1, 0], 0.5, step=0.01)
+    assert flow.ok
+    assert flow.final[1] == 0
+
+
+@pytest.mark.parametrize(
+    "rate", ["grad(grad(w)/norm(grad(w)) + w)", "where(t < 1, 1, 2)*dot(grad(w), w)*grad(w)", "cos(pi*t)*grad(w)"]
+)
+def test_a_limit_is_written_as_its_rule_was(rate):
+    assert str(fo.Scheme(f"w -= step*{rate}").dynamics()) == f"w' = -{rate}"

@@ -205,6 +205,10 @@ def test_rules_as_people_type_them(rule):
         ("w = __import__('os').getpid()", {}, "."),
         ("w = w/2;" * 1000, {}, "limit"),
         ("", {}, "."),
+        ("x = x - step*grad(x)", {}, "call it w"),
+        ("w += randn()", {}, r"noise\(\)"),
+        ("if k > 3: w = w/2", {}, "where"),
+        ("w -= mod(k)*w", {}, r"mod\(a, b\)"),
     ],
 )
 def test_bad_rules(rule, state, message):
@@ -228,6 +232,8 @@ def test_mangled_rules_are_read_or_refused():
         "sum",
         "solve",
         "1e999",
+        "%",
+        "//",
         "A",
     ]
     params = {"A": np.eye(2), "r": 3, "beta": 0.5, "beta1": 0.5, "beta2": 0.5, "eps": 1}
@@ -247,3 +253,23 @@ def test_mangled_rules_are_read_or_refused():
         if (read := read + 1) % 5 == 0 and kind is fo.Scheme:
             assert fo.run(problem, typed, [1, 2], 0.1, steps=0).ok
     assert read > 50
+
+
+def test_whole_division_and_remainders_are_exact():
+    scheme = fo.Scheme(
+        "a = k % 49; b = k//49; c = floor(k/n); w -= step*w", state=dict.fromkeys("abc", 0), params={"n": 7}
+    )
+    state, k = fo.run(fo.Problem("w^2/2", "w"), scheme, 1, 1e-3, steps=500).state, np.arange(501)
+    np.testing.assert_array_equal([state[name] for name in "abc"], [k % 49, k // 49, k // 7])
+
+
+def test_matrix_algebra_in_a_rule():
+    K, w0 = np.array([[2.0, 1], [1, 3]]), np.array([0.5, 2])
+    scheme = fo.Scheme("w -= step*det(K)*prod(w)*inv(K) @ grad(w)", params={"K": K})
+    end = fo.run(fo.Problem("sum(w^2)/2", "sum(w^2)/2"), scheme, w0, 0.1, steps=1).final
+    np.testing.assert_allclose(end, w0 - 0.1 * np.linalg.det(K) * w0.prod() * np.linalg.solve(K, w0))
+
+
+def test_a_division_by_zero_in_the_first_step_is_named():
+    with pytest.warns(fo.RunWarning, match="k is 1, t is 0"):
+        fo.run(fo.Problem("w^2/2", "w^2"), fo.Scheme("w -= step*grad(w)/(1 - 0.9^t)"), 1, 0.1, steps=3)

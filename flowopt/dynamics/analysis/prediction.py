@@ -116,6 +116,13 @@ def _by_difference(
         if share < 10 * _SMALL_SHARE:
             break
         step *= (_SMALL_SHARE / min(share, 1)) ** (1 / power)
+    else:
+        return power, e
+    if scheme.dynamics()._rule.states and share:
+        # The first term may move a slow state alone, as in the leapfrog. What it leaves in the point then shrinks too.
+        shorter = (solution(power, step / 4) - limit) / (step / 4) ** power
+        if np.fmax.reduce(np.abs(shorter), axis=None) < 0.3 * np.fmax.reduce(np.abs(e), axis=None):
+            return power + 1, (solution(power + 1, step) - limit) / step ** (power + 1)
     return power, e
 
 

@@ -48,7 +48,8 @@ class ModifiedRule(RuleFlow):
             )
         decay = expansion.memory.decay(scheme._values)
         self._is_shifted = expansion.has_memory and not is_singular and step > 0
-        self._wait = 1 + len(scheme._rule.states) + (math.ceil(math.log(_FADED) / math.log(decay)) if decay else 0)
+        fading = math.ceil(math.log(_FADED) / math.log(decay)) if decay else 0
+        self._wait = 1 + len(scheme._rule.states) + expansion.warm_up + fading
         if self._is_shifted and self._wait > _LONGEST_WAIT:
             raise ValueError(
                 f"The memory of {scheme.name} takes {self._wait:,} steps to fade, and the limit is {_LONGEST_WAIT:,}. "

@@ -89,7 +89,7 @@ def _integrate(system: System, starts: Runs, request: Request, options: Options)
                 report(done, done + 1)
                 one = starts.select([run])
                 quick = odeint.integrate(system, one, request, options) if may_be_quick else None
-                part = quick or stepwise.integrate(system, one, request, options)
+                part = quick or stepwise.integrate(system, one, request, options, may_switch=isinstance(method, str))
                 if runs == 1:
                     segment = part
                 else:

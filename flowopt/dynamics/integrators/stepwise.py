@@ -33,17 +33,17 @@ _MOST_NUDGES = 8
 _CONTINUE, _RESTART = -1, -2
 
 
-def integrate(system: System, run: Runs, request: Request, options: Options) -> Segment:
-    """Integrate one run."""
+def integrate(system: System, run: Runs, request: Request, options: Options, *, may_switch: bool) -> Segment:
+    """Integrate one run. If it `may_switch`, nobody has asked for this method, and another may take its place."""
     with quiet_solvers(), progress("flow", request.end) as report:
-        walk = _Walk(system, run, request, options)
+        walk = _Walk(system, run, request, options, may_switch)
         outcome = walk.finish(report)
     return walk.segment(outcome)
 
 
 class _Walk:
-    def __init__(self, system: System, run: Runs, request: Request, options: Options) -> None:
-        self._system, self._request, self._options = system, request, options
+    def __init__(self, system: System, run: Runs, request: Request, options: Options, may_switch: bool) -> None:
+        self._system, self._request, self._options, self._may_switch = system, request, options, may_switch
         self._adapter = adapter = Adapter(system, run, options)
         self._faces, self._pins = adapter.faces, Pins(adapter)
         self._has_kinks = system.has_kinks
@@ -190,6 +190,11 @@ class _Walk:
             return STUCK
         elif type(solver).__name__ == "LSODA" and not solver.njev and self._nudges < _MOST_NUDGES:
             self._reveal_stiffness()
+        elif type(solver).__name__ == "LSODA" and self._may_switch and not adapter.has_jacobian:
+            from scipy.integrate import Radau
+
+            # LSODA's differences for the Jacobian straddle a thin layer, such as Adam's. Radau's adapt to it.
+            self._options = self._options._replace(method=Radau)
         else:
             is_noisy = 100 * step * pins.noise(state) > adapter.allowed
             is_hopeless = is_noisy.any() and not self._loosens() and needs_over(self._options.max_steps // 20)

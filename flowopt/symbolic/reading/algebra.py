@@ -27,7 +27,7 @@ ELEMENTARY = (
 )
 _HEADS = (
     *(sp.Symbol, sp.Rational, type(sp.pi), type(sp.E), sp.Add, sp.Mul, sp.Pow, sp.Max, sp.Min),
-    *(*ELEMENTARY, sp.polygamma, sp.LambertW, Total, Apply, ApplyTransposed, Largest, Map),
+    *(*ELEMENTARY, sp.polygamma, sp.LambertW, sp.floor, Total, Apply, ApplyTransposed, Largest, Map),
     *(sp.Piecewise, sp.Tuple, sp.Rel, sp.And, sp.Or, sp.Not, type(sp.true), type(sp.false)),
 )
 # Up to this many nodes, SymPy's simplifications are quick.

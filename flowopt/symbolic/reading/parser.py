@@ -82,12 +82,15 @@ class _Parser:
         def so_far() -> Tree:
             return factors[0] if len(factors) == 1 else self.node("*", first, *factors)
 
-        while token := self.take("*", "/", "@"):
+        while token := self.take("*", "/", "@", "%", "//"):
             factor = self.signed()
             if token.kind == "@":
                 factors = [self.node("@", token, so_far(), factor)]
+            elif token.kind == "%":
+                factors = [self.node("call", token, so_far(), factor, value="mod")]
             else:
                 factors.append(factor if token.kind == "*" else self.node("reciprocal", token, factor))
+                factors = [self.node("call", token, so_far(), value="floor")] if token.kind == "//" else factors
         return so_far()
 
     def signed(self) -> Tree:
@@ -149,7 +152,8 @@ class _Parser:
         raise self.error(self.next, f"{found} where a name, a number or '(' should come.")
 
     def bracketed(self, opening: Token, callee: str = "") -> list[Tree]:
-        items = [] if callee == "noise" and self.next.kind == ")" else [self.nested(self.disjunction)]
+        is_empty = callee and self.next.kind == ")" and not is_function(callee)  # As noise() is.
+        items = [] if is_empty else [self.nested(self.disjunction)]
         while comma := self.take(","):
             if self.next.kind == ")":
                 break

@@ -22,6 +22,8 @@ NEW_AXIS: Slot = ("", 0)
 
 # Each has an axis for its value, or None for all of them. "norm" is the sum in a norm with a given order.
 REDUCTIONS = ("sum", "len", "prod", "logsumexp", "norm")
+# Elementwise functions with their counts of arguments. They jump, so only rules have them.
+STAIRS = {"floor": 1, "mod": 2}
 OF_SQUARE = ("trace", "logdet", "det", "inv")
 ON_ARRAYS = (*REDUCTIONS, *OF_SQUARE, "@", "index", "diag", "outer")
 _DECLARE = "Give arrays in params=, or variables with shapes, as in variables={'u': 3, 'X': (3, 3)}."
@@ -131,7 +133,7 @@ def rank_of(node: Tree, ranks: Mapping[str, int], scalars: list[Tree] | None = N
     if node.op == "name":
         return ranks.get(node.value, 0)
     inner = [rank_of(arg, ranks, scalars) for arg in node.args]
-    if node.op == "map":
+    if node.op == "map" and node.value not in STAIRS:
         return int(node.value not in ("value", "largest"))
     if node.op not in ON_ARRAYS:
         return max(inner, default=0)

@@ -32,10 +32,10 @@ _TOKEN = re.compile(
     |(?P<transpose>\.T\b|ᵀ)
     |(?P<library>(?:(?:numpy|np|jnp|math|sympy|sp|scipy|special|linalg|torch)\.(?!T\b))*)
         (?P<name>[^\W\d{_RAISED}ᵀ][^\W{_RAISED}ᵀ]*)
-    |(?P<sign>\*\*|[<>=!]=|.)""",
+    |(?P<sign>\*\*|//|[<>=!]=|.)""",
     re.VERBOSE | re.DOTALL,
 )
-_SIGNS = {sign: sign for sign in [*"+-*/^@(),<>&|~√=", "<=", ">=", "==", "!="]} | {
+_SIGNS = {sign: sign for sign in [*"+-*/%^@(),<>&|~√=", "//", "<=", ">=", "==", "!="]} | {
     **dict.fromkeys("−–", "-"),
     **dict.fromkeys("·⋅×∗∙", "*"),
     **dict.fromkeys("÷∕", "/"),

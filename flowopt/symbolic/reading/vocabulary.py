@@ -13,7 +13,7 @@ import sympy as sp
 
 from flowopt.symbolic.constants import rounded
 from flowopt.symbolic.reading.elementwise import ALIASES, COMPLEX_PARTS, FUNCTIONS
-from flowopt.symbolic.reading.shapes import OF_SQUARE
+from flowopt.symbolic.reading.shapes import OF_SQUARE, STAIRS
 from flowopt.symbolic.reading.syntax import Tree
 
 _CONSTANTS = {"pi": sp.pi, "E": sp.E}
@@ -29,6 +29,12 @@ _FORMS: dict[str, tuple[int, float]] = {
 }
 _SPELLINGS = [name for name in (*FUNCTIONS, *_FORMS, *ALIASES) if name not in COMPLEX_PARTS]
 _NO_LARGEST = "The largest element of a vector is not supported. Use logsumexp(v) or norm(v, p) with a finite p."
+_IN_RULES = {
+    **dict.fromkeys(["gradient", "nabla", "df"], "The gradient is grad(w)."),
+    **dict.fromkeys(["project", "proj", "prox"], "Setting w or theta projects on the problem's constraint."),
+    **dict.fromkeys(["randn", "normal", "randn_like"], "A normal vector is noise()."),
+    **dict.fromkeys(["zeros", "zeros_like", "ones", "ones_like"], "A number stands for a vector of it."),
+}
 
 
 def resolve(tree: Tree, declared: Collection[str], maps: Collection[str] = ()) -> Tree:
@@ -46,7 +52,7 @@ def resolve(tree: Tree, declared: Collection[str], maps: Collection[str] = ()) -
         if node.op == "call" and maps and not is_function(node.value):
             raise node.error(
                 f"{node.value!r} is not a function. A rule has {', '.join(sorted(maps))}, and those of formulas."
-                + _guess(node.value)
+                + (f" {_IN_RULES[node.value]}" if node.value in _IN_RULES else _guess(node.value, ""))
             )
         if node.op == "call":
             axes, args = sp.sift(node.args, lambda arg: arg.op == "axis", binary=True)
@@ -100,6 +106,7 @@ def _function_name(call: Tree, ambiguous: Collection[str]) -> str:
     name = ALIASES.get(spelling.lower(), spelling.lower())
     if not is_function(name) and (call.place or name not in COMPLEX_PARTS):
         product = f" If it is a factor, write {spelling}*(...)." if call.place else ""
+        product = " Only a rule has floor, mod, // and %." if name in STAIRS else product
         raise call.error(f"{spelling!r} is not a function that flowopt knows.{_guess(spelling)}{product}")
     if call.place and spelling in ambiguous:
         raise call.error(
@@ -120,12 +127,12 @@ def _function_name(call: Tree, ambiguous: Collection[str]) -> str:
     return name
 
 
-def _guess(spelling: str) -> str:
+def _guess(spelling: str, otherwise: str = ", or use Objective.from_functions") -> str:
     """Advice on an unknown function. One that other libraries have is no slip for a function with a similar name."""
     from scipy import special
 
     if len(spelling) > 2 and any(spelling in dir(library) for library in (np, np.linalg, sp, special)):
-        return " Write it out in elementary functions, or use Objective.from_functions."
+        return f" Write it out in elementary functions{otherwise}."
     close = difflib.get_close_matches(spelling.lower()[:30], _SPELLINGS, n=1, cutoff=0.8)
     if len(spelling) > 3 and is_function(spelling[1:]):
         close = [f"{spelling[0]}*{spelling[1:]}(...)"]

@@ -9,8 +9,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Collection, Iterator, Mapping
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import sympy as sp
@@ -20,10 +20,14 @@ from flowopt.symbolic.arrays import Largest, Matrix, Operation, Vector, axis_of
 from flowopt.symbolic.evaluate import evaluate
 from flowopt.symbolic.formula import Values
 from flowopt.symbolic.rules.maps import STEP, THETA, Dual, K, Primal, Solve, T, W
-from flowopt.symbolic.rules.normal import NormalForm
+from flowopt.symbolic.rules.normal import NormalForm, Terms
 from flowopt.symbolic.rules.rule import Rule, require_small
 from flowopt.symbolic.selections import Entries, Selection
 from flowopt.symbolic.trees import find, remembered, symbols_of
+
+Formulas: TypeAlias = dict[sp.Symbol, sp.Expr]
+# By a map and its count of leading arguments.
+_INVERSES = {(Primal, 0): Dual, (Dual, 0): Primal, (Solve, 1): Dual, (Dual, 1): Solve}
 
 
 class NoLimit(ValueError):
@@ -57,9 +61,14 @@ class Memory(NamedTuple):
 
 
 class StepSeries:
-    """A rule's step as a power series in its size. With `is_projected`, a new `w` may need projecting on equalities."""
+    """A rule's step as a power series in its size. With `is_projected`, a new `w` may need projecting on equalities.
 
-    def __init__(self, rule: Rule, *, is_projected: bool = False) -> None:
+    The rule holds from the step `warm_up` on, if the earlier ones differ.
+    """
+
+    def __init__(self, rule: Rule, *, is_projected: bool = False, warm_up: int = 0) -> None:
+        if any(node.has(K) for node in rule.formulas.atoms(sp.floor)):
+            raise NoLimit("it takes floor or mod of k, which jumps ever more often")
         if rule.has_solvers or rule.formulas.has(Largest):
             raise NoLimit("its step is no formula")
         if rule.formulas.has(Selection, Entries, Operation):
@@ -72,14 +81,20 @@ class StepSeries:
         self._step = self._one_step(is_projected)
         self._still = still = {symbol: self._coefficient(new, 0) for symbol, new in self._step.items()}
         states = [line.target for line in rule.states]
-        self._rest, unmet = self._solve([still[s] - s for s in (*states[::-1], rule.point)], states[::-1])
-        if any(unmet):
-            raise NoLimit("a step of size 0 does not bring it to a rest that can be solved for")
+        self._rest, unmet = self._solve({s: still[s] - s for s in (*states[::-1], rule.point)}, states[::-1])
+        if unmet and not any(line.formula.has(STEP) for line in rule.lines):
+            raise NoLimit("a step of size 0 moves as far as any other, until its learning rate is written as step")
+        if unmet == [rule.point]:
+            raise NoLimit("a step of size 0 can still move the point")
+        if unmet:
+            raise NoLimit(f"steps of size 0 keep changing its state {unmet[0].name}, or settle it on no formula")
         self._slow = [symbol for symbol in self._step if symbol not in self._rest]
         self.memory = Memory(tuple(self._bases), self._polynomial(still))
-        self.has_memory = bool(self._rest or self._bases or any(line.formula.has(STEP) for line in rule.states))
-        first = self._first_values()
-        self.starts_off = any(self._normal(first[s] - rest.xreplace(first)) != 0 for s, rest in self._rest.items())
+        self.warm_up, first = warm_up, self._first_values()
+        self.has_memory = bool(self._rest or self._bases or warm_up or any(s.formula.has(STEP) for s in rule.states))
+        self.starts_off = warm_up > 1 or any(
+            self._normal(first[s] - rest.xreplace(first)) != 0 for s, rest in self._rest.items()
+        )
         self._rates: dict[sp.Symbol, list[sp.Expr]] = {symbol: [] for symbol in self._slow}
         self._manifold = {symbol: [self._rest.get(symbol, symbol)] for symbol in self._step}
 
@@ -90,7 +105,14 @@ class StepSeries:
             raise NoLimit("it moves ever less in a given time")
         plain = {Primal(THETA): W} if self._rule.is_dual else {Dual(W): THETA}
         rates = {symbol: [rate.xreplace(plain) for rate in own[: terms + 1]] for symbol, own in self._rates.items()}
-        return Limit(rates, {s: self._first_values()[s].xreplace(plain) for s in self._slow[1:]}, self._normal)
+        return Limit(rates, {s: self._start(s).xreplace(plain) for s in self._slow[1:]}, self._normal)
+
+    def _start(self, state: sp.Symbol) -> sp.Expr:
+        """That of a slow state. One that relaxes at a rate like 1/t, as a running mean does, forgets its own."""
+        first, residue = self._first_values(), self._normal(T * self._rates[state][0]).xreplace({T: sp.S.Zero})
+        if self._normal(residue.xreplace(first)) != 0 and calculus.partial(residue, state).could_extract_minus_sign():
+            return self._solve({state: residue}, [state])[0].get(state, state).xreplace(first)
+        return first[state]
 
     def leaves_start(self) -> bool:
         """Whether the memory, as it settles, moves what is slow by an amount that does not shrink with the step."""
@@ -102,16 +124,16 @@ class StepSeries:
                 return True
         return False
 
-    def _point(self) -> dict[sp.Symbol, sp.Expr]:
+    def _point(self) -> Formulas:
         return {W: Primal(THETA), THETA: THETA} if self._rule.is_dual else {W: W, THETA: Dual(W)}
 
-    def _first_values(self) -> dict[sp.Symbol, sp.Expr]:
+    def _first_values(self) -> Formulas:
         first = self._point()
         for line in self._rule.states:
             first[line.target] = line.formula.xreplace(first).xreplace({STEP: sp.S.Zero, K: sp.S.One, T: sp.S.Zero})
         return first
 
-    def _one_step(self, is_projected: bool) -> dict[sp.Symbol, sp.Expr]:
+    def _one_step(self, is_projected: bool) -> Formulas:
         rule, now = self._rule, self._point()
         for target, formula, _ in rule.lines:
             fading = dict.fromkeys(find(formula, self._is_fading), sp.S.Zero)
@@ -133,7 +155,10 @@ class StepSeries:
     def _coefficient(self, series: sp.Expr, power: int) -> sp.Expr:
         for _ in range(power):
             series = calculus.directional(series, {STEP: sp.S.One})
-        value = series.xreplace({STEP: sp.S.Zero})
+        try:
+            value = series.xreplace({STEP: sp.S.Zero})
+        except (TypeError, ValueError):  # SymPy refuses to compare with what is not finite.
+            value = sp.nan
         if value.has(sp.nan, sp.zoo, sp.oo, -sp.oo):
             raise NoLimit("its step is no power series in the step size")
         return self._normal(value / math.factorial(power))
@@ -143,7 +168,7 @@ class StepSeries:
         unknowns = {symbol: _like(symbol) for symbol in self._step}
         rates = {s: [*own, unknowns[s]] for s, own in self._rates.items()} | {T: [sp.S.One, *[sp.S.Zero] * order]}
         series = {s: [*own, unknowns[s] if s in self._rest else sp.S.Zero] for s, own in self._manifold.items()}
-        states, equations = {symbol: _series(own) for symbol, own in series.items()}, []
+        states, equations = {symbol: _series(own) for symbol, own in series.items()}, {}
         for symbol, own in series.items():
             # The Lie series of the flow: each term is the last one's derivative along it, times h/n.
             flowed = own[order]
@@ -156,48 +181,39 @@ class StepSeries:
                     self._normal(sp.Add(*(changes[i][j - i] for i in range(j + 1))) / n) for j in range(order)
                 ]
                 flowed += own[order]
-            equations.append(flowed - self._coefficient(self._step[symbol].xreplace(states), order))
-        found, unmet = self._solve(equations[::-1], [*unknowns.values()][::-1])
-        if any(unmet) or len(found) < len(unknowns):
+            equations[symbol] = flowed - self._coefficient(self._step[symbol].xreplace(states), order)
+        found, unmet = self._solve(dict(reversed(equations.items())), [*unknowns.values()][::-1])
+        if unmet or len(found) < len(unknowns):
             raise NoLimit("its memory acts on the point through the problem's own maps, which cannot be solved for")
         for symbol, unknown in unknowns.items():
             self._manifold[symbol].append(found[unknown] if symbol in self._rest else sp.S.Zero)
             self._rates.get(symbol, []).append(found[unknown])
 
-    def _solve(
-        self, equations: list[sp.Expr], unknowns: list[sp.Symbol]
-    ) -> tuple[dict[sp.Symbol, sp.Expr], list[bool]]:
-        """Eliminate each unknown that some equation has element by element. Also gives which equations are unmet."""
-        found: dict[sp.Symbol, sp.Expr] = {}
-        equations = [*map(self._normal, equations)]
+    def _solve(self, equations: Formulas, unknowns: list[sp.Symbol]) -> tuple[Formulas, list[sp.Symbol]]:
+        """Eliminate each unknown that some equation has element by element. Also gives the keys of those unmet."""
+        found: Formulas = {}
+        equations = {key: self._normal(equation) for key, equation in equations.items()}
         while pivot := next(self._pivots(equations, [u for u in unknowns if u not in found]), None):
-            (unknown, value), k = pivot
-            del equations[k]
-            found = {name: self._normal(old.xreplace({unknown: value})) for name, old in found.items()} | {
-                unknown: value
-            }
-            equations = [self._normal(equation.xreplace({unknown: value})) for equation in equations]
-        return found, [equation != 0 for equation in equations]
+            key, unknown, value = pivot
+            del equations[key]
+            found, equations = (
+                {name: self._normal(old.xreplace({unknown: value})) for name, old in own.items()}
+                for own in (found, equations)
+            )
+            found[unknown] = value
+        return found, [key for key, equation in equations.items() if equation != 0]
 
-    def _pivots(
-        self, equations: list[sp.Expr], unknowns: list[sp.Symbol]
-    ) -> Iterator[tuple[tuple[sp.Symbol, sp.Expr], int]]:
-        for is_plain, unknown, (k, equation) in itertools.product((True, False), unknowns, enumerate(equations)):
-            own = {p: c for p, c in self._normal.terms(equation).items() if unknown in symbols_of(p)}
-            # The unknown itself if possible, and otherwise its image under a map that has an inverse.
-            part = unknown if is_plain else next(iter(own), unknown)
-            weight = sp.Add(*(c * p / part for p, c in own.items()))
-            if own and symbols_of(weight).isdisjoint(unknowns) and axis_of(equation) == axis_of(unknown):
-                value = -equation.xreplace({part: sp.S.Zero}) / weight
-                if not is_plain:
-                    *point, inner = part.args or [None]
-                    inverse = {(Primal, 0): Dual, (Dual, 0): Primal, (Solve, 1): Dual, (Dual, 1): Solve}.get(
-                        (type(part), len(point))
-                    )
-                    if inverse is None or inner != unknown or not symbols_of(sp.Tuple(*point)).isdisjoint(unknowns):
-                        continue
-                    value = inverse(*point, value)
-                yield (unknown, self._normal(value)), k
+    def _pivots(self, equations: Formulas, unknowns: list[sp.Symbol]) -> Iterator[tuple[sp.Symbol, sp.Symbol, sp.Expr]]:
+        """The key of an equation, an unknown, and what that is by it."""
+        for isolate, unknown, (key, equation) in itertools.product(
+            (_alone, _under_map, _beside_projection), unknowns, equations.items()
+        ):
+            terms = self._normal.terms(equation)
+            own = {product: c for product, c in terms.items() if unknown in symbols_of(product)}
+            if own and axis_of(equation) == axis_of(unknown):
+                value = isolate(own, unknown, -sp.Add(*(c * p for p, c in terms.items() if p not in own)), unknowns)
+                if value is not None:
+                    yield key, unknown, self._normal(value)
 
     def _polynomial(self, still: Mapping[sp.Symbol, sp.Expr]) -> tuple[sp.Expr, ...]:
         """What memory takes from the point through the objective does not change the eigenvalues."""
@@ -215,6 +231,32 @@ class StepSeries:
         if not symbols_of(sp.Tuple(*coefficients)) <= set(self._rule.parameters):
             raise NoLimit("how fast its memory fades depends on the point or the time")
         return tuple(coefficients)
+
+
+# Each solves `sum of the terms = right` for an unknown that they all have, or gives None.
+
+
+def _alone(terms: Terms, part: sp.Expr, right: sp.Expr, unknowns: Collection[sp.Symbol]) -> sp.Expr | None:
+    weight = sp.Add(*(c * product / part for product, c in terms.items()))
+    return right / weight if symbols_of(weight).isdisjoint(unknowns) else None
+
+
+def _under_map(terms: Terms, unknown: sp.Expr, right: sp.Expr, unknowns: Collection[sp.Symbol]) -> sp.Expr | None:
+    """Where they hold only its image under a map that has an inverse."""
+    part = next(iter(terms))
+    *point, inner = part.args or [None]
+    inverse = _INVERSES.get((type(part), len(point)))
+    if inverse is None or inner != unknown or not symbols_of(sp.Tuple(*point)).isdisjoint(unknowns):
+        return None
+    return None if (image := _alone(terms, part, right, unknowns)) is None else inverse(*point, image)
+
+
+def _beside_projection(terms: Terms, u: sp.Expr, right: sp.Expr, _: Collection[sp.Symbol]) -> sp.Expr | None:
+    """Where they are a u + b P u, and P projects on the equalities."""
+    projected = next((p for p in terms if isinstance(p, Solve) and p.args[1] == Dual(p.args[0], u)), None)
+    if terms.keys() != {u, projected} or (total := sp.factor(terms[u] + terms[projected])) == 0:
+        return None
+    return (right - terms[projected] / total * projected.xreplace({u: right})) / terms[u]  # type: ignore[union-attr]
 
 
 def _like(symbol: sp.Symbol) -> sp.Symbol:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 import sympy as sp
+from sympy.printing.precedence import PRECEDENCE
 
 from flowopt.symbolic.arrays import Map, Total, Vector
 from flowopt.symbolic.formula import DIMENSION
@@ -17,6 +18,8 @@ Derivative = Callable[[sp.Expr], sp.Expr]
 
 class RuleMap(Map):
     """A function of the language of rules, as opposed to an `Operation` of any formula."""
+
+    precedence = PRECEDENCE["Atom"]
 
 
 class Multilinear(RuleMap):

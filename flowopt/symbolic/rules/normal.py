@@ -87,7 +87,7 @@ class NormalForm:
     def _split(self, term: sp.Expr) -> tuple[sp.Expr, sp.Expr]:
         """(the product, its coefficient)"""
         fixed, moving = sp.sift(sp.Mul.make_args(term), self._is_coefficient, binary=True)
-        return sp.Mul(*moving), sp.Mul(*fixed)
+        return _with_signs_merged(sp.Mul(*moving)), sp.Mul(*fixed)
 
     def _sum(self, pairs: Iterable[tuple[sp.Expr, sp.Expr]]) -> Terms:
         groups = defaultdict(list)
@@ -100,6 +100,19 @@ class NormalForm:
         self._work += products
         if self._work > 10 * MAX_TERMS:
             raise TooLargeError(f"This equation would have over {MAX_TERMS:,} terms. Ask for fewer powers of the step.")
+
+
+def _with_signs_merged(product: sp.Expr) -> sp.Expr:
+    """u*sign(u) and u^2/abs(u) are abs(u), which is also finite at 0."""
+    powers = product.as_powers_dict()
+    for u in {base.args[0] for base in powers if isinstance(base, sp.Abs | sp.sign)}:
+        parts = u, sp.Abs(u, evaluate=False), sp.sign(u, evaluate=False)
+        plain, size, sign = (sp.S(powers.get(part, 0)) for part in parts)
+        if plain.is_Integer and sign.is_Integer and size.is_Rational and sum(map(bool, (plain, size, sign))) > 1:
+            size, is_odd = size + plain, (plain + sign) % 2
+            powers |= zip(parts, (1, size - 1, 0) if is_odd and size >= 1 else (0, size, is_odd), strict=True)
+            product = sp.Mul(*(base**power for base, power in powers.items()))
+    return product
 
 
 @cache

@@ -8,7 +8,7 @@ from typing import Any
 import sympy as sp
 from sympy.printing.str import StrPrinter
 
-from flowopt.symbolic.arrays import Axis, Map, axis_of
+from flowopt.symbolic.arrays import Axis, Map, Total, axis_of
 from flowopt.symbolic.display import ArrayPrinter
 from flowopt.symbolic.rules.maps import STEP, Dual, Grad, Noise, Primal, RuleMap, Solve, Solver, Value, W, spelling
 from flowopt.symbolic.rules.normal import NormalForm
@@ -21,6 +21,16 @@ class _Text(StrPrinter):
             return f"{spelling(node)}({', '.join(map(self._vector, node.args[isinstance(node, Solver | Noise) :]))})"
         if isinstance(node, sp.Abs | sp.Max | sp.Min):
             return f"{type(node).__name__.lower()}({self.stringify(node.args, ', ')})"
+        if isinstance(node, sp.Piecewise) and node.args[-1].cond == sp.true:
+            *branches, (last, _) = node.args
+            opened = "".join(f"where({self._print(test)}, {self._print(piece)}, " for piece, test in branches)
+            return opened + self._print(last) + ")" * len(branches)
+        if isinstance(node, sp.Eq | sp.Ne):
+            return f"({self._print(node.lhs)} {node.rel_op} {self._print(node.rhs)})"
+        if isinstance(node, sp.Pow) and node.exp.is_Rational and node.exp.q == 2 and (x := _squared(node.base)):
+            return self._print(sp.Symbol(f"norm({self._print(x)})") ** node.exp.p)
+        if isinstance(node, Total) and node.operand.is_Mul and [*map(axis_of, node.operand.args)] == [node.args[1]] * 2:
+            return f"dot({self.stringify(node.operand.args, ', ')})"
         if node is sp.E or node is sp.pi:  # A parameter may have either name.
             return "exp(1)" if node is sp.E else "np.pi"
         return "len(w)" if isinstance(node, Axis) else str(super()._print(node, **options))
@@ -28,6 +38,12 @@ class _Text(StrPrinter):
     def _vector(self, node: sp.Expr) -> str:
         """A vector with equal entries is held as that number, which the reader would not take for a vector."""
         return self._print(node) + " + 0*w" * (axis_of(node) is None)
+
+
+def _squared(total: sp.Expr) -> sp.Expr | None:
+    """x, if this is the sum of the squares of a vector x."""
+    is_square = isinstance(total, Total) and total.operand.is_Pow and total.operand.exp == 2
+    return total.operand.base if is_square and axis_of(total.operand) else None
 
 
 def as_text(formula: sp.Expr) -> str:

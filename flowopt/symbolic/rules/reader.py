@@ -16,7 +16,7 @@ from flowopt.symbolic.reading import inputs
 from flowopt.symbolic.reading.builder import Builder
 from flowopt.symbolic.reading.from_sympy import Translator
 from flowopt.symbolic.reading.reader import symbol_for, tree_of, with_lengths
-from flowopt.symbolic.reading.shapes import Shape, Shapes, rank_of
+from flowopt.symbolic.reading.shapes import STAIRS, Shape, Shapes, rank_of
 from flowopt.symbolic.reading.syntax import Tree
 from flowopt.symbolic.reading.vocabulary import resolve
 from flowopt.symbolic.rules.maps import MAPS, STEP, THETA, K, Noise, Solver, T, W
@@ -46,9 +46,9 @@ def read_rule(
             raise FormulaError(f"{name!r} {meaning}. Choose another name.")
     if len(state) > MAX_STATES:
         raise FormulaError(f"The rule has {len(state)} states, and the limit is {MAX_STATES}.")
-    found = statements(text)
+    found = statements(text, is_flow=is_flow)
     known = {*given, *state, *params, *(line.name for line in found)}
-    calls = {*MAPS, *solvers}
+    calls = {*MAPS, *STAIRS, *solvers}
     lines = [line._replace(tree=resolve(line.tree, known, calls)) for line in found]
     first = {name: _first_value(name, value, known, calls) for name, value in state.items()}
     _check_names(lines, first, given, params, is_flow)
@@ -109,11 +109,16 @@ def _check_names(
         _require_known(tree, known, {*later, *first}, f"The first value of {name!r} can use only earlier states.")
         known.add(name)
     rates: set[str] = set()
+    remedy = "Move its line up, or " if is_flow else "To keep it from the last step, "
+    remedy += "add it to state= with its first value."
+    if later.isdisjoint(("w", "theta")):
+        remedy = "If it is the point, call it w. " + remedy
     for name, is_rate, tree, place, _ in lines:
-        _require_known(tree, known, later, "To keep it from the last step, add it to state= with its first value.")
+        _require_known(tree, known, later, remedy)
         is_state = name in ("w", "theta", *first)
         if name in params or (name in given and not is_state):
-            raise place.error(f"{name!r} is a given number or array, and cannot be set. Put this in another name.")
+            advice = "To let it change, move it to state=." if name in params else "Put this in another name."
+            raise place.error(f"{name!r} is a given number or array, and cannot be set. {advice}")
         if is_rate and not is_flow:
             raise place.error(f"A scheme sets {name} itself. For an equation with derivatives, use Dynamics.")
         if is_rate and not is_state:
@@ -140,7 +145,9 @@ def _require_known(tree: Tree, known: Collection[str], later: Collection[str], r
             )
         if node.op == "map" and node.value in MAPS and not MAPS[node.value][1] <= len(node.args) <= MAPS[node.value][2]:
             example = ", ".join(["w", "u", "v"][: MAPS[node.value][1]]).replace("w, u", "w, v", node.value != "third")
-            raise node.error(f"{node.value} does not take {len(node.args)} arguments. Write {node.value}({example}).")
+            raise node.error(f"{node.value} has the wrong number of arguments. Write {node.value}({example}).")
+        if node.op == "map" and len(node.args) != STAIRS.get(node.value, len(node.args)):
+            raise node.error(f"{node.value} has the wrong number of arguments. Write floor(a) or mod(a, b).")
 
 
 def _state_ranks(lines: list[Statement], first: Mapping[str, Tree], given: Mapping[str, int]) -> dict[str, int]:
@@ -190,7 +197,7 @@ class _Shapes(Shapes):
             return self._current[node.value]
         if node.op == "@" and len(shapes[0]) == 2 and node.args[1].value == 1:
             return shapes[0][:1]  # Derived equations have A @ 1 for the sums of the rows.
-        if node.op != "map":
+        if node.op != "map" or node.value in STAIRS:
             return super()._combine(node, shapes)
         for argument, shape in zip(node.args, shapes, strict=True):
             if len(shape) != 1 and node.value in MAPS:
@@ -209,6 +216,9 @@ class _Builder(Builder):
     def operate(self, node: Tree, args: list[sp.Expr]) -> sp.Expr:
         if node.op != "map":
             return super().operate(node, args)
+        if node.value in STAIRS:
+            whole = self.algebra.apply(sp.floor, self.algebra.divide(*args) if args[1:] else args[0])
+            return self.algebra.add(args[0], -self.algebra.multiply(args[1], whole)) if args[1:] else whole
         if node.value == "largest":
             return Largest(*args, DIMENSION)
         if node.value == "noise":

@@ -72,9 +72,13 @@ class Rule:
     def divides_by_metric(self) -> bool:
         return not self.is_dual and bool(self.formulas.has(Solve))
 
+    @property
+    def may_divide_by_zero(self) -> bool:
+        return any(power.exp.is_negative for power in self.formulas.atoms(sp.Pow))
+
     @cached_property
     def has_jumps(self) -> bool:
-        return bool(self.formulas.has(sp.sign, sp.Piecewise))
+        return bool(self.formulas.has(sp.sign, sp.floor, sp.Piecewise))
 
     @cached_property
     def has_clock(self) -> bool:

@@ -16,6 +16,15 @@ _PRIMES = "'′’"
 _HEAD = re.compile(rf"[\s\ufeff]*(?P<name>[^\W\d]\w*)\s*(?P<primes>[{_PRIMES}″]*)\s*(?P<sign>[-+*/−]?=(?!=)|←|:=)")
 # A statement goes on past a line break after one of these, and inside brackets.
 _CONTINUED = "+-−*/^@,="
+_FIRST_ORDER = "Only first derivatives can be given. Write {0}' = v; v' = ..., with state={{'v': 0}}."
+# For a line that does not begin with a name and its sign.
+_HINTS = {
+    r"(if|else|elif)\b": "For a condition, write name = where(condition, a, b).",
+    rf"\w+\s*([{_PRIMES}]{{2}}|″)": _FIRST_ORDER.format("w"),
+    r"\w+\s*,": "Set one name in each line.",
+    r"\w+\s*\[": "A line sets a whole vector. To change a part of it, multiply by a mask from params=.",
+    r"\w+[\u0300-\u036f]": "Spell an accent out, as in m_hat.",
+}
 
 
 class Statement(NamedTuple):
@@ -27,9 +36,10 @@ class Statement(NamedTuple):
     text: str
 
 
-def statements(text: str) -> list[Statement]:
+def statements(text: str, *, is_flow: bool = False) -> list[Statement]:
+    example = repr("w' = -grad(w)" if is_flow else "theta = theta - step*grad(w)")
     if not isinstance(text, str):
-        raise FormulaError(f"A rule is text, such as 'theta = theta - step*grad(w)', not a {type(text).__name__}.")
+        raise FormulaError(f"A rule is text, such as {example}, not {type(text).__name__}.")
     if len(text) > MAX_LENGTH:
         raise FormulaError(f"The rule is longer than {MAX_LENGTH:,} characters. Give arrays in params=.")
     text = re.sub(r"#[^\n]*", lambda comment: " " * len(comment[0]), text.replace("\r\n", "\n").replace("\r", "\n"))
@@ -37,8 +47,8 @@ def statements(text: str) -> list[Statement]:
     if len(spans) > MAX_LINES:
         raise FormulaError(f"The rule has {len(spans):,} lines, and the limit is {MAX_LINES}. Join or drop some.")
     if not spans:
-        raise FormulaError("The rule is empty. Write one such as 'theta = theta - step*grad(w)'.")
-    return [_statement(text, *span) for span in spans]
+        raise FormulaError(f"The rule is empty. Write one such as {example}.")
+    return [_statement(text, *span, example) for span in spans]
 
 
 def _spans(text: str) -> Iterator[tuple[int, int]]:
@@ -58,13 +68,14 @@ def _begins_statement(text: str, offset: int) -> bool:
     return _HEAD.match(text, offset, offset + 200) is not None
 
 
-def _statement(text: str, start: int, end: int) -> Statement:
+def _statement(text: str, start: int, end: int, example: str) -> Statement:
     if not (head := _HEAD.match(text, start, end)):
         first = Span(text, end - len(text[start:end].lstrip()))
-        raise first.error("Each line of a rule is 'name = formula', as in 'theta = theta - step*grad(w)'.")
+        hint = next((hint for pattern, hint in _HINTS.items() if re.match(pattern, text[first.offset : end][:200])), "")
+        raise first.error(f"Each line of a rule is 'name = formula', as in {example}. {hint}".strip())
     name, place = plain_name(head["name"]), Span(text, head.start("name"))
     if head["primes"] not in ("", *_PRIMES):
-        raise place.error(f"Only first derivatives can be given. Write {name}' = v; v' = ..., with state={{'v': 0}}.")
+        raise place.error(_FIRST_ORDER.format(name))
     if prime := re.compile(f"[{_PRIMES}]").search(text, head.end(), end):
         raise Span(text, prime.start()).error("A derivative cannot be read. Give its formula a name, and use that.")
     if not text[head.end() : end].strip():
