@@ -1,12 +1,12 @@
 """Kinks that do not lie at fixed values of single coordinates, as those of `norm(w)` and `abs(X @ w - y)`.
 
-Whether branches meet smoothly does not depend on the shapes. So it is tried on a miniature of the formula, in which
-each array is one number: at a zero of each switch and each root, the slopes on either side are compared.
+Whether branches meet smoothly does not depend on the shapes. So it is tried on a scalar model of the formula, in
+which each array is one number: at a zero of each switch and each root, the slopes on either side are compared.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
@@ -15,7 +15,7 @@ import sympy as sp
 
 from flowopt.symbolic import calculus
 from flowopt.symbolic.arrays import CONTRACTIONS, Apply, Axis, Operation, Reduction
-from flowopt.symbolic.evaluate import Evaluator
+from flowopt.symbolic.domains.chart import Chart
 from flowopt.symbolic.formula import Formula, Values
 from flowopt.symbolic.kinks import Term, gaps_of, in_one_coordinate, split_terms
 from flowopt.symbolic.selections import Selection
@@ -26,19 +26,20 @@ _STARTS, _ITERATIONS = 32, 100
 _REACH = np.array([1e-11, 1e-9])
 
 
+@np.errstate(all="ignore")
 def stray_kink(formula: Formula, values: Values) -> Term | None:
     """A term with a kink in several coordinates or in a column of data, or with a cusp, if there is one."""
     variables = formula.variables
     rough = {term: gaps for term in split_terms(formula) if (gaps := _gaps(term.expression, variables))}
-    small = _Miniature(formula, rough, values)
+    scalar = _ScalarModel(formula, rough, values)
     for term, gaps in rough.items():
         # The kinks of two terms may cancel, as in max(z, 0) + log(1 + exp(-abs(z))).
         whole = sp.Add(*(other.expression for other in rough if other.entry == term.entry))
         for gap in gaps:
             is_face = bool(term.breaks) and in_one_coordinate(gap, variables) is not None
-            zeros = small.zeros(gap)
-            kinks = zeros[small.growth(term.expression, zeros) > (1.001 if is_face else 0.99)]
-            if len(kinks) and not (small.growth(whole, kinks) <= 0.99).all():
+            zeros = scalar.zeros(gap)
+            kinks = zeros[scalar.growth(term.expression, zeros) > (1.001 if is_face else 0.99)]
+            if len(kinks) and not (scalar.growth(whole, kinks) <= 0.99).all():
                 return term
     return None
 
@@ -49,7 +50,7 @@ def _gaps(term: sp.Expr, variables: tuple[sp.Symbol, ...]) -> list[sp.Expr]:
     return [*gaps_of(term, variables), *(root.base for root in roots)]
 
 
-class _Miniature:
+class _ScalarModel:
     """Each linear map is a generic factor, each block or slice a variable, and each parameter its largest element."""
 
     def __init__(self, formula: Formula, terms: Iterable[Term], values: Values) -> None:
@@ -61,36 +62,30 @@ class _Miniature:
             self._shrunk(term.expression)
 
     def zeros(self, gap: sp.Expr) -> np.ndarray:
-        """Some points (any, variables) at which it is 0, by Newton's method."""
+        """Some points (any, variables) at which it is 0."""
         gap = self._shrunk(gap).as_independent(*self._variables, as_Add=False)[1]
-        gap, shape = gap.base if gap.is_Pow else gap, (_STARTS, len(self._variables))
-        parts = [gap, *calculus.gradient(gap, self._variables)]
-        points = self._random.normal(size=shape) * np.geomspace(1e-2, 1e2, _STARTS)[:, None]
-        points[::2] = np.abs(points[::2])
-        with np.errstate(all="ignore"):
-            for _ in range(_ITERATIONS):
-                value, slope = np.split(self._at(points, parts), [1], axis=-1)
-                move = np.where(value == 0, 0, value * slope / np.sum(slope**2, axis=-1, keepdims=True))
-                points -= move
-                if not (is_moving := np.abs(move) > 1e-14 * (1 + np.abs(points))).any():
-                    break
-        return points[~is_moving.any(axis=1) & np.isfinite(points).all(axis=1)]
+        gap, chart = gap.base if gap.is_Pow else gap, self._chart()
+        starts = self._random.normal(size=(_STARTS, chart.dimension)) * np.geomspace(1e-2, 1e2, _STARTS)[:, None]
+        starts[::2] = np.abs(starts[::2])
+        points = chart.nearest_zeros(gap, starts, self._random, _ITERATIONS)
+        values, slopes = map(np.abs, chart.linearized(gap, points, np.ones((_STARTS, 1))))
+        rounding = 1e-14 * (slopes * (1 + np.abs(points))).sum(axis=1)
+        return points[(values[:, 0] == 0) | (values[:, 0] < rounding)]
 
     def growth(self, term: sp.Expr, points: np.ndarray) -> np.ndarray:
         """The slope's change close to each point, over that further off: 1 at a kink, and more at a cusp."""
         term = self._shrunk(term)
         parts = [term, *([term] if self._formula.field else calculus.gradient(term, self._variables))]
         nudges = _REACH[:, None, None] * (1 + np.abs(points)) * self._random.uniform(0.5, 2, points.shape)
-        with np.errstate(all="ignore"):
-            right, left = self._at(points + np.array([nudges, -nudges]), parts)
-            near, further = np.abs(right - left)[..., 1:].max(axis=-1)
-            is_rounding = near <= 1e-9 * np.abs(right[0, :, 1:]).max(axis=-1) + 1e-13
-            is_pole = np.abs(right[0, :, 0]) > 1.01 * np.abs(right[1, :, 0])
-            return np.where(is_rounding | is_pole, 0.0, near / further)
+        at = self._chart().at(points + np.array([nudges, -nudges]))
+        right, left = np.stack([*map(at, parts)], axis=-1)
+        near, further = np.abs(right - left)[..., 1:].max(axis=-1)
+        is_rounding = near <= 1e-9 * np.abs(right[0, :, 1:]).max(axis=-1) + 1e-13
+        is_pole = np.abs(right[0, :, 0]) > 1.01 * np.abs(right[1, :, 0])
+        return np.where(is_rounding | is_pole, 0.0, near / further)
 
-    def _at(self, points: np.ndarray, parts: Sequence[sp.Expr]) -> np.ndarray:
-        evaluate = Evaluator({**self._known, **dict(zip(self._variables, np.moveaxis(points, -1, 0), strict=True))})
-        return np.stack([*map(evaluate, parts)], axis=-1)
+    def _chart(self) -> Chart:
+        return Chart(tuple(self._variables), self._known)
 
     def _constant(self, value: Any) -> sp.Symbol:
         if value is None:

@@ -60,8 +60,8 @@ class Chart:
         """Whether all conditions are strictly positive: (n,)."""
         return np.asarray((self.table(conditions, points) > 0).all(axis=1))
 
-    def gradient(self, expression: sp.Expr, points: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        """The gradient (n, d) of the sum of an expression's k elements under the weights (n, k)."""
+    def linearized(self, expression: sp.Expr, points: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """An expression's elements (n, k), and the gradient (n, d) of their sum under the weights (n, k)."""
         weight, entries = _weighted_gradient(expression, self.variables)
         weighting = {weight: weights if isinstance(weight, Vector) else weights[:, 0]}
         at = Evaluator(self.values | self.bind(points) | weighting)
@@ -69,20 +69,22 @@ class Chart:
         for column, entry in entries:
             value = at(entry)
             result[:, column] = value[:, None] if self.is_vector and value.ndim == 1 else value
-        return result
+        return at(expression).reshape(weights.shape), result
 
-    def nearest_zeros(self, expression: sp.Expr, points: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    def nearest_zeros(
+        self, expression: sp.Expr, points: np.ndarray, rng: np.random.Generator, steps: int = _NEWTON_STEPS
+    ) -> np.ndarray:
         """Where Newton's method from each point comes closest to a zero of one element of the expression."""
         axis = axis_of(expression)
         length = 1 if axis is None else self.lengths[axis]
         chosen = np.arange(length) == rng.integers(length, size=(len(points), 1))
 
         def linearize(points: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            residual = self.table([expression], points)[chosen[rows]]
-            slope = self.gradient(expression, points, chosen[rows])
+            elements, slope = self.linearized(expression, points, chosen[rows])
+            residual = elements[chosen[rows]]
             return abs(residual), -(residual / (slope**2).sum(axis=1))[:, None] * slope
 
-        return newton(linearize, points, _NEWTON_STEPS)
+        return newton(linearize, points, steps)
 
     def describe(self, point: np.ndarray) -> str:
         """A point as a message shows it."""

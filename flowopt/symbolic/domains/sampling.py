@@ -178,7 +178,7 @@ class Sampler:
                 short = np.fmax(1 - at(condition).reshape(1, -1) / unit, 0)
                 if short.any():
                     total += (short**2).sum() / 2
-                    slope -= distance * np.nan_to_num(chart.gradient(condition, point, short / unit)[0])
+                    slope -= distance * np.nan_to_num(chart.linearized(condition, point, short / unit)[1][0])
             return total, slope
 
         return shortfall
