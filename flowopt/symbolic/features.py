@@ -14,11 +14,12 @@ from typing import NamedTuple
 import sympy as sp
 
 from flowopt.symbolic import calculus
-from flowopt.symbolic.arrays import CONTRACTIONS, Axis, Largest, Total, axis_of, outer_contractions
+from flowopt.symbolic.arrays import CONTRACTIONS, Axis, Largest, Total, axis_of, contractions_of
 from flowopt.symbolic.formula import ROWS
 from flowopt.symbolic.functions import Group, IfPositive
 from flowopt.symbolic.operations import Eigenvalues
-from flowopt.symbolic.trees import find, substitution, symbols_of
+from flowopt.symbolic.terms import greatest, magnitude
+from flowopt.symbolic.trees import SWITCHES, find, substitution, symbols_of, trigger
 
 # By what an argument is multiplied, to fade as that of exp does.
 _FADING = {sp.exp: 1, sp.sinh: 1, sp.cosh: 1, sp.tanh: 2, sp.erf: 5, sp.erfc: 5}
@@ -62,21 +63,19 @@ def find_features(expression: sp.Basic, variables: Sequence[sp.Symbol]) -> Featu
         elif isinstance(node, sp.log) and may_dip(u, sp.S.Zero):
             found.denominators.append(u)
         elif node.is_Pow:
-            power = node.exp if moves(node.exp) else _max(_abs(node.exp) - _HIGH_POWER, 0)
+            power = node.exp if moves(node.exp) else greatest(magnitude(node.exp) - _HIGH_POWER, 0)
             if not node.exp.is_Number or abs(node.exp) > _HIGH_POWER:
-                found.exponents.append(power * sp.log(_abs(u), evaluate=False))
+                found.exponents.append(power * sp.log(magnitude(u), evaluate=False))
             if moves(u) and may_dip(u, node.exp):
                 found.denominators.append(u)
         elif isinstance(node, sp.atan | sp.asinh):
             found.denominators.append(1 + u**2)
         elif isinstance(node, sp.tan):
             found.denominators.append(sp.cos(u, evaluate=False))
-        elif isinstance(node, sp.Abs | sp.sign):
-            found.switches.append(u)
         elif isinstance(node, sp.Max | sp.Min) and len(node.args) > 2:
             found.folds.extend(argument - node for argument in node.args)
-        elif isinstance(node, sp.Max | sp.Min | sp.Le | sp.Lt | sp.Ge | sp.Gt):
-            found.switches.append(u - node.args[1])
+        elif isinstance(node, SWITCHES) and not isinstance(node, sp.Eq | sp.Ne):
+            found.switches.append(trigger(node))
 
     for node in find(sp.Tuple(*found.exponents, *found.denominators, *found.switches), moves):
         if isinstance(node, sp.sin | sp.cos):
@@ -101,9 +100,9 @@ def excess(found: Features, variables: Sequence[sp.Symbol], points: Sequence[Seq
     def samples(u: sp.Expr) -> _Samples:
         start, end, middle, nudged, on_chord = (Group(place(u)) for place in places)
         on_chord = Group((start + end) / 2) if _is_affine(u, moving) else on_chord
-        return _Samples(start, end, middle, on_chord, _abs(nudged - middle))
+        return _Samples(start, end, middle, on_chord, magnitude(nudged - middle))
 
-    ratios = [_over(s.travel, _max(s.gap - FADED, 0) + _STRIDE) for s in map(samples, found.exponents)]
+    ratios = [_over(s.travel, greatest(s.gap - FADED, 0) + _STRIDE) for s in map(samples, found.exponents)]
     ratios += [_over(s.travel, 3 * s.gap / 2 + s.resolution) for s in map(samples, found.denominators)]
     ratios += [s.travel / 2 for s in map(samples, found.phases)]
     ratios += [IfPositive(samples(u).graze, 2, 0) for u in (*found.switches, *found.folds)]
@@ -111,7 +110,7 @@ def excess(found: Features, variables: Sequence[sp.Symbol], points: Sequence[Seq
     groups: dict[Axis | None, list[list[sp.Expr]]] = {}
     for u in found.switches:
         s, axis = samples(u), axis_of(u)
-        counts = [s.flips, _max(s.flips, IfPositive(s.travel - 4 * s.gap - s.resolution, 1, 0))]
+        counts = [s.flips, greatest(s.flips, IfPositive(s.travel - 4 * s.gap - s.resolution, 1, 0))]
         if axis not in (None, ROWS) and axis_of(variables[0]) is None:
             counts, axis = [Total(count, axis) for count in counts], None
         groups.setdefault(axis, []).append(counts)
@@ -128,7 +127,7 @@ def may_regrow(slopes: Sequence[sp.Expr], variables: Sequence[sp.Symbol]) -> lis
     """
 
     def regrows(slope: sp.Expr, own: sp.Symbol) -> bool:
-        sums = {node: sp.Dummy(real=True) for node in outer_contractions(slope) if node.has(own)}
+        sums = {node: sp.Dummy(real=True) for node in contractions_of(slope, own)}
         slope, others = slope.xreplace(sums), {*variables, *sums.values()} - {own}
         # Any numbers will do for the others, and SymPy is much quicker with them.
         point = {symbol: sp.Float(0.3 + k / 97) for k, symbol in enumerate(symbols_of(slope) & others)}
@@ -152,20 +151,20 @@ class _Samples(NamedTuple):
 
     @property
     def travel(self) -> sp.Expr:
-        return Group(_max(*self[:4]) - _min(*self[:4]))
+        return Group(greatest(*self[:4]) - _min(*self[:4]))
 
     @property
     def gap(self) -> sp.Expr:
         """Its least distance from zero."""
-        return _max(_min(*self[:4]), -_max(*self[:4]), 0)
+        return greatest(_min(*self[:4]), -greatest(*self[:4]), 0)
 
     @property
     def graze(self) -> sp.Expr:
         """Positive if it may have turned back between the samples, beyond zero."""
-        bend, kink = (_abs(self.start + self.end - 2 * middle) for middle in (self.middle, self.on_chord))
-        turn = IfPositive(4 * bend - _abs(self.end - self.start), bend, 0)
+        bend, kink = (magnitude(self.start + self.end - 2 * middle) for middle in (self.middle, self.on_chord))
+        turn = IfPositive(4 * bend - magnitude(self.end - self.start), bend, 0)
         is_one_side = IfPositive(self.gap, 1, IfPositive(4 * kink - self.travel, 1, 0))
-        return _max(turn, is_one_side * kink) - self.gap - self.resolution
+        return greatest(turn, is_one_side * kink) - self.gap - self.resolution
 
     @property
     def flips(self) -> sp.Expr:
@@ -196,14 +195,6 @@ def _worst(ratio: sp.Expr) -> sp.Expr:
 def _over(u: sp.Expr, v: sp.Expr) -> sp.Expr:
     """SymPy's own quotient asks whether each term of `v` is infinite, which is slow."""
     return sp.Mul(u, sp.Pow(v, -1, evaluate=False), evaluate=False)
-
-
-def _abs(u: sp.Expr) -> sp.Expr:
-    return sp.Abs(u, evaluate=False)
-
-
-def _max(*arguments: sp.Expr) -> sp.Expr:
-    return sp.Max(*arguments, evaluate=False)
 
 
 def _min(*arguments: sp.Expr) -> sp.Expr:

@@ -4,28 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import combinations, islice
+from itertools import islice
 from typing import NamedTuple
 
 import sympy as sp
 
 from flowopt.symbolic import calculus
-from flowopt.symbolic.arrays import (
-    CONTRACTIONS,
-    UNIT,
-    Apply,
-    ApplyTransposed,
-    Matrix,
-    Total,
-    Vector,
-    outer_contractions,
-)
+from flowopt.symbolic.arrays import CONTRACTIONS, UNIT, Apply, ApplyTransposed, Matrix, Total, Vector, contractions_of
 from flowopt.symbolic.formula import DIMENSION, Block, Formula
 from flowopt.symbolic.operations import MatrixProduct
 from flowopt.symbolic.selections import Selection, symmetric_part
-from flowopt.symbolic.trees import find, remembered, substitution, symbols_of
+from flowopt.symbolic.trees import SWITCHES, find, remembered, substitution, switching_nodes, symbols_of, triggers
 
-_SWITCHING = (sp.Abs, sp.sign, sp.Max, sp.Min, sp.Rel)
 # A switch that holds others is solved on each of their branches, up to so many.
 _MOST_CASES = 32
 _W = sp.Symbol("[coordinate]", real=True)
@@ -94,7 +84,7 @@ def symmetrized(formula: Formula, blocks: Sequence[Block]) -> sp.Expr:
 
 def _terms(node: sp.Expr, variables: tuple[sp.Symbol, ...]) -> list[sp.Expr]:
     """Sums are opened as far as they hold a switch, also under constant factors and along an axis."""
-    if not node.has(*_SWITCHING):
+    if not node.has(*SWITCHES):
         return [node]
     if node.is_Add:
         return [term for part in node.args for term in _terms(part, variables)]
@@ -127,9 +117,7 @@ def _unmasked(u: sp.Expr) -> sp.Expr:
 
 def gaps_of(term: sp.Expr, variables: tuple[sp.Symbol, ...]) -> list[sp.Expr]:
     """The expressions whose signs choose its branches."""
-    switches = find(term, lambda node: isinstance(node, _SWITCHING))
-    gaps = [gap for node in switches for gap in [a - b for a, b in combinations(node.args, 2)] or node.args]
-    return [gap for gap in gaps if gap.has(*variables)]
+    return [gap for switch in switching_nodes(term, *variables) for gap in triggers(switch) if gap.has(*variables)]
 
 
 def _breaks(term: sp.Expr, variables: tuple[sp.Symbol, ...]) -> tuple[Break, ...]:
@@ -157,7 +145,7 @@ def in_one_coordinate(u: sp.Expr, variables: tuple[sp.Symbol, ...]) -> sp.Expr |
         return picks(node.operand) if isinstance(node, Total) and node.args[1] == UNIT else node in variables
 
     u = _unmasked(u)
-    across = [node for node in outer_contractions(u) if node.has(*variables)]
+    across = contractions_of(u, *variables)
     bare = symbols_of(substitution(dict.fromkeys(across, _W))(u)).intersection(variables)
     found = [*across, *bare]
     return found[0] if len(found) == 1 and picks(found[0]) else None

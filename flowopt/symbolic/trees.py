@@ -59,6 +59,13 @@ def trigger(switch: sp.Basic) -> sp.Expr:
     return switch.args[0] if len(switch.args) == 1 else switch.args[0] - switch.args[1]
 
 
+def triggers(switch: sp.Basic, rivals: int | None = None) -> list[sp.Expr]:
+    """All of them, where a long max or min has one for each argument and each of so many `rivals` before it."""
+    if not isinstance(switch, sp.Max | sp.Min):
+        return [trigger(switch)]
+    return [a - b for k, a in enumerate(switch.args) for b in switch.args[:k][-(rivals or k) :]]
+
+
 def with_arguments(node: sp.Basic, arguments: Sequence[sp.Basic]) -> sp.Basic:
     """A node with new arguments. Functions and relations stay as written: simplifying them is slow, and not real."""
     if tuple(arguments) == node.args:

@@ -7,6 +7,7 @@ import sympy as sp
 
 from flowopt.symbolic.arrays import Total, outer_contractions
 from flowopt.symbolic.domains.ranges import Ranges
+from flowopt.symbolic.trees import SWITCHES, triggers
 
 # Each argument of a long max or min is compared with this many others.
 _RIVALS = 8
@@ -53,12 +54,8 @@ def switches(expression: sp.Expr, variables: tuple[sp.Symbol, ...]) -> tuple[sp.
     """Expressions at whose zeros the formula changes from one smooth branch to another."""
     found = []
     for node in _nodes(expression):
-        if isinstance(node, sp.Abs | sp.sign):
-            found.append(node.args[0])
-        elif isinstance(node, sp.Rel):
-            found.append(node.lhs - node.rhs)
-        elif isinstance(node, sp.Max | sp.Min):
-            found += [a - b for k, a in enumerate(node.args) for b in node.args[max(0, k - _RIVALS) : k]]
+        if isinstance(node, SWITCHES):
+            found += triggers(node, _RIVALS)
         elif node.is_Pow and not node.exp.is_Integer:
             # A root of a square has a corner.
             found += [] if outer_contractions(node.base) else [node.base]
