@@ -172,3 +172,12 @@ def test_the_center_of_a_large_simplex():
 def test_a_named_variable_is_bounded_by_every_element_of_an_array():
     formula, values = read("x + y - sum(log(x - c)) - sum(log(c - y))", params={"c": [2.0, 3.0, 1.0]})
     assert np.array_equal(read_domain(formula, values).box(2), [[3, -np.inf], [np.inf, 1]])
+
+
+@pytest.mark.parametrize(
+    ("call", "low", "high"),
+    [("log(x)", 0, np.inf), ("asin(x)", -1, 1), ("lambertw(x)", -1 / np.e, np.inf), ("lambertw(x, -1)", -1 / np.e, 0)],
+)
+def test_a_function_that_cancels_still_bounds_the_domain(call, low, high):
+    domain = read_domain(*read(f"x^2 + {call} - {call}"))
+    assert np.ravel(domain.box(1)) == pytest.approx([low, high])

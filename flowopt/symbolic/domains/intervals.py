@@ -10,6 +10,7 @@ import numpy as np
 import sympy as sp
 
 from flowopt.symbolic.calculus import partial
+from flowopt.symbolic.domains.requirements import margin
 from flowopt.symbolic.evaluate import evaluate
 from flowopt.symbolic.formula import Values
 
@@ -34,21 +35,6 @@ _INCREASING: dict[type, tuple[Interval, Callable[[sp.Expr], sp.Expr]]] = {
 
 class _NoRuleError(Exception):
     """No rule undoes this expression."""
-
-
-def margin(truth: sp.Basic, holds: bool = True) -> sp.Expr:
-    """An expression that is positive where a Boolean holds (or fails), apart from a set without volume."""
-    if isinstance(truth, sp.Not):
-        return margin(truth.args[0], not holds)
-    if isinstance(truth, sp.ITE):
-        return margin(truth.to_nnf(simplify=False), holds)
-    if isinstance(truth, sp.And | sp.Or):
-        extremum, neutral = (sp.Min, 1) if isinstance(truth, sp.And) == holds else (sp.Max, -1)
-        parts = {margin(part, holds) for part in truth.args} - {sp.Integer(neutral)} or {sp.Integer(neutral)}
-        return sp.Integer(-neutral) if -neutral in parts else extremum(*parts, evaluate=False)
-    if isinstance(truth, sp.Gt | sp.Ge | sp.Lt | sp.Le):
-        return truth.gts - truth.lts if holds else truth.lts - truth.gts
-    return sp.S.One if (truth is sp.true or isinstance(truth, sp.Ne)) == holds else sp.S.NegativeOne
 
 
 class RealLine:

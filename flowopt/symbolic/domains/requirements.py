@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Set
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Literal
 
 import sympy as sp
 
-from flowopt.symbolic.domains.intervals import margin
 from flowopt.symbolic.formula import Formula
 from flowopt.symbolic.operations import DeterminantSign
 from flowopt.symbolic.trees import find
@@ -42,12 +42,12 @@ def requirements(formula: Formula) -> tuple[Requirement, ...]:
         seen.add((node, guard))
         if isinstance(node, sp.And):
             # Where a part that is defined everywhere fails, the others are not needed.
-            parts = [part for part in node.args if not find(part, lambda inner: bool(_asked_by(inner, variables)))]
+            parts = [part for part in node.args if not find(part, lambda inner: bool(asked_by(inner, variables)))]
             guard &= sp.And(*parts)
         if not isinstance(node, sp.Piecewise):
             for argument in node.args:
                 visit(argument, guard)
-            found.update(dict.fromkeys(replace(need, guard=guard) for need in _asked_by(node, variables)))
+            found.update(dict.fromkeys(replace(need, guard=guard) for need in asked_by(node, variables)))
             return
         untaken, defined = sp.true, sp.false
         for piece, truth in node.args:
@@ -68,7 +68,8 @@ def requirements(formula: Formula) -> tuple[Requirement, ...]:
     )
 
 
-def _asked_by(node: sp.Basic, variables: set[sp.Symbol]) -> list[Requirement]:
+def asked_by(node: sp.Basic, variables: Set[sp.Symbol] = frozenset()) -> list[Requirement]:
+    """What the outermost function of a node needs to be real and finite."""
     u = node.args[-1 if isinstance(node, sp.polygamma) else 0] if node.args else node
     match type(node).__name__:
         case "Pow":
@@ -95,7 +96,7 @@ def _asked_by(node: sp.Basic, variables: set[sp.Symbol]) -> list[Requirement]:
     return []
 
 
-def _asked_by_power(base: sp.Expr, exponent: sp.Expr, variables: set[sp.Symbol]) -> list[Requirement]:
+def _asked_by_power(base: sp.Expr, exponent: sp.Expr, variables: Set[sp.Symbol]) -> list[Requirement]:
     if exponent.is_Integer:
         return [Requirement(base, "!=")] if exponent < 0 else []
     if exponent.is_number:
@@ -103,3 +104,18 @@ def _asked_by_power(base: sp.Expr, exponent: sp.Expr, variables: set[sp.Symbol])
     if exponent.free_symbols & variables:
         return [Requirement(base, ">")]
     return [Requirement(base, ">=", exponent=exponent)]
+
+
+def margin(truth: sp.Basic, holds: bool = True) -> sp.Expr:
+    """An expression that is positive where a Boolean holds (or fails), apart from a set without volume."""
+    if isinstance(truth, sp.Not):
+        return margin(truth.args[0], not holds)
+    if isinstance(truth, sp.ITE):
+        return margin(truth.to_nnf(simplify=False), holds)
+    if isinstance(truth, sp.And | sp.Or):
+        extremum, neutral = (sp.Min, 1) if isinstance(truth, sp.And) == holds else (sp.Max, -1)
+        parts = {margin(part, holds) for part in truth.args} - {sp.Integer(neutral)} or {sp.Integer(neutral)}
+        return sp.Integer(-neutral) if -neutral in parts else extremum(*parts, evaluate=False)
+    if isinstance(truth, sp.Gt | sp.Ge | sp.Lt | sp.Le):
+        return truth.gts - truth.lts if holds else truth.lts - truth.gts
+    return sp.S.One if (truth is sp.true or isinstance(truth, sp.Ne)) == holds else sp.S.NegativeOne

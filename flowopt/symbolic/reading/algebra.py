@@ -16,8 +16,10 @@ import sympy as sp
 from flowopt.errors import FormulaError
 from flowopt.symbolic.arrays import Apply, ApplyTransposed, Largest, Map, Total, outer_contractions
 from flowopt.symbolic.constants import MAX_BITS, NOT_REAL, bits, estimate, rounded
+from flowopt.symbolic.domains.requirements import asked_by
 from flowopt.symbolic.reading.masks import Masks
 from flowopt.symbolic.reading.syntax import MAX_SIZE, TOO_LARGE
+from flowopt.symbolic.tidying.signs import Signs
 from flowopt.symbolic.trees import find, reachable, substitution
 
 ELEMENTARY = (
@@ -203,7 +205,7 @@ class Algebra:
         if lost:
             shown = {bound.primitive()[1] for bound in shown}
         bounds = [bound.primitive()[1] for bound in lost if not self.is_constant(bound)]
-        return [bound for bound in bounds if bound not in shown and not _is_evidently_nonnegative(bound)]
+        return [bound for bound in bounds if bound not in shown and Signs().sign(bound) != 1]
 
     def _constant_call(self, held: sp.Expr) -> sp.Expr:
         estimate(held)
@@ -234,29 +236,9 @@ class Algebra:
         return facts
 
 
-def _requirements(node: sp.Basic) -> tuple[sp.Expr, ...]:
+def _requirements(node: sp.Basic) -> list[sp.Expr]:
     """What must be non-negative for a node to be real."""
-    if node.is_Pow:
-        return () if node.exp.is_Integer else (node.base,)
-    if isinstance(node, sp.log | sp.loggamma):
-        return (node.args[0],)
-    if isinstance(node, sp.asin | sp.acos | sp.atanh):
-        return (1 - node.args[0], 1 + node.args[0])
-    if isinstance(node, sp.acosh):
-        return (node.args[0] - 1,)
-    return ()
-
-
-def _is_evidently_nonnegative(expression: sp.Expr) -> bool:
-    if isinstance(expression, Total):
-        return _is_evidently_nonnegative(expression.operand)
-    if expression.is_Add or expression.is_Mul:
-        return all(map(_is_evidently_nonnegative, expression.args))
-    if expression.is_Pow:
-        return bool(expression.exp.is_Integer and expression.exp.is_even) or _is_evidently_nonnegative(expression.base)
-    if expression.is_Atom:
-        return bool(expression.is_nonnegative)
-    return isinstance(expression, sp.Abs | sp.exp | sp.cosh)
+    return [need.expression for need in asked_by(node) if need.relation != "!="]
 
 
 def _is_radical(factor: sp.Expr) -> bool:
