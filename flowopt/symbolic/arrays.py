@@ -14,6 +14,8 @@ import numpy as np
 import sympy as sp
 from sympy.printing.precedence import PRECEDENCE
 
+Derivative = Callable[[sp.Expr], sp.Expr]
+
 
 class Axis(sp.Symbol):
     """A length that arrays share. It is known only at run time."""
@@ -151,7 +153,7 @@ class Map(sp.Function):
     is_real = True
     axis: Axis | None
 
-    def change(self, derive: Callable[[sp.Expr], sp.Expr]) -> sp.Expr:
+    def change(self, derive: Derivative) -> sp.Expr:
         raise NotImplementedError
 
 
@@ -177,6 +179,12 @@ class Operation(Map):
     def pull_back(self, weight: sp.Expr) -> Sequence[sp.Expr]:
         """The gradient of sum(weight * self) by each operand."""
         raise NotImplementedError
+
+    def change(self, derive: Derivative) -> sp.Expr:
+        """The adjoint gives it for a scalar, and for a gradient, whose Jacobian is symmetric."""
+        (operand,), (axis,) = self.operands, self.operand_axes
+        (rate,) = self.pull_back(derive(operand))
+        return Total(rate, axis) if self.axis is None else rate
 
     def compute(self, settings: Sequence[int], *operands: np.ndarray) -> np.ndarray:
         """Its elements (..., length), from those of the operands and with the lengths in place of the axes."""

@@ -7,7 +7,7 @@ a subgradient at a kink.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 
 import sympy as sp
@@ -16,6 +16,7 @@ from flowopt.symbolic.arrays import (
     CONTRACTIONS,
     Apply,
     ApplyTransposed,
+    Derivative,
     Map,
     Operation,
     Total,
@@ -27,8 +28,6 @@ from flowopt.symbolic.arrays import (
 from flowopt.symbolic.functions import IfPositive
 from flowopt.symbolic.reading.elementwise import COMPLEX_PARTS, spelled_out
 from flowopt.symbolic.trees import product, remembered, symbols_of
-
-Derivative = Callable[[sp.Expr], sp.Expr]
 
 
 def partial(expression: sp.Expr, leaf: sp.Expr) -> sp.Expr:

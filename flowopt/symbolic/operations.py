@@ -6,16 +6,14 @@ Each knows its derivative, its adjoint, and its value in NumPy. `kernels/operati
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import sympy as sp
 
 from flowopt.errors import FormulaError
-from flowopt.symbolic.arrays import UNIT, Axis, Grid, Operation, Total, split_scalar_factor
-
-Derivative = Callable[[sp.Expr], sp.Expr]
+from flowopt.symbolic.arrays import UNIT, Axis, Derivative, Grid, Operation, Total, split_scalar_factor
 
 
 class MatrixProduct(Operation):
@@ -84,9 +82,6 @@ class Peak(Operation):
     def operand_axes(self) -> Sequence[Axis]:
         return [Grid.of(*self.args[1:3])]
 
-    def change(self, derive: Derivative) -> sp.Expr:
-        return sp.S.Zero
-
     def pull_back(self, weight: sp.Expr) -> Sequence[sp.Expr]:
         return [sp.S.Zero]
 
@@ -139,18 +134,12 @@ class _Scalar(OfSquare):
     # The class of its gradient.
     slope: type[OfSquare]
 
-    def change(self, derive: Derivative) -> sp.Expr:
-        return Total(self.pull_back(derive(self.args[0]))[0], self.operand_axes[0])
-
     def pull_back(self, weight: sp.Expr) -> Sequence[sp.Expr]:
         return [weight * self.slope(*self.args)]
 
 
 class InverseTransposed(OfSquare):
     spelling = "inv"
-
-    def change(self, derive: Derivative) -> sp.Expr:
-        return self.pull_back(derive(self.args[0]))[0]
 
     def pull_back(self, weight: sp.Expr) -> Sequence[sp.Expr]:
         return [-square_product(self.side, (self, False), (weight, True), (self, False))]
@@ -170,9 +159,6 @@ class Cofactors(OfSquare):
     """The gradient of the determinant, which singular matrices have too."""
 
     spelling = "cofactors"
-
-    def change(self, derive: Derivative) -> sp.Expr:
-        return self.pull_back(derive(self.args[0]))[0]
 
     def pull_back(self, weight: sp.Expr) -> Sequence[sp.Expr]:
         swapped = square_product(self.side, (self, False), (weight, True), (self, False))
@@ -194,9 +180,6 @@ class Determinant(_Scalar):
 
 class DeterminantSign(Determinant):
     """It bounds the domain of `LogDeterminant`, where the determinant itself may underflow."""
-
-    def change(self, derive: Derivative) -> sp.Expr:
-        return sp.S.Zero
 
     def pull_back(self, weight: sp.Expr) -> Sequence[sp.Expr]:
         return [sp.S.Zero]
@@ -299,9 +282,6 @@ class ElementProduct(Operation):
     @property
     def operand_axes(self) -> Sequence[Axis]:
         return self.settings
-
-    def change(self, derive: Derivative) -> sp.Expr:
-        return Total(self.pull_back(derive(self.args[0]))[0], self.args[1])
 
     def pull_back(self, weight: sp.Expr) -> Sequence[sp.Expr]:
         return [weight * Others(*self.args)]

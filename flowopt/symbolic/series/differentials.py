@@ -15,7 +15,8 @@ from typing import TypeAlias
 import sympy as sp
 
 from flowopt.errors import TooLargeError
-from flowopt.symbolic.calculus import Derivative, directional, partial
+from flowopt.symbolic.arrays import Derivative
+from flowopt.symbolic.calculus import directional, partial
 from flowopt.symbolic.functions import IfPositive
 from flowopt.symbolic.series.forests import Forest
 from flowopt.symbolic.tidying.signs import Signs
