@@ -68,14 +68,10 @@ def _domain_in(formula: Formula, values: Values, narrow: Any, d: int) -> Domain:
         separators = _separators(formula, natural)
         conditions: list[sp.Expr] = []
         links = (*natural.conditions, *separators)
-        symbols_of = {link: link.free_symbols for link in links}
-        for part, variables in independent_parts(formula.expression, formula.variables, links):
-            own = {link for link, symbols in symbols_of.items() if not symbols.isdisjoint(variables)}
+        for part, variables, own in independent_parts(formula.expression, formula.variables, links):
             domain = Domain(tuple(c for c in natural.conditions if c in own), variables, natural.closed, values)
             with np.errstate(all="ignore"):
-                conditions += _convex_piece(
-                    part, domain, [separator for separator in separators if separator in own], d
-                ).conditions
+                conditions += _convex_piece(part, domain, [s for s in separators if s in own], d).conditions
     except EmptyDomainError as error:
         raise FormulaError(f"The potential is not strictly convex anywhere. {error}") from None
     return Domain(tuple(conditions), formula.variables, natural.closed - {*separators}, values)

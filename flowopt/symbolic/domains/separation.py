@@ -4,35 +4,47 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import lru_cache
+from typing import NamedTuple
 
 import sympy as sp
 
 from flowopt.symbolic.arrays import Total, Vector, contractions_of, is_elementwise
 from flowopt.symbolic.calculus import partial
+from flowopt.symbolic.trees import symbols_of
+
+
+class Part(NamedTuple):
+    """Some terms of a sum, with the variables and the links that are theirs alone."""
+
+    expression: sp.Expr
+    variables: tuple[sp.Symbol, ...]
+    links: tuple[sp.Expr, ...]
 
 
 @lru_cache(maxsize=256)
-def independent_parts(
-    expression: sp.Expr, variables: tuple[sp.Symbol, ...], links: tuple[sp.Expr, ...]
-) -> list[tuple[sp.Expr, tuple[sp.Symbol, ...]]]:
-    """A sum as (part, its variables), where neither a term nor one of `links` joins two parts."""
-    group = {variable: frozenset([variable]) for variable in variables}
-    terms = {term: term.free_symbols & group.keys() for term in _terms(expression, frozenset(variables))}
-    for symbols in (*terms.values(), *(link.free_symbols & group.keys() for link in links)):
-        joined = frozenset().union(*{group[symbol] for symbol in symbols})
+def independent_parts(expression: sp.Expr, variables: tuple[sp.Symbol, ...], links: tuple[sp.Expr, ...]) -> list[Part]:
+    """The parts of a sum, where neither a term nor one of `links` joins two of them."""
+    moving, group = frozenset(variables), {variable: frozenset([variable]) for variable in variables}
+    terms = [*_terms(expression, moving)]
+    for node in (*terms, *links):
+        joined = frozenset().union(*{group[symbol] for symbol in symbols_of(node) & moving})
         group.update(dict.fromkeys(joined, joined))
-    parts: dict[frozenset[sp.Symbol], list[sp.Expr]] = {group[variable]: [] for variable in variables}
-    if len(parts) == 1:
-        return [(expression, variables)]
-    for term in _terms(expression, frozenset(variables)):
-        parts[group[next(iter(terms[term]), variables[0])]].append(term)
-    return [(sp.Add(*part), tuple(v for v in variables if v in members)) for members, part in parts.items()]
+    by_group = sp.sift(terms, lambda term: group[next(iter(symbols_of(term) & moving), variables[0])])
+    groups = sp.sift(variables, group.get)
+    return [
+        Part(
+            sp.Add(*by_group[members]) if len(groups) > 1 else expression,
+            tuple(own),
+            tuple(link for link in links if not members.isdisjoint(symbols_of(link))),
+        )
+        for members, own in groups.items()
+    ]
 
 
 def _terms(expression: sp.Expr, variables: frozenset[sp.Symbol]) -> Iterator[sp.Expr]:
     """The terms of a sum, with constant factors multiplied in."""
     for term in sp.Add.make_args(expression):
-        varying, constant = sp.sift(sp.Mul.make_args(term), lambda f: bool(f.free_symbols & variables), binary=True)
+        varying, constant = sp.sift(sp.Mul.make_args(term), lambda f: bool(symbols_of(f) & variables), binary=True)
         if len(varying) == 1 and varying[0].is_Add:
             yield from (sp.Mul(*constant, inner) for inner in _terms(varying[0], variables))
         else:

@@ -51,17 +51,10 @@ class Family(NamedTuple):
 def components_of(
     formula: Formula, duals: Sequence[sp.Symbol], gradient: Sequence[sp.Expr], conditions: tuple[sp.Expr, ...]
 ) -> list[Component]:
-    position = {variable: k for k, variable in enumerate(formula.variables)}
-    symbols_of = {condition: condition.free_symbols for condition in conditions}
+    dual_of, slope_of = (dict(zip(formula.variables, entries, strict=True)) for entries in (duals, gradient))
     return [
-        Component(
-            variables,
-            tuple(duals[position[variable]] for variable in variables),
-            tuple(gradient[position[variable]] for variable in variables),
-            tuple(c for c, symbols in symbols_of.items() if not symbols.isdisjoint(variables)),
-            part,
-        )
-        for part, variables in independent_parts(formula.expression, formula.variables, conditions)
+        Component(variables, tuple(map(dual_of.get, variables)), tuple(map(slope_of.get, variables)), own, part)
+        for part, variables, own in independent_parts(formula.expression, formula.variables, conditions)
     ]
 
 
