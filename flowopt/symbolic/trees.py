@@ -35,13 +35,13 @@ def symbols_of(node: sp.Basic) -> frozenset[sp.Symbol]:
     return frozenset([node]) if node.is_Symbol else frozenset().union(*map(symbols_of, node.args))
 
 
-def find(expression: sp.Basic, is_wanted: Callable[[sp.Basic], bool]) -> list[sp.Expr]:
-    """The distinct wanted nodes, each after those inside it, in a reproducible order."""
+def find(expression: sp.Basic, is_wanted: Callable[[sp.Basic], bool], opaque: tuple[type, ...] = ()) -> list[sp.Expr]:
+    """The distinct wanted nodes, each after those inside it, in a reproducible order. It stops at `opaque` ones."""
     seen: dict[sp.Basic, None] = {}
 
     def visit(node: sp.Basic) -> None:
         if node not in seen:
-            for argument in node.args:
+            for argument in () if isinstance(node, opaque) else node.args:
                 visit(argument)
             seen[node] = None
 

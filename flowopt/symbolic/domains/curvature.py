@@ -13,6 +13,7 @@ from flowopt.symbolic.arrays import Matrix, Operation, Vector
 from flowopt.symbolic.calculus import directional, gradient, partial
 from flowopt.symbolic.domains.chart import Chart
 from flowopt.symbolic.domains.rounding import Rounding
+from flowopt.symbolic.trees import find
 
 _LARGEST_DENSE = 2000
 # Sums alone give a diagonal plus a low rank, which the search finishes in a few steps.
@@ -179,7 +180,6 @@ def _slope(expression: sp.Expr, variables: tuple[sp.Symbol, ...]) -> sp.Expr:
 def _hessian_products(expression: sp.Expr, variables: tuple[sp.Symbol, ...]) -> tuple[sp.Expr, ...]:
     rates = dict(zip(variables, _rates(variables), strict=True))
     # A long sum recurs in every entry of the gradient, so it is differentiated once beforehand.
-    for node in sp.postorder_traversal(expression):
-        if node.is_Add and len(node.args) > _LONG_SUM and node is not expression and node not in rates:
-            rates[node] = directional(node, rates)
+    for node in find(expression, lambda node: node.is_Add and len(node.args) > _LONG_SUM and node is not expression):
+        rates[node] = directional(node, rates)
     return tuple(directional(entry, rates) for entry in gradient(expression, variables))

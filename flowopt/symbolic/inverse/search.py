@@ -100,7 +100,8 @@ def _needed(conditions: Iterable[sp.Expr], expressions: Sequence[sp.Expr], signs
     cores = [core for c in conditions if signs.sign(core := _core(c, signs)) not in (0, 1)]
     if not cores:
         return ()
-    implied = {_core(argument, signs) for argument in _real_only_if_non_negative(sp.Tuple(*expressions), set())}
+    guards = find(sp.Tuple(*expressions), _needs_non_negative, opaque=(sp.Piecewise, sp.Max, sp.Min))
+    implied = {_core(node.args[0], signs) for node in guards}
     return tuple(core for core in dict.fromkeys(cores) if core not in implied)
 
 
@@ -113,15 +114,10 @@ def _core(expression: sp.Expr, signs: Signs) -> sp.Expr:
     return core.as_content_primitive()[1] if core.is_Add else core
 
 
-def _real_only_if_non_negative(node: sp.Basic, seen: set[sp.Basic]) -> Iterator[sp.Expr]:
-    if node in seen or isinstance(node, sp.Piecewise | sp.Max | sp.Min):
-        return
-    seen.add(node)
+def _needs_non_negative(node: sp.Basic) -> bool:
+    """Whether it is NaN where its first argument is negative."""
     is_root = node.is_Pow and node.exp.is_Rational and not node.exp.is_Integer and abs(node.exp) != _THIRD
-    if is_root or isinstance(node, sp.log | sp.acosh):
-        yield node.args[0]
-    for argument in node.args:
-        yield from _real_only_if_non_negative(argument, seen)
+    return is_root or isinstance(node, sp.log | sp.acosh)
 
 
 def accept_inverse(expressions: tuple[sp.Expr, ...], verifier: Verifier, domain: Domain, values: Values) -> Inverse:

@@ -195,12 +195,8 @@ class Algebra:
 
     def forgotten(self, expression: sp.Expr) -> list[sp.Expr]:
         """What had to be non-negative on the way, and no longer shows in the finished expression."""
-        shown: set[sp.Expr] = set()
-        nodes = sp.preorder_traversal(expression)
-        for node in nodes if self._required else ():
-            shown.update(_requirements(node))
-            if isinstance(node, sp.Piecewise):
-                nodes.skip()
+        nodes = find(expression, lambda node: bool(node.args), opaque=(sp.Piecewise,)) if self._required else []
+        shown = {bound for node in nodes for bound in _requirements(node)}
         lost = [bound for bound in map(self.finished, dict.fromkeys(self._required)) if bound not in shown]
         if lost:
             shown = {bound.primitive()[1] for bound in shown}

@@ -21,6 +21,7 @@ from flowopt.symbolic.functions import IfPositive
 from flowopt.symbolic.series.forests import Forest
 from flowopt.symbolic.tidying.signs import Signs
 from flowopt.symbolic.tidying.tidy import Tidier
+from flowopt.symbolic.trees import symbols_of
 
 MAX_PRODUCTS = 20_000
 _LARGEST_BY_COFACTORS = 4
@@ -155,9 +156,7 @@ class Differentials:
         return self._tidy(sp.Add(*(scale * term for term in sp.Add.make_args(partial(node, w)))))
 
     def _moving_symbols(self, node: sp.Basic) -> frozenset[sp.Symbol]:
-        if node in self._index or node in self.definitions:
-            return frozenset([node])
-        return frozenset().union(*map(self._support, node.args))
+        return frozenset(symbol for symbol in symbols_of(node) if symbol in self._index or symbol in self.definitions)
 
     def _saddle_point_rows(self) -> list[dict[int, sp.Expr]]:
         """The matrix that takes a scaled velocity and the multipliers to a rate of theta and zeros."""
