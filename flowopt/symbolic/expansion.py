@@ -11,7 +11,7 @@ import sympy as sp
 from flowopt.errors import FormulaError
 from flowopt.symbolic.arrays import CONTRACTIONS, Apply, Axis, Matrix, Operation, Total, Vector, axis_of, operand_axis
 from flowopt.symbolic.constants import exact
-from flowopt.symbolic.formula import DIMENSION, ROWS, Formula, Values
+from flowopt.symbolic.formula import DIMENSION, ROWS, Block, Formula, Values
 from flowopt.symbolic.operations import MatrixProduct
 from flowopt.symbolic.reading.algebra import Algebra
 from flowopt.symbolic.selections import Selection, completed
@@ -60,20 +60,14 @@ def expand(formula: Formula, values: Values, dimension: int) -> tuple[Formula, d
 
 
 def _coordinates(formula: Formula, dimension: int) -> tuple[sp.Symbol, ...]:
-    if len(formula.blocks) > 1 or any(len(block.shape) > 1 for block in formula.blocks):
-        places = [
-            (block.name, "_".join(str(i + 1) for i in at)) for block in formula.blocks for at in np.ndindex(block.shape)
+    blocks = formula.blocks or [Block(formula.variables[0].name, 0, (dimension,))]
+    places = [(block.name, "_".join(str(i + 1) for i in at)) for block in blocks for at in np.ndindex(block.shape)]
+    names, taken = ["".join(place) for place in places], {symbol.name for symbol in formula.parameters}
+    while len(taken.union(names)) < len(taken) + len(names):
+        names = [
+            name.replace(stem, stem + "_", bool(place)) + "_" * (stem in taken)
+            for name, (stem, place) in zip(names, places, strict=True)
         ]
-        names, taken = ["".join(place) for place in places], {symbol.name for symbol in formula.parameters}
-        while len(taken.union(names)) < len(taken) + len(names):
-            names = [
-                name.replace(stem, stem + "_", bool(place)) + "_" * (stem in taken)
-                for name, (stem, place) in zip(names, places, strict=True)
-            ]
-        return tuple(sp.Symbol(name, real=True) for name in names)
-    stem, taken = formula.variables[0].name, {symbol.name for symbol in formula.parameters}
-    while taken.intersection(names := [f"{stem}{i + 1}" for i in range(dimension)]):
-        stem += "_"
     return tuple(sp.Symbol(name, real=True) for name in names)
 
 

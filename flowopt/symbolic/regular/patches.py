@@ -11,6 +11,7 @@ from typing import NamedTuple
 import mpmath
 import sympy as sp
 
+from flowopt.symbolic.calculus import partial
 from flowopt.symbolic.domains.intervals import RealLine
 from flowopt.symbolic.domains.ranges import Ranges
 from flowopt.symbolic.functions import Polynomial
@@ -92,7 +93,7 @@ def _places(body: sp.Expr) -> Iterator[tuple[sp.Expr, sp.Expr]]:
     centers = [sp.S.Zero, *(zero for node in inner if node.is_Add or node.func == sp.log for zero in _zeros(node))]
     waves = [node.args[0] for node in inner if isinstance(node, WAVES)]
     if period := waves and _period(body):
-        rate, phase = waves[0].diff(ARGUMENT), waves[0].subs(ARGUMENT, 0)
+        rate, phase = partial(waves[0], ARGUMENT), waves[0].subs(ARGUMENT, 0)
         centers = [(k * sp.pi / 2 - phase) / rate for k in range(min(int(2 * period * abs(rate) / sp.pi), 32))]
     for center in {float(center): center for center in centers}.values():
         t = ARGUMENT - center
@@ -109,7 +110,7 @@ def _zeros(node: sp.Expr) -> list[sp.Expr]:
 def _period(body: sp.Expr) -> sp.Expr | None:
     """A period, if the argument stands only in waves whose frequencies are in rational ratios."""
     waves = find(body, lambda node: isinstance(node, WAVES))
-    rates = [wave.args[0].diff(ARGUMENT) for wave in waves if wave.has(ARGUMENT)]
+    rates = [partial(wave.args[0], ARGUMENT) for wave in waves if wave.has(ARGUMENT)]
     if body.xreplace({wave: sp.Dummy() for wave in waves}).has(ARGUMENT) or not all(rate.is_number for rate in rates):
         return None
     ratios = [rate / rates[0] for rate in rates]
