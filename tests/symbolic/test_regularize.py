@@ -115,6 +115,19 @@ def test_other_singularities(text, center):
     check_on_a_line(text, [center + x for x in LINE if abs(x) <= 5], floor=1e-14, a=1.5, b=0.5)
 
 
+@pytest.mark.parametrize("n", [13, 20, 30, 120, 1000])
+@pytest.mark.parametrize(("text", "center"), [("(x^n - 1)/(x - 1)", 1), ("((1 + x)^n - 1)/x", 0)])
+def test_long_geometric_sums(text, center, n):
+    """Multiplied out, the second would cancel below 0."""
+    near = [center + step / n for step in (0, 1e-9, 0.05, 0.3, -0.3, 1, -3, 20)]
+    check_on_a_line(text.replace("n", str(n)), [*near, center - 0.3, center - 1.5], floor=1e-14)
+
+
+@pytest.mark.parametrize("text", ["sin(x)/(x + x^60)", "sin(x)/(x + x^1000) + x^2", "(exp(x) - 1 + x^120)/x"])
+def test_a_power_beyond_the_last_term_of_a_series(text):
+    check_on_a_line(text, [0, 1e-5, 0.3, 0.6, 0.9, -0.9, 1.01], floor=1e-14)
+
+
 @pytest.mark.parametrize("text", ["log(1/(1 + exp(x - b)) - 1/(1 + exp(x - a)))", "asinh(exp(x))", "exp(x)*exp(-x^2)"])
 def test_other_tails(text):
     check_on_a_line(text, [-800, -40, -5, 0.3, 5, 40, 800], digits=600, a=-1, b=2)

@@ -19,7 +19,7 @@ from flowopt.symbolic.unary import ARGUMENT
 WAVES = (sp.sin, sp.cos, sp.tan)
 GAMMAS = (sp.gamma, sp.loggamma, sp.polygamma)
 
-_DIGITS = 90
+DIGITS = 90
 # A sum that is this small beside its terms is 0.
 _NOISE = 1e-65
 _HIGHEST_ORDER = 16
@@ -59,7 +59,7 @@ class LaurentExpansion:
     """The series of expressions in `ARGUMENT`, which is `center + t`."""
 
     def __init__(self, center: sp.Expr) -> None:
-        self._arithmetic = precise(_DIGITS)
+        self._arithmetic = precise(DIGITS)
         self._context = self._arithmetic.context
         c = self._arithmetic.number(center)
         self._argument = LaurentSeries(0, lambda n: (c, 1, 0)[min(n, 2)])

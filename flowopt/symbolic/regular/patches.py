@@ -9,15 +9,19 @@ from math import inf, log2
 from typing import NamedTuple
 
 import mpmath
+import numpy as np
 import sympy as sp
 
+from flowopt.symbolic.arithmetic import precise
 from flowopt.symbolic.calculus import partial
 from flowopt.symbolic.domains.intervals import RealLine
 from flowopt.symbolic.domains.ranges import Ranges
+from flowopt.symbolic.evaluate import Evaluator
 from flowopt.symbolic.functions import Polynomial
-from flowopt.symbolic.regular.laurent import GAMMAS, WAVES, LaurentExpansion, LaurentSeries, NoSeriesError
+from flowopt.symbolic.regular.laurent import DIGITS, GAMMAS, WAVES, LaurentExpansion, LaurentSeries, NoSeriesError
 from flowopt.symbolic.regular.tails import has_tails
 from flowopt.symbolic.terms import magnitude, powers, unsigned
+from flowopt.symbolic.tidying.fractions import has_low_degree
 from flowopt.symbolic.trees import find, remembered, symbols_of
 from flowopt.symbolic.unary import ARGUMENT
 
@@ -26,7 +30,6 @@ _TERMS = 48
 _TRUNCATION = 2.0**-56
 # How far the terms may grow beyond the first ones, which bounds their cancellation.
 _GROWTH = 4
-_LARGEST_SOLVED_DEGREE = 12
 _UNKNOWN_RADIUS = -10
 # The share of its leading term by which a base may vary, and the amount by which a function's argument may.
 _BASE_ROOM, _ARGUMENT_ROOM = 0.9, 4
@@ -101,7 +104,7 @@ def _places(body: sp.Expr) -> Iterator[tuple[sp.Expr, sp.Expr]]:
 
 
 def _zeros(node: sp.Expr) -> list[sp.Expr]:
-    if node.is_polynomial(ARGUMENT) and 1 < sp.degree(node, ARGUMENT) <= _LARGEST_SOLVED_DEGREE:
+    if node.is_polynomial(ARGUMENT) and has_low_degree(node) and sp.degree(node, ARGUMENT) > 1:
         return [*sp.roots(node, ARGUMENT, filter="R", cubics=False, quartics=False)]
     line = RealLine(ARGUMENT, {})
     return [end for sign in (1, -1) for part in line.solve(sign * node) or () for end in part if end.is_finite]
@@ -120,7 +123,7 @@ def _period(body: sp.Expr) -> sp.Expr | None:
 def _patch(body: sp.Expr, expansion: LaurentExpansion, t: sp.Expr) -> Patch:
     """A polynomial in t, out to where it has the first derivatives right as well. Sizes and radii are in log2."""
     series = expansion.of(body)
-    if body.is_rational_function() and (reduced := sp.cancel(body)).is_polynomial():
+    if body.is_rational_function() and has_low_degree(body) and (reduced := sp.cancel(body)).is_polynomial():
         return Patch(reduced, sp.S.One)
     sizes = {n: size + 3 * log2(n) for n, size in _sizes(series, 0).items() if n > 2}
     first, later = [*sizes][:3], [*sizes][3:]
@@ -129,17 +132,32 @@ def _patch(body: sp.Expr, expansion: LaurentExpansion, t: sp.Expr) -> Patch:
         """The t at which term n is this share of the first ones."""
         return max((sizes[k] + log2(share) - sizes[n]) / (n - k) for k in first)
 
-    own = min((reach(n, _TRUNCATION if n in later[-4:] else _GROWTH) for n in later), default=_UNKNOWN_RADIUS)
+    # Nothing is cut off a series that ends by itself.
+    is_polynomial = bool(later) and 2 * later[-1] < _TERMS
+    last = [] if is_polynomial else later[-4:]
+    own = min((reach(n, _TRUNCATION if n in last else _GROWTH) for n in later), default=_UNKNOWN_RADIUS)
     radius = min(own, *_safe_radii(body, expansion))
     # The series is blind to a kink or a narrow hill nearby. Smaller parts of the body reach further.
-    if radius < own - 3:
+    if radius < own - 3 and not is_polynomial:
         raise NoSeriesError
+    # It is also blind to a power higher than its last.
+    while radius > _UNKNOWN_RADIUS and not _agrees(body, expansion, 2**radius):
+        radius -= 0.5
     count = 1 + max([2, *first, *(n for n in later if reach(n, _TRUNCATION) < radius)])
     # With t in units of a power of 2 near the radius, no coefficient overflows.
     unit = sp.Integer(2) ** round(radius)
     scaled = [sp.Float(series[n], 20) * unit**n if series[n] else sp.S.Zero for n in range(count)]
     near = Polynomial(t / unit, *scaled) if any(scaled[1::2]) else Polynomial((t / unit) ** 2, *scaled[::2])
     return Patch(near, sp.Rational(f"{2**radius:.3g}") - magnitude(t))
+
+
+def _agrees(body: sp.Expr, expansion: LaurentExpansion, radius: float) -> bool:
+    """Whether the series has the body's values at both ends of a radius, wherever those are real."""
+    series, center = expansion.of(body), expansion.of(ARGUMENT)[0]
+    ends = precise(DIGITS).array([-radius, radius])
+    terms = np.array([ends**n * series[n] for n in range(_TERMS)])
+    errors = abs(Evaluator({ARGUMENT: ends + center}, DIGITS)(body) - terms.sum(axis=0))
+    return not (errors > _TRUNCATION * abs(terms).sum(axis=0)).any()
 
 
 def _sizes(series: LaurentSeries, start: int) -> dict[int, float]:

@@ -21,6 +21,8 @@ from flowopt.symbolic.unary import ARGUMENT
 
 _HIGHEST_ORDER = 6
 _NODES = 10
+# A higher power takes the binomial theorem, and not the product rule for each of its factors.
+_LONGEST_PRODUCT = 64
 # Functions that have no addition theorem to use, but no singularity near the real line either. loggamma has one at 0.
 _WITHOUT_THEOREM = (sp.tanh, sp.atan, sp.asinh, sp.erf, sp.erfc, sp.loggamma)
 _STEP = sp.Symbol("[step]", real=True)
@@ -109,10 +111,12 @@ class RemovablePole:
             return sp.S(int(node == ARGUMENT))
         if node.is_Add:
             return sp.Add(*map(self._difference, node.args))
-        if node.is_Mul or (node.is_Pow and node.exp.is_Integer and node.exp > 0):
+        if node.is_Pow and node.exp.is_Integer and node.exp > 0 and self._at_zero(node.base) == 0:
+            return self._difference(node.base) * node.base ** (node.exp - 1)
+        if node.is_Mul or (node.is_Pow and node.exp.is_Integer and 0 < node.exp <= _LONGEST_PRODUCT):
             a, b = node.as_two_terms() if node.is_Mul else (node.base, node.base ** (node.exp - 1))
             return self._difference(a) * b + self._at_zero(a) * self._difference(b)
-        if node.is_Pow and node.exp.is_Integer:
+        if node.is_Pow and node.exp.is_Integer and node.exp < 0:
             return -self._difference(1 / node) * node * self._at_zero(node)
         if isinstance(node, _Remainder):
             f, n, step = node.args

@@ -134,6 +134,11 @@ def _growth(node: sp.Expr) -> tuple[int, int]:
     return degree, count
 
 
+def has_low_degree(expression: sp.Expr) -> bool:
+    """Whether it stays small when it is multiplied out."""
+    return _growth(expression)[0] <= _HIGHEST_DEGREE
+
+
 def lowest_terms(expression: sp.Expr) -> sp.Expr:
     """A small rational expression, such as an exponent, with all cancelled that can be."""
     if size(expression) <= 3 or (fraction := RationalFunction.of(expression)) is None:
