@@ -14,8 +14,8 @@ from flowopt.learning.minimizer.relaxation import Relaxation
 
 # The path is judged from the first mu on, and ends at the second.
 _FINE, _FINEST = 1.1e-8, 1.1e-14
-# The relative change at which it has settled, and the most that may be left where rounding ends it.
-_SETTLED, _ACCEPTABLE = 1e-9, 1e-7
+# The relative change at which it has converged, and the most that may be left where rounding ends it.
+_CONVERGED, _ACCEPTABLE = 1e-9, 1e-7
 # Relative to a coordinate's own length: distances that the path does not resolve.
 _UNRESOLVED = 1e-11
 
@@ -44,7 +44,7 @@ class PathPoint(NamedTuple):
 
 
 def follow(relaxation: Relaxation, w: np.ndarray, mu: float) -> list[PathPoint]:
-    """The minimizers from this mu down, until they settle. `w` is strictly inside the domains."""
+    """The minimizers from this mu down, until they converge. `w` is strictly inside the domains."""
     path: list[PathPoint] = []
     scales, share = relaxation.scales, 1.0
     while True:
@@ -53,25 +53,27 @@ def follow(relaxation: Relaxation, w: np.ndarray, mu: float) -> list[PathPoint]:
         if len(path) > 1 and (predicted := relaxed(_extrapolate(path, mu).w)).value < start.value:
             start = predicted
         accuracy = 1e-7 * mu / share, scales.value * share, relaxation.rounding
-        w, iterations, converged = newton(relaxed, start, *accuracy, has_curved_face=relaxed.level is not None)
+        w, iterations, converged = newton(relaxed, start, *accuracy, has_curved_boundary=relaxed.level is not None)
         point = PathPoint(mu, w, relaxation.exact.value(w))
         if not converged:
-            if not relaxation.penalty and (_is_escaping(relaxation, path) or _is_escaping(relaxation, [*path, point])):
+            if not relaxation.penalty and (
+                _is_diverging(relaxation, path) or _is_diverging(relaxation, [*path, point])
+            ):
                 raise NoMinimizerError(UNBOUNDED)
             break
         path.append(point)
         share = scales.share(w)
         is_last = mu < _FINEST * share
-        if len(path) == 1 and mu < _FINE * share and relaxation.penalty and not relaxation.is_sharp:
+        if len(path) == 1 and mu < _FINE * share and relaxation.penalty and not relaxation.needs_continuation:
             return [point, point._replace(mu=mu / 100)]  # Only a proximal term is left, and it is negligible.
         if mu < _FINE * share and len(path) > 1:
-            if _has_settled(relaxation, path):
+            if _has_converged(relaxation, path):
                 return path
-            if (is_last or not relaxation.penalty) and _is_escaping(relaxation, path):
+            if (is_last or not relaxation.penalty) and _is_diverging(relaxation, path):
                 raise NoMinimizerError(_TOO_WEAK if relaxation.penalty else UNBOUNDED)
         if is_last:
             break
-        mu /= 100 if iterations <= 3 or not relaxation.is_sharp else 10
+        mu /= 100 if iterations <= 3 or not relaxation.needs_continuation else 10
     if len(path) > 1 and path[-1].mu < _FINE and _changes(relaxation, path)[1] <= _ACCEPTABLE:
         return path
     raise ConvergenceError(STALLED)
@@ -95,18 +97,18 @@ def limit_of(relaxation: Relaxation, path: list[PathPoint]) -> np.ndarray:
     fallback = np.clip(last.w, feasible.low, feasible.high)
     w = next((w for w in candidates if relaxation.exact.value(w) <= allowed), fallback)
     restored = feasible.restore(w)
-    if not ((abs(restored - w) <= 1e-7 * scales.lengths).all() and _is_faithful(relaxation, w)):
+    if not ((abs(restored - w) <= 1e-7 * scales.lengths).all() and _is_exact_at_zero_width(relaxation, w)):
         raise ConvergenceError(STALLED)
     return restored
 
 
-def _is_faithful(relaxation: Relaxation, w: np.ndarray) -> bool:
+def _is_exact_at_zero_width(relaxation: Relaxation, w: np.ndarray) -> bool:
     """Whether the smoothed formulas are the user's at width 0. Branches that overlap oddly may not be."""
     if not relaxation.has_kinks:
         return True
     own, of_psi, _ = relaxation.scales.widths
-    exact, sharp = relaxation.exact.value(w), relaxation.smoothed(0 * own, 0 * of_psi).value(w)
-    return not abs(sharp - exact) > 1e-9 * (abs(exact) + relaxation.scales.value)
+    exact, smoothed = relaxation.exact.value(w), relaxation.smoothed(0 * own, 0 * of_psi).value(w)
+    return not abs(smoothed - exact) > 1e-9 * (abs(exact) + relaxation.scales.value)
 
 
 def _extrapolate(path: list[PathPoint], mu: float) -> PathPoint:
@@ -116,14 +118,14 @@ def _extrapolate(path: list[PathPoint], mu: float) -> PathPoint:
     return PathPoint(mu, last.w + rate * (last.w - before.w), last.value + rate * (last.value - before.value))
 
 
-def _has_settled(relaxation: Relaxation, path: list[PathPoint]) -> bool:
+def _has_converged(relaxation: Relaxation, path: list[PathPoint]) -> bool:
     """Whether the last points agree, or else the limits that they point to."""
-    if max(_changes(relaxation, path)) <= _SETTLED:
+    if max(_changes(relaxation, path)) <= _CONVERGED:
         return True
     if len(path) < 3:
         return False
     limits = [_extrapolate(path[:-1], 0.0), _extrapolate(path, 0.0)]
-    return max(_changes(relaxation, limits)) <= _SETTLED / 100
+    return max(_changes(relaxation, limits)) <= _CONVERGED / 100
 
 
 def _changes(relaxation: Relaxation, path: list[PathPoint]) -> tuple[float, float]:
@@ -136,7 +138,7 @@ def _changes(relaxation: Relaxation, path: list[PathPoint]) -> tuple[float, floa
     )
 
 
-def _is_escaping(relaxation: Relaxation, path: list[PathPoint]) -> bool:
+def _is_diverging(relaxation: Relaxation, path: list[PathPoint]) -> bool:
     """Whether the value plunges without slowing, or the point drifts without slowing to where all is flat."""
     if len(path) < 3 or relaxation.feasible.is_bounded:
         return False

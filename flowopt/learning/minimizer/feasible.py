@@ -48,7 +48,7 @@ class FeasibleSet:
         The finite bounds: `sign * (w[coordinate] - bound) >= 0`.
     measure, bound
         A function or None, and the most that it may be.
-    is_round : bool
+    is_strictly_convex : bool
         Whether there is a measure, and it is strictly convex.
     low, high, reach : (d,)
         The box of the constraint and of the domains, and how much a coordinate can vary.
@@ -71,12 +71,12 @@ class FeasibleSet:
         self.reach = np.where(self.low < self.high, self.high - self.low, np.inf)
 
         self.measure = None if level is None else Function(self._psi, d)
-        self.is_round = level is not None
+        self.is_strictly_convex = level is not None
         self.bound = 1.0 if level is None else level.bound
         if level is not None and isinstance(ball := level.measure, PNorm):
             formula = "sum(w^2)/radius^2" if ball.p == 2 else "sum(abs(w/radius)^p)"
             self.measure = Function(Objective(formula, params={"radius": ball.radius, "p": ball.p})._routines, d)
-            self.reach, self.is_round = np.minimum(self.reach, ball.radius), ball.p > 1
+            self.reach, self.is_strictly_convex = np.minimum(self.reach, ball.radius), ball.p > 1
 
     @property
     def is_bounded(self) -> bool:

@@ -12,7 +12,7 @@ import sympy as sp
 from flowopt.kernels.blocks import Layout
 from flowopt.kernels.kernel import Kernel
 from flowopt.learning.minimizer.newton import Hessian
-from flowopt.learning.minimizer.smoothing import MARGIN, edge_cost, smoothed
+from flowopt.learning.minimizer.smoothing import MARGIN, domain_penalty, smoothed
 from flowopt.model.data import DataRoutines, routines_of
 from flowopt.model.kernels import SmoothKernels
 from flowopt.model.pointwise import Pointwise
@@ -91,11 +91,13 @@ class Function:
     @cached_property
     def barrier(self) -> Function | None:
         """The logarithmic barrier of its domain, if that has edges."""
-        return self.edge_cost(0.0)
+        return self.domain_penalty(0.0)
 
-    def edge_cost(self, margin: float) -> Function | None:
+    def domain_penalty(self, margin: float) -> Function | None:
         """The barrier or, with a `margin`, the squares by which a point falls short of lying that far inside."""
-        kernels = edge_cost(self.routines.kernels, margin > 0) if isinstance(self.routines, FormulaRoutines) else None
+        kernels = (
+            domain_penalty(self.routines.kernels, margin > 0) if isinstance(self.routines, FormulaRoutines) else None
+        )
         return self._derived(kernels, {MARGIN: margin}) if kernels else None
 
     def _derived(self, kernels: SmoothKernels, more: Values) -> Function:

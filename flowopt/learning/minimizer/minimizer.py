@@ -66,7 +66,7 @@ class Minimizer:
             mu = _warm_start(relaxation)
             with suppress(ConvergenceError):  # The start may be outside the domain of a new row's loss.
                 ends = minimize(relaxation, near + mu * (origin - near), mu)
-        if relaxation.is_sharp and not relaxation.is_local and not ends:
+        if relaxation.needs_continuation and not relaxation.is_local and not ends:
             with suppress(ConvergenceError):  # Outside a constraint that gives way, it need not be convex.
                 ends = minimize(relaxation, origin, _COLD)
         ends = ends or minimize(relaxation, origin, _DIRECT)
@@ -85,7 +85,7 @@ class Minimizer:
 
 def _warm_start(relaxation: Relaxation) -> float:
     """The mu at which to begin from the minimizer of a similar problem."""
-    if relaxation.is_sharp:
+    if relaxation.needs_continuation:
         return 1e-4 if relaxation.has_kinks else 1e-6
     # With no penalty there may be no minimizer, which only a longer path shows.
     return 1e-12 if relaxation.penalty else 1e-9
@@ -101,7 +101,7 @@ def _find_origin(
         return bool(np.isfinite(edges.value(w)) and np.isfinite(loss.value(w)))
 
     if not np.isfinite(edges.value(centre)):
-        centre = _enter_domains(loss, psi, edges, centre)
+        centre = _phase_one(loss, psi, edges, centre)
     choices = [np.zeros(len(centre)), _moderate(loss, edges, centre)]
     inner = next(filter(is_inside, choices if w0 is None else [w0, *choices]), None)
     if inner is None:
@@ -120,10 +120,12 @@ def _moderate(loss: Function, edges: Sum, centre: np.ndarray) -> np.ndarray:
     return centre
 
 
-def _enter_domains(loss: Function, psi: Function, edges: Sum, w: np.ndarray) -> np.ndarray:
+def _phase_one(loss: Function, psi: Function, edges: Sum, w: np.ndarray) -> np.ndarray:
     for margin in 100.0 ** -np.arange(8):
-        shortfall = Subproblem(Sum((1, loss.edge_cost(margin)), (1, psi.edge_cost(margin))), w, np.full(len(w), 1e-12))
-        w = newton(shortfall, shortfall(w), 1e-6, margin**2)[0]
+        violation = Subproblem(
+            Sum((1, loss.domain_penalty(margin)), (1, psi.domain_penalty(margin))), w, np.full(len(w), 1e-12)
+        )
+        w = newton(violation, violation(w), 1e-6, margin**2)[0]
         if np.isfinite(edges.value(w)):
             return w
     raise DomainError(

@@ -46,7 +46,7 @@ def newton(
     scale: float,
     rounding: float = 0.0,
     most: int = _ITERATIONS,
-    has_curved_face: bool = False,
+    has_curved_boundary: bool = False,
 ) -> tuple[np.ndarray, int, bool]:
     """Step until Newton's decrement is below `tolerance * scale`: the point, the steps, and whether it converged.
 
@@ -60,8 +60,8 @@ def newton(
         if not abs(decrement) < math.inf:
             break
         # Inexact searches zigzag across a narrow valley, as under Huber's loss far from the data.
-        # Exact ones only creep along a curved face, so there they come later.
-        is_exact = iteration >= _INEXACT * (1 + 2 * has_curved_face)
+        # Exact ones only creep along a curved boundary, so there they come later.
+        is_exact = iteration >= _INEXACT * (1 + 2 * has_curved_boundary)
         level = abs(decrement) * (1e-6 if is_exact else 0.3)
         # Along so short a step, a search would only follow the rounding of the slopes.
         is_last = abs(decrement) <= tolerance * scale and (abs(direction) <= 1e-10 * abs(w)).all()
@@ -133,7 +133,7 @@ class Hessian(NamedTuple):
         if not self.grams and not self.others and (self.diagonal > 0).all():
             return -gradient / self.diagonal
         if len(gradient) > LARGEST_DENSE:
-            return self._iterated(gradient)
+            return self._inexact_step(gradient)
         matrix, scale = equilibrated(self.dense())
         if not np.isfinite(matrix).all():
             return gradient * np.nan
@@ -147,24 +147,24 @@ class Hessian(NamedTuple):
                 solution += away * np.copysign(1e-3, away @ solution)
         return -solution * scale
 
-    def _iterated(self, gradient: np.ndarray) -> np.ndarray:
+    def _inexact_step(self, gradient: np.ndarray) -> np.ndarray:
         if len(self.grams) == 1 and not self.others and (least := self.diagonal.min()) > 0:
             ((matrix, weights),) = self.grams
             most_rows = len(gradient) if least > 1e-3 * self.diagonal.max() else _FEW_ROWS
             if matrix.shape[0] < most_rows and weights.min() >= 0:
-                return self._by_rows(gradient, matrix[weights > 0], weights[weights > 0])
+                return self._by_woodbury(gradient, matrix[weights > 0], weights[weights > 0])
         return -_conjugate_gradients(self.times, abs(self.full_diagonal()), gradient, 1e-4)
 
-    def _by_rows(self, gradient: np.ndarray, matrix: Any, weights: np.ndarray) -> np.ndarray:
+    def _by_woodbury(self, gradient: np.ndarray, matrix: Any, weights: np.ndarray) -> np.ndarray:
         """Woodbury's formula. Its system stays well conditioned while some rows grow stiff, as at kinks."""
         root, inverse, transposed = np.sqrt(weights), 1 / self.diagonal, matrix.T
-        forces = _conjugate_gradients(
+        multipliers = _conjugate_gradients(
             lambda u: u + root * (matrix @ (inverse * (transposed @ (root * u)))),
             1 + weights * _gram_diagonal(transposed, inverse),
             root * (matrix @ (inverse * gradient)),
             1e-14,
         )
-        return inverse * (transposed @ (root * forces) - gradient)
+        return inverse * (transposed @ (root * multipliers) - gradient)
 
 
 def _conjugate_gradients(

@@ -40,10 +40,10 @@ class Minimum(NamedTuple):
     relaxation: Relaxation
     last: PathPoint
     # Where Newton's method goes from it, with mu as small as its rounding.
-    sharp: PathPoint
+    polished: PathPoint
     # How much the objective varies within that rounding.
     rounding: float = 0.0
-    # How much lower the objective is at `sharp`. It is 0 if the point has passed.
+    # How much lower the objective is at `polished`. It is 0 if the point has passed.
     gain: float = 0.0
     # The larger of the gain and the move, as shares of the value and of the point.
     error: float = 0.0
@@ -58,7 +58,7 @@ def minimize(relaxation: Relaxation, start: np.ndarray, mu: float) -> list[Minim
     if relaxation.scales.value > _LARGEST:
         with suppress(ConvergenceError, NoMinimizerError):
             return minimize(replace(relaxation, known=None, height=_LARGEST), start, mu)
-    *_, found = ends = _closer_searches(_solve(relaxation, start, mu), mu)
+    *_, found = ends = _refinements(_solve(relaxation, start, mu), mu)
     # A point and a value that both tend to 0 have no sizes of their own to be compared with.
     scales = relaxation.scales
     has_vanished = (abs(found.w) <= 1e-6 * scales.lengths).all() and abs(found.last.value) <= 1e-12 * scales.value
@@ -71,15 +71,15 @@ def along_equalities(found: Minimum, mu: float) -> np.ndarray:
     """The point, or a lower one if the slope that equalities take up has hidden a gentler one from the check."""
     if (lagrangian := found.relaxation.lagrangian(w := found.w)) is None:
         return w
-    other = _closer_searches(_checked(w, lagrangian, found.last), mu)[-1].w
+    other = _refinements(_checked(w, lagrangian, found.last), mu)[-1].w
     return other if lagrangian.exact.gradient((w + other) / 2) @ (other - w) < 0 else w
 
 
-def _closer_searches(found: Minimum, mu: float) -> list[Minimum]:
+def _refinements(found: Minimum, mu: float) -> list[Minimum]:
     ends, boost = [found], 1.0
     while found.gain and boost <= 1e8 and not found.recedes:
         height = boost * max(1e4 * found.gain, 1e7 * found.rounding)
-        closer = replace(found.relaxation, origin=found.sharp.w, known=None, height=height, rounding=found.rounding)
+        closer = replace(found.relaxation, origin=found.polished.w, known=None, height=height, rounding=found.rounding)
         with suppress(ConvergenceError, NoMinimizerError):
             if (nearer := _solve(closer, closer.origin, mu if closer.is_local else 1.0)).gain < found.gain / 2:
                 ends.append(found := nearer)
@@ -119,14 +119,14 @@ def _checked(w: np.ndarray, relaxation: Relaxation, last: PathPoint) -> Minimum:
     size, extent = abs(np.float64(exact.value(w))), slopes @ (abs(w) + 1e20 * _LEAST)
     # Down an exponential tail, which takes many steps, the slope is gone long before the middle of the move.
     moves = np.outer([1, 1 / 16] if steps > 3 else [1], np.where(is_active, 0, lower - w))
-    gain, error = max(_fall(found, w + move, slopes, size, extent) for move in moves)
+    gain, error = max(_decrease(found, w + move, slopes, size, extent) for move in moves)
     if not (gain or converged) and (gap := last.mu * scales.value) > 1e-8 * min(size, extent):
         # Newton's method is lost among the kinks, so all that is known is the last mu of the path.
         gain, error = gap, gap / max(extent, height)
     return found._replace(gain=gain, error=error)
 
 
-def _fall(found: Minimum, lower: np.ndarray, slopes: np.ndarray, size: float, extent: float) -> tuple[float, float]:
+def _decrease(found: Minimum, lower: np.ndarray, slopes: np.ndarray, size: float, extent: float) -> tuple[float, float]:
     """The gain and the error that a lower point shows, or zeros if rounding can explain them."""
     w, relaxation, rounding = found.w, found.relaxation, found.rounding
     # The penalties give way, so a gain must outlast the return to the constraint.
@@ -147,7 +147,7 @@ def _recedes(found: Minimum) -> bool:
     relaxation, w, exact, feasible = found.relaxation, found.w, found.relaxation.exact, found.relaxation.feasible
     if relaxation.has_kinks or relaxation.penalty or feasible.is_bounded:
         return False
-    descents = [(found.sharp.w - w, found.gain)]
+    descents = [(found.polished.w - w, found.gain)]
     free = (feasible.low < w) & (w < feasible.high)
     if feasible.equalities and free.any() and len(w) <= LARGEST_DENSE and not relaxation.objective.routines.has_kinks:
         # Stiff penalties drown the curvature of a tail, and the KKT system on the free coordinates has none.
@@ -172,7 +172,7 @@ def _solve(relaxation: Relaxation, start: np.ndarray, mu: float) -> Minimum:
     if not found.gain:
         return found
     # Where nothing presses a coordinate to 0 or to a bound, every path nears it slowly and none arrives.
-    lower = found.sharp.w
+    lower = found.polished.w
     ends = feasible.snap(lower * np.nan, lambda end: abs(lower - end) < 0.01 * abs(found.last.w - end))
     snapped = feasible.restore(np.where(np.isnan(ends), lower, ends))
     if np.isnan(ends).all() or not np.isfinite(relaxation.exact.value(snapped)):

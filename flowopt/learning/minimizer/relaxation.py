@@ -137,7 +137,7 @@ class Relaxation:
         return bool(self.objective.kinks or (self.penalty and self.psi.kinks))
 
     @cached_property
-    def is_sharp(self) -> bool:
+    def needs_continuation(self) -> bool:
         """Whether mu changes more than the proximal term."""
         has_penalties = self._equalities or len(self.feasible.sides[0]) or self.feasible.measure
         return bool(self.has_kinks or has_penalties or self.objective.barrier or self.psi.barrier)

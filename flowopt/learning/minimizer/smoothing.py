@@ -19,7 +19,7 @@ MARGIN = sp.Symbol("[margin]", real=True)
 
 
 @lru_cache(maxsize=128)
-def edge_cost(kernels: SmoothKernels, is_exterior: bool) -> SmoothKernels | None:
+def domain_penalty(kernels: SmoothKernels, is_exterior: bool) -> SmoothKernels | None:
     """The logarithmic barrier of a domain or, if it `is_exterior`, a quadratic penalty within `MARGIN` of its edges."""
     formula, total = kernels.formula, sp.S.Zero
     for c in (*kernels.domain.conditions, *(kernels.conditions if isinstance(kernels, DataKernels) else ())):

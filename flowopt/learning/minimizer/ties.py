@@ -30,7 +30,7 @@ def break_ties(found: Minimum, w: np.ndarray) -> np.ndarray:
     at_origin, scale = psi.value(relaxation.origin), scales.value * scales.share(last.w)
     # The path ends amid the minimizers, so if psi is infinite there, it is at all of them.
     spread = abs(at_origin) + abs(psi.value(w) - at_origin)
-    if not relaxation.penalty * spread < _FAINT * scale or _is_on_round_level(relaxation, last):
+    if not relaxation.penalty * spread < _FAINT * scale or _is_on_strictly_convex_boundary(relaxation, last):
         return w
     hessian, fixed = exact.hessian(last.w), None
     diagonal = Hessian(abs(hessian.full_diagonal()))
@@ -38,7 +38,7 @@ def break_ties(found: Minimum, w: np.ndarray) -> np.ndarray:
         return w
     if len(w) <= LARGEST_DENSE:
         flat, curved = _directions(hessian)
-        if not flat.size or _is_unique(relaxation, found.sharp, flat):
+        if not flat.size or _is_unique(relaxation, found.polished, flat):
             return w
         fixed = (curved, curved @ w) if len(curved) else None
 
@@ -76,10 +76,10 @@ def _directions(hessian: Hessian) -> tuple[np.ndarray, np.ndarray]:
     return directions[:, is_flat] * units[:, None], directions[:, ~is_flat].T / units
 
 
-def _is_on_round_level(relaxation: Relaxation, last: PathPoint) -> bool:
+def _is_on_strictly_convex_boundary(relaxation: Relaxation, last: PathPoint) -> bool:
     """If so, all minimizers lie on a surface that holds no segment, and there is only one."""
     feasible = relaxation.feasible
-    if feasible.measure is None or not feasible.is_round:
+    if feasible.measure is None or not feasible.is_strictly_convex:
         return False
     room = feasible.bound - feasible.measure.value(last.w)
     return room < last.mu**0.75 * relaxation.scales.measure

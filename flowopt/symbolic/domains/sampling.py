@@ -113,7 +113,7 @@ class Sampler:
         center = self._shrunk(guess, corner)
         if center is None and self.domain.beyond_bounds:
             scattered = np.clip(self.rng.normal(0, 3, len(guess)), self.low + room / 2, self.high - room / 2)
-            found = map(self._pushed_inside, (guess, mirrored, scattered))
+            found = map(self._phase_one, (guess, mirrored, scattered))
             center = next((point for point in found if point is not None), None)
         if center is not None and formula is not None and np.isfinite(self.chart.at(center[None])(formula)):
             self._formula = formula
@@ -132,8 +132,8 @@ class Sampler:
                 return points[np.where(self.contains(points), np.log(slack).sum(axis=1), -np.inf).argmax()]
         return None
 
-    def _pushed_inside(self, start: np.ndarray) -> np.ndarray | None:
-        """Minimizes the shortfall from a distance to every edge, for less and less distance."""
+    def _phase_one(self, start: np.ndarray) -> np.ndarray | None:
+        """Minimizes the violation from a distance to every edge, for less and less distance."""
         from scipy.optimize import minimize
 
         effort = max(10, min(300, 10**7 // self.chart.width))
@@ -141,16 +141,16 @@ class Sampler:
         point, distance, last = start, 1.0, np.inf
         for _ in range(_HALVINGS // 2):
             result = minimize(
-                self._shortfall(point, distance), np.zeros_like(point), jac=True, method="L-BFGS-B", options=options
+                self._violation(point, distance), np.zeros_like(point), jac=True, method="L-BFGS-B", options=options
             )
             point = point + distance * result.x
             if self.contains(point[None])[0]:
                 return self._drawn_back(point, start)
-            # Shortfalls that dwarf the distance and no longer fall will not vanish.
-            shortfall = result.fun * distance**2
-            if not np.isfinite(shortfall) or (result.fun > 1e4 * self.chart.width and shortfall > 0.9 * last):
+            # Violations that dwarf the distance and no longer fall will not vanish.
+            violation = result.fun * distance**2
+            if not np.isfinite(violation) or (result.fun > 1e4 * self.chart.width and violation > 0.9 * last):
                 break
-            distance, last = distance / 6, shortfall
+            distance, last = distance / 6, violation
         return None
 
     def _drawn_back(self, point: np.ndarray, start: np.ndarray) -> np.ndarray:
@@ -163,15 +163,15 @@ class Sampler:
             point = nearer
         return point
 
-    def _shortfall(self, start: np.ndarray, distance: float) -> Callable[[np.ndarray], tuple[float, np.ndarray]]:
-        """The squared shortfall and its gradient, by the move from `start` in units of `distance`."""
+    def _violation(self, start: np.ndarray, distance: float) -> Callable[[np.ndarray], tuple[float, np.ndarray]]:
+        """The squared violation and its gradient, by the move from `start` in units of `distance`."""
         chart, conditions = self.chart, self.domain.conditions
         # How much each condition changes over that distance.
         nearby = chart.at(start + distance * self.rng.standard_normal((8, len(start))))
         spreads = [np.std(nearby(condition).reshape(8, -1), axis=0) for condition in conditions]
         units = [np.where(spread > 0, spread, distance) for spread in spreads]
 
-        def shortfall(move: np.ndarray) -> tuple[float, np.ndarray]:
+        def violation(move: np.ndarray) -> tuple[float, np.ndarray]:
             point = (start + distance * move)[None]
             at, total, slope = chart.at(point), 0.0, np.zeros_like(move)
             for condition, unit in zip(conditions, units, strict=True):
@@ -181,4 +181,4 @@ class Sampler:
                     slope -= distance * np.nan_to_num(chart.linearized(condition, point, short / unit)[1][0])
             return total, slope
 
-        return shortfall
+        return violation

@@ -9,7 +9,7 @@ import sympy as sp
 
 from flowopt.symbolic.arrays import Total, outer_contractions
 from flowopt.symbolic.functions import Group, WrightOmega
-from flowopt.symbolic.inverse.verification import DIGITS, Verifier, thinned
+from flowopt.symbolic.inverse.verification import DIGITS, Verifier, subsampled
 from flowopt.symbolic.rewrites.stabilize import stabilize
 
 # In units of the result's size plus its change with theta's last digits.
@@ -56,7 +56,7 @@ def _agree(
         found, thetas = found[unclear], thetas[unclear]
     if not len(thetas):
         return True
-    kept = thinned(np.arange(len(thetas)), thetas.size)
+    kept = subsampled(np.arange(len(thetas)), thetas.size)
     found, thetas = found[kept], thetas[kept]
     exact = verifier.at_duals(expressions, thetas, digits).astype(float)
     # Past an overflow, or at the edge of the range, there is nothing to keep.

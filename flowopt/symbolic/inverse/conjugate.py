@@ -11,7 +11,7 @@ import sympy as sp
 
 from flowopt.symbolic.arrays import Total, Vector
 from flowopt.symbolic.inverse.accuracy import keeps_its_digits
-from flowopt.symbolic.inverse.verification import DIGITS, Verifier, between, thinned
+from flowopt.symbolic.inverse.verification import DIGITS, Verifier, convex_combinations, subsampled
 from flowopt.symbolic.terms import common_factor, totals_joined
 from flowopt.symbolic.tidying.signs import Signs
 from flowopt.symbolic.tidying.tidy import Tidier
@@ -34,8 +34,8 @@ def find_conjugate(
 
 def _verified(forms: list[sp.Expr], verifier: Verifier, inverse: tuple[sp.Expr, ...]) -> Iterator[sp.Expr]:
     component = verifier.component
-    thetas = between(verifier.thetas)
-    thetas = thinned(thetas, thetas.size)
+    thetas = convex_combinations(verifier.thetas)
+    thetas = subsampled(thetas, thetas.size)
     digits = None if verifier.has_matrix else DIGITS
     points = verifier.at_duals(inverse, thetas, digits)
     potential = verifier.chart.table([component.potential], points, digits)[:, 0]

@@ -44,7 +44,7 @@ class Verifier:
         special = np.vstack(
             [
                 np.outer([0.0, 1.0, -1.0], np.ones(chart.dimension)),
-                _around_corners(component.gradient, component.variables, chart, points[0]),
+                _around_breakpoints(component.gradient, component.variables, chart, points[0]),
             ]
         )
         points = np.vstack([points, special[chart.satisfies(component.conditions, special)]])
@@ -59,10 +59,10 @@ class Verifier:
     @np.errstate(all="ignore")
     def fault_inside(self, inverse: Inverse) -> str | None:
         """The same, within the gradient's range."""
-        points = self.points[~self._returns(inverse, self.points, None)[0]]
+        points = self.points[~self._round_trips(inverse, self.points, None)[0]]
         if len(points):
-            points = thinned(points, points.size)
-            returned, thetas = self._returns(inverse, points, None if self.has_matrix else DIGITS)
+            points = subsampled(points, points.size)
+            returned, thetas = self._round_trips(inverse, points, None if self.has_matrix else DIGITS)
             points, thetas = points[~returned], thetas[~returned]
         if len(points):
             # Where the gradient has saturated, no precision brings the point back. A little way in, it must.
@@ -72,13 +72,13 @@ class Verifier:
                 k = int(solves.argmin())
                 return f"at {self.chart.describe(points[k])}, {self._outcome(inverse, thetas[k])}"
         # A narrowed domain's image need not be convex, so there a result may lie outside the domain.
-        unsolved = self._unsolved(inverse, between(self.thetas), excuse_domain=self.chart.dimension > 1)
+        unsolved = self._unsolved(inverse, convex_combinations(self.thetas), excuse_domain=self.chart.dimension > 1)
         return self._outcome(inverse, unsolved[0]) + ", whose gradient is not that" if len(unsolved) else None
 
     @np.errstate(all="ignore")
     def fault_outside(self, inverse: Inverse) -> str | None:
         """The same, for any dual point: a result that is not caught must be right."""
-        corners = _around_corners(
+        corners = _around_breakpoints(
             (*inverse.expressions, *inverse.conditions), self.component.duals, self.chart, self.thetas[0]
         )
         unsolved = self._unsolved(inverse, np.vstack([_anywhere(self.thetas), corners]), excuse_all=True)
@@ -88,7 +88,7 @@ class Verifier:
         """`Chart.table` for expressions in the dual variables."""
         return self.chart.table(expressions, thetas, digits, self.component.duals)
 
-    def _returns(self, inverse: Inverse, points: np.ndarray, digits: int | None) -> tuple[np.ndarray, np.ndarray]:
+    def _round_trips(self, inverse: Inverse, points: np.ndarray, digits: int | None) -> tuple[np.ndarray, np.ndarray]:
         """Whether each point comes back, and its gradient."""
         thetas = self.chart.table(self.component.gradient, points, digits)
         back, allowed = self._apply(inverse, thetas, digits)
@@ -118,7 +118,7 @@ class Verifier:
         self, inverse: Inverse, thetas: np.ndarray, *, excuse_domain: bool = False, excuse_all: bool = False
     ) -> np.ndarray:
         for digits in (None,) if self.has_matrix else (None, DIGITS):
-            if len(thetas := thinned(thetas, thetas.size) if digits else thetas):
+            if len(thetas := subsampled(thetas, thetas.size) if digits else thetas):
                 right, allowed, inside = self._solves(inverse, thetas, digits)
                 excused = ~(allowed & inside) if excuse_all else allowed & ~inside & excuse_domain
                 thetas = thetas[~(right | excused)]
@@ -146,7 +146,7 @@ class Verifier:
         return f"for the dual point {show(theta)} it gives {show(point)}"
 
 
-def thinned(rows: np.ndarray, elements: int) -> np.ndarray:
+def subsampled(rows: np.ndarray, elements: int) -> np.ndarray:
     """As many of the rows as high precision has time for."""
     return rows[:: 1 + elements // _MOST_ELEMENTS]
 
@@ -165,7 +165,7 @@ def few_elements(values: Values) -> Values:
     return {**values, DIMENSION: len(indices), **{symbol: a[indices] for symbol, a in arrays.items()}}
 
 
-def _around_corners(
+def _around_breakpoints(
     expressions: Sequence[sp.Expr], symbols: Sequence[sp.Symbol], chart: Chart, center: np.ndarray
 ) -> np.ndarray:
     """Points at and on both sides of each place where the expressions change their formula: (n, d)."""
@@ -183,7 +183,7 @@ def _around_corners(
     return np.vstack(rows)
 
 
-def between(thetas: np.ndarray) -> np.ndarray:
+def convex_combinations(thetas: np.ndarray) -> np.ndarray:
     """Dual points well inside the convex hull of the given ones, of which the first is central."""
     # Beside a far larger point, the center's share would be lost to rounding.
     thetas = thetas[abs(thetas).max(axis=1) <= 1e9 * abs(thetas[0]).max() + 1e3]
