@@ -15,20 +15,14 @@ from flowopt.symbolic.trees import find, size, substitution, symbols_of, with_ar
 from flowopt.symbolic.unary import ARGUMENT
 
 _MOST_TRIED = 12
+_OPAQUE = (sp.Piecewise, *ACROSS_ELEMENTS)
 
 
 def _inner_arguments(node: sp.Basic) -> list[sp.Expr]:
     """The arguments of functions and the bases of powers, largest first. Of 1 + u, it is u that may be small."""
-    found: dict[sp.Expr, None] = {}
-    pending = [node]
-    while pending:
-        part = pending.pop()
-        if isinstance(part, (sp.Piecewise, *ACROSS_ELEMENTS)):
-            continue
-        pending += part.args
-        if part.is_Pow or part.is_Function:
-            found |= dict.fromkeys(u - 1 if u.is_Add and 1 in u.args else u for u in part.args if not u.is_number)
-    return sorted(found, key=size, reverse=True)
+    parts = find(node, lambda part: (part.is_Pow or part.is_Function) and not isinstance(part, _OPAQUE), _OPAQUE)
+    found = (u - 1 if u.is_Add and 1 in u.args else u for part in parts[::-1] for u in part.args if not u.is_number)
+    return sorted(dict.fromkeys(found), key=size, reverse=True)
 
 
 def vanishing_arguments(denominators: Iterable[sp.Expr], fixed: frozenset[sp.Symbol]) -> list[sp.Expr]:
@@ -93,6 +87,6 @@ def _replaced(node: sp.Expr, leaf: sp.Expr, value: sp.Expr) -> sp.Expr:
         base, power = node.as_base_exp()
         if base == leaf.base and (count := power / leaf.exp).is_Integer:
             return value**count
-    if isinstance(node, (sp.Piecewise, *ACROSS_ELEMENTS)):
+    if isinstance(node, _OPAQUE):
         return node
     return with_arguments(node, [_replaced(part, leaf, value) for part in node.args])
