@@ -156,15 +156,9 @@ class Precise:
         return sign * context.exp(self._bounded(exponent * context.log(abs(base))))
 
     def _wright_omega(self, x: Any) -> Any:
-        context = self.context
-        if x < 100:
-            return context.lambertw(context.exp(self._bounded(x)))
-        if context.isinf(x):
-            return x
-        omega = x - context.log(x)
-        for _ in range(context.prec.bit_length()):
-            omega += (x - omega - context.log(omega)) / (1 + 1 / omega)
-        return omega
+        """Past the range of float64, two terms of its expansion have 600 digits."""
+        bounded = self._bounded(x)
+        return x - self.context.log(x) if x < bounded else self.context.lambertw(self._exp(bounded))
 
 
 def precise(digits: int) -> Precise:

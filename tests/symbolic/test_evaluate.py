@@ -8,8 +8,9 @@ from precise import evaluate_precisely
 from scipy import sparse
 
 from flowopt.errors import FormulaError
+from flowopt.symbolic.arithmetic import precise
 from flowopt.symbolic.arrays import Apply, ApplyTransposed, Axis, Largest, Matrix, Total, Vector
-from flowopt.symbolic.evaluate import evaluate
+from flowopt.symbolic.evaluate import Evaluator, evaluate
 from flowopt.symbolic.formula import DIMENSION
 from flowopt.symbolic.functions import WrightOmega
 
@@ -107,3 +108,13 @@ def test_exponentials_of_large_whole_numbers(name, digits):
         got = evaluate_precisely(getattr(sp, name)(x), {x: number}, digits)
         with mpmath.workdps(digits):
             assert abs(got / getattr(mpmath, name)(number) - 1) < mpmath.mpf(10) ** (2 - digits)
+
+
+@pytest.mark.parametrize("digits", [30, 500])
+def test_wright_omega_solves_its_equation_in_high_precision(digits):
+    x, context = sp.Symbol("x", real=True), precise(digits).context
+    points = [*map(context.mpf, ["-700", "0", "101", "1e12", "1e200", "1e400"])]
+    *found, below, above = Evaluator({x: np.array([*points, -np.inf, np.inf])}, digits)(WrightOmega(x))
+    assert (below, above) == (0, np.inf)
+    for point, omega in zip(points, found, strict=True):
+        assert abs(omega + context.log(omega) - point) * 10 ** (digits - 2) < 1 + abs(point)
