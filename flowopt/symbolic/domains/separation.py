@@ -29,14 +29,15 @@ def independent_parts(expression: sp.Expr, variables: tuple[sp.Symbol, ...], lin
     for node in (*terms, *links):
         joined = frozenset().union(*{group[symbol] for symbol in symbols_of(node) & moving})
         group.update(dict.fromkeys(joined, joined))
-    by_group = sp.sift(terms, lambda term: group[next(iter(symbols_of(term) & moving), variables[0])])
-    groups = sp.sift(variables, group.get)
+
+    def group_of(node: sp.Expr) -> frozenset[sp.Symbol] | None:
+        return next((group[symbol] for symbol in symbols_of(node) & moving), None)
+
+    # Constant terms go with the first variable.
+    terms_of = sp.sift(terms, lambda term: group_of(term) or group[variables[0]])
+    groups, links_of = sp.sift(variables, group.get), sp.sift(links, group_of)
     return [
-        Part(
-            sp.Add(*by_group[members]) if len(groups) > 1 else expression,
-            tuple(own),
-            tuple(link for link in links if not members.isdisjoint(symbols_of(link))),
-        )
+        Part(sp.Add(*terms_of[members]) if len(groups) > 1 else expression, tuple(own), tuple(links_of[members]))
         for members, own in groups.items()
     ]
 
