@@ -35,13 +35,13 @@ def symbols_of(node: sp.Basic) -> frozenset[sp.Symbol]:
     return frozenset([node]) if node.is_Symbol else frozenset().union(*map(symbols_of, node.args))
 
 
-def find(expression: sp.Basic, is_wanted: Callable[[sp.Basic], bool]) -> list[sp.Expr]:
-    """The distinct wanted nodes, each after those inside it, in a reproducible order."""
+def find(expression: sp.Basic, is_wanted: Callable[[sp.Basic], bool], opaque: tuple[type, ...] = ()) -> list[sp.Expr]:
+    """The distinct wanted nodes, each after those inside it, in a reproducible order. It stops at `opaque` ones."""
     seen: dict[sp.Basic, None] = {}
 
     def visit(node: sp.Basic) -> None:
         if node not in seen:
-            for argument in node.args:
+            for argument in () if isinstance(node, opaque) else node.args:
                 visit(argument)
             seen[node] = None
 
@@ -57,6 +57,13 @@ def switching_nodes(expression: sp.Basic, *symbols: sp.Symbol) -> list[sp.Basic]
 def trigger(switch: sp.Basic) -> sp.Expr:
     """The expression at whose zeros a switch changes."""
     return switch.args[0] if len(switch.args) == 1 else switch.args[0] - switch.args[1]
+
+
+def triggers(switch: sp.Basic, rivals: int | None = None) -> list[sp.Expr]:
+    """All of them, where a long max or min has one for each argument and each of so many `rivals` before it."""
+    if not isinstance(switch, sp.Max | sp.Min):
+        return [trigger(switch)]
+    return [a - b for k, a in enumerate(switch.args) for b in switch.args[:k][-(rivals or k) :]]
 
 
 def with_arguments(node: sp.Basic, arguments: Sequence[sp.Basic]) -> sp.Basic:
