@@ -29,6 +29,11 @@ def gradient(w):
     raise ValueError("my own")
 fo.flow(fo.Problem("x^2", fo.Objective.from_functions(sum, gradient)), 1, t=1)""",
     "earlier": "{}[1]",
+    "stop": """
+import _thread, threading
+fo.mirror_descent(problem, 1, 1e-12, steps=1)
+threading.Timer(0.5, _thread.interrupt_main).start()
+fo.mirror_descent(problem, 1, 1e-12, t=1, save="last")""",
     "progress": """
 flowopt.progress.DELAY = 0
 flowopt.progress.announce("a notice")
@@ -64,6 +69,11 @@ def test_a_mistake_takes_a_few_lines(outputs, message):
 def test_other_errors_keep_their_tracebacks(outputs, cell, place):
     text = traceback(outputs[cell])
     assert place in text and "Traceback" in text
+
+
+def test_an_interrupted_call_takes_a_few_lines(outputs):
+    line, error = traceback(outputs["stop"]).strip().splitlines()
+    assert line.endswith(CELLS["stop"].splitlines()[-1]) and error.startswith("KeyboardInterrupt")
 
 
 def test_an_earlier_handler_still_serves(outputs):

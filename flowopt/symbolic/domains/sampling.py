@@ -133,7 +133,7 @@ class Sampler:
         return None
 
     def _phase_one(self, start: np.ndarray) -> np.ndarray | None:
-        """Minimizes the violation from a distance to every edge, for less and less distance."""
+        """Minimizes the violation of a margin from every edge, for less and less margin."""
         from scipy.optimize import minimize
 
         effort = max(10, min(300, 10**7 // self.chart.width))

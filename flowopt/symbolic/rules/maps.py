@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import sympy as sp
 from sympy.printing.precedence import PRECEDENCE
 
-from flowopt.symbolic.arrays import Map, Total, Vector
+from flowopt.symbolic.arrays import Derivative, Map, Total, Vector
 from flowopt.symbolic.formula import DIMENSION
 
 W, THETA = Vector("w", DIMENSION), Vector("theta", DIMENSION)
 STEP, K, T = (sp.Symbol(name, positive=True) for name in ("step", "k", "t"))
-
-Derivative = Callable[[sp.Expr], sp.Expr]
 
 
 class RuleMap(Map):
