@@ -337,3 +337,35 @@ def test_a_study_keeps_its_own_inputs():
     w0 *= 5
     step *= 3
     assert study.predicted[MD] == pytest.approx(np.array([0.002, 0.001]) / (2 * np.e), rel=1e-4)
+
+
+def test_namesakes_are_told_apart_by_their_parameters():
+    bowl, schemes = fo.Problem("w^2/2", "w^2/2"), [fo.schemes.heavy_ball(0.1), fo.schemes.heavy_ball(0.2)]
+    study = fo.compare(bowl, 1, 1, schemes=schemes, step=[0.004, 0.002, 0.001], at="final")
+    study, names = pickle.loads(pickle.dumps(study)), ["heavy_ball (beta = 0.1)", "heavy_ball (beta = 0.2)"]
+    assert [scheme.name for scheme in schemes] == ["heavy_ball"] * 2
+    assert list(study.order) == list(study.table()["scheme"].unique()) == names
+    for name, beta in zip(names, [0.1, 0.2], strict=True):
+        w, v = 1.0, 0.0
+        for _ in range(1000):
+            w += (v := beta * v - 0.001 * w)
+        error = abs(w - np.exp(-1 / (1 - beta)))
+        assert study.error[name][-1] == pytest.approx(error, rel=1e-5)
+        assert study.predicted[name][-1] == pytest.approx(error, rel=0.01)
+        assert name in repr(study)
+    for against in ("step", "time", "gradients"):
+        lines = study.plot(against).get_legend_handles_labels()
+        assert [text.split(":")[0] for text in lines[1][:2]] == [name.replace("_", " ") for name in names]
+        assert lines[0][0].get_color() != lines[0][1].get_color()
+
+
+def test_a_namesake_of_a_built_in_scheme_is_pickled():
+    schemes = ["proximal_point", fo.Scheme("theta -= step*grad(w)", name="proximal_point")]
+    study = fo.compare(fo.Problem("w^2/2", "w^2/2"), 1, 1, schemes=schemes, step=[0.1])
+    assert list(pickle.loads(pickle.dumps(study)).predicted) == ["proximal_point", "proximal_point (2)"]
+
+
+def test_an_index_must_select_a_start():
+    study = fo.compare(fo.Problem("w^2/2", "w^2/2"), [[1], [2]], 1, step=[0.1])
+    with pytest.raises(IndexError, match="no start"):
+        study[0:0]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from copy import deepcopy
+from copy import copy, deepcopy
 from dataclasses import replace
 from typing import Any
 
@@ -11,10 +11,13 @@ import numpy as np
 
 from flowopt.dynamics.arguments import positive_number, require_problem, whole_number
 from flowopt.dynamics.breakdown import warn_of_breakdown
+from flowopt.dynamics.classical import RungeKutta
 from flowopt.dynamics.equations import Dynamics
 from flowopt.dynamics.names import as_schemes
 from flowopt.dynamics.sampling import shared_seed
 from flowopt.dynamics.scheme import Scheme
+from flowopt.dynamics.steepest import SteepestDescent
+from flowopt.dynamics.typed import qualifiers
 from flowopt.model.points import as_floats
 from flowopt.model.problem import Problem
 from flowopt.studies.comparison.halving import halve_steps
@@ -54,6 +57,7 @@ def compare(
     step : sequence of floats, optional
         By default, steps halve from the largest stable one until the orders are clear.
     schemes : sequence of names or scheme objects
+        Those that share a name are told apart by their parameters, as in "heavy_ball (beta = 0.1)".
     dynamics : Dynamics, optional
         The flow that all of them are measured against. By default that is a typed scheme's own limit, and for the
         others the gradient flow.
@@ -130,10 +134,13 @@ def _steps(given: Any, t: float) -> np.ndarray:
 
 
 def _schemes(given: Any) -> list[Scheme]:
-    schemes = as_schemes(given)
+    schemes = [*map(copy, as_schemes(given))]
+    for scheme, end in zip(schemes, qualifiers([(scheme.name, scheme) for scheme in schemes]), strict=True):
+        # The other kinds are pickled by their names alone.
+        scheme.name += end * (type(scheme) in (Scheme, RungeKutta, SteepestDescent))
     for name, count in Counter(scheme.name for scheme in schemes).items():
         if count > 1:
-            raise ValueError(f"{count} schemes are called {name!r}. Tell them apart with name=.")
+            raise ValueError(f"{count} schemes are called {name!r}. Leave out repeats, or tell them apart with name=.")
     return schemes
 
 

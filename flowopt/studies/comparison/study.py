@@ -110,7 +110,8 @@ class Study(Findings):
         if not self.batch:
             raise TypeError("This study has one start, not a batch. For a scheme's errors, use .error[name].")
         rows = np.arange(len(self._experiment.starts.rows)).reshape(self.batch)[index]
-        chosen = rows.ravel()
+        if not (chosen := rows.ravel()).size:
+            raise IndexError("This index selects no start, and a study needs at least one.")
         outcomes = [
             {
                 name: replace(
