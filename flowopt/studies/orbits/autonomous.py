@@ -11,6 +11,7 @@ import sympy as sp
 
 from flowopt.dynamics.scheme import Scheme
 from flowopt.model.problem import Problem
+from flowopt.studies.orbits.clocks import clocks_of, require_clocks_to_stop
 from flowopt.symbolic.arrays import Axis
 from flowopt.symbolic.evaluate import evaluate
 from flowopt.symbolic.formula import DIMENSION
@@ -65,7 +66,9 @@ def reads_k_or_t(rule: Rule) -> bool:
 def require_autonomous(scheme: Scheme, problem: Problem, d: int) -> None:
     """Raise unless late steps are all the same map."""
     rule, known = scheme._rule, dict[sp.Expr, sp.Expr]()
-    given, values = {K, T, STEP, *rule.parameters}, {DIMENSION: d, **scheme._values_for(problem, d), STEP: 1}
+    rises = {K: sp.S.One, T: sp.S.One, **clocks_of(rule).counters}
+    given, values = {*rises, STEP, *rule.parameters}, {DIMENSION: d, **scheme._values_for(problem, d), STEP: 1}
+    require_clocks_to_stop(scheme)
 
     def is_given(node: sp.Basic) -> bool:
         return not node.has(RuleMap) and all(isinstance(name, Axis) for name in symbols_of(node) - given)
@@ -73,20 +76,28 @@ def require_autonomous(scheme: Scheme, problem: Problem, d: int) -> None:
     def coefficients(node: sp.Expr) -> Iterator[sp.Expr]:
         if is_given(node) and not isinstance(node, sp.Tuple):
             yield node
-        elif node.has(K, T):
+        elif node.has(*rises):
             own = [*filter(is_given, node.args)] if node.is_Add or node.is_Mul else []
             for part in ([node.func(*own)] if own else []) + [part for part in node.args if part not in own]:
                 yield from coefficients(part)
 
-    for target, formula, _ in rule.lines if reads_k_or_t(rule) else ():
+    def keeps_changing(term: sp.Expr) -> bool:
+        times = ({name: k * evaluate(rise, values) for name, rise in rises.items()} for k in (2**40, LATE, LATE + 1))
+        late = [evaluate(term, values | time) for time in times]
+        return not (np.isfinite(late) & (late == late[0])).all()
+
+    for target, formula, _ in rule.lines if rule.formulas.has(*rises) else ():
+        if target in rises:
+            continue
         formula = formula.xreplace(known)
         known.pop(target, None)
         if is_given(formula) and target not in (W, THETA, *(line.target for line in rule.states)):
             known[target] = formula
             continue
-        for term in coefficients(formula):
-            late = [evaluate(term, values | {K: k, T: k}) for k in (2**40, LATE, LATE + 1)]
-            if term.has(K, T) and not (np.isfinite(late) & (late == late[0])).all():
+        # A few samples would miss the jumps of a floor.
+        stairs = [node for node in formula.atoms(sp.floor) if node.has(*rises)]
+        for term in stairs or coefficients(formula):
+            if stairs or (term.has(*rises) and keeps_changing(term)):
                 raise ValueError(
                     f"The steps of {scheme.name} never become one fixed map, since {as_text(term)} keeps changing. "
                     "So it has no critical step and no cycles. Put a constant in its place, or use run."

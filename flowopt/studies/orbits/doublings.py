@@ -6,7 +6,9 @@ import warnings
 
 import numpy as np
 
+from flowopt.dynamics.typed import columns_of
 from flowopt.errors import RunWarning
+from flowopt.studies.orbits.clocks import clocks_of
 from flowopt.studies.orbits.cycles import Tails, attractors, find_cycles
 from flowopt.studies.orbits.stepmap import TAIL, StepMap
 from flowopt.studies.orbits.units import Units
@@ -34,18 +36,52 @@ def doublings(tails: Tails) -> np.ndarray:
         if length >= _LONGEST_PERIOD:
             break
         if units.noise * length**4 > _COARSEST:
-            warnings.warn(
-                f"Doublings beyond the step {size:.6g} are left out: float64 cannot resolve them, since the orbits are "
-                f"small for their distance from the origin. Shift the variables towards it.",
-                RunWarning,
-                stacklevel=4,
+            _leave_out(
+                size,
+                "float64 cannot resolve them, since the orbits are small for their distance from the origin. Shift the "
+                "variables towards it.",
             )
             break
         state, reached = _continue_branch(stepmap, units, state, size, length, free[row], top)
+        if name := _lasting_memory(stepmap, units, state, reached, length, free[row]):
+            if (period[step > size] != length).any():
+                _leave_out(
+                    size,
+                    f"they depend on the state {name}, which does not settle, so that no one cycle can be followed. "
+                    "Read them from `period`, on a finer grid.",
+                )
+            break
         branch = _switch_branch(stepmap, units, state, reached, length, free[row]) if reached < top else None
         if branch and branch[2] == 2 * length:
             found.append(reached)
     return np.array(found)
+
+
+def _leave_out(step: float, reason: str) -> None:
+    warnings.warn(f"Doublings beyond the step {step:.6g} are left out: {reason}", RunWarning, stacklevel=5)
+
+
+def _lasting_memory(
+    stepmap: StepMap, units: Units, state: np.ndarray, step: float, period: int, free: np.ndarray
+) -> str | None:
+    """A state that sways a cycle's multiplier but is not settled by the cycle, as a running maximum or a count."""
+    rule, d = stepmap.recipe.rule, stepmap.d
+    if not (columns := columns_of(rule, d)):
+        return None
+    count = len(columns) + 1
+    masks, sizes = np.zeros((count, len(state))), np.full(count, step)
+    for mask, own in zip(masks, columns.values(), strict=False):
+        mask[d:][own] = free[d:][own]
+    # Away from zero, where a maximum does not undo it. The last row is the cycle itself.
+    nudges = 1e-2 * masks * np.where(np.abs(state) > 1e-6 * units.length, state, units.length)
+    cycles = find_cycles(stepmap, units, state + nudges, sizes, period, np.tile(free, (count, 1)))
+    is_kept = (np.abs(cycles.states - cycles.states[-1] - nudges) < 0.1 * np.abs(nudges)).any(axis=1)
+    is_felt = np.abs(np.abs(cycles.multiplier) - np.abs(cycles.multiplier[-1])) > 1e-6 + 100 * units.noise ** (2 / 3)
+    drift = np.abs(stepmap.after(state[None], sizes[:1], period)[0] - state) / units.length
+    for k, line in enumerate(rule.states):
+        if (is_kept[k] and is_felt[k]) or (line.target in clocks_of(rule).tested and (drift * masks[k] > 1e-4).any()):
+            return str(line.target.name)
+    return None
 
 
 def _continue_branch(

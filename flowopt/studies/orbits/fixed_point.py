@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from flowopt.model.potential import Potential
 from flowopt.model.structure import Structure, values_of
 from flowopt.solvers.convex import Curvature
 from flowopt.studies.orbits.autonomous import LATE
+from flowopt.studies.orbits.clocks import clocks_of, restless
 from flowopt.studies.orbits.kkt import KKT, at_point
 from flowopt.studies.orbits.spectrum import ReducedMetric
 from flowopt.symbolic.arrays import ACROSS_ELEMENTS, Operation, Vector, axis_of
@@ -45,6 +46,7 @@ class FixedPoint:
         is_apart = curvature.separable and not (len(kkt.normals) or self.rule.formulas.has(*ACROSS_ELEMENTS, Value))
         self.coupled = kkt.free | (not (is_apart and kkt.free.any()))
         self._given = {DIMENSION: len(w), **scheme._values_for(problem, len(w)), W: w, THETA: self.theta}
+        self._clocks, self._is_watched = clocks_of(self.rule), False
 
     def settled(self, step: float, nudge: float = 0.0) -> list[LineValues]:
         """The lines of a step from rest. A `nudge` is added to the first values, and lets memory drift for long."""
@@ -55,6 +57,8 @@ class FixedPoint:
             first[columns[target]] = LineValues(self, known)(formula) + nudge
             known[target] = first[columns[target]]
         known |= {K: LATE, T: LATE}
+        for counter, rise in self._clocks.counters.items():
+            first[columns[counter]] += LATE * evaluate(rise, known | {STEP: 1})
 
         def run(memory: np.ndarray) -> tuple[np.ndarray, list[LineValues]]:
             now, lines = known | {state: memory[own] for state, own in columns.items()}, []
@@ -66,10 +70,22 @@ class FixedPoint:
                     now[target] = value + np.zeros(d if axis_of(target) == DIMENSION else ())
             return np.hstack([[], *(now[state] for state in columns)]), lines
 
+        def refuse(states: Collection[sp.Symbol], is_moving: np.ndarray) -> None:
+            for state, own in columns.items():
+                if state in states and is_moving[own].any():
+                    raise restless(self.name, state)
+
+        if not (nudge or self._is_watched):
+            # Extrapolation would take the middle of a cycle for its end.
+            self._is_watched = True
+            refuse(columns, _cycling(lambda x: run(x)[0], first))
         memory = _limit(lambda x: run(x)[0], first, len(columns) + _DEPTH)
         if memory is None:
             raise self.no_rest()
         after, lines = run(memory)
+        if self._clocks.tested and nudge:
+            # Memory that drifts may yet come to a jump.
+            refuse(self._clocks.tested, np.abs(after - memory) > 1e-9 * np.maximum(np.abs(first), np.abs(after)))
         return run(memory + 1e3 * (after - memory))[1] if nudge else lines
 
     def require_fixed(self, lines: list[LineValues]) -> None:
@@ -139,6 +155,18 @@ class FixedPoint:
             f"{self.name} has no critical step: its memory of earlier steps does not fade, and changes the steps near "
             "the minimizer. So stability depends on the way there. Use bifurcation from your start."
         )
+
+
+def _cycling(advance: Callable[[np.ndarray], np.ndarray], x: np.ndarray) -> np.ndarray:
+    """Which entries an iteration takes round a short cycle."""
+    path = [x]
+    while len(path) < 3 * _DEPTH and not np.array_equal(x := advance(x), path[-1]):
+        path.append(x)
+    if len(path) < 3 * _DEPTH:
+        return np.zeros(len(x), bool)
+    late = np.array(path[_DEPTH:])
+    repeats = np.any([(late[p:] == late[:-p]).all(axis=0) for p in range(2, _DEPTH + 1)], axis=0)
+    return np.asarray(repeats & (np.ptp(late, axis=0) > 1e-9 * np.abs(path).max(axis=0)))
 
 
 def _limit(advance: Callable[[np.ndarray], np.ndarray], x: np.ndarray, depth: int) -> np.ndarray | None:

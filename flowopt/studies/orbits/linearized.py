@@ -132,8 +132,8 @@ class _Changes:
             return self._across(changes, partial(self._values.change, node))
         if isinstance(node, Map):
             return self._map(node, *changes)
-        if isinstance(node, sp.sign):
-            return self._require_apart(node, node.args[0])
+        if isinstance(node, sp.sign | sp.floor):
+            return self._require_apart(node, node.args[0], self._values(node) if isinstance(node, sp.floor) else 0)
         if isinstance(node, sp.Abs | sp.Max | sp.Min):
             if isinstance(node, sp.Abs):
                 node, changes = sp.Max(node.args[0], -node.args[0], evaluate=False), [changes[0], -changes[0]]
@@ -197,6 +197,6 @@ class _Changes:
             is_open = is_open & ~is_met
         return _sum(terms)
 
-    def _require_apart(self, node: sp.Basic, test: sp.Expr) -> None:
-        if self(test) is not None and not np.all(self._values(test)):
+    def _require_apart(self, node: sp.Basic, test: sp.Expr, jump: Any = 0) -> None:
+        if self(test) is not None and np.any(self._values(test) == jump):
             raise self._fixed.no_derivative(f"{as_text(node)} jumps there")
