@@ -73,6 +73,7 @@ class Scheme(Typed):
     @property
     def order(self) -> int | None:
         """The power of the step in its distance from its limit, up to 3. None if it has no limit from its start."""
+        self._require_values()
         try:
             expansion = self._expansion()
             if expansion.leaves_start():
@@ -108,7 +109,8 @@ class Scheme(Typed):
         return None if limit is None or limit._rule.is_gradient_flow else limit
 
     def _expansion(self, *, is_projected: bool = False) -> StepSeries:
-        """Its step as a series in the step size, if it has a limit."""
+        """Its step as a series in the step size, if it has a limit. That depends on its parameters."""
+        self._require_values()
         with self._explaining():
             expansion = _expanded(*past_switches(self._rule, self._values), is_projected)
             expansion.memory.decay(self._values)

@@ -58,12 +58,15 @@ class Typed(Stored):
         twin._values = {key: value for key, value in values.items() if key not in symbols or key.name in names}
         return twin
 
-    def _values_for(self, problem: Problem, d: int) -> Values:
-        """Those of the parameters, with any arrays in the order of a problem's coordinates."""
+    def _require_values(self) -> None:
         for name in (symbol.name for symbol in self._rule.parameters if symbol not in self._values):
             raise FormulaError(
                 f"{self.name} has the parameter {name!r}. Give its value, as in .with_params({name}=0.1)."
             )
+
+    def _values_for(self, problem: Problem, d: int) -> Values:
+        """Those of the parameters, with any arrays in the order of a problem's coordinates."""
+        self._require_values()
         if (length := self._values.get(DIMENSION)) is None:
             return self._values
         if length != d:

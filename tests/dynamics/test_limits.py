@@ -142,6 +142,7 @@ def test_a_modified_flow_survives_pickling():
         (fo.Scheme("u = w*exp(-step*grad(w)); w = u/sum(u)"), "can still move the point"),
         (fo.Scheme("G += grad(w)^2; w -= step*grad(w)/sqrt(G)", state={"G": 0}), "its state G"),
         (fo.Scheme("w -= step*0.5^(k//10)*grad(w)"), "floor or mod of k"),
+        (fo.Scheme("v = (w - old)/2; old = w; theta += v - step*grad(w)", state={"old": "w"}), "own maps"),
         (fo.Scheme("w -= step*where(sin(k) > 0, 0, 1)*grad(w)"), "no power series"),
         (fo.Scheme("w -= step*where(k < norm(w), 0, 1)*grad(w)"), "no power series"),
     ],
@@ -150,6 +151,14 @@ def test_a_rule_without_a_limit_says_why(scheme, reason):
     with pytest.raises(ValueError, match=f"{reason}.*dynamics="):
         scheme.dynamics()
     assert scheme.order is None
+
+
+def test_a_limit_asks_for_a_parameter_that_has_no_value():
+    scheme = fo.Scheme("v = b*v - step*grad(w); theta += v", state={"v": 0}, params={"b": None})
+    for ask in (scheme.dynamics, lambda: scheme.order):
+        with pytest.raises(fo.FormulaError, match=r"with_params\(b="):
+            ask()
+    assert scheme.with_params(b=0.5).order == 1
 
 
 @pytest.mark.parametrize("factor", ["exp(-t)", "2^(-t)", "1/(1 + t)^t", "1/E^(t + 1)", "exp(1)*E"])
