@@ -105,7 +105,7 @@ class DualAveraging(RungeKutta):
 
 
 class ProximalPoint(Scheme):
-    _tableau, _in_lanes, _has_own_limit, order = Tableau(np.ones((1, 1)), np.ones(1)), False, False, 1
+    _tableau, _has_own_limit, order = Tableau(np.ones((1, 1)), np.ones(1)), False, 1
 
     def __init__(self) -> None:
         self._read("theta = proximal(theta, step)", None, None, "proximal_point", is_flow=False, solvers=["proximal"])
@@ -129,8 +129,6 @@ class ProximalPoint(Scheme):
 
 class ProximalGradient(RungeKutta):
     """An MD step that is implicit in the terms with kinks in single coordinates."""
-
-    _in_lanes = False
 
     def __init__(self) -> None:
         super().__init__(name="proximal_gradient")

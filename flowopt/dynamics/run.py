@@ -152,7 +152,7 @@ def run_quietly(
         noise = partial(uniforms, streams, lanes, len(origin)) if streams else None
         return stepping.bind(lanes, samples.sample(lanes, len(origin)) if samples else None, noise)
 
-    in_lanes = scheme._in_lanes and (geometry._routines.separable or not recipe.rule.takes_root)
+    in_lanes = scheme._takes_lanes(problem, starts.d) and (geometry._routines.separable or not recipe.rule.takes_root)
     stepping, count = Stepping(problem, scheme, recipe), len(origin) if in_lanes or recipe.rule.is_euler else 1
     layout = samples.layout(problem, count, starts.d) if samples else problem._layout(count, starts.d)
     w0, rows = np.ascontiguousarray(starts.rows), rows_of(recipe.rule, starts.d)

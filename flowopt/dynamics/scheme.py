@@ -53,8 +53,6 @@ class Scheme(Typed):
 
     # If its step is a Runge-Kutta step for the gradient flow: the tableau, which may be implicit.
     _tableau: Tableau | None = None
-    # Whether its step takes a stride above 1 when the problem does.
-    _in_lanes = True
     # Whether it projects the sum of all its gradients, so that projections do not feed back into its state.
     _is_lazy = False
     # Whether `compare` measures it against its own limit, and not the gradient flow.
@@ -162,6 +160,10 @@ class Scheme(Typed):
             raise ValueError(
                 f"{self.name} draws noise(), and {purpose} needs a scheme without it. Study it with run(..., repeats=)."
             )
+
+    def _takes_lanes(self, problem: Problem, d: int) -> bool:
+        """Whether its step takes a stride above 1 when the problem does. A solver of its own may not."""
+        return not self._rule.has_solvers
 
     def _recipe(self, problem: Problem) -> Recipe:
         """The rule that it runs on a problem."""

@@ -15,7 +15,7 @@ from flowopt.dynamics.stepping.delta import Delta, old_names, read_delta
 from flowopt.dynamics.stepping.driver import Lanes
 from flowopt.dynamics.stepping.step import Recipe
 from flowopt.errors import FormulaError
-from flowopt.kernels.blocks import copy, count_broken, fill
+from flowopt.kernels.blocks import count_broken, fill, lane_magnitude
 from flowopt.kernels.graph import Argument, Value
 from flowopt.kernels.pointers import Floats, Ints, call, where
 from flowopt.kernels.routine import Routine, routine
@@ -84,12 +84,10 @@ class SteepestDescent(Scheme):
             if not (isinstance(norm, int) and norm == 1):
                 raise ValueError("Give either norm= or delta=, and not both.")
             old_names(delta)
-            self._in_lanes = False
         elif self._delta_params:
             raise ValueError("params= holds the parameters of delta=, and there is no delta.")
         elif np.ndim(self.norm) == 2:
             self._quadratic = _quadratic(self.norm)
-            self._in_lanes = self._quadratic._routines.in_lanes
         elif read_p(norm) is None:
             raise ValueError(f"norm must be a number p >= 1, inf or a positive definite matrix, not {norm!r}.")
         elif self.norm == 2:
@@ -123,6 +121,11 @@ class SteepestDescent(Scheme):
                 "potential: with norm=2 or a matrix, and no Sublevel. Use one of those, or mirror_descent."
             )
 
+    def _takes_lanes(self, problem: Problem, d: int) -> bool:
+        if self.delta is not None:
+            return self._cost(problem, np.zeros(d), d).separable and not problem._coordinates.symmetric
+        return self._quadratic is None or self._quadratic._routines.in_lanes
+
     def _recipe(self, problem: Problem) -> Recipe:
         return Recipe(self._rule, solvers=_solver, is_closed=True)
 
@@ -133,9 +136,9 @@ class SteepestDescent(Scheme):
         layout = lanes.layout
         if name == "argmin":
             old = layout.block()
-            cost, rows = self._cost(problem, old), problem._coordinates.symmetry(layout.d)
+            cost, rows = self._cost(problem, old, layout.d), problem._coordinates.symmetry(layout.d)
             invert = projection(cost, Region(Rows(rows, np.zeros(rows.shape[0])) if rows.nnz else None), layout)
-            return _by_delta(invert=invert, old=old, status=lanes.status, d=layout.d)
+            return _by_delta(invert=invert, old=old, status=lanes.status, **layout._asdict())
         if name != "direction":
             return None
         if self._quadratic is None:
@@ -148,11 +151,11 @@ class SteepestDescent(Scheme):
         setting = f"norm={self.norm!r}" if self.delta is None else f"delta={self.delta!r}"
         return f"SteepestDescent({setting}, name={self.name!r})"
 
-    def _cost(self, problem: Problem, old: np.ndarray) -> Convex:
-        """`delta` as a function of the new point, from whatever point the array `old` (d,) holds."""
+    def _cost(self, problem: Problem, old: np.ndarray, d: int) -> Convex:
+        """`delta` as a function of the new point, from whatever points the block `old` holds."""
         labels = problem._coordinates.labels
-        if (key := (*(problem._coordinates.names if labels is None else labels), len(old))) not in self._deltas:
-            self._deltas[key] = read_delta(self.delta, self._delta_params, problem, len(old))
+        if (key := (*(problem._coordinates.names if labels is None else labels), d)) not in self._deltas:
+            self._deltas[key] = read_delta(self.delta, self._delta_params, problem, d)
         return self._deltas[key].from_point(old)
 
     def _in_own_geometry(self, problem: Problem) -> Problem:
@@ -186,13 +189,15 @@ def _quadratic(matrix: Any) -> Potential:
 
 
 @routine
-def _by_delta(_: int, new: Floats, w: Floats, g: Floats, *, invert: Routine, old: Floats, status: Ints, d: int) -> None:
-    copy(old, w, d)
-    for i in range(d):
-        g[i] = -g[i]
-    call(invert, 1, new, g)
-    if count_broken(new, 1, d, 1) and not count_broken(g, 1, d, 1):
-        status[0] = FAILED
+def _by_delta(
+    n: int, new: Floats, w: Floats, g: Floats, *, invert: Routine, old: Floats, status: Ints, d: int, stride: int
+) -> None:
+    for k in range(d * stride):
+        old[k], g[k] = w[k], -g[k]
+    call(invert, n, new, g)
+    for lane in range(n if count_broken(new, n, d, stride) else 0):
+        if lane_magnitude(g, lane, d, stride) < math.inf and not lane_magnitude(new, lane, d, stride) < math.inf:
+            status[lane] = FAILED
 
 
 @routine
@@ -204,6 +209,6 @@ def _largest_alone(n: int, slope: Floats, w: Floats, g: Floats, *, largest: Floa
     for i in range(0, d * stride, stride):
         for lane in range(n):
             # An entry that is not a number must come through.
-            is_chosen = not abs(g[i + lane]) < largest[lane] and largest[lane] == largest[lane]
-            slope[i + lane] = where(is_chosen, g[i + lane], 0.0 * g[i + lane])
-            largest[lane] = where(is_chosen, math.nan, largest[lane])
+            entry, most = g[i + lane], largest[lane]
+            is_chosen = (not abs(entry) < most) & (most == most)
+            slope[i + lane], largest[lane] = where(is_chosen, entry, 0.0 * entry), where(is_chosen, math.nan, most)

@@ -19,7 +19,10 @@ from flowopt.solvers.newton import SearchBox, newton_inverse
 
 
 class Extent(NamedTuple):
-    """The box around a domain, and a point well inside the domain. Each has the shape (d,)."""
+    """The box around a domain, and a point well inside the domain. Each has the shape (d,).
+
+    For a separable function with no bounds, the centre may be a block.
+    """
 
     low: np.ndarray
     high: np.ndarray

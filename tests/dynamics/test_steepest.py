@@ -64,9 +64,10 @@ def test_only_the_domain_of_the_geometry_counts():
 
 
 @pytest.mark.parametrize("delta", ["x*log(x/x_old) - x + x_old", "sum(w*log(w/w_old) - w + w_old)"])
-def test_a_divergence_for_delta_gives_mirror_descent(delta):
+@pytest.mark.parametrize("more", [0, 5, 70])
+def test_a_divergence_for_delta_gives_mirror_descent(delta, more):
     problem = fo.Problem("x*log(x) + y*log(y)", "(1 - x)^2 + 5*(y - x^2)^2")
-    starts = [[0.2, 2.0], [1.0, 1e-30]]
+    starts = [[0.2, 2.0], [1.0, 1e-30], *np.random.default_rng(0).uniform(0.2, 1.2, (more, 2))]
     found = fo.run(problem, fo.SteepestDescent(delta=delta), starts, "0.05/sqrt(k)", steps=20)
     assert_allclose(found.w, fo.mirror_descent(problem, starts, "0.05/sqrt(k)", steps=20).w, rtol=1e-12)
 
@@ -84,6 +85,10 @@ def test_delta_with_parameters_named_variables_and_flat_curvature():
 def test_a_delta_too_weak_to_hold_the_step_fails():
     with pytest.warns(fo.RunWarning, match="failed"):
         one_step(fo.SteepestDescent(delta="sqrt(1 + (x - x_old)^2)"))
+    starts, weak = np.c_[np.linspace(-2.01, 2.01, 40)], fo.SteepestDescent(delta="sqrt(1 + (x - x_old)^2)")
+    with pytest.warns(fo.RunWarning, match="failed"):
+        found = fo.run(fo.Problem("w^2/2", "w^2/2"), weak, starts, 1, steps=1)
+    assert (found.status == np.where(np.abs(starts[:, 0]) < 1, "done", "failed")).all()
 
 
 def test_norms_of_inner_products_project():

@@ -175,3 +175,16 @@ def test_a_shifted_potential_has_a_shifted_inverse(shift):
     psi = fo.Potential("cosh(w - c) + (w - c)^4", params={"c": shift})
     w = np.array([[0.0], [1], [-9], [70]])
     np.testing.assert_allclose(psi.inverse_gradient(np.sinh(w) + 4 * w**3), shift + w, rtol=1e-15)
+
+
+@pytest.mark.parametrize("layout", [Layout(45), Layout(1, 64)])
+@pytest.mark.parametrize(
+    "formula", ["cosh(w) + w^2/2", "abs(w) + w^4", "loggamma(w)", "sqrt(1 + w^2)", "-log(w) - log(1 - w)"]
+)
+def test_roots_in_vectors_are_those_found_alone(formula, layout):
+    psi, rng = potential(f"sum({formula})"), np.random.default_rng(0)
+    # Not 1 itself, which two of these gradients round to on a whole interval.
+    thetas = 0.9 * rng.permutation([*WIDE, np.nan, *rng.normal(size=160) * 10.0 ** rng.integers(-3, 3, 160)])
+    rows = thetas.reshape(-1, layout.d)
+    together = apply(lambda own: Convex.inverse(psi._routines, own), layout, layout.d, rows)
+    np.testing.assert_allclose(together.ravel(), numerical(psi, np.c_[thetas]).ravel(), rtol=1e-13)

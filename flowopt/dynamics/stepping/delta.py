@@ -41,7 +41,7 @@ class Delta:
     domain: Domain
 
     def from_point(self, old: np.ndarray) -> Convex:
-        """The cost of moving from whatever point the array `old` (d,) holds at the time."""
+        """The cost of moving from whatever points the block `old` holds at the time."""
         return _Cost(_kernels(self.formula, self.domain), self.values, old)
 
 

@@ -82,7 +82,7 @@ def _critical_step(scheme: Scheme, kkt: KKT) -> float:
     curvature: Curvature = kkt.problem.geometry._routines
     rule, tableau, is_gradient = scheme._rule, scheme._tableau, kkt.problem.objective._routines.is_gradient
     if isinstance(scheme, SteepestDescent) and scheme.delta is not None:
-        curvature = scheme._cost(kkt.problem, kkt.w)
+        curvature = scheme._cost(kkt.problem, kkt.w, len(kkt.w))
     if rule.is_euler or isinstance(scheme, SteepestDescent):
         tableau = as_scheme("natural_gradient")._tableau
     elif not (rule.needs_potential or rule.formulas.has(Dual, Solve) or kkt.is_constrained):

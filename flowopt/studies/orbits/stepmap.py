@@ -95,7 +95,7 @@ class StepMap:
             Job(
                 self.scheme.name,
                 Stepping(self.problem, self.pruned_scheme, self.recipe, **more).bind,
-                self.problem._layout(count if self.scheme._in_lanes else 1, d),
+                self.problem._layout(count if self.scheme._takes_lanes(self.problem, d) else 1, d),
                 plan_steps(step, steps, None, None, one_start=False).flatten((count,)),
                 every,
                 self.w0 if states is None else self.points(states),
