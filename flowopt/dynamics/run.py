@@ -116,6 +116,7 @@ def run_quietly(
     sampling: str = "uniform",
     seed: Any = None,
     repeats: int | None = None,
+    needs_theta: bool = True,
 ) -> Trajectory:
     """`run` from checked starts, without the warning: for studies, to which a breakdown is a finding."""
     scheme._require_defined(problem)
@@ -160,6 +161,7 @@ def run_quietly(
         scheme.name, partial(bind, stepping=stepping), layout, plan.flatten(batch), every, w0, theta0, origin, rows
     )
     may_saturate = isinstance(geometry, Potential) and theta0 is not None and geometry.kernels.may_saturate
+    job.has_theta = needs_theta or may_saturate
     if not streams:
         # The sum for the average is a third of a long vector's traffic, so it waits until it is asked for.
         is_long = (

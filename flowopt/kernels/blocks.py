@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from flowopt.kernels.jit import inlined
-from flowopt.kernels.pointers import Floats, add_to, at, larger, prefetch
+from flowopt.kernels.pointers import Floats, Ints, add_to, at, larger, prefetch
 from flowopt.kernels.routine import address_of
 
 LANES = 64
@@ -138,8 +138,21 @@ def take_lane(point: Floats, block: Floats, lane: int, d: int, stride: int) -> N
     else:
         for i in range(d):
             point[i] = block[i * LANES + lane]
+
+
+@inlined
+def take_lanes(points: Floats, places: Ints, block: Floats, n: int, d: int, stride: int) -> None:
+    """Each lane to its place among some points, unless that is negative."""
+    if stride == 1:
+        copy(at(points, places[0] * d), block, d * (places[0] >= 0))
+    elif d:
+        for i in range(d):
+            for lane in range(n):
+                if places[lane] >= 0:
+                    points[places[lane] * d + i] = block[i * LANES + lane]
         # Each lane writes its own history, and the processor does not foresee so many streams.
-        prefetch(at(point, d + 2 * VECTOR))
+        for lane in range(n):
+            prefetch(at(points, (places[lane] + 1) * d + 2 * VECTOR))
 
 
 @inlined

@@ -30,6 +30,8 @@ def graph_code(module: ir.Module, size: int) -> bytes:
 
 def loop_code(instructions: str, entry: str, name: str) -> bytes:
     """The object file for Numba's instructions, in which the function `entry` gets this name, and no other is seen."""
+    # Numba keeps a function apart from its C wrapper, which would double each call.
+    instructions = instructions.replace("{ noinline }", "{ alwaysinline }")
     with binding.create_context() as context, binding.parse_assembly(instructions, context) as parsed:
         for value in (*parsed.functions, *parsed.global_variables):
             if value.name == entry:

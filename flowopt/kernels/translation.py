@@ -33,6 +33,7 @@ from flowopt.symbolic.selections import Selection
 from flowopt.symbolic.trees import find
 
 _MULTIPLIED_OUT = 16  # The largest power that is cheaper by multiplication.
+_LONGEST_CHAIN = 4  # A longer sum is taken by halves, which wait less on one another.
 # For each operation: its routine, and which of the results it is.
 _BUILTINS = {
     operations.MatrixProduct: ("matmul", 0),
@@ -190,6 +191,8 @@ class Translation:
         return reduce(function, args) if isinstance(node, sp.Max | sp.Min) else function(*args)
 
     def _sum(self, terms: Sequence[sp.Expr]) -> Any:
+        if len(terms) > _LONGEST_CHAIN:
+            return self._sum(terms[: len(terms) // 2]) + self._sum(terms[len(terms) // 2 :])
         total = self(terms[0])
         for term in terms[1:]:
             if term.is_Mul and term.args[0].is_Number and term.args[0] < 0 and term not in self._known:

@@ -88,6 +88,8 @@ class CallableRoutines:
 
 
 def _shaped(result: Any, shape: tuple[int, ...], name: str) -> np.ndarray:
+    if type(result) is np.ndarray and result.dtype == float and result.shape == shape:
+        return result
     array = np.empty(0) if result is None else read_array(result, f"The {name} function's result").array
     if array.size != math.prod(shape):
         found = "None" if result is None else f"shape {array.shape}"

@@ -14,11 +14,11 @@ from flowopt.dynamics.integrators.dop853 import dop853
 from flowopt.dynamics.integrators.review import COARSE
 from flowopt.dynamics.integrators.segment import STIFF, STUCK, Method, Options, Request, Runs, Segment
 from flowopt.dynamics.integrators.taylor import may_have_series, taylor_method, taylor_program
-from flowopt.dynamics.integrators.tolerance import begin_lane
+from flowopt.dynamics.integrators.tolerance import begin_scales
 from flowopt.dynamics.status import DONE, IMPRECISE, MAX_STEPS
 from flowopt.dynamics.system import System
 from flowopt.kernels import team, threads
-from flowopt.kernels.blocks import Layout, copy, padded, put_lane, take_lane
+from flowopt.kernels.blocks import Layout, copy, padded, put_lane, take_lane, take_lanes
 from flowopt.kernels.jit import inlined
 from flowopt.kernels.pointers import Floats, Ints, advance_counter, at, call, where
 from flowopt.kernels.program import Program
@@ -118,25 +118,24 @@ def bind(
         segment=segment,
         control=control,
         ends=ends,
-        times=times,
+        times=np.append(times, np.inf),
         outputs=len(times),
         every_step=request.every_step,
         max_steps=options.max_steps,
         patience=patience,
         capacity=segment.t.shape[1],
         blocks=layout.block(3 if len(times) else 1),
-        rows=layout.rows(10),
-        tallies=np.zeros(3 * layout.stride, np.int64),
+        rows=layout.rows(11),
+        tallies=np.zeros(4 * layout.stride, np.int64),
         runs=len(starts.states),
         **layout._asdict(),
     )
 
 
 @inlined
-def _keep(segment: Segment, place: int, t: float, w: Floats, state: Floats, lane: int, d: int, stride: int) -> None:
-    segment.t[place] = t
-    take_lane(at(segment.w, place * d), w, lane, d, stride)
-    take_lane(at(segment.state, place * d), state, lane, d, stride)
+def _keep(segment: Segment, places: Ints, w: Floats, state: Floats, n: int, d: int, stride: int) -> None:
+    take_lanes(segment.w, places, w, n, d, stride)
+    take_lanes(segment.state, places, state, n, d, stride)
 
 
 @routine
@@ -166,13 +165,15 @@ def _integrate(
     t, step, left, error = rows, at(rows, stride), at(rows, 2 * stride), at(rows, 3 * stride)
     end, fraction, window_start = at(rows, 4 * stride), at(rows, 5 * stride), at(rows, 6 * stride)
     taken, attempts, unusual = at(rows, 7 * stride), at(rows, 8 * stride), at(rows, 9 * stride)
+    # The next time to keep, and where a point goes.
+    due, places = at(rows, 10 * stride), at(tallies, 3 * stride)
     run, count, reported = tallies, at(tallies, stride), at(tallies, 2 * stride)
     # Runs are claimed a few at a time, so that threads seldom meet.
-    share = 16 if runs > 1024 else 1
+    share = 16 if runs > 1024 else runs if runs <= stride else 1
     next_run = last_run = progress = n = 0
     has_room = True
     for lane in range(stride):
-        run[lane] = -1
+        run[lane], due[lane] = -1, math.inf
         t[lane] = end[lane] = left[lane] = 0.0
         put_lane(state, lane, starts.states, d, stride)
 
@@ -186,13 +187,13 @@ def _integrate(
             if next_run < runs:
                 run[lane], next_run, n = next_run, next_run + 1, max(n, lane + 1)
                 t[lane] = step[lane] = window_start[lane] = taken[lane] = attempts[lane] = 0.0
-                count[lane] = reported[lane] = 0
+                count[lane], reported[lane], due[lane] = 0, 0, times[0]
                 left[lane] = end[lane] = ends[run[lane]]
-                put_lane(state, lane, at(starts.states, run[lane] * d), d, stride)
-                origin, unit = at(starts.origins, run[lane] * d), starts.units[run[lane]]
-                begin_lane(method.scales, lane, origin, unit, method.first_reach, d, stride)
-                for k in range(lane, size, stride):
-                    w[k] = new_w[k] = math.nan
+                first, unit = run[lane] * d, starts.units[run[lane]]
+                for i in range(d):
+                    k = i * stride + lane
+                    state[k], w[k], new_w[k] = starts.states[first + i], math.nan, math.nan
+                    begin_scales(method.scales, k, starts.origins[first + i], unit, method.first_reach, size)
         has_room = False
         while n and run[n - 1] < 0:
             n -= 1
@@ -205,12 +206,10 @@ def _integrate(
         while outputs:
             pending = 0
             for lane in range(n):
-                fraction[lane] = -1.0
-                if run[lane] >= 0 and error[lane] <= 1.0 and count[lane] < outputs:
-                    ahead = times[count[lane]] - t[lane]
-                    if ahead <= step[lane] or step[lane] == left[lane] or t[lane] + step[lane] >= end[lane]:
-                        fraction[lane] = ahead / step[lane] if ahead > 0.0 else 0.0
-                        pending += 1
+                ahead, is_last = due[lane] - t[lane], (step[lane] == left[lane]) | (t[lane] + step[lane] >= end[lane])
+                is_due = (error[lane] <= 1.0) & (ahead < math.inf) & ((ahead <= step[lane]) | is_last)
+                fraction[lane] = where(is_due, where(ahead > 0.0, ahead / step[lane], 0.0), -1.0)
+                pending += is_due
             if not pending:
                 break
             if not is_extended:
@@ -220,10 +219,11 @@ def _integrate(
                 is_extended = True
             call(method.interpolate, width, between_w, between_state, fraction)
             for lane in range(n):
+                places[lane] = run[lane] * capacity + count[lane] if fraction[lane] >= 0.0 else -1
+                count[lane] += fraction[lane] >= 0.0
                 if fraction[lane] >= 0.0:
-                    place = run[lane] * capacity + count[lane]
-                    _keep(segment, place, times[count[lane]], between_w, between_state, lane, d, stride)
-                    count[lane] += 1
+                    due[lane] = times[count[lane]]
+            _keep(segment, places, between_w, between_state, n, d, stride)
 
         for i in range(d):
             for lane in range(width):
@@ -240,16 +240,21 @@ def _integrate(
             attempts[lane] += 1.0 - method.is_cut[lane]  # A step that an event cuts short is no sign of stiffness.
             is_routine = (left[lane] > 0.0) & (step[lane] > EPSILON * t[lane] + 1e-300)
             is_routine &= (taken[lane] < max_steps) & (attempts[lane] < _WINDOW) & (error[lane] != COARSE)
-            unusual[lane] = where(is_routine, every_step or d > 64, 1.0)
+            unusual[lane] = where(is_routine, d > 64, 1.0)
+
+        if every_step:
+            for lane in range(n):
+                is_kept, places[lane] = run[lane] >= 0 and error[lane] <= 1.0, -1
+                if is_kept and count[lane] < capacity:
+                    places[lane] = run[lane] * capacity + count[lane]
+                    segment.t[places[lane]] = t[lane]
+                count[lane] += is_kept
+            _keep(segment, places, w, state, n, d, stride)
 
         for lane in range(n):
             if not unusual[lane] or run[lane] < 0:
                 continue
             index, outcome = run[lane], -1
-            if every_step and error[lane] <= 1.0:
-                if count[lane] < capacity:
-                    _keep(segment, index * capacity + count[lane], t[lane], w, state, lane, d, stride)
-                count[lane] += 1
             if error[lane] == COARSE:
                 outcome = IMPRECISE
             elif left[lane] <= 0.0:
@@ -270,7 +275,7 @@ def _integrate(
                 segment.count[index], segment.last_t[index] = count[lane], t[lane]
                 take_lane(at(segment.last_w, index * d), w, lane, d, stride)
                 take_lane(at(segment.last_state, index * d), state, lane, d, stride)
-                run[lane], end[lane], left[lane], has_room = -1, t[lane], 0.0, True
+                run[lane], end[lane], left[lane], due[lane], has_room = -1, t[lane], 0.0, math.inf, True
         if progress > 20 * runs:
             advance_counter(at(control, _PROGRESS), progress)
             progress = 0

@@ -72,7 +72,7 @@ class Request(NamedTuple):
 class Segment:
     """Some integrated runs. The first axis of each array counts them."""
 
-    # The points kept: of each run, the first `count`.
+    # The points kept: of each run, the first `count`. Times that were requested need not be filled in.
     t: Floats
     w: Floats
     state: Floats
@@ -88,7 +88,7 @@ class Segment:
     def empty(cls, runs: int, capacity: int, d: int) -> Segment:
         count, outcome, steps = np.zeros((3, runs), np.int64)
         points, last = (runs, capacity, d), (runs, d)
-        t, last_t = np.empty((runs, capacity)), np.zeros(runs)
+        t, last_t = np.zeros((runs, capacity)), np.zeros(runs)
         return cls(t, np.empty(points), np.empty(points), count, last_t, np.empty(last), np.empty(last), outcome, steps)
 
     def select(self, runs: Any) -> Segment:

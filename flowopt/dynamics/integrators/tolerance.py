@@ -47,7 +47,7 @@ class Tolerance:
         self.first_reach = 0.0 if options.is_relative else math.inf
 
     def begin(self, runs: Runs) -> None:
-        """`begin_lane`, for a layout of one lane and one run."""
+        """`begin_scales`, for a layout of one lane and one run."""
         origin = runs.origins[0]
         self.scales[ORIGIN], self.scales[SIZE] = origin, np.where(origin, np.abs(origin), runs.units[0])
         self.scales[REACH], self.scales[PEAK] = self.first_reach, 0.0
@@ -66,12 +66,10 @@ class Tolerance:
 
 
 @inlined
-def begin_lane(scales: Floats, lane: int, origin: Floats, unit: float, reach: float, d: int, stride: int) -> None:
-    size = d * stride
-    for i in range(d):
-        k = i * stride + lane
-        scales[ORIGIN * size + k], scales[SIZE * size + k] = origin[i], where(origin[i] != 0.0, abs(origin[i]), unit)
-        scales[REACH * size + k], scales[PEAK * size + k] = reach, 0.0
+def begin_scales(scales: Floats, k: int, origin: float, unit: float, reach: float, size: int) -> None:
+    """Those of one element of a block, at the start of a run."""
+    scales[ORIGIN * size + k], scales[SIZE * size + k] = origin, where(origin != 0.0, abs(origin), unit)
+    scales[REACH * size + k], scales[PEAK * size + k] = reach, 0.0
 
 
 @inlined
@@ -107,11 +105,22 @@ def allowed_errors(system: System, runs: Runs, options: Options) -> tuple[np.nda
     d = runs.states.shape[1]
     tolerance = Tolerance(system, Layout(d), options, 1.0)
     tolerance.scales[DEPTH] = 0.0
-    find, (allowed, on_w) = tolerance.on_state(), np.full((2, *runs.states.shape), np.nan)
-    for run, state in enumerate(runs.states.copy()):
-        tolerance.begin(runs.select(slice(run, run + 1)))
-        find(1, allowed[run], state, np.full(d, np.nan), on_w[run])
+    allowed, on_w = np.full((2, *runs.states.shape), np.nan)
+    own = Runs(runs.states.copy(), *map(np.ascontiguousarray, runs[1:]))
+    find, w, reach = tolerance.on_state(), np.empty(d), tolerance.first_reach
+    _for_each_run(find=find, runs=own, scales=tolerance.scales, reach=reach, w=w, d=d)(len(allowed), allowed, on_w)
     return allowed, on_w
+
+
+@routine
+def _for_each_run(
+    n: int, allowed: Floats, on_w: Floats, *, find: Routine, runs: Runs, scales: Floats, reach: float, w: Floats, d: int
+) -> None:
+    for run in range(n):
+        for i in range(d):
+            begin_scales(scales, i, runs.origins[run * d + i], runs.units[run], reach, d)
+            w[i] = math.nan
+        call(find, 1, at(allowed, run * d), at(runs.states, run * d), w, at(on_w, run * d))
 
 
 @routine

@@ -19,7 +19,7 @@ from flowopt.dynamics.status import DIVERGED, LEFT_DOMAIN, MAX_STEPS
 from flowopt.dynamics.stepping.step import ALARM, CLOCK, COUNT, SIZE, TIME
 from flowopt.dynamics.steps import StepPlan
 from flowopt.kernels import threads
-from flowopt.kernels.blocks import Layout, fill, lane_magnitude, padded, put_lane, take_lane
+from flowopt.kernels.blocks import Layout, fill, lane_magnitude, padded, put_lane, take_lane, take_lanes
 from flowopt.kernels.jit import inlined
 from flowopt.kernels.pointers import Floats, Ints, advance_counter, at, call
 from flowopt.kernels.pool import Pool
@@ -45,13 +45,15 @@ class Lanes:
     clock: Ints
     # Why a lane is not finite, if `advance` knows better than the driver.
     status: Ints
+    # Where each lane's point is to be saved.
+    places: Ints
     # A step's third block, which the driver's own rows follow.
     numbers: Floats
 
     def __init__(self, layout: Layout, runs: int, *, has_average: bool = True) -> None:
         self.layout, self.count, self.has_average = layout, min(runs, layout.stride), has_average
         self.is_large = runs >= _LARGE and layout.stride > 1
-        self.run, self.live, self.status = np.zeros((3, layout.stride), np.int64)
+        self.run, self.live, self.status, self.places = np.zeros((4, layout.stride), np.int64)
         self.clock, self.numbers = np.zeros(1, np.int64), layout.rows(_FACTOR + 1)
 
 
@@ -91,6 +93,8 @@ class Job:
     # If not, the record has only the times at which the runs end.
     has_times: bool = True
     has_average: bool = True
+    # Whether the record has theta, if that is the state.
+    has_theta: bool = True
     # Where its routines are kept between calls, and all that they depend on beside the problem and the layout.
     pool: tuple[Pool, Hashable] | None = None
 
@@ -140,7 +144,7 @@ def drive(job: Job, only: np.ndarray | None = None) -> Record:
     runs, d = len(job.origin), layout.d
     length = plan.lengths(every)
     slots = int(length.max(initial=1))
-    is_dual = job.theta0 is not None
+    is_dual = job.theta0 is not None and job.has_theta
     what = f"A history of {runs:,} by {slots:,} points in {d:,} coordinates"
     require_memory(runs * (slots * ((1 + is_dual) * d + job.rows + 2.0) + 2.0 * d), what, SAVE_LESS)
 
@@ -211,12 +215,10 @@ def _load(block: Floats, lanes: Lanes, starts: _Starts, first: int, n: int, rows
 
 
 @inlined
-def _save(results: _Results, place: int, block: Floats, lane: int, d: int, stride: int) -> None:
-    take_lane(at(results.w, place * d), block, lane, d, stride)
-    if results.duals:
-        take_lane(at(results.theta, place * d), at(block, d * stride), lane, d, stride)
-    if results.rows:
-        take_lane(at(results.declared, place * results.rows), at(block, 2 * d * stride), lane, results.rows, stride)
+def _save(results: _Results, places: Ints, block: Floats, n: int, d: int, stride: int) -> None:
+    take_lanes(results.w, places, block, n, d, stride)
+    take_lanes(results.theta, places, at(block, d * stride), n, results.duals, stride)
+    take_lanes(results.declared, places, at(block, 2 * d * stride), n, results.rows, stride)
 
 
 @inlined
@@ -261,7 +263,7 @@ def _drive(
     run, live, numbers, schedule, every = lanes.run, lanes.live, lanes.numbers, steps.schedule, results.every
     alarm, step, time = at(numbers, ALARM * stride), at(numbers, SIZE * stride), at(numbers, TIME * stride)
     scale, shared, factor = at(numbers, _SCALE * stride), at(numbers, _SHARED * stride), at(numbers, _FACTOR * stride)
-    slots, total = results.slots, (2 * d + results.rows) * stride
+    slots, places, total = results.slots, lanes.places, (2 * d + results.rows) * stride
     # If every point is saved, attending to the lanes for each would take longer than the steps.
     saves_in_passing = every == 1 and not stepper.settle
     takes_many = stepper.is_fused and not (schedule or saves_in_passing)
@@ -306,7 +308,8 @@ def _drive(
                     # A run that has ended repeats its last point to the end of the history.
                     unsaved = slots if ends else slot + 1
                     for place in range(index * slots + slot, index * slots + unsaved):
-                        _save(results, place, block, lane, d, stride)
+                        places[0] = place
+                        _save(results, places, at(block, lane), 1, d, stride)
                 if outcome:
                     _blank(results, index * slots + unsaved, slots - unsaved, d)
                 if outcome or ends:
@@ -340,8 +343,8 @@ def _drive(
                     time[lane] = time[lane] + step[lane] if schedule else (steps.elapsed + k) * scale[lane]
                 if saves_in_passing and k < pause and not is_broken:
                     for lane in range(n):
-                        if live[lane]:
-                            _save(results, run[lane] * slots + k, block, lane, d, stride)
+                        places[lane] = run[lane] * slots + k if live[lane] else -1
+                    _save(results, places, block, n, d, stride)
             if control[STOP]:
                 return
             if k - begun > 1 or d > 64 or k % 64 == 0:

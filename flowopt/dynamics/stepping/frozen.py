@@ -14,10 +14,10 @@ from flowopt.dynamics.status import FAILED
 from flowopt.dynamics.stepping.driver import Lanes
 from flowopt.dynamics.stepping.step import Recipe
 from flowopt.dynamics.system import GradientFlow, with_features
-from flowopt.kernels.blocks import Layout, copy, put_lane, take_lane
+from flowopt.kernels.blocks import Layout, copy, take_lanes
 from flowopt.kernels.chains import chain, copying
 from flowopt.kernels.graph import Argument, Value
-from flowopt.kernels.pointers import Floats, Ints, at, call
+from flowopt.kernels.pointers import Floats, Ints, call
 from flowopt.kernels.routine import Routine, routine
 from flowopt.kernels.threads import NEXT_BLOCK, new_control
 from flowopt.model.maps import Maps
@@ -66,6 +66,7 @@ def frozen_flow(problem: Problem, lanes: Lanes) -> Routine:
         control=control,
         g=g,
         starts=starts,
+        in_order=np.arange(stride, dtype=np.int64),
         ends=ends,
         arrivals=segment.last_state,
         outcomes=segment.outcome,
@@ -85,6 +86,7 @@ def _flow(
     control: Ints,
     g: Floats,
     starts: Floats,
+    in_order: Ints,
     ends: Floats,
     arrivals: Floats,
     outcomes: Ints,
@@ -93,14 +95,16 @@ def _flow(
     stride: int,
 ) -> None:
     copy(g, gradient, d * stride)
+    take_lanes(starts, in_order, w, stride, d, stride)
     for lane in range(stride):
-        take_lane(at(starts, lane * d), w, lane, d, stride)
         # A lane that has broken down would take hundreds of attempts in each step to fail again.
         ends[lane] = lane < n and abs(w[lane]) < math.inf
     control[NEXT_BLOCK] = 0
     call(integrate, 0)
+    for i in range(d):
+        for lane in range(n):
+            w[i * stride + lane] = arrivals[lane * d + i]
     for lane in range(n):
-        put_lane(w, lane, at(arrivals, lane * d), d, stride)
         if outcomes[lane] or not ends[lane]:
             w[lane] = math.nan
             status[lane] = 0 if outcomes[lane] == STUCK else FAILED

@@ -99,7 +99,7 @@ class Experiment:
         return follow(self.system, starts, t, options)
 
     def run(self, scheme: Scheme, starts: Points, step: float, **options: Any) -> Trajectory:
-        return run_quietly(self.problem, scheme, starts, step, **options, **self.sampling)
+        return run_quietly(self.problem, scheme, starts, step, needs_theta=False, **options, **self.sampling)
 
     def measure(self, sizes: Sequence[float]) -> list[dict[str, Outcome]]:
         """For each step size, the outcome of each scheme."""

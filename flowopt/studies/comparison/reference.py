@@ -11,7 +11,6 @@ from flowopt.arrays import generic_signs
 from flowopt.dynamics.flow import states_of
 from flowopt.dynamics.scheme import Scheme
 from flowopt.dynamics.system import GradientFlow
-from flowopt.dynamics.trajectory import Trajectory
 from flowopt.model.points import Points
 from flowopt.model.saturation import FAR_THETA
 from flowopt.studies.comparison.measure import Experiment
@@ -61,19 +60,20 @@ class Reference:
             self.flow = experiment.reference(starts, times)
         with np.errstate(all="ignore"):
             # A tolerance is relative to the point, but what has to be resolved is its motion.
-            w = self.flow.w[self.flow.ok]
+            w = np.asfortranarray(self.flow.w[self.flow.ok])
             share = np.fmin.reduce(np.ptp(w, axis=1).max(axis=1) / np.abs(w).max(axis=(1, 2)), initial=1)
             tight = replace(experiment, rtol=_TIGHT_RTOL)
             if share < 0.01 and np.array_equal((flow := tight.reference(starts, times)).ok, self.flow.ok):
                 experiment, self.flow = tight, flow
             self.experiment = experiment
-            self.second = replace(experiment, rtol=10 * experiment.rtol).reference(self._nudged(), times).w
-            self.motion = np.ptp(self.flow.w, axis=1, keepdims=True)
-            self.spacing = self._spacing(self.flow)
+            second = replace(experiment, rtol=10 * experiment.rtol).reference(self._nudged(), times)
+            # NumPy is slow to reduce the short axes unless the starts lie side by side.
+            self.w, self.second = np.asfortranarray(self.flow.w), np.asfortranarray(second.w)
+            self.motion, self.spacing = np.ptp(self.w, axis=1, keepdims=True), self._spacing()
 
     def accuracy(self) -> Accuracy:
         """In the experiment's norm."""
-        experiment, norm, w = self.experiment, self.experiment.norm, self.flow.w
+        experiment, norm, w = self.experiment, self.experiment.norm, self.w
         with np.errstate(all="ignore"):
             # Where no tolerance binds, the two flows take the same steps and agree on any error within it.
             share = experiment.rtol + experiment.atol / np.abs(w).max(axis=1, keepdims=True)
@@ -89,7 +89,7 @@ class Reference:
         """For each start, whether the scheme stays on the flow to the rounding of each coordinate."""
         spacing, visible = self.spacing.max(axis=1, keepdims=True), _VISIBLE * self.motion
         allowed = np.minimum(10 * _roundings(self.experiment.t / step) * spacing, 8 * spacing + visible)
-        is_on = (np.abs(self.second - self.flow.w) <= 4 * _NUDGE * spacing + visible).all(axis=(1, 2))
+        is_on = (np.abs(self.second - self.w) <= 4 * _NUDGE * spacing + visible).all(axis=(1, 2))
         tightest = replace(self.experiment, schemes=[scheme], rtol=_TIGHTEST_RTOL)
         for rows, _, run, flow, _ in tightest.pairs([step], "sup"):
             is_on[rows] &= (np.abs(run.w - flow) <= allowed[rows]).reshape(-1, *flow.shape).all(axis=(0, 2, 3))
@@ -103,15 +103,14 @@ class Reference:
         is_inside = problem.geometry._is_interior(moved)
         return Points(np.where(is_inside[:, None], moved, w0), problem._coordinates, "w0")
 
-    def _spacing(self, flow: Trajectory) -> np.ndarray:
+    def _spacing(self) -> np.ndarray:
         """One rounding of each coordinate."""
-        spacing, d = np.spacing(np.abs(flow.w)), flow.w.shape[-1]
-        if flow.dual is None:
+        spacing, d = np.spacing(np.abs(self.w)), self.w.shape[-1]
+        if self.flow.dual is None:
             return spacing
         # Dual schemes round theta, which can move w much further. That is magnified here to be seen.
-        signs = 2 * generic_signs(d)
-        theta = flow.dual.clip(-FAR_THETA, FAR_THETA)
-        theta += 1e3 * np.spacing(np.maximum.accumulate(np.abs(theta), axis=-2)) * signs
-        w = GradientFlow(self.experiment.problem).points_at(theta.reshape(-1, d)).reshape(flow.w.shape)
-        moved = np.abs(w - flow.w)
+        theta = np.asfortranarray(self.flow.dual).clip(-FAR_THETA, FAR_THETA)
+        theta += 2e3 * np.spacing(np.maximum.accumulate(np.abs(theta), axis=-2)) * generic_signs(d)
+        w = GradientFlow(self.experiment.problem).points_at(theta.reshape(-1, d)).reshape(theta.shape)
+        moved = np.abs(np.asfortranarray(w) - self.w)
         return np.fmin(np.fmax(spacing, moved / 1e3), 1e3 * spacing.max(axis=(1, 2), keepdims=True))
