@@ -153,6 +153,15 @@ def test_a_rule_without_a_limit_says_why(scheme, reason):
     assert scheme.order is None
 
 
+@pytest.mark.parametrize(("first", "power"), [("grad(w)", 2), (0, 1)])
+def test_the_predicted_error_covers_the_first_steps(first, power):
+    """On w' = -w, the first step of this method is off by step^2/2 from full memory, and by 11/12 step from none."""
+    rule = "g = grad(w); theta -= step*(23*g - 16*a + 5*b)/12; b = a; a = g"
+    scheme, step = fo.Scheme(rule, state={"a": first, "b": first}), np.array([2e-3, 1e-3])
+    predicted = fo.compare(fo.Problem("w^2/2", "w^2/2"), 1, 1, step=step, schemes=[scheme]).predicted["scheme"]
+    np.testing.assert_allclose(predicted, {2: 1 / 2, 1: 11 / 12}[power] * step**power, rtol=0.01)
+
+
 def test_a_limit_asks_for_a_parameter_that_has_no_value():
     scheme = fo.Scheme("v = b*v - step*grad(w); theta += v", state={"v": 0}, params={"b": None})
     for ask in (scheme.dynamics, lambda: scheme.order):

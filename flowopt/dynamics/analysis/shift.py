@@ -33,6 +33,14 @@ _BEND = 0.05
 _OPTIONS = flow_options(rtol=1e-14, default_atol=1e-16)._replace(method=THRIFTY)
 
 
+def transient_steps(scheme: Scheme) -> int:
+    """How many steps a rule's memory takes to fade, or 0 if it has none."""
+    expansion = scheme._expansion()
+    decay = expansion.memory.decay(scheme._values)
+    fading = math.ceil(math.log(_FADED) / math.log(decay)) if decay else 0
+    return (1 + len(scheme._rule.states) + expansion.warm_up + fading) * expansion.has_memory
+
+
 class ModifiedRule(RuleFlow):
     def __init__(self, problem: Problem, scheme: Scheme, terms: int, step: float) -> None:
         self._derived = scheme.dynamics(terms)
@@ -46,10 +54,8 @@ class ModifiedRule(RuleFlow):
                 f"The modified equation of {scheme.name} is singular at t = 0, where its first steps are not short "
                 "beside t, so no solution of it can be matched to a start. Use terms=0."
             )
-        decay = expansion.memory.decay(scheme._values)
-        self._is_shifted = expansion.has_memory and not is_singular and step > 0
-        fading = math.ceil(math.log(_FADED) / math.log(decay)) if decay else 0
-        self._wait = 1 + len(scheme._rule.states) + expansion.warm_up + fading
+        self._wait = transient_steps(scheme)
+        self._is_shifted = self._wait > 0 and not is_singular and step > 0
         if self._is_shifted and self._wait > _LONGEST_WAIT:
             raise ValueError(
                 f"The memory of {scheme.name} takes {self._wait:,} steps to fade, and the limit is {_LONGEST_WAIT:,}. "

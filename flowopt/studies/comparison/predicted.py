@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from flowopt.dynamics.analysis.prediction import NoPrediction, leading_error
+from flowopt.dynamics.analysis.shift import transient_steps
 from flowopt.dynamics.analysis.spread import MAX_COVARIANCE_DIMENSION, predicted_covariance
 from flowopt.dynamics.scheme import Scheme
 from flowopt.dynamics.system import GradientFlow
@@ -25,7 +26,9 @@ def predicted_errors(experiment: Experiment, step: np.ndarray) -> dict[str, np.n
         for scheme in part.schemes:
             with suppress(NoPrediction):
                 power, offset = leading_error(part.problem, scheme, part.starts.rows, times, float(step.min()))
-                bias = part.norm.size(flow, offset)[..., None] * step**power
+                sizes = part.norm.size(flow, offset)
+                sizes[:, 0] = np.maximum(sizes[:, 0], _transient(part, scheme, power, float(step.min())))
+                bias = sizes[..., None] * step**power
                 is_own = _is_own_limit(part, scheme, times, flow)
                 errors[scheme.name][is_own] = np.hypot(bias, np.sqrt(variance)).max(axis=1)[is_own]
     return errors
@@ -40,6 +43,15 @@ def predicted_spread(experiment: Experiment, step: np.ndarray) -> dict[str, np.n
         spread = np.sqrt(_variance(part, *_sampled_flow(part)).max(axis=1)[:, None] * step)
         spreads |= dict.fromkeys([scheme.name for scheme in part.schemes], spread)
     return {scheme.name: spreads[scheme.name] for scheme in experiment.schemes}
+
+
+def _transient(experiment: Experiment, scheme: Scheme, power: int, step: float) -> np.ndarray | float:
+    """For each start, the coefficient of the largest error while memory fades, which no modified equation shows."""
+    if experiment.at == "final" or scheme._tableau is not None or not (count := transient_steps(scheme)):
+        return 0.0
+    step = min(step, 0.01 * experiment.t / count)
+    (outcomes,) = replace(experiment, t=count * step, schemes=[scheme], sampling={}).measure([step])
+    return np.asarray(outcomes[scheme.name].errors.error / step**power)
 
 
 def _is_own_limit(experiment: Experiment, scheme: Scheme, times: np.ndarray, flow: np.ndarray) -> np.ndarray:
