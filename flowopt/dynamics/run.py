@@ -176,7 +176,7 @@ def run_quietly(
         # An MD step is also the flow of a frozen gradient, which needs no theta.
         has_flow = recipe.rule.is_euler and not (rows or problem._space.has_inequalities or geometry.kernels.has_kinks)
         frozen = Stepping(problem, as_scheme("mirror_descent"), FROZEN)
-        primal = replace(job, bind=partial(bind, stepping=frozen), theta0=None)
+        primal = replace(job, bind=partial(bind, stepping=frozen), theta0=None, pool=None)
         redo_saturated(problem, record, every, partial(drive, primal) if has_flow else None)
     elif recipe.rule.divides_by_metric:
         end_in_primal(problem, record, every)

@@ -70,6 +70,21 @@ def test_mirror_descent_goes_on_where_theta_rounds_to_the_end_of_its_range(step,
     assert run.final[1] == pytest.approx(-200 + steps * np.log1p(step), rel=1e-9)
 
 
+@pytest.mark.parametrize("runs", [1, 300])
+def test_a_batch_in_which_every_run_saturates(runs):
+    starts = np.zeros((runs, 1))
+    run = fo.mirror_descent(fo.Problem("log(1 + exp(x))", "-sigmoid(x)"), starts, 0.5, t=60)
+    with mpmath.workdps(60):
+        theta = mpmath.mpf(1) / 2
+        for _ in range(120):
+            theta += theta * (1 - theta) / 2
+        np.testing.assert_allclose(run.final, float(mpmath.log(theta / (1 - theta))), rtol=1e-9)
+    with pytest.warns(fo.RunWarning):
+        run = fo.mirror_descent(fo.Problem("log(1 + exp(x))", "-x"), starts, 0.2, steps=3)
+    np.testing.assert_allclose(run.w[-1, :, 0], [0, np.log(7 / 3), np.log(9), np.nan], atol=1e-14)
+    assert (run.status == "left_domain").all()
+
+
 @pytest.mark.parametrize("scheme", ["mirror_prox", "heun_dual", "proximal_point"])
 def test_other_schemes_say_that_theta_cannot_be_held(scheme):
     with pytest.warns(fo.RunWarning, match="precision"):
