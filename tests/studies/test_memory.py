@@ -53,12 +53,26 @@ def test_a_round_written_as_one_step():
 
 @pytest.mark.parametrize(
     ("rule", "first"),
-    [("c += 1", "min(1, c/20)"), ("c += 1", "where(c < 20, 0.1, 1)"), ("c += 2", "1 - 0.9^c"), ("c *= 0.9", "1 - c")],
+    [
+        ("c += 1", "min(1, c/20)"),
+        ("c += 1", "where(c < 20, 0.1, 1)"),
+        ("c += 2", "1 - 0.9^c"),
+        ("c *= 0.9", "1 - c"),
+        ("c *= 0.5", "1/(1 - c)"),
+        ("c = min(c + 1, 20)", "c/20"),
+        ("c = min(900, 1.1*c)", "c/900"),
+        ("c = max(c - 0.01, 0)", "1 - c"),
+    ],
 )
 def test_a_clock_that_ceases_to_matter(rule, first):
     scheme = fo.Scheme(f"{rule}; w -= step*({first})*grad(w)", state={"c": 1})
     assert fo.critical_step(WELL, scheme, 1) == pytest.approx(1, rel=1e-8)
     assert_allclose(fo.bifurcation(WELL, scheme, 0.9, [0.2, 1.25]).doublings, [1, 5**0.5 - 1], rtol=1e-7)
+
+
+def test_a_bias_correction_as_a_running_product():
+    scheme = fo.Scheme("p *= 0.5; m = (m + grad(w))/2; theta -= step*m/(1 - p)", state={"p": 1, "m": 0})
+    assert fo.critical_step(WELL, scheme, 1) == pytest.approx(3, rel=1e-8)
 
 
 PATIENT = "g = grad(w); c = where(norm(g) < 0.1, c + 1, 0); w -= step*where(c == 50, 3, 1)*g; c = where(c == 50, 0, c)"

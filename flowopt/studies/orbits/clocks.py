@@ -29,6 +29,8 @@ class Clocks(NamedTuple):
     alone: Rule
     # The states, other than counters, on which a jump depends.
     tested: set[sp.Symbol]
+    # The states that depend on a first value that the start decides.
+    from_start: set[sp.Symbol]
 
 
 @lru_cache(maxsize=64)
@@ -62,14 +64,16 @@ def clocks_of(rule: Rule) -> Clocks:
         if not more and symbols_of(rise) <= given:
             counters[state] = rise
     alone = replace(rule, lines=(*lines, Line(W, W)), states=states)
-    return Clocks(counters, clocks - {*counters}, alone, tested & {*past} - {*counters})
+    unknown = {state for state, first, _ in rule.states if not symbols_of(first) <= given}
+    from_start = {state for state, own in past.items() if own & unknown}
+    return Clocks(counters, clocks - {*counters}, alone, tested & {*past} - {*counters}, from_start)
 
 
-def require_clocks_to_stop(scheme: Scheme) -> None:
-    """Raise if one that is no plain counter still moves after many steps."""
+def stopped_clocks(scheme: Scheme) -> dict[sp.Symbol, np.ndarray]:
+    """Where those that are no plain counters end. It raises if one still moves after many steps."""
     clocks, twin, d = clocks_of(scheme._rule), copy(scheme), scheme._values.get(DIMENSION, 1)
     if not clocks.others:
-        return
+        return {}
     twin._rule, flat = clocks.alone, Problem(euclidean(), "sum(w)")
     steps = min(2**18, 2**30 // (d + rows_of(twin._rule, d)))
     # It saves the start and the last two steps.
@@ -78,6 +82,7 @@ def require_clocks_to_stop(scheme: Scheme) -> None:
         path = found[state.name]
         if (np.abs(path[-1] - path[-2]) > 1e-9 * np.abs(path).max()).any():
             raise restless(scheme.name, state)
+    return {state: found[state.name][-1] for state in clocks.others - clocks.from_start}
 
 
 def restless(name: str, state: sp.Symbol) -> ValueError:
