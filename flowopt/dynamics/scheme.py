@@ -18,12 +18,12 @@ from flowopt.kernels.routine import Routine
 from flowopt.model.problem import Problem
 from flowopt.model.routines import Smooth
 from flowopt.model.space import Space
-from flowopt.symbolic.rules.late import past_switches
-from flowopt.symbolic.rules.limit import NoLimit, StepSeries
+from flowopt.symbolic.rules.limit import StepSeries
 from flowopt.symbolic.rules.maps import STEP, Dual, Grad, W
 from flowopt.symbolic.rules.multipliers import sees_multipliers
+from flowopt.symbolic.rules.phases import Phase, phases_of
 from flowopt.symbolic.rules.printing import as_text, lengths_of, series_as_text
-from flowopt.symbolic.rules.rule import Rule
+from flowopt.symbolic.rules.step import NoLimit
 from flowopt.symbolic.series.forests import Tableau
 
 MAX_TERMS = 5
@@ -73,15 +73,7 @@ class Scheme(Typed):
         """The power of the step in its distance from its limit, up to 3. None if it has no limit from its start."""
         self._require_values()
         try:
-            expansion = self._expansion()
-            if expansion.leaves_start():
-                return None
-            for power in (1, 2):
-                # Memory that starts away from its rest puts the whole run off by a step, and so does a jump.
-                is_off = power == 1 and (expansion.starts_off or self._rule.has_jumps)
-                if is_off or any(rates[power] != 0 for rates in expansion.limit(power).rates.values()):
-                    return power
-            return 3 - expansion.has_memory
+            return self._expansion().order()
         except ValueError:
             return None
 
@@ -110,7 +102,7 @@ class Scheme(Typed):
         """Its step as a series in the step size, if it has a limit. That depends on its parameters."""
         self._require_values()
         with self._explaining():
-            expansion = _expanded(*past_switches(self._rule, self._values), is_projected)
+            expansion = _expanded(phases_of(self._rule, self._values), is_projected)
             expansion.memory.decay(self._values)
         return expansion
 
@@ -196,5 +188,5 @@ def by_reference(schemes: Sequence[Scheme], dynamics: Dynamics | None) -> list[t
 
 
 @lru_cache(maxsize=64)
-def _expanded(rule: Rule, warm_up: int, is_projected: bool) -> StepSeries:
-    return StepSeries(rule, is_projected=is_projected, warm_up=warm_up)
+def _expanded(phases: tuple[Phase, ...], is_projected: bool) -> StepSeries:
+    return StepSeries(phases, is_projected=is_projected)

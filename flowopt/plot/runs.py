@@ -13,7 +13,7 @@ from flowopt.dynamics.scheme import Scheme, by_reference
 from flowopt.dynamics.trajectory import Trajectory
 from flowopt.model.problem import Problem
 from flowopt.plot import style
-from flowopt.symbolic.rules.limit import NoLimit
+from flowopt.symbolic.rules.step import NoLimit
 
 SCHEMES = ("mirror_descent", "natural_gradient")
 

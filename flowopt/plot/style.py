@@ -17,7 +17,7 @@ from matplotlib.font_manager import FontProperties
 from flowopt.dynamics.equations import Dynamics
 from flowopt.dynamics.scheme import Scheme
 from flowopt.dynamics.typed import Typed, qualifiers
-from flowopt.symbolic.rules.limit import NoLimit
+from flowopt.symbolic.rules.step import NoLimit
 
 # Okabe and Ito's palette, and then mostly Paul Tol's: colour-blind readers can tell their colours apart.
 _LOOKS = {

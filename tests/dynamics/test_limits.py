@@ -37,6 +37,10 @@ RULES = {
     "textbook_momentum": fo.Scheme("new = w - step*grad(w)/9 + (w - old)/2; old = w; w = new", state={"old": "w"}),
     "textbook_nesterov": fo.Scheme("y = w + (w - old)/2; old = w; w = y - step*grad(y)/9", state={"old": "w"}),
     "warm_up": fo.Scheme("share = k/n; theta = theta - step*min(1, share)*grad(w)", params={"n": 7}),
+    "smooth_warm_up": fo.Scheme("theta -= step*tanh(k/5)*grad(w)"),
+    "stairs_to_a_floor": fo.Scheme("theta -= step*max(0.3, 0.5^(k // 4))*grad(w)"),
+    "pause": fo.Scheme("theta -= step*where((k - 11)^2 < 5, 0, 1)*grad(w)"),
+    "delayed": fo.Scheme("g = grad(w); theta -= step*b; b = a; a = g", state={"a": 0, "b": 0}),
     "late_start": fo.Scheme("theta = theta - step*where(k <= 3, 0, 1)*grad(w)"),
     "rmsprop": fo.Scheme("g = grad(w); v = (v + g^2)/2; theta = theta - step*g/sqrt(v + 1)", state={"v": 1}),
 }
@@ -53,7 +57,7 @@ def distances(problem, w0, scheme, terms, steps, t=0.5):
 def test_n_terms_give_the_order_n_plus_one(name):
     problem, w0 = PROBLEMS["simplex" if len(name) % 2 else "entropic"]
     for terms in range(3):
-        coarse, fine = distances(problem, w0, RULES[name], terms, np.array([1 / 1024, 1 / 2048]))
+        coarse, fine = distances(problem, w0, RULES[name], terms, np.array([1 / 512, 1 / 1024]))
         assert np.log2(coarse / fine) == pytest.approx(terms + 1, abs=0.15)
 
 
@@ -145,6 +149,14 @@ def test_a_modified_flow_survives_pickling():
         (fo.Scheme("v = (w - old)/2; old = w; theta += v - step*grad(w)", state={"old": "w"}), "own maps"),
         (fo.Scheme("w -= step*where(sin(k) > 0, 0, 1)*grad(w)"), "no power series"),
         (fo.Scheme("w -= step*where(k < norm(w), 0, 1)*grad(w)"), "no power series"),
+        (fo.Scheme("w -= step*where(k % 5 == 0, 0, 1)*grad(w)"), "floor or mod of k"),
+        (fo.Scheme("w -= step*where(k % 2 == 0, 3, 1)*grad(w)"), "floor or mod of k"),
+        (fo.Scheme("w -= step*where(k % n == 7, 0, 1)*grad(w)", params={"n": 10**6}), "floor or mod of k"),
+        (fo.Scheme("w -= step*max(k % 4, 1)*grad(w)"), "floor or mod of k"),
+        (fo.Scheme("w -= step*where(cos(pi*k) > 0, 0, 1)*grad(w)"), "no power series"),
+        (fo.Scheme("w -= step*where(cos(k) > 0.999999, 0, 1)*grad(w)"), "no power series"),
+        (fo.Scheme("w -= step*where((-1)^k > 0, 0, 1)*grad(w)"), "no power series"),
+        (fo.Scheme("w -= step*(2 + (-1)^k)*grad(w)"), "no power series"),
     ],
 )
 def test_a_rule_without_a_limit_says_why(scheme, reason):
@@ -212,13 +224,65 @@ def test_lines_that_grow_without_bound_when_written_out_are_refused(lines):
     [
         ("v = v/2 - step*grad(w); theta = theta + v", {"v": 0.1}),
         ("z = z - step*grad(w); theta = z", {"z": 0}),
-        ("a = b; b = a; theta = theta - step*a*grad(w)", {"a": 1, "b": 2}),
+        ("theta -= where(k <= 3, 0.1, step)*grad(w)", None),
+        ("theta -= where(k == 70, 0.1, step)*grad(w)", None),
+        ("theta -= (0.1^k + step)*grad(w)", None),
+        ("s += 0.1^k*norm(w); theta -= step*s*grad(w)", {"s": 1}),
+        ("s = where(k <= 30, 0.99*s, s); theta -= step*s*grad(w)", {"s": 1}),
     ],
 )
 def test_a_rule_that_jumps_at_its_start_claims_no_order(rule, state):
     scheme = fo.Scheme(rule, state=state)
     assert scheme.order is None
     assert distances(*PROBLEMS["entropic"], scheme, 0, [1e-4]) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("rule", "state", "end"),
+    [
+        ("a = b; b = a; theta -= step*a*grad(w)", {"a": 1, "b": 2}, 3 * np.exp(-2)),
+        ("s = where(k == 1, 2*norm(grad(w)), s); theta -= step*grad(w)/s", {"s": 1}, 3 * np.exp(-1 / 6)),
+        ("a = where(k == n, w, a); theta -= step*(grad(w) + w - a)", {"a": 0}, 1.5 + 1.5 * np.exp(-2)),
+    ],
+)
+def test_the_limit_starts_where_the_first_steps_put_a_slow_state(rule, state, end):
+    scheme, bowl = fo.Scheme(rule, state=state, params={"n": 9}), fo.Problem("w^2/2", "w^2/2")
+    assert scheme.order == 1
+    assert fo.flow(bowl, 3, 1, dynamics=scheme.dynamics()).final == pytest.approx(end, rel=1e-7)
+    assert fo.run(bowl, scheme, 3, 1e-5, t=1, save="last").final == pytest.approx(end, rel=1e-3)
+
+
+HEUN = "g = grad(w); slope = (g + grad(primal(theta - step*g)))/2"
+
+
+@pytest.mark.parametrize(
+    ("rule", "order"),
+    [
+        ("g = grad(w); theta -= step*where(k == 1, g, (3*g - a)/2); a = g", 2),
+        ("g = grad(w); theta -= step*(3*g - a)/2; a = g", 1),
+        (
+            "g = grad(w); theta -= step*where(k == 1, g, (23*g - 16*a + 5*where(k == 2, 2*a - g, b))/12); b = a; a = g",
+            2,
+        ),
+        (f"{HEUN}; theta -= step*where(k <= 2, slope, (23*g - 16*a + 5*b)/12); b = a; a = g", 3),
+        (f"{HEUN}; theta -= step*min(1, k/20)*slope", 1),
+        (f"{HEUN}; theta -= step*(1 - 0.5^k)*slope", 1),
+        (f"{HEUN}; theta -= step*where(k < 6, g, slope)", 2),
+    ],
+)
+def test_the_order_counts_the_first_steps(rule, order):
+    scheme = fo.Scheme(rule, state={name: 0 for name in "ab" if f"{name} =" in rule})
+    study = fo.compare(*PROBLEMS["entropic"], t=0.5, schemes=[scheme], step=[5e-4, 2.5e-4])
+    errors = study.error["scheme"]
+    assert scheme.order == order
+    assert np.log2(errors[0] / errors[1]) == pytest.approx(order, abs=0.05)
+    assert study.predicted["scheme"][0] == pytest.approx(errors[0], rel=0.05)
+
+
+@pytest.mark.parametrize("name", ["adams_bashforth", "optimistic", "delayed"])
+def test_memory_that_is_passed_on_keeps_high_orders(name):
+    coarse, fine = distances(*PROBLEMS["entropic"], RULES[name], 3, np.array([1 / 128, 1 / 256]))
+    assert np.log2(coarse / fine) == pytest.approx(4, abs=0.15)
 
 
 @pytest.mark.parametrize("name", RULES)

@@ -273,3 +273,16 @@ def test_matrix_algebra_in_a_rule():
 def test_a_division_by_zero_in_the_first_step_is_named():
     with pytest.warns(fo.RunWarning, match="k is 1, t is 0"):
         fo.run(fo.Problem("w^2/2", "w^2"), fo.Scheme("w -= step*grad(w)/(1 - 0.9^t)"), 1, 0.1, steps=3)
+
+
+@pytest.mark.parametrize(
+    ("power", "base", "exponent"),
+    [
+        ("(-1)^k", -1, np.arange(1, 51)),
+        ("(-0.5)^(k - 1)", -0.5, np.arange(50)),
+        ("(-1)^(k // 3)", -1, np.arange(1, 51) // 3),
+    ],
+)
+def test_a_negative_number_has_powers_of_k(power, base, exponent):
+    run = fo.run(fo.Problem("w^2/2", "w"), fo.Scheme(f"w -= step*{power}*grad(w)"), 0, 1, steps=50)
+    np.testing.assert_allclose(run.w[1:, 0], -np.cumsum(base**exponent), atol=1e-14)

@@ -33,12 +33,13 @@ _BEND = 0.05
 _OPTIONS = flow_options(rtol=1e-14, default_atol=1e-16)._replace(method=THRIFTY)
 
 
-def transient_steps(scheme: Scheme) -> int:
-    """How many steps a rule's memory takes to fade, or 0 if it has none."""
+def transient_steps(scheme: Scheme, power: int) -> int:
+    """How many steps a rule's memory takes to fade, up to this power of the step, or 0 if it has none."""
     expansion = scheme._expansion()
     decay = expansion.memory.decay(scheme._values)
     fading = math.ceil(math.log(_FADED) / math.log(decay)) if decay else 0
-    return (1 + len(scheme._rule.states) + expansion.warm_up + fading) * expansion.has_memory
+    # Each pass of an error through all the states multiplies it by the step.
+    return (2 + (power + 1) * len(scheme._rule.states) + expansion.warm_up + fading) * expansion.has_memory
 
 
 class ModifiedRule(RuleFlow):
@@ -54,7 +55,7 @@ class ModifiedRule(RuleFlow):
                 f"The modified equation of {scheme.name} is singular at t = 0, where its first steps are not short "
                 "beside t, so no solution of it can be matched to a start. Use terms=0."
             )
-        self._wait = transient_steps(scheme)
+        self._wait = transient_steps(scheme, terms)
         self._is_shifted = self._wait > 0 and not is_singular and step > 0
         if self._is_shifted and self._wait > _LONGEST_WAIT:
             raise ValueError(

@@ -47,7 +47,7 @@ def predicted_spread(experiment: Experiment, step: np.ndarray) -> dict[str, np.n
 
 def _transient(experiment: Experiment, scheme: Scheme, power: int, step: float) -> np.ndarray | float:
     """For each start, the coefficient of the largest error while memory fades, which no modified equation shows."""
-    if experiment.at == "final" or scheme._tableau is not None or not (count := transient_steps(scheme)):
+    if experiment.at == "final" or scheme._tableau is not None or not (count := transient_steps(scheme, power)):
         return 0.0
     step = min(step, 0.01 * experiment.t / count)
     (outcomes,) = replace(experiment, t=count * step, schemes=[scheme], sampling={}).measure([step])

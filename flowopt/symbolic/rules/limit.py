@@ -8,9 +8,8 @@ for the time h is one step. m0 is the memory's fixed point at h = 0, and each la
 from __future__ import annotations
 
 import itertools
-import math
-from collections.abc import Collection, Iterator, Mapping
-from typing import NamedTuple, TypeAlias
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import sympy as sp
@@ -19,19 +18,16 @@ from flowopt.symbolic import calculus
 from flowopt.symbolic.arrays import Largest, Matrix, Operation, Vector, axis_of
 from flowopt.symbolic.evaluate import evaluate
 from flowopt.symbolic.formula import Values
+from flowopt.symbolic.rules.first_steps import FirstSteps
 from flowopt.symbolic.rules.maps import STEP, THETA, Dual, K, Primal, Solve, T, W
 from flowopt.symbolic.rules.normal import NormalForm, Terms
-from flowopt.symbolic.rules.rule import Rule, require_small
+from flowopt.symbolic.rules.phases import Phase
+from flowopt.symbolic.rules.step import Formulas, NoLimit, coefficient, one_step, power_series
 from flowopt.symbolic.selections import Entries, Selection
-from flowopt.symbolic.trees import find, remembered, symbols_of
+from flowopt.symbolic.trees import find, symbols_of
 
-Formulas: TypeAlias = dict[sp.Symbol, sp.Expr]
 # By a map and its count of leading arguments.
 _INVERSES = {(Primal, 0): Dual, (Dual, 0): Primal, (Solve, 1): Dual, (Dual, 1): Solve}
-
-
-class NoLimit(ValueError):
-    """A rule follows no flow that can be derived. The message continues a sentence about the rule."""
 
 
 class Limit(NamedTuple):
@@ -61,12 +57,10 @@ class Memory(NamedTuple):
 
 
 class StepSeries:
-    """A rule's step as a power series in its size. With `is_projected`, a new `w` may need projecting on equalities.
+    """A rule's late steps as a series in their size. With `is_projected`, `w` may need projecting on equalities."""
 
-    The rule holds from the step `warm_up` on, if the earlier ones differ.
-    """
-
-    def __init__(self, rule: Rule, *, is_projected: bool = False, warm_up: int = 0) -> None:
+    def __init__(self, phases: Sequence[Phase], *, is_projected: bool = False) -> None:
+        self.warm_up, rule = phases[-1].first - 1, phases[-1].rule
         if any(node.has(K) for node in rule.formulas.atoms(sp.floor)):
             raise NoLimit("it takes floor or mod of k, which jumps ever more often")
         if rule.has_solvers or rule.formulas.has(Largest):
@@ -77,9 +71,10 @@ class StepSeries:
             raise NoLimit("it draws noise(), so it follows a diffusion")
         scalars = [symbol for symbol in rule.parameters if not isinstance(symbol, Vector | Matrix)]
         self._rule, self._normal = rule, NormalForm([*scalars, T], is_projected=is_projected)
+        self._first = FirstSteps(phases, NormalForm(scalars, is_projected=is_projected), is_projected=is_projected)
         self._bases: dict[sp.Expr, None] = {}
-        self._step = self._one_step(is_projected)
-        self._still = still = {symbol: self._coefficient(new, 0) for symbol, new in self._step.items()}
+        self._step = one_step(rule, is_projected, self._late)
+        self._still = still = {symbol: self._normal(coefficient(new, 0)) for symbol, new in self._step.items()}
         states = [line.target for line in rule.states]
         self._rest, unmet = self._solve({s: still[s] - s for s in (*states[::-1], rule.point)}, states[::-1])
         if unmet and not any(line.formula.has(STEP) for line in rule.lines):
@@ -90,11 +85,8 @@ class StepSeries:
             raise NoLimit(f"steps of size 0 keep changing its state {unmet[0].name}, or settle it on no formula")
         self._slow = [symbol for symbol in self._step if symbol not in self._rest]
         self.memory = Memory(tuple(self._bases), self._polynomial(still))
-        self.warm_up, first = warm_up, self._first_values()
-        self.has_memory = bool(self._rest or self._bases or warm_up or any(s.formula.has(STEP) for s in rule.states))
-        self.starts_off = warm_up > 1 or any(
-            self._normal(first[s] - rest.xreplace(first)) != 0 for s, rest in self._rest.items()
-        )
+        starts_by_step = any(line.formula.has(STEP) for line in rule.states)
+        self.has_memory = bool(self._rest or self._bases or self.warm_up or starts_by_step)
         self._rates: dict[sp.Symbol, list[sp.Expr]] = {symbol: [] for symbol in self._slow}
         self._manifold = {symbol: [self._rest.get(symbol, symbol)] for symbol in self._step}
 
@@ -107,42 +99,38 @@ class StepSeries:
         rates = {symbol: [rate.xreplace(plain) for rate in own[: terms + 1]] for symbol, own in self._rates.items()}
         return Limit(rates, {s: self._start(s).xreplace(plain) for s in self._slow[1:]}, self._normal)
 
+    def order(self) -> int | None:
+        """The power of the step in the iterates' distance from the limit, up to 3. None if they never near it."""
+        self.limit(0)
+        unsettled = [symbol for symbol in self._slow if symbol not in self._first.settled]
+        if any(symbol == self._rule.point or self._residue(symbol) == 0 for symbol in unsettled):
+            return None
+        rates = {symbol: own[0] for symbol, own in self._rates.items()}
+        for power in (1, 2):
+            # A jump falls anywhere in a step.
+            if self._rule.has_jumps or any(own[power] != 0 for own in self.limit(power).rates.values()):
+                return power
+            if self._first.depart(rates, self._first.declared | self._first.settled, power):
+                return power
+        return 3
+
     def _start(self, state: sp.Symbol) -> sp.Expr:
         """That of a slow state. One that relaxes at a rate like 1/t, as a running mean does, forgets its own."""
-        first, residue = self._first_values(), self._normal(T * self._rates[state][0]).xreplace({T: sp.S.Zero})
+        first, residue = self._first.declared | self._first.settled, self._residue(state)
         if self._normal(residue.xreplace(first)) != 0 and calculus.partial(residue, state).could_extract_minus_sign():
             return self._solve({state: residue}, [state])[0].get(state, state).xreplace(first)
         return first[state]
 
-    def leaves_start(self) -> bool:
-        """Whether the memory, as it settles, moves what is slow by an amount that does not shrink with the step."""
-        first = self._first_values()
-        now = {symbol: first[symbol] for symbol in self._still}
-        for _ in range(len(self._rest) * self.starts_off):
-            now = {symbol: self._normal(require_small(new.xreplace(now), new)) for symbol, new in self._still.items()}
-            if any(self._normal(now[symbol] - first[symbol]) != 0 for symbol in self._slow):
-                return True
-        return False
+    def _residue(self, state: sp.Symbol) -> sp.Expr:
+        """The factor of 1/t in its rate."""
+        return self._normal(T * self._rates[state][0]).xreplace({T: sp.S.Zero})
 
-    def _point(self) -> Formulas:
-        return {W: Primal(THETA), THETA: THETA} if self._rule.is_dual else {W: W, THETA: Dual(W)}
-
-    def _first_values(self) -> Formulas:
-        first = self._point()
-        for line in self._rule.states:
-            first[line.target] = line.formula.xreplace(first).xreplace({STEP: sp.S.Zero, K: sp.S.One, T: sp.S.Zero})
-        return first
-
-    def _one_step(self, is_projected: bool) -> Formulas:
-        rule, now = self._rule, self._point()
-        for target, formula, _ in rule.lines:
-            fading = dict.fromkeys(find(formula, self._is_fading), sp.S.Zero)
-            value = require_small(formula.xreplace(fading).xreplace(now), formula)
-            if target == W and is_projected:
-                value = now[W] + Solve(now[W], Dual(now[W], value - now[W]))
-            now |= {target: value} | {W: {THETA: Dual(value)}, THETA: {W: Primal(value)}}.get(target, {})
-        lasting = (rule.point, *(line.target for line in rule.states))
-        return {symbol: _poles_outside(now.get(symbol, symbol).xreplace({K: T / STEP + 1})) for symbol in lasting}
+    def _late(self, formula: sp.Expr) -> sp.Expr:
+        """At a time t > 0, by which terms such as beta^k have faded."""
+        formula = formula.replace(
+            lambda node: isinstance(node, sp.tanh) and node.has(K), lambda node: 2 / (1 + sp.exp(-2 * node.args[0])) - 1
+        )
+        return formula.xreplace(dict.fromkeys(find(formula, self._is_fading), sp.S.Zero)).xreplace({K: T / STEP + 1})
 
     def _is_fading(self, node: sp.Basic) -> bool:
         if not ((node.is_Pow or isinstance(node, sp.exp)) and node.as_base_exp()[1].has(K)):
@@ -152,23 +140,12 @@ class StepSeries:
             self._bases[factor] = None
         return is_fading
 
-    def _coefficient(self, series: sp.Expr, power: int) -> sp.Expr:
-        for _ in range(power):
-            series = calculus.directional(series, {STEP: sp.S.One})
-        try:
-            value = series.xreplace({STEP: sp.S.Zero})
-        except (TypeError, ValueError):  # SymPy refuses to compare with what is not finite.
-            value = sp.nan
-        if value.has(sp.nan, sp.zoo, sp.oo, -sp.oo):
-            raise NoLimit("its step is no power series in the step size")
-        return self._normal(value / math.factorial(power))
-
     def _add_order(self) -> None:
         order = len(self._rates[self._rule.point]) + 1
         unknowns = {symbol: _like(symbol) for symbol in self._step}
         rates = {s: [*own, unknowns[s]] for s, own in self._rates.items()} | {T: [sp.S.One, *[sp.S.Zero] * order]}
         series = {s: [*own, unknowns[s] if s in self._rest else sp.S.Zero] for s, own in self._manifold.items()}
-        states, equations = {symbol: _series(own) for symbol, own in series.items()}, {}
+        states, equations = {symbol: power_series(own) for symbol, own in series.items()}, {}
         for symbol, own in series.items():
             # The Lie series of the flow: each term is the last one's derivative along it, times h/n.
             flowed = own[order]
@@ -181,7 +158,7 @@ class StepSeries:
                     self._normal(sp.Add(*(changes[i][j - i] for i in range(j + 1))) / n) for j in range(order)
                 ]
                 flowed += own[order]
-            equations[symbol] = flowed - self._coefficient(self._step[symbol].xreplace(states), order)
+            equations[symbol] = flowed - self._normal(coefficient(self._step[symbol].xreplace(states), order))
         found, unmet = self._solve(dict(reversed(equations.items())), [*unknowns.values()][::-1])
         if unmet or len(found) < len(unknowns):
             raise NoLimit("its memory acts on the point through the problem's own maps, which cannot be solved for")
@@ -262,20 +239,3 @@ def _beside_projection(terms: Terms, u: sp.Expr, right: sp.Expr, _: Collection[s
 def _like(symbol: sp.Symbol) -> sp.Symbol:
     name = f"[{symbol.name}]"
     return Vector(name, symbol.axis) if isinstance(symbol, Vector) else sp.Symbol(name, real=True)
-
-
-def _series(coefficients: list[sp.Expr]) -> sp.Expr:
-    return sp.Add(*(STEP**power * coefficient for power, coefficient in enumerate(coefficients)))
-
-
-@remembered
-def _poles_outside(node: sp.Expr) -> sp.Expr:
-    """Each sum with the lowest power of the step taken out, if that is negative, so that such powers cancel."""
-    if STEP not in symbols_of(node) or not node.args:
-        return node
-    node = node.func(*map(_poles_outside, node.args))
-    if not node.is_Add:
-        return node
-    powers = (sp.S(term.as_powers_dict()[STEP]) for term in node.args)
-    lowest = min((power for power in powers if power.is_Number), default=0)
-    return sp.Mul(STEP**lowest, sp.Add(*(term / STEP**lowest for term in node.args))) if lowest < 0 else node

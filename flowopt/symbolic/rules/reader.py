@@ -214,6 +214,9 @@ class _Builder(Builder):
         return {}
 
     def operate(self, node: Tree, args: list[sp.Expr]) -> sp.Expr:
+        if node.op == "^" and args[0].is_Number and args[0] < 0 and _is_whole(args[1]):
+            # A negative base has no power that can be differentiated or taken through a logarithm.
+            return self.algebra.multiply(sp.cos(sp.pi * args[1]), self.algebra.power(-args[0], args[1]))
         if node.op != "map":
             return super().operate(node, args)
         if node.value in STAIRS:
@@ -224,3 +227,8 @@ class _Builder(Builder):
         if node.value == "noise":
             return Noise(self.noises.setdefault(node, len(self.noises)), *args)
         return MAPS[node.value][0](*args) if node.value in MAPS else Solver(sp.Symbol(node.value), *args)
+
+
+def _is_whole(count: sp.Expr) -> bool:
+    """Whether it depends on k, and is a whole number in every step."""
+    return bool(count.has(K) and count.xreplace({K: sp.Dummy(integer=True)}).is_integer)
