@@ -11,6 +11,7 @@ import numpy as np
 from matplotlib import rcParams
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.collections import PolyCollection
 from matplotlib.legend import Legend
 from matplotlib.patches import Rectangle
 from matplotlib.text import Text
@@ -20,6 +21,7 @@ from matplotlib.transforms import Bbox, offset_copy
 _SAMPLE, _PAD, _GAP = 1.7, 0.5, 1.0
 # The share of its axes that a legend may take up, inside them or below, and the rows that it may have below.
 _MOST_ROOM, _MOST_ROWS = 0.3, 6
+_CORNERS = ("upper right", "upper left", "lower left", "lower right")
 _INWARD = np.array([1, 1, -1, -1])
 
 
@@ -51,7 +53,7 @@ def place_legend(ax: Axes, entries: Mapping[str, Any] | None = None, *, inside: 
     if ax.get_subplotspec() is None:
         return options
     frame = _Frame(ax)
-    if is_below := bool(entries) and not (inside and _hides_nothing(ax)):
+    if is_below := bool(entries) and not (inside and _find_room(ax, options)):
         options = _below(ax, frame)
         legend: Any = ax.legend(entries.values(), entries.keys(), **options)
         legend.set_loc = partial(_move_inside, legend)
@@ -76,17 +78,29 @@ def _layout_engine(ax: Any) -> Any:
     return ax.figure.get_layout_engine()
 
 
-def _hides_nothing(ax: Any) -> bool:
+def _find_room(ax: Any, options: dict[str, Any]) -> bool:
+    """Move the legend to where it hides no line, and put that in its options. Gives whether there is such a place."""
     ax.autoscale_view()
-    box = ax.get_legend().get_window_extent().padded(2)
-    if box.width > ax.bbox.width or box.size.prod() > _MOST_ROOM * ax.bbox.size.prod():
-        return False
-    paths = [(line, line.get_transform().transform_path(line.get_path())) for line in ax.lines]
-    return not any(
-        box.count_contains(path.vertices) if line.get_linestyle() == "None" else path.intersects_bbox(box, filled=False)
-        for line, path in paths
-        if len(path.vertices)
-    )
+    legend = ax.get_legend()
+    # Matplotlib's search would count the arrows of a background as data, slowly, and again in each drawing.
+    has_background = any(type(one) is PolyCollection for one in ax.collections)
+    for place in _CORNERS if has_background else ["best"]:
+        legend.set_loc(place)
+        box = legend.get_window_extent().padded(2)
+        if box.width > ax.bbox.width or box.size.prod() > _MOST_ROOM * ax.bbox.size.prod():
+            return False
+        if not any(_is_hidden(line, box) for line in ax.lines):
+            options["loc"] = place
+            return True
+    return False
+
+
+def _is_hidden(line: Any, box: Bbox) -> bool:
+    """Whether any of it is in the box."""
+    path = line.get_transform().transform_path(line.get_path())
+    if line.get_linestyle() == "None" or not len(path.vertices):
+        return bool(box.count_contains(path.vertices))
+    return bool(path.intersects_bbox(box, filled=False))
 
 
 def _below(ax: Any, frame: _Frame) -> dict[str, Any]:
