@@ -124,7 +124,7 @@ class SteepestDescent(Scheme):
     def _takes_lanes(self, problem: Problem, d: int) -> bool:
         if self.delta is not None:
             return self._cost(problem, np.zeros(d), d).separable and not problem._coordinates.symmetric
-        return self._quadratic is None or self._quadratic._routines.in_lanes
+        return self._quadratic is None or (self._quadratic._routines.in_lanes and self._space(problem).in_lanes)
 
     def _recipe(self, problem: Problem) -> Recipe:
         return Recipe(self._rule, solvers=_solver, is_closed=True)

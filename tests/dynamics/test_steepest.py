@@ -101,6 +101,15 @@ def test_norms_of_inner_products_project():
         one_step(fo.SteepestDescent(1), linear(constraint=fo.Box(-1, 1)))
 
 
+@pytest.mark.parametrize("batch_size", [None, 1])
+def test_a_batch_projects_in_the_norm_and_not_in_the_potential(batch_size):
+    goal, starts = np.array([0.9, 0.4, 0.1]), np.random.default_rng(0).dirichlet([9] * 3, 9)
+    problem = fo.Problem(fo.potentials.entropy(), fo.Objective("sum((w - c)^2)/2", data={"c": [goal]}), fo.Simplex())
+    run = fo.run(problem, fo.SteepestDescent(2), starts, 0.1, steps=1, batch_size=batch_size)
+    moved = starts - 0.1 * (starts - goal)
+    assert_allclose(run.final, moved - (moved.sum(axis=1, keepdims=True) - 1) / 3)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
