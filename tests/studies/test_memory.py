@@ -75,6 +75,19 @@ def test_a_bias_correction_as_a_running_product():
     assert fo.critical_step(WELL, scheme, 1) == pytest.approx(3, rel=1e-8)
 
 
+@pytest.mark.parametrize(
+    ("rule", "state", "critical"),
+    [
+        ("rate = where(k == 10, rate/2, rate); w -= rate*grad(w)", {"rate": "step"}, 4),
+        ("rate = min(2*rate, step); w -= rate*grad(w)", {"rate": "step/1000"}, 2),
+        ("share = 1/2 - 0.9^k/4; p *= share; w -= step*grad(w)/(1 - p*share)", {"p": 1}, 2),
+    ],
+)
+def test_a_number_that_the_first_steps_set(rule, state, critical):
+    bowl = fo.Problem("(x^2 + y^2)/2", "x^2/2 + y^2/4")
+    assert fo.critical_step(bowl, fo.Scheme(rule, state=state), [0, 0]) == pytest.approx(critical, rel=1e-8)
+
+
 PATIENT = "g = grad(w); c = where(norm(g) < 0.1, c + 1, 0); w -= step*where(c == 50, 3, 1)*g; c = where(c == 50, 0, c)"
 
 

@@ -11,7 +11,7 @@ import sympy as sp
 
 from flowopt.dynamics.scheme import Scheme
 from flowopt.model.problem import Problem
-from flowopt.studies.orbits.clocks import clocks_of, stopped_clocks
+from flowopt.studies.orbits.clocks import clocks_of, require_clocks_to_stop
 from flowopt.symbolic.arrays import Axis
 from flowopt.symbolic.evaluate import evaluate
 from flowopt.symbolic.formula import DIMENSION
@@ -68,7 +68,7 @@ def require_autonomous(scheme: Scheme, problem: Problem, d: int) -> None:
     rule, known = scheme._rule, dict[sp.Expr, sp.Expr]()
     rises = {K: sp.S.One, T: sp.S.One, **clocks_of(rule).counters}
     given, values = {*rises, STEP, *rule.parameters}, {DIMENSION: d, **scheme._values_for(problem, d), STEP: 1}
-    stopped_clocks(scheme)
+    require_clocks_to_stop(scheme)
 
     def is_given(node: sp.Basic) -> bool:
         return not node.has(RuleMap) and all(isinstance(name, Axis) for name in symbols_of(node) - given)

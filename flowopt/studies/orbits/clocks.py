@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from copy import copy
 from dataclasses import replace
-from functools import lru_cache
+from functools import cache, lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ from flowopt.dynamics.typed import rows_of
 from flowopt.model.problem import Problem
 from flowopt.potentials import euclidean
 from flowopt.symbolic.formula import DIMENSION
-from flowopt.symbolic.rules.maps import STEP, THETA, RuleMap, W
+from flowopt.symbolic.rules.maps import STEP, THETA, RuleMap, T, W
 from flowopt.symbolic.rules.rule import Line, Rule
 from flowopt.symbolic.trees import symbols_of
 
@@ -69,20 +70,31 @@ def clocks_of(rule: Rule) -> Clocks:
     return Clocks(counters, clocks - {*counters}, alone, tested & {*past} - {*counters}, from_start)
 
 
-def stopped_clocks(scheme: Scheme) -> dict[sp.Symbol, np.ndarray]:
-    """Where those that are no plain counters end. It raises if one still moves after many steps."""
+def require_clocks_to_stop(scheme: Scheme) -> None:
+    """Raise if one that is no plain counter still moves after many steps."""
+    for state, path in _paths(scheme, 0.01).items():
+        if (np.abs(path[-1] - path[-2]) > 1e-9 * np.abs(path).max()).any():
+            raise restless(scheme.name, state)
+
+
+def late_clocks(scheme: Scheme) -> Callable[[float], dict[sp.Symbol, np.ndarray]]:
+    """For a step size, where those are after many steps, unless the start decides that."""
+    clocks, paths = clocks_of(scheme._rule), cache(partial(_paths, scheme))
+    has_step = clocks.alone.formulas.has(STEP, T)
+    return lambda step: {
+        state: path[-1] for state, path in paths(step if has_step else 1.0).items() if state not in clocks.from_start
+    }
+
+
+def _paths(scheme: Scheme, step: float) -> dict[sp.Symbol, np.ndarray]:
+    """Each clock that is no plain counter, at the start and in the last two of many steps."""
     clocks, twin, d = clocks_of(scheme._rule), copy(scheme), scheme._values.get(DIMENSION, 1)
     if not clocks.others:
         return {}
     twin._rule, flat = clocks.alone, Problem(euclidean(), "sum(w)")
     steps = min(2**18, 2**30 // (d + rows_of(twin._rule, d)))
-    # It saves the start and the last two steps.
-    found = run_quietly(flat, twin, flat._starts(np.zeros(d)), 0.01, steps=steps + 1, save=steps).state
-    for state in sorted(clocks.others, key=str):
-        path = found[state.name]
-        if (np.abs(path[-1] - path[-2]) > 1e-9 * np.abs(path).max()).any():
-            raise restless(scheme.name, state)
-    return {state: found[state.name][-1] for state in clocks.others - clocks.from_start}
+    found = run_quietly(flat, twin, flat._starts(np.zeros(d)), step, steps=steps + 1, save=steps).state
+    return {state: found[state.name] for state in sorted(clocks.others, key=str)}
 
 
 def restless(name: str, state: sp.Symbol) -> ValueError:

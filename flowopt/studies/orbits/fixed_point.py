@@ -15,7 +15,7 @@ from flowopt.model.potential import Potential
 from flowopt.model.structure import Structure, values_of
 from flowopt.solvers.convex import Curvature
 from flowopt.studies.orbits.autonomous import LATE
-from flowopt.studies.orbits.clocks import clocks_of, restless, stopped_clocks
+from flowopt.studies.orbits.clocks import clocks_of, late_clocks, restless
 from flowopt.studies.orbits.kkt import KKT, at_point
 from flowopt.studies.orbits.spectrum import ReducedMetric
 from flowopt.symbolic.arrays import ACROSS_ELEMENTS, Operation, Vector, axis_of
@@ -46,7 +46,7 @@ class FixedPoint:
         is_apart = curvature.separable and not (len(kkt.normals) or self.rule.formulas.has(*ACROSS_ELEMENTS, Value))
         self.coupled = kkt.free | (not (is_apart and kkt.free.any()))
         self._given = {DIMENSION: len(w), **scheme._values_for(problem, len(w)), W: w, THETA: self.theta}
-        self._clocks, self._stopped, self._is_watched = clocks_of(self.rule), stopped_clocks(scheme), False
+        self._clocks, self._late_clocks, self._is_watched = clocks_of(self.rule), late_clocks(scheme), False
 
     def settled(self, step: float, nudge: float = 0.0) -> list[LineValues]:
         """The lines of a step from rest. A `nudge` is added to the first values, and lets memory drift for long."""
@@ -57,7 +57,7 @@ class FixedPoint:
             first[columns[target]] = LineValues(self, known)(formula) + nudge
             known[target] = first[columns[target]]
         known |= {K: LATE, T: LATE}
-        for clock, end in self._stopped.items():
+        for clock, end in self._late_clocks(step).items():
             first[columns[clock]] = end
         for counter, rise in self._clocks.counters.items():
             first[columns[counter]] += LATE * evaluate(rise, known | {STEP: 1})

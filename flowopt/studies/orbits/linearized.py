@@ -75,9 +75,12 @@ def jacobian(fixed: FixedPoint, model: Quadratic, lines: list[LineValues]) -> np
     w = (start[:, :m] if rule.is_dual else start[:, :m] @ model.metric) @ model.reduced_inverse
     columns = columns_of(rule, m)
     moving = {line.target: start[:, m:][:, columns[line.target.name]].reshape(len(start), -1) for line in rule.states}
+    lasting = {W, THETA, *moving}
     for (target, formula, _), values in zip(rule.lines, lines, strict=True):
         changes = _Changes(fixed, model, values, moving | {W: w, THETA: w @ model.metric})
-        change = 0 * w if (change := changes(formula)) is None else change
+        change = changes(formula)
+        if target in lasting:
+            change = _sum([change, 0 * w[..., : m if axis_of(target) else 1]])
         if target == THETA:
             w = changes.mirrored(formula, change)
         elif target == W:
@@ -86,7 +89,7 @@ def jacobian(fixed: FixedPoint, model: Quadratic, lines: list[LineValues]) -> np
             force = _sum([change @ model.metric, changes.third_order(Dual, [offset], w)])
             w = force @ model.mirror(fixed.multiplier(fixed.metric(offset))) if fixed.kkt.is_constrained else change
         else:
-            moving[target] = change + 0 * w[..., : m if axis_of(target) else 1] if target in moving else change
+            moving[target] = change
     parts = [w @ model.metric if rule.is_dual else w, *(moving[line.target] for line in rule.states)]
     return np.concatenate([np.broadcast_to(part, (*w.shape[:-1], part.shape[-1])) for part in parts], axis=-1)
 
