@@ -18,6 +18,7 @@ from flowopt.kernels.routine import Routine
 from flowopt.model.problem import Problem
 from flowopt.model.routines import Smooth
 from flowopt.model.space import Space
+from flowopt.symbolic.arrays import axis_of
 from flowopt.symbolic.rules.limit import StepSeries
 from flowopt.symbolic.rules.maps import STEP, Dual, Grad, W
 from flowopt.symbolic.rules.multipliers import sees_multipliers
@@ -114,6 +115,10 @@ class Scheme(Typed):
         rates = {symbol: [rate.xreplace(lengths) for rate in own] for symbol, own in rates.items()}
         text = "\n".join(f"{symbol.name}' = {series_as_text(own, normal)}" for symbol, own in rates.items())
         state = {symbol.name: as_text(first.xreplace(lengths)) for symbol, first in starts.items()}
+        for symbol, first in starts.items():
+            # In Dynamics, only its first value or its rate can show that a state is a vector.
+            if axis_of(symbol) and not any(map(axis_of, (first, *rates[symbol]))):
+                state[symbol.name] = "0*w" if first == 0 else f"{state[symbol.name]} + 0*w"
         if "pi" not in (*self.params, *state):
             text = text.replace("np.pi", "pi")
         name = f"{self.name}_{'modified' if terms else 'flow'}"

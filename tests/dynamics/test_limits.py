@@ -38,6 +38,7 @@ RULES = {
     "textbook_nesterov": fo.Scheme("y = w + (w - old)/2; old = w; w = y - step*grad(y)/9", state={"old": "w"}),
     "warm_up": fo.Scheme("share = k/n; theta = theta - step*min(1, share)*grad(w)", params={"n": 7}),
     "smooth_warm_up": fo.Scheme("theta -= step*tanh(k/5)*grad(w)"),
+    "late_sigmoid": fo.Scheme("theta -= step*sigmoid(2*(k - 20))*grad(w)"),
     "stairs_to_a_floor": fo.Scheme("theta -= step*max(0.3, 0.5^(k // 4))*grad(w)"),
     "pause": fo.Scheme("theta -= step*where((k - 11)^2 < 5, 0, 1)*grad(w)"),
     "delayed": fo.Scheme("g = grad(w); theta -= step*b; b = a; a = g", state={"a": 0, "b": 0}),
@@ -145,6 +146,7 @@ def test_a_modified_flow_survives_pickling():
         (fo.Scheme("w -= rate*grad(w)", params={"rate": 0.1}), "written as step"),
         (fo.Scheme("u = w*exp(-step*grad(w)); w = u/sum(u)"), "can still move the point"),
         (fo.Scheme("G += grad(w)^2; w -= step*grad(w)/sqrt(G)", state={"G": 0}), "its state G"),
+        (fo.Scheme("z -= step*grad(w); S += step^2; w += step^2/S*(z - w)", state={"z": "w", "S": 0}), "its state S"),
         (fo.Scheme("w -= step*0.5^(k//10)*grad(w)"), "floor or mod of k"),
         (fo.Scheme("v = (w - old)/2; old = w; theta += v - step*grad(w)", state={"old": "w"}), "own maps"),
         (fo.Scheme("w -= step*where(sin(k) > 0, 0, 1)*grad(w)"), "no power series"),
@@ -228,7 +230,8 @@ def test_lines_that_grow_without_bound_when_written_out_are_refused(lines):
         ("theta -= where(k == 70, 0.1, step)*grad(w)", None),
         ("theta -= (0.1^k + step)*grad(w)", None),
         ("s += 0.1^k*norm(w); theta -= step*s*grad(w)", {"s": 1}),
-        ("s = where(k <= 30, 0.99*s, s); theta -= step*s*grad(w)", {"s": 1}),
+        ("s = where(k <= 3000, 0.999999*s, s); theta -= step*s*grad(w)", {"s": 1}),
+        ("a += 0.1^k*w; theta -= step*(grad(w) + w - a)", {"a": 0}),
     ],
 )
 def test_a_rule_that_jumps_at_its_start_claims_no_order(rule, state):
@@ -242,6 +245,8 @@ def test_a_rule_that_jumps_at_its_start_claims_no_order(rule, state):
     [
         ("a = b; b = a; theta -= step*a*grad(w)", {"a": 1, "b": 2}, 3 * np.exp(-2)),
         ("s = where(k == 1, 2*norm(grad(w)), s); theta -= step*grad(w)/s", {"s": 1}, 3 * np.exp(-1 / 6)),
+        ("s = where(k <= 200, 0.99*s, s); theta -= step*s*grad(w)", {"s": 1}, 3 * np.exp(-(0.99**200))),
+        ("a = where(k <= n, (a + w)/2, a); theta -= step*(grad(w) - a)", {"a": 0}, 3 - 3 * (1 - np.exp(-1)) / 2**9),
         ("a = where(k == n, w, a); theta -= step*(grad(w) + w - a)", {"a": 0}, 1.5 + 1.5 * np.exp(-2)),
     ],
 )
@@ -249,7 +254,7 @@ def test_the_limit_starts_where_the_first_steps_put_a_slow_state(rule, state, en
     scheme, bowl = fo.Scheme(rule, state=state, params={"n": 9}), fo.Problem("w^2/2", "w^2/2")
     assert scheme.order == 1
     assert fo.flow(bowl, 3, 1, dynamics=scheme.dynamics()).final == pytest.approx(end, rel=1e-7)
-    assert fo.run(bowl, scheme, 3, 1e-5, t=1, save="last").final == pytest.approx(end, rel=1e-3)
+    assert fo.run(bowl, scheme, 3, 1e-6, t=1, save="last").final == pytest.approx(end, rel=1e-3)
 
 
 HEUN = "g = grad(w); slope = (g + grad(primal(theta - step*g)))/2"
@@ -259,6 +264,8 @@ HEUN = "g = grad(w); slope = (g + grad(primal(theta - step*g)))/2"
     ("rule", "order"),
     [
         ("g = grad(w); theta -= step*where(k == 1, g, (3*g - a)/2); a = g", 2),
+        ("g = grad(w); theta -= step*where(t > 0, (3*g - a)/2, g); a = g", 2),
+        ("g = grad(w); theta -= step*where(b == 0, g, (3*g - a)/2); a = g; b = 1", 2),
         ("g = grad(w); theta -= step*(3*g - a)/2; a = g", 1),
         (
             "g = grad(w); theta -= step*where(k == 1, g, (23*g - 16*a + 5*where(k == 2, 2*a - g, b))/12); b = a; a = g",

@@ -7,8 +7,6 @@ t = 0. That is well conditioned only for tiny steps, so the shift is fitted ther
 
 from __future__ import annotations
 
-import math
-
 import numpy as np
 import sympy as sp
 from numpy.polynomial import polynomial
@@ -36,8 +34,7 @@ _OPTIONS = flow_options(rtol=1e-14, default_atol=1e-16)._replace(method=THRIFTY)
 def transient_steps(scheme: Scheme, power: int) -> int:
     """How many steps a rule's memory takes to fade, up to this power of the step, or 0 if it has none."""
     expansion = scheme._expansion()
-    decay = expansion.memory.decay(scheme._values)
-    fading = math.ceil(math.log(_FADED) / math.log(decay)) if decay else 0
+    fading = expansion.memory.steps_to(_FADED, scheme._values)
     # Each pass of an error through all the states multiplies it by the step.
     return (2 + (power + 1) * len(scheme._rule.states) + expansion.warm_up + fading) * expansion.has_memory
 

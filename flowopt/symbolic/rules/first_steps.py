@@ -12,32 +12,39 @@ import sympy as sp
 
 from flowopt.errors import TooLargeError
 from flowopt.symbolic import calculus
+from flowopt.symbolic.constants import bits, rounded
 from flowopt.symbolic.rules.maps import STEP, K, T
 from flowopt.symbolic.rules.normal import NormalForm
 from flowopt.symbolic.rules.phases import Phase
 from flowopt.symbolic.rules.rule import require_small
 from flowopt.symbolic.rules.step import Formulas, NoLimit, coefficient, first_values, one_step, power_series
+from flowopt.symbolic.trees import size
+
+# A phase that keeps moving a slow state is followed for so many steps, while its formulas are no larger than this.
+_MOST_STEPS, _LARGEST = 1000, 300
+_MOST_BITS = 128
 
 
 class FirstSteps:
     """Of each phase, as many as it takes for an effect to pass through all the states."""
 
-    def __init__(self, phases: Sequence[Phase], normal: NormalForm, *, is_projected: bool) -> None:
-        self._phases, self._normal, self._is_projected = phases, normal, is_projected
+    def __init__(
+        self, phases: Sequence[Phase], slow: Sequence[sp.Symbol], normal: NormalForm, *, is_projected: bool
+    ) -> None:
+        self._phases, self._slow, self._normal, self._is_projected = phases, slow, normal, is_projected
         self._rule = phases[0].rule
         self.declared = {s: first.xreplace({STEP: sp.S.Zero}) for s, first in first_values(self._rule).items()}
 
     @cached_property
     def settled(self) -> Formulas:
-        """Where steps of size 0 leave the point and the states. What they keep moving is left out, as is a point
-        that they move at all."""
+        """Where steps of size 0 leave what is slow, unless they keep moving it, or move the point at all."""
         ends, moving, point = self.declared, set(), self._rule.point
         with suppress(NoLimit, TooLargeError):
             for iterates, is_whole in self._iterates(0):
                 ends = iterates[-1]
-                moving |= {s for s in ends if not is_whole and self._varies(s, iterates[1:])}
+                moving |= {s for s in self._slow if not is_whole and self._varies(s, iterates[1:])}
                 moving |= {point} if self._varies(point, [self.declared, *iterates]) else set()
-        return {symbol: end for symbol, end in ends.items() if symbol not in moving}
+        return {symbol: ends[symbol] for symbol in self._slow if symbol not in moving}
 
     def depart(self, rates: Formulas, starts: Formulas, power: int) -> bool:
         """Whether they leave the solution of an equation, in this power of the step or a lower one."""
@@ -59,16 +66,26 @@ class FirstSteps:
         """For each phase, its first iterates up to a power of the step, and whether those are all that it has."""
         now, taken, most = first_values(self._rule), 0, (power + 1) * len(self._rule.states) + 3
         for (first, rule), end in zip(self._phases, [*(p.first for p in self._phases[1:]), math.inf], strict=True):
-            iterates = []
-            for k in range(first, int(min(end, first + most))):
+            iterates: list[Formulas] = []
+            for k in range(first, int(min(end, first + max(most, _MOST_STEPS)))):
+                if len(iterates) >= most and (
+                    power or end > first + _MOST_STEPS or not self._is_setting(iterates[-most:])
+                ):
+                    break
                 clock, taken = {K: sp.Integer(k), T: taken * STEP}, taken + 1
                 step = one_step(rule, self._is_projected, methodcaller("xreplace", clock))
                 now = {s: self._truncated(require_small(new.xreplace(now), new), power) for s, new in step.items()}
                 iterates.append(now)
-            yield iterates, end <= first + most
+            yield iterates, end == first + len(iterates)
+
+    def _is_setting(self, iterates: list[Formulas]) -> bool:
+        """Whether these steps move a slow state, and can be followed further."""
+        is_small = size(sp.Tuple(*iterates[-1].values())) <= _LARGEST
+        return is_small and any(self._varies(state, iterates[1:]) for state in self._slow[1:])
 
     def _truncated(self, formula: sp.Expr, power: int) -> sp.Expr:
-        return power_series(self._normal(coefficient(formula, j)) for j in range(power + 1))
+        series = power_series(self._normal(coefficient(formula, j)) for j in range(power + 1))
+        return series.xreplace({n: rounded(n) for n in series.atoms(sp.Rational) if bits(n) > _MOST_BITS})
 
     def _varies(self, symbol: sp.Symbol, iterates: list[Formulas]) -> bool:
         return any(self._normal(now[symbol] - iterates[0][symbol]) != 0 for now in iterates[1:])

@@ -8,6 +8,7 @@ for the time h is one step. m0 is the memory's fixed point at h = 0, and each la
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -22,6 +23,7 @@ from flowopt.symbolic.rules.first_steps import FirstSteps
 from flowopt.symbolic.rules.maps import STEP, THETA, Dual, K, Primal, Solve, T, W
 from flowopt.symbolic.rules.normal import NormalForm, Terms
 from flowopt.symbolic.rules.phases import Phase
+from flowopt.symbolic.rules.rule import JUMPS
 from flowopt.symbolic.rules.step import Formulas, NoLimit, coefficient, one_step, power_series
 from flowopt.symbolic.selections import Entries, Selection
 from flowopt.symbolic.trees import find, symbols_of
@@ -45,6 +47,13 @@ class Memory(NamedTuple):
     bases: tuple[sp.Expr, ...]
     # The characteristic polynomial of a step of size 0, without the slow variables' roots at 1.
     polynomial: tuple[sp.Expr, ...]
+    # The n of the terms b^(k - n).
+    delays: tuple[sp.Expr, ...]
+
+    def steps_to(self, share: float, values: Values) -> int:
+        """How many steps leave only this share of it."""
+        delay = max([0.0, *(np.max(evaluate(n, values)) for n in self.delays)])
+        return math.ceil(delay + math.log(share) / math.log(decay)) if (decay := self.decay(values)) else 0
 
     def decay(self, values: Values) -> float:
         """The factor by which the memory of the start fades in a step, or 0 if there is none to speak of."""
@@ -71,8 +80,8 @@ class StepSeries:
             raise NoLimit("it draws noise(), so it follows a diffusion")
         scalars = [symbol for symbol in rule.parameters if not isinstance(symbol, Vector | Matrix)]
         self._rule, self._normal = rule, NormalForm([*scalars, T], is_projected=is_projected)
-        self._first = FirstSteps(phases, NormalForm(scalars, is_projected=is_projected), is_projected=is_projected)
         self._bases: dict[sp.Expr, None] = {}
+        self._delays: list[sp.Expr] = []
         self._step = one_step(rule, is_projected, self._late)
         self._still = still = {symbol: self._normal(coefficient(new, 0)) for symbol, new in self._step.items()}
         states = [line.target for line in rule.states]
@@ -84,7 +93,10 @@ class StepSeries:
         if unmet:
             raise NoLimit(f"steps of size 0 keep changing its state {unmet[0].name}, or settle it on no formula")
         self._slow = [symbol for symbol in self._step if symbol not in self._rest]
-        self.memory = Memory(tuple(self._bases), self._polynomial(still))
+        self._first = FirstSteps(
+            phases, self._slow, NormalForm(scalars, is_projected=is_projected), is_projected=is_projected
+        )
+        self.memory = Memory(tuple(self._bases), self._polynomial(still), tuple(self._delays))
         starts_by_step = any(line.formula.has(STEP) for line in rule.states)
         self.has_memory = bool(self._rest or self._bases or self.warm_up or starts_by_step)
         self._rates: dict[sp.Symbol, list[sp.Expr]] = {symbol: [] for symbol in self._slow}
@@ -93,6 +105,7 @@ class StepSeries:
     def limit(self, terms: int) -> Limit:
         while len(self._rates[self._rule.point]) <= terms:
             self._add_order()
+        self._require_regular()
         if not any(rates[0] != 0 for rates in self._rates.values()):
             raise NoLimit("it moves ever less in a given time")
         plain = {Primal(THETA): W} if self._rule.is_dual else {Dual(W): THETA}
@@ -106,13 +119,27 @@ class StepSeries:
         if any(symbol == self._rule.point or self._residue(symbol) == 0 for symbol in unsettled):
             return None
         rates = {symbol: own[0] for symbol, own in self._rates.items()}
+        flags = {state: rest for state, rest in self._rest.items() if rest.is_Number}
+        has_jumps = any(new.xreplace(flags).has(*JUMPS) for new in self._step.values())
         for power in (1, 2):
             # A jump falls anywhere in a step.
-            if self._rule.has_jumps or any(own[power] != 0 for own in self.limit(power).rates.values()):
+            if has_jumps or any(own[power] != 0 for own in self.limit(power).rates.values()):
                 return power
             if self._first.depart(rates, self._first.declared | self._first.settled, power):
                 return power
         return 3
+
+    def _require_regular(self) -> None:
+        """A state that the limit keeps at 0 is as small as the step, and so no series may divide by it."""
+        zeros = {s: sp.S.Zero for s in self._slow[1:] if self._first.settled.get(s) == 0}
+        zeros = {s: sp.S.Zero for s in zeros if self._rates[s][0].xreplace({s: sp.S.Zero}) == 0}
+        for power in sp.Tuple(*self._step.values()).atoms(sp.Pow) if zeros else ():
+            small = sorted(symbols_of(power.base) & {*zeros}, key=str)
+            is_smooth = power.exp.is_Integer and power.exp > 0
+            if small and not is_smooth and power.base.xreplace(zeros | {STEP: sp.S.Zero}) == 0:
+                raise NoLimit(
+                    f"it divides by its state {small[0].name}, or takes a root of it, which shrinks with the step"
+                )
 
     def _start(self, state: sp.Symbol) -> sp.Expr:
         """That of a slow state. One that relaxes at a rate like 1/t, as a running mean does, forgets its own."""
@@ -136,8 +163,11 @@ class StepSeries:
         if not ((node.is_Pow or isinstance(node, sp.exp)) and node.as_base_exp()[1].has(K)):
             return False
         base, exponent = node.as_base_exp()
-        if is_fading := symbols_of(factor := base ** calculus.partial(exponent, K)) <= set(self._rule.parameters):
+        slope, parameters = calculus.partial(exponent, K), set(self._rule.parameters)
+        if is_fading := symbols_of(factor := base**slope) <= parameters:
             self._bases[factor] = None
+            if symbols_of(delay := -exponent.xreplace({K: sp.S.Zero}) / slope) <= parameters:
+                self._delays.append(delay)
         return is_fading
 
     def _add_order(self) -> None:

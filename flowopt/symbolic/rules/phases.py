@@ -11,7 +11,7 @@ import sympy as sp
 from flowopt.symbolic.arrays import axis_of
 from flowopt.symbolic.evaluate import evaluate
 from flowopt.symbolic.formula import Values
-from flowopt.symbolic.rules.maps import K
+from flowopt.symbolic.rules.maps import K, T
 from flowopt.symbolic.rules.rule import Line, Rule, require_small
 from flowopt.symbolic.trees import SWITCHES, find, substitution, symbols_of
 
@@ -29,8 +29,11 @@ class Phase(NamedTuple):
 
 def phases_of(rule: Rule, values: Values) -> tuple[Phase, ...]:
     """In order. A branch that never settles, as that on k % 5 == 0, is left in each."""
-    if not rule.formulas.has(K):
+    # Only the first step has t = 0.
+    first = {node: node.xreplace({T: K - 1}) for node in rule.formulas.atoms(sp.Rel) if {*node.args} == {T, sp.S.Zero}}
+    if not (first or rule.formulas.has(K)):
         return (Phase(1, rule),)
+    rule = replace(rule, lines=tuple(line._replace(formula=line.formula.xreplace(first)) for line in rule.lines))
     given = {K, *(p for p in rule.parameters if p.is_real and not axis_of(p))}
     lines = _written_out(rule, given)
 

@@ -13,6 +13,7 @@ from flowopt.symbolic.rules.maps import STEP, THETA, Dual, Grad, Noise, Primal, 
 from flowopt.symbolic.trees import depth, find, size
 
 _LARGEST, _DEEPEST, _MOST_BITS = 50_000, 80, 10_000
+JUMPS = (sp.sign, sp.floor, sp.Piecewise)
 
 # Mirror descent and natural gradient descent.
 EULER = {"dual": "theta = theta - step*grad(w)", "primal": "w = w - step*solve(w, grad(w))"}
@@ -78,7 +79,7 @@ class Rule:
 
     @cached_property
     def has_jumps(self) -> bool:
-        return bool(self.formulas.has(sp.sign, sp.floor, sp.Piecewise))
+        return bool(self.formulas.has(*JUMPS))
 
     @cached_property
     def has_clock(self) -> bool:
