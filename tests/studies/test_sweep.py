@@ -387,6 +387,12 @@ def test_the_answer_of_another_program_is_not_stored(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_workers_heartbeat_is_not_taken_for_a_draw_of_the_cell(cluster, tmp_path):
+    with joblib.parallel_config(backend="dask"):
+        sweep(lambda x: {"y": time.sleep(1.5)}, {"x": [1, 2]}, n_jobs=2, checkpoint=tmp_path)
+    assert len(list(tmp_path.iterdir())) == 2
+
+
 PATCHED = """
 import threading
 RATE, TABLE, MISSING, LOCK = 1, {"a": 1}, object(), threading.Lock()

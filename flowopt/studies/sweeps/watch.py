@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
+from importlib.util import module_from_spec
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -24,6 +25,7 @@ _HOUSEKEEPING = re.compile(
     r"(importlib|linecache|logging|warnings|ctypes|platform|psutil|threadpoolctl|numba|flowopt\.kernels"
     r"|joblib\.externals|distributed|tornado|ipykernel|IPython)\b"
 )
+_CLUSTER = re.compile(r"(distributed|dask\.sizeof|tornado)\b")
 _MACHINE = ("/proc/", "/sys/")
 _FILES = ("open", "sqlite3.connect", "os.listdir", "os.scandir", "os.mkdir", "os.rename")
 _OUTSIDE = ("subprocess.Popen", "os.system", "socket.connect")
@@ -63,6 +65,7 @@ def contents(path: str) -> Any:
 @contextmanager
 def watching() -> Iterator[Reads]:
     _add_audit_hook()
+    _separate_cluster(len(sys.modules))
     reads, before = Reads(), {module: pickle.dumps(state()) for module, state in _GENERATORS.items()}
 
     def has_drawn(module: Any) -> bool:
@@ -85,6 +88,21 @@ def watching() -> Iterator[Reads]:
             module.seed = seeder
     for module in filter(has_drawn, _GENERATORS):
         reads.unseen = f"it draws from {module.__name__} without first calling {module.__name__}.seed with a value"
+
+
+@cache
+def _separate_cluster(_modules_loaded: int) -> None:
+    """Give a cluster's modules a `random` of their own. A worker's heartbeat draws from it while a cell runs."""
+    if "distributed" not in sys.modules:
+        return
+    own = module_from_spec(random.__spec__)
+    random.__spec__.loader.exec_module(own)  # type: ignore[union-attr]
+    functions = filter(str.islower, random.__all__)
+    twins = {id(random): own} | {id(getattr(random, name)): getattr(own, name) for name in functions}
+    for name, module in sys.modules.copy().items():
+        if _CLUSTER.match(name):
+            names = getattr(module, "__dict__", {})
+            names.update({key: twins[id(value)] for key, value in names.copy().items() if id(value) in twins})
 
 
 @cache
