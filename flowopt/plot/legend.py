@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import textwrap
 from collections.abc import Mapping, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,8 @@ from matplotlib.legend import Legend
 from matplotlib.patches import Rectangle
 from matplotlib.text import Text
 from matplotlib.transforms import Bbox, offset_copy
+
+from flowopt.plot.style import font_size
 
 # In font sizes: the length of an entry's sample, the gap after it, and the gap between columns.
 _SAMPLE, _PAD, _GAP = 1.7, 0.5, 1.0
@@ -47,31 +49,19 @@ def place_legend(ax: Axes, entries: Mapping[str, Any] | None = None, *, inside: 
     """Put a legend `inside` the axes if that hides nothing, and otherwise below them. Gives its options."""
     if entries is None:
         entries = {str(artist.get_label()): artist for artist in ax.get_legend_handles_labels()[0]}
-    options: dict[str, Any] = {"loc": "best"}
-    if entries:
-        ax.legend(entries.values(), entries.keys(), **options)
     if ax.get_subplotspec() is None:
-        return options
-    frame = _Frame(ax)
-    if is_below := bool(entries) and not (inside and _find_room(ax, options)):
-        options = _below(ax, frame)
-        legend: Any = ax.legend(entries.values(), entries.keys(), **options)
-        legend.set_loc = partial(_move_inside, legend)
-    _wrap_labels(ax, frame, is_below)
-    if _layout_engine(ax) is None and isinstance(ax.get_axes_locator(), _Shrinker | None):
-        ax.set_axes_locator(_Shrinker(ax, is_below))
-    return options
+        if entries:
+            ax.legend(entries.values(), entries.keys(), loc="best")
+        return {"loc": "best"}
+    fitter = _Fitter(ax, entries, inside)
+    if isinstance(ax.get_axes_locator(), _Fitter | None):
+        ax.set_axes_locator(fitter)
+    return fitter.fit()
 
 
 def add_key(ax: Axes, label: str, **look: Any) -> Artist:
     """A legend entry for an area, which draws nothing."""
     return ax.add_artist(Rectangle((0, 0), 0, 0, transform=ax.transAxes, label=label, in_layout=False, **look))
-
-
-def _move_inside(legend: Legend, loc: Any = None) -> None:
-    """A place that the user names is one in the axes, and not one beside the anchor below them."""
-    legend.set_bbox_to_anchor(None)
-    Legend.set_loc(legend, loc)
 
 
 def _layout_engine(ax: Any) -> Any:
@@ -130,11 +120,11 @@ def _below(ax: Any, frame: _Frame) -> dict[str, Any]:
     }
 
 
-def _wrap_labels(ax: Any, frame: _Frame, is_below: bool) -> None:
-    """Break a title or an upright label that is longer than the axes will be."""
+def _wrap_labels(ax: Any, frame: _Frame, is_below: bool) -> dict[Text, tuple[str, str]]:
+    """Break a title or an upright label that is longer than the axes will be. Gives their texts before and after."""
     upright = [one.yaxis.label for one in (ax, *ax.child_axes)]
-    if not any(" " in label.get_text() for label in (ax.title, *upright)):
-        return
+    if not (before := {label: label.get_text() for label in (ax.title, *upright) if " " in label.get_text()}):
+        return {}
     room = frame.room
     _wrap(ax.title, room[0])
     # With the room that a layout leaves above the axes, and under them for their label and any legend.
@@ -142,6 +132,7 @@ def _wrap_labels(ax: Any, frame: _Frame, is_below: bool) -> None:
     height = 0.97 * room[1] - (ax.bbox.y0 - under.get_window_extent().y0) * ax.axison
     for label in upright:
         _wrap(label, height - ax.title.get_window_extent().height)
+    return {label: (text, label.get_text()) for label, text in before.items()}
 
 
 def _wrap(label: Text, pixels: float) -> None:
@@ -180,29 +171,78 @@ class _Frame:
         return axis.get_tightbbox(for_layout_only=True) if ax.axison else None
 
 
-class _Shrinker:
-    """An axes locator, for a figure with no layout engine. It shrinks axes as far as their labels and legend need.
+class _Fitter:
+    """Fits the legend and the labels of some axes to their figure.
 
-    Unlike a new position, it holds after `tight_layout` and `subplots_adjust`.
+    It is an axes locator, since Matplotlib asks one before any layout or drawing. So it sees a new size of the figure.
+    With no layout engine it also shrinks the axes, which unlike a new position holds after `tight_layout`.
     """
 
-    def __init__(self, ax: Any, is_below: bool) -> None:
+    def __init__(self, ax: Any, entries: Mapping[str, Any], inside: bool) -> None:
         self._ax, self.get_subplotspec = ax, ax.get_subplotspec  # tight_layout asks for this
-        self._legend = ax.get_legend() if is_below else None
-        # A legend inside takes no room, and measuring it would search for its best place again.
-        extra = [one for one in ax.get_default_bbox_extra_artists() if is_below or one is not ax.get_legend()]
-        box = ax.get_tightbbox(bbox_extra_artists=extra)
-        # In inches, from the left, the bottom, the right and the top.
-        self._margins = (_INWARD * (ax.bbox.extents - box.extents) + 2) / ax.figure.dpi
+        self._entries, self._inside, self._font = entries, inside, font_size("legend.fontsize")
+        # The legend that it may place, and the one that it has put below the axes.
+        self._legend, self._below = ax.get_legend(), None
+        # For each label that it has wrapped, the text before and after.
+        self._wrapped: dict[Text, tuple[str, str]] = {}
+
+    def fit(self) -> dict[str, Any]:
+        """Gives the legend's options."""
+        ax, options = self._ax, {"loc": "best", "fontsize": self._font}
+        self._inches, self._margins = tuple(ax.figure.figure.get_size_inches()), np.zeros(4)
+        self._measured = ax.get_legend()
+        frame = _Frame(ax)
+        if self._entries and ax.get_legend() is self._legend:
+            self._place(options)
+            if not (self._inside and _find_room(ax, options)):
+                self._below = self._place(options := _below(ax, frame))
+            self._legend.set_loc = self._move_inside
+        for label, (whole, wrapped) in self._wrapped.items():
+            label.set_text(whole if label.get_text() == wrapped else label.get_text())
+        self._wrapped = _wrap_labels(ax, frame, self._is_below)
+        self._measure()
+        return options
 
     def __call__(self, _ax: Any, _renderer: Any) -> Bbox:
-        ax, place = self._ax, self._ax.get_position(original=True)
-        for twin in ax.figure.axes:
-            if twin.get_subplotspec() == ax.get_subplotspec() and twin.get_axes_locator() is None:
-                twin.set_axes_locator(self)
-        if self._legend not in (None, ax.get_legend()):
+        ax = self._ax
+        if tuple(ax.figure.figure.get_size_inches()) != self._inches:
+            self.fit()
+        elif ax.get_legend() is not self._measured:
+            self._measure()
+        place, cell = ax.get_position(original=True), ax.get_subplotspec()
+        if _layout_engine(ax) is not None:
             return place
-        floor = place.y0 if self._legend and not ax.get_subplotspec().is_last_row() else 0
-        limits = [0, floor, 1, 1] + _INWARD * self._margins * ax.figure.dpi / np.tile(ax.figure.bbox.size, 2)
+        for twin in ax.figure.axes:
+            if twin.get_subplotspec() == cell and twin.get_axes_locator() is None:
+                twin.set_axes_locator(self)
+        left = 0 if cell.is_first_col() else cell.get_gridspec().get_grid_positions(ax.figure)[3][cell.colspan[0] - 1]
+        floor = place.y0 if self._is_below and not cell.is_last_row() else 0
+        limits = [min(left, place.x0), floor, 1, 1] + _INWARD * self._margins * ax.figure.dpi / np.tile(
+            ax.figure.bbox.size, 2
+        )
         excess = np.clip(_INWARD * (limits - place.extents), 0, np.tile(place.size, 2) * [0.4, 0.6, 0.3, 0.2])
         return Bbox.from_extents(place.extents + _INWARD * excess)
+
+    @property
+    def _is_below(self) -> bool:
+        return self._below is not None and self._below is self._ax.get_legend()
+
+    def _place(self, options: dict[str, Any]) -> Any:
+        self._legend = self._measured = self._ax.legend(self._entries.values(), self._entries.keys(), **options)
+        return self._legend
+
+    def _move_inside(self, loc: Any = None) -> None:
+        """A place that the user names is one in the axes, and not one beside the anchor below them. It stays."""
+        self._legend.set_bbox_to_anchor(None)
+        Legend.set_loc(self._legend, loc)
+        self._entries, self._below, self._measured = {}, None, None
+
+    def _measure(self) -> None:
+        """What stands round the axes: in inches, from the left, the bottom, the right and the top."""
+        ax = self._ax
+        self._measured = ax.get_legend()
+        if _layout_engine(ax) is None:
+            # A legend inside takes no room, and measuring it would search for its best place again.
+            extra = [one for one in ax.get_default_bbox_extra_artists() if self._is_below or one is not ax.get_legend()]
+            box = ax.get_tightbbox(bbox_extra_artists=extra)
+            self._margins = (_INWARD * (ax.bbox.extents - box.extents) + 2) / ax.figure.dpi

@@ -106,7 +106,8 @@ def _look(look: style.Look, position: int, *, hollow: bool = False) -> dict[str,
     return {
         "color": color,
         "marker": look.marker,
-        "markersize": style.dot(max(7.5 - position, 4)),
+        "markersize": style.dot(max(9.5 * 0.6**position, 4.5)),
+        "markeredgewidth": style.width(1) * hollow,
         "markerfacecolor": face,
     }
 

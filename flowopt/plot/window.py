@@ -201,9 +201,7 @@ def space_labels(axis: Any) -> None:
         axis.get_major_formatter().set_powerlimits((-2, 5))
         axis.set_major_locator(_SparseLocator())
     elif (decades := np.ptp(np.log10(axis.get_view_interval()))) < 2.5:
-        room = _room_for_labels(axis)
-        subs = (1, 2, 5) if 3 * decades <= room else (1, 3) if 2 * decades <= room + 1 else (1,)
-        axis.set_major_locator(LogLocator(subs=subs) if decades > 1 else _SparseLocator())
+        axis.set_major_locator(_SparseLogLocator() if decades > 1 else _SparseLocator())
         axis.set_major_formatter("{x:g}")
         axis.set_minor_formatter(NullFormatter())
 
@@ -211,6 +209,14 @@ def space_labels(axis: Any) -> None:
 class _SparseLocator(AutoLocator):
     def __call__(self) -> Any:
         self.set_params(nbins=np.clip(_room_for_labels(self.axis) + 1, 3, 6))
+        return super().__call__()
+
+
+class _SparseLogLocator(LogLocator):
+    def __call__(self) -> Any:
+        axis: Any = self.axis
+        room, decades = _room_for_labels(axis), np.ptp(np.log10(axis.get_view_interval()))
+        self.set_params(subs=(1, 2, 5) if 3 * decades <= room else (1, 3) if 2 * decades <= room + 1 else (1,))
         return super().__call__()
 
 

@@ -28,11 +28,14 @@ def pictures():
     }
 
 
-@pytest.mark.parametrize("figure", ["new", "own", "own and tight"])
+@pytest.mark.parametrize("figure", ["new", "own", "own and tight", "new, resized", "own, resized"])
 @pytest.mark.parametrize("name", ["study", "cost", "portrait", "history", "distance"])
 def test_a_small_figure_clips_and_hides_nothing(pictures, name, figure):
-    with pyplot.rc_context(PAPER):
-        ax = pictures[name](ax=None if figure == "new" else pyplot.subplots()[1])
+    with pyplot.rc_context(PAPER | ({"figure.figsize": (7, 5)} if "resized" in figure else {})):
+        ax = pictures[name](ax=None if "new" in figure else pyplot.subplots()[1])
+        if "resized" in figure:
+            ax.figure.draw_without_rendering()
+            ax.figure.set_size_inches(3.25, 2.4)
         if "tight" in figure:
             ax.figure.tight_layout()
         ax.figure.draw_without_rendering()
@@ -47,6 +50,25 @@ def test_a_small_figure_clips_and_hides_nothing(pictures, name, figure):
         ticks = [label.get_window_extent() for label in ax.get_xticklabels()]
         assert not any(a.overlaps(b) for a, b in pairwise(ticks))
         assert ax.bbox.height > 0.35 * ax.figure.bbox.height
+
+
+@pytest.mark.parametrize("change", ["remove", "move", "replace"])
+def test_labels_stay_on_the_page_and_a_changed_legend_stays_changed(pictures, change):
+    with pyplot.rc_context(PAPER):
+        ax = pictures["study"](ax=pyplot.subplots()[1])
+        if change == "remove":
+            ax.get_legend().remove()
+        elif change == "move":
+            ax.get_legend().set_loc("lower right")
+        else:
+            ax.legend(loc="lower right")
+        legend = ax.get_legend()
+        for width in 3.25, 3:
+            ax.figure.set_figwidth(width)
+            ax.figure.draw_without_rendering()
+            assert ax.get_legend() is legend
+            for label in ax.xaxis.label, ax.yaxis.label:
+                assert ax.figure.bbox.padded(1).count_contains(label.get_window_extent().corners()) == 4
 
 
 @pytest.mark.parametrize("name", ["study", "portrait", "history"])
