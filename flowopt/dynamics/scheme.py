@@ -84,7 +84,9 @@ class Scheme(Typed):
         In a modified equation `step` is a parameter, which `with_params` sets.
         """
         dynamics = self._derived(terms := read_terms(terms), is_projected=False)
-        dynamics._takes_equalities = not sees_multipliers(self._rule, terms)
+        dynamics._takes_equalities = not any(
+            sees_multipliers(rule, terms) for _, rule in phases_of(self._rule, self._values)
+        )
         # Under equalities a new w is projected, and `solve` does not undo the metric.
         sets_point = any(line.target == W for line in self._rule.lines)
         if terms > 0 if sets_point else self._rule.formulas.has(Dual):
@@ -114,15 +116,17 @@ class Scheme(Typed):
         lengths = lengths_of(self._rule.parameters)
         rates = {symbol: [rate.xreplace(lengths) for rate in own] for symbol, own in rates.items()}
         text = "\n".join(f"{symbol.name}' = {series_as_text(own, normal)}" for symbol, own in rates.items())
-        state = {symbol.name: as_text(first.xreplace(lengths)) for symbol, first in starts.items()}
+        state, unset = {}, [STEP.name]
         for symbol, first in starts.items():
+            if first is None:
+                unset.append((first := sp.Symbol(f"settled_{symbol.name}")).name)
             # In Dynamics, only its first value or its rate can show that a state is a vector.
-            if axis_of(symbol) and not any(map(axis_of, (first, *rates[symbol]))):
-                state[symbol.name] = "0*w" if first == 0 else f"{state[symbol.name]} + 0*w"
+            is_hidden = bool(axis_of(symbol)) and not any(map(axis_of, (first, *rates[symbol])))
+            state[symbol.name] = as_text(first.xreplace(lengths)) + " + 0*w" * is_hidden
         if "pi" not in (*self.params, *state):
             text = text.replace("np.pi", "pi")
         name = f"{self.name}_{'modified' if terms else 'flow'}"
-        return Dynamics(text, state=state, params=self.params | {STEP.name: None}, name=name)._labelled(self._labels)
+        return Dynamics(text, state=state, params=self.params | dict.fromkeys(unset), name=name)._labelled(self._labels)
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:

@@ -229,13 +229,12 @@ def test_lines_that_grow_without_bound_when_written_out_are_refused(lines):
         ("theta -= where(k <= 3, 0.1, step)*grad(w)", None),
         ("theta -= where(k == 70, 0.1, step)*grad(w)", None),
         ("theta -= (0.1^k + step)*grad(w)", None),
-        ("s += 0.1^k*norm(w); theta -= step*s*grad(w)", {"s": 1}),
-        ("s = where(k <= 3000, 0.999999*s, s); theta -= step*s*grad(w)", {"s": 1}),
-        ("a += 0.1^k*w; theta -= step*(grad(w) + w - a)", {"a": 0}),
+        ("s = where(k <= 1500, 0.99999*s, s); theta -= step*s*grad(w)", {"s": 1}),
+        ("a += b^k*w; theta -= step*(grad(w) + w - a)", {"a": 0}),
     ],
 )
 def test_a_rule_that_jumps_at_its_start_claims_no_order(rule, state):
-    scheme = fo.Scheme(rule, state=state)
+    scheme = fo.Scheme(rule, state=state, params={"b": 0.1})
     assert scheme.order is None
     assert distances(*PROBLEMS["entropic"], scheme, 0, [1e-4]) < 1e-3
 
@@ -247,6 +246,7 @@ def test_a_rule_that_jumps_at_its_start_claims_no_order(rule, state):
         ("s = where(k == 1, 2*norm(grad(w)), s); theta -= step*grad(w)/s", {"s": 1}, 3 * np.exp(-1 / 6)),
         ("s = where(k <= 200, 0.99*s, s); theta -= step*s*grad(w)", {"s": 1}, 3 * np.exp(-(0.99**200))),
         ("a = where(k <= n, (a + w)/2, a); theta -= step*(grad(w) - a)", {"a": 0}, 3 - 3 * (1 - np.exp(-1)) / 2**9),
+        ("s += 0.5^k; theta -= step*s*grad(w)", {"s": 1}, 3 * np.exp(-2)),
         ("a = where(k == n, w, a); theta -= step*(grad(w) + w - a)", {"a": 0}, 1.5 + 1.5 * np.exp(-2)),
     ],
 )
@@ -255,6 +255,30 @@ def test_the_limit_starts_where_the_first_steps_put_a_slow_state(rule, state, en
     assert scheme.order == 1
     assert fo.flow(bowl, 3, 1, dynamics=scheme.dynamics()).final == pytest.approx(end, rel=1e-7)
     assert fo.run(bowl, scheme, 3, 1e-6, t=1, save="last").final == pytest.approx(end, rel=1e-3)
+
+
+def test_a_start_that_cannot_be_derived_is_asked_for():
+    scheme = fo.Scheme("s = where(k <= 4000, s + 1/4000, s); theta -= step*s*grad(w)", state={"s": 0})
+    bowl = fo.Problem("w^2/2", "w^2/2")
+    with pytest.raises(fo.FormulaError, match="settled_s"):
+        fo.flow(bowl, 1, 1, dynamics=scheme.dynamics())
+    assert fo.flow(bowl, 1, 1, dynamics=scheme.dynamics().with_params(settled_s=1)).final == pytest.approx(np.exp(-1))
+
+
+def test_a_rule_that_divides_by_k_has_no_modified_flow():
+    with pytest.raises(ValueError, match="singular at t = 0"):
+        fo.modified_flow(PROBLEMS["entropic"][0], fo.Scheme("w -= step*(1 + 1/k^2)*grad(w)"), [1, 1], 1, step=0.01)
+
+
+def test_a_first_step_of_its_own_does_not_see_the_multipliers():
+    rule = "u = where(k == 1, theta, theta + (theta - p)/2) - step*grad(w); p = theta; theta = u"
+    coarse, fine = distances(*PROBLEMS["simplex"], fo.Scheme(rule, state={"p": "theta"}), 1, [0.002, 0.001])
+    assert coarse / fine == pytest.approx(4, rel=0.05)
+
+
+def test_a_typeset_equation_begins_with_the_limit():
+    text = schemes.heavy_ball().dynamics(2)._repr_latex_()
+    assert text.index(r"\nabla F") < text.index(r"\eta") < text.index(r"\eta^{2}")
 
 
 HEUN = "g = grad(w); slope = (g + grad(primal(theta - step*g)))/2"

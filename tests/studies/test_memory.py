@@ -79,6 +79,8 @@ def test_a_bias_correction_as_a_running_product():
     ("rule", "state", "critical"),
     [
         ("rate = where(k == 10, rate/2, rate); w -= rate*grad(w)", {"rate": "step"}, 4),
+        ("rate = where(k == 1, step, rate); w -= rate*grad(w)", {"rate": 0}, 2),
+        ("rate = 0.9*rate + 0.1*step; w -= rate*grad(w)", {"rate": 0}, 2),
         ("rate = min(2*rate, step); w -= rate*grad(w)", {"rate": "step/1000"}, 2),
         ("share = 1/2 - 0.9^k/4; p *= share; w -= step*grad(w)/(1 - p*share)", {"p": 1}, 2),
     ],

@@ -8,7 +8,6 @@ t = 0. That is well conditioned only for tiny steps, so the shift is fitted ther
 from __future__ import annotations
 
 import numpy as np
-import sympy as sp
 from numpy.polynomial import polynomial
 
 from flowopt.dynamics.equations import Dynamics
@@ -22,7 +21,7 @@ from flowopt.dynamics.status import DONE
 from flowopt.dynamics.typed import columns_of
 from flowopt.model.points import Points
 from flowopt.model.problem import Problem
-from flowopt.symbolic.rules.maps import STEP, T
+from flowopt.symbolic.rules.maps import STEP
 
 # What is left of the memory when it counts as faded, and the most steps to wait for that.
 _FADED, _LONGEST_WAIT = 1e-14, 10**6
@@ -41,12 +40,12 @@ def transient_steps(scheme: Scheme, power: int) -> int:
 
 class ModifiedRule(RuleFlow):
     def __init__(self, problem: Problem, scheme: Scheme, terms: int, step: float) -> None:
-        self._derived = scheme.dynamics(terms)
+        derived, is_singular = scheme.dynamics(terms), scheme._expansion().is_singular(terms)
+        # The run finds the first values that could not be derived.
+        unset = [name for name, value in derived.params.items() if value is None and not is_singular]
+        self._derived = derived.with_params(**dict.fromkeys(unset, 0)) if {*unset} - {STEP.name} else derived
         super().__init__(problem, _at_step(self._derived, step))
         self._scheme, self._terms, self._step = scheme, terms, step
-        expansion = scheme._expansion()
-        at_start = sp.Tuple(*(rate for rates in expansion.limit(terms).rates.values() for rate in rates)).subs(T, 0)
-        is_singular = at_start.has(sp.zoo, sp.nan)
         if is_singular and terms:
             raise ValueError(
                 f"The modified equation of {scheme.name} is singular at t = 0, where its first steps are not short "

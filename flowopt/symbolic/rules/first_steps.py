@@ -21,18 +21,17 @@ from flowopt.symbolic.rules.step import Formulas, NoLimit, coefficient, first_va
 from flowopt.symbolic.trees import size
 
 # A phase that keeps moving a slow state is followed for so many steps, while its formulas are no larger than this.
-_MOST_STEPS, _LARGEST = 1000, 300
+_MOST_STEPS, _LARGEST = 1000, 150
 _MOST_BITS = 128
 
 
 class FirstSteps:
     """Of each phase, as many as it takes for an effect to pass through all the states."""
 
-    def __init__(
-        self, phases: Sequence[Phase], slow: Sequence[sp.Symbol], normal: NormalForm, *, is_projected: bool
-    ) -> None:
+    def __init__(self, phases: Sequence[Phase], normal: NormalForm, is_projected: bool, slow: list[sp.Symbol]) -> None:
         self._phases, self._slow, self._normal, self._is_projected = phases, slow, normal, is_projected
         self._rule = phases[0].rule
+        self._depth = len(self._rule.states) + 2
         self.declared = {s: first.xreplace({STEP: sp.S.Zero}) for s, first in first_values(self._rule).items()}
 
     @cached_property
@@ -42,9 +41,13 @@ class FirstSteps:
         with suppress(NoLimit, TooLargeError):
             for iterates, is_whole in self._iterates(0):
                 ends = iterates[-1]
-                moving |= {s for s in self._slow if not is_whole and self._varies(s, iterates[1:])}
+                moving |= {s for s in self._slow if not is_whole and self._varies(s, iterates[-self._depth :])}
                 moving |= {point} if self._varies(point, [self.declared, *iterates]) else set()
         return {symbol: ends[symbol] for symbol in self._slow if symbol not in moving}
+
+    @property
+    def unsettled(self) -> list[sp.Symbol]:
+        return [symbol for symbol in self._slow if symbol not in self.settled]
 
     def depart(self, rates: Formulas, starts: Formulas, power: int) -> bool:
         """Whether they leave the solution of an equation, in this power of the step or a lower one."""
@@ -68,9 +71,7 @@ class FirstSteps:
         for (first, rule), end in zip(self._phases, [*(p.first for p in self._phases[1:]), math.inf], strict=True):
             iterates: list[Formulas] = []
             for k in range(first, int(min(end, first + max(most, _MOST_STEPS)))):
-                if len(iterates) >= most and (
-                    power or end > first + _MOST_STEPS or not self._is_setting(iterates[-most:])
-                ):
+                if len(iterates) >= most and (power or not self._is_setting(iterates[-self._depth :])):
                     break
                 clock, taken = {K: sp.Integer(k), T: taken * STEP}, taken + 1
                 step = one_step(rule, self._is_projected, methodcaller("xreplace", clock))
@@ -81,7 +82,7 @@ class FirstSteps:
     def _is_setting(self, iterates: list[Formulas]) -> bool:
         """Whether these steps move a slow state, and can be followed further."""
         is_small = size(sp.Tuple(*iterates[-1].values())) <= _LARGEST
-        return is_small and any(self._varies(state, iterates[1:]) for state in self._slow[1:])
+        return is_small and any(self._varies(state, iterates) for state in self._slow[1:])
 
     def _truncated(self, formula: sp.Expr, power: int) -> sp.Expr:
         series = power_series(self._normal(coefficient(formula, j)) for j in range(power + 1))

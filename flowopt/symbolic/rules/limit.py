@@ -10,6 +10,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -35,8 +36,8 @@ _INVERSES = {(Primal, 0): Dual, (Dual, 0): Primal, (Solve, 1): Dual, (Dual, 1): 
 class Limit(NamedTuple):
     # For the point and then each slow state: f0, f1, ..., in `w`, `theta` and the slow states.
     rates: dict[sp.Symbol, list[sp.Expr]]
-    # The first values of the slow states.
-    starts: dict[sp.Symbol, sp.Expr]
+    # The first values of the slow states. None where the first steps change one for too long to be followed.
+    starts: dict[sp.Symbol, sp.Expr | None]
     normal: NormalForm
 
 
@@ -83,7 +84,7 @@ class StepSeries:
         self._bases: dict[sp.Expr, None] = {}
         self._delays: list[sp.Expr] = []
         self._step = one_step(rule, is_projected, self._late)
-        self._still = still = {symbol: self._normal(coefficient(new, 0)) for symbol, new in self._step.items()}
+        still = {symbol: self._normal(coefficient(new, 0)) for symbol, new in self._step.items()}
         states = [line.target for line in rule.states]
         self._rest, unmet = self._solve({s: still[s] - s for s in (*states[::-1], rule.point)}, states[::-1])
         if unmet and not any(line.formula.has(STEP) for line in rule.lines):
@@ -91,11 +92,10 @@ class StepSeries:
         if unmet == [rule.point]:
             raise NoLimit("a step of size 0 can still move the point")
         if unmet:
-            raise NoLimit(f"steps of size 0 keep changing its state {unmet[0].name}, or settle it on no formula")
+            hint = " (to count steps, use k)" * (still[unmet[0]] == unmet[0] + 1)
+            raise NoLimit(f"steps of size 0 keep changing its state {unmet[0].name}, or settle it on no formula{hint}")
         self._slow = [symbol for symbol in self._step if symbol not in self._rest]
-        self._first = FirstSteps(
-            phases, self._slow, NormalForm(scalars, is_projected=is_projected), is_projected=is_projected
-        )
+        self._first_steps = partial(FirstSteps, phases, NormalForm(scalars, is_projected=is_projected), is_projected)
         self.memory = Memory(tuple(self._bases), self._polynomial(still), tuple(self._delays))
         starts_by_step = any(line.formula.has(STEP) for line in rule.states)
         self.has_memory = bool(self._rest or self._bases or self.warm_up or starts_by_step)
@@ -110,13 +110,13 @@ class StepSeries:
             raise NoLimit("it moves ever less in a given time")
         plain = {Primal(THETA): W} if self._rule.is_dual else {Dual(W): THETA}
         rates = {symbol: [rate.xreplace(plain) for rate in own[: terms + 1]] for symbol, own in self._rates.items()}
-        return Limit(rates, {s: self._start(s).xreplace(plain) for s in self._slow[1:]}, self._normal)
+        starts = {s: None if s in self._first.unsettled else self._start(s).xreplace(plain) for s in self._slow[1:]}
+        return Limit(rates, starts, self._normal)
 
     def order(self) -> int | None:
         """The power of the step in the iterates' distance from the limit, up to 3. None if they never near it."""
         self.limit(0)
-        unsettled = [symbol for symbol in self._slow if symbol not in self._first.settled]
-        if any(symbol == self._rule.point or self._residue(symbol) == 0 for symbol in unsettled):
+        if self._first.unsettled:
             return None
         rates = {symbol: own[0] for symbol, own in self._rates.items()}
         flags = {state: rest for state, rest in self._rest.items() if rest.is_Number}
@@ -129,17 +129,32 @@ class StepSeries:
                 return power
         return 3
 
+    def is_singular(self, terms: int) -> bool:
+        """Whether the modified equation is at t = 0, or any later term, whose sum over the first steps is not small."""
+        rates = sp.Tuple(*(rate for own in self.limit(terms).rates.values() for rate in own))
+        return self._divides_by({T}) or bool(rates.subs(T, 0).has(sp.zoo, sp.nan))
+
+    @cached_property
+    def _first(self) -> FirstSteps:
+        point, *states = self._slow
+        return self._first_steps([point, *(state for state in states if self._residue(state) == 0)])
+
     def _require_regular(self) -> None:
         """A state that the limit keeps at 0 is as small as the step, and so no series may divide by it."""
-        zeros = {s: sp.S.Zero for s in self._slow[1:] if self._first.settled.get(s) == 0}
-        zeros = {s: sp.S.Zero for s in zeros if self._rates[s][0].xreplace({s: sp.S.Zero}) == 0}
-        for power in sp.Tuple(*self._step.values()).atoms(sp.Pow) if zeros else ():
-            small = sorted(symbols_of(power.base) & {*zeros}, key=str)
-            is_smooth = power.exp.is_Integer and power.exp > 0
-            if small and not is_smooth and power.base.xreplace(zeros | {STEP: sp.S.Zero}) == 0:
-                raise NoLimit(
-                    f"it divides by its state {small[0].name}, or takes a root of it, which shrinks with the step"
-                )
+        small = [
+            s for s in self._slow[1:] if self._rates[s][0].xreplace({s: sp.S.Zero}) == 0 == self._first.settled.get(s)
+        ]
+        if self._divides_by({*small}):
+            names = " or ".join(state.name for state in small)
+            raise NoLimit(f"it divides by its state {names}, or takes a root of it, which shrinks with the step")
+
+    def _divides_by(self, small: set[sp.Symbol]) -> bool:
+        """Whether a step divides by something that vanishes with these and the step size, or takes a root of it."""
+        zeros = dict.fromkeys([*small, STEP], sp.S.Zero)
+        return any(
+            symbols_of(base) & small and not (power.is_Integer and power > 0) and base.xreplace(zeros) == 0
+            for base, power in (node.args for node in sp.Tuple(*self._step.values()).atoms(sp.Pow))
+        )
 
     def _start(self, state: sp.Symbol) -> sp.Expr:
         """That of a slow state. One that relaxes at a rate like 1/t, as a running mean does, forgets its own."""

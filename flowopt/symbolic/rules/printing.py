@@ -128,4 +128,13 @@ class _Latex(ArrayPrinter):
 def as_latex(line: Line, relation: str = r" &\leftarrow") -> str:
     printer = _Latex()
     relation = "' &=" if line.is_rate else relation
-    return f"{{{printer.doprint(line.target)}}}{relation} {printer.doprint(line.formula)}"
+    formula = printer.doprint(line.formula)
+    if line.formula.is_Add:
+        terms = sorted(line.formula.as_ordered_terms(), key=_power_of_step)
+        formula = printer._print_Add(sp.Add(*terms, evaluate=False), order="none")
+    return f"{{{printer.doprint(line.target)}}}{relation} {formula}"
+
+
+def _power_of_step(term: sp.Expr) -> int:
+    powers = term.as_powers_dict().items()
+    return sum(int(n) for base, n in powers if getattr(base, "name", "") == STEP.name and sp.S(n).is_Integer)
