@@ -104,7 +104,7 @@ def _below(ax: Any, frame: _Frame) -> dict[str, Any]:
         fitting = [n for n in counts if (sum(map(max, np.array_split(widths, n))) - _GAP) * scale * size <= width]
         if fitting and -(-len(labels) // fitting[-1]) <= min(_MOST_ROOM * height / (1.4 * scale * size), _MOST_ROWS):
             break
-    drop = size if frame.xaxis is None else points * (ax.bbox.y0 - frame.xaxis.y0)
+    drop = points * frame.depth or size
     return {
         "loc": "upper center",
         "bbox_to_anchor": (0.5, 0),
@@ -128,8 +128,7 @@ def _wrap_labels(ax: Any, frame: _Frame, is_below: bool) -> dict[Text, tuple[str
     room = frame.room
     _wrap(ax.title, room[0])
     # With the room that a layout leaves above the axes, and under them for their label and any legend.
-    under = ax.get_legend() if is_below else ax.xaxis.label
-    height = 0.97 * room[1] - (ax.bbox.y0 - under.get_window_extent().y0) * ax.axison
+    height = 0.97 * room[1] - (ax.bbox.y0 - ax.get_legend().get_window_extent().y0 if is_below else frame.depth)
     for label in upright:
         _wrap(label, height - ax.title.get_window_extent().height)
     return {label: (text, label.get_text()) for label, text in before.items()}
@@ -145,30 +144,53 @@ def _wrap(label: Text, pixels: float) -> None:
 
 
 class _Frame:
-    """What stands round some axes, in pixels. Laying out ticks is slow, so each axis is measured at most once."""
+    """What stands round some axes, in pixels. Laying out ticks is slow, and a tight box would do it ten times."""
 
-    def __init__(self, ax: Any) -> None:
-        self._ax = ax
+    def __init__(self, ax: Any, renderer: Any) -> None:
+        self._ax, locator = ax, ax.get_axes_locator()
+        # Left to itself, a text measures with the renderer that it last saw, which may have had another resolution.
+        self._renderer = renderer or getattr(ax.figure.canvas, "get_renderer", lambda: None)()
+        ax.apply_aspect(locator(ax, renderer) if locator else None)
 
-    @cached_property
-    def xaxis(self) -> Bbox | None:
-        return self._measure(self._ax.xaxis)
+    @property
+    def depth(self) -> float:
+        """Of the ticks and the label below the axes."""
+        return float(self._ax.bbox.y0 - self._with_label(0).y0)
 
-    @cached_property
+    @property
+    def box(self) -> Bbox:
+        ax = self._ax
+        others = [one.get_tightbbox(self._renderer) for one in (ax.title, *ax.texts, *ax.child_axes)]
+        shown = [box for box in others if box is not None and np.isfinite(box.extents).all() and any(box.size)]
+        return Bbox.union([self._with_label(0), self._with_label(1), *shown])
+
+    @property
     def room(self) -> np.ndarray:
         """The width and the height of the axes' share of their figure, less what stands beside them."""
         ax, cell = self._ax, self._ax.get_subplotspec()
-        boxes = [self.xaxis, self._measure(ax.yaxis), *(one.get_tightbbox() for one in (*ax.texts, *ax.child_axes))]
-        shown = [box for box in boxes if box is not None and np.isfinite(box.extents).all() and any(box.size)]
-        beside = Bbox.union([ax.bbox, *shown]).width - ax.bbox.width
         rows, columns = cell.get_gridspec().get_geometry()
         share = [len(cell.colspan) / columns, len(cell.rowspan) / rows]
-        return np.asarray(ax.figure.bbox.size * share - [beside + 8, 0])
+        return np.asarray(ax.figure.bbox.size * share - [self.box.width - ax.bbox.width + 8, 0])
 
-    def _measure(self, axis: Any) -> Any:
-        ax, locator = self._ax, self._ax.get_axes_locator()
-        ax.apply_aspect(locator(ax, None) if locator else None)
-        return axis.get_tightbbox(for_layout_only=True) if ax.axison else None
+    @cached_property
+    def _ticks(self) -> list[Bbox]:
+        """For each axis, the box of the axes with its numbers."""
+        ax, boxes = self._ax, []
+        for k, axis in enumerate((ax.xaxis, ax.yaxis)):
+            low, high = sorted(axis.get_view_interval())
+            labels = [one for one in axis.get_ticklabels() if low <= one.get_position()[k] <= high and ax.axison]
+            boxes.append(
+                Bbox.union([ax.bbox, *(one.get_window_extent(self._renderer) for one in labels if one.get_text())])
+            )
+        return boxes
+
+    def _with_label(self, k: int) -> Bbox:
+        ax, extents = self._ax, np.array(self._ticks[k].extents)
+        if ax.axison and (axis := (ax.xaxis, ax.yaxis)[k]).label.get_text():
+            side = ("left", "bottom", "right", "top").index(axis.get_label_position())
+            thickness = axis.label.get_window_extent(self._renderer).size[1 - k]
+            extents[side] -= _INWARD[side] * (thickness + axis.labelpad * ax.figure.dpi / 72)
+        return Bbox.from_extents(*extents)
 
 
 class _Fitter:
@@ -186,12 +208,12 @@ class _Fitter:
         # For each label that it has wrapped, the text before and after.
         self._wrapped: dict[Text, tuple[str, str]] = {}
 
-    def fit(self) -> dict[str, Any]:
+    def fit(self, renderer: Any = None) -> dict[str, Any]:
         """Gives the legend's options."""
         ax, options = self._ax, {"loc": "best", "fontsize": self._font}
         self._inches, self._margins = tuple(ax.figure.figure.get_size_inches()), np.zeros(4)
         self._measured = ax.get_legend()
-        frame = _Frame(ax)
+        frame = _Frame(ax, renderer)
         if self._entries and ax.get_legend() is self._legend:
             self._place(options)
             if not (self._inside and _find_room(ax, options)):
@@ -200,15 +222,16 @@ class _Fitter:
         for label, (whole, wrapped) in self._wrapped.items():
             label.set_text(whole if label.get_text() == wrapped else label.get_text())
         self._wrapped = _wrap_labels(ax, frame, self._is_below)
-        self._measure()
+        self._measure(frame)
         return options
 
-    def __call__(self, _ax: Any, _renderer: Any) -> Bbox:
+    def __call__(self, _ax: Any, renderer: Any) -> Bbox:
         ax = self._ax
         if tuple(ax.figure.figure.get_size_inches()) != self._inches:
-            self.fit()
+            self.fit(renderer)
         elif ax.get_legend() is not self._measured:
-            self._measure()
+            self._measured = ax.get_legend()
+            self._measure(_Frame(ax, renderer))
         place, cell = ax.get_position(original=True), ax.get_subplotspec()
         if _layout_engine(ax) is not None:
             return place
@@ -237,12 +260,9 @@ class _Fitter:
         Legend.set_loc(self._legend, loc)
         self._entries, self._below, self._measured = {}, None, None
 
-    def _measure(self) -> None:
+    def _measure(self, frame: _Frame) -> None:
         """What stands round the axes: in inches, from the left, the bottom, the right and the top."""
         ax = self._ax
-        self._measured = ax.get_legend()
         if _layout_engine(ax) is None:
-            # A legend inside takes no room, and measuring it would search for its best place again.
-            extra = [one for one in ax.get_default_bbox_extra_artists() if self._is_below or one is not ax.get_legend()]
-            box = ax.get_tightbbox(bbox_extra_artists=extra)
+            box = Bbox.union([frame.box, self._legend.get_window_extent()]) if self._is_below else frame.box
             self._margins = (_INWARD * (ax.bbox.extents - box.extents) + 2) / ax.figure.dpi

@@ -36,6 +36,7 @@ def test_a_small_figure_clips_and_hides_nothing(pictures, name, figure):
         if "resized" in figure:
             ax.figure.draw_without_rendering()
             ax.figure.set_size_inches(3.25, 2.4)
+            ax.figure.set_dpi(300)
         if "tight" in figure:
             ax.figure.tight_layout()
         ax.figure.draw_without_rendering()
@@ -110,12 +111,12 @@ def test_a_legend_that_was_below_can_be_moved_inside():
 
 
 def test_a_legend_measures_each_axis_once(monkeypatch):
-    measured, measure = [], Axis.get_tightbbox
+    measured, measure = [], Axis._update_ticks
 
     def counted(axis, *arguments, **options):
         measured.append(axis)
         return measure(axis, *arguments, **options)
 
-    monkeypatch.setattr(Axis, "get_tightbbox", counted)
+    monkeypatch.setattr(Axis, "_update_ticks", counted)
     fo.plot.portrait(VALLEY, fo.flow(VALLEY, START, 1), coordinates="both", streams=0)
     assert len(measured) == len(set(measured)) == 4
