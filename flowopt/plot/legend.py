@@ -1,10 +1,8 @@
-"""Legends that hide no data, and labels that fit, at any size of figure and of font."""
+"""Legends that hide no data, at any size of figure and of font."""
 
 from __future__ import annotations
 
-import textwrap
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -17,6 +15,7 @@ from matplotlib.patches import Rectangle
 from matplotlib.text import Text
 from matplotlib.transforms import Bbox, offset_copy
 
+from flowopt.plot.frame import INWARD, Frame, wrap_labels
 from flowopt.plot.style import font_size
 
 # In font sizes: the length of an entry's sample, the gap after it, and the gap between columns.
@@ -24,7 +23,6 @@ _SAMPLE, _PAD, _GAP = 1.7, 0.5, 1.0
 # The share of its axes that a legend may take up, inside them or below, and the rows that it may have below.
 _MOST_ROOM, _MOST_ROWS = 0.3, 6
 _CORNERS = ("upper right", "upper left", "lower left", "lower right")
-_INWARD = np.array([1, 1, -1, -1])
 
 
 def add_legend(*panels: Axes, placements: Sequence[dict[str, Any]] | None = None) -> list[dict[str, Any]]:
@@ -93,7 +91,7 @@ def _is_hidden(line: Any, box: Bbox) -> bool:
     return bool(path.intersects_bbox(box, filled=False))
 
 
-def _below(ax: Any, frame: _Frame) -> dict[str, Any]:
+def _below(ax: Any, frame: Frame) -> dict[str, Any]:
     """Options that move the legend under the axes' label, in as many columns as fit, and smaller type if need be."""
     points = 72 / ax.figure.dpi
     width, height = points * frame.room
@@ -120,84 +118,11 @@ def _below(ax: Any, frame: _Frame) -> dict[str, Any]:
     }
 
 
-def _wrap_labels(ax: Any, frame: _Frame, is_below: bool) -> dict[Text, tuple[str, str]]:
-    """Break a title or an upright label that is longer than the axes will be. Gives their texts before and after."""
-    upright = [one.yaxis.label for one in (ax, *ax.child_axes)]
-    if not (before := {label: label.get_text() for label in (ax.title, *upright) if " " in label.get_text()}):
-        return {}
-    room = frame.room
-    _wrap(ax.title, room[0])
-    # With the room that a layout leaves above the axes, and under them for their label and any legend.
-    height = 0.97 * room[1] - (ax.bbox.y0 - ax.get_legend().get_window_extent().y0 if is_below else frame.depth)
-    for label in upright:
-        _wrap(label, height - ax.title.get_window_extent().height)
-    return {label: (text, label.get_text()) for label, text in before.items()}
-
-
-def _wrap(label: Text, pixels: float) -> None:
-    """Into as few lines of like length as will fit, and at most three."""
-    text = label.get_text()
-    for count in 2, 3:
-        if text and max(label.get_window_extent().size) > pixels and "$" not in text:
-            ways = (textwrap.wrap(text, width, break_long_words=False) for width in range(1, len(text) + 1))
-            label.set_text("\n".join(next(lines for lines in ways if len(lines) <= count)))
-
-
-class _Frame:
-    """What stands round some axes, in pixels. Laying out ticks is slow, and a tight box would do it ten times."""
-
-    def __init__(self, ax: Any, renderer: Any) -> None:
-        self._ax, locator = ax, ax.get_axes_locator()
-        # Left to itself, a text measures with the renderer that it last saw, which may have had another resolution.
-        self._renderer = renderer or getattr(ax.figure.canvas, "get_renderer", lambda: None)()
-        ax.apply_aspect(locator(ax, renderer) if locator else None)
-
-    @property
-    def depth(self) -> float:
-        """Of the ticks and the label below the axes."""
-        return float(self._ax.bbox.y0 - self._with_label(0).y0)
-
-    @property
-    def box(self) -> Bbox:
-        ax = self._ax
-        others = [one.get_tightbbox(self._renderer) for one in (ax.title, *ax.texts, *ax.child_axes)]
-        shown = [box for box in others if box is not None and np.isfinite(box.extents).all() and any(box.size)]
-        return Bbox.union([self._with_label(0), self._with_label(1), *shown])
-
-    @property
-    def room(self) -> np.ndarray:
-        """The width and the height of the axes' share of their figure, less what stands beside them."""
-        ax, cell = self._ax, self._ax.get_subplotspec()
-        rows, columns = cell.get_gridspec().get_geometry()
-        share = [len(cell.colspan) / columns, len(cell.rowspan) / rows]
-        return np.asarray(ax.figure.bbox.size * share - [self.box.width - ax.bbox.width + 8, 0])
-
-    @cached_property
-    def _ticks(self) -> list[Bbox]:
-        """For each axis, the box of the axes with its numbers."""
-        ax, boxes = self._ax, []
-        for k, axis in enumerate((ax.xaxis, ax.yaxis)):
-            low, high = sorted(axis.get_view_interval())
-            labels = [one for one in axis.get_ticklabels() if low <= one.get_position()[k] <= high and ax.axison]
-            boxes.append(
-                Bbox.union([ax.bbox, *(one.get_window_extent(self._renderer) for one in labels if one.get_text())])
-            )
-        return boxes
-
-    def _with_label(self, k: int) -> Bbox:
-        ax, extents = self._ax, np.array(self._ticks[k].extents)
-        if ax.axison and (axis := (ax.xaxis, ax.yaxis)[k]).label.get_text():
-            side = ("left", "bottom", "right", "top").index(axis.get_label_position())
-            thickness = axis.label.get_window_extent(self._renderer).size[1 - k]
-            extents[side] -= _INWARD[side] * (thickness + axis.labelpad * ax.figure.dpi / 72)
-        return Bbox.from_extents(*extents)
-
-
 class _Fitter:
     """Fits the legend and the labels of some axes to their figure.
 
     It is an axes locator, since Matplotlib asks one before any layout or drawing. So it sees a new size of the figure.
-    With no layout engine it also shrinks the axes, which unlike a new position holds after `tight_layout`.
+    Where no layout engine makes room, it shrinks the axes, which unlike a new position holds after `tight_layout`.
     """
 
     def __init__(self, ax: Any, entries: Mapping[str, Any], inside: bool) -> None:
@@ -213,7 +138,7 @@ class _Fitter:
         ax, options = self._ax, {"loc": "best", "fontsize": self._font}
         self._inches, self._margins = tuple(ax.figure.figure.get_size_inches()), np.zeros(4)
         self._measured = ax.get_legend()
-        frame = _Frame(ax, renderer)
+        frame = Frame(ax, renderer)
         if self._entries and ax.get_legend() is self._legend:
             self._place(options)
             if not (self._inside and _find_room(ax, options)):
@@ -221,7 +146,7 @@ class _Fitter:
             self._legend.set_loc = self._move_inside
         for label, (whole, wrapped) in self._wrapped.items():
             label.set_text(whole if label.get_text() == wrapped else label.get_text())
-        self._wrapped = _wrap_labels(ax, frame, self._is_below)
+        self._wrapped = wrap_labels(ax, frame, self._is_below)
         self._measure(frame)
         return options
 
@@ -231,20 +156,19 @@ class _Fitter:
             self.fit(renderer)
         elif ax.get_legend() is not self._measured:
             self._measured = ax.get_legend()
-            self._measure(_Frame(ax, renderer))
+            self._measure(Frame(ax, renderer))
         place, cell = ax.get_position(original=True), ax.get_subplotspec()
-        if _layout_engine(ax) is not None:
+        if not self._margins.any():
             return place
         for twin in ax.figure.axes:
             if twin.get_subplotspec() == cell and twin.get_axes_locator() is None:
                 twin.set_axes_locator(self)
         left = 0 if cell.is_first_col() else cell.get_gridspec().get_grid_positions(ax.figure)[3][cell.colspan[0] - 1]
         floor = place.y0 if self._is_below and not cell.is_last_row() else 0
-        limits = [min(left, place.x0), floor, 1, 1] + _INWARD * self._margins * ax.figure.dpi / np.tile(
-            ax.figure.bbox.size, 2
-        )
-        excess = np.clip(_INWARD * (limits - place.extents), 0, np.tile(place.size, 2) * [0.4, 0.6, 0.3, 0.2])
-        return Bbox.from_extents(place.extents + _INWARD * excess)
+        margins = self._margins * ax.figure.dpi / np.tile(ax.figure.bbox.size, 2)
+        limits = [min(left, place.x0), floor, 1, 1] + INWARD * margins
+        excess = np.clip(INWARD * (limits - place.extents), 0, np.tile(place.size, 2) * [0.4, 0.6, 0.3, 0.2])
+        return Bbox.from_extents(place.extents + INWARD * excess)
 
     @property
     def _is_below(self) -> bool:
@@ -260,9 +184,14 @@ class _Fitter:
         Legend.set_loc(self._legend, loc)
         self._entries, self._below, self._measured = {}, None, None
 
-    def _measure(self, frame: _Frame) -> None:
+    def _measure(self, frame: Frame) -> None:
         """What stands round the axes: in inches, from the left, the bottom, the right and the top."""
-        ax = self._ax
-        if _layout_engine(ax) is None:
-            box = Bbox.union([frame.box, self._legend.get_window_extent()]) if self._is_below else frame.box
-            self._margins = (_INWARD * (ax.bbox.extents - box.extents) + 2) / ax.figure.dpi
+        ax, sides = self._ax, np.ones(4)
+        if _layout_engine(ax) is not None:
+            # An engine's two passes fall short of a legend that moves with axes of a fixed aspect.
+            sides = np.array(
+                [0, self._is_below and ax.get_aspect() != "auto" and ax.get_subplotspec().is_last_row(), 0, 0]
+            )
+        box = frame.box if sides.any() else ax.bbox
+        box = Bbox.union([box, self._legend.get_window_extent()]) if self._is_below else box
+        self._margins = sides * (INWARD * (ax.bbox.extents - box.extents) + 2) / ax.figure.dpi

@@ -120,3 +120,12 @@ def test_a_legend_measures_each_axis_once(monkeypatch):
     monkeypatch.setattr(Axis, "_update_ticks", counted)
     fo.plot.portrait(VALLEY, fo.flow(VALLEY, START, 1), coordinates="both", streams=0)
     assert len(measured) == len(set(measured)) == 4
+
+
+def test_a_legend_under_a_triangle_is_on_the_page_when_first_drawn():
+    problem = fo.Problem(fo.potentials.entropy(), "x*y + z^2", fo.Simplex())
+    figure, panels = pyplot.subplots(1, 2, figsize=(11, 5.2), layout="constrained")
+    for ax in panels:
+        fo.plot.balls(problem, at=3, ax=ax)
+    figure.draw_without_rendering()
+    assert all(ax.get_legend().get_window_extent().y0 >= 0 for ax in panels)
